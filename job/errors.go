@@ -1,0 +1,41 @@
+package job
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The types of the application errors that a workflow fails with.
+const (
+	// ErrorUsage is a request that is wrong whatever the files hold.
+	ErrorUsage = "Usage"
+	// ErrorRefused is input that requant cannot convert.
+	ErrorRefused = "Refused"
+	// ErrorGate is a candidate that failed validation. Its details are a Result.
+	ErrorGate = "Gate"
+	// ErrorFailed is everything else: a fault of the machine or of requant.
+	ErrorFailed = "Failed"
+)
+
+type refusal struct{ error }
+
+func (r refusal) Unwrap() error { return r.error }
+
+// Refuse formats an error that is the input's fault, so that trying again cannot help.
+func Refuse(format string, args ...any) error { return refusal{fmt.Errorf(format, args...)} }
+
+// IsRefusal reports whether err is, or wraps, an error from Refuse.
+func IsRefusal(err error) bool { return errors.As(err, new(refusal)) }
+
+// UsageError is a fault in one field of a request.
+type UsageError struct {
+	// Flag is the field's name as the command line spells it, without dashes.
+	Flag    string
+	Problem string
+}
+
+func (e *UsageError) Error() string { return e.Flag + " " + e.Problem }
+
+func misuse(flag, format string, args ...any) error {
+	return &UsageError{Flag: flag, Problem: fmt.Sprintf(format, args...)}
+}
