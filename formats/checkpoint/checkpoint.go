@@ -1,0 +1,203 @@
+// Package checkpoint reads a Hugging Face model folder: its config, its safetensors shards as one set of
+// tensors, and the other files that belong with them.
+package checkpoint
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/formats/internal/inputfile"
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
+)
+
+const (
+	maxConfigBytes = 64 << 20
+	maxIndexBytes  = 256 << 20
+)
+
+// Checkpoint is an open model. It is safe for concurrent readers.
+type Checkpoint struct {
+	// Dir is the folder that holds the config, the tokenizer and other files. It is empty for a lone
+	// safetensors file, whose neighbours have nothing to do with it.
+	Dir    string
+	Config *Config // nil if there is none
+
+	index   string // relative to Dir; empty if none was used
+	shards  []*safetensors.File
+	tensors []*safetensors.Tensor
+	byName  map[string]*safetensors.Tensor
+}
+
+// Open opens a model folder or one safetensors file. The files beside a single file count only if it is
+// called model.safetensors.
+func Open(path string) (*Checkpoint, error) {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return nil, inputfile.Classify(path, err)
+	case info.IsDir():
+		return open(path, (*Checkpoint).addFolder)
+	case filepath.Base(path) == singleName:
+		return OpenFiles(filepath.Dir(path), []string{path})
+	case filepath.Base(path) == ConfigName, filepath.Base(path) == IndexName:
+		return nil, job.Refuse("%s: not a safetensors file; name the folder that holds it", path)
+	}
+	if part, ok := parseShardName(filepath.Base(path)); ok && part.count > 1 {
+		return nil, job.Refuse("%s: only one of %d shards; name the folder that holds them", path, part.count)
+	}
+	return OpenFiles("", []string{path})
+}
+
+// OpenFiles opens exactly the given shards, wherever they lie, with the config and other files of dir.
+func OpenFiles(dir string, shardPaths []string) (*Checkpoint, error) {
+	return open(dir, func(c *Checkpoint) error { return c.addShards(shardPaths) })
+}
+
+func open(dir string, addTensors func(*Checkpoint) error) (*Checkpoint, error) {
+	c := &Checkpoint{Dir: dir, byName: map[string]*safetensors.Tensor{}}
+	err := c.readConfig()
+	if err == nil {
+		err = addTensors(c)
+	}
+	if err == nil && len(c.byName) == 0 {
+		where := dir
+		if len(c.shards) > 0 {
+			where = c.shards[0].Path()
+		}
+		err = job.Refuse("%s: holds no tensors", where)
+	}
+	if err != nil {
+		_ = c.Close() // the first error matters more
+		return nil, err
+	}
+	c.tensors = slices.SortedFunc(maps.Values(c.byName), func(a, b *safetensors.Tensor) int { return compareNaturally(a.Name, b.Name) })
+	return c, nil
+}
+
+func (c *Checkpoint) readConfig() error {
+	if c.Dir == "" || !c.has(ConfigName) {
+		return nil
+	}
+	text, err := inputfile.ReadText(c.path(ConfigName), maxConfigBytes)
+	if err != nil {
+		return err
+	}
+	if c.Config, err = ParseConfig(text); err != nil {
+		return fmt.Errorf("%s: %w", c.path(ConfigName), err)
+	}
+	return nil
+}
+
+func (c *Checkpoint) path(name string) string { return filepath.Join(c.Dir, filepath.FromSlash(name)) }
+
+// has counts a broken link, or a name that cannot be examined, as present: reading it then gives the cause.
+func (c *Checkpoint) has(name string) bool {
+	_, err := os.Lstat(c.path(name))
+	return !errors.Is(err, os.ErrNotExist)
+}
+
+func (c *Checkpoint) openShard(path string) (*safetensors.File, error) {
+	shard, err := safetensors.Open(path)
+	if err == nil {
+		c.shards = append(c.shards, shard)
+	}
+	return shard, err
+}
+
+func (c *Checkpoint) addShards(paths []string) error {
+	for _, path := range paths {
+		shard, err := c.openShard(path)
+		if err != nil {
+			return err
+		}
+		for _, tensor := range shard.Tensors() {
+			if err := c.addTensor(tensor); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (c *Checkpoint) addTensor(tensor *safetensors.Tensor) error {
+	if earlier, found := c.byName[tensor.Name]; found {
+		return job.Refuse("%s: tensor %q is also in %s, and no index says which to use",
+			tensor.File().Path(), tensor.Name, filepath.Base(earlier.File().Path()))
+	}
+	c.byName[tensor.Name] = tensor
+	return nil
+}
+
+// Tensors returns every tensor in natural name order (layers.2 before layers.10). The caller must not change the slice.
+func (c *Checkpoint) Tensors() []*safetensors.Tensor { return c.tensors }
+
+// Tensor finds a tensor by name, in whichever shard it lies.
+func (c *Checkpoint) Tensor(name string) (*safetensors.Tensor, bool) {
+	tensor, found := c.byName[name]
+	return tensor, found
+}
+
+// Shards returns the open files.
+func (c *Checkpoint) Shards() []*safetensors.File { return c.shards }
+
+// Close unmaps every shard.
+func (c *Checkpoint) Close() error {
+	var err error
+	for _, shard := range c.shards {
+		err = errors.Join(err, shard.Close())
+	}
+	return err
+}
+
+// Identity returns a digest that changes when the source is replaced, without reading any weights. It covers
+// each shard's name, size, modification time and header, the index's choices and the config, but not the
+// folder's location.
+func (c *Checkpoint) Identity() (string, error) {
+	digest := sha256.New()
+	for _, shard := range c.shards {
+		if shard.Bytes() == nil {
+			return "", fmt.Errorf("%s: %w", shard.Path(), os.ErrClosed)
+		}
+		fmt.Fprintf(digest, "%q %d %d %d\n", filepath.Base(shard.Path()), len(shard.Bytes()), shard.Modified().UnixNano(), len(shard.Header()))
+		digest.Write(shard.Header())
+		for _, tensor := range shard.Tensors() {
+			if c.byName[tensor.Name] != tensor {
+				fmt.Fprintf(digest, "without %q\n", tensor.Name)
+			}
+		}
+	}
+	digest.Write(c.Config.Bytes())
+	return hex.EncodeToString(digest.Sum(nil)), nil
+}
+
+// compareNaturally orders runs of digits by length and then by text, which is by value unless they have leading zeros.
+func compareNaturally(a, b string) int {
+	same := 0
+	for same < min(len(a), len(b)) && a[same] == b[same] {
+		same++
+	}
+	a, b, insideNumber := a[same:], b[same:], same > 0 && isDigit(a[same-1])
+	if digitsA, digitsB := countDigits(a), countDigits(b); insideNumber || digitsA > 0 && digitsB > 0 {
+		return cmp.Or(cmp.Compare(digitsA, digitsB), strings.Compare(a, b))
+	}
+	return strings.Compare(a, b)
+}
+
+func isDigit(character byte) bool { return '0' <= character && character <= '9' }
+
+func countDigits(text string) int {
+	count := 0
+	for count < len(text) && isDigit(text[count]) {
+		count++
+	}
+	return count
+}

@@ -1,0 +1,217 @@
+package checkpoint
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"math/big"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/requant-project/requant/formats/internal/jsontext"
+	"github.com/requant-project/requant/job"
+)
+
+// Config is a config.json. It keeps the order of keys and the exact text of every value that is not replaced,
+// including Python's Infinity and NaN. The zero value is an empty config, and a nil one reads as empty.
+type Config struct {
+	keys   []string
+	values map[string][]byte
+}
+
+// ParseConfig reads a JSON object as Python does: a repeated key keeps its first place and its last value.
+func ParseConfig(data []byte) (*Config, error) {
+	if err := jsontext.CheckObject(standardJSON(data)); err != nil {
+		return nil, job.Refuse("%w", err)
+	}
+	config := &Config{}
+	for key, value := range jsontext.Members(bytes.Clone(data)) {
+		config.put(key, value)
+	}
+	return config, nil
+}
+
+// Get decodes a key's value as json.Unmarshal does. A null value counts as not found.
+func (c *Config) Get(key string, into any) (found bool, err error) {
+	value, _ := c.Raw(key)
+	if jsontext.IsNull(value) {
+		return false, nil
+	}
+	if number, ok := into.(*float64); ok && isNonFinite(value) {
+		*number, err = strconv.ParseFloat(string(value), 64)
+		return true, err
+	}
+	if err := json.Unmarshal(standardJSON(value), into); err != nil {
+		return true, job.Refuse("%s: key %q: %s", ConfigName, key, strings.TrimPrefix(err.Error(), "json: "))
+	}
+	return true, nil
+}
+
+// Raw returns the text of a key's value, even if that is null. The caller must not change it.
+func (c *Config) Raw(key string) (json.RawMessage, bool) {
+	if c == nil {
+		return nil, false
+	}
+	value, found := c.values[key]
+	return value, found
+}
+
+// Keys returns the keys in the file's order.
+func (c *Config) Keys() []string {
+	if c == nil {
+		return nil
+	}
+	return slices.Clone(c.keys)
+}
+
+// Set replaces a key's value in place, or adds the key at the end. A json.RawMessage or a nested *Config
+// keeps its exact text; anything else is encoded as by json.Marshal.
+func (c *Config) Set(key string, value any) (err error) {
+	var text []byte
+	switch value := value.(type) {
+	case *Config:
+		text = value.Bytes()
+	case json.RawMessage:
+		text = bytes.Clone(value)
+		_, err = jsontext.Encode(json.RawMessage(standardJSON(value)))
+	default:
+		text, err = jsontext.Encode(value)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: key %q: %w", ConfigName, key, err)
+	}
+	if len(text) == 0 {
+		text = []byte("null")
+	}
+	c.put(key, bytes.Trim(text, jsontext.Space))
+	return nil
+}
+
+func (c *Config) put(key string, value []byte) {
+	if c.values == nil {
+		c.values = map[string][]byte{}
+	}
+	if _, found := c.values[key]; !found {
+		c.keys = append(c.keys, key)
+	}
+	c.values[key] = value
+}
+
+// Delete removes a key, if it is there.
+func (c *Config) Delete(key string) {
+	delete(c.values, key)
+	c.keys = slices.DeleteFunc(c.keys, func(other string) bool { return other == key })
+}
+
+// Clone returns a copy that can be changed independently.
+func (c *Config) Clone() *Config {
+	if c == nil {
+		return nil
+	}
+	return &Config{keys: slices.Clone(c.keys), values: maps.Clone(c.values)}
+}
+
+// Bytes returns the config indented as transformers writes it.
+func (c *Config) Bytes() []byte {
+	flat := []byte("{")
+	for i, key := range c.Keys() {
+		if i > 0 {
+			flat = append(flat, ',')
+		}
+		quoted, _ := jsontext.Encode(key) // a string always encodes
+		flat = fmt.Appendf(flat, "%s:%s", quoted, c.values[key])
+	}
+	return indent(append(flat, '}'))
+}
+
+// Diff returns the keys whose values differ in meaning. Spacing, key order and the spelling of numbers and
+// strings do not count, and a null value equals an absent key, as it does for Get.
+func (c *Config) Diff(other *Config) []string {
+	var differing []string
+	seen := map[string]bool{}
+	for _, key := range slices.Concat(c.Keys(), other.Keys()) {
+		ours, _ := c.Raw(key)
+		theirs, _ := other.Raw(key)
+		if !seen[key] && !reflect.DeepEqual(meaning(ours), meaning(theirs)) {
+			differing = append(differing, key)
+		}
+		seen[key] = true
+	}
+	return differing
+}
+
+// meaning turns a value into a form in which equal meanings are deeply equal.
+func meaning(value []byte) any {
+	if jsontext.IsNull(value) {
+		return nil
+	}
+	switch value[0] {
+	case '{':
+		members := map[string]any{}
+		for key, member := range jsontext.Members(value) {
+			members[key] = meaning(member)
+		}
+		maps.DeleteFunc(members, func(_ string, member any) bool { return member == nil })
+		return members
+	case '[':
+		elements := []any{}
+		for element := range jsontext.Elements(value) {
+			elements = append(elements, meaning(element))
+		}
+		return elements
+	case '"':
+		text, _ := jsontext.String(value)
+		return text
+	}
+	// Python reads integers exactly and every other number as a float64.
+	if bytes.ContainsAny(value, ".eE") {
+		if number, err := strconv.ParseFloat(string(value), 64); err == nil {
+			exact := new(big.Rat).SetFloat64(number)
+			return json.Number(exact.RatString())
+		}
+	}
+	return json.Number(value)
+}
+
+func isNonFinite(token []byte) bool {
+	return string(token) == "Infinity" || string(token) == "-Infinity" || string(token) == "NaN"
+}
+
+// standardJSON replaces Python's non-finite numbers with one that is valid JSON but fits no Go type, so they
+// can be skipped over and never misread.
+func standardJSON(text []byte) []byte {
+	var standard []byte
+	copied := 0
+	for offset, token := range jsontext.Tokens(text) {
+		if isNonFinite(token) {
+			standard = append(append(standard, text[copied:offset]...), "1e999"...)
+			copied = offset + len(token)
+		}
+	}
+	return append(standard, text[copied:]...)
+}
+
+// indent does the work of json.Indent, which would reject non-finite numbers.
+func indent(flat []byte) []byte {
+	var text []byte
+	depth, previous := 0, byte(0)
+	for _, token := range jsontext.Tokens(flat) {
+		opened, closes := previous == '{' || previous == '[', token[0] == '}' || token[0] == ']'
+		if opened {
+			depth++
+		}
+		if closes {
+			depth--
+		}
+		if opened != closes || previous == ',' {
+			text = append(append(text, '\n'), strings.Repeat("  ", depth)...)
+		} else if previous == ':' {
+			text = append(text, ' ')
+		}
+		text, previous = append(text, token...), token[0]
+	}
+	return append(text, '\n')
+}

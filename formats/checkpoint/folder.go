@@ -1,0 +1,261 @@
+package checkpoint
+
+import (
+	"bytes"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/requant-project/requant/formats/internal/inputfile"
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
+)
+
+// Holds reports whether dir is plainly a checkpoint and so may be replaced by another: it has weights under
+// their conventional names, and either a config or nothing but what a conversion writes.
+func Holds(dir string) bool {
+	names, err := listNames(dir)
+	if err != nil {
+		return false
+	}
+	isWeights := func(name string) bool {
+		part, numbered := parseShardName(name)
+		return name == singleName || numbered && part.stem == "model"
+	}
+	isForeign := func(name string) bool { return !isWeights(name) && name != IndexName && !isReport(name) }
+	return slices.ContainsFunc(names, isWeights) && (slices.Contains(names, ConfigName) || !slices.ContainsFunc(names, isForeign))
+}
+
+// addFolder picks a folder's weights in the order that transformers does.
+func (c *Checkpoint) addFolder() error {
+	var named string
+	if _, err := c.Config.Get("transformers_weights", &named); err != nil {
+		return err
+	}
+	switch {
+	case named != "" && !filepath.IsLocal(named):
+		return job.Refuse("%s: transformers_weights %q is outside the model's folder", c.path(ConfigName), named)
+	case strings.HasSuffix(named, indexSuffix):
+		return c.addIndexed(path.Clean(named))
+	case named != "":
+		return c.addShards([]string{c.path(named)})
+	case c.has(IndexName) && c.has(singleName):
+		return c.addSingleAndIndexed()
+	case c.has(IndexName):
+		return c.addIndexed(IndexName)
+	case c.has(singleName):
+		return c.addShards([]string{c.path(singleName)})
+	}
+	return c.addUnconventional()
+}
+
+func (c *Checkpoint) readIndex(name string) (weightMap map[string]string, shards []string, err error) {
+	text, err := inputfile.ReadText(c.path(name), maxIndexBytes)
+	if err != nil {
+		return nil, nil, err
+	}
+	if weightMap, err = parseIndex(text); err != nil {
+		return nil, nil, job.Refuse("%s: %w", c.path(name), err)
+	}
+	c.index = name
+	return weightMap, slices.Compact(slices.SortedFunc(maps.Values(weightMap), compareNaturally)), nil
+}
+
+func (c *Checkpoint) addIndexed(index string) error {
+	weightMap, shards, err := c.readIndex(index)
+	if err != nil {
+		return err
+	}
+	return c.addListed(weightMap, shards)
+}
+
+// addListed lets the index decide between copies of a tensor. A tensor that the index forgets is kept,
+// since the loaders read whole shards.
+func (c *Checkpoint) addListed(weightMap map[string]string, shards []string) error {
+	for _, name := range shards {
+		if !c.has(name) {
+			return job.Refuse("%s: missing, though %s lists it; the download or copy is incomplete", c.path(name), c.index)
+		}
+		shard, err := c.openShard(c.path(name))
+		if err != nil {
+			return err
+		}
+		for _, tensor := range shard.Tensors() {
+			if home, listed := weightMap[tensor.Name]; listed && home != name {
+				continue
+			}
+			if err := c.addTensor(tensor); err != nil {
+				return err
+			}
+		}
+	}
+	var missing []string
+	for tensor := range weightMap {
+		if c.byName[tensor] == nil {
+			missing = append(missing, tensor)
+		}
+	}
+	if len(missing) > 0 {
+		first := slices.MinFunc(missing, compareNaturally)
+		return job.Refuse("%s: tensor %q is not in %s, where the index puts it", c.path(c.index), first, weightMap[first])
+	}
+	return nil
+}
+
+// addSingleAndIndexed handles a folder with both model.safetensors and an index. transformers would read
+// the first and vLLM the second, so the two must be the same model.
+func (c *Checkpoint) addSingleAndIndexed() error {
+	weightMap, shards, err := c.readIndex(IndexName)
+	if err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(shards, c.has) {
+		// The index outlived its shards, so there is only one set of weights.
+		return c.addShards([]string{c.path(singleName)})
+	}
+	if err := c.addListed(weightMap, shards); err != nil || slices.Contains(shards, singleName) {
+		return err
+	}
+	single, err := safetensors.Open(c.path(singleName))
+	if err != nil {
+		return err
+	}
+	defer single.Close()
+	differs := func(tensor *safetensors.Tensor) bool { return !sameTensor(tensor, c.byName[tensor.Name]) }
+	if len(single.Tensors()) != len(c.byName) || slices.ContainsFunc(single.Tensors(), differs) {
+		return job.Refuse("%s: ambiguous: %s and the shards that %s lists hold different weights; remove the stale ones",
+			c.Dir, singleName, IndexName)
+	}
+	return nil
+}
+
+func sameTensor(a, b *safetensors.Tensor) bool {
+	if b == nil || a.DType != b.DType || !slices.Equal(a.Shape, b.Shape) {
+		return false
+	}
+	rest := b.Data()
+	for ours := range slices.Chunk(a.Data(), 8<<20) {
+		theirs := rest[:len(ours)]
+		if !bytes.Equal(ours, theirs) {
+			return false
+		}
+		safetensors.Release(ours)
+		safetensors.Release(theirs)
+		rest = rest[len(ours):]
+	}
+	return true
+}
+
+// addUnconventional handles a folder with neither model.safetensors nor its index.
+func (c *Checkpoint) addUnconventional() error {
+	names, err := listNames(c.Dir)
+	if err != nil {
+		return err
+	}
+	candidates := slices.DeleteFunc(slices.Clone(names), func(name string) bool {
+		return !strings.HasSuffix(name, shardSuffix) || strings.HasPrefix(name, ".") || isAdapter(name)
+	})
+	if others := slices.DeleteFunc(slices.Clone(candidates), isConsolidated); len(others) > 0 {
+		candidates = others
+	}
+	if len(candidates) == 0 {
+		return job.Refuse("%s: %s", c.Dir, explainNoWeights(names))
+	}
+	first, numbered := parseShardName(candidates[0])
+	if index := first.stem + shardSuffix + indexSuffix; numbered && c.has(index) {
+		return c.addIndexed(index)
+	}
+	if err := c.checkSeries(candidates); err != nil {
+		return err
+	}
+	for i, name := range candidates {
+		candidates[i] = c.path(name)
+	}
+	return c.addShards(candidates)
+}
+
+// checkSeries makes sure that files named NAME-i-of-N are one whole series.
+func (c *Checkpoint) checkSeries(names []string) error {
+	var series shardName
+	present := map[int]bool{}
+	for _, name := range names {
+		part, numbered := parseShardName(name)
+		if !numbered {
+			continue
+		}
+		if len(present) > 0 && (part.stem != series.stem || part.count != series.count) {
+			return job.Refuse("%s: ambiguous: %s and %s belong to different sets of shards, and there is no index", c.Dir, series.name, name)
+		}
+		series, present[part.number] = part, true
+	}
+	// Most tools count from 1. Those that count from 0 end at N or at N-1.
+	last := series.count
+	if present[0] {
+		last--
+	}
+	for number := 1; number <= last; number++ {
+		if !present[number] {
+			return job.Refuse("%s: shard %d of %d is missing; the download or copy is incomplete", c.Dir, number, series.count)
+		}
+	}
+	return nil
+}
+
+func explainNoWeights(names []string) string {
+	find := func(suffixes ...string) bool {
+		return slices.ContainsFunc(names, func(name string) bool { return slices.Contains(suffixes, path.Ext(name)) })
+	}
+	switch {
+	case slices.ContainsFunc(names, isAdapter):
+		return "a PEFT adapter, not a whole model; merge it into its base model with merge_and_unload(), save that, and convert it"
+	case find(".bin", ".pt", ".pth", ".ckpt"):
+		return "the weights are PyTorch pickles, which can run code when read; load them in transformers and call " +
+			"save_pretrained() on a new folder, which writes safetensors"
+	case find(".gguf"):
+		return "the weights are GGUF; use the safetensors release of the model"
+	case slices.Contains(names, "snapshots"):
+		return "a Hub cache entry; use the model's name (ORG/NAME) or a folder under snapshots/"
+	}
+	return "no .safetensors file in this folder"
+}
+
+func isAdapter(name string) bool {
+	return name == "adapter_config.json" || strings.HasPrefix(name, "adapter_model.")
+}
+
+func isConsolidated(name string) bool { return strings.HasPrefix(name, "consolidated") }
+
+type shardName struct {
+	name, stem    string
+	number, count int
+}
+
+var shardPattern = regexp.MustCompile(`^(.+)-(\d{1,9})-of-(\d{1,9})\.safetensors$`)
+
+func parseShardName(name string) (shardName, bool) {
+	match := shardPattern.FindStringSubmatch(name)
+	if match == nil {
+		return shardName{}, false
+	}
+	number, _ := strconv.Atoi(match[2]) // nine digits always fit
+	count, _ := strconv.Atoi(match[3])
+	return shardName{name: name, stem: match[1], number: number, count: count}, true
+}
+
+func listNames(dir string) ([]string, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, inputfile.Classify(dir, err)
+	}
+	names := make([]string, len(entries))
+	for i, entry := range entries {
+		names[i] = entry.Name()
+	}
+	slices.SortFunc(names, compareNaturally)
+	return names, nil
+}

@@ -1,0 +1,95 @@
+// Package inputfile opens the files that users supply. It tells their mistakes, which no retry mends,
+// from passing I/O faults.
+package inputfile
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"syscall"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/requant-project/requant/job"
+)
+
+// Classify words a file system error about path, as a refusal if the path itself is at fault.
+func Classify(path string, err error) error {
+	var pathError *fs.PathError
+	if errors.As(err, &pathError) {
+		err = pathError.Err
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		if target, linkErr := os.Readlink(path); linkErr == nil {
+			return job.Refuse("%s: a link to %s: %w", path, target, err)
+		}
+	}
+	for _, lasting := range []error{fs.ErrNotExist, fs.ErrPermission, syscall.ELOOP, syscall.ENOTDIR, syscall.ENAMETOOLONG, syscall.EINVAL} {
+		if errors.Is(err, lasting) {
+			return job.Refuse("%s: %w", path, err)
+		}
+	}
+	return fmt.Errorf("%s: %w", path, err)
+}
+
+// Open opens a regular file for reading. It looks first, because opening a named pipe would block.
+func Open(path string) (*os.File, fs.FileInfo, error) {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return nil, nil, Classify(path, err)
+	case info.IsDir():
+		return nil, nil, job.Refuse("%s: a folder, not a file", path)
+	case !info.Mode().IsRegular():
+		return nil, nil, job.Refuse("%s: a pipe, socket or device, not a regular file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, nil, Classify(path, err)
+	}
+	return file, info, nil
+}
+
+// Text removes a byte order mark from source, and decodes UTF-16 where the mark announces it.
+// Other bytes pass unchanged, so the caller can still refuse invalid UTF-8.
+func Text(source io.Reader) io.Reader {
+	return transform.NewReader(source, unicode.BOMOverride(transform.Nop))
+}
+
+// ReadText reads a whole text file of at most limit bytes through Text.
+func ReadText(path string, limit int64) ([]byte, error) {
+	file, info, err := Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info.Size() > limit {
+		return nil, job.Refuse("%s: %d bytes is over the limit of %d", path, info.Size(), limit)
+	}
+	text := bytes.NewBuffer(make([]byte, 0, info.Size()+bytes.MinRead))
+	if _, err := text.ReadFrom(Text(file)); err != nil {
+		return nil, Classify(path, err)
+	}
+	if cause := FailedDownload(text.Bytes()); cause != "" {
+		return nil, job.Refuse("%s: %s", path, cause)
+	}
+	return text.Bytes(), nil
+}
+
+// FailedDownload recognizes what a failed download leaves in a file's place. It returns "" for anything else.
+func FailedDownload(content []byte) string {
+	start := bytes.ToLower(bytes.TrimSpace(content[:min(len(content), 64)]))
+	switch {
+	case len(content) == 0:
+		return "the file is empty"
+	case bytes.HasPrefix(start, []byte("version https://git-lfs")):
+		return "a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
+	case bytes.HasPrefix(start, []byte("<!doctype html")), bytes.HasPrefix(start, []byte("<html")):
+		return "an HTML page, not the file itself; download it again from its raw address"
+	}
+	return ""
+}

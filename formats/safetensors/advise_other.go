@@ -1,0 +1,7 @@
+//go:build !linux
+
+package safetensors
+
+func populatePages([]byte) {}
+
+func dropPages([]byte) {}

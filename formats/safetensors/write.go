@@ -1,0 +1,112 @@
+package safetensors
+
+import (
+	"cmp"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+)
+
+// Layout fixes where everything in a new file goes, so that tensors can be written in any order.
+type Layout struct {
+	Header  []byte           // the start of the file, length prefix included
+	Offsets map[string]int64 // of each tensor's data, from the start of the file
+	Size    int64            // of the whole file
+}
+
+// NewLayout lays tensors out byte for byte as the reference writer does with the metadata {"format":"pt"}.
+func NewLayout(tensors []Info) (*Layout, error) {
+	offsets := make(map[string]int64, len(tensors))
+	header := append(make([]byte, prefixBytes), `{"`+metadataKey+`":{"format":"pt"}`...)
+	var end int64
+	for _, tensor := range inDataOrder(tensors) {
+		if err := tensor.check(); err != nil {
+			return nil, fmt.Errorf("tensor %q: %w", tensor.Name, err)
+		}
+		if _, taken := offsets[tensor.Name]; taken || tensor.Name == metadataKey || !utf8.ValidString(tensor.Name) {
+			return nil, fmt.Errorf("tensor %q: the name is repeated, reserved or not UTF-8", tensor.Name)
+		}
+		if tensor.Bytes() > math.MaxInt64-prefixBytes-maxHeaderBytes-end {
+			return nil, fmt.Errorf("tensor %q: the size of the file overflows", tensor.Name)
+		}
+		offsets[tensor.Name] = end
+		header = appendEntry(header, tensor, end)
+		end += tensor.Bytes()
+	}
+	header = append(header, '}')
+	for len(header)%8 != 0 {
+		header = append(header, ' ')
+	}
+	length := len(header) - prefixBytes
+	if length > maxHeaderBytes {
+		return nil, fmt.Errorf("a header of %d bytes is over the limit of %d", length, maxHeaderBytes)
+	}
+	binary.LittleEndian.PutUint64(header, uint64(length))
+	for name := range offsets {
+		offsets[name] += int64(len(header))
+	}
+	return &Layout{Header: header, Offsets: offsets, Size: int64(len(header)) + end}, nil
+}
+
+// Write writes a whole file in order, asking data for each tensor's bytes in turn.
+func Write(w io.Writer, tensors []Info, data func(Info) []byte) error {
+	layout, err := NewLayout(tensors)
+	if err != nil {
+		return err
+	}
+	if _, err := w.Write(layout.Header); err != nil {
+		return err
+	}
+	for _, tensor := range inDataOrder(tensors) {
+		content := data(tensor)
+		if int64(len(content)) != tensor.Bytes() {
+			return fmt.Errorf("tensor %q: %s %v takes %d bytes, not %d", tensor.Name, tensor.DType, tensor.Shape, tensor.Bytes(), len(content))
+		}
+		if _, err := w.Write(content); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func inDataOrder(tensors []Info) []Info {
+	return slices.SortedFunc(slices.Values(tensors), func(a, b Info) int {
+		if a.DType == b.DType {
+			return strings.Compare(a.Name, b.Name)
+		}
+		return cmp.Compare(slices.Index(writeOrder, a.DType), slices.Index(writeOrder, b.DType))
+	})
+}
+
+func appendEntry(header []byte, tensor Info, offset int64) []byte {
+	header = appendQuoted(append(header, ','), tensor.Name)
+	header = fmt.Appendf(header, `:{"dtype":"%s","shape":[`, tensor.DType)
+	for axis, length := range tensor.Shape {
+		if axis > 0 {
+			header = append(header, ',')
+		}
+		header = strconv.AppendInt(header, int64(length), 10)
+	}
+	return fmt.Appendf(header, `],"data_offsets":[%d,%d]}`, offset, offset+tensor.Bytes())
+}
+
+// appendQuoted escapes only what JSON requires, as the reference writer does. encoding/json escapes more.
+func appendQuoted(header []byte, name string) []byte {
+	const special, letters = "\"\\\b\f\n\r\t", `"\bfnrt`
+	header = append(header, '"')
+	for _, character := range []byte(name) {
+		if i := strings.IndexByte(special, character); i >= 0 {
+			header = append(header, '\\', letters[i])
+		} else if character < ' ' {
+			header = fmt.Appendf(header, `\u%04x`, character)
+		} else {
+			header = append(header, character)
+		}
+	}
+	return append(header, '"')
+}
