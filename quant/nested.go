@@ -1,0 +1,123 @@
+package quant
+
+import (
+	"math"
+	"slices"
+	"sync"
+)
+
+// NestedBlockSize is how many absmax share a nested absmax in the output of DoubleQuantize.
+const NestedBlockSize = 256
+
+// Nested is the second level of a double-quantized weight. The absmax of block b is
+// Codebook[code]*Absmax[b/BlockSize] + Offset, where both steps round to F32.
+type Nested struct {
+	BlockSize        int
+	Absmax, Codebook []float32
+	Offset           float32
+}
+
+func (n *Nested) validate(blocks int) error {
+	if err := checkBlockSize(n.BlockSize); err != nil {
+		return err
+	}
+	if err := checkTable("codebook", n.Codebook, len(nestedCodebook)); err != nil {
+		return err
+	}
+	if err := checkTable("absmax", n.Absmax, ceilDiv(blocks, n.BlockSize)); err != nil {
+		return err
+	}
+	return checkTable("offset", []float32{n.Offset}, 1)
+}
+
+// NestedCodebook returns the values of the 256 absmax codes, which bitsandbytes stores as nested_quant_map.
+func NestedCodebook() []float32 { return slices.Clone(nestedCodebook[:]) }
+
+// nestedCodebook holds 0, 1 and, for each decade from ±[0.1, 1] down, the centres of 64, 32, ... 1
+// equal cells. The roundings are those of torch.linspace, which works inward from both ends.
+var nestedCodebook = func() [256]float32 {
+	const low = float64(float32(0.1))
+	entries := []float32{0, 1}
+	for decade := range 7 {
+		cells := 1 << decade
+		step := float64(float32((1 - low) / float64(cells)))
+		edge := func(j int) float32 {
+			if j < (cells+1)/2 {
+				return float32(low + step*float64(j))
+			}
+			return float32(1 - step*float64(cells-j))
+		}
+		for j := range cells {
+			entry := (edge(j) + edge(j+1)) / 2 * float32(math.Pow10(decade-6))
+			entries = append(entries, entry, -entry)
+		}
+	}
+	slices.Sort(entries)
+	return [256]float32(entries)
+}()
+
+// nestedSearch finds the nearest entry of nestedCodebook without a branch. Floats that share their
+// top 16 bits span at most one boundary, so those bits leave one comparison to make.
+type nestedSearch struct {
+	lowest     [1 << 16]byte // the least code among floats with these top bits
+	boundaries [256]float32  // between each code and the next
+}
+
+var sharedNestedSearch = sync.OnceValue(func() *nestedSearch {
+	search := new(nestedSearch)
+	for code := range 255 {
+		search.boundaries[code] = (nestedCodebook[code] + nestedCodebook[code+1]) / 2
+	}
+	search.boundaries[255] = float32(math.Inf(1))
+	for top := range uint32(len(search.lowest)) {
+		least := min(math.Float32frombits(top<<16), math.Float32frombits(top<<16|0xFFFF))
+		code, _ := slices.BinarySearch(search.boundaries[:], least)
+		search.lowest[top] = byte(code)
+	}
+	return search
+})
+
+func (s *nestedSearch) code(x float32) byte {
+	code := s.lowest[math.Float32bits(x)>>16]
+	var above byte
+	if x > s.boundaries[code] {
+		above = 1
+	}
+	return code + above
+}
+
+// DoubleQuantize stores each absmax of one tensor in a byte: the code nearest to its distance
+// from the mean, as a share of the largest such distance in its nested block.
+// The result is the same on every machine.
+func DoubleQuantize(absmax []float32) (codes []byte, nested *Nested) {
+	codes = make([]byte, len(absmax))
+	nested = &Nested{
+		BlockSize: NestedBlockSize,
+		Absmax:    make([]float32, ceilDiv(len(absmax), NestedBlockSize)),
+		Codebook:  NestedCodebook(),
+		Offset:    mean(absmax),
+	}
+	search, offset := sharedNestedSearch(), nested.Offset
+	var buffer [NestedBlockSize]float32
+	for block := range nested.Absmax {
+		first := block * NestedBlockSize
+		residuals := buffer[:min(NestedBlockSize, len(absmax)-first)]
+		for i, value := range absmax[first:][:len(residuals)] {
+			residuals[i] = value - offset
+		}
+		Fast.level.BlockPeaks(nested.Absmax[block:], residuals, NestedBlockSize)
+		reciprocal, blockCodes := 1/max(nested.Absmax[block], absmaxFloor), codes[first:][:len(residuals)]
+		for i, residual := range residuals {
+			blockCodes[i] = search.code(residual * reciprocal)
+		}
+	}
+	return codes, nested
+}
+
+func mean(values []float32) float32 {
+	var sum float64
+	for _, value := range values {
+		sum += float64(value)
+	}
+	return float32(sum / float64(max(len(values), 1)))
+}
