@@ -1,0 +1,113 @@
+package codec
+
+import (
+	"strings"
+
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/tensor"
+)
+
+const quantizationKey = "quantization_config"
+
+// dtypeKeys are the two spellings of a config's dtype, the one that wins first.
+var dtypeKeys = []string{"dtype", "torch_dtype"}
+
+var torchDTypes = map[string]tensor.DType{"bfloat16": tensor.BF16, "float16": tensor.F16, "float32": tensor.F32}
+
+func torchName(dtype tensor.DType) string {
+	for name, known := range torchDTypes {
+		if known == dtype {
+			return name
+		}
+	}
+	return ""
+}
+
+func modelDType(source *checkpoint.Checkpoint) tensor.DType {
+	if source.Config != nil {
+		for _, key := range dtypeKeys {
+			var name string
+			if _, err := source.Config.Get(key, &name); err != nil {
+				continue
+			}
+			if dtype, known := torchDTypes[strings.TrimPrefix(name, "torch.")]; known {
+				return dtype
+			}
+		}
+	}
+	elements := map[tensor.DType]int{}
+	for _, stored := range source.Tensors() {
+		if dtype, isFloat := floatDTypes[stored.DType]; isFloat && strings.HasSuffix(stored.Name, "weight") {
+			elements[atMostF32(dtype)] += stored.Elements()
+		}
+	}
+	commonest := tensor.BF16
+	for _, dtype := range []tensor.DType{tensor.F16, tensor.F32} {
+		if elements[dtype] > elements[commonest] {
+			commonest = dtype
+		}
+	}
+	return commonest
+}
+
+// OutputConfig returns source's config as it is true of an output in dtype.
+// quantization is its new quantization_config, or nil for a dense output.
+func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization any) (*checkpoint.Config, error) {
+	config := source.Clone()
+	hasDType := false
+	err := editStorageKeys(config, func(section *checkpoint.Config, key string) error {
+		if key == quantizationKey {
+			section.Delete(key)
+			return nil
+		}
+		hasDType = hasDType || section == config
+		return section.Set(key, torchName(dtype))
+	})
+	if err == nil && !hasDType {
+		// Every version of transformers reads this spelling.
+		err = config.Set("torch_dtype", torchName(dtype))
+	}
+	if err == nil && quantization != nil {
+		err = config.Set(quantizationKey, quantization)
+	}
+	return config, err
+}
+
+// WithoutStorageKeys returns a config less the keys that say how its weights are stored.
+func WithoutStorageKeys(source *checkpoint.Config) (*checkpoint.Config, error) {
+	config := source.Clone()
+	return config, editStorageKeys(config, func(section *checkpoint.Config, key string) error {
+		section.Delete(key)
+		return nil
+	})
+}
+
+// editStorageKeys visits the dtype and quantization keys of a config and of its
+// sub-models' configs, such as text_config.
+func editStorageKeys(config *checkpoint.Config, edit func(section *checkpoint.Config, key string) error) error {
+	for _, key := range config.Keys() {
+		raw, _ := config.Raw(key)
+		var err error
+		switch {
+		case key == quantizationKey || key == dtypeKeys[0] || key == dtypeKeys[1]:
+			err = edit(config, key)
+		case strings.HasSuffix(key, "_config") && strings.HasPrefix(string(raw), "{"):
+			err = editSection(config, key, raw, edit)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func editSection(config *checkpoint.Config, key string, raw []byte, edit func(*checkpoint.Config, string) error) error {
+	section, err := checkpoint.ParseConfig(raw)
+	if err != nil {
+		return err
+	}
+	if err := editStorageKeys(section, edit); err != nil {
+		return err
+	}
+	return config.Set(key, section)
+}

@@ -1,0 +1,116 @@
+package codec
+
+import (
+	"bytes"
+	"math"
+	"strings"
+	"unsafe"
+
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+var floatDTypes = map[safetensors.DType]tensor.DType{
+	safetensors.F64: tensor.F64, safetensors.F32: tensor.F32, safetensors.BF16: tensor.BF16, safetensors.F16: tensor.F16,
+}
+
+func denseWeight(stored *safetensors.Tensor) *Weight {
+	weight := &Weight{Name: stored.Name, Shape: stored.Shape, Format: strings.ToLower(string(stored.DType)), Parts: []*safetensors.Tensor{stored}}
+	if dtype, isFloat := floatDTypes[stored.DType]; isFloat {
+		weight.DType, weight.storage = dtype, Dense{dtype}
+	}
+	return weight
+}
+
+// Dense stores plain floats.
+type Dense struct{ DType tensor.DType }
+
+// Format implements Encoding.
+func (d Dense) Format() string { return strings.ToLower(d.DType.String()) }
+
+// Tensors implements Encoding.
+func (d Dense) Tensors(w *Weight) []safetensors.Info {
+	return []safetensors.Info{{Name: w.Name, DType: safetensors.DType(d.DType.String()), Shape: w.Shape}}
+}
+
+// Range implements Encoding.
+func (d Dense) Range(*Weight) tensor.DType { return d.DType }
+
+// NewEncoder implements Encoding.
+func (d Dense) NewEncoder(*Weight) Encoder { return denseEncoder(d) }
+
+type denseEncoder Dense
+
+func (e denseEncoder) Offset(element int) int { return element * e.DType.Size() }
+
+func (e denseEncoder) Encode(k quant.Kernels, dst []byte, values []float32, _ int) {
+	k.Narrow(dst, values, e.DType)
+}
+
+func (denseEncoder) Finish() [][]byte { return nil }
+
+func (d Dense) decoder(w *Weight) (Decoder, error) {
+	return denseDecoder{d.DType, w.Parts[0].Data()}, nil
+}
+
+type denseDecoder struct {
+	dtype tensor.DType
+	data  []byte
+}
+
+func (d denseDecoder) Decode(k quant.Kernels, dst []float32, first int) {
+	size := d.dtype.Size()
+	k.Widen(dst, d.data[first*size:(first+len(dst))*size], d.dtype)
+}
+
+// Check wants the source rounded once, bit for bit.
+func (d denseDecoder) Check(k quant.Kernels, source, decoded []float32, _ int) (quant.Error, int) {
+	difference := k.Compare(source, decoded)
+	if math.IsNaN(difference.SumSquares) || math.IsInf(difference.SumSquares, 0) {
+		if bad := k.FirstBeyond(decoded, tensor.F32); bad >= 0 {
+			return difference, bad
+		}
+	}
+	k.Round(source, atMostF32(d.dtype))
+	return difference, FirstDifferent(source, decoded)
+}
+
+// FirstDifferent returns the first index at which two runs differ in any bit, or -1.
+func FirstDifferent(a, b []float32) int {
+	if bytes.Equal(floatBytes(a), floatBytes(b)) {
+		return -1
+	}
+	i := 0
+	for math.Float32bits(a[i]) == math.Float32bits(b[i]) {
+		i++
+	}
+	return i
+}
+
+// floatBytes views floats as their bytes, which are little-endian on every platform that requant builds for.
+func floatBytes(values []float32) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
+}
+
+// atMostF32 maps F64, which decoders carry as F32, to that.
+func atMostF32(dtype tensor.DType) tensor.DType {
+	if dtype == tensor.F64 {
+		return tensor.F32
+	}
+	return dtype
+}
+
+// readFloats returns all of a small companion tensor, and refuses one that is not finite floats.
+func readFloats(stored *safetensors.Tensor) ([]float32, error) {
+	dtype, isFloat := floatDTypes[stored.DType]
+	if !isFloat {
+		return nil, refuse(stored, "is %s, where floats belong", stored.DType)
+	}
+	values := make([]float32, stored.Elements())
+	quant.Fast.Widen(values, stored.Data(), dtype)
+	if bad := quant.Fast.FirstBeyond(values, tensor.F32); bad >= 0 {
+		return nil, refuse(stored, "holds %v at element %d", values[bad], bad)
+	}
+	return values, nil
+}

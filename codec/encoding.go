@@ -1,0 +1,33 @@
+package codec
+
+import (
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// EncoderVersion changes whenever an encoder would write other bytes for the same input,
+// so that work left by one build is never mixed with another's.
+const EncoderVersion = 1
+
+// Encoding is a way to store a weight.
+type Encoding interface {
+	// Format is the Format of the weights that it writes.
+	Format() string
+	// Tensors lists what it stores for a weight. The first holds the elements.
+	Tensors(w *Weight) []safetensors.Info
+	// Range is the dtype in which the weight's values must be finite.
+	Range(w *Weight) tensor.DType
+	NewEncoder(w *Weight) Encoder
+}
+
+// Encoder encodes one weight, in runs that start on a multiple of RunAlignment.
+type Encoder interface {
+	// Offset is the position in the first tensor's bytes at which a run starts or ends.
+	Offset(element int) int
+	// Encode writes the bytes of the values from first on, and may overwrite the values.
+	// Runs may be encoded in any order, and at once.
+	Encode(k quant.Kernels, dst []byte, values []float32, first int)
+	// Finish, called after every run, returns the bytes of the other tensors, in order.
+	Finish() [][]byte
+}

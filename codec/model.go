@@ -1,0 +1,167 @@
+// Package codec reads and writes the stored formats of weights. Each format is one file
+// with its tensor names, its config, its decoder and, if requant writes it, its encoder.
+// Formats meet in the middle: any run of any weight decodes to floats.
+package codec
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Model is a checkpoint seen as weights: each stored tensor belongs to exactly one
+// weight, or is dropped with a reason.
+type Model struct {
+	Checkpoint *checkpoint.Checkpoint
+	// DType is the type that the model computes in: the config's, else that of most dense weights, else BF16.
+	DType tensor.DType
+	// Dropped lists the tensors that mean nothing once the weights are decoded.
+	Dropped []report.LeftOut
+
+	weights []*Weight
+	byName  map[string]*Weight
+}
+
+// Open groups a checkpoint's tensors into weights. It reads headers, the config and
+// NF4's small state records, and refuses a quantization that it cannot decode.
+func Open(source *checkpoint.Checkpoint) (*Model, error) {
+	settings, err := readQuantization(source)
+	if err != nil {
+		return nil, err
+	}
+	model := &Model{Checkpoint: source, DType: modelDType(source), byName: map[string]*Weight{}}
+	parts := &claims{Checkpoint: source, owners: map[string]string{}}
+	for _, stored := range source.Tensors() {
+		weight, err := findPacked(stored, parts, settings, model.DType)
+		if err != nil {
+			return nil, err
+		}
+		if weight != nil {
+			model.byName[weight.Name] = weight
+		}
+	}
+	anyPacked := len(model.byName) > 0
+	for _, stored := range source.Tensors() {
+		weight := model.byName[stored.Name]
+		switch {
+		case weight != nil:
+		case parts.owners[stored.Name] != "":
+			continue
+		case (anyPacked || settings.Method != "") && isActivationScale(stored.Name):
+			model.Dropped = append(model.Dropped, report.LeftOut{Name: stored.Name, Reason: "scales FP8 activations, which the output does not have"})
+			continue
+		default:
+			if err := refuseQuantizedPart(stored); err != nil {
+				return nil, err
+			}
+			weight = denseWeight(stored)
+			model.byName[weight.Name] = weight
+		}
+		model.weights = append(model.weights, weight)
+	}
+	return model, nil
+}
+
+// OpenPath opens the checkpoint at a path as a Model, which the caller closes.
+func OpenPath(path string) (*Model, error) { return Adopt(checkpoint.Open(path)) }
+
+// Adopt is Open for a checkpoint that has just been opened, and which it closes on failure.
+func Adopt(source *checkpoint.Checkpoint, err error) (*Model, error) {
+	if err != nil {
+		return nil, err
+	}
+	model, err := Open(source)
+	if err != nil {
+		source.Close()
+	}
+	return model, err
+}
+
+// Close unmaps the checkpoint.
+func (m *Model) Close() error { return m.Checkpoint.Close() }
+
+// Weights lists the weights in the checkpoint's order.
+func (m *Model) Weights() []*Weight { return m.weights }
+
+// Weight finds a weight by the name that it has when dense.
+func (m *Model) Weight(name string) (*Weight, bool) {
+	weight, found := m.byName[name]
+	return weight, found
+}
+
+// FormatShare is the part of a model that is stored in one format.
+type FormatShare struct {
+	Format     string `json:"format"`
+	Tensors    int    `json:"tensors"`
+	Parameters int64  `json:"parameters"`
+	Bytes      int64  `json:"bytes"`
+	packed     bool
+}
+
+// Formats breaks the model down by format: quantized ones first, then the largest.
+func (m *Model) Formats() []FormatShare {
+	var shares []FormatShare
+	for _, weight := range m.weights {
+		i := slices.IndexFunc(shares, func(s FormatShare) bool { return s.Format == weight.Format })
+		if i < 0 {
+			i, shares = len(shares), append(shares, FormatShare{Format: weight.Format, packed: weight.IsPacked()})
+		}
+		shares[i].Tensors++
+		shares[i].Parameters += int64(weight.Elements())
+		shares[i].Bytes += weight.Bytes()
+	}
+	slices.SortStableFunc(shares, func(a, b FormatShare) int {
+		switch {
+		case a.packed == b.packed:
+			return cmp.Compare(b.Parameters, a.Parameters)
+		case a.packed:
+			return -1
+		}
+		return 1
+	})
+	return shares
+}
+
+// Summary sums the model up under a name.
+func (m *Model) Summary(name string) report.Checkpoint {
+	summary := report.Checkpoint{Name: name}
+	for _, share := range m.Formats() {
+		summary.Format = cmp.Or(summary.Format, share.Format)
+		summary.Parameters += share.Parameters
+		summary.Bytes += share.Bytes
+	}
+	return summary
+}
+
+// findPacked returns the quantized weight whose codes are stored, or nil.
+func findPacked(stored *safetensors.Tensor, parts *claims, settings quantization, dtype tensor.DType) (*Weight, error) {
+	if format, isFP8 := fp8Formats[stored.DType]; isFP8 {
+		return findFP8(stored, format, parts, settings, dtype)
+	}
+	return findNF4(stored, parts)
+}
+
+// claims records which weight each companion tensor serves, so that none is used twice or forgotten.
+type claims struct {
+	*checkpoint.Checkpoint
+	owners map[string]string
+}
+
+func (c *claims) claim(owner, part *safetensors.Tensor) error {
+	if other := c.owners[part.Name]; other != "" {
+		return refuse(part, "belongs to both %s and %s", other, owner.Name)
+	}
+	c.owners[part.Name] = owner.Name
+	return nil
+}
+
+// refuse names the file and the tensor before the cause.
+func refuse(stored *safetensors.Tensor, format string, args ...any) error {
+	return job.Refuse("%s: tensor %s %s", stored.File().Path(), stored.Name, fmt.Sprintf(format, args...))
+}

@@ -1,0 +1,117 @@
+package codec
+
+import (
+	"fmt"
+
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Weight is one parameter of a model, however many tensors store it.
+type Weight struct {
+	Name string
+	// Shape is the shape when dense.
+	Shape []int
+	// DType is the type of a dense weight, or the one that a loader decodes a packed weight to.
+	DType tensor.DType
+	// Format names the storage: "bf16", "fp8-e4m3", "nf4", "i64".
+	Format string
+	// Parts are the stored tensors. The first holds the elements, in row-major order.
+	Parts []*safetensors.Tensor
+
+	// storage is nil for a weight that is not a float, which can only be copied.
+	storage storage
+}
+
+// storage is what a format knows about one of its weights.
+type storage interface {
+	decoder(w *Weight) (Decoder, error)
+}
+
+// packing is a storage whose weights the tensor library multiplies without expanding them.
+type packing interface {
+	packed(w *Weight) (tensor.Packed, error)
+}
+
+// Decoder gives the values of one weight. It is safe for concurrent use.
+type Decoder interface {
+	// Decode fills dst with the row-major elements from first on, with no rounding
+	// beyond what the format itself prescribes.
+	Decode(k quant.Kernels, dst []float32, first int)
+	// Check holds decoded, a run from Decode, against the values that it was made from.
+	// It returns their difference, and the index of the first that the format cannot excuse,
+	// or -1. The run starts on a multiple of RunAlignment. Check may overwrite source.
+	Check(k quant.Kernels, source, decoded []float32, first int) (quant.Error, int)
+}
+
+// RunAlignment is a multiple of every format's block, so that aligned runs hold whole blocks.
+const RunAlignment = 4096
+
+// Elements is the number of parameters.
+func (w *Weight) Elements() int {
+	return safetensors.Info{Shape: w.Shape}.Elements()
+}
+
+// Bytes is the size of all the parts.
+func (w *Weight) Bytes() int64 {
+	var size int64
+	for _, part := range w.Parts {
+		size += part.Bytes()
+	}
+	return size
+}
+
+// IsFloat reports whether the weight has a Decoder.
+func (w *Weight) IsFloat() bool { return w.storage != nil }
+
+// IsPacked reports whether the weight is quantized.
+func (w *Weight) IsPacked() bool {
+	_, isPacked := w.storage.(packing)
+	return isPacked
+}
+
+// Dense returns the mapped elements of a weight that is stored as plain floats of its DType.
+func (w *Weight) Dense() ([]byte, bool) {
+	if !w.IsFloat() || w.IsPacked() {
+		return nil, false
+	}
+	return w.Parts[0].Data(), true
+}
+
+// Decoder reads the weight's scales, and refuses any that are not finite.
+func (w *Weight) Decoder() (Decoder, error) {
+	if !w.IsFloat() {
+		return nil, w.Refuse("holds %s, not floats", w.Format)
+	}
+	return w.storage.decoder(w)
+}
+
+// Packed returns a quantized weight as the tensor library takes it, decoding to DType.
+func (w *Weight) Packed() (tensor.Packed, error) {
+	format, isPacked := w.storage.(packing)
+	if !isPacked {
+		return nil, fmt.Errorf("%s is %s, not a packed format", w.Name, w.Format)
+	}
+	return format.packed(w)
+}
+
+// Span returns the mapped bytes of the first part that hold count elements from first on.
+func (w *Weight) Span(first, count int) []byte {
+	stored := w.Parts[0]
+	if count == w.Elements() {
+		return stored.Data()
+	}
+	bits := int(stored.Bytes() * 8 / int64(w.Elements()))
+	return stored.Data()[first*bits/8 : ((first+count)*bits+7)/8]
+}
+
+// Release drops the weight's pages from resident memory. They return when next read.
+func (w *Weight) Release() {
+	for _, part := range w.Parts {
+		safetensors.Release(part.Data())
+	}
+}
+
+// Refuse formats an error that names the weight and its file.
+func (w *Weight) Refuse(format string, args ...any) error { return refuse(w.Parts[0], format, args...) }
