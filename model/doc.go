@@ -1,0 +1,6 @@
+// Package model runs Llama-family decoders: Llama, Mistral, Qwen2 and Qwen3.
+//
+// A Config says what a checkpoint computes and which weights it needs. Blocks and the Head are
+// built from any source of Weights, so one forward pass serves frozen checkpoints, packed or not,
+// and training. A Stored model lends a checkpoint to a device one block at a time.
+package model

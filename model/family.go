@@ -1,0 +1,82 @@
+package model
+
+// family declares how one model_type departs from the shared decoder, and what
+// transformers assumes for the keys that its config leaves out.
+type family struct {
+	defaults map[string]int
+	// attentionBias and mlpBias say that the config keys of those names are honoured.
+	attentionBias, mlpBias bool
+	// qkvBias puts a bias on the query, key and value whatever the config says.
+	qkvBias bool
+	qkNorm  bool
+	window  windowRule
+}
+
+// windowRule says which layers sliding_window applies to when layer_types is absent.
+type windowRule uint8
+
+const (
+	neverWindowed windowRule = iota
+	alwaysWindowed
+	// windowedOnRequest follows use_sliding_window and max_window_layers.
+	windowedOnRequest
+)
+
+var families = map[string]family{
+	"llama": {
+		defaults:      map[string]int{"max_position_embeddings": 2048},
+		attentionBias: true,
+		mlpBias:       true,
+	},
+	"mistral": {
+		defaults: map[string]int{"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+		window:   alwaysWindowed,
+	},
+	"qwen2": {
+		defaults: map[string]int{"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+		qkvBias:  true,
+		window:   windowedOnRequest,
+	},
+	"qwen3": {
+		defaults:      map[string]int{"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28},
+		attentionBias: true,
+		qkNorm:        true,
+		window:        windowedOnRequest,
+	},
+}
+
+// windows returns each layer's sliding window, zero where attention is full.
+func (f family) windows(file *configFile) ([]int, error) {
+	windows := make([]int, file.Layers)
+	if f.window == neverWindowed {
+		return windows, nil
+	}
+	size, first := 0, 0
+	if file.SlidingWindow != nil && (f.window == alwaysWindowed || file.UseSlidingWindow) {
+		if size = *file.SlidingWindow; size <= 0 {
+			return nil, refuseConfig("sliding_window is %d, but must be positive or null", size)
+		}
+	}
+	if f.window == windowedOnRequest {
+		first = file.MaxWindowLayers
+	}
+	if file.LayerTypes != nil && len(file.LayerTypes) != file.Layers {
+		return nil, refuseConfig("layer_types has %d entries for %d layers", len(file.LayerTypes), file.Layers)
+	}
+	for layer := range windows {
+		switch {
+		case file.LayerTypes == nil:
+			if layer >= first {
+				windows[layer] = size
+			}
+		case file.LayerTypes[layer] == "sliding_attention":
+			if size == 0 {
+				return nil, refuseConfig("layer_types makes layer %d sliding, but the sliding window is off", layer)
+			}
+			windows[layer] = size
+		case file.LayerTypes[layer] != "full_attention":
+			return nil, unsupported("layer type %q", file.LayerTypes[layer])
+		}
+	}
+	return windows, nil
+}

@@ -1,0 +1,82 @@
+package model
+
+import "math"
+
+// RoPE holds the settings of the rotary position embedding, with defaults filled in.
+// Fields that its Kind does not read are zero, so equal values rotate alike.
+type RoPE struct {
+	// Kind is default, linear, dynamic, llama3 or yarn.
+	Kind   string
+	Theta  float64
+	Factor float64
+	// Context is the length that the unscaled frequencies were trained for.
+	Context float64
+	// LowFrequency and HighFrequency bound llama3's blend, in turns per Context.
+	LowFrequency, HighFrequency float64
+	// BetaSlow and BetaFast bound yarn's blend likewise; Truncate rounds its ends outwards.
+	BetaSlow, BetaFast float64
+	Truncate           bool
+	// Amplitude multiplies the cosines and sines.
+	Amplitude float64
+}
+
+// Tables returns the cosines and sines [tokens, headDim/2] of a window's positions.
+func (r RoPE) Tables(tokens, headDim int) (cos, sin []float32) {
+	pairs := headDim / 2
+	cos, sin = make([]float32, tokens*pairs), make([]float32, tokens*pairs)
+	for pair := range pairs {
+		frequency := float32(r.frequency(pair, headDim, tokens))
+		for position := range tokens {
+			// Models are trained and served with angles rounded to F32.
+			s, c := math.Sincos(float64(float32(float32(position) * frequency)))
+			cos[position*pairs+pair] = float32(c * r.Amplitude)
+			sin[position*pairs+pair] = float32(s * r.Amplitude)
+		}
+	}
+	return cos, sin
+}
+
+// frequency is the angle in radians by which a pair turns from one position to the next.
+func (r RoPE) frequency(pair, headDim, tokens int) float64 {
+	width, theta := float64(headDim), r.Theta
+	if r.Kind == "dynamic" {
+		stretch := max(float64(tokens)/r.Context, 1)
+		theta *= math.Pow(r.Factor*(stretch-1)+1, width/(width-2))
+	}
+	frequency := math.Pow(theta, -2*float64(pair)/width)
+
+	var slowed float64 // the share of the frequency that is divided by Factor
+	switch r.Kind {
+	case "linear":
+		slowed = 1
+	case "llama3":
+		slowed = 1 - ramp(r.Context*frequency/(2*math.Pi), r.LowFrequency, r.HighFrequency)
+	case "yarn":
+		first, last := r.yarnBlend(width)
+		slowed = ramp(float64(pair), first, last)
+	default:
+		return frequency
+	}
+	return frequency * (1 - slowed + slowed/r.Factor)
+}
+
+// yarnBlend returns the pairs between which yarn moves from plain to slowed frequencies.
+func (r RoPE) yarnBlend(width float64) (first, last float64) {
+	pairThatTurns := func(turns float64) float64 {
+		return width * math.Log(r.Context/(2*math.Pi*turns)) / (2 * math.Log(r.Theta))
+	}
+	first, last = pairThatTurns(r.BetaFast), pairThatTurns(r.BetaSlow)
+	if r.Truncate {
+		first, last = math.Floor(first), math.Ceil(last)
+	}
+	first, last = max(first, 0), min(last, width-1)
+	if first == last {
+		last += 0.001
+	}
+	return first, last
+}
+
+// ramp rises from 0 at from to 1 at to, and is flat outside.
+func ramp(x, from, to float64) float64 {
+	return min(max((x-from)/(to-from), 0), 1)
+}

@@ -1,0 +1,188 @@
+package model
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Stored runs a checkpoint on a device without ever holding the whole of it. Weights stay as
+// they are stored, packed or not, and activations are F32. Its methods make tensors, so they
+// belong inside a Device.Scope.
+type Stored struct {
+	*Config
+	Device *tensor.Device
+
+	weights *codec.Model
+	rotary  Layer
+}
+
+// Open parses a checkpoint's config and checks its weights against it. It reads no weight.
+func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
+	config, err := ParseConfig(m.Checkpoint.Config)
+	if err != nil {
+		return nil, err
+	}
+	if err := config.Check(m); err != nil {
+		return nil, err
+	}
+	return &Stored{Config: config, Device: dev, weights: m, rotary: config.newRotary()}, nil
+}
+
+// OpenPair opens two checkpoints whose hidden states and logits can be held against each other.
+func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stored, err error) {
+	if pair[0], err = Open(dev, source); err != nil {
+		return pair, fmt.Errorf("source: %w", err)
+	}
+	if pair[1], err = Open(dev, candidate); err != nil {
+		return pair, fmt.Errorf("candidate: %w", err)
+	}
+	outline := func(s *Stored) string {
+		return fmt.Sprintf("%d layers of width %d and a vocabulary of %d", s.Layers, s.Hidden, s.Vocabulary)
+	}
+	if outline(pair[0]) != outline(pair[1]) {
+		return pair, job.Refuse("the source has %s, but the candidate %s", outline(pair[0]), outline(pair[1]))
+	}
+	return pair, nil
+}
+
+// CheckTokens refuses an id that has no row in the embedding.
+func (c *Config) CheckTokens(tokens []int32) error {
+	for _, token := range tokens {
+		if token < 0 || int(token) >= c.Vocabulary {
+			return job.Refuse("token id %d is beyond the embedding's %d rows: the tokenizer does not fit the model", token, c.Vocabulary)
+		}
+	}
+	return nil
+}
+
+// Embed looks up windows of one length, reading only the rows that they name.
+// It returns [windows, tokens, hidden].
+func (s *Stored) Embed(windows ...[]int32) (*tensor.Tensor, error) {
+	table := s.weight(EmbeddingName)
+	decode, err := decoderOf(table)
+	if err != nil {
+		return nil, err
+	}
+	defer table.Release()
+	tokens := len(windows[0])
+	rows := make([]float32, len(windows)*tokens*s.Hidden)
+	for i, window := range windows {
+		if len(window) != tokens {
+			return nil, fmt.Errorf("windows of %d and %d tokens cannot share a batch", tokens, len(window))
+		}
+		if err := s.CheckTokens(window); err != nil {
+			return nil, err
+		}
+		for position, token := range window {
+			decode(rows[(i*tokens+position)*s.Hidden:][:s.Hidden], int(token)*s.Hidden)
+		}
+	}
+	return tensor.FromSlice(s.Device, rows, len(windows), tokens, s.Hidden), nil
+}
+
+// Place is one block of a stored model.
+type Place struct {
+	Model *Stored
+	Layer int
+}
+
+// Places lists the model's blocks from first to last.
+func (s *Stored) Places() []Place {
+	places := make([]Place, s.Layers)
+	for layer := range places {
+		places[layer] = Place{s, layer}
+	}
+	return places
+}
+
+// Stream visits blocks in the given order. Each is borrowed while the one before it computes,
+// so that disk reads and uploads overlap the arithmetic, and afterwards leaves both the device
+// and resident memory. A visit runs in a scope of its own: Keep hands a tensor to the caller.
+func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error) error {
+	var current, next *loan
+	defer func() {
+		current.end()
+		next.end()
+	}()
+	var block, upcoming *Block
+	for i := -1; i < len(order); i++ {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		current.end()
+		current, block, next = next, upcoming, nil
+		if i+1 < len(order) {
+			place := order[i+1]
+			next = &loan{model: place.Model}
+			if upcoming = place.Model.newBlock(place.Layer, next, place.Model.rotary); next.err != nil {
+				return next.err
+			}
+		}
+		if block != nil {
+			if err := order[i].Model.Device.Scope(func() error { return visit(order[i], block) }); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// WithHead lends the final norm and the head for the length of a visit, which runs in a scope of its own.
+func (s *Stored) WithHead(visit func(*Head) error) error {
+	lent := &loan{model: s}
+	defer lent.end()
+	head := s.NewHead(lent)
+	if lent.err != nil {
+		return lent.err
+	}
+	return s.Device.Scope(func() error { return visit(head) })
+}
+
+// Variables decodes the whole model into F32 variables, for training every weight.
+func (s *Stored) Variables() (Tensors, error) {
+	variables := Tensors{}
+	for _, p := range s.Parameters() {
+		values, err := s.decode(s.weight(p.Name))
+		if err != nil {
+			return nil, err
+		}
+		variables[p.Name] = values.Variable()
+		values.Free()
+	}
+	return variables, nil
+}
+
+// weight returns one that Check has found.
+func (s *Stored) weight(name string) *codec.Weight {
+	weight, _ := s.find(s.weights, name)
+	return weight
+}
+
+// decode copies a whole weight to the device as F32.
+func (s *Stored) decode(weight *codec.Weight) (*tensor.Tensor, error) {
+	decode, err := decoderOf(weight)
+	if err != nil {
+		return nil, err
+	}
+	values := make([]float32, weight.Elements())
+	decode(values, 0)
+	return tensor.FromSlice(s.Device, values, weight.Shape...), nil
+}
+
+// decoderOf gives a weight's values as a loader would: a packed weight's are rounded to its dtype.
+func decoderOf(weight *codec.Weight) (func(dst []float32, first int), error) {
+	if weight.IsPacked() {
+		packed, err := weight.Packed()
+		if err != nil {
+			return nil, err
+		}
+		return packed.Decode, nil
+	}
+	decoder, err := weight.Decoder()
+	return func(dst []float32, first int) { decoder.Decode(quant.Fast, dst, first) }, err
+}

@@ -1,0 +1,155 @@
+"""Write model/testdata/goldens.json: what transformers computes on small models of each kind.
+
+The weights are a hash of their names, which model/modeltest repeats in Go, so only configs and
+results are stored. Run from anywhere: python peers/goldens/llama.py
+"""
+
+import json
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+GOLDENS = Path(__file__).resolve().parents[2] / "model" / "testdata" / "goldens.json"
+
+SMALL: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 40,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+TOKENS = [(7 * i * i + 3 * i + 1) % 40 for i in range(24)]
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+SCALINGS: dict[str, dict[str, Any]] = {
+    "linear": {"rope_type": "linear", "factor": 3.0},
+    "llama3": {"rope_type": "llama3", "original_max_position_embeddings": 48, **LLAMA3},
+    "yarn": YARN,
+}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+
+# Each case is laid over SMALL.
+CASES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": None},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
+    "llama-wide-heads": {"head_dim": 24, "num_key_value_heads": 1},
+    **{
+        f"rope-{kind}-v4": {"rope_theta": 500.0, "rope_scaling": scaling}
+        for kind, scaling in SCALINGS.items()
+    },
+    **{
+        f"rope-{kind}-v5": {"rope_parameters": {"rope_theta": 500.0, **scaling}}
+        for kind, scaling in SCALINGS.items()
+    },
+    "rope-dynamic-v4": {
+        "max_position_embeddings": 8,
+        "rope_scaling": {"type": "dynamic", "factor": 2.0},
+    },
+    "rope-dynamic-unstretched": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    "rope-inner-theta-wins": {"rope_theta": 50.0, "rope_parameters": {"rope_theta": 900.0}},
+    "rope-scaling-wins": {
+        "rope_scaling": SCALINGS["linear"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 900.0},
+    },
+    "rope-outer-context-wins": {
+        "original_max_position_embeddings": 20,
+        "rope_scaling": SCALINGS["llama3"],
+    },
+    "rope-yarn-tuned": {
+        "head_dim": 16,
+        "rope_parameters": YARN
+        | {"beta_fast": 2.0, "beta_slow": 0.25, "truncate": False, "attention_factor": 0.8},
+    },
+    "rope-yarn-mscale": {
+        "rope_parameters": YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5}
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 5},
+    "mistral-layer-types": {
+        "model_type": "mistral",
+        "head_dim": 8,
+        "sliding_window": 5,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "qwen2": {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 0},
+    "qwen2-window": {"model_type": "qwen2", "max_window_layers": 1, **QWEN_WINDOW},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3-window-biases": {
+        "model_type": "qwen3",
+        "head_dim": 16,
+        "attention_bias": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+        **QWEN_WINDOW,
+    },
+}
+
+
+def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
+    """Return values that depend on the name alone, sized to keep activations near 1."""
+    state = np.arange(shape.numel(), dtype=np.uint64) + np.uint64(zlib.crc32(name.encode()) << 32)
+    for _ in range(2):
+        state = (state ^ (state >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+    uniform = (state >> np.uint64(40)).astype(np.float64) / 2**23 - 1
+    if len(shape) == 2:
+        values = uniform * 2 / np.sqrt(shape[1])
+    else:
+        values = uniform / 2 + name.endswith("norm.weight")
+    return torch.from_numpy(values.astype(np.float32)).reshape(shape)
+
+
+def write_case(folder: Path, case: str) -> None:
+    """Write a checkpoint whose config.json is spelled exactly as the case spells it."""
+    (folder / "config.json").write_text(json.dumps(SMALL | CASES[case]))
+    skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    weights = {name: hashed_weight(name, p.shape) for name, p in skeleton.named_parameters()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def load(folder: Path) -> Any:
+    """Load a checkpoint in F32, insisting that every weight is used."""
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
+    return model
+
+
+def rounded(values: torch.Tensor) -> list[float]:
+    return [float(f"{value:.7g}") for value in values.flatten().tolist()]
+
+
+def golden(case: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_case(Path(folder), case)
+        model = load(Path(folder))
+        tokens = torch.tensor([TOKENS])
+        output = model(tokens, labels=tokens)
+        output.loss.backward()
+    # A gradient is pinned by its product with hashed values, in the order of the names.
+    probes = [
+        (p.grad * hashed_weight("probe", p.shape)).sum()
+        for _, p in sorted(model.named_parameters())
+    ]
+    return {
+        "config": SMALL | CASES[case],
+        "tokens": TOKENS,
+        "last_logits": rounded(output.logits[0, -1]),
+        "loss": rounded(output.loss)[0],
+        "gradient_probes": rounded(torch.stack(probes)),
+    }
+
+
+if __name__ == "__main__":
+    lines = [f"{json.dumps(case)}: {json.dumps(golden(case))}" for case in CASES]
+    GOLDENS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
