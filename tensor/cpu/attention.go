@@ -1,0 +1,184 @@
+package cpu
+
+import (
+	"math"
+
+	"github.com/requant-project/requant/tensor"
+	"github.com/requant-project/requant/tensor/cpu/internal/kernel"
+)
+
+const (
+	// queryBlock is the queries in a task, and keyBlock the keys that they score at a time.
+	queryBlock = 16 * kernel.TileRows
+	keyBlock   = 512
+)
+
+// attention is one call of causal attention. Keys and values are packed once, in blocks, for
+// all the query heads that share them; each task then folds the blocks that its queries can
+// see into a running softmax.
+type attention[T kernel.Float] struct {
+	*engine[T]
+	tensor.AttentionViews
+	by                     *kernel.Multiplier[T]
+	scale                  T
+	tokens, window         int
+	heads, kvHeads, d, dv  int
+	keySteps, valueColumns int // words in a key, and dv rounded up to whole panels
+
+	blocks, blockKeys int
+	packed            []T // [batch, kvHeads, blocks] of key panels followed by value panels
+	lse               []T
+}
+
+// queries is the running softmax of one task.
+type queries[T kernel.Float] struct {
+	first, count int
+	words        []T // [count, keySteps], already scaled
+	maximum, sum []T
+	weighted     []T // [count, valueColumns]: the sum of exp(score-maximum) * value
+
+	scores, pairs []T // [TileRows, keyBlock]
+	tile          kernel.Tile[T]
+}
+
+func (e *engine[T]) attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec) {
+	by, batch, tokens := e.multiplier(spec.Precision == tensor.Fast), at.Q.Shape[0], at.Q.Shape[1]
+	a := &attention[T]{
+		engine: e, AttentionViews: at, by: by, scale: T(spec.Scale), tokens: tokens, window: tokens,
+		heads: at.Q.Shape[2], kvHeads: at.K.Shape[2], d: at.Q.Shape[3], dv: at.V.Shape[3],
+		blocks: ceilDiv(tokens, keyBlock), blockKeys: min(keyBlock, roundUp(tokens, by.Width)),
+		lse: elements[T](flat(lse)),
+	}
+	if spec.Window > 0 {
+		a.window = spec.Window
+	}
+	a.keySteps, a.valueColumns = ceilDiv(a.d, by.Depth), roundUp(a.dv, by.Width)
+	packed, recycle := temporary[T](e.pool, batch*a.kvHeads*a.blocks*a.blockSize())
+	defer recycle()
+	a.packed = packed
+	e.team.each(batch*a.kvHeads*a.blocks, a.packBlock)
+	tasksPerHead := ceilDiv(tokens, queryBlock)
+	e.team.each(batch*a.heads*tasksPerHead, func(s *scratch, task int) {
+		// Late queries see the most keys, so they go first.
+		a.attend(s, task/tasksPerHead, (tasksPerHead-1-task%tasksPerHead)*queryBlock)
+	})
+}
+
+func (a *attention[T]) valuePanelSize() int { return a.blockKeys / a.by.Depth * a.by.Width }
+
+func (a *attention[T]) blockSize() int {
+	return a.blockKeys*a.keySteps + a.valueColumns/a.by.Width*a.valuePanelSize()
+}
+
+func (a *attention[T]) block(index int) (keys, values []T) {
+	block := a.packed[index*a.blockSize():][:a.blockSize()]
+	return block[:a.blockKeys*a.keySteps], block[a.blockKeys*a.keySteps:]
+}
+
+// headOf is the [tokens, d] matrix of one head of v, with heads counted across the batch.
+func headOf(v tensor.View, head int) matrix {
+	tokens, heads, d := v.Shape[1], v.Shape[2], v.Shape[3]
+	return matrix{flat(v).from((head/heads*tokens*heads + head%heads) * d), heads * d}
+}
+
+func (a *attention[T]) packBlock(s *scratch, index int) {
+	head, first := index/a.blocks, index%a.blocks*keyBlock
+	n := min(keyBlock, a.tokens-first)
+	keys, values := a.block(index)
+	a.packRight(s, a.by, keys, a.keySteps*a.by.Width, headOf(a.K, head).at(first, 0).transposed(), a.d, n)
+	a.packRight(s, a.by, values, a.valuePanelSize(), headOf(a.V, head).at(first, 0), n, a.dv)
+}
+
+// attend computes the output of one block of one head's queries.
+func (a *attention[T]) attend(s *scratch, head, first int) {
+	q := a.newQueries(s, headOf(a.Q, head), first)
+	kvHead := head / (a.heads / a.kvHeads)
+	for block := a.firstKey(first) / keyBlock; block*keyBlock < first+q.count; block++ {
+		keys, values := a.block(kvHead*a.blocks + block)
+		for top := 0; top < q.count; top += kernel.TileRows {
+			a.foldBlock(q, top, block*keyBlock, keys, values)
+		}
+	}
+	out := headOf(a.Out, head).at(first, 0)
+	for i, sum := range q.sum {
+		row := a.target(s, out.row(i), a.dv)
+		a.Affine(row, q.weighted[i*a.valueColumns:][:a.dv], 1/sum, 0)
+		a.store(s, out.row(i), row)
+		a.lse[head*a.tokens+first+i] = T(float64(shiftFor(q.maximum[i])) + math.Log(float64(sum)))
+	}
+}
+
+func (a *attention[T]) firstKey(query int) int { return max(0, query-a.window+1) }
+
+func (a *attention[T]) newQueries(s *scratch, src matrix, first int) *queries[T] {
+	n := min(queryBlock, a.tokens-first)
+	q := &queries[T]{
+		first: first, count: n, words: take[T](s, n*a.keySteps),
+		maximum: take[T](s, n), sum: take[T](s, n), weighted: take[T](s, n*a.valueColumns),
+		scores: take[T](s, kernel.TileRows*keyBlock), pairs: take[T](s, kernel.TileRows*keyBlock),
+	}
+	a.Fill(q.maximum, T(math.Inf(-1)))
+	clear(q.sum)
+	clear(q.weighted)
+	scaled := take[T](s, a.d)
+	for i := range n {
+		a.Affine(scaled, a.load(s, src.row(first+i), a.d), a.scale, 0)
+		if a.by.Depth == 2 {
+			a.pair(q.words[i*a.keySteps:], scaled)
+		} else {
+			copy(q.words[i*a.keySteps:], scaled)
+		}
+	}
+	return q
+}
+
+// foldBlock adds the block of keys that starts at origin to one tile of queries.
+func (a *attention[T]) foldBlock(q *queries[T], top, origin int, keys, values []T) {
+	rows, query, width := min(kernel.TileRows, q.count-top), q.first+top, a.by.Width
+	// The tile sees keys from..to of the block, where from starts a panel.
+	from, to := max(0, a.firstKey(query)-origin)/width*width, min(keyBlock, query+rows-origin)
+	if from >= to {
+		return
+	}
+	tile := &q.tile
+	*tile = kernel.Tile[T]{A: q.words[top*a.keySteps:], AStride: a.keySteps, CStride: keyBlock, Rows: rows, Steps: a.keySteps}
+	for key := from; key < to; key += width {
+		tile.B, tile.C = keys[key*a.keySteps:], q.scores[key-from:]
+		a.by.Multiply(tile)
+	}
+	n := to - from
+	for i := range rows {
+		row := q.scores[i*keyBlock:][:n]
+		low := min(n, max(0, a.firstKey(query+i)-origin-from))
+		high := max(low, min(n, query+i+1-origin-from))
+		clear(row[:low])
+		clear(row[high:])
+		if low < high {
+			a.weigh(q, top+i, row[low:high])
+		}
+		if a.by.Depth == 2 {
+			a.pair(q.pairs[i*keyBlock:], row)
+		}
+	}
+	*tile = kernel.Tile[T]{A: q.scores, AStride: keyBlock, CStride: a.valueColumns, Rows: rows, Steps: ceilDiv(n, a.by.Depth), Accumulate: true}
+	if a.by.Depth == 2 {
+		tile.A = q.pairs
+	}
+	for left := 0; left < a.valueColumns; left += width {
+		tile.B, tile.C = values[left/width*a.valuePanelSize()+from/a.by.Depth*width:], q.weighted[top*a.valueColumns+left:]
+		a.by.Multiply(tile)
+	}
+}
+
+// weigh turns query i's scores into weights, and rescales its sums if the maximum has moved.
+func (a *attention[T]) weigh(q *queries[T], i int, scores []T) {
+	maximum := max(q.maximum[i], a.Max(scores))
+	if q.sum[i] != 0 && maximum != q.maximum[i] {
+		decay := T(math.Exp(float64(q.maximum[i] - maximum)))
+		weighted := q.weighted[i*a.valueColumns:][:a.dv]
+		a.Affine(weighted, weighted, decay, 0)
+		q.sum[i] *= decay
+	}
+	q.maximum[i] = maximum
+	q.sum[i] += a.ExpSum(scores, scores, shiftFor(maximum))
+}

@@ -1,0 +1,5 @@
+package kernel
+
+import "github.com/requant-project/requant/internal/simd"
+
+func accelerate(*Set[float32], simd.Level) {}
