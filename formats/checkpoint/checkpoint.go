@@ -149,6 +149,14 @@ func (c *Checkpoint) Tensor(name string) (*safetensors.Tensor, bool) {
 // Shards returns the open files.
 func (c *Checkpoint) Shards() []*safetensors.File { return c.shards }
 
+// TokenizerPath returns the path of the model's tokenizer.json, if it has one.
+func (c *Checkpoint) TokenizerPath() (path string, found bool) {
+	if c.Dir == "" || !c.has(tokenizerName) {
+		return "", false
+	}
+	return c.path(tokenizerName), true
+}
+
 // Close unmaps every shard.
 func (c *Checkpoint) Close() error {
 	var err error

@@ -16,9 +16,10 @@ const (
 	ConfigName = "config.json"
 	IndexName  = singleName + indexSuffix
 
-	singleName  = "model" + shardSuffix
-	shardSuffix = ".safetensors"
-	indexSuffix = ".index.json"
+	tokenizerName = "tokenizer.json"
+	singleName    = "model" + shardSuffix
+	shardSuffix   = ".safetensors"
+	indexSuffix   = ".index.json"
 )
 
 // ShardName returns the conventional name of shard i, counted from 0, of count.

@@ -86,10 +86,15 @@ func FailedDownload(content []byte) string {
 	switch {
 	case len(content) == 0:
 		return "the file is empty"
-	case bytes.HasPrefix(start, []byte("version https://git-lfs")):
+	case IsLFSPointer(content):
 		return "a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
 	case bytes.HasPrefix(start, []byte("<!doctype html")), bytes.HasPrefix(start, []byte("<html")):
 		return "an HTML page, not the file itself; download it again from its raw address"
 	}
 	return ""
+}
+
+// IsLFSPointer reports whether content is the stub that a clone without Git LFS has in place of a large file.
+func IsLFSPointer(content []byte) bool {
+	return bytes.HasPrefix(content, []byte("version https://git-lfs"))
 }

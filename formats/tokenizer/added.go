@@ -1,0 +1,126 @@
+package tokenizer
+
+import (
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+type addedToken struct {
+	Content    string `json:"content"`
+	SingleWord bool   `json:"single_word"`
+	LeftStrip  bool   `json:"lstrip"`
+	RightStrip bool   `json:"rstrip"`
+	Normalized bool   `json:"normalized"`
+	id         int32
+}
+
+// addedTokens is a trie over bytes. Node 0 is the root.
+type addedTokens struct {
+	starts   [256]bool
+	children map[edge]int32
+	ends     map[int32]addedToken
+}
+
+type edge struct {
+	node int32
+	next int32
+}
+
+// registerAdded numbers tokens as the reference does, whatever ids the file states: a token keeps its id in
+// the model's vocabulary, or takes the next free one.
+func (t *Tokenizer) registerAdded(tokens []addedToken) {
+	next := int32(len(t.model.vocabulary))
+	assigned := map[string]int32{}
+	for _, token := range tokens {
+		if token.Content == "" {
+			continue
+		}
+		id, known := assigned[token.Content]
+		if !known {
+			if id, known = t.model.vocabulary[token.Content]; !known {
+				id = next
+				next++
+			}
+		}
+		token.id, assigned[token.Content] = id, id
+		if token.Normalized {
+			t.normalizedTokens.insert(t.normalize(token.Content), token)
+		} else {
+			t.rawTokens.insert(token.Content, token)
+		}
+	}
+}
+
+func (a *addedTokens) insert(spelling string, token addedToken) {
+	if a.children == nil {
+		a.children, a.ends = map[edge]int32{}, map[int32]addedToken{}
+	}
+	a.starts[spelling[0]] = true
+	var node int32
+	for _, next := range []byte(spelling) {
+		step := edge{node, int32(next)}
+		if node = a.children[step]; node == 0 {
+			node = int32(len(a.children) + 1)
+			a.children[step] = node
+		}
+	}
+	a.ends[node] = token
+}
+
+// longest returns the longest token that text starts with, or a length of 0.
+func (a *addedTokens) longest(text string) (token addedToken, length int) {
+	var node int32
+	for i := range len(text) {
+		if node = a.children[edge{node, int32(text[i])}]; node == 0 {
+			break
+		}
+		if found, ok := a.ends[node]; ok {
+			token, length = found, i+1
+		}
+	}
+	return token, length
+}
+
+// cut reports, in order, the added tokens in text and the stretches between them.
+func (a *addedTokens) cut(text string, first bool, emitID func(int32), emitText sink) {
+	done := 0
+	for position := 0; position < len(text) && a.children != nil; position++ {
+		if !a.starts[text[position]] {
+			continue
+		}
+		token, length := a.longest(text[position:])
+		if length == 0 {
+			continue
+		}
+		start, end := position, position+length
+		position = end - 1
+		if token.SingleWord && touchesWord(text[:start], text[end:]) {
+			continue
+		}
+		if done < start {
+			before := text[done:start]
+			if token.LeftStrip {
+				before = strings.TrimRightFunc(before, unicode.IsSpace)
+			}
+			emitText.send(before, first && done == 0)
+		}
+		emitID(token.id)
+		if token.RightStrip {
+			end = len(text) - len(strings.TrimLeftFunc(text[max(end, done):], unicode.IsSpace))
+		}
+		done = end
+	}
+	emitText.send(text[done:], first && done == 0)
+}
+
+// wordCharacters is \w as Unicode defines it.
+var wordCharacters = []*unicode.RangeTable{
+	unicode.L, unicode.Nl, unicode.Other_Alphabetic, unicode.M, unicode.Nd, unicode.Pc, unicode.Join_Control,
+}
+
+func touchesWord(before, after string) bool {
+	last, _ := utf8.DecodeLastRuneInString(before)
+	next, _ := utf8.DecodeRuneInString(after)
+	return unicode.In(last, wordCharacters...) || unicode.In(next, wordCharacters...)
+}

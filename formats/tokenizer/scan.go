@@ -1,0 +1,197 @@
+package tokenizer
+
+import (
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+// scanner is a split pattern written out by hand. It returns the length of the match that starts a text;
+// each pattern here matches every text that is not empty.
+type scanner func(text string) int
+
+const (
+	gpt2Pattern = `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`
+
+	llamaWords = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+`
+	llamaRest  = `| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+
+	tekkenPattern = `[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+` +
+		`|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*` +
+		`|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+)
+
+var scanners = map[string]scanner{
+	gpt2Pattern:                            scanGPT2,
+	llamaWords + `|\p{N}{1,3}` + llamaRest: func(text string) int { return scanLlama(text, 3) },
+	llamaWords + `|\p{N}` + llamaRest:      func(text string) int { return scanLlama(text, 1) }, // Qwen
+	tekkenPattern:                          scanTekken,
+}
+
+// class is a set of the properties that the patterns ask about.
+type class uint8
+
+const (
+	letter class = 1 << iota
+	number
+	whitespace
+	symbol   // none of the three above
+	leadIn   // [^\r\n\p{L}\p{N}], which may start a word
+	notLower // [\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]
+	notUpper // [\p{Ll}\p{Lm}\p{Lo}\p{M}]
+)
+
+func classify(character rune) class {
+	switch {
+	case unicode.IsLetter(character):
+		if unicode.IsLower(character) {
+			return letter | notUpper
+		}
+		if unicode.IsUpper(character) || unicode.IsTitle(character) {
+			return letter | notLower
+		}
+		return letter | notLower | notUpper
+	case unicode.IsNumber(character):
+		return number
+	case character == '\r' || character == '\n':
+		return whitespace
+	case unicode.IsSpace(character):
+		return whitespace | leadIn
+	case unicode.IsMark(character):
+		return symbol | leadIn | notLower | notUpper
+	}
+	return symbol | leadIn
+}
+
+var asciiClasses = func() (classes [utf8.RuneSelf]class) {
+	for character := range classes {
+		classes[character] = classify(rune(character))
+	}
+	return classes
+}()
+
+// peek returns the class and size of the character at offset, or zeros at the end.
+func peek(text string, offset int) (class, int) {
+	if offset == len(text) {
+		return 0, 0
+	}
+	if text[offset] < utf8.RuneSelf {
+		return asciiClasses[text[offset]], 1
+	}
+	character, size := utf8.DecodeRuneInString(text[offset:])
+	return classify(character), size
+}
+
+// skip returns the end of the run of wanted characters that starts at offset.
+func skip(text string, offset int, wanted class) int {
+	for {
+		found, size := peek(text, offset)
+		if found&wanted == 0 {
+			return offset
+		}
+		offset += size
+	}
+}
+
+func scanGPT2(text string) int {
+	if length := scanContraction(text, func(a, b string) bool { return a == b }); length > 0 {
+		return length
+	}
+	start := afterSpace(text)
+	if found, _ := peek(text, start); found&(letter|number|symbol) != 0 {
+		return skip(text, start, found&(letter|number|symbol))
+	}
+	return giveBackSpace(text, skip(text, 0, whitespace))
+}
+
+func scanLlama(text string, maxDigits int) int {
+	if length := scanContraction(text, strings.EqualFold); length > 0 {
+		return length
+	}
+	if found, size := peek(text, 0); found&(letter|leadIn) != 0 {
+		if end := skip(text, size, letter); end > size || found&letter != 0 {
+			return end
+		}
+	}
+	return scanNonWord(text, maxDigits, "\r\n")
+}
+
+func scanTekken(text string) int {
+	start := 0
+	found, size := peek(text, 0)
+	if found&leadIn != 0 {
+		start = size
+	}
+	// The first alternative needs to end in a character that is not upper case.
+	end, lowerEnd := start, 0
+	for next, size := peek(text, end); next&notLower != 0; next, size = peek(text, end) {
+		if end += size; next&notUpper != 0 {
+			lowerEnd = end
+		}
+	}
+	switch tail := skip(text, end, notUpper); {
+	case tail > end:
+		return tail
+	case lowerEnd > 0:
+		return lowerEnd
+	case found&notUpper != 0: // a mark, which is a word by itself as well as a lead-in
+		return size
+	case end > start:
+		return end
+	}
+	return scanNonWord(text, 1, "\r\n/")
+}
+
+// scanNonWord scans digits, symbols with any trailers after them, or whitespace.
+func scanNonWord(text string, maxDigits int, trailers string) int {
+	end := 0
+	for range maxDigits {
+		found, size := peek(text, end)
+		if found&number == 0 {
+			break
+		}
+		end += size
+	}
+	if end > 0 {
+		return end
+	}
+	start := afterSpace(text)
+	if end = skip(text, start, symbol); end > start {
+		return len(text) - len(strings.TrimLeft(text[end:], trailers))
+	}
+	end = skip(text, 0, whitespace)
+	if lineEnd := strings.LastIndexAny(text[:end], "\r\n"); lineEnd >= 0 {
+		return lineEnd + 1
+	}
+	return giveBackSpace(text, end)
+}
+
+func scanContraction(text string, equal func(a, b string) bool) int {
+	if text[0] != '\'' {
+		return 0
+	}
+	// Two bytes are two letters, or the long s that folds to "s".
+	for length := 2; length <= min(3, len(text)); length++ {
+		for _, ending := range [...]string{"s", "t", "re", "ve", "m", "ll", "d"} {
+			if equal(text[1:length], ending) {
+				return length
+			}
+		}
+	}
+	return 0
+}
+
+func afterSpace(text string) int {
+	if text[0] == ' ' {
+		return 1
+	}
+	return 0
+}
+
+// giveBackSpace is \s+(?!\S)|\s+ for the whitespace text[:end]: a run leaves its last character to what follows.
+func giveBackSpace(text string, end int) int {
+	if _, last := utf8.DecodeLastRuneInString(text[:end]); end < len(text) && end > last {
+		return end - last
+	}
+	return end
+}

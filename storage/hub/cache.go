@@ -1,0 +1,147 @@
+package hub
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+const (
+	listingVersion   = 1
+	incompleteSuffix = ".incomplete"
+)
+
+// cache is one model's part of the Hub cache.
+type cache struct {
+	root  string
+	entry string // models--ORG--NAME
+}
+
+type listingFile struct {
+	Version int     `json:"format_version"`
+	Files   listing `json:"files"`
+}
+
+func (c cache) path(parts ...string) string {
+	return filepath.Join(c.root, c.entry, filepath.Join(parts...))
+}
+
+func (c cache) snapshot(commit string) string   { return c.path("snapshots", commit) }
+func (c cache) link(commit, path string) string { return c.path("snapshots", commit, path) }
+func (c cache) blob(digest string) string       { return c.path("blobs", digest) }
+func (c cache) lock(digest string) string {
+	return filepath.Join(c.root, ".locks", c.entry, digest+".lock")
+}
+
+func (c cache) readListing(commit string) (listing, error) {
+	text, err := os.ReadFile(c.path("trees", commit+".json"))
+	if err != nil {
+		return nil, err
+	}
+	var file listingFile
+	if err := json.Unmarshal(text, &file); err != nil || file.Version != listingVersion || len(file.Files) == 0 {
+		return nil, errors.New("its list of files is damaged")
+	}
+	return file.Files, file.Files.check()
+}
+
+// writeListing records which files a commit has, unless that is known already.
+func (c cache) writeListing(commit string, files listing) error {
+	if _, err := c.readListing(commit); err == nil {
+		return nil
+	}
+	text, err := json.MarshalIndent(listingFile{Version: listingVersion, Files: files}, "", " ")
+	if err != nil {
+		return err
+	}
+	return replace(c.path("trees", commit+".json"), func(temporary string) error { return os.WriteFile(temporary, text, 0o666) })
+}
+
+func (c cache) writeRef(revision, commit string) error {
+	if c.commitOf(revision) == commit {
+		return nil
+	}
+	return replace(c.path("refs", revision), func(temporary string) error { return os.WriteFile(temporary, []byte(commit), 0o666) })
+}
+
+// commitOf returns the commit that a revision last stood for, or "".
+func (c cache) commitOf(revision string) string {
+	if sha1Digest.MatchString(revision) {
+		return revision
+	}
+	text, _ := os.ReadFile(c.path("refs", revision)) // no ref, no commit
+	if commit := strings.TrimSpace(string(text)); sha1Digest.MatchString(commit) {
+		return commit
+	}
+	return ""
+}
+
+// wholeSnapshot returns a revision's folder if every wanted file is there, and else says what is lacking.
+func (c cache) wholeSnapshot(revision string, wanted func(listing) []string) (string, error) {
+	commit := c.commitOf(revision)
+	snapshot := c.snapshot(commit)
+	if _, err := os.Stat(snapshot); commit == "" || err != nil {
+		return "", fmt.Errorf("the model is not in the cache at %s", c.root)
+	}
+	files, err := c.readListing(commit)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = c.checkUnlisted(snapshot)
+	} else if err == nil {
+		err = c.checkListed(commit, files, wanted(files))
+	}
+	if err != nil {
+		return "", fmt.Errorf("the cached copy is incomplete: %w; to use it as it is, name its folder, %s", err, snapshot)
+	}
+	return snapshot, nil
+}
+
+func (c cache) checkListed(commit string, files listing, wanted []string) error {
+	for _, path := range wanted {
+		if !hasSize(c.link(commit, path), files[path].Size) {
+			return fmt.Errorf("%s is missing or cut short", path)
+		}
+	}
+	return nil
+}
+
+// checkUnlisted judges a snapshot that older versions of huggingface_hub left without a listing, by the
+// signs of an unfinished download. Its shards are checked against their index when it is opened.
+func (c cache) checkUnlisted(snapshot string) error {
+	if partial, _ := fs.Glob(os.DirFS(c.path("blobs")), "*"+incompleteSuffix); len(partial) > 0 {
+		return errors.New("a download was interrupted")
+	}
+	for _, pattern := range []string{"config.json", "*.safetensors"} {
+		if found, _ := fs.Glob(os.DirFS(snapshot), pattern); len(found) == 0 {
+			return fmt.Errorf("it has no %s", pattern)
+		}
+	}
+	return fs.WalkDir(os.DirFS(snapshot), ".", func(path string, _ fs.DirEntry, err error) error {
+		if _, statErr := os.Stat(filepath.Join(snapshot, path)); err == nil && statErr != nil {
+			return fmt.Errorf("%s is missing", path)
+		}
+		return err
+	})
+}
+
+func hasSize(path string, size int64) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular() && info.Size() == size
+}
+
+// replace puts what create makes at path in one step. It never writes through a link that was there.
+func replace(path string, create func(temporary string) error) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return err
+	}
+	temporary := filepath.Join(filepath.Dir(path), ".requant-"+rand.Text())
+	defer os.Remove(temporary)
+	if err := create(temporary); err != nil {
+		return err
+	}
+	return os.Rename(temporary, path)
+}

@@ -1,0 +1,156 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/requant-project/requant/job"
+)
+
+const parallelFiles = 4
+
+// Client downloads models. Start from FromEnvironment.
+type Client struct {
+	Endpoint string // the Hub's address
+	Token    string // sent to Endpoint only
+	CacheDir string
+	Offline  bool // use the cache and no network
+	// Keep picks the files to download from a repository's slash-separated paths. Nil keeps them all.
+	Keep func(paths []string) []string
+
+	StallTimeout time.Duration // how long a request may go without receiving anything
+	RetryDelay   time.Duration // before the first retry; it doubles with each that gains nothing
+}
+
+// FromEnvironment configures a client from the variables that huggingface_hub reads.
+func FromEnvironment() *Client {
+	userHome, _ := os.UserHomeDir() // without one, the cache is under the working directory
+	pathIn := func(variable string) string {
+		value := os.Getenv(variable)
+		if value == "~" || strings.HasPrefix(value, "~/") {
+			return userHome + value[1:]
+		}
+		return value
+	}
+	home := cmp.Or(pathIn("HF_HOME"), filepath.Join(cmp.Or(pathIn("XDG_CACHE_HOME"), filepath.Join(userHome, ".cache")), "huggingface"))
+	token := cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))
+	if token == "" {
+		saved, _ := os.ReadFile(cmp.Or(pathIn("HF_TOKEN_PATH"), filepath.Join(home, "token"))) // most users have none
+		token = string(saved)
+	}
+	offline := cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))
+	stallSeconds, _ := strconv.ParseInt(os.Getenv("HF_HUB_DOWNLOAD_TIMEOUT"), 10, 32)
+	return &Client{
+		Endpoint:     strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"),
+		Token:        strings.TrimSpace(token),
+		CacheDir:     cmp.Or(pathIn("HF_HUB_CACHE"), pathIn("HUGGINGFACE_HUB_CACHE"), filepath.Join(home, "hub")),
+		Offline:      slices.Contains([]string{"1", "ON", "YES", "TRUE"}, strings.ToUpper(offline)),
+		StallTimeout: time.Duration(max(stallSeconds, 30)) * time.Second,
+		RetryDelay:   500 * time.Millisecond,
+	}
+}
+
+// Download brings a repository's files into the cache and returns the absolute path of its snapshot. It
+// resumes partial files and checks every new file against the Hub's digest. When the Hub cannot be reached,
+// a whole cached snapshot is used.
+//
+// progress may be nil. It gets bytes held and bytes wanted, from one goroutine at a time, and is also
+// called while another process holds a file's lock.
+func (c *Client) Download(ctx context.Context, repo Repo, progress func(done, total int64)) (snapshotDir string, err error) {
+	if !repo.valid() {
+		return "", job.Refuse("%q is not a Hub name of the form ORG/NAME[@REVISION]", repo)
+	}
+	root, err := filepath.Abs(c.CacheDir)
+	if err == nil {
+		snapshotDir, err = c.download(ctx, repo, cache{root: root, entry: "models--" + strings.ReplaceAll(repo.ID, "/", "--")}, progress)
+	}
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", repo, err)
+	}
+	return snapshotDir, nil
+}
+
+func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress func(done, total int64)) (string, error) {
+	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
+	if c.Offline {
+		if cacheErr != nil {
+			return "", job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr)
+		}
+		return cached, nil
+	}
+	attempts := maxAttempts
+	if cacheErr == nil {
+		attempts = 1 // the cache will do, so do not keep the user waiting
+	}
+	commit, files, err := c.describe(ctx, repo, cache, attempts)
+	switch {
+	case err == nil:
+	case job.IsRefusal(err) || ctx.Err() != nil:
+		return "", err
+	case cacheErr == nil:
+		return cached, nil
+	default:
+		return "", fmt.Errorf("%w, and %w", err, cacheErr)
+	}
+	err = c.fetchSnapshot(ctx, repo, cache, commit, files, progress)
+	if errors.Is(err, os.ErrPermission) {
+		return "", job.Refuse("%w; set HF_HOME to a folder that you can write to", err)
+	}
+	return cache.snapshot(commit), err
+}
+
+// fetchSnapshot writes the listing first and the ref last, so that an interrupted download is seen to be
+// incomplete and leaves an older snapshot usable.
+func (c *Client) fetchSnapshot(ctx context.Context, repo Repo, cache cache, commit string, files listing, progress func(done, total int64)) error {
+	wanted := c.wanted(files)
+	if len(wanted) == 0 {
+		return job.Refuse("the repository has no usable files")
+	}
+	meter := &meter{report: progress, held: map[string]int64{}}
+	var missing []string
+	for _, path := range wanted {
+		meter.total += files[path].Size
+		if !hasSize(cache.link(commit, path), files[path].Size) {
+			missing = append(missing, path)
+		} else {
+			meter.done += files[path].Size
+		}
+	}
+	// A cache that lacks nothing may be read-only.
+	if err := cache.writeListing(commit, files); err != nil && len(missing) > 0 {
+		return err
+	}
+	meter.set("", 0)
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelFiles)
+	for _, path := range missing {
+		group.Go(func() error {
+			transfer := transfer{client: c, file: files[path], address: c.fileAddress(repo, commit, path), onSize: func(size int64) { meter.set(path, size) }}
+			if err := transfer.into(ctx, cache, cache.link(commit, path)); err != nil {
+				return fmt.Errorf("%s: %w", path, err)
+			}
+			return nil
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return cache.writeRef(repo.Revision, commit)
+}
+
+func (c *Client) wanted(files listing) []string {
+	if c.Keep == nil {
+		return files.paths()
+	}
+	return c.Keep(files.paths())
+}
