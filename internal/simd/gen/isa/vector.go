@@ -22,6 +22,14 @@ func (s ISA) Half() reg.VecVirtual {
 	return build.XMM()
 }
 
+// LowHalf returns the part of v that is as wide as a Half.
+func (s ISA) LowHalf(v reg.VecVirtual) reg.Register {
+	if s == AVX512 {
+		return v.AsY()
+	}
+	return v.AsX()
+}
+
 // Zero returns a new vector of zeros.
 func (s ISA) Zero() reg.VecVirtual {
 	v := s.Vector()
@@ -119,6 +127,14 @@ func (s ISA) JumpIfAny(mask reg.Register, label string) {
 // Reduce folds v's lanes with op (build.VADDPS, build.VMAXPS, ...), in a fixed
 // order, and leaves the result in every lane of v.
 func (s ISA) Reduce(op func(...operand.Op), v reg.VecVirtual) {
+	s.ReduceDoubles(op, v)
+	other := s.Vector()
+	build.VPERMILPS(operand.U8(0xB1), v, other)
+	op(other, v, v)
+}
+
+// ReduceDoubles is Reduce for 64-bit lanes.
+func (s ISA) ReduceDoubles(op func(...operand.Op), v reg.VecVirtual) {
 	other := s.Vector()
 	if s == AVX512 {
 		build.VSHUFF32X4(operand.U8(0x4E), v, v, other)
@@ -128,8 +144,6 @@ func (s ISA) Reduce(op func(...operand.Op), v reg.VecVirtual) {
 		build.VPERM2F128(operand.U8(1), v, v, other)
 	}
 	op(other, v, v)
-	for _, order := range []operand.U8{0x4E, 0xB1} {
-		build.VPERMILPS(order, v, other)
-		op(other, v, v)
-	}
+	build.VPERMILPS(operand.U8(0x4E), v, other)
+	op(other, v, v)
 }
