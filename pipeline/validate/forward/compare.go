@@ -1,0 +1,278 @@
+// Package forward runs two checkpoints side by side on the same text, and measures how far
+// the candidate's hidden states and predictions lie from the source's.
+package forward
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Side says which of the two models is meant.
+type Side int
+
+// The two sides.
+const (
+	Source Side = iota
+	Candidate
+)
+
+func (s Side) String() string { return [...]string{"source", "candidate"}[s] }
+
+// NonFiniteError reports where a model first computed a NaN or an infinity.
+type NonFiniteError struct {
+	Side Side
+	// Layer is the block whose output is at fault or, if Logits is set, the number of blocks.
+	Layer  int
+	Logits bool
+}
+
+func (e *NonFiniteError) Error() string {
+	if e.Logits {
+		return fmt.Sprintf("the %s's logits are not finite", e.Side)
+	}
+	return fmt.Sprintf("the %s's activations are not finite after layer %d", e.Side, e.Layer)
+}
+
+// limits bound the memory of a comparison. A window that exceeds a limit goes alone.
+type limits struct {
+	// passTokens is how many tokens' hidden states are held for one pass over the weights.
+	passTokens int
+	// batchTokens is how many go through a block at once.
+	batchTokens int
+	// logits is how many of one model's logits exist at once.
+	logits int
+}
+
+var defaultLimits = limits{passTokens: 8192, batchTokens: 1024, logits: 1 << 25}
+
+// Compare runs each model under its own config, at the device's precision. Memory is bounded
+// whatever the depth and the vocabulary; more windows add only four bytes a token, for the
+// percentile. progress, which may be nil, counts tokens, with work in hand counted in part.
+//
+// A layer's error is the root mean square over tokens of each token's relative error, so that
+// the few tokens with massive activations do not hide all the others.
+func Compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64)) (*report.Forward, error) {
+	return compare(ctx, dev, source, candidate, windows, progress, defaultLimits)
+}
+
+func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*report.Forward, error) {
+	models, err := model.OpenPair(dev, source, candidate)
+	if err != nil {
+		return nil, err
+	}
+	if len(windows) == 0 {
+		return nil, job.Refuse("there is no text to compare the models on")
+	}
+	c := &comparison{models: models, limits: limits, progress: progress, tally: newTally(models[Source].Layers)}
+	for _, window := range windows {
+		if len(window) < 2 {
+			return nil, job.Refuse("a window needs at least 2 tokens, and one has %d", len(window))
+		}
+		if err := models[Source].CheckTokens(window); err != nil {
+			return nil, err
+		}
+		c.total += int64(len(window))
+	}
+	config := models[Source].Config
+	c.headShare = 2 * float64(config.Vocabulary) * float64(config.Hidden) / config.FlopsPerToken(len(windows[0]))
+
+	for rest := windows; len(rest) > 0; {
+		count := fitting(rest, limits.passTokens)
+		if err := dev.Scope(func() error { return c.pass(ctx, rest[:count]) }); err != nil {
+			return nil, err
+		}
+		rest = rest[count:]
+	}
+	if progress != nil {
+		progress(c.total, c.total)
+	}
+	return c.tally.report(windows), nil
+}
+
+// fitting counts the leading windows that fit within a number of tokens, and is at least 1.
+func fitting(windows [][]int32, tokens int) int {
+	for count, window := range windows {
+		if tokens -= len(window); tokens < 0 {
+			return max(count, 1)
+		}
+	}
+	return len(windows)
+}
+
+type comparison struct {
+	models [2]*model.Stored
+	limits limits
+	tally  *tally
+
+	progress  func(done, total int64)
+	done      float64
+	total     int64
+	headShare float64 // of a token's arithmetic
+}
+
+// batch is a few windows of one length, and how far each model has taken them.
+type batch struct {
+	windows [][]int32
+	hidden  [2]*tensor.Tensor
+}
+
+func (b *batch) tokens() int { return len(b.windows) * len(b.windows[0]) }
+
+// pass reads both models once, block by block in turn.
+func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
+	batches, err := c.embed(windows)
+	if err != nil {
+		return err
+	}
+	layers := c.models[Source].Layers
+	var order []model.Place
+	for layer := range layers {
+		order = append(order, model.Place{Model: c.models[Source], Layer: layer}, model.Place{Model: c.models[Candidate], Layer: layer})
+	}
+	err = model.Stream(ctx, order, func(place model.Place, block *model.Block) error {
+		side := Side(slices.Index(c.models[:], place.Model))
+		for _, b := range batches {
+			before := b.hidden[side]
+			b.hidden[side] = block.Forward(before).Keep()
+			before.Free()
+			if err := c.advance(ctx, float64(b.tokens())*(1-c.headShare)/float64(2*layers)); err != nil {
+				return err
+			}
+		}
+		if side == Source {
+			return nil
+		}
+		return c.compareHidden(place.Layer, batches)
+	})
+	if err != nil {
+		return err
+	}
+	return c.models[Source].WithHead(func(source *model.Head) error {
+		return c.models[Candidate].WithHead(func(candidate *model.Head) error {
+			for _, b := range batches {
+				if err := c.compareLogits(ctx, [2]*model.Head{source, candidate}, b); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	})
+}
+
+func (c *comparison) embed(windows [][]int32) (batches []*batch, err error) {
+	for len(windows) > 0 {
+		count, most := 1, fitting(windows, c.limits.batchTokens)
+		for count < most && len(windows[count]) == len(windows[0]) {
+			count++
+		}
+		b := &batch{windows: windows[:count]}
+		for side, stored := range c.models {
+			if b.hidden[side], err = stored.Embed(b.windows...); err != nil {
+				return nil, err
+			}
+		}
+		batches, windows = append(batches, b), windows[count:]
+	}
+	return batches, nil
+}
+
+func (c *comparison) compareHidden(layer int, batches []*batch) error {
+	for _, b := range batches {
+		difference := b.hidden[Candidate].Sub(b.hidden[Source])
+		sizes, errors := squaredLengths(b.hidden[Source]), squaredLengths(difference)
+		difference.Free()
+		for side, values := range [][]float32{sizes, errors} {
+			if !finite(values) {
+				return &NonFiniteError{Side: Side(side), Layer: layer}
+			}
+		}
+		c.tally.addHidden(layer, sizes, errors)
+	}
+	return nil
+}
+
+// squaredLengths returns one value for each token.
+func squaredLengths(hidden *tensor.Tensor) []float32 {
+	squares := hidden.Mul(hidden)
+	defer squares.Free()
+	sums := squares.Sum(-1)
+	defer sums.Free()
+	return sums.Float32s()
+}
+
+// noTarget stands for the token after a window's last.
+const noTarget = -1
+
+func (c *comparison) compareLogits(ctx context.Context, heads [2]*model.Head, b *batch) error {
+	var targets []int32
+	for _, window := range b.windows {
+		targets = append(append(targets, window[1:]...), noTarget)
+	}
+	stored := c.models[Source]
+	// Slices of even size keep the last one from reading the whole head for a few rows.
+	count := 1 + (len(targets)-1)/max(c.limits.logits/stored.Vocabulary, 1)
+	for i := range count {
+		first, end := i*len(targets)/count, (i+1)*len(targets)/count
+		err := stored.Device.Scope(func() error {
+			var logits [2]*tensor.Tensor
+			for side, head := range heads {
+				logits[side] = head.Forward(b.hidden[side].Reshape(-1, stored.Hidden).Narrow(0, first, end-first))
+			}
+			return c.score(logits, targets[first:end])
+		})
+		if err != nil {
+			return err
+		}
+		if err := c.advance(ctx, float64(end-first)*c.headShare); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *comparison) score(logits [2]*tensor.Tensor, targets []int32) error {
+	stored := c.models[Source]
+	rows := make([]int32, len(targets))
+	for i, target := range targets {
+		rows[i] = max(target, 0)
+	}
+	index := tensor.FromSlice(stored.Device, rows)
+	scored := predictions{targets: targets}
+	var distributions [2]tensor.Categorical
+	for side := range logits {
+		distributions[side] = logits[side].Categorical()
+		scored.favourites[side] = logits[side].ArgMax(-1).Int32s()
+		scored.losses[side] = distributions[side].NLL(index).Float32s()
+		if !finite(scored.losses[side]) {
+			return &NonFiniteError{Side: Side(side), Layer: stored.Layers, Logits: true}
+		}
+	}
+	scored.divergences = distributions[Source].KL(distributions[Candidate]).Float32s()
+	if !finite(scored.divergences) {
+		side := Candidate
+		if !finite(logits[Source].Min(-1).Float32s()) {
+			side = Source
+		}
+		return &NonFiniteError{Side: side, Layer: stored.Layers, Logits: true}
+	}
+	c.tally.addPredictions(scored)
+	return nil
+}
+
+// advance reports work worth a number of tokens, and returns the context's error.
+func (c *comparison) advance(ctx context.Context, tokens float64) error {
+	if c.done += tokens; c.progress != nil {
+		c.progress(int64(c.done), c.total)
+	}
+	return ctx.Err()
+}
+
+func finite(values []float32) bool { return quant.Fast.FirstBeyond(values, tensor.F32) < 0 }

@@ -1,0 +1,155 @@
+package gradient
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// pass is one model's trip forward and back.
+type pass struct {
+	name  string
+	model *model.Stored
+	// verify holds each step against central differences.
+	verify bool
+	// gradient receives the loss's gradient at each block's input, last block first.
+	gradient func(layer int, gradient []float32)
+}
+
+func (p pass) requireFinite(values []float32, what string, layer int, part string) error {
+	if quant.Fast.FirstBeyond(values, tensor.F32) < 0 {
+		return nil
+	}
+	return nonFinite(fmt.Sprintf("block %d, %s: the %s's %s is not finite", layer, part, p.name, what))
+}
+
+// backpropagate keeps only the blocks' inputs, on the host, and recomputes each block on the way
+// back, so the device holds no more for a deep model than for a shallow one. It returns the last block's input.
+func (c *checker) backpropagate(ctx context.Context, p pass) ([]float32, error) {
+	states, err := c.hiddenStates(ctx, p)
+	if err != nil {
+		return nil, err
+	}
+	last := p.model.Layers - 1
+	lastInput := states[last]
+
+	var gradient []float32
+	err = p.model.WithHead(func(head *model.Head) (err error) {
+		loss := c.nextTokenLosses(head)
+		mean := slices.Repeat([]float32{1 / float32(len(c.targets))}, len(c.targets))
+		gradient, err = c.backward(ctx, p, c.newStep(last, "the head after it", loss, nil, states[last+1]), mean)
+		c.advance()
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	order := p.model.Places()
+	slices.Reverse(order)
+	return lastInput, model.Stream(ctx, order, func(place model.Place, block *model.Block) (err error) {
+		layer := place.Layer
+		if p.verify {
+			c.prepare(layer, block)
+		}
+		// Each half is checked alone, so that a fault in one is not diluted by the other.
+		attention := c.newStep(layer, "attention", block.Attention, block.Attention.Update, states[layer])
+		mlp := c.newStep(layer, "MLP", block.MLP, block.MLP.Update, attention.output.Float32s())
+		for _, half := range []step{mlp, attention} {
+			if gradient, err = c.backward(ctx, p, half, gradient); err != nil {
+				return err
+			}
+		}
+		states[layer+1] = nil
+		p.gradient(layer, gradient)
+		c.advance()
+		return nil
+	})
+}
+
+// hiddenStates returns the input of each block, and then that of the head.
+func (c *checker) hiddenStates(ctx context.Context, p pass) ([][]float32, error) {
+	hidden, err := p.model.Embed(c.inputs)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { hidden.Free() }()
+	states := [][]float32{hidden.Float32s()}
+	err = model.Stream(ctx, p.model.Places(), func(place model.Place, block *model.Block) error {
+		defer hidden.Free()
+		hidden = block.Forward(hidden).Keep()
+		states = append(states, hidden.Float32s())
+		c.advance()
+		return p.requireFinite(states[place.Layer+1], "output", place.Layer, "forward pass")
+	})
+	return states, err
+}
+
+// nextTokenLosses maps the head's input to each position's loss.
+func (c *checker) nextTokenLosses(head *model.Head) model.Layer {
+	targets := tensor.FromSlice(c.dev, c.targets, 1, len(c.targets))
+	return model.LayerFunc(func(hidden *tensor.Tensor) *tensor.Tensor {
+		return head.Forward(hidden).Categorical().NLL(targets)
+	})
+}
+
+// step is one recorded piece of the model, whose input is a variable of its own.
+type step struct {
+	layer int
+	part  string
+	// whole gives the output. If update is set, that is the input plus update's result.
+	whole, update model.LayerFunc
+
+	state         []float32
+	input, output *tensor.Tensor
+}
+
+func (c *checker) newStep(layer int, part string, whole model.Layer, update model.LayerFunc, state []float32) step {
+	input := c.upload(state).Variable()
+	return step{layer, part, whole.Forward, update, state, input, whole.Forward(input)}
+}
+
+// upload puts a hidden state on the device, as a batch of one window.
+func (c *checker) upload(state []float32) *tensor.Tensor {
+	return tensor.FromSlice(c.dev, state, 1, len(c.inputs), c.candidate.Hidden)
+}
+
+// backward turns the gradient at a step's output into that at its input.
+func (c *checker) backward(ctx context.Context, p pass, s step, outputGradient []float32) ([]float32, error) {
+	s.output.BackwardWith(tensor.FromSlice(c.dev, outputGradient, s.output.Shape()...))
+	gradient := s.input.Grad().Float32s()
+	if err := p.requireFinite(gradient, "gradient", s.layer, s.part); err != nil || !p.verify {
+		return gradient, err
+	}
+
+	// Differences of x + update(x) would lose the update to the rounding of a large x, and
+	// the skip connection's share of the derivative would drown a fault in the rest.
+	function, claim := s.whole, claim{tokens: len(c.inputs), input: s.state, inputGradient: gradient, outputGradient: outputGradient}
+	if s.update != nil {
+		function, claim.skipped = s.update, outputGradient
+	} else {
+		claim.intermediateSize = logitSize
+	}
+	claim.evaluate = func(state []float32) (output []float32, err error) {
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
+		if err := c.dev.Scope(func() error { output = function(c.upload(state)).Float32s(); return nil }); err != nil {
+			return nil, err
+		}
+		return output, p.requireFinite(output, "output near the input", s.layer, s.part)
+	}
+	derivative, err := claim.verify(c.random, p.model.NormEpsilon)
+	if err == nil {
+		c.record(s.layer, s.part, derivative)
+	}
+	return gradient, err
+}
+
+// logitSize is about the largest logit of a trained model. A loss is a difference of two
+// numbers of that size, and carries their rounding however small it is itself.
+const logitSize = 32
