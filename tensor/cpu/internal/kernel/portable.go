@@ -13,7 +13,7 @@ func Portable[T Float]() *Set[T] {
 		Fill: fill[T], Affine: affine[T], Where: where[T], AdamW: adamW[T],
 		Sum: sum[T], SumSquares: sumSquares[T], Min: slices.Min[[]T], Max: slices.Max[[]T], Find: find[T],
 		ScaledProduct: scaledProduct[T], SwiGLU: swiGLU[T], Rotate: rotate[T],
-		ExpSum: expSum[T], Divergence: divergence[T], Transpose: transpose[T],
+		ExpSum: expSum[T], Divergence: divergence[T], Transpose: transpose[T], Prefetch: func([]byte) {},
 		Plain: &Multiplier[T]{Depth: 1, Width: portableWidth, Multiply: multiply[T]},
 	}
 	for op, f := range unaryFunctions {

@@ -7,6 +7,8 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
+//go:generate go run -C ../../../../internal/simd/gen ./cpu -pkg kernel -out ../../../tensor/cpu/internal/kernel/vector_amd64.s -stubs ../../../tensor/cpu/internal/kernel/vector_amd64.go
+
 // Float is a type that kernels compute in.
 type Float interface{ float32 | float64 }
 
@@ -41,6 +43,8 @@ type Set[T Float] struct {
 
 	// Transpose sets dst[j*dstStride+i] = src[i*srcStride+j] for i < rows and j < columns.
 	Transpose func(dst []T, dstStride int, src []T, srcStride, rows, columns int)
+	// Prefetch asks for memory to be brought into the cache.
+	Prefetch func(memory []byte)
 	// Plain multiplies in T. Paired multiplies BF16 pairs, and is nil where the CPU cannot.
 	Plain, Paired *Multiplier[T]
 	// Interleave writes the BF16 pairs (even[j], odd[j]) to one step of consecutive panels.

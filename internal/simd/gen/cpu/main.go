@@ -1,0 +1,29 @@
+// Command cpu generates the assembly of tensor/cpu/internal/kernel. Each kernel is the twin
+// of the portable function of the same name there, which says what it computes.
+package main
+
+import (
+	"github.com/mmcloughlin/avo/build"
+
+	"github.com/requant-project/requant/internal/simd/gen/isa"
+)
+
+func main() {
+	build.ConstraintExpr("amd64")
+	for _, s := range isa.All {
+		elementwise(s)
+		selections(s)
+		reductions(s)
+		layers(s)
+		divergence(s)
+		adamW(s)
+		transposeBand(s)
+	}
+	for _, m := range multipliers {
+		m.multiply()
+		m.spin()
+	}
+	interleave()
+	prefetch()
+	isa.Generate()
+}

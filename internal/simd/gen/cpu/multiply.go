@@ -1,0 +1,145 @@
+package main
+
+import (
+	"github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/ir"
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+
+	"github.com/requant-project/requant/internal/simd/gen/isa"
+)
+
+// tileRows is kernel.TileRows.
+const tileRows = 6
+
+// multiplier is a micro-kernel of the matrix product. It keeps a tile of tileRows by so many
+// vectors in registers. They are assigned by hand, because dotPairs has to know their numbers.
+type multiplier struct {
+	isa.ISA
+	kind        string
+	vectors     int
+	multiplyAdd func(a, b, sum reg.Physical)
+}
+
+var (
+	paired      = multiplier{isa.AVX512, "Pairs", 4, dotPairs}
+	multipliers = []multiplier{{isa.AVX2, "", 2, fusedMultiplyAdd}, {isa.AVX512, "", 4, fusedMultiplyAdd}, paired}
+)
+
+func fusedMultiplyAdd(a, b, sum reg.Physical) { build.VFMADD231PS(a, b, sum) }
+
+// dotPairs emits VDPBF16PS (EVEX.512.F3.0F38.W0 52 /r), which Go's assembler does not know.
+func dotPairs(a, b, sum reg.Physical) {
+	rm, v, r := uint32(a.PhysicalIndex()), uint32(b.PhysicalIndex()), uint32(sum.PhysicalIndex())
+	inverted := func(number uint32, bit int) uint32 { return ^number >> bit & 1 }
+	p0 := inverted(r, 3)<<7 | inverted(rm, 4)<<6 | inverted(rm, 3)<<5 | inverted(r, 4)<<4 | 0x02
+	p1 := ^v&15<<3 | 0x06
+	p2 := inverted(v, 4)<<3 | 0x40
+	modRM := 0xC0 | r&7<<3 | rm&7
+	build.Instruction(&ir.Instruction{Opcode: "LONG", Operands: []operand.Op{operand.U32(0x62 | p0<<8 | p1<<16 | p2<<24)}})
+	build.Instruction(&ir.Instruction{Opcode: "WORD", Operands: []operand.Op{operand.U16(0x52 | modRM<<8)}})
+}
+
+func (m multiplier) register(number int) reg.Physical {
+	if m.ISA == isa.AVX512 {
+		return reg.Vector.Lookup(reg.Index(number), reg.S512)
+	}
+	return reg.Vector.Lookup(reg.Index(number), reg.S256)
+}
+
+func (m multiplier) sum(row, v int) reg.Physical { return m.register(row*m.vectors + v) }
+func (m multiplier) right(v int) reg.Physical    { return m.sum(tileRows, v) }
+func (m multiplier) left(row int) reg.Physical   { return m.sum(tileRows+1, row%m.vectors) }
+
+func (m multiplier) eachSum(rows int, emit func(row, v int)) {
+	for row := range rows {
+		for v := range m.vectors {
+			emit(row, v)
+		}
+	}
+}
+
+func (m multiplier) zero(row, v int) { build.VXORPS(m.sum(row, v), m.sum(row, v), m.sum(row, v)) }
+
+// strided addresses the rows of a tile from two pointers.
+type strided struct {
+	top, middle operand.Mem
+	stride      reg.Register
+}
+
+func rowsOf(slice, stride string) strided {
+	s := strided{top: isa.Slice(slice), stride: byteStride(stride)}
+	s.middle = address(s.top.Idx(s.stride, 2))
+	build.ADDQ(s.stride, s.middle.Base)
+	return s
+}
+
+func (s strided) row(i int) operand.Mem {
+	base := []operand.Mem{s.top, s.middle}[i/3]
+	if i%3 == 0 {
+		return base
+	}
+	return base.Idx(s.stride, uint8(i%3))
+}
+
+func (m multiplier) multiply() {
+	m.Func("multiply"+m.kind, "func(c, a, b, next []float32, cStride, aStride, rows, steps int, accumulate bool)")
+	c, a, b, next := rowsOf("c", "cStride"), rowsOf("a", "aStride"), isa.Slice("b"), isa.Slice("next")
+	height, steps := isa.Int("rows"), isa.Int("steps")
+	accumulate := build.Load(build.Param("accumulate"), build.GP8())
+	for rows := tileRows; rows > 0; rows-- {
+		shorter := isa.NewLabel("shorter")
+		build.CMPQ(height, operand.U8(rows))
+		build.JNE(operand.LabelRef(shorter))
+		m.eachSum(rows, func(row, v int) {
+			m.zero(row, v)
+			if v*m.Bytes()%cacheLine == 0 {
+				build.PREFETCHT0(c.row(row).Offset(v * m.Bytes()))
+			}
+		})
+		m.sumSteps(rows, a, b, next, steps)
+		m.storeSums(rows, c, accumulate)
+		isa.Return()
+		build.Label(shorter)
+	}
+	build.RET()
+}
+
+func (m multiplier) sumSteps(rows int, a strided, b, next operand.Mem, steps reg.Register) {
+	top := isa.NewLabel("step")
+	build.Label(top)
+	for v := range m.vectors {
+		build.VMOVUPS(b.Offset(v*m.Bytes()), m.right(v))
+	}
+	m.eachSum(rows, func(row, v int) {
+		if v == 0 {
+			build.VBROADCASTSS(a.row(row), m.left(row))
+		}
+		m.multiplyAdd(m.right(v), m.left(row), m.sum(row, v))
+	})
+	build.PREFETCHT1(next)
+	isa.Advance(next, 4*tileRows)
+	isa.Advance(a.top, 4)
+	isa.Advance(a.middle, 4)
+	isa.Advance(b, m.vectors*m.Bytes())
+	build.DECQ(steps)
+	build.JNZ(operand.LabelRef(top))
+}
+
+func (m multiplier) storeSums(rows int, c strided, accumulate reg.Register) {
+	store := isa.NewLabel("store")
+	build.TESTB(accumulate, accumulate)
+	build.JZ(operand.LabelRef(store))
+	m.eachSum(rows, func(row, v int) { build.VADDPS(c.row(row).Offset(v*m.Bytes()), m.sum(row, v), m.sum(row, v)) })
+	build.Label(store)
+	m.eachSum(rows, func(row, v int) { build.VMOVUPS(m.sum(row, v), c.row(row).Offset(v*m.Bytes())) })
+}
+
+func (m multiplier) spin() {
+	m.Func("spin"+m.kind, "func(steps int)", "does a full tile's arithmetic without touching memory, to measure the core's peak.")
+	m.eachSum(tileRows+2, m.zero)
+	isa.Loop(isa.Int("steps"), 1, func() {
+		m.eachSum(tileRows, func(row, v int) { m.multiplyAdd(m.right(v), m.left(row), m.sum(row, v)) })
+	})
+	isa.Return()
+}
