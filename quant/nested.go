@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 	"sync"
+
+	"github.com/requant-project/requant/internal/simd"
 )
 
 // NestedBlockSize is how many absmax share a nested absmax in the output of DoubleQuantize.
@@ -56,35 +58,7 @@ var nestedCodebook = func() [256]float32 {
 	return [256]float32(entries)
 }()
 
-// nestedSearch finds the nearest entry of nestedCodebook without a branch. Floats that share their
-// top 16 bits span at most one boundary, so those bits leave one comparison to make.
-type nestedSearch struct {
-	lowest     [1 << 16]byte // the least code among floats with these top bits
-	boundaries [256]float32  // between each code and the next
-}
-
-var sharedNestedSearch = sync.OnceValue(func() *nestedSearch {
-	search := new(nestedSearch)
-	for code := range 255 {
-		search.boundaries[code] = (nestedCodebook[code] + nestedCodebook[code+1]) / 2
-	}
-	search.boundaries[255] = float32(math.Inf(1))
-	for top := range uint32(len(search.lowest)) {
-		least := min(math.Float32frombits(top<<16), math.Float32frombits(top<<16|0xFFFF))
-		code, _ := slices.BinarySearch(search.boundaries[:], least)
-		search.lowest[top] = byte(code)
-	}
-	return search
-})
-
-func (s *nestedSearch) code(x float32) byte {
-	code := s.lowest[math.Float32bits(x)>>16]
-	var above byte
-	if x > s.boundaries[code] {
-		above = 1
-	}
-	return code + above
-}
+var nestedSearch = sync.OnceValue(func() *simd.Search { return simd.NewSearch(nestedCodebook[:]) })
 
 // DoubleQuantize stores each absmax of one tensor in a byte: the code nearest to its distance
 // from the mean, as a share of the largest such distance in its nested block.
@@ -97,7 +71,7 @@ func DoubleQuantize(absmax []float32) (codes []byte, nested *Nested) {
 		Codebook:  NestedCodebook(),
 		Offset:    mean(absmax),
 	}
-	search, offset := sharedNestedSearch(), nested.Offset
+	search, offset := nestedSearch(), nested.Offset
 	var buffer [NestedBlockSize]float32
 	for block := range nested.Absmax {
 		first := block * NestedBlockSize
@@ -108,7 +82,7 @@ func DoubleQuantize(absmax []float32) (codes []byte, nested *Nested) {
 		Fast.level.BlockPeaks(nested.Absmax[block:], residuals, NestedBlockSize)
 		reciprocal, blockCodes := 1/max(nested.Absmax[block], absmaxFloor), codes[first:][:len(residuals)]
 		for i, residual := range residuals {
-			blockCodes[i] = search.code(residual * reciprocal)
+			blockCodes[i] = search.Code(residual * reciprocal)
 		}
 	}
 	return codes, nested

@@ -71,9 +71,10 @@ func TestEncodeNF4IgnoresHowATensorIsCut(t *testing.T) {
 }
 
 func TestNestedSearchFindsTheNearestEntry(t *testing.T) {
-	search, r := sharedNestedSearch(), seeded(0)
+	search, r := nestedSearch(), seeded(0)
 	inputs := []float32{-1, 1, 0, float32(math.Copysign(0, -1)), 1e-40}
-	for _, boundary := range search.boundaries[:255] {
+	for code := range 255 {
+		boundary := (nestedCodebook[code] + nestedCodebook[code+1]) / 2
 		inputs = append(inputs, math.Nextafter32(boundary, -1), math.Nextafter32(boundary, 1))
 	}
 	for range 20000 {
@@ -81,7 +82,7 @@ func TestNestedSearchFindsTheNearestEntry(t *testing.T) {
 	}
 	for _, x := range inputs {
 		distance := func(entry float32) float64 { return math.Abs(float64(entry) - float64(x)) }
-		chosen := nestedCodebook[search.code(x)]
+		chosen := nestedCodebook[search.Code(x)]
 		if nearer := slices.IndexFunc(nestedCodebook[:], func(entry float32) bool { return distance(entry) < distance(chosen) }); nearer >= 0 {
 			t.Fatalf("%v became %v, but %v is nearer", x, chosen, nestedCodebook[nearer])
 		}

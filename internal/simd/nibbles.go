@@ -12,8 +12,12 @@ func (l Level) DecodeNibbles(dst []float32, codes []byte, codebook *[16]float32,
 			table[i] *= scales[block]
 		}
 		l.RoundValues(table[:], rounding)
-		for i := block * size; i < min((block+1)*size, len(dst)); i++ {
-			dst[i] = table[codes[i/2]>>(4*(^i&1))&15]
+		values := dst[block*size : min((block+1)*size, len(dst))]
+		for i, pair := range codes[block*size/2:][:len(values)/2] {
+			values[2*i], values[2*i+1] = table[pair>>4], table[pair&15]
+		}
+		if len(values)%2 == 1 {
+			values[len(values)-1] = table[codes[len(codes)-1]>>4]
 		}
 	}
 }
@@ -21,42 +25,14 @@ func (l Level) DecodeNibbles(dst []float32, codes []byte, codebook *[16]float32,
 // NibbleBlock is the length of the blocks that EncodeNibbles takes.
 const NibbleBlock = 64
 
-// Boundaries holds 15 ascending boundaries in the order of a binary search: the middle one at
-// index 1, and the two that may follow index i at 2i and 2i+1. Index 0 is unused.
-type Boundaries [16]float32
-
-// NewBoundaries returns the F32 midpoints of an ascending codebook.
-func NewBoundaries(codebook *[16]float32) *Boundaries {
-	var tree Boundaries
-	for width := 1; width < 16; width *= 2 {
-		for i := range width {
-			above := (2*i + 1) * 8 / width
-			tree[width+i] = (codebook[above-1] + codebook[above]) / 2
-		}
-	}
-	return &tree
-}
-
-// Code counts the boundaries that lie strictly below x. NaN is above all.
-func (b *Boundaries) Code(x float32) byte {
-	var node byte = 1
-	for range 4 {
-		var above byte
-		if !(x <= b[node&15]) {
-			above = 1
-		}
-		node = 2*node + above
-	}
-	return node & 15
-}
-
 // EncodeNibbles writes the code of value * (1/max(peak, floor)) for one whole block of values to each peak.
-func (l Level) EncodeNibbles(codes []byte, values, peaks []float32, floor float32, boundaries *Boundaries) {
+func (l Level) EncodeNibbles(codes []byte, values, peaks []float32, floor float32, search *Search) {
 	codes, values = codes[:len(peaks)*NibbleBlock/2], values[:len(peaks)*NibbleBlock]
-	for block := l.encodeNibbles(codes, values, peaks, floor, (*[16]float32)(boundaries)); block < len(peaks); block++ {
+	for block := l.encodeNibbles(codes, values, peaks, floor, &search.tree); block < len(peaks); block++ {
 		reciprocal := 1 / max(peaks[block], floor)
-		for i := block * NibbleBlock; i < (block+1)*NibbleBlock; i += 2 {
-			codes[i/2] = boundaries.Code(values[i]*reciprocal)<<4 | boundaries.Code(values[i+1]*reciprocal)
+		pairs, source := (*[NibbleBlock / 2]byte)(codes[block*NibbleBlock/2:]), (*[NibbleBlock]float32)(values[block*NibbleBlock:])
+		for i := range pairs {
+			pairs[i] = search.Code(source[2*i]*reciprocal)<<4 | search.Code(source[2*i+1]*reciprocal)
 		}
 	}
 }

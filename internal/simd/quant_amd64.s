@@ -2084,7 +2084,7 @@ DATA table11<>+56(SB)/4, $0x00000001
 DATA table11<>+60(SB)/4, $0x00000001
 GLOBL table11<>(SB), RODATA|NOPTR, $64
 
-// func encodeNibblesAVX2(codes []byte, values []float32, peaks []float32, floor float32, boundaries *[16]float32) int
+// func encodeNibblesAVX2(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX2
 TEXT ·encodeNibblesAVX2(SB), NOSPLIT, $0-96
 	MOVQ         codes_base+0(FP), AX
@@ -2092,7 +2092,7 @@ TEXT ·encodeNibblesAVX2(SB), NOSPLIT, $0-96
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Y0
 	VBROADCASTSS table12<>+0(SB), Y1
-	MOVQ         boundaries+80(FP), BX
+	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Y2
 	VBROADCASTSS 4(BX), Y2
 	VMOVUPS      8(BX), Y3
@@ -2283,7 +2283,7 @@ GLOBL table13<>(SB), RODATA|NOPTR, $32
 DATA table14<>+0(SB)/4, $0x01100110
 GLOBL table14<>(SB), RODATA|NOPTR, $4
 
-// func encodeNibblesAVX512(codes []byte, values []float32, peaks []float32, floor float32, boundaries *[16]float32) int
+// func encodeNibblesAVX512(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·encodeNibblesAVX512(SB), NOSPLIT, $0-96
 	MOVQ         codes_base+0(FP), AX
@@ -2291,7 +2291,7 @@ TEXT ·encodeNibblesAVX512(SB), NOSPLIT, $0-96
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Z0
 	VBROADCASTSS table12<>+0(SB), Z1
-	MOVQ         boundaries+80(FP), BX
+	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS 4(BX), Z3
 	VMOVUPS      8(BX), Y4

@@ -142,12 +142,12 @@ func (l Level) decodeNibbles(dst []float32, codes []byte, codebook *[16]float32,
 	return 0
 }
 
-func (l Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32, boundaries *[16]float32) int {
+func (l Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32, tree *[16]float32) int {
 	switch {
 	case l >= AVX512:
-		return encodeNibblesAVX512(codes, values, peaks, floor, boundaries)
+		return encodeNibblesAVX512(codes, values, peaks, floor, tree)
 	case l == AVX2:
-		return encodeNibblesAVX2(codes, values, peaks, floor, boundaries)
+		return encodeNibblesAVX2(codes, values, peaks, floor, tree)
 	}
 	return 0
 }

@@ -60,7 +60,7 @@ func (Level) decodeNibbles(dst []float32, codes []byte, codebook *[16]float32, s
 	return 0
 }
 
-func (Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32, boundaries *[16]float32) int {
+func (Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32, tree *[16]float32) int {
 	return 0
 }
 

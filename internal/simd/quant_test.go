@@ -70,6 +70,15 @@ func asFloats(data []byte) []float32 {
 	return values
 }
 
+// evenSteps searches the codebook -2, -1.75, ... 1.75.
+var evenSteps = func() *Search {
+	codebook := make([]float32, 16)
+	for i := range codebook {
+		codebook[i] = float32(i-8) / 4
+	}
+	return NewSearch(codebook)
+}()
+
 var quantKernels = map[string]func(l Level, r trial) []float32{
 	"BF16 round trip": func(l Level, r trial) []float32 {
 		stored, dst := r.bytes(2*r.count), r.floats(r.count, 0)
@@ -123,12 +132,10 @@ var quantKernels = map[string]func(l Level, r trial) []float32{
 		return dst
 	},
 	"EncodeNibbles": func(l Level, r trial) []float32 {
-		blocks, codebook := r.count/NibbleBlock, r.floats(16, 0)
-		slices.Sort(codebook)
-		boundaries := NewBoundaries((*[16]float32)(codebook))
+		blocks := r.count / NibbleBlock
 		codes, values, peaks := r.bytes(blocks*NibbleBlock/2), r.floats(blocks*NibbleBlock, 0.1), r.floats(blocks, 0.2)
-		copy(values, boundaries[:]) // ties, wherever the floor applies
-		l.EncodeNibbles(codes, values, peaks, 1, boundaries)
+		copy(values, evenSteps.tree[:]) // ties, wherever the floor applies
+		l.EncodeNibbles(codes, values, peaks, 1, evenSteps)
 		return asFloats(codes)
 	},
 	"DecodeBytes": func(l Level, r trial) []float32 {
@@ -171,15 +178,10 @@ func TestKernelsLeaveLongerDestinationsAlone(t *testing.T) {
 	}
 }
 
-func TestBoundariesCountThoseStrictlyBelow(t *testing.T) {
-	var codebook [16]float32
-	for i := range codebook {
-		codebook[i] = float32(2 * i)
-	}
-	boundaries := NewBoundaries(&codebook)
+func TestSearchGivesTiesToTheLowerEntry(t *testing.T) {
 	for code := range byte(15) {
-		tie := float32(2*code + 1)
-		if at, past := boundaries.Code(tie), boundaries.Code(math.Nextafter32(tie, 100)); at != code || past != code+1 {
+		tie := (float32(code) - 7.5) / 4
+		if at, past := evenSteps.Code(tie), evenSteps.Code(math.Nextafter32(tie, 100)); at != code || past != code+1 {
 			t.Errorf("codes at and past %v are %d and %d", tie, at, past)
 		}
 	}

@@ -10,7 +10,7 @@ import (
 
 var nibbleKernels = []kernel{
 	{"decodeNibbles", "dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int", decodeNibbles},
-	{"encodeNibbles", "codes []byte, values, peaks []float32, floor float32, boundaries *[16]float32", encodeNibbles},
+	{"encodeNibbles", "codes []byte, values, peaks []float32, floor float32, tree *[16]float32", encodeNibbles},
 	{"decodeBytes", "dst []float32, codes []byte, codebook *[256]float32, scale, offset float32", decodeBytes},
 }
 
@@ -88,9 +88,9 @@ func encodeNibbles(s isa.ISA) reg.Register {
 }
 
 // boundarySearch returns the step that finds each lane's code, one bit at a time. The bits
-// so far index that depth of simd.Boundaries, which is at most eight wide.
+// so far index that depth of simd.Search's tree, which is at most eight wide.
 func boundarySearch(s isa.ISA) func(x reg.VecVirtual) reg.VecVirtual {
-	tree, one := isa.Pointer("boundaries"), s.Bits(1)
+	tree, one := isa.Pointer("tree"), s.Bits(1)
 	depths := []reg.VecVirtual{s.Broadcast(tree.Offset(4))}
 	for width := 2; width < 16; width *= 2 {
 		depth := s.Vector()
