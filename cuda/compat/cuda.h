@@ -1,0 +1,22 @@
+/* gorgonia.org/cu calls five functions whose signatures changed in CUDA 13. The driver still
+ * exports the older ones, so this header, placed first on the include path, names them again. */
+#ifndef REQUANT_COMPAT_CUDA_H
+#define REQUANT_COMPAT_CUDA_H
+
+#include_next <cuda.h>
+
+#if CUDA_VERSION >= 13000
+#undef cuCtxCreate
+#undef cuMemAdvise
+#undef cuMemPrefetchAsync
+#undef cuGraphAddDependencies
+#undef cuGraphGetEdges
+#define cuCtxCreate cuCtxCreate_v2
+CUresult cuCtxCreate_v2(CUcontext *, unsigned int, CUdevice);
+CUresult cuMemAdvise(CUdeviceptr, size_t, CUmem_advise, CUdevice);
+CUresult cuMemPrefetchAsync(CUdeviceptr, size_t, CUdevice, CUstream);
+CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode *, const CUgraphNode *, size_t);
+CUresult cuGraphGetEdges(CUgraph, CUgraphNode *, CUgraphNode *, size_t *);
+#endif
+
+#endif

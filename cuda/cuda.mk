@@ -1,0 +1,67 @@
+# The CUDA build and its checks; docs/gpu.md describes them. The including Makefile sets GO, TOOLS and LDFLAGS.
+
+CUDA_PINNED := $(TOOLS)/cuda-12.4.131
+CUDA_PINNED_PACKAGES := cuda-version=12.4 cuda-nvcc-tools=12.4.131 cuda-nvcc-dev_linux-64=12.4.131 \
+	cuda-cudart-dev=12.4.127 cuda-driver-dev=12.4.127 cuda-cccl=12.4.127
+CUDA_PINNED_ROOT := $(CUDA_PINNED)/targets/x86_64-linux
+CUDA_SANITIZER := $(TOOLS)/compute-sanitizer-12.4.127
+
+# CUDA_ROOT holds include/cuda.h: the first installed toolkit of version 12 or 13, else the pinned one.
+CUDA_CANDIDATES := $(foreach home,$(CUDA_HOME) $(CUDA_PATH) /usr/local/cuda /opt/cuda,$(home) $(wildcard $(home)/targets/*)) /usr
+CUDA_INSTALLED := $(shell grep -lsE 'define CUDA_VERSION 1[23][0-9]{3}' $(CUDA_CANDIDATES:=/include/cuda.h))
+CUDA_ROOT ?= $(firstword $(CUDA_INSTALLED:/include/cuda.h=) $(CUDA_PINNED_ROOT))
+
+# Go's build cache hashes CGO_CFLAGS but not these, so the CPU and CUDA builds share their packages.
+# gorgonia.org/cu passes -I for the two folders in C_INCLUDE_PATH. Naming them there moves them behind cuda/compat.
+CUDA_ENV := CPATH="$(CURDIR)/cuda/compat:$(CUDA_ROOT)/include" C_INCLUDE_PATH=/usr/local/cuda/include:/opt/cuda/include \
+	LIBRARY_PATH="$(CUDA_ROOT)/lib64/stubs:$(CUDA_ROOT)/lib/stubs"
+
+CUDA_KERNELS := $(wildcard cuda/kernels/*.cu)
+CUDA_STANDIN := bin/cuda-standin
+CUDA_STANDIN_ENV := LD_LIBRARY_PATH="$(CURDIR)/$(CUDA_STANDIN)"
+CUDA_STANDIN_HEADERS := $(wildcard cuda/kernels/*.cuh cuda/standin/*.h) cuda/internal/cublas/abi.h
+CUDA_STANDIN_OBJECTS := $(patsubst cuda/%,$(CUDA_STANDIN)/%.o,$(CUDA_KERNELS) $(wildcard cuda/standin/*.cpp))
+# The stand-in jumps between stacks, which the fortified longjmp and shadow stacks forbid.
+CUDA_STANDIN_FLAGS := -std=c++17 -O2 -march=native -fPIC -ffp-contract=off -fno-strict-aliasing -fno-semantic-interposition \
+	-U_FORTIFY_SOURCE -fcf-protection=none -Wall -Wextra -Wno-unknown-pragmas -Wno-unused-parameter
+
+.PHONY: cuda cuda-toolkit cuda-standin generate-cuda test-cuda test-cuda-ptx test-cuda-backend gpu-bundle
+
+cuda: cuda-toolkit ## Build bin/requant-cuda
+	$(CUDA_ENV) $(GO) build -tags cuda -ldflags '$(LDFLAGS)' -o bin/requant-cuda ./cmd/requant
+
+cuda-toolkit: $(CUDA_ROOT)/include/cuda.h
+
+$(CUDA_PINNED_ROOT)/include/cuda.h:
+	@command -v micromamba >/dev/null || { echo 'Install micromamba, to fetch the CUDA 12.4 tools. To build only, a toolkit in CUDA_HOME will do.' >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CUDA_PINNED) --channel conda-forge $(CUDA_PINNED_PACKAGES)
+
+generate-cuda: $(CUDA_PINNED_ROOT)/include/cuda.h ## Compile the kernels to PTX
+	cuda/scripts/generate.sh $(CUDA_PINNED)
+
+cuda-standin: $(CUDA_STANDIN)/libcuda.so.1
+
+$(CUDA_STANDIN)/%.o: cuda/% $(CUDA_STANDIN_HEADERS) | $(CUDA_PINNED_ROOT)/include/cuda.h
+	@mkdir -p $(@D)
+	$(CXX) $(CUDA_STANDIN_FLAGS) -isystem $(CUDA_PINNED_ROOT)/include -x c++ -c $< -o $@
+
+$(CUDA_STANDIN)/libcuda.so.1: $(CUDA_STANDIN_OBJECTS)
+	$(CXX) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic -o $@ $^
+	ln -sf libcuda.so.1 $(@D)/libcublas.so.12
+
+test-cuda: test-cuda-ptx test-cuda-backend cuda ## Test the CUDA build without a GPU
+	$(CUDA_STANDIN_ENV) cuda/scripts/compare-devices.sh bin/requant-cuda testdata/tiny-llama-fp8 --samples 1 --seq-len 64
+
+test-cuda-ptx: $(CUDA_PINNED_ROOT)/include/cuda.h
+	for arch in sm_80 sm_90; do for file in cuda/kernels/ptx/*.ptx; do \
+		$(CUDA_PINNED)/bin/ptxas -arch=$$arch --warn-on-spills --warning-as-error $$file -o /dev/null || exit 1; \
+	done; done
+
+test-cuda-backend: cuda-toolkit cuda-standin
+	$(CUDA_ENV) $(CUDA_STANDIN_ENV) $(GO) test -tags cuda -count=1 ./cuda/...
+
+$(CUDA_SANITIZER)/compute-sanitizer:
+	micromamba create --quiet --yes --prefix $(CUDA_SANITIZER) --channel conda-forge cuda-version=12.4 cuda-sanitizer-api=12.4.127
+
+gpu-bundle: cuda $(CUDA_SANITIZER)/compute-sanitizer ## Pack the checks for a GPU host into dist/
+	$(CUDA_ENV) GO='$(GO)' cuda/scripts/bundle.sh $(CUDA_SANITIZER)/compute-sanitizer dist/requant-gpu-bundle.tar.xz

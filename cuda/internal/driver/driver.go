@@ -1,0 +1,109 @@
+//go:build cuda
+
+// Package driver holds the calls to the CUDA driver that gorgonia.org/cu lacks.
+// All but Init need a current context.
+package driver
+
+/*
+#cgo LDFLAGS: -lcuda -Wl,--wrap=cuInit
+#include <cuda.h>
+
+// The init function of package cu calls cuInit and ends the process if that fails, as it
+// does on any host without a visible card. The linker sends that call here instead.
+CUresult __wrap_cuInit(unsigned int flags) { return CUDA_SUCCESS; }
+CUresult __real_cuInit(unsigned int flags);
+
+static CUresult initialize(void) { return __real_cuInit(0); }
+
+static CUresult launch(CUfunction kernel, unsigned blocks, unsigned threads, CUstream stream, void *args, size_t size) {
+	void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, args, CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END};
+	return cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, NULL, extra);
+}
+*/
+import "C"
+
+import (
+	"fmt"
+	"sync"
+	"unsafe"
+
+	"gorgonia.org/cu"
+)
+
+// Error is a driver's status code.
+type Error int
+
+// The errors that callers tell apart.
+const (
+	ErrNoDevice    Error = C.CUDA_ERROR_NO_DEVICE
+	ErrOutOfMemory Error = C.CUDA_ERROR_OUT_OF_MEMORY
+)
+
+func (e Error) Error() string {
+	var text *C.char // stays nil for a code that the driver does not know
+	C.cuGetErrorString(C.CUresult(e), &text)
+	return fmt.Sprintf("CUDA error %d: %s", int(e), C.GoString(text))
+}
+
+func status(code C.CUresult) error {
+	if code == C.CUDA_SUCCESS {
+		return nil
+	}
+	return Error(code)
+}
+
+// Init starts the driver, once. It must succeed before any other call, to package cu too.
+var Init = sync.OnceValue(func() error { return status(C.initialize()) })
+
+// StreamHandle is the CUstream behind a stream.
+func StreamHandle(stream cu.Stream) unsafe.Pointer { return unsafe.Pointer(stream.C()) }
+
+func raw(stream cu.Stream) C.CUstream { return C.CUstream(StreamHandle(stream)) }
+
+// Launch queues a kernel whose one parameter is a struct, which holds no Go pointers.
+// The launcher of package cu passes only parameters of eight bytes.
+func Launch[Args any](kernel cu.Function, blocks, threads int, stream cu.Stream, args *Args) error {
+	return launch(kernel, blocks, threads, stream, unsafe.Pointer(args), unsafe.Sizeof(*args))
+}
+
+func launch(kernel cu.Function, blocks, threads int, stream cu.Stream, args unsafe.Pointer, size uintptr) error {
+	handle := *(*C.CUfunction)(unsafe.Pointer(&kernel)) // its one field is unexported
+	return status(C.launch(handle, C.uint(blocks), C.uint(threads), raw(stream), args, C.size_t(size)))
+}
+
+// AllocPinned returns page-locked host memory, which cu.MemFreeHost releases.
+func AllocPinned(size int) ([]byte, error) {
+	var memory unsafe.Pointer
+	if err := status(C.cuMemHostAlloc(&memory, C.size_t(size), 0)); err != nil {
+		return nil, err
+	}
+	return unsafe.Slice((*byte)(memory), size), nil
+}
+
+// Pool is a card's stream-ordered allocator, shared by the whole process.
+type Pool struct{ handle C.CUmemoryPool }
+
+// OpenPool returns a card's default pool, set to keep freed memory until Trim.
+func OpenPool(device cu.Device) (Pool, error) {
+	var handle C.CUmemoryPool
+	if err := status(C.cuDeviceGetDefaultMemPool(&handle, C.CUdevice(device))); err != nil {
+		return Pool{}, err
+	}
+	keep := ^C.cuuint64_t(0)
+	return Pool{handle}, status(C.cuMemPoolSetAttribute(handle, C.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, unsafe.Pointer(&keep)))
+}
+
+// Alloc returns memory for the stream's later work. Other streams must wait for this one first.
+func (p Pool) Alloc(size int, stream cu.Stream) (cu.DevicePtr, error) {
+	var address C.CUdeviceptr
+	err := status(C.cuMemAllocFromPoolAsync(&address, C.size_t(size), p.handle, raw(stream)))
+	return cu.DevicePtr(address), err
+}
+
+// Free gives memory back once the stream's earlier work is done.
+func (p Pool) Free(address cu.DevicePtr, stream cu.Stream) error {
+	return status(C.cuMemFreeAsync(C.CUdeviceptr(address), raw(stream)))
+}
+
+// Trim hands the pool's unused memory back to the card.
+func (p Pool) Trim() error { return status(C.cuMemPoolTrimTo(p.handle, 0)) }

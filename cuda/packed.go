@@ -1,0 +1,114 @@
+//go:build cuda
+
+package cuda
+
+import (
+	"fmt"
+
+	"gorgonia.org/cu"
+
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// decodeWidth is how many elements a thread decodes on the fast path.
+const decodeWidth = 8
+
+// packing is all that the back end knows of a packed format. A new format needs
+// a function that returns one, a case in packingOf, and a kernel.
+type packing struct {
+	// parts are the byte strings to upload.
+	parts [][]byte
+	// decode launches the format's kernel, given where the parts lie.
+	decode func(b *backend, run decodeRun, parts []cu.DevicePtr)
+}
+
+func packingOf(w tensor.Packed) (packing, error) {
+	switch w := w.(type) {
+	case *quant.NF4:
+		return nf4Packing(w)
+	case *quant.FP8:
+		return fp8Packing(w)
+	}
+	return packing{}, fmt.Errorf("no kernel decodes a %T", w)
+}
+
+// decodeRun is the twin of DecodeRun in kernels/decode.cuh.
+type decodeRun struct {
+	result                 array
+	rounding, first, count int
+}
+
+// width is how many elements a thread can take, where aligned runs of span elements share their scale.
+func (r decodeRun) width(span int) int {
+	if (span|r.first|r.count)%decodeWidth == 0 && r.result.address%16 == 0 {
+		return decodeWidth
+	}
+	return 1
+}
+
+// packedWeight is the buffer that BorrowPacked returns.
+type packedWeight struct {
+	packing  packing
+	parts    []tensor.Buffer
+	shape    []int
+	rounding tensor.DType
+}
+
+func (b *backend) BorrowPacked(w tensor.Packed) (tensor.Buffer, error) {
+	packing, err := packingOf(w)
+	if err != nil {
+		return nil, b.failure("uploading a packed weight", err)
+	}
+	weight := &packedWeight{packing: packing, shape: w.Shape(), rounding: w.DType()}
+	for _, host := range packing.parts {
+		part, err := b.Borrow(host)
+		if err != nil {
+			b.Free(weight)
+			return nil, err
+		}
+		weight.parts = append(weight.parts, part)
+	}
+	return weight, nil
+}
+
+// Unpack also takes a dst of the weight's own dtype.
+func (b *backend) Unpack(dst tensor.View, w tensor.Buffer, first int) {
+	weight := w.(*packedWeight)
+	parts := make([]cu.DevicePtr, len(weight.parts))
+	for i, part := range weight.parts {
+		parts[i] = b.address(part)
+	}
+	weight.packing.decode(b, decodeRun{b.array(dst), int(weight.rounding), first, elements(dst.Shape)}, parts)
+}
+
+// PackedMatMul decodes a slab of the weight's rows at a time. Going forward each slab gives
+// some columns of the result, and going backward a term of all of them.
+func (b *backend) PackedMatMul(dst, x tensor.View, w tensor.Buffer, backward bool, p tensor.Precision) {
+	weight := w.(*packedWeight)
+	outputs, inputs := weight.shape[0], weight.shape[1]
+	dtype := operandType(weight.rounding, p)
+	step := min(b.slabLines(inputs, dtype), outputs)
+
+	left, freeLeft := b.operand(reshaped(x, 1, x.Shape[0], x.Shape[1]), dtype)
+	defer freeLeft()
+	resultType := dtype
+	if backward && step < outputs {
+		resultType = tensor.F32 // partial sums must not be rounded
+	}
+	result, finish := b.resultFor(reshaped(dst, 1, dst.Shape[0], dst.Shape[1]), resultType)
+	defer finish()
+	slab := b.scratch(dtype, 1, step, inputs)
+	defer b.Free(slab.Buffer)
+
+	for from := 0; from < outputs; from += step {
+		count := min(step, outputs-from)
+		rows := narrowed(slab, 1, 0, count)
+		b.Unpack(rows, w, from*inputs)
+		if backward {
+			b.multiply(result, narrowed(left, 2, from, count), rows, from > 0)
+		} else {
+			b.multiply(narrowed(result, 2, from, count), left, transposed(rows), false)
+		}
+	}
+}
