@@ -4,7 +4,7 @@ import "slices"
 
 // Categorical reads the last axis of logits as distributions over classes. It works out each
 // row's log-sum-exp once, however many measures are then taken, and without recording none
-// of them needs memory of the logits' size. It lives until the scope that made it ends.
+// of them needs memory of the logits' size. It belongs to a scope, like a tensor.
 type Categorical struct {
 	logits *Tensor
 	// logSumExp is a constant: the rules below differentiate through it by themselves.
@@ -17,6 +17,12 @@ func (t *Tensor) Categorical() Categorical {
 	t.axis("Categorical", -1)
 	logits := t.Contiguous()
 	return Categorical{logits, t.device.compose(func() *Tensor { return logits.Detach().LogSumExp() })}
+}
+
+// Free is Tensor.Free for the distributions.
+func (c Categorical) Free() {
+	c.logits.Free()
+	c.logSumExp.Free()
 }
 
 func (c Categorical) save(tape *Tape) Categorical {

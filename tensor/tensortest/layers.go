@@ -1,0 +1,139 @@
+package tensortest
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/requant-project/requant/tensor"
+)
+
+func testRows(r *rig, dtype tensor.DType) {
+	for _, shape := range [][]int{{1, 1}, {5, 7}, {3, 64}, {9, 131}, {2, 4099}} {
+		n := shape[1]
+		x, other := r.input(dtype, shifted, r.normal, shape...), r.input(dtype, dense, r.normal, shape...)
+		weight, dst := r.input(dtype, shifted, r.normal, n), r.output(dtype, dense, shape...)
+
+		const epsilon = 0.1
+		roots := tabulate(shape[0], func(row int) float64 {
+			return math.Sqrt(sum(n, func(j int) float64 { return x.at(row*n+j) * x.at(row*n+j) })/float64(n) + epsilon)
+		})
+		r.backend.RMSNorm(dst.View, x.View, weight.View, epsilon)
+		r.expect("RMSNorm", dst, func(i int) float64 { return x.at(i) / roots[i/n] * weight.at(i%n) })
+
+		r.backend.SwiGLU(dst.View, x.View, other.View)
+		r.expect("SwiGLU", dst, func(i int) float64 { return x.at(i) * sigmoid(x.at(i)) * other.at(i) })
+
+		testDistributions(r, x, other)
+		// Logits that overflow a naive exp, behind a masked first class.
+		large := func(i int) float64 {
+			if n > 1 && i%n == 0 {
+				return -inf
+			}
+			return 100 + r.normal(i)
+		}
+		testSoftmax(r, r.input(dtype, dense, large, shape...))
+	}
+}
+
+// testSoftmax returns the rows' log-sum-exps, from the back end and from plain loops.
+func testSoftmax(r *rig, x array) (array, []float64) {
+	rows, n := x.Shape[0], x.Shape[1]
+	want := tabulate(rows, func(row int) float64 { return logSumExp(x.row(row)) })
+	lse, dst := r.output(statisticType(x.DType), dense, rows), r.output(x.DType, dense, rows, n)
+	r.backend.LogSumExp(lse.View, x.View)
+	r.expect("LogSumExp", lse, cycle(want...))
+	r.backend.Softmax(dst.View, x.View)
+	r.expect("Softmax", dst, func(i int) float64 { return math.Exp(x.at(i) - want[i/n]) })
+	return lse, want
+}
+
+func testDistributions(r *rig, p, q array) {
+	lseP, wantP := testSoftmax(r, p)
+	lseQ, wantQ := testSoftmax(r, q)
+	kl := r.output(lseP.DType, dense, lseP.Shape...)
+	r.backend.KL(kl.View, p.View, q.View, lseP.View, lseQ.View)
+	r.expect("KL", kl, func(row int) float64 {
+		return sum(p.Shape[1], func(j int) float64 {
+			logP, logQ := p.row(row)[j]-wantP[row], q.row(row)[j]-wantQ[row]
+			return math.Exp(logP) * (logP - logQ)
+		})
+	})
+	r.backend.KL(kl.View, p.View, p.View, lseP.View, lseP.View)
+	r.expectExactly("KL of equal rows", kl, cycle(0))
+}
+
+func testRoPE(r *rig, dtype tensor.DType) {
+	for _, shape := range [][]int{{1, 1, 1, 2}, {2, 5, 3, 38}, {1, 9, 2, 128}} {
+		tokens, heads, half := shape[1], shape[2], shape[3]/2
+		x, dst := r.input(dtype, shifted, r.normal, shape...), r.output(dtype, dense, shape...)
+		cos, sin := r.input(dtype, dense, r.normal, tokens, half), r.input(dtype, shifted, r.normal, tokens, half)
+		r.backend.RoPE(dst.View, x.View, cos.View, sin.View)
+		r.expect("RoPE", dst, func(i int) float64 {
+			angle := i/(2*half*heads)%tokens*half + i%half
+			if i%(2*half) < half {
+				return x.at(i)*cos.at(angle) - x.at(i+half)*sin.at(angle)
+			}
+			return x.at(i)*cos.at(angle) + x.at(i-half)*sin.at(angle)
+		})
+	}
+}
+
+type attentionSize struct{ batch, tokens, heads, kvHeads, d, dv, window int }
+
+func testAttention(r *rig, dtype tensor.DType) {
+	for _, s := range []attentionSize{
+		{1, 1, 1, 1, 1, 1, 0},
+		{2, 7, 6, 2, 5, 3, 0},
+		{1, 9, 2, 2, 8, 8, 1},
+		{1, 67, 2, 1, 64, 64, 0},
+		{1, 131, 1, 1, 16, 24, 40},
+		{1, 18, 1, 1, 128, 128, 100},
+		{1, 5, 1, 1, tensor.MaxHeadDim, tensor.MaxHeadDim, 0},
+	} {
+		q := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.heads, s.d)
+		k := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.kvHeads, s.d)
+		v := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.kvHeads, s.dv)
+		scale := 0.9 / math.Sqrt(float64(s.d))
+		wantOut, wantLSE := s.plain(q, k, v, scale)
+		for _, precision := range precisions {
+			out := r.output(dtype, dense, s.batch, s.tokens, s.heads, s.dv)
+			lse := r.output(statisticType(dtype), dense, s.batch, s.heads, s.tokens)
+			r.backend.Attention(tensor.AttentionViews{Q: q.View, K: k.View, V: v.View, Out: out.View}, lse.View,
+				tensor.AttentionSpec{Scale: scale, Window: s.window, Precision: precision})
+			var slack float64
+			if precision == tensor.Fast {
+				slack = fastTolerance
+			}
+			name := fmt.Sprintf("%s %+v", precisionNames[precision], s)
+			r.expectWithin(name, out, cycle(wantOut...), tolerance(dtype)+slack)
+			r.expectWithin(name+" lse", lse, cycle(wantLSE...), tolerance(lse.DType)+slack)
+		}
+	}
+}
+
+func (s attentionSize) plain(q, k, v array, scale float64) (out, lse []float64) {
+	lse = make([]float64, s.batch*s.heads*s.tokens)
+	for query := range lse {
+		batch, token, head := query/(s.tokens*s.heads), query/s.heads%s.tokens, query%s.heads
+		visible := token + 1
+		if s.window > 0 {
+			visible = min(visible, s.window)
+		}
+		source := func(back int) int { return (batch*s.tokens+token-back)*s.kvHeads + head/(s.heads/s.kvHeads) }
+		scores := tabulate(visible, func(back int) float64 {
+			asked, key := q.row(query), k.row(source(back))
+			return scale * sum(s.d, func(j int) float64 { return asked[j] * key[j] })
+		})
+		total := logSumExp(scores)
+		lse[(batch*s.heads+head)*s.tokens+token] = total
+		mixed := make([]float64, s.dv)
+		for back, score := range scores {
+			weight := math.Exp(score - total)
+			for j, value := range v.row(source(back)) {
+				mixed[j] += weight * value
+			}
+		}
+		out = append(out, mixed...)
+	}
+	return out, lse
+}
