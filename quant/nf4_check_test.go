@@ -78,6 +78,21 @@ func useOlderNestedCodebook(w *NF4, values []float32) {
 	}
 }
 
+func TestHalfGapsFitTheCodebooks(t *testing.T) {
+	const tableStep = 2.0 / 65535 // of the table in which bitsandbytes looks nested codes up
+	older := NestedCodebook()
+	older[0] = -1
+	for _, c := range []struct {
+		codebook []float32
+		halfGap  float64
+	}{{NF4Codebook(), nf4HalfGap}, {older, nestedHalfGap - tableStep}} {
+		widest := Portable.Compare(c.codebook[1:], c.codebook[:len(c.codebook)-1]).Max
+		if margin := 2 * c.halfGap / widest; !(margin > 1 && margin < 1.02) {
+			t.Errorf("%v is not just over half of the widest gap, %v", c.halfGap, widest)
+		}
+	}
+}
+
 func TestCheckCatchesFaults(t *testing.T) {
 	const side = 192
 	source := normals(seeded(0), side*side, 0.02)

@@ -32,7 +32,7 @@ def encoded(tensor: torch.Tensor) -> str:
 
 
 def near_boundaries(blocks: int) -> torch.Tensor:
-    """Blocks whose values lie within two ulps of a boundary between codes, where a division and a reciprocal differ."""
+    """Values within two ulps of a boundary, where division and reciprocal differ."""
     codebook = functional.get_4bit_type("nf4", device="cpu")
     boundaries = (codebook[:-1] + codebook[1:]) / 2
     absmax = torch.rand(blocks, 1) + 0.01
@@ -49,7 +49,8 @@ def weights(blocks: int) -> Iterator[tuple[str, torch.Tensor, bool]]:
     yield "normal", (torch.randn(count) * 0.02).bfloat16(), False
     yield "odd count", torch.randn(count + 37).half(), False
     yield "boundaries", near_boundaries(blocks), False
-    yield "boundaries in a short block", near_boundaries(1)[:-1], False
+    for index, block in enumerate(near_boundaries(8).split(BLOCK)):
+        yield f"boundaries in short block {index}", block[:-1], False
     yield "zeros", torch.zeros(BLOCK + 5), False
     magnitudes = torch.tensor([1e-44, 3e-39, 1e-38, 2e-38, 8e37, 2e-40]).view(-1, 1)
     extremes = (torch.rand(len(magnitudes), BLOCK) * 8 - 4) * magnitudes
@@ -60,7 +61,9 @@ def weights(blocks: int) -> Iterator[tuple[str, torch.Tensor, bool]]:
 
 
 def record(name: str, values: torch.Tensor, nested: bool) -> dict[str, object]:
-    codes, state = functional.quantize_4bit(values, blocksize=BLOCK, compress_statistics=nested, quant_type="nf4")
+    codes, state = functional.quantize_4bit(
+        values, blocksize=BLOCK, compress_statistics=nested, quant_type="nf4"
+    )
     decoded = functional.dequantize_4bit(codes, state)
     case: dict[str, object] = {
         "name": name,
@@ -79,9 +82,13 @@ def record(name: str, values: torch.Tensor, nested: bool) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("output", type=Path)
-    parser.add_argument("--blocks", type=int, default=8, help="blocks in each of the larger cases")
+    parser.add_argument(
+        "--blocks", type=int, default=8, help="blocks in each of the larger cases"
+    )
     arguments = parser.parse_args()
     torch.manual_seed(0)
     cases = [record(*weight) for weight in weights(arguments.blocks)]
