@@ -103,7 +103,10 @@ func (b *backend) Free(handle tensor.Buffer) {
 func (b *backend) address(handle tensor.Buffer) cu.DevicePtr {
 	memory := handle.(*buffer)
 	if upload := memory.upload; upload != nil && !upload.awaited {
-		b.queue("uploading", func() error { return upload.await(b.compute) })
+		b.queue("uploading", func() error {
+			err := upload.await(b.compute)
+			return errors.Join(upload.err, err)
+		})
 	}
 	return memory.address
 }

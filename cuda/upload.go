@@ -5,6 +5,7 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"unsafe"
 
@@ -66,7 +67,9 @@ func (s *staging) send(address cu.DevicePtr, host []byte, stream cu.Stream) erro
 		if err := sent.Synchronize(); err != nil {
 			return err
 		}
-		copy(slot, chunk)
+		if err := copyMapped(slot, chunk); err != nil {
+			return err
+		}
 		if err := cu.MemcpyHtoDAsync(address, unsafe.Pointer(&slot[0]), int64(len(chunk)), stream); err != nil {
 			return err
 		}
@@ -75,6 +78,18 @@ func (s *staging) send(address cu.DevicePtr, host []byte, stream cu.Stream) erro
 		}
 		address += cu.DevicePtr(len(chunk))
 	}
+	return nil
+}
+
+// copyMapped copies from memory that may be a mapped file, which can vanish under its reader.
+func copyMapped(dst, src []byte) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if recover() != nil {
+			err = errors.New("memory fault: a mapped file was truncated or became unreadable")
+		}
+	}()
+	copy(dst, src)
 	return nil
 }
 
@@ -89,8 +104,8 @@ type upload struct {
 // await makes a stream's later work wait for the upload.
 func (u *upload) await(stream cu.Stream) error {
 	<-u.staged
-	err := errors.Join(u.err, stream.Wait(u.event, 0))
-	u.awaited = err == nil
+	err := stream.Wait(u.event, 0)
+	u.awaited = err == nil && u.err == nil
 	return err
 }
 

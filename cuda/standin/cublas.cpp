@@ -1,0 +1,129 @@
+// cuBLAS's column-major products, with the argument checks that its manual lists.
+// With STANDIN_TF32 set, F32 operands lose their low bits, as on a misconfigured card.
+#include <cstdlib>
+#include <vector>
+
+#include "intrinsics.h"
+
+using namespace standin;
+
+extern "C" {
+#include "../internal/cublas/abi.h"
+blas_create cublasCreate_v2;
+blas_destroy cublasDestroy_v2;
+blas_set_stream cublasSetStream_v2;
+blas_set_math_mode cublasSetMathMode;
+blas_status_string cublasGetStatusString;
+blas_gemm cublasGemmEx;
+blas_gemm_batched cublasGemmStridedBatchedEx;
+}
+
+namespace {
+
+enum Status { SUCCESS = 0, INVALID_VALUE = 7, NOT_SUPPORTED = 15 };
+
+struct Handle {
+    int card;
+    CUstream_st *stream;
+};
+
+// Matrix is op(X), of `rows` by `columns`.
+struct Matrix {
+    const void *data;
+    int op, type;
+    int64_t ld, stride, rows, columns;
+
+    bool valid() const { return (op == BLAS_OP_N || op == BLAS_OP_T) && ld >= std::max<int64_t>(1, op == BLAS_OP_N ? rows : columns); }
+    size_t size() const { return type == BLAS_R_32F ? 4 : 2; }
+
+    char *at(int batch, int64_t row, int64_t column) const {
+        return (char *)data + size() * (batch * stride + (op == BLAS_OP_N ? row + column * ld : column + row * ld));
+    }
+
+    // unpack checks the bounds and returns the elements, column by column.
+    std::vector<float> unpack(int batch, uint32_t f32_mask = ~0u) const {
+        check_access(at(batch, 0, 0), at(batch, rows - 1, columns - 1) - at(batch, 0, 0) + size(), size());
+        std::vector<float> values(rows * columns);
+        for (int64_t column = 0; column < columns; column++) {
+            for (int64_t row = 0; row < rows; row++) {
+                const char *element = at(batch, row, column);
+                values[column * rows + row] = type == BLAS_R_32F   ? as_float(*(uint32_t *)element & f32_mask)
+                                              : type == BLAS_R_16F ? from_f16(*(uint16_t *)element)
+                                                                   : as_float(uint32_t(*(uint16_t *)element) << 16);
+            }
+        }
+        return values;
+    }
+
+    void set(int batch, int64_t row, int64_t column, float value) const {
+        if (type == BLAS_R_32F) *(float *)at(batch, row, column) = value;
+        else *(uint16_t *)at(batch, row, column) = type == BLAS_R_16F ? to_f16(value) : to_bf16(value);
+    }
+};
+
+__attribute__((optimize("O3"))) void add_scaled(float *sums, const float *column, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i++) sums[i] += column[i] * factor;
+}
+
+void multiply(Matrix a, Matrix b, Matrix c, int batch, float alpha, float beta, uint32_t f32_mask) {
+    const std::vector<float> left = a.unpack(batch, f32_mask), right = b.unpack(batch, f32_mask), before = c.unpack(batch);
+    for (int64_t column = 0; column < c.columns; column++) {
+        std::vector<float> sums(c.rows);
+        for (int64_t k = 0; k < b.rows; k++) add_scaled(sums.data(), &left[k * a.rows], right[column * b.rows + k], c.rows);
+        for (int64_t row = 0; row < c.rows; row++) {
+            c.set(batch, row, column, alpha * sums[row] + (beta == 0 ? 0 : beta * before[column * c.rows + row]));
+        }
+    }
+}
+
+}  // namespace
+
+int cublasCreate_v2(void **handle) {
+    Call call(__func__);
+    *handle = new Handle{call.card, nullptr};
+    track(call.card, "cuBLAS handle", 1);
+    return SUCCESS;
+}
+
+int cublasDestroy_v2(void *handle) {
+    Call call(__func__);
+    track(((Handle *)handle)->card, "cuBLAS handle", -1);
+    delete (Handle *)handle;
+    return SUCCESS;
+}
+
+int cublasSetStream_v2(void *handle, void *stream) {
+    ((Handle *)handle)->stream = (CUstream_st *)stream;
+    return SUCCESS;
+}
+
+int cublasSetMathMode(void *handle, int mode) { return mode == BLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION ? SUCCESS : INVALID_VALUE; }
+
+const char *cublasGetStatusString(int status) { return status == INVALID_VALUE ? "invalid value" : "not supported"; }
+
+int cublasGemmStridedBatchedEx(void *handle, int op_a, int op_b, int m, int n, int k, const void *alpha,
+                               const void *a, int type_a, int lda, long long stride_a,
+                               const void *b, int type_b, int ldb, long long stride_b, const void *beta,
+                               void *c, int type_c, int ldc, long long stride_c, int batch, int compute, int algorithm) {
+    Call call(__func__);
+    const Matrix left{a, op_a, type_a, lda, stride_a, m, k}, right{b, op_b, type_b, ldb, stride_b, k, n};
+    const Matrix result{c, BLAS_OP_N, type_c, ldc, stride_c, m, n};
+    if (m < 1 || n < 1 || k < 1 || batch < 1 || !left.valid() || !right.valid() || !result.valid()) return INVALID_VALUE;
+    if (batch > 1 && stride_c < int64_t(n - 1) * ldc + m) die("the results of a batched product overlap");
+    const bool is_float = type_a == BLAS_R_32F || type_a == BLAS_R_16F || type_a == BLAS_R_16BF;
+    if (!is_float || type_b != type_a || (type_c != type_a && type_c != BLAS_R_32F) || algorithm != BLAS_GEMM_DEFAULT ||
+        (compute != BLAS_COMPUTE_32F && compute != BLAS_COMPUTE_32F_PEDANTIC)) {
+        return NOT_SUPPORTED;
+    }
+    const uint32_t f32_mask = getenv("STANDIN_TF32") ? ~0u << 13 : ~0u;
+    enqueue(call, ((Handle *)handle)->stream, [=, alpha = *(const float *)alpha, beta = *(const float *)beta] {
+        for (int i = 0; i < batch; i++) multiply(left, right, result, i, alpha, beta, f32_mask);
+    });
+    return SUCCESS;
+}
+
+int cublasGemmEx(void *handle, int op_a, int op_b, int m, int n, int k, const void *alpha, const void *a, int type_a, int lda,
+                 const void *b, int type_b, int ldb, const void *beta, void *c, int type_c, int ldc, int compute, int algorithm) {
+    return cublasGemmStridedBatchedEx(handle, op_a, op_b, m, n, k, alpha, a, type_a, lda, 0, b, type_b, ldb, 0, beta,
+                                      c, type_c, ldc, 0, 1, compute, algorithm);
+}

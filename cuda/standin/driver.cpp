@@ -1,0 +1,172 @@
+// Cards, contexts, modules and launches. There are two cards, or none if CUDA_VISIBLE_DEVICES is empty.
+#include <cuda.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "standin.h"
+
+using namespace standin;
+
+struct CUctx_st {
+    int card, retained;
+    std::map<std::string, int> held;
+};
+
+struct CUfunc_st {
+    const Kernel *kernel;
+    int card;
+};
+
+struct CUmod_st {
+    std::string ptx;
+    int card;
+    std::map<std::string, CUfunc_st> functions;
+};
+
+namespace {
+
+constexpr int CARDS = 2;
+
+std::mutex lock;  // one for everything: kernels run inside the calls that wait for them
+bool initialized;
+CUctx_st contexts[CARDS] = {{0, 0, {}}, {1, 0, {}}};
+thread_local CUcontext current;
+
+CUresult check_card(int card) {
+    if (!initialized) return CUDA_ERROR_NOT_INITIALIZED;
+    return card >= 0 && card < CARDS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+}  // namespace
+
+void standin::die(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    fputs("stand-in driver: ", stderr);
+    vfprintf(stderr, format, args);
+    fputs("\n", stderr);
+    _Exit(70);
+}
+
+Call::Call(const char *name) : name(name) {
+    lock.lock();
+    if (!current || !current->retained) die("%s without a current context", name);
+    card = current->card;
+}
+
+Call::~Call() { lock.unlock(); }
+
+void standin::track(int card, const char *kind, int change) { contexts[card].held[kind] += change; }
+
+CUresult cuInit(unsigned flags) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    initialized = !visible || *visible;
+    return initialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    *version = 12000;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **text) {
+    *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused by the stand-in";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    *count = CARDS;
+    return check_card(0);
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    *device = ordinal;
+    return check_card(ordinal);
+}
+
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+    snprintf(name, size, "stand-in driver, no GPU");
+    return check_card(device);
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) die("attribute %d is not modelled", attribute);
+    *value = 8;
+    return check_card(device);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    if (CUresult error = check_card(device)) return error;
+    std::lock_guard<std::mutex> guard(lock);
+    *context = &contexts[device];
+    (*context)->retained++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    std::lock_guard<std::mutex> guard(lock);
+    CUctx_st &context = contexts[device];
+    if (--context.retained < 0) die("a context is released too often");
+    if (context.retained > 0) return CUDA_SUCCESS;
+    for (const auto &[kind, count] : context.held) {
+        if (count) die("leak: %d of kind '%s' outlive their context", count, kind.c_str());
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    Call call(__func__);
+    if (!strstr((const char *)image, ".version 8.0\n.target sm_80")) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    *module = new CUmod_st{(const char *)image, call.card, {}};
+    track(call.card, "module", 1);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    Call call(__func__);
+    track(module->card, "module", -1);
+    delete module;
+    return CUDA_SUCCESS;
+}
+
+// The PTX is not run, but it must have the entry point, with a parameter of the same size.
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    Call call(__func__);
+    const Kernel *kernel = find_kernel(name);
+    if (!kernel) return CUDA_ERROR_NOT_FOUND;
+    if (module->ptx.find(" " + std::string(name) + "_param_0[" + std::to_string(kernel->args_size) + "]") == std::string::npos) {
+        die("the PTX of %s is stale: run make generate-cuda", name);
+    }
+    *function = &(module->functions[name] = {kernel, module->card});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
+                        unsigned block_z, unsigned shared_bytes, CUstream stream, void **params, void **extra) {
+    Call call(__func__);
+    const Kernel &kernel = *function->kernel;
+    if (function->card != call.card) die("%s belongs to another card", kernel.name);
+    if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes || params || !extra ||
+        extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || extra[4] != CU_LAUNCH_PARAM_END) {
+        die("%s: this form of launch is not modelled", kernel.name);
+    }
+    if (blocks < 1 || blocks > INT32_MAX || threads < 32 || threads % 32 || threads > kernel.max_threads) {
+        die("%s cannot run in %u blocks of %u", kernel.name, blocks, threads);
+    }
+    const size_t size = *(size_t *)extra[3];
+    if (size != kernel.args_size || size > 4096) die("%s takes %zu bytes of arguments, not %zu", kernel.name, kernel.args_size, size);
+    std::vector<char> args((char *)extra[1], (char *)extra[1] + size);
+    enqueue(call, stream, [&kernel, blocks, threads, args] { run_grid(kernel, blocks, threads, args.data()); });
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,149 @@
+// Device and pinned memory. An allocation can be used from its place in one stream to its free's place in another.
+#include <cuda.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <map>
+
+#include "standin.h"
+
+using namespace standin;
+
+namespace {
+
+constexpr size_t CARD_BYTES = size_t(4) << 30, ALIGNMENT = 256;
+
+struct Range {
+    uintptr_t start;
+    size_t size;
+
+    bool holds(uintptr_t address, size_t bytes) const { return address >= start && bytes <= size && address - start <= size - bytes; }
+};
+
+using Ranges = std::map<uintptr_t, size_t>;
+
+Ranges usable, pinned;
+Range recent[8];  // of usable, to spare kernels a search at every access
+unsigned recent_count;
+
+Range find(const Ranges &ranges, uintptr_t address) {
+    auto after = ranges.upper_bound(address);
+    if (after == ranges.begin()) return {};
+    --after;
+    return {after->first, after->second};
+}
+
+}  // namespace
+
+// A pool's memory counts as used until its free has run.
+struct CUmemPoolHandle_st {
+    Ranges allocated;
+    size_t used;
+};
+
+static std::map<int, CUmemPoolHandle_st> pools;
+
+void standin::check_access(const void *pointer, size_t size, size_t alignment) {
+    const uintptr_t address = uintptr_t(pointer);
+    if (address & (alignment - 1)) die("misaligned access to %zu bytes at %p", size, pointer);
+    for (const Range &range : recent) {
+        if (range.start && range.holds(address, size)) return;
+    }
+    const Range range = find(usable, address);
+    if (!range.start || !range.holds(address, size)) die("access to %zu bytes at %p: out of bounds, freed, or not yet allocated", size, pointer);
+    recent[recent_count++ % std::size(recent)] = range;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    *bytes = CARD_BYTES;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    Call call(__func__);
+    *total = CARD_BYTES;
+    *free = CARD_BYTES - pools[call.card].used;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device) {
+    Call call(__func__);
+    *pool = &pools[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) { return CUDA_SUCCESS; }
+
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep) { return CUDA_SUCCESS; }
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool pool, CUstream stream) {
+    Call call(__func__);
+    if (pool != &pools[call.card]) die("allocation from another card's pool");
+    if (size == 0) return CUDA_ERROR_INVALID_VALUE;
+    if (size > CARD_BYTES - pool->used) return CUDA_ERROR_OUT_OF_MEMORY;
+    void *memory = aligned_alloc(ALIGNMENT, (size / ALIGNMENT + 1) * ALIGNMENT);
+    pool->used += pool->allocated[*result = uintptr_t(memory)] = size;
+    track(call.card, "device memory", 1);
+    enqueue(call, stream, [=] {
+        memset(memory, 0xff, size);  // NaN in every float type
+        usable[uintptr_t(memory)] = size;
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    Call call(__func__);
+    CUmemoryPool pool = &pools[call.card];
+    if (!pool->allocated.erase(address)) die("free of memory that is not allocated on this card");
+    enqueue(call, stream, [=, card = call.card] {
+        if (!usable.count(address)) die("a free is not ordered after its allocation");
+        pool->used -= usable.extract(address).mapped();
+        memset(recent, 0, sizeof recent);
+        free((void *)address);
+        track(card, "device memory", -1);
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void **memory, size_t size, unsigned flags) {
+    Call call(__func__);
+    pinned[uintptr_t(*memory = malloc(size))] = size;
+    track(call.card, "pinned memory", 1);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *memory) {
+    Call call(__func__);
+    if (!pinned.erase(uintptr_t(memory))) die("free of memory that is not pinned");
+    free(memory);
+    track(call.card, "pinned memory", -1);
+    return CUDA_SUCCESS;
+}
+
+// The host's bytes are read when the copy runs, so reusing a staging slot too soon corrupts them.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
+    Call call(__func__);
+    enqueue(call, stream, [=] {
+        if (!find(pinned, uintptr_t(from)).holds(uintptr_t(from), size)) die("asynchronous copy from memory that is not pinned");
+        check_access((void *)to, size, 1);
+        memcpy((void *)to, from, size);
+    });
+    return CUDA_SUCCESS;
+}
+
+// This is on the default stream, which does not wait for non-blocking ones.
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
+    Call call(__func__);
+    check_access((void *)from, size, 1);
+    memcpy(to, (void *)from, size);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+    Call call(__func__);
+    enqueue(call, stream, [=] {
+        check_access((void *)to, count * sizeof value, sizeof value);
+        std::fill_n((unsigned *)to, count, value);
+    });
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,76 @@
+// A test-only libcuda and libcublas for hosts without a GPU. It runs the real kernels,
+// compiled for the host, and is stricter than a card: work runs as late as the API allows,
+// new memory is poisoned, and any misuse ends the process with a message.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+
+struct CUstream_st;
+
+namespace standin {
+
+[[noreturn]] void die(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+// driver.cpp
+
+// Call is held for the length of an API call that needs a current context, and gives the card's number.
+struct Call {
+    explicit Call(const char *name);
+    ~Call();
+    const char *name;
+    int card;
+};
+
+// track counts a card's handles and allocations, which must all be gone when its context is.
+void track(int card, const char *kind, int change);
+
+// streams.cpp
+
+// enqueue keeps work until something that the API orders after it is waited for.
+void enqueue(const Call &call, CUstream_st *stream, std::function<void()> work);
+
+// memory.cpp
+
+// check_access dies unless the bytes are aligned and lie in memory that the running stream may use.
+void check_access(const void *address, size_t size, size_t alignment);
+
+// grid.cpp
+
+struct Kernel {
+    const char *name;
+    size_t args_size;
+    unsigned max_threads;
+    void (*run)(const void *args);
+};
+
+struct Registration {
+    explicit Registration(const Kernel &kernel);
+};
+
+const Kernel *find_kernel(const char *name);
+void run_grid(const Kernel &kernel, unsigned blocks, unsigned threads, const void *args);
+
+// blocks_run counts blocks, so that shared memory can be poisoned for each.
+extern uint64_t blocks_run;
+
+void wait_for_block();
+
+// Offer is what a lane shows the others in a warp-wide instruction.
+union Offer {
+    uint32_t word;
+    const uint16_t *row;
+    struct {
+        float a[8], b[4];
+    } factors;
+};
+
+// meet_warp waits for all 32 lanes and returns their offers.
+const Offer *meet_warp(const Offer &offer);
+
+void start_copy(void *to, const void *from);
+void finish_copies();
+
+}  // namespace standin
