@@ -1,0 +1,129 @@
+package corpus
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/requant-project/requant/formats/tokenizer"
+	"github.com/requant-project/requant/job"
+)
+
+const samplePath = "../../testdata/tiny-llama-fp8/tokenizer.json"
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func save(t testing.TB, content string) string {
+	path := filepath.Join(t.TempDir(), "file")
+	if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+// letters gives a, b and c the ids 1, 2 and 3, and may add 9 as BOS.
+func letters(t testing.TB, addsBOS bool) *tokenizer.Tokenizer {
+	processor := "null"
+	if addsBOS {
+		processor = `{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},{"Sequence":{}}],"special_tokens":{"s":{"ids":[9]}}}`
+	}
+	return must(tokenizer.Load(save(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
+}
+
+func TestWindows(t *testing.T) {
+	path := save(t, "abcabca")
+	for _, test := range []struct {
+		addsBOS       bool
+		count, length int
+		want          [][]int32
+	}{
+		{false, 2, 2, [][]int32{{1, 2}, {3, 1}}},
+		{false, 5, 3, [][]int32{{1, 2, 3}, {1, 2, 3}}},
+		{true, 5, 3, [][]int32{{9, 1, 2}, {9, 3, 1}, {9, 2, 3}}},
+		{true, 5, 99, [][]int32{{9, 1, 2, 3, 1, 2, 3, 1}}},
+	} {
+		if diff := cmp.Diff(test.want, must(Windows(path, letters(t, test.addsBOS), test.count, test.length))); diff != "" {
+			t.Errorf("%v: %s", test, diff)
+		}
+	}
+}
+
+func TestHowAFileWasSavedDoesNotMatter(t *testing.T) {
+	tok := must(tokenizer.Load(samplePath))
+	want := must(Windows("", tok, 8, 512))
+	if len(want) != 8 {
+		t.Fatalf("the built-in passage fills %d windows", len(want))
+	}
+	windows := strings.ReplaceAll(passage, "\n", "\r\n")
+	for name, content := range map[string]string{
+		"CRLF": windows, "CR": strings.ReplaceAll(passage, "\n", "\r"), "BOM": "\uFEFF" + passage,
+		"UTF-16LE": must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(windows)),
+		"UTF-16BE": must(unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().String(passage)),
+	} {
+		if !cmp.Equal(want, must(Windows(save(t, content), tok, 8, 512))) {
+			t.Errorf("%s gives other ids", name)
+		}
+	}
+}
+
+func TestReadsOnlyWhatItNeeds(t *testing.T) {
+	tok := must(tokenizer.Load(samplePath))
+	// Long tokens force a second read, and cuts fall inside characters. The bad last byte must stay unread.
+	for _, unit := range []string{passage, "\u4eca\U0001f44d", strings.Repeat(" ", 200) + "x\n"} {
+		text := strings.Repeat(unit, 1+200_000/len(unit))
+		path, whole := save(t, text+"\xff"), tok.Encode(text)
+		for length := 100; length < 104; length++ {
+			if got := slices.Concat(must(Windows(path, tok, 3, length))...); !slices.Equal(got, whole[:3*length]) {
+				t.Errorf("%.20q: the windows are not the start of the whole text", unit)
+			}
+		}
+	}
+}
+
+func TestRefuses(t *testing.T) {
+	tok := letters(t, true)
+	for cause, path := range map[string]string{
+		"fewer than 2 tokens":      save(t, "a"),
+		"line 2 has the byte 0xE9": save(t, "abc\ncaf\xe9 abc"),
+		"line 1 has the byte 0x00": save(t, "a\x00b\x00c\x00"),
+		"Git LFS pointer":          save(t, "version https://git-lfs.github.com/spec/v1\noid sha256:abc\n"),
+		"a folder":                 t.TempDir(),
+		"no such file":             filepath.Join(t.TempDir(), "absent"),
+	} {
+		if _, err := Windows(path, tok, 1, 8); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || !strings.Contains(err.Error(), cause) {
+			t.Errorf("want a refusal with %q, got %v", cause, err)
+		}
+	}
+	for _, size := range [][2]int{{0, 8}, {1, 1}, {1 << 20, 1 << 20}} {
+		if _, err := Windows("", tok, size[0], size[1]); !job.IsRefusal(err) {
+			t.Errorf("%v: got %v", size, err)
+		}
+	}
+}
+
+func FuzzWindows(f *testing.F) {
+	tok := letters(f, true)
+	f.Add("\xff\xfea\x00b\x00c")
+	f.Add("abcabc\r\nabc")
+	f.Fuzz(func(t *testing.T, content string) {
+		windows, err := Windows(save(t, content), tok, 2, 4)
+		if err != nil && !job.IsRefusal(err) || err == nil && (len(windows) == 0 || len(windows) > 2) {
+			t.Fatalf("got %v, %v", windows, err)
+		}
+		for _, window := range windows {
+			if len(window) < 2 || len(window) > 4 || window[0] != 9 {
+				t.Errorf("got the window %v", window)
+			}
+		}
+	})
+}

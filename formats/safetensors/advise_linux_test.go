@@ -1,0 +1,34 @@
+package safetensors
+
+import (
+	"encoding/binary"
+	"os"
+	"testing"
+)
+
+// countPresent asks the kernel how many of data's pages this process has mapped in.
+func countPresent(t *testing.T, data []byte) (present int) {
+	pagemap, err := os.Open("/proc/self/pagemap")
+	if err != nil {
+		t.Skip(err)
+	}
+	defer pagemap.Close()
+	entries := make([]byte, len(data)/os.Getpagesize()*8)
+	if _, err := pagemap.ReadAt(entries, int64(address(data))/int64(os.Getpagesize())*8); err != nil {
+		t.Skip(err)
+	}
+	for ; len(entries) > 0; entries = entries[8:] {
+		present += int(binary.NativeEndian.Uint64(entries) >> 63)
+	}
+	return present
+}
+
+func TestReleaseDropsResidentPages(t *testing.T) {
+	data := mustOpen(t, save(t, encode(t, Info{"w", U8, []int{4 << 20}}))).Tensors()[0].Data()
+	copy(make([]byte, len(data)), data)
+	before := countPresent(t, data)
+	Release(data)
+	if after := countPresent(t, data); before == 0 || after != 0 {
+		t.Errorf("%d pages were resident before, and %d after", before, after)
+	}
+}

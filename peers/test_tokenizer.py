@@ -1,0 +1,72 @@
+"""Our tokenizer gives the same ids as Hugging Face tokenizers."""
+
+import json
+import random
+import subprocess
+import unicodedata
+from pathlib import Path
+
+import pytest
+from goldens import tokenizer as recipes
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    program = tmp_path_factory.mktemp("probe") / "tokenize"
+    subprocess.run(["go", "build", "-o", program, "./peers/probe/tokenize"], cwd=ROOT, check=True)
+    return program
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return recipes.train_models()
+
+
+@pytest.fixture(scope="module")
+def texts():
+    # The two sides know different versions of Unicode, so draw from characters that both have.
+    known = [
+        chr(code)
+        for code in range(0x30000)
+        if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs", "Co")
+    ]
+    rng = random.Random(2)
+    anything = [
+        "".join(rng.choice(rng.choice([known[:2000], known, recipes.FRAGMENTS])) for _ in range(40))
+        for _ in range(500)
+    ]
+    passage = (ROOT / "formats/corpus/passage.txt").read_text(encoding="utf-8")
+    long_runs = [unit * 3000 for unit in ["a", " ", "\n", "7", "the", "\u4eca", " \n", "A"]]
+    return [*recipes.TEXTS, passage, *long_runs, *recipes.random_texts(3, 2000), *anything]
+
+
+def assert_same_ids(probe, path, texts):
+    reference = Tokenizer.from_file(str(path))
+    result = subprocess.run(
+        [probe, path], input=json.dumps(texts), capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    ours = json.loads(result.stdout)
+    assert ours["bos"] == recipes.bos(reference)
+    for text, got, want in zip(texts, ours["ids"], recipes.encode(reference, texts), strict=True):
+        assert got == want, ascii(text[:200])
+
+
+@pytest.mark.parametrize("name", recipes.kinds())
+def test_kind(name, probe, trained, texts, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    path.write_text(recipes.assemble(recipes.kinds()[name], trained))
+    assert_same_ids(probe, path, texts)
+
+
+def test_sample_checkpoint(probe, texts):
+    assert_same_ids(probe, ROOT / "testdata/tiny-llama-fp8/tokenizer.json", texts)
+
+
+def test_smollm2(probe, texts):
+    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    assert_same_ids(probe, path, texts)
