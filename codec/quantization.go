@@ -118,3 +118,8 @@ func refuseQuantizedPart(stored *safetensors.Tensor) error {
 	}
 	return nil
 }
+
+// DescribesQuantization reports whether a file of a model folder would make a loader expect the source's format.
+func DescribesQuantization(path string) bool {
+	return slices.Contains([]string{"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"}, path)
+}

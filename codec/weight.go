@@ -102,7 +102,7 @@ func (w *Weight) Span(first, count int) []byte {
 	if count == w.Elements() {
 		return stored.Data()
 	}
-	bits := int(stored.Bytes() * 8 / int64(w.Elements()))
+	bits := w.CodeBits()
 	return stored.Data()[first*bits/8 : ((first+count)*bits+7)/8]
 }
 
@@ -115,3 +115,15 @@ func (w *Weight) Release() {
 
 // Refuse formats an error that names the weight and its file.
 func (w *Weight) Refuse(format string, args ...any) error { return refuse(w.Parts[0], format, args...) }
+
+// Position returns the indices of a row-major element.
+func (w *Weight) Position(element int) []int {
+	position := make([]int, len(w.Shape))
+	for axis := len(w.Shape) - 1; axis >= 0; axis-- {
+		position[axis], element = element%w.Shape[axis], element/w.Shape[axis]
+	}
+	return position
+}
+
+// CodeBits is the number of bits in which the first part stores an element.
+func (w *Weight) CodeBits() int { return int(8 * w.Parts[0].Bytes() / int64(max(w.Elements(), 1))) }

@@ -39,8 +39,10 @@ type Report struct {
 	GradientCheck        *GradientCheck `json:"gradient_check"`
 	GradientCheckSkipped string         `json:"gradient_check_skipped,omitempty"`
 
-	// LeftOut lists what the source holds and the output does not.
-	LeftOut []LeftOut `json:"left_out,omitempty"`
+	// LeftOut lists files and tensors that the source holds and the output does not, and
+	// LeftOutCount counts them. A long list is cut; `requant plan --json` has all of it.
+	LeftOut      []LeftOut `json:"left_out,omitempty"`
+	LeftOutCount int       `json:"left_out_count,omitempty"`
 }
 
 // Checkpoint sums up one side of a comparison.

@@ -1,0 +1,72 @@
+// Package activities adapts the pipeline's steps to Temporal. It adds heartbeats, confines
+// paths to the worker's roots, and is the one place where errors are classified.
+package activities
+
+import (
+	"context"
+	"io"
+	"sync"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/publish"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Devices is where a worker's tensor work runs.
+type Devices interface {
+	// Describe says which device a request's --device means here.
+	Describe(choice string) (job.Device, error)
+	// Use lends a device to work, and waits for one to be free first.
+	Use(ctx context.Context, choice string, work func(*tensor.Device) error) error
+}
+
+// Cluster is what activities know about the Temporal server that they serve.
+type Cluster interface {
+	// Name is recorded in claims. It is empty for a server that ends with this process.
+	Name() string
+	// Running reports whether the job of a claim may still be running.
+	Running(context.Context, publish.Claim) (bool, error)
+	// GPUSeen reports whether a GPU worker has polled lately.
+	GPUSeen(context.Context) bool
+}
+
+// Host holds what the activities of one process share.
+type Host struct {
+	Store   storage.Store
+	Roots   *storage.Roots
+	Cluster Cluster
+
+	jobs  jobCache
+	locks sync.Map // of output path to io.Closer, for claims that last as long as the process
+}
+
+// Close unmaps the sources that are still open, and unlocks the outputs.
+func (h *Host) Close() {
+	h.jobs.closeIdle()
+	for path := range h.locks.Range {
+		h.unlock(path)
+	}
+}
+
+func (h *Host) unlock(output any) {
+	if lock, held := h.locks.LoadAndDelete(output); held {
+		lock.(io.Closer).Close()
+	}
+}
+
+// Activities are the activities of one task queue. Each exported method is one,
+// under the name that package job gives it.
+type Activities struct {
+	host    *Host
+	devices Devices
+}
+
+// On returns a host's activities with tensor work on devices.
+func (h *Host) On(devices Devices) *Activities { return &Activities{host: h, devices: devices} }
+
+// DescribeDevice says what would run a job's tensor work.
+func (a *Activities) DescribeDevice(ctx context.Context, choice string) (job.Device, error) {
+	device, err := a.devices.Describe(choice)
+	return device, classify(ctx, err, 0)
+}

@@ -1,0 +1,71 @@
+package activities
+
+import (
+	"context"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/convert"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
+)
+
+// Plan fetches the source, plans the conversion and saves the plan in the work folder.
+func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, error) {
+	return run(ctx, func(progress stream.Progress) (planned job.Planned, err error) {
+		if err := task.Request.Normalize(); err != nil {
+			return planned, err
+		}
+		destination, err := a.host.destination(task.Request.Output)
+		if err != nil {
+			return planned, err
+		}
+		location, model, err := a.host.Fetch(ctx, task.Request.Source, progress)
+		if err != nil {
+			return planned, err
+		}
+		defer model.Close()
+		if err := keepApart(destination, model, location); err != nil {
+			return planned, err
+		}
+		p, err := plan.New(model, location, task.Request.Encoding)
+		if err != nil {
+			return planned, err
+		}
+		planned = job.Planned{Stages: p.Stages(), Summary: p.Overview}
+		if planned.Checks, err = a.prepare(ctx, model, task.Request.Checks); err != nil {
+			return planned, err
+		}
+		planned.Digest, err = destination.Work.Begin(ctx, p)
+		return planned, err
+	})
+}
+
+func (a *Activities) prepare(ctx context.Context, source *codec.Model, checks job.Checks) (job.Prepared, error) {
+	if err := a.host.allowText(checks); err != nil {
+		return job.Prepared{}, err
+	}
+	prepared, err := validate.Prepare(source, checks)
+	if err != nil {
+		return prepared, err
+	}
+	prepared.GPUSeen = checks.Device == job.DefaultDevice && a.host.Cluster.GPUSeen(ctx)
+	prepared.CPU, err = a.devices.Describe(checks.Device)
+	return prepared, err
+}
+
+// CopyFiles writes the output's config, index and other files, and returns the attempt's name.
+func (a *Activities) CopyFiles(ctx context.Context, draft job.Draft) (string, error) {
+	return run(ctx, func(stream.Progress) (string, error) {
+		return withJob(ctx, a.host, draft, func(j *work.Job) (string, error) { return convert.Files(ctx, j) })
+	})
+}
+
+// ConvertShard writes one shard and reads it back.
+func (a *Activities) ConvertShard(ctx context.Context, task job.UnitTask) (job.Unit, error) {
+	return run(ctx, func(progress stream.Progress) (job.Unit, error) {
+		return withJob(ctx, a.host, task.Draft, func(j *work.Job) (job.Unit, error) { return convert.Shard(ctx, j, task, progress) })
+	})
+}

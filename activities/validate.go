@@ -1,0 +1,152 @@
+package activities
+
+import (
+	"context"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Locate fetches the two sides of a Validate workflow.
+func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair, error) {
+	return run(ctx, func(progress stream.Progress) (pair job.Pair, err error) {
+		var source, candidate *codec.Model
+		if pair.Source, source, err = a.host.Fetch(ctx, request.Source, progress); err != nil {
+			return pair, err
+		}
+		defer source.Close()
+		if pair.Candidate, candidate, err = a.host.Fetch(ctx, request.Candidate, progress); err != nil {
+			return pair, err
+		}
+		defer candidate.Close()
+		pair.Checks, err = a.prepare(ctx, source, request.Checks)
+		return pair, err
+	})
+}
+
+// CompareWeights holds every weight of a pair's candidate against its source.
+func (a *Activities) CompareWeights(ctx context.Context, trial job.Trial) (job.Finding, error) {
+	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
+		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (job.Finding, error) {
+			findings, err := validate.CompareModels(ctx, source, candidate, progress)
+			if err != nil {
+				return job.Finding{}, err
+			}
+			return validate.Figures(findings)
+		})
+	})
+}
+
+// CompareForward runs source and candidate side by side.
+func (a *Activities) CompareForward(ctx context.Context, trial job.Trial) (job.Finding, error) {
+	return a.examine(ctx, trial, (*validate.Exam).Forward)
+}
+
+// CheckGradient checks that the candidate can be trained through.
+func (a *Activities) CheckGradient(ctx context.Context, trial job.Trial) (job.Finding, error) {
+	return a.examine(ctx, trial, (*validate.Exam).Gradient)
+}
+
+type check func(*validate.Exam, context.Context, *tensor.Device, *codec.Model, stream.Progress) (job.Finding, error)
+
+func (a *Activities) examine(ctx context.Context, trial job.Trial, check check) (job.Finding, error) {
+	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
+		if err := a.host.allowText(trial.Checks); err != nil {
+			return job.Finding{}, err
+		}
+		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (finding job.Finding, err error) {
+			exam, skipped, err := validate.NewExam(source, trial.Checks)
+			if exam == nil {
+				return job.Finding{Skipped: skipped}, err
+			}
+			err = a.devices.Use(ctx, trial.Checks.Device, func(dev *tensor.Device) error {
+				finding, err = check(exam, ctx, dev, candidate, progress)
+				return err
+			})
+			return finding, err
+		})
+	})
+}
+
+// Judge passes the verdict. A conversion's report is saved among its files or, if it failed, in its work folder.
+func (a *Activities) Judge(ctx context.Context, trial job.Trial) (job.Result, error) {
+	return run(ctx, func(stream.Progress) (job.Result, error) {
+		if trial.Draft != nil {
+			return withJob(ctx, a.host, *trial.Draft, func(j *work.Job) (job.Result, error) { return a.judgeDraft(ctx, j, trial) })
+		}
+		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (job.Result, error) {
+			verdict, err := validate.Judge(source, candidate, trial)
+			if err != nil {
+				return job.Result{}, err
+			}
+			verdict.Source.Name, verdict.Candidate.Name = trial.Pair.Source.Name, trial.Pair.Candidate.Name
+			data, err := verdict.Marshal()
+			if err != nil {
+				return job.Result{}, err
+			}
+			return newResult(data, "")
+		})
+	})
+}
+
+func (a *Activities) judgeDraft(ctx context.Context, j *work.Job, trial job.Trial) (job.Result, error) {
+	destination, err := a.host.destination(trial.Draft.Request.Output)
+	if err != nil {
+		return job.Result{}, err
+	}
+	saved, err := validate.JudgeDraft(ctx, j, trial)
+	if err != nil {
+		return job.Result{}, err
+	}
+	result, err := newResult(saved, destination.Path)
+	if !result.Passed {
+		result.Output, result.ReportPath = "", storage.Join(j.Path, report.FileName)
+	}
+	return result, err
+}
+
+func newResult(saved []byte, output string) (job.Result, error) {
+	verdict, err := report.Parse(saved)
+	if err != nil {
+		return job.Result{}, err
+	}
+	result := job.Result{Verdict: job.Verdict{Passed: verdict.Passed, Failures: verdict.Failures}, Report: saved, Output: output}
+	if verdict.Forward != nil {
+		result.KLMean = &verdict.KLMean
+	}
+	if output != "" {
+		result.ReportPath = storage.Join(output, report.FileName)
+	}
+	return result, nil
+}
+
+// withSides lends use the source and the candidate of a trial.
+func withSides[T any](ctx context.Context, h *Host, trial job.Trial, use func(source, candidate *codec.Model) (T, error)) (result T, err error) {
+	if trial.Draft != nil {
+		return withJob(ctx, h, *trial.Draft, func(j *work.Job) (T, error) {
+			candidate, err := j.OpenDraft(ctx, *trial.Draft)
+			if err != nil {
+				return result, err
+			}
+			defer candidate.Close()
+			return use(j.Source, candidate)
+		})
+	}
+	source, err := h.open(ctx, trial.Pair.Source)
+	if err != nil {
+		return result, err
+	}
+	defer source.Close()
+	candidate, err := h.open(ctx, trial.Pair.Candidate)
+	if err != nil {
+		return result, err
+	}
+	defer candidate.Close()
+	return use(source, candidate)
+}

@@ -1,0 +1,44 @@
+package job
+
+// The workflow types, and the query that both answer with a Status.
+const (
+	WorkflowConvert  = "Convert"
+	WorkflowValidate = "Validate"
+	QueryStatus      = "status"
+)
+
+// The task queues.
+const (
+	// Queue carries the workflows and every activity that runs on a CPU.
+	Queue = "requant"
+	// GPUQueue carries tensor work for cards. A worker takes one task per card.
+	GPUQueue = "requant-gpu"
+	// GPUProbeQueue is polled by GPU workers even while their cards are busy,
+	// which tells a busy GPU from a missing one.
+	GPUProbeQueue = "requant-gpu-probe"
+)
+
+// The keys of a workflow's memo, from which jobs are listed without asking a worker.
+const (
+	MemoRequest = "request"
+	MemoVerdict = "verdict"
+)
+
+// UnitActivityID is the format of the id of the activity that makes a unit, given its index.
+const UnitActivityID = "unit-%d"
+
+// The activities.
+const (
+	ActivityClaim          = "Claim"
+	ActivityPlan           = "Plan"
+	ActivityLocate         = "Locate"
+	ActivityDescribeDevice = "DescribeDevice"
+	ActivityCopyFiles      = "CopyFiles"
+	ActivityConvertShard   = "ConvertShard"
+	ActivityCompareWeights = "CompareWeights"
+	ActivityCompareForward = "CompareForward"
+	ActivityCheckGradient  = "CheckGradient"
+	ActivityJudge          = "Judge"
+	ActivityPublish        = "Publish"
+	ActivityRelease        = "Release"
+)

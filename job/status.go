@@ -1,0 +1,73 @@
+package job
+
+import "time"
+
+// Phase is what a job is doing.
+type Phase string
+
+// The phases, in order.
+const (
+	PhasePlan     Phase = "plan"
+	PhaseConvert  Phase = "convert"
+	PhaseWeights  Phase = "weights"
+	PhaseForward  Phase = "forward"
+	PhaseGradient Phase = "gradient"
+	PhasePublish  Phase = "publish"
+	PhaseDone     Phase = "done"
+)
+
+// Status answers QueryStatus. Progress inside running activities is in their Heartbeats.
+type Status struct {
+	Phase Phase `json:"phase"`
+	// Plan is nil until a conversion has been planned.
+	Plan   *Overview `json:"plan,omitempty"`
+	Device *Device   `json:"device,omitempty"`
+	// Units has a letter for each unit: UnitWaiting, UnitRunning, UnitDone or UnitReused.
+	Units string `json:"units,omitempty"`
+	// Sizes holds the bytes of each unit.
+	Sizes []int64 `json:"sizes,omitempty"`
+}
+
+// The states of a unit in Status.Units.
+const (
+	UnitWaiting = '.'
+	UnitRunning = 'r'
+	UnitDone    = 'd'
+	UnitReused  = 'k'
+)
+
+// Heartbeat is the detail that a running activity reports.
+type Heartbeat struct {
+	Done  int64 `json:"done"`
+	Total int64 `json:"total"`
+	// Failures counts the attempts that returned an error. Those lost with their worker are free.
+	Failures int `json:"failures,omitempty"`
+}
+
+// Overview is the part of a plan that people read.
+type Overview struct {
+	Source       string `json:"source"`
+	SourceFormat string `json:"source_format"`
+	To           string `json:"to"`
+	Parameters   int64  `json:"parameters"`
+	SourceBytes  int64  `json:"source_bytes"`
+	OutputBytes  int64  `json:"output_bytes"`
+	// BitsPerWeight counts scales and the weights that stay dense.
+	BitsPerWeight float64 `json:"bits_per_weight"`
+	Converted     int     `json:"tensors_converted"`
+	Copied        int     `json:"tensors_copied"`
+	Shards        int     `json:"shards"`
+	// DiskBytes is the most that the job holds on disk, and MemoryBytes roughly the most in memory.
+	DiskBytes   int64 `json:"disk_bytes"`
+	MemoryBytes int64 `json:"memory_bytes"`
+	// Seconds is a rough time for the whole job, once a device is known.
+	Seconds float64  `json:"seconds"`
+	Notes   []string `json:"notes,omitempty"`
+}
+
+// Estimate completes the overview of a job whose checks run on a device.
+func (o *Overview) Estimate(checks Prepared, device Device) {
+	const diskBytesPerSecond, startUp = 1.5e9, 300 * time.Millisecond
+	o.Seconds = startUp.Seconds() + float64(o.SourceBytes+o.DiskBytes)/diskBytesPerSecond + checks.Flops/device.FlopsPerSecond
+	o.MemoryBytes += checks.MemoryBytes
+}

@@ -1,0 +1,93 @@
+package convert
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
+)
+
+// Files writes everything of an output but its shards and report into a new folder:
+// the config, the index, and copies of the source's other files. It returns the attempt's name.
+func Files(ctx context.Context, j *work.Job) (string, error) {
+	attempt := storage.UniqueName()
+	dir := j.Files(attempt)
+	if err := j.Store.MakeDir(ctx, dir); err != nil {
+		return "", err
+	}
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(8) // each file waits for a sync
+	for name, data := range ownFiles(j) {
+		group.Go(func() error {
+			return writeAndReadBack(groupCtx, j.Store, storage.Join(dir, name), bytes.NewReader(data), int64(len(data)))
+		})
+	}
+	for _, file := range j.Plan.Files {
+		group.Go(func() error { return copyFile(groupCtx, j, dir, file) })
+	}
+	if err := group.Wait(); err != nil {
+		return "", errors.Join(err, j.Store.RemoveAll(context.WithoutCancel(ctx), dir))
+	}
+	return attempt, nil
+}
+
+func ownFiles(j *work.Job) map[string][]byte {
+	shards := map[string][]safetensors.Info{}
+	for index := range j.Plan.Units {
+		shards[checkpoint.ShardName(index, len(j.Plan.Units))] = j.Tensors(index)
+	}
+	files := map[string][]byte{checkpoint.IndexName: checkpoint.Index(shards)}
+	if j.Plan.Config != "" {
+		files[checkpoint.ConfigName] = []byte(j.Plan.Config)
+	}
+	return files
+}
+
+func copyFile(ctx context.Context, j *work.Job, dir string, file checkpoint.Extra) error {
+	from := storage.Join(j.Source.Checkpoint.Dir, file.Path)
+	original, err := j.Store.Open(ctx, from)
+	if err != nil {
+		return err
+	}
+	defer original.Close()
+	if sub := path.Dir(file.Path); sub != "." {
+		if err := j.Store.MakeDir(ctx, storage.Join(dir, sub)); err != nil {
+			return err
+		}
+	}
+	err = writeAndReadBack(ctx, j.Store, storage.Join(dir, file.Path), original, file.Size)
+	if more, _ := original.Read(make([]byte, 1)); errors.Is(err, io.EOF) || err == nil && more > 0 {
+		return job.Refuse("%s has changed since the job was planned: run it again", from)
+	}
+	return err
+}
+
+func writeAndReadBack(ctx context.Context, store storage.Store, path string, content io.Reader, size int64) error {
+	meant, stored := sha256.New(), sha256.New()
+	if err := storage.Write(ctx, store, path, io.TeeReader(content, meant), size); err != nil {
+		return err
+	}
+	file, err := store.Open(ctx, path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if _, err := io.Copy(stored, file); err != nil {
+		return err
+	}
+	if !bytes.Equal(meant.Sum(nil), stored.Sum(nil)) {
+		return fmt.Errorf("%s reads back differently from what was written", path)
+	}
+	return nil
+}

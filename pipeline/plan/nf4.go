@@ -1,0 +1,50 @@
+package plan
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+)
+
+func quantizeNF4(model *codec.Model, encoding job.Encoding, skipped map[string]bool) (*fates, error) {
+	linears, err := chooseLinears(model, skipped)
+	if err != nil {
+		return nil, err
+	}
+	result := &fates{dtype: model.DType, notes: linears.notes}
+	for _, weight := range model.Weights() {
+		entry := Entry{Name: weight.Name, From: weight.Format, To: codec.FormatNF4}
+		if reason := linears.whyDense(weight); reason != "" {
+			entry = keep(weight, reason)
+		} else if weight.Format == codec.FormatNF4 {
+			return nil, job.Refuse("it is NF4 already, and quantizing twice would only add error: convert the original model")
+		}
+		result.entries = append(result.entries, entry)
+	}
+	dense := slices.Concat(linears.denseModules, linears.denseFused)
+	if err := checkSkipList(dense, linears.quantized); err != nil {
+		return nil, err
+	}
+	result.quantization = codec.NF4{DoubleQuant: *encoding.DoubleQuant}.Config(model.DType, dense)
+	return result, nil
+}
+
+// checkSkipList refuses a list that transformers would read as covering a quantized
+// module, since it matches an entry as any prefix of a name.
+func checkSkipList(dense []string, quantized map[string]bool) error {
+	listed := map[string]bool{}
+	for _, module := range dense {
+		listed[module] = true
+	}
+	for name := range quantized {
+		module := strings.TrimSuffix(name, weightSuffix)
+		for end := range len(module) {
+			if listed[module[:end]] {
+				return job.Refuse("loaders would take %s for %s, which stays dense: add --skip %[1]s", module, module[:end])
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,216 @@
+// Package plan decides, from headers and config alone, the fate of every tensor of a
+// source and the shards of its output. Whatever can be refused that early is refused here.
+package plan
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
+)
+
+// Version is the version of the plan file, and of the work folder around it.
+const Version = 1
+
+// MaxUnits keeps the list of finished units well inside one Temporal payload.
+const MaxUnits = 4000
+
+// Plan is everything that a conversion will write.
+type Plan struct {
+	Version        int          `json:"version"`
+	EncoderVersion int          `json:"encoder_version"`
+	Source         job.Location `json:"source"`
+	// Identity changes if the source does, so that two sources never mix in one output.
+	Identity string       `json:"identity"`
+	Encoding job.Encoding `json:"encoding"`
+	Units    []Unit       `json:"units"`
+	// Config is the text of the output's config.json, and empty if the source has none.
+	Config   string             `json:"config,omitempty"`
+	Files    []checkpoint.Extra `json:"files"`
+	LeftOut  []report.LeftOut   `json:"left_out"`
+	Overview job.Overview       `json:"overview"`
+}
+
+// Unit is one shard of the output.
+type Unit struct {
+	Weights []Entry `json:"weights"`
+	Bytes   int64   `json:"bytes"`
+}
+
+// Entry is the fate of one weight.
+type Entry struct {
+	Name string `json:"name"`
+	From string `json:"from"`
+	To   string `json:"to"`
+	// Reason says why a weight does not get the target format.
+	Reason string `json:"reason,omitempty"`
+}
+
+// New plans the conversion of a model. The encoding has been normalized.
+func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Plan, error) {
+	plan := &Plan{Version: Version, EncoderVersion: codec.EncoderVersion, Source: location, Encoding: encoding}
+	var err error
+	if plan.Identity, err = model.Checkpoint.Identity(); err != nil {
+		return nil, err
+	}
+	fates, err := decide(model, encoding)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", location.Name, err)
+	}
+	if source := model.Checkpoint.Config; source != nil {
+		config, err := codec.OutputConfig(source, fates.dtype, fates.quantization)
+		if err != nil {
+			return nil, err
+		}
+		plan.Config = string(config.Bytes())
+	}
+	if err := plan.cutIntoUnits(model, fates.entries); err != nil {
+		return nil, err
+	}
+	if err := plan.listFiles(model); err != nil {
+		return nil, err
+	}
+	plan.summarize(model, fates.notes)
+	return plan, nil
+}
+
+// cutIntoUnits fills shards in order. A weight's tensors stay together, as loaders of NF4 expect.
+func (p *Plan) cutIntoUnits(model *codec.Model, entries []Entry) error {
+	for i, weight := range model.Weights() {
+		var size int64
+		for _, stored := range p.Tensors(weight, entries[i]) {
+			size += stored.Bytes()
+		}
+		if len(p.Units) == 0 || p.Units[len(p.Units)-1].Bytes+size > int64(p.Encoding.MaxShardSize) {
+			p.Units = append(p.Units, Unit{})
+		}
+		unit := &p.Units[len(p.Units)-1]
+		unit.Weights = append(unit.Weights, entries[i])
+		unit.Bytes += size
+	}
+	if len(p.Units) > MaxUnits {
+		return job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", len(p.Units), MaxUnits)
+	}
+	return nil
+}
+
+func (p *Plan) listFiles(model *codec.Model) error {
+	files, leftOut, err := model.Checkpoint.Extras()
+	p.LeftOut = slices.Clone(model.Dropped)
+	for _, file := range leftOut {
+		p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: file.Reason})
+	}
+	for _, file := range files {
+		if codec.DescribesQuantization(file.Path) {
+			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: "describes the source's quantization"})
+			continue
+		}
+		p.Files = append(p.Files, file)
+	}
+	return err
+}
+
+func (p *Plan) summarize(model *codec.Model, notes []string) {
+	source := model.Summary(p.Source.Name)
+	overview := job.Overview{
+		Source: source.Name, SourceFormat: source.Format, To: p.Encoding.To, Parameters: source.Parameters,
+		SourceBytes: source.Bytes, Shards: len(p.Units), MemoryBytes: streamingMemory, Notes: notes,
+	}
+	for _, unit := range p.Units {
+		overview.OutputBytes += unit.Bytes
+		for _, entry := range unit.Weights {
+			if entry.From == entry.To {
+				overview.Copied++
+			} else {
+				overview.Converted++
+			}
+		}
+	}
+	overview.BitsPerWeight = report.Checkpoint{Parameters: source.Parameters, Bytes: overview.OutputBytes}.BitsPerWeight()
+	overview.DiskBytes = overview.OutputBytes + int64(len(model.Weights()))*bookkeepingPerWeight
+	for _, file := range p.Files {
+		overview.DiskBytes += file.Size
+	}
+	p.Overview = overview
+}
+
+const (
+	// streamingMemory covers the program, its server and the chunks in flight.
+	streamingMemory = 256 << 20
+	// bookkeepingPerWeight covers a weight's lines in the headers, index, plan and tables.
+	bookkeepingPerWeight = 2 << 10
+)
+
+// EncodingOf returns how an entry is written, or nil if its bytes are copied.
+func (p *Plan) EncodingOf(entry Entry) codec.Encoding {
+	if entry.To == codec.FormatNF4 {
+		return codec.NF4{DoubleQuant: *p.Encoding.DoubleQuant}
+	}
+	if dtype, isCast := castTargets[entry.To]; isCast {
+		return codec.Dense{DType: dtype}
+	}
+	return nil
+}
+
+// Tensors lists what the output stores for a weight.
+func (p *Plan) Tensors(weight *codec.Weight, entry Entry) []safetensors.Info {
+	if encoding := p.EncodingOf(entry); encoding != nil {
+		return encoding.Tensors(weight)
+	}
+	return []safetensors.Info{weight.Parts[0].Info}
+}
+
+// Stages lists the runs of units that the workflow makes.
+func (p *Plan) Stages() []job.Stage {
+	stage := job.Stage{Activity: job.ActivityConvertShard}
+	for _, unit := range p.Units {
+		stage.Sizes = append(stage.Sizes, unit.Bytes)
+	}
+	return []job.Stage{stage}
+}
+
+// Key is equal for two plans exactly when they may share finished units.
+func (p *Plan) Key() string {
+	return Digest(mustMarshal([]any{p.Version, p.EncoderVersion, p.Source.Path, p.Identity, p.Encoding, p.Units}))
+}
+
+// Marshal renders the plan file.
+func (p *Plan) Marshal() []byte { return mustMarshal(p) }
+
+// Parse reads a plan file, and refuses one that this build would carry out differently.
+func Parse(data []byte) (*Plan, error) {
+	var plan Plan
+	if err := json.Unmarshal(data, &plan); err != nil {
+		return nil, job.Refuse("the plan file is damaged: %w", err)
+	}
+	if plan.Version != Version || plan.EncoderVersion != codec.EncoderVersion {
+		return nil, job.Refuse("another version of requant planned this job (plan %d, encoder %d; this worker has %d and %d): submit it again",
+			plan.Version, plan.EncoderVersion, Version, codec.EncoderVersion)
+	}
+	if slices.ContainsFunc(plan.Files, func(file checkpoint.Extra) bool { return !filepath.IsLocal(file.Path) }) {
+		return nil, job.Refuse("the plan names a file outside the source")
+	}
+	return &plan, nil
+}
+
+// Digest names a file by its content.
+func Digest(data []byte) string {
+	sum := sha256.Sum256(data)
+	return hex.EncodeToString(sum[:12])
+}
+
+func mustMarshal(value any) []byte {
+	data, err := json.Marshal(value)
+	if err != nil {
+		panic(err) // a plan holds only strings and finite numbers
+	}
+	return data
+}

@@ -1,0 +1,94 @@
+package validate
+
+import (
+	"context"
+	"path"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
+)
+
+// maxLeftOut keeps a report small when a model has an activation scale for each of its many experts.
+const maxLeftOut = 200
+
+// JudgeDraft passes the verdict on a conversion, and saves and returns its report: among
+// the files to publish if it passed, and at the top of the work folder if not.
+func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, error) {
+	if err := j.CheckSource(ctx); err != nil {
+		return nil, err
+	}
+	draft := *trial.Draft
+	readBack, err := gatherUnits(ctx, j, draft.Units)
+	if err != nil {
+		return nil, err
+	}
+	if trial.Weights, err = Figures(readBack.Weights); err != nil {
+		return nil, err
+	}
+	trial.Weights.Notes = j.Plan.Overview.Notes
+	var candidate *codec.Model
+	if readBack.Failed == 0 {
+		if candidate, err = j.OpenDraft(ctx, draft); err != nil {
+			return nil, err
+		}
+		defer candidate.Close()
+	}
+	verdict, err := Judge(j.Source, candidate, trial)
+	if err != nil {
+		return nil, err
+	}
+	verdict.Source.Name, verdict.Candidate.Name = j.Plan.Source.Name, path.Base(draft.Request.Output)
+	verdict.LeftOut = j.Plan.LeftOut[max(0, len(j.Plan.LeftOut)-maxLeftOut):]
+	verdict.LeftOutCount = len(j.Plan.LeftOut)
+	dir := j.Path
+	if verdict.Passed {
+		dir = j.Files(draft.Files)
+	}
+	return save(ctx, j.Store, dir, verdict, readBack.Tensors)
+}
+
+// gatherUnits collects what each unit's read-back found.
+func gatherUnits(ctx context.Context, j *work.Job, units []job.Unit) (*Comparison, error) {
+	all := &Comparison{}
+	for index, unit := range units {
+		if unit.Fault != "" {
+			all.Fail(unit.Fault)
+		}
+		if unit.Attempt == "" {
+			continue
+		}
+		table, err := storage.ReadFile(ctx, j.Store, j.Units.Table(index, unit.Attempt))
+		if err != nil {
+			return nil, err
+		}
+		rows, err := report.ParseTable(table)
+		if err != nil {
+			return nil, err
+		}
+		for _, row := range rows {
+			all.Pass(row)
+		}
+	}
+	if all.Failed == 0 && all.Checked != len(j.Source.Weights()) {
+		return nil, job.Refuse("only %d of the source's %d weights were read back", all.Checked, len(j.Source.Weights()))
+	}
+	return all, nil
+}
+
+func save(ctx context.Context, store storage.Store, dir string, verdict *report.Report, rows []report.Tensor) ([]byte, error) {
+	table, err := report.MarshalTable(rows)
+	if err != nil {
+		return nil, err
+	}
+	if err := storage.WriteFile(ctx, store, storage.Join(dir, report.TableName), table); err != nil {
+		return nil, err
+	}
+	data, err := verdict.Marshal()
+	if err != nil {
+		return nil, err
+	}
+	return data, storage.WriteFile(ctx, store, storage.Join(dir, report.FileName), data)
+}

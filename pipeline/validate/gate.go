@@ -1,0 +1,105 @@
+package validate
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/internal/build"
+	"github.com/requant-project/requant/job"
+)
+
+// defaultLimits returns the thresholds for a candidate's format. They are loose enough for the
+// smallest models, which lose the most; the read-back is what catches a fault in one weight.
+func defaultLimits(candidate *codec.Model) report.Limits {
+	bits := 16
+	for _, weight := range candidate.Weights() {
+		if weight.IsPacked() {
+			bits = min(bits, weight.CodeBits())
+		}
+	}
+	switch {
+	case bits < 8:
+		return report.Limits{KL: 1, LayerError: 0.9}
+	case bits < 16:
+		return report.Limits{KL: 0.1, LayerError: 0.5}
+	}
+	return report.Limits{KL: 0.02, LayerError: 0.2}
+}
+
+// Judge turns the findings of a trial into a report with a verdict. The caller names the two sides.
+func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, error) {
+	r := &report.Report{
+		Version: report.Version, Requant: build.Version(), Run: trial.Run, Device: trial.Forward.Device,
+		Failures: []string{}, Notes: slices.Concat(trial.Weights.Notes, trial.Forward.Notes, trial.Gradient.Notes),
+	}
+	if _, err := take(r, trial.Weights, &r.Weights); err != nil {
+		return nil, err
+	}
+	var err error
+	if r.ForwardSkipped, err = take(r, trial.Forward, &r.Forward); err != nil {
+		return nil, err
+	}
+	if r.GradientCheckSkipped, err = take(r, trial.Gradient, &r.GradientCheck); err != nil {
+		return nil, err
+	}
+	r.Source = source.Summary("")
+	if candidate != nil {
+		r.Candidate, r.Limits = candidate.Summary(""), defaultLimits(candidate)
+		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, trial.Draft != nil)
+		if err != nil {
+			return nil, err
+		}
+		if fault != "" {
+			r.Failures = append(r.Failures, fault)
+		}
+	}
+	if trial.Checks.MaxKL != nil {
+		r.Limits.KL = *trial.Checks.MaxKL
+	}
+	r.Failures = append(r.Failures, failures(r)...)
+	r.Passed = len(r.Failures) == 0
+	if r.Notes == nil {
+		r.Notes = []string{}
+	}
+	return r, nil
+}
+
+// take copies a finding into a report, and returns the reason if it has no figures.
+func take(r *report.Report, finding job.Finding, figures any) (skipped string, err error) {
+	switch {
+	case finding.Fault != "":
+		r.Failures = append(r.Failures, finding.Fault)
+		return finding.Fault, nil
+	case finding.Skipped != "":
+		return finding.Skipped, nil
+	}
+	return "", json.Unmarshal(finding.Figures, figures)
+}
+
+func failures(r *report.Report) []string {
+	found := slices.Clone(r.Weights.Faults)
+	if more := r.Weights.Failed - len(found); more > 0 {
+		found = append(found, fmt.Sprintf("%d more weights do not match the source", more))
+	}
+	if r.Forward != nil {
+		if !(r.KLMean <= r.Limits.KL) {
+			found = append(found, fmt.Sprintf("the mean KL is %.4g, above the limit of %g (--max-kl)", r.KLMean, r.Limits.KL))
+		}
+		if layer := slices.IndexFunc(r.LayerErrors, func(e float64) bool { return !(e <= r.Limits.LayerError) }); layer >= 0 {
+			found = append(found, fmt.Sprintf("the hidden state after layer %d is off by %.3g of its norm, above the limit of %g", layer, r.LayerErrors[layer], r.Limits.LayerError))
+		}
+	}
+	if r.GradientCheck != nil && !r.GradientCheck.Passed {
+		found = append(found, "the gradient check failed: "+r.GradientCheck.Reason)
+	}
+	return found
+}
+
+// Figures wraps a check's part of the report.
+func Figures(figures any) (job.Finding, error) {
+	data, err := json.Marshal(figures)
+	return job.Finding{Figures: data}, err
+}

@@ -1,0 +1,167 @@
+package validate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/corpus"
+	"github.com/requant-project/requant/formats/tokenizer"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate/forward"
+	"github.com/requant-project/requant/pipeline/validate/gradient"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Exam is a source that requant can run, and the text to run it on.
+type Exam struct {
+	Config  *model.Config
+	Windows [][]int32
+	Notes   []string
+	source  *codec.Model
+	checks  job.Checks
+}
+
+// NewExam prepares the checks that run the model. If there can be none it says why instead,
+// and refuses options that only they would have honoured.
+func NewExam(source *codec.Model, checks job.Checks) (exam *Exam, skipped string, err error) {
+	if checks.Validate == job.ValidateWeights {
+		return nil, "--validate weights leaves it out", nil
+	}
+	exam = &Exam{source: source, checks: checks}
+	if exam.Config, skipped, err = runnable(source); skipped == "" && err == nil {
+		exam.Windows, skipped, err = exam.tokenize(source)
+	}
+	switch {
+	case err != nil:
+		return nil, "", err
+	case skipped != "" && (checks.MaxKL != nil || checks.Text != ""):
+		return nil, "", job.Refuse("--max-kl and --text need a forward pass, but %s", skipped)
+	case skipped != "":
+		return nil, skipped, nil
+	}
+	if len(exam.Windows) < checks.Samples || len(exam.Windows[0]) < checks.SeqLen {
+		exam.Notes = append(exam.Notes, fmt.Sprintf("The validation text fills only %d of %d windows, of %d tokens; --text takes a longer one.",
+			len(exam.Windows), checks.Samples, len(exam.Windows[0])))
+	}
+	if err := exam.Config.CheckTokens(slices.Concat(exam.Windows...)); err != nil {
+		return nil, "", err
+	}
+	return exam, "", nil
+}
+
+// runnable returns the config of a model that the forward pass can run, or the reason that it cannot.
+func runnable(m *codec.Model) (config *model.Config, reason string, err error) {
+	if m.Checkpoint.Config == nil {
+		return nil, "there is no config.json", nil
+	}
+	if config, err = model.ParseConfig(m.Checkpoint.Config); err == nil {
+		err = config.Check(m)
+	}
+	switch {
+	case errors.Is(err, model.ErrUnsupported):
+		return nil, err.Error(), nil
+	case job.IsRefusal(err):
+		return nil, "", fmt.Errorf("%w; --validate weights goes on without running the model", err)
+	}
+	return config, "", err
+}
+
+func (e *Exam) tokenize(m *codec.Model) (windows [][]int32, reason string, err error) {
+	path := filepath.Join(m.Checkpoint.Dir, "tokenizer.json")
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil, "there is no tokenizer.json", nil
+	}
+	words, err := tokenizer.Load(path)
+	if errors.Is(err, tokenizer.ErrUnsupported) {
+		return nil, strings.TrimPrefix(err.Error(), m.Checkpoint.Dir+"/"), nil
+	}
+	if err != nil {
+		return nil, "", err
+	}
+	windows, err = corpus.Windows(e.checks.Text, words, e.checks.Samples, e.checks.SeqLen)
+	return windows, "", err
+}
+
+// Prepare says, before any work is done, which checks will run on a source and what they cost.
+func Prepare(source *codec.Model, checks job.Checks) (job.Prepared, error) {
+	exam, skipped, err := NewExam(source, checks)
+	if exam == nil {
+		return job.Prepared{ForwardSkipped: skipped}, err
+	}
+	return job.Prepared{Flops: exam.flops(), MemoryBytes: exam.memory()}, nil
+}
+
+// flops is roughly the arithmetic of the forward pass and the gradient check, which costs about half as much again.
+func (e *Exam) flops() float64 {
+	length := len(e.Windows[0])
+	return 2 * 1.5 * float64(len(e.Windows)*length) * e.Config.FlopsPerToken(length)
+}
+
+// memory is roughly the bytes that the checks hold: a few blocks, and a batch of activations.
+func (e *Exam) memory() int64 {
+	c := e.Config
+	block := int64(c.Hidden) * int64(2*(c.Heads+c.KVHeads)*c.HeadDim+3*c.Intermediate)
+	tokens := int64(max(len(e.Windows[0]), min(len(e.Windows)*len(e.Windows[0]), 4096)))
+	return 3*2*block + 4*tokens*int64(6*c.Hidden+3*c.Intermediate) + 2*int64(c.Vocabulary)*int64(2*c.Hidden+4*256)
+}
+
+// Forward runs source and candidate side by side.
+func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+	if fault, err := e.unfit(candidate); fault != "" || err != nil {
+		return job.Finding{Fault: fault}, err
+	}
+	dev.SetPrecision(tensor.Fast)
+	figures, err := forward.Compare(ctx, dev, e.source, candidate, e.Windows, progress)
+	if nonFinite, found := errors.AsType[*forward.NonFiniteError](err); found {
+		return job.Finding{Fault: nonFinite.Error(), Device: dev.Name()}, nil
+	}
+	if err != nil {
+		return job.Finding{}, err
+	}
+	finding, err := Figures(figures)
+	finding.Device, finding.Notes = dev.Name(), e.Notes
+	// Guessing gives a perplexity of about the vocabulary's size.
+	if figures.PerplexitySource > float64(e.Config.Vocabulary)/2 {
+		finding.Notes = append(finding.Notes, fmt.Sprintf("The source's own perplexity, %.0f, is near chance for %d tokens. Unless its weights are random, "+
+			"it is damaged or was misread, and agreeing with it proves little.", figures.PerplexitySource, e.Config.Vocabulary))
+	}
+	return finding, err
+}
+
+// unfit says why a candidate cannot stand in for the source, whatever its weights.
+func (e *Exam) unfit(candidate *codec.Model) (string, error) {
+	_, reason, err := runnable(candidate)
+	if job.IsRefusal(err) {
+		reason, err = strings.ReplaceAll(errors.Unwrap(err).Error(), candidate.Checkpoint.Dir+"/", ""), nil
+	}
+	if reason != "" || err != nil {
+		return "the candidate cannot be run: " + reason, err
+	}
+	windows, reason, err := e.tokenize(candidate)
+	if err == nil && reason == "" && !slices.EqualFunc(windows, e.Windows, slices.Equal) {
+		return "the candidate's tokenizer.json splits text differently from the source's", nil
+	}
+	return "", err
+}
+
+// gradientSeed fixes the check's random direction, so that a verdict can be reproduced.
+const gradientSeed = 1
+
+// Gradient checks that the candidate can be trained through.
+func (e *Exam) Gradient(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+	dev.SetPrecision(tensor.Fast)
+	figures, err := gradient.Check(ctx, dev, e.source, candidate, e.Windows[0], gradientSeed, progress)
+	if err != nil {
+		return job.Finding{}, err
+	}
+	return Figures(figures)
+}

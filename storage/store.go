@@ -1,0 +1,99 @@
+// Package storage puts the places that hold files behind one small interface.
+package storage
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"io"
+	"strings"
+)
+
+// Store holds files by path. A missing file gives an error that wraps fs.ErrNotExist.
+type Store interface {
+	// Open reads a file from its start.
+	Open(ctx context.Context, path string) (io.ReadCloser, error)
+	// Create starts a new file of a known size in a folder that exists.
+	Create(ctx context.Context, path string, size int64) (File, error)
+	Stat(ctx context.Context, path string) (Entry, error)
+	// List returns what a folder holds directly, and nothing for a missing folder.
+	List(ctx context.Context, dir string) ([]Entry, error)
+	// MakeDir makes sure that a folder and its parents exist.
+	MakeDir(ctx context.Context, dir string) error
+	// Move renames a file, replacing any at to. On success the new name is durable.
+	Move(ctx context.Context, from, to string) error
+	// RemoveAll deletes a file or a folder. A missing one is no error.
+	RemoveAll(ctx context.Context, path string) error
+	// Room is the number of bytes that can still be written in a folder.
+	Room(ctx context.Context, dir string) (int64, error)
+}
+
+// Entry describes a file or folder.
+type Entry struct {
+	Name  string
+	Size  int64
+	IsDir bool
+	// Stamp changes whenever a file's content may have.
+	Stamp string
+}
+
+// File is a file being written. Each byte is written once, roughly in order, from any goroutine.
+type File interface {
+	io.WriterAt
+	// Finish makes the file readable at its path.
+	Finish() error
+	// Sync returns once a finished file would survive a power cut.
+	Sync() error
+	// Close frees the file's resources, and deletes it unless Sync has succeeded.
+	Close() error
+}
+
+// Join adds names to a path or URL.
+func Join(dir string, names ...string) string {
+	return strings.Join(append([]string{strings.TrimSuffix(dir, "/")}, names...), "/")
+}
+
+// UniqueName returns a short name that no other attempt or process will pick.
+func UniqueName() string { return strings.ToLower(rand.Text()[:12]) }
+
+// ReadFile returns all of a small file.
+func ReadFile(ctx context.Context, store Store, path string) ([]byte, error) {
+	file, err := store.Open(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(file)
+}
+
+// Write durably creates a file of size bytes from content.
+func Write(ctx context.Context, store Store, path string, content io.Reader, size int64) error {
+	file, err := store.Create(ctx, path, size)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if _, err := io.CopyN(io.NewOffsetWriter(file, 0), content, size); err != nil {
+		return err
+	}
+	if err := file.Finish(); err != nil {
+		return err
+	}
+	return file.Sync()
+}
+
+// WriteFile durably creates or replaces a small file. Readers see the old content or the new.
+func WriteFile(ctx context.Context, store Store, path string, data []byte) error {
+	temporary := path + "." + UniqueName() + TemporarySuffix
+	if err := Write(ctx, store, temporary, bytes.NewReader(data), int64(len(data))); err != nil {
+		return err
+	}
+	if err := store.Move(ctx, temporary, path); err != nil {
+		return errors.Join(err, store.RemoveAll(ctx, temporary))
+	}
+	return nil
+}
+
+// TemporarySuffix ends the name of a file that a WriteFile cut short may leave behind.
+const TemporarySuffix = ".requant-tmp"

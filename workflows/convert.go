@@ -1,0 +1,131 @@
+package workflows
+
+import (
+	"encoding/json"
+	"errors"
+	"slices"
+
+	"go.temporal.io/sdk/temporal"
+	"go.temporal.io/sdk/workflow"
+
+	"github.com/requant-project/requant/job"
+)
+
+// Progress is what one run of Convert hands to the next when its history has grown long.
+type Progress struct {
+	Planned   job.Planned `json:"planned"`
+	Placement Placement   `json:"placement"`
+	Files     string      `json:"files"`
+	// Units holds the finished units, in order.
+	Units []job.Unit `json:"units"`
+}
+
+type conversion struct {
+	Progress
+	task  job.Task
+	phase job.Phase
+	// states holds a letter for each unit.
+	states []byte
+}
+
+// Convert converts a checkpoint, and publishes it only if it passes validation. Its input is
+// a job.Convert; submitters leave carried out. A stopped job fails with job.ErrorGate.
+func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*job.Result, error) {
+	info := workflow.GetInfo(ctx)
+	c := &conversion{phase: job.PhasePlan, task: job.Task{Owner: job.Owner{Workflow: info.WorkflowExecution.ID, Run: info.FirstRunID}}}
+	if err := accept(ctx, input, &c.task.Request); err != nil {
+		return nil, err
+	}
+	if err := workflow.SetQueryHandler(ctx, job.QueryStatus, c.status); err != nil {
+		return nil, err
+	}
+	if info.ContinuedExecutionRunID != "" && carried != nil {
+		c.Progress = *carried
+	}
+	result, err := c.run(ctx)
+	if errors.Is(err, errHistoryFull) {
+		return nil, workflow.NewContinueAsNewError(ctx, job.WorkflowConvert, input, &c.Progress)
+	}
+	release := job.Release{Task: c.task, Discard: err == nil && result.Passed || temporal.IsCanceledError(err) || c.isUnconvertible(err)}
+	if failure := callLocal(ctx, job.ActivityRelease, release, nil); failure != nil {
+		workflow.GetLogger(ctx).Warn("The work folder could not be tidied", "error", plain(failure))
+	}
+	if err != nil {
+		return nil, plain(err)
+	}
+	c.phase = job.PhaseDone
+	return conclude(ctx, result)
+}
+
+// isUnconvertible reports whether the source itself was refused, so that no later run can use the finished units.
+func (c *conversion) isUnconvertible(err error) bool {
+	cause, found := errors.AsType[*temporal.ApplicationError](err)
+	return found && cause.Type() == job.ErrorRefused && c.phase == job.PhaseConvert
+}
+
+func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
+	if c.Files == "" {
+		var claimed job.Claimed
+		if err := callLocal(ctx, job.ActivityClaim, c.task, &claimed); err != nil || claimed.Finished != nil {
+			return claimed.Finished, err
+		}
+		if err := c.plan(ctx); err != nil {
+			return nil, err
+		}
+	}
+	c.phase = job.PhaseConvert
+	if err := c.makeUnits(ctx); err != nil {
+		return nil, err
+	}
+	skipped := c.Planned.Checks.ForwardSkipped
+	if slices.ContainsFunc(c.Units, isFaulty) {
+		skipped = "a shard did not match its source"
+	}
+	draft := c.draft()
+	draft.Units = c.Units
+	result, err := judge(ctx, job.Trial{Draft: &draft, Checks: c.task.Request.Checks}, skipped, &c.Placement, &c.phase)
+	if err != nil {
+		return nil, err
+	}
+	for _, unit := range c.Units {
+		if unit.Reused {
+			result.ReusedUnits++
+		}
+	}
+	if !result.Passed {
+		return result, nil
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	// From here on a cancellation comes too late: half a publication is worse than a whole one.
+	c.phase = job.PhasePublish
+	unstoppable, _ := workflow.NewDisconnectedContext(ctx)
+	return result, call(unstoppable, job.ActivityPublish, draft, nil)
+}
+
+func (c *conversion) plan(ctx workflow.Context) (err error) {
+	if err := call(ctx, job.ActivityPlan, c.task, &c.Planned); err != nil {
+		return err
+	}
+	if c.Placement, err = place(ctx, c.task.Request.Device, c.Planned.Checks); err != nil {
+		return err
+	}
+	c.Planned.Summary.Estimate(c.Planned.Checks, *c.Placement.device())
+	return call(ctx, job.ActivityCopyFiles, c.draft(), &c.Files)
+}
+
+func (c *conversion) draft() job.Draft {
+	return job.Draft{Task: c.task, Plan: c.Planned.Digest, Files: c.Files}
+}
+
+func (c *conversion) status() (job.Status, error) {
+	status := job.Status{Phase: c.phase, Units: string(c.states)}
+	if c.Placement.Choice != "" {
+		status.Plan, status.Device = &c.Planned.Summary, c.Placement.device()
+	}
+	for _, stage := range c.Planned.Stages {
+		status.Sizes = append(status.Sizes, stage.Sizes...)
+	}
+	return status, nil
+}

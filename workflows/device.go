@@ -1,0 +1,85 @@
+package workflows
+
+import (
+	"errors"
+	"time"
+
+	enumspb "go.temporal.io/api/enums/v1"
+	"go.temporal.io/sdk/temporal"
+	"go.temporal.io/sdk/workflow"
+
+	"github.com/requant-project/requant/job"
+)
+
+const (
+	// probeTimeout is how long --device auto waits for a GPU worker to answer.
+	probeTimeout = 3 * time.Second
+	// queueTimeout is how long it waits for a card before it asks again whether any is left.
+	queueTimeout = 30 * time.Second
+)
+
+// Placement says where a job's tensor work runs.
+type Placement struct {
+	// Choice is the request's device.
+	Choice string     `json:"choice"`
+	CPU    job.Device `json:"cpu"`
+	// GPU is nil while the work runs on the CPU queue.
+	GPU *job.Device `json:"gpu,omitempty"`
+}
+
+func place(ctx workflow.Context, choice string, checks job.Prepared) (Placement, error) {
+	placement := Placement{Choice: choice, CPU: checks.CPU}
+	if choice == "cpu" || checks.Flops == 0 || choice == job.DefaultDevice && !checks.GPUSeen {
+		return placement, nil
+	}
+	err := placement.probe(ctx)
+	return placement, err
+}
+
+func (p *Placement) device() *job.Device {
+	if p.GPU != nil {
+		return p.GPU
+	}
+	return &p.CPU
+}
+
+// probe looks for a GPU worker. With auto it settles for the CPU; otherwise it waits for one.
+func (p *Placement) probe(ctx workflow.Context) error {
+	options := activityOptions()
+	options.TaskQueue = job.GPUProbeQueue
+	if p.Choice == job.DefaultDevice {
+		options.ScheduleToStartTimeout = probeTimeout
+	}
+	p.GPU = nil
+	err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), job.ActivityDescribeDevice, p.Choice).Get(ctx, &p.GPU)
+	if neverStarted(err) {
+		return nil
+	}
+	return err
+}
+
+// call runs an activity on the job's device.
+func (p *Placement) call(ctx workflow.Context, id, activity string, input, result any) error {
+	for {
+		options := activityOptions()
+		options.ActivityID = id
+		if p.GPU != nil {
+			options.TaskQueue = job.GPUQueue
+			if p.Choice == job.DefaultDevice {
+				options.ScheduleToStartTimeout = queueTimeout
+			}
+		}
+		err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), activity, input).Get(ctx, result)
+		if !neverStarted(err) {
+			return err
+		}
+		if err := p.probe(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+func neverStarted(err error) bool {
+	timeout, found := errors.AsType[*temporal.TimeoutError](err)
+	return found && timeout.TimeoutType() == enumspb.TIMEOUT_TYPE_SCHEDULE_TO_START
+}

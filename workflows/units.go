@@ -1,0 +1,101 @@
+package workflows
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"go.temporal.io/sdk/workflow"
+
+	"github.com/requant-project/requant/job"
+)
+
+// window bounds the units that wait or run at once, and so the workers that one job can keep busy.
+const window = 64
+
+var errHistoryFull = errors.New("the history is long enough to start a new one")
+
+// makeUnits goes through the stages. It stops early at a unit that does not match its source.
+func (c *conversion) makeUnits(ctx workflow.Context) error {
+	for _, stage := range c.Planned.Stages {
+		c.states = append(c.states, slices.Repeat([]byte{job.UnitWaiting}, len(stage.Sizes))...)
+	}
+	for index := range c.Units {
+		c.markFinished(index)
+	}
+	end := 0
+	for _, stage := range c.Planned.Stages {
+		end += len(stage.Sizes)
+		if err := c.runStage(ctx, stage, end); err != nil || slices.ContainsFunc(c.Units, isFaulty) {
+			return err
+		}
+	}
+	return nil
+}
+
+// runStage makes the units from the first that is missing up to end. Whatever happens,
+// none is still running when it returns.
+func (c *conversion) runStage(parent workflow.Context, stage job.Stage, end int) error {
+	ctx, cancel := workflow.WithCancel(parent)
+	limit := window
+	if stage.Sequential {
+		limit = 1
+	}
+	var running int
+	var failure error
+	stopped := false
+	unstoppable, _ := workflow.NewDisconnectedContext(parent)
+	for len(c.Units) < end {
+		_ = workflow.Await(unstoppable, func() bool { return running < limit }) // fails only on a cancelled context
+		if stopped || workflow.GetInfo(ctx).GetContinueAsNewSuggested() {
+			break
+		}
+		index := len(c.Units)
+		c.Units, c.states[index] = append(c.Units, job.Unit{}), job.UnitRunning
+		running++
+		workflow.Go(ctx, func(ctx workflow.Context) {
+			err := c.makeUnit(ctx, stage, index)
+			if !stopped && (err != nil || isFaulty(c.Units[index])) {
+				failure, stopped = err, true
+				cancel()
+			}
+			running--
+		})
+	}
+	_ = workflow.Await(unstoppable, func() bool { return running == 0 })
+	switch {
+	case parent.Err() != nil:
+		return parent.Err()
+	case !stopped && len(c.Units) < end:
+		return errHistoryFull
+	}
+	return failure
+}
+
+func (c *conversion) makeUnit(ctx workflow.Context, stage job.Stage, index int) (err error) {
+	task, id := job.UnitTask{Draft: c.draft(), Index: index}, fmt.Sprintf(job.UnitActivityID, index)
+	placement := &Placement{}
+	if stage.Sequential {
+		placement = &c.Placement
+		if index > 0 {
+			task.Previous = new(c.Units[index-1])
+		}
+	}
+	var unit job.Unit
+	if err := placement.call(ctx, id, stage.Activity, task, &unit); err != nil {
+		c.states[index] = job.UnitWaiting
+		return err
+	}
+	c.Units[index] = unit
+	c.markFinished(index)
+	return nil
+}
+
+func (c *conversion) markFinished(index int) {
+	c.states[index] = job.UnitDone
+	if c.Units[index].Reused {
+		c.states[index] = job.UnitReused
+	}
+}
+
+func isFaulty(unit job.Unit) bool { return unit.Fault != "" }

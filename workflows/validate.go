@@ -1,0 +1,62 @@
+package workflows
+
+import (
+	"encoding/json"
+
+	"go.temporal.io/sdk/workflow"
+
+	"github.com/requant-project/requant/job"
+)
+
+// Validate judges a checkpoint against its source. Its input is a job.Validate.
+// A candidate that does not pass fails the workflow with job.ErrorGate.
+func Validate(ctx workflow.Context, input json.RawMessage) (*job.Result, error) {
+	var request job.Validate
+	if err := accept(ctx, input, &request); err != nil {
+		return nil, err
+	}
+	status := job.Status{Phase: job.PhasePlan}
+	if err := workflow.SetQueryHandler(ctx, job.QueryStatus, func() (job.Status, error) { return status, nil }); err != nil {
+		return nil, err
+	}
+	trial := job.Trial{Checks: request.Checks}
+	if err := call(ctx, job.ActivityLocate, request, &trial.Pair); err != nil {
+		return nil, plain(err)
+	}
+	placement, err := place(ctx, request.Device, trial.Pair.Checks)
+	if err != nil {
+		return nil, plain(err)
+	}
+	status.Phase, status.Device = job.PhaseWeights, placement.device()
+	if err := call(ctx, job.ActivityCompareWeights, trial, &trial.Weights); err != nil {
+		return nil, plain(err)
+	}
+	result, err := judge(ctx, trial, trial.Pair.Checks.ForwardSkipped, &placement, &status.Phase)
+	if err != nil {
+		return nil, plain(err)
+	}
+	status.Phase = job.PhaseDone
+	return conclude(ctx, result)
+}
+
+// judge runs the model's checks, unless skipped gives a reason not to, and gets the verdict.
+func judge(ctx workflow.Context, trial job.Trial, skipped string, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
+	trial.Run = workflow.GetInfo(ctx).FirstRunID
+	trial.Forward, trial.Gradient = job.Finding{Skipped: skipped}, job.Finding{Skipped: skipped}
+	if skipped == "" {
+		*phase = job.PhaseForward
+		if err := placement.call(ctx, "", job.ActivityCompareForward, trial, &trial.Forward); err != nil {
+			return nil, err
+		}
+		if trial.Forward.Figures == nil {
+			trial.Gradient.Skipped = "the forward pass did not finish"
+		} else {
+			*phase = job.PhaseGradient
+			if err := placement.call(ctx, "", job.ActivityCheckGradient, trial, &trial.Gradient); err != nil {
+				return nil, err
+			}
+		}
+	}
+	err = call(ctx, job.ActivityJudge, trial, &result)
+	return result, err
+}
