@@ -143,6 +143,20 @@ func (s *Stored) WithHead(visit func(*Head) error) error {
 	return s.Device.Scope(func() error { return visit(head) })
 }
 
+// Run takes windows of one length through every block, and returns the head's input.
+func (s *Stored) Run(ctx context.Context, windows ...[]int32) (*tensor.Tensor, error) {
+	hidden, err := s.Embed(windows...)
+	if err != nil {
+		return nil, err
+	}
+	err = Stream(ctx, s.Places(), func(_ Place, block *Block) error {
+		defer hidden.Free()
+		hidden = block.Forward(hidden).Keep()
+		return nil
+	})
+	return hidden, err
+}
+
 // Variables decodes the whole model into F32 variables, for training every weight.
 func (s *Stored) Variables() (Tensors, error) {
 	variables := Tensors{}

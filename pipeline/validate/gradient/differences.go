@@ -6,16 +6,19 @@ import (
 	"slices"
 )
 
-// stepSizes are tried in order, as shares of each token's own size, until one agrees. The first
-// nearly always does. Curvature yields to a smaller step and rounding to a larger one, but a wrong
-// gradient is wrong at all of them.
-var stepSizes = [...]float64{0x1p-11, 0x1p-14, 0x1p-8, 0x1p-17}
+// Steps are shares of each token's own size. usualStep nearly always agrees; stepLadder is for when it does not.
+const usualStep = 0x1p-9
+
+var stepLadder = [...]float64{0x1p-3, 0x1p-5, 0x1p-7, 0x1p-9, 0x1p-11, 0x1p-13, 0x1p-15, 0x1p-17}
 
 const (
 	// roundoff is the largest relative error of one F32 operation.
 	roundoff = 0x1p-24
 	// outputRoundoffs is how many of those an output is taken to have gathered.
 	outputRoundoffs = 8
+	// gradientLead is the slope along the gradient's part of a direction, in standard deviations of
+	// that along the random part. Less could let the two cancel; more would drown the random part.
+	gradientLead = 8
 )
 
 // claim is backpropagation's word on the scalar outputGradient · evaluate(input): that its
@@ -33,36 +36,43 @@ type claim struct {
 // derivative is the slope along one direction, found in both ways.
 type derivative struct {
 	backpropagated, measured float64
-	// rounding is how far F32 arithmetic alone could set the two apart.
-	rounding float64
+	// uncertainty is how far apart the two could be with nothing wrong.
+	uncertainty float64
 }
+
+func (d derivative) gap() float64 { return d.backpropagated - d.measured }
 
 // relativeError takes a slope that is too small to resolve as being of the least size that is not.
 func (d derivative) relativeError() float64 {
-	if d.backpropagated == d.measured {
+	if d.gap() == 0 {
 		return 0
 	}
-	return math.Abs(d.backpropagated-d.measured) / max(math.Abs(d.backpropagated), math.Abs(d.measured), d.rounding/Tolerance)
+	return math.Abs(d.gap()) / max(math.Abs(d.backpropagated), math.Abs(d.measured), d.uncertainty/Tolerance)
 }
 
-// verify returns the derivative at the step size that agrees best.
-func (c claim) verify(random *rand.Rand, normEpsilon float64) (derivative, error) {
+// verify measures the derivative along one direction.
+//
+// Curvature spoils large steps and rounding small ones, and where attention scores run to
+// thousands, no step is clear of both. Such errors change from step to step, while a wrong
+// gradient is wrong alike at all of them. So a doubtful result is judged at the three neighbouring
+// steps that agree best with each other, and is excused no more than they disagree.
+func (c claim) verify(random *rand.Rand, normEpsilon float64) (best derivative, err error) {
 	direction := c.direction(random, normEpsilon)
-	var best derivative
-	for i, size := range stepSizes {
-		d, err := c.differentiate(direction, size)
-		if err != nil {
-			return d, err
+	if best, err = c.differentiate(direction, usualStep); err != nil || best.relativeError() <= Tolerance/4 {
+		return best, err
+	}
+	var ladder [len(stepLadder)]derivative
+	for i, size := range stepLadder {
+		if ladder[i], err = c.differentiate(direction, size); err != nil {
+			return best, err
 		}
-		if i > 0 {
-			// A smaller step has to agree better, not merely be excused for more noise.
-			d.rounding = min(d.rounding, best.rounding)
-		}
-		if i == 0 || d.relativeError() < best.relativeError() {
-			best = d
-		}
-		if best.relativeError() <= Tolerance/4 {
-			break
+	}
+	best.uncertainty = math.Inf(1)
+	for i := 1; i < len(ladder)-1; i++ {
+		larger, middle, smaller := ladder[i-1].gap(), ladder[i].gap(), ladder[i+1].gap()
+		spread := max(larger, middle, smaller) - min(larger, middle, smaller)
+		if uncertainty := max(ladder[i].uncertainty, spread); uncertainty < best.uncertainty {
+			best = derivative{ladder[i].backpropagated, ladder[i].measured, uncertainty}
 		}
 	}
 	return best, nil
@@ -75,31 +85,40 @@ func (c claim) gradient(i int) float64 {
 	return float64(c.inputGradient[i]) - float64(c.skipped[i])
 }
 
-// direction mixes, for each token, three vectors of the length that the norm divides it by,
-// so that tokens move alike once normalized, even when some are 10,000 times the size of others:
+// direction mixes three vectors for each token, in units of what the norm divides it by, so
+// that tokens move alike once normalized, even when some are 10,000 times the size of others:
 //
-//   - the claimed gradient, which makes the slope large against rounding;
-//   - a random vector, which meets whatever the claim left out;
+//   - the claimed gradient, which keeps the slope away from zero and shows a wrong scale;
+//   - a random vector, which meets a term that the claim left out;
 //   - the token itself. The norm cancels that move, so the true slope along it is nil, and a
 //     fault in the norm's rule, a mere 1/width of the slope along the gradient, stands out.
 func (c claim) direction(random *rand.Rand, normEpsilon float64) []float32 {
 	width := len(c.input) / c.tokens
-	direction := make([]float32, len(c.input))
-	for first := 0; first < len(c.input); first += width {
-		token := c.input[first : first+width]
+	rows := make([]struct{ size, gradientLength, outward float64 }, c.tokens)
+	var slope, variance float64 // along whole gradient vectors, and of the slope along random ones
+	for t := range rows {
+		token := c.input[t*width:][:width]
 		var squares, along float64
 		for i, x := range token {
-			g := c.gradient(first + i)
+			g := c.gradient(t*width + i)
 			squares, along = squares+g*g, along+g*float64(x)
 		}
-		size := math.Sqrt(dot(token, token)/float64(width) + normEpsilon)
+		row := &rows[t]
+		row.size = math.Sqrt(dot(token, token)/float64(width) + normEpsilon)
+		row.gradientLength = math.Sqrt(squares)
+		row.outward = math.Copysign(1, along) // so that the tokens' faults add up
+		slope += row.size * row.gradientLength
+		variance += row.size * row.size * squares
+	}
+
+	direction := make([]float32, len(c.input))
+	for t, row := range rows {
 		var gain float64
-		if squares > 0 {
-			gain = math.Sqrt(float64(width) / squares)
+		if slope > 0 && row.gradientLength > 0 {
+			gain = gradientLead * math.Sqrt(variance) / slope / row.gradientLength
 		}
-		outward := math.Copysign(1, along) // so that the tokens' faults add up
-		for i, x := range token {
-			direction[first+i] = float32(size*(gain*c.gradient(first+i)+random.NormFloat64()) + outward*float64(x))
+		for i := t * width; i < (t+1)*width; i++ {
+			direction[i] = float32(row.size*(gain*c.gradient(i)+random.NormFloat64()) + row.outward*float64(c.input[i]))
 		}
 	}
 	return direction
@@ -114,7 +133,7 @@ func (c claim) differentiate(direction []float32, size float64) (derivative, err
 		behind[i] -= float32(size) * move
 		span := float64(ahead[i]) - float64(behind[i])
 		d.backpropagated += c.gradient(i) * span
-		d.rounding += roundoff * math.Abs(float64(c.inputGradient[i])*span)
+		d.uncertainty += roundoff * math.Abs(float64(c.inputGradient[i])*span)
 	}
 	high, err := c.evaluate(ahead)
 	if err != nil {
@@ -137,6 +156,6 @@ func (c claim) differentiate(direction []float32, size float64) (derivative, err
 		}
 		squares += magnitude * magnitude
 	}
-	d.rounding += outputRoundoffs * roundoff * math.Sqrt(squares)
-	return derivative{d.backpropagated / (2 * size), d.measured / (2 * size), d.rounding / (2 * size)}, nil
+	d.uncertainty += outputRoundoffs * roundoff * math.Sqrt(squares)
+	return derivative{d.backpropagated / (2 * size), d.measured / (2 * size), d.uncertainty / (2 * size)}, nil
 }

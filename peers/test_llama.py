@@ -1,0 +1,185 @@
+"""requant's Llama forward pass, gradients and validation figures against transformers in F32."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from goldens.llama import CASES, TOKENS, load, write_case
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLE = ROOT / "testdata" / "tiny-llama-fp8"
+TOLERANCE = 1e-4
+TEXT = """The harbour froze in the winter of that year, and for six weeks the mail came over the ice
+on sledges. By March the town had built a second lighthouse, 31 metres tall, from the stone of an old
+fort. Engineers who visited it later wrote that the lamp could be seen from the far side of the bay,
+although the keeper, who had once been a schoolteacher, complained that it used too much oil. In
+1902 the railway reached the coast and most of the trade moved inland. What remains today is a small
+museum, open on weekdays, which holds the keeper's diaries, a model of the fort and several maps."""
+
+
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("probe")
+    binary, windows_file = folder / "llama", folder / "windows.json"
+    subprocess.run(["go", "build", "-o", binary, "./peers/probe/llama"], cwd=ROOT, check=True)
+
+    def run(command, *checkpoints, windows, out=None):
+        windows_file.write_text(json.dumps(windows))
+        arguments = [binary, command, *checkpoints, windows_file, *([out] if out else [])]
+        return json.loads(subprocess.run(arguments, check=True, stdout=subprocess.PIPE).stdout)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def dense_sample(tmp_path_factory):
+    """The FP8 sample, decoded here to BF16 so that transformers can load it on a CPU."""
+    folder = tmp_path_factory.mktemp("dense")
+    weights = {}
+    for shard in SAMPLE.glob("*.safetensors"):
+        weights |= load_file(shard)
+    for name in [name for name in weights if name.endswith("_scale_inv")]:
+        scale = weights.pop(name).repeat_interleave(128, 0).repeat_interleave(128, 1)
+        owner = name.removesuffix("_scale_inv")
+        rows, columns = weights[owner].shape
+        weights[owner] = (weights[owner].float() * scale[:rows, :columns]).bfloat16()
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((SAMPLE / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def rounded_sample(dense_sample, tmp_path_factory):
+    """The sample with its linear weights rounded to 15 levels a row."""
+    folder = tmp_path_factory.mktemp("rounded")
+    weights = load_file(dense_sample / "model.safetensors")
+    for name, weight in weights.items():
+        if "_proj" in name:
+            step = weight.abs().amax(1, keepdim=True) / 7
+            weights[name] = (weight / step).round() * step
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    shutil.copy(dense_sample / "config.json", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    patterns = ["config.json", "tokenizer.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+def text_windows(folder, count, length):
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT * 8).ids
+    return torch.tensor(ids[: count * length]).reshape(count, length).tolist()
+
+
+def assert_close(name, got, want):
+    assert got.shape == want.shape, name
+    error = (got - want).abs().max() / want.abs().max()
+    assert error <= TOLERANCE, f"{name}: off by {error:.2g} of the largest value"
+
+
+def assert_logits_match(probe, folder, model, windows, out):
+    probe("logits", folder, windows=windows, out=out)
+    with torch.no_grad():
+        assert_close("logits", load_file(out)["logits"], model(torch.tensor(windows)).logits)
+
+
+def assert_gradients_match(probe, folder, model, windows, out):
+    result = probe("gradients", folder, windows=windows, out=out)
+    loss = model(torch.tensor(windows), labels=torch.tensor(windows)).loss
+    loss.backward()
+    assert result["loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
+    gradients, parameters = load_file(out), dict(model.named_parameters())
+    assert gradients.keys() == parameters.keys()
+    for name, parameter in parameters.items():
+        assert_close(name, gradients[name], parameter.grad)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_family_rope_kind_and_spelling(probe, tmp_path, case):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    write_case(folder, case)
+    windows = [TOKENS * 4, TOKENS[::-1] * 4]
+    assert_logits_match(probe, folder, load(folder), windows, tmp_path / "logits")
+    assert_gradients_match(probe, folder, load(folder), windows, tmp_path / "gradients")
+
+
+def test_fp8_sample(probe, dense_sample, tmp_path):
+    model = load(dense_sample)
+    assert_logits_match(probe, SAMPLE, model, text_windows(SAMPLE, 2, 512), tmp_path / "logits")
+    assert_gradients_match(probe, SAMPLE, model, text_windows(SAMPLE, 2, 128), tmp_path / "grads")
+
+
+def test_smollm2(probe, smollm2, tmp_path):
+    model = load(smollm2)
+    assert_logits_match(probe, smollm2, model, text_windows(smollm2, 1, 512), tmp_path / "logits")
+    assert_gradients_match(probe, smollm2, model, text_windows(smollm2, 1, 64), tmp_path / "grads")
+
+
+def run_blocks(folder, tokens):
+    """Return a model's output, and each block's input and output."""
+    model, inputs, outputs = load(folder), [], []
+
+    def observe(_block, arguments, output):
+        inputs.append(arguments[0])
+        outputs.append(output)
+
+    for block in model.model.layers:
+        block.register_forward_hook(observe)
+    return model(tokens, labels=tokens), inputs, outputs
+
+
+@torch.no_grad()
+def test_comparison_figures(probe, dense_sample, rounded_sample):
+    windows = text_windows(SAMPLE, 5, 100)
+    source, _, source_states = run_blocks(dense_sample, torch.tensor(windows))
+    candidate, _, candidate_states = run_blocks(rounded_sample, torch.tensor(windows))
+    p, q = source.logits.double().log_softmax(-1), candidate.logits.double().log_softmax(-1)
+    kl = (p.exp() * (p - q)).sum(-1).numpy()
+    layer_errors = [
+        ((got - want).norm(dim=-1) / want.norm(dim=-1)).square().mean().sqrt().item()
+        for got, want in zip(candidate_states, source_states, strict=True)
+    ]
+
+    result = probe("compare", SAMPLE, rounded_sample, windows=windows)
+    assert result.pop("layer_errors") == pytest.approx(layer_errors, rel=TOLERANCE)
+    assert result == pytest.approx(
+        {
+            "tokens": 500,
+            "windows": 5,
+            "kl_mean": kl.mean(),
+            "kl_standard_error": kl.mean(1).std(ddof=1) / np.sqrt(5),
+            "kl_p99": np.quantile(kl, 0.99),
+            "kl_max": kl.max(),
+            "top1_agreement": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
+            "perplexity_source": source.loss.exp().item(),
+            "perplexity_candidate": candidate.loss.exp().item(),
+        },
+        rel=1e-3,
+    )
+
+
+def test_gradient_check_figures(probe, dense_sample, rounded_sample):
+    windows = text_windows(SAMPLE, 1, 128)
+    gradients = []
+    for folder in (dense_sample, rounded_sample):
+        output, inputs, _ = run_blocks(folder, torch.tensor(windows))
+        gradients.append(torch.stack(torch.autograd.grad(output.loss, inputs)).flatten(1).double())
+    cosines = torch.cosine_similarity(*gradients).tolist()
+
+    result = probe("check", SAMPLE, rounded_sample, windows=windows)
+    assert result["passed"]
+    assert [block["cosine"] for block in result["blocks"]] == pytest.approx(cosines, abs=1e-5)
+    assert result["adapter_loss"][0] == pytest.approx(output.loss.item(), rel=TOLERANCE)
+    assert result["adapter_loss"][-1] < result["adapter_loss"][0]
