@@ -11,7 +11,7 @@ import (
 )
 
 func main() {
-	steps := flag.Uint("steps", 300, "optimizer steps")
+	steps := flag.Uint("steps", 1000, "optimizer steps")
 	seed := flag.Uint64("seed", 1, "seed of the first weights and of the windows")
 	flag.Parse()
 	if flag.NArg() != 1 {

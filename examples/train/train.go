@@ -16,13 +16,14 @@ const (
 	window       = 64 // bytes that the model reads at once
 	batch        = 8  // windows to a step
 	heldOutShare = 10 // the last tenth of the text is never trained on
-	peakRate     = 5e-3
-	reportEvery  = 25
+	peakRate     = 3e-3
+	warmUpSteps  = 20
+	reportEvery  = 50
 )
 
 var config = model.Config{
 	Family: "llama", Vocabulary: 256, Hidden: 64, Intermediate: 192, Layers: 2, Heads: 4, KVHeads: 2, HeadDim: 16,
-	NormEpsilon: 1e-6, TiedEmbeddings: true, Windows: []int{0, 0},
+	NormEpsilon: 1e-6, Windows: []int{0, 0},
 	RoPE: model.RoPE{Kind: "default", Theta: 10_000, Amplitude: 1},
 }
 
@@ -59,7 +60,7 @@ func train(text []byte, steps int, seed uint64, report func(progress)) error {
 			// A scope per step keeps memory flat, however long training runs.
 			err := device.Scope(func() error {
 				loss(weights, draw(device, random, training, batch)).Backward()
-				optimizer.LearningRate = peakRate * (1 + math.Cos(math.Pi*float64(step-1)/float64(steps))) / 2
+				optimizer.LearningRate = learningRate(step, steps)
 				optimizer.Step()
 				optimizer.ZeroGrad()
 				if step%reportEvery == 0 || step == steps {
@@ -73,6 +74,11 @@ func train(text []byte, steps int, seed uint64, report func(progress)) error {
 		}
 		return nil
 	})
+}
+
+// learningRate rises over the first steps, and falls along a cosine.
+func learningRate(step, steps int) float64 {
+	return peakRate * min(1, float64(step)/warmUpSteps) * (1 + math.Cos(math.Pi*float64(step-1)/float64(steps))) / 2
 }
 
 // draw cuts windows from random places in the text, each with the byte that follows it.

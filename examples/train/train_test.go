@@ -32,11 +32,11 @@ func byteEntropy(text []byte) (nats float64) {
 func TestBothLossesFall(t *testing.T) {
 	text := sentences(400)
 	var reports []progress
-	if err := train(text, 40, 1, func(p progress) { reports = append(reports, p) }); err != nil {
+	if err := train(text, 90, 1, func(p progress) { reports = append(reports, p) }); err != nil {
 		t.Fatal(err)
 	}
 	if len(reports) != 3 {
-		t.Fatalf("got %v, want reports at steps 0, 25 and 40", reports)
+		t.Fatalf("got %v, want reports at steps 0, 50 and 90", reports)
 	}
 	for i, later := range reports[1:] {
 		if fell := later.training < reports[i].training && later.heldOut < reports[i].heldOut; !fell {

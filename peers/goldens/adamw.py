@@ -13,10 +13,18 @@ import torch
 OUTPUT = Path(__file__).resolve().parents[2] / "tensor" / "testdata" / "adamw.json"
 STEPS = 100
 LENGTH = 19
-CUSTOM = {"LearningRate": 0.01, "Beta1": 0.8, "Beta2": 0.95, "Epsilon": 1e-6, "WeightDecay": 0.1}
+CUSTOM = {
+    "LearningRate": 0.01,
+    "Beta1": 0.8,
+    "Beta2": 0.95,
+    "Epsilon": 1e-6,
+    "WeightDecay": 0.1,
+}
 
 
-def optimize(start: torch.Tensor, curvature: torch.Tensor, target: torch.Tensor, custom: bool) -> list[float]:
+def optimize(
+    start: torch.Tensor, curvature: torch.Tensor, target: torch.Tensor, custom: bool
+) -> list[float]:
     """Return the weights after the last step, under CUSTOM or PyTorch's defaults."""
     weight = start.clone().requires_grad_()
     optimizer = torch.optim.AdamW([weight])
@@ -29,7 +37,8 @@ def optimize(start: torch.Tensor, curvature: torch.Tensor, target: torch.Tensor,
         )
     for step in range(STEPS):
         optimizer.zero_grad()
-        (weight * curvature - target * math.cos(0.3 * step)).square().sum().backward()
+        miss = weight * curvature - target * math.cos(0.3 * step)
+        torch.autograd.backward(miss.square().sum())
         optimizer.step()
     return weight.tolist()
 
@@ -48,7 +57,10 @@ def main() -> None:
         "Target": target.tolist(),
         "Runs": [
             {"Settings": {}, "End": optimize(start, curvature, target, custom=False)},
-            {"Settings": CUSTOM, "End": optimize(start, curvature, target, custom=True)},
+            {
+                "Settings": CUSTOM,
+                "End": optimize(start, curvature, target, custom=True),
+            },
         ],
     }
     OUTPUT.write_text(json.dumps(golden) + "\n")
