@@ -104,11 +104,14 @@ func (b *backend) fail(err error) {
 }
 
 // failure names the card and the action in a driver's error, if there is one.
-func (b *backend) failure(action string, err error) error {
+func (c card) failure(action string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%v: %s: %w", b.card, action, err)
+	if errors.Is(err, cu.OutOfMemory) || errors.Is(err, driver.ErrOutOfMemory) {
+		err = ErrOutOfMemory
+	}
+	return fmt.Errorf("%v: %s: %w", c, action, err)
 }
 
 // queue runs driver calls unless a fault is pending, after which their operands may not exist.

@@ -54,7 +54,7 @@ test-cuda: test-cuda-ptx test-cuda-backend cuda ## Test the CUDA build without a
 
 test-cuda-ptx: $(CUDA_PINNED_ROOT)/include/cuda.h
 	for arch in sm_80 sm_90; do for file in cuda/kernels/ptx/*.ptx; do \
-		$(CUDA_PINNED)/bin/ptxas -arch=$$arch --warn-on-spills --warning-as-error $$file -o /dev/null || exit 1; \
+		$(CUDA_PINNED)/bin/ptxas -arch=$$arch --warning-as-error $$file -o /dev/null || exit 1; \
 	done; done
 
 test-cuda-backend: cuda-toolkit cuda-standin

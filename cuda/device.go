@@ -42,7 +42,7 @@ func Open(ordinal int) (tensor.Backend, error) {
 	}
 	b, err := newBackend(c)
 	if err != nil {
-		return nil, fmt.Errorf("%v: %w", c, err)
+		return nil, c.failure("opening", err)
 	}
 	if err := selfTest(b); err != nil {
 		return nil, errors.Join(fmt.Errorf("%v failed its self-test: %w", c, err), b.Close())

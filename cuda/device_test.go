@@ -4,6 +4,7 @@ package cuda
 
 import (
 	"bytes"
+	"errors"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -113,7 +114,9 @@ func TestOutOfMemoryIsClearAndPasses(t *testing.T) {
 	one := b.scratch(tensor.F32, 1, 1, 1)
 	long := tensor.View{Buffer: one.Buffer, Shape: []int{1, 1, int(b.memory)}, Strides: []int{0, 0, 0}}
 	b.MatMul(one, long, transposed(long), tensor.Exact)
-	expectError(t, b.Sync(), "out of memory")
+	if err := b.Sync(); !errors.Is(err, ErrOutOfMemory) {
+		t.Errorf("got %v", err)
+	}
 	succeed(t, selfTest(b))
 }
 

@@ -14,6 +14,9 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
+// ErrOutOfMemory is wrapped by the error of any work that does not fit the card.
+var ErrOutOfMemory = errors.New("out of memory")
+
 // buffer is one allocation from the card's pool.
 type buffer struct {
 	address cu.DevicePtr
@@ -64,7 +67,7 @@ func (b *backend) outOfMemory() error {
 	for memory := range b.live {
 		held += memory.size
 	}
-	return fmt.Errorf("out of memory: %s of %s are free, and this job holds %s",
+	return fmt.Errorf("%w: %s of %s are free, and this job holds %s", ErrOutOfMemory,
 		humanize.IBytes(uint64(free)), humanize.IBytes(uint64(total)), humanize.IBytes(uint64(held)))
 }
 

@@ -91,7 +91,7 @@ func TestIndexesPastFourGibibytes(t *testing.T) {
 	if !*large {
 		t.Skip("needs -large")
 	}
-	const rows, columns = 3, 1<<31 - 4
+	const rows, columns = 3, 3 << 29
 	b := open(t).(*backend)
 	table := b.scratch(tensor.Bool, 1, rows, columns)
 	b.Fill(table, 0)

@@ -11,7 +11,7 @@ using namespace standin;
 
 namespace {
 
-constexpr size_t CARD_BYTES = size_t(4) << 30, ALIGNMENT = 256;
+constexpr size_t CARD_BYTES = size_t(8) << 30, ALIGNMENT = 256;
 
 struct Range {
     uintptr_t start;
@@ -91,6 +91,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool 
     return CUDA_SUCCESS;
 }
 
+// Frees are early, so that one on the wrong stream overtakes the kernels that still need the memory.
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     Call call(__func__);
     CUmemoryPool pool = &pools[call.card];
@@ -101,7 +102,7 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
         memset(recent, 0, sizeof recent);
         free((void *)address);
         track(card, "device memory", -1);
-    });
+    }, EARLY);
     return CUDA_SUCCESS;
 }
 

@@ -29,8 +29,10 @@ void track(int card, const char *kind, int change);
 
 // streams.cpp
 
-// enqueue keeps work until something that the API orders after it is waited for.
-void enqueue(const Call &call, CUstream_st *stream, std::function<void()> work);
+// Late work waits until the host needs it. Early work runs as soon as its stream allows.
+enum Timing { LATE, EARLY };
+
+void enqueue(const Call &call, CUstream_st *stream, std::function<void()> work, Timing timing = LATE);
 
 // memory.cpp
 

@@ -11,9 +11,21 @@ using namespace standin;
 
 namespace {
 
+struct Work {
+    std::function<void()> run;
+    Timing timing;
+};
+
 struct Queue {
-    std::deque<std::function<void()>> work;
+    std::deque<Work> work;
     uint64_t done = 0;
+
+    void run_until(uint64_t place) {
+        for (; done < place || (!work.empty() && work.front().timing == EARLY); done++) {
+            work.front().run();
+            work.pop_front();
+        }
+    }
 };
 
 // Mark is a place in a queue, which it keeps alive.
@@ -24,10 +36,7 @@ struct Mark {
     bool reached() const { return !queue || queue->done >= place; }
 
     void reach() const {
-        for (; !reached(); queue->done++) {
-            queue->work.front()();
-            queue->work.pop_front();
-        }
+        if (!reached()) queue->run_until(place);
     }
 };
 
@@ -49,8 +58,10 @@ static Mark end_of(const Call &call, CUstream stream) {
     return {stream->queue, stream->queue->done + stream->queue->work.size()};
 }
 
-void standin::enqueue(const Call &call, CUstream stream, std::function<void()> work) {
-    end_of(call, stream).queue->work.push_back(std::move(work));
+void standin::enqueue(const Call &call, CUstream stream, std::function<void()> work, Timing timing) {
+    Queue &queue = *end_of(call, stream).queue;
+    queue.work.push_back({std::move(work), timing});
+    queue.run_until(0);
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {

@@ -2,6 +2,7 @@
  * Declaring it here spares every build the download of the library. Each enum is an int. */
 #pragma once
 
+enum { BLAS_STATUS_ALLOC_FAILED = 3 };
 enum { BLAS_OP_N = 0, BLAS_OP_T = 1 };
 enum { BLAS_R_32F = 0, BLAS_R_16F = 2, BLAS_R_16BF = 14 };
 enum { BLAS_COMPUTE_32F = 68, BLAS_COMPUTE_32F_PEDANTIC = 69 };

@@ -77,8 +77,11 @@ func Open(stream cu.Stream) (*Handle, error) {
 func (h *Handle) Close() error { return h.lib.status(C.destroy(h.lib.destroy, h.handle)) }
 
 func (l *library) status(code C.int) error {
-	if code == 0 {
+	switch code {
+	case 0:
 		return nil
+	case C.BLAS_STATUS_ALLOC_FAILED:
+		return driver.ErrOutOfMemory
 	}
 	return fmt.Errorf("cuBLAS error %d: %s", code, C.GoString(C.status_string(l.statusString, code)))
 }

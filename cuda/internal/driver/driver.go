@@ -40,6 +40,9 @@ const (
 )
 
 func (e Error) Error() string {
+	if e == C.CUDA_ERROR_STUB_LIBRARY {
+		return "libcuda.so.1 is the toolkit's stub, not a driver" // the stub has no texts
+	}
 	var text *C.char // stays nil for a code that the driver does not know
 	C.cuGetErrorString(C.CUresult(e), &text)
 	return fmt.Sprintf("CUDA error %d: %s", int(e), C.GoString(text))
