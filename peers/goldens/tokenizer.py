@@ -46,7 +46,8 @@ TEXTS = [
     "1 12 123 1234 3.14159 1,000,000 x2y \u00bd \u0663\u0664\u0665\u0666",
     "if (a <= b) {\r\n\treturn a/b; //\n\n}\n   \n  x",
     "Gr\u00fc\u00dfe, caf\u00e9 cafe\u0301 \ufb01n \u212b \u0432\u0447\u0435\u0440\u0430",
-    "\u4eca\u5929\u4e0b\u96e8\u3002\u30d1\u30f3\u5c4b\u3067\u3059 \ud55c\uae00 \U0001f44d\U0001f3fd",
+    "\u4eca\u5929\u4e0b\u96e8\u3002\u30d1\u30f3\u5c4b\u3067\u3059 "
+    "\ud55c\uae00 \U0001f44d\U0001f3fd",
     "<s>after<|end|> both <mask>  sides [left] [right] cat concat cat_ <s><s> the end",
     f"{MARK}already {MARK}{MARK}marked\u00a0\u2003\u0085\x00\x7f",
 ]
