@@ -122,9 +122,10 @@ func (a *attention[T]) newQueries(s *scratch, src matrix, first int) *queries[T]
 	clear(q.weighted)
 	scaled := take[T](s, a.d)
 	for i := range n {
+		a.prefetchRows(src, first+i+rowsAhead, first+min(n, i+rowsAhead+1), a.d)
 		a.Affine(scaled, a.load(s, src.row(first+i), a.d), a.scale, 0)
 		if a.by.Depth == 2 {
-			a.pair(q.words[i*a.keySteps:], scaled)
+			a.Pair(q.words[i*a.keySteps:], scaled)
 		} else {
 			copy(q.words[i*a.keySteps:], scaled)
 		}
@@ -157,7 +158,7 @@ func (a *attention[T]) foldBlock(q *queries[T], top, origin int, keys, values []
 			a.weigh(q, top+i, row[low:high])
 		}
 		if a.by.Depth == 2 {
-			a.pair(q.pairs[i*keyBlock:], row)
+			a.Pair(q.pairs[i*keyBlock:], row)
 		}
 	}
 	*tile = kernel.Tile[T]{A: q.scores, AStride: keyBlock, CStride: a.valueColumns, Rows: rows, Steps: ceilDiv(n, a.by.Depth), Accumulate: true}

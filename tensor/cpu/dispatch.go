@@ -37,7 +37,7 @@ func (b *Backend) on(dtypes ...tensor.DType) operations {
 // Fill implements tensor.Elementwise.
 func (b *Backend) Fill(dst tensor.View, value float64) {
 	defer b.keepFault("fill", trapFaults())
-	if dst.DType == tensor.F32 {
+	if dst.DType == tensor.F32 || float64(float32(value)) == value && dst.DType != tensor.F64 {
 		b.single.fill(dst, value)
 	} else {
 		b.double.fill(dst, value) // so that the value is rounded once

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"slices"
-
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/cpu/internal/kernel"
 )
@@ -13,57 +11,6 @@ func (e *engine[T]) fill(dst tensor.View, value float64) {
 		e.Fill(out, T(value))
 		e.store(s, at[0], out)
 	})
-}
-
-func (e *engine[T]) convert(dst, src tensor.View) {
-	w := newWalk(dst, src)
-	if e.convertTransposed(w) {
-		return
-	}
-	w.visit(e.team, func(s *scratch, at *runs, n int) {
-		switch {
-		case at[0].holds(e.native):
-			e.loadInto(s, elements[T](at[0])[:n], at[1])
-		case at[0].dtype == at[1].dtype:
-			move(at[0], at[1], n)
-		default:
-			e.storeFrom(s, at[0], e.load(s, at[1], n))
-		}
-	})
-}
-
-// convertTransposed copies in square blocks if the two sides are contiguous along different axes.
-func (e *engine[T]) convertTransposed(w *walk) bool {
-	const side = 64
-	dst, src := w.origin[0], w.origin[1]
-	across := slices.IndexFunc(w.axes[:w.rank], func(a axis) bool { return a.strides[1] == 1 })
-	// Widening would quiet a signalling NaN that a plain copy must keep.
-	if across < 1 || src.stride == 0 || dst.dtype == src.dtype && dst.dtype != e.native {
-		return false
-	}
-	w.axes[1], w.axes[across] = w.axes[across], w.axes[1]
-	rows, columns, dstStride := w.axes[1].length, w.axes[0].length, w.axes[1].strides[0]
-	bands := ceilDiv(rows, side)
-	e.team.split(w.count(2)*bands, min(rows, side)*columns, func(s *scratch, from, to int) {
-		block := take[T](s, side*side)
-		for band := from; band < to; band++ {
-			w.seek(&s.at, 2, band/bands)
-			top := band % bands * side
-			for left := 0; left < columns; left += side {
-				height, width := min(side, rows-top), min(side, columns-left)
-				in, out := matrix{s.at[1], 1}.at(top, left), matrix{s.at[0], dstStride}.at(top, left)
-				if out.holds(e.native) {
-					e.loadMatrix(s, elements[T](out.run), dstStride, in, height, width)
-					continue
-				}
-				e.loadMatrix(s, block, side, in, height, width)
-				for i := range height {
-					e.storeFrom(s, out.row(i), block[i*side:][:width])
-				}
-			}
-		}
-	})
-	return true
 }
 
 func (e *engine[T]) mapOne(dst, src tensor.View, f func(dst, src []T)) {

@@ -52,16 +52,21 @@ func gather(t *team, dst, src, index tensor.View) {
 func (e *engine[T]) scatterAdd(dst, src, index tensor.View) {
 	picks, inner, n := src.Shape[1], src.Shape[2], dst.Shape[1]
 	out, in, chosen := flat(dst), flat(src), indicesOf(index, n)
-	eachStrip(e.team, src.Shape[0], picks, inner, func(s *scratch, o, left, width int) {
+	maxWidth := chunk
+	if !out.holds(e.native) {
+		maxWidth = min(chunk, roundUp(ceilDiv(blockWords, n), band)) // bounds the copy made below
+	}
+	eachStrip(e.team, src.Shape[0], picks, inner, maxWidth, func(s *scratch, o, left, width int) {
 		strip := matrix{out.from(o*n*inner + left), inner}
 		stride := inner
 		var totals []T
 		if strip.holds(e.native) {
 			totals = elements[T](strip.run)
 		} else { // narrower sums are kept in T and rounded once
-			totals, stride = make([]T, n*width), width
+			totals, stride = take[T](s, n*width), width
 			e.loadMatrix(s, totals, stride, strip, n, width)
 		}
+		mark := s.used
 		for j := range picks {
 			row := e.load(s, in.from((o*picks+j)*inner+left), width)
 			if chosen.span(width) > 1 {
@@ -72,7 +77,7 @@ func (e *engine[T]) scatterAdd(dst, src, index tensor.View) {
 					totals[chosen.at(o, j, left+i)*stride+i] += value
 				}
 			}
-			s.reset()
+			s.release(mark)
 		}
 		if !strip.holds(e.native) {
 			for i := range n {

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/requant-project/requant/tensor"
+	"github.com/requant-project/requant/tensor/cpu/internal/kernel"
 )
 
 // eachRow shares out the rows of a [rows, n] view.
@@ -36,7 +37,7 @@ func (e *engine[T]) rmsNorm(dst, x, weight tensor.View, epsilon float64) {
 
 // shiftFor is what to subtract from a row with this maximum before exponentiating.
 // An infinite maximum would turn itself into NaN.
-func shiftFor[T float32 | float64](maximum T) T {
+func shiftFor[T kernel.Float](maximum T) T {
 	if math.IsInf(float64(maximum), 0) {
 		return 0
 	}

@@ -5,8 +5,12 @@ import (
 	"github.com/requant-project/requant/tensor/cpu/internal/kernel"
 )
 
-// band is how many rows are transposed at a time.
-const band = 16
+const (
+	// band is how many rows are transposed at a time.
+	band = 16
+	// rowsAhead is how far prefetching runs before reading.
+	rowsAhead = 8
+)
 
 // matrix is its first row and the distance to the next.
 type matrix struct {
@@ -48,22 +52,12 @@ func (e *engine[T]) loadWords(s *scratch, by *kernel.Multiplier[T], dst []T, src
 	}
 	mark := s.used
 	if src.holds(tensor.BF16) {
-		copy(pairedHalves(dst, n), elements[uint16](src)[:n])
+		dst[(n-1)/2] = 0
+		copy(reinterpret[uint16](dst), elements[uint16](src)[:n])
 	} else {
-		e.pair(dst, e.load(s, src, n))
+		e.Pair(dst, e.load(s, src, n))
 	}
 	s.release(mark)
-}
-
-// pair rounds values to BF16, two to a word.
-func (e *engine[T]) pair(dst, values []T) {
-	e.level.NarrowBF16(reinterpret[byte](pairedHalves(dst, len(values))), reinterpret[float32](values))
-}
-
-// pairedHalves returns room for n halves in words, and zeroes the half that an odd n leaves over.
-func pairedHalves[T kernel.Float](words []T, n int) []uint16 {
-	words[(n-1)/2] = 0
-	return reinterpret[uint16](words)[:n]
 }
 
 // transposeWords writes each of src's rows, as words, down one column of dst.
@@ -113,6 +107,7 @@ func (e *engine[T]) packRight(s *scratch, by *kernel.Multiplier[T], dst []T, pan
 		}
 	case by.Depth == 1:
 		for step := range steps {
+			e.prefetchRows(src, step+rowsAhead, min(depth, step+rowsAhead+1), columns)
 			row := e.load(s, src.row(step), columns)
 			for left, at := 0, step*width; left < columns; left, at = left+width, at+panelStride {
 				copy(dst[at:at+width], row[left:])
@@ -121,10 +116,18 @@ func (e *engine[T]) packRight(s *scratch, by *kernel.Multiplier[T], dst []T, pan
 		}
 	default:
 		for step := range steps {
+			e.prefetchRows(src, 2*step+rowsAhead, min(depth, 2*step+rowsAhead+2), columns)
 			even, odd := e.halves(s, src, 2*step, depth, columns), e.halves(s, src, 2*step+1, depth, columns)
 			e.Interleave(dst[step*width:], panelStride, even, odd)
 			s.release(mark)
 		}
+	}
+}
+
+// prefetchRows starts fetching rows that will soon be read. The hardware cannot guess where they begin.
+func (e *engine[T]) prefetchRows(src matrix, from, to, columns int) {
+	for i := from; i < to && src.holds(src.dtype); i++ {
+		e.Prefetch(src.row(i).bytes()[:columns*src.dtype.Size()])
 	}
 }
 

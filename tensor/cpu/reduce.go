@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/requant-project/requant/tensor"
+	"github.com/requant-project/requant/tensor/cpu/internal/kernel"
 )
 
 // sumBlock is how many rows are added up before their sum joins a column's total.
@@ -22,7 +23,7 @@ func (e *engine[T]) reduce(op tensor.ReduceOp, dst, src tensor.View) {
 		})
 		return
 	}
-	eachStrip(e.team, outer, n, inner, func(s *scratch, o, left, width int) {
+	eachStrip(e.team, outer, n, inner, chunk, func(s *scratch, o, left, width int) {
 		out, in := out.from(o*inner+left), matrix{in.from(o*n*inner + left), inner}
 		switch op {
 		case tensor.ReduceSum:
@@ -38,9 +39,9 @@ func (e *engine[T]) reduce(op tensor.ReduceOp, dst, src tensor.View) {
 }
 
 // eachStrip shares out an [outer, n, inner] view in strips that span its middle axis.
-func eachStrip(t *team, outer, n, inner int, work func(s *scratch, o, left, width int)) {
+func eachStrip(t *team, outer, n, inner, maxWidth int, work func(s *scratch, o, left, width int)) {
 	const minWidth = 128
-	width := min(inner, chunk, roundUp(ceilDiv(outer*inner, t.size()), minWidth))
+	width := min(inner, maxWidth, roundUp(ceilDiv(outer*inner, t.size()), minWidth))
 	strips := ceilDiv(inner, width)
 	t.split(outer*strips, n*width, func(s *scratch, from, to int) {
 		for strip := from; strip < to; strip++ {
@@ -74,7 +75,7 @@ func (e *engine[T]) reduceRows(s *scratch, op tensor.ReduceOp, dst, src run, row
 }
 
 // total adds up the sums of chunks in F64, so that the error does not grow with the length.
-func total[T float32 | float64](values []T, sum func([]T) T) float64 {
+func total[T kernel.Float](values []T, sum func([]T) T) float64 {
 	var all float64
 	for from := 0; from < len(values); from += chunk {
 		all += float64(sum(values[from:min(len(values), from+chunk)]))

@@ -91,16 +91,22 @@ func (w *walk) seek(at *runs, first, position int) {
 
 // visit calls work on every element, in runs of at most a chunk.
 func (w *walk) visit(t *team, work func(s *scratch, at *runs, n int)) {
-	width := w.axes[0].length
 	t.split(w.count(0), 1, func(s *scratch, from, to int) {
-		for column := from % width; from < to; {
-			n := min(chunk, width-column, to-from)
+		across, down := &w.axes[0], &w.axes[1]
+		for from < to {
 			w.seek(&s.at, 0, from)
-			work(s, &s.at, n)
-			s.reset()
-			if from, column = from+n, column+n; column == width {
-				column = 0
+			n, rows := min(chunk, across.length-from%across.length, to-from), 1
+			if n == across.length && w.rank > 1 { // short rows follow each other without a seek
+				rows = min(down.length-from/n%down.length, (to-from)/n)
 			}
+			for range rows {
+				work(s, &s.at, n)
+				s.reset()
+				for operand := range s.at {
+					s.at[operand].first += down.strides[operand]
+				}
+			}
+			from += rows * n
 		}
 	})
 }

@@ -46,7 +46,7 @@ func eachVector(s isa.ISA, count reg.Register, body func(lanes)) {
 	build.Label(done)
 }
 
-// firstLanes returns the mask of the first count lanes, and clobbers count.
+// firstLanes returns the mask of the first count lanes. Under AVX2 it clobbers count.
 func firstLanes(s isa.ISA, count reg.Register) reg.Register {
 	bits := build.GP64()
 	if s == isa.AVX512 {
@@ -54,7 +54,7 @@ func firstLanes(s isa.ISA, count reg.Register) reg.Register {
 		build.XORQ(bits, bits)
 		build.BTSQ(count, bits)
 		build.DECQ(bits)
-		build.KMOVW(bits.As32(), mask)
+		build.KMOVD(bits.As32(), mask)
 		return mask
 	}
 	onesThenZeros := append(slices.Repeat([]uint32{math.MaxUint32}, s.Lanes), make([]uint32, s.Lanes)...)

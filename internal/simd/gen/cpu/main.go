@@ -23,6 +23,7 @@ func main() {
 		m.multiply()
 		m.spin()
 	}
+	pair()
 	interleave()
 	prefetch()
 	isa.Generate()

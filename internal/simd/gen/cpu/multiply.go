@@ -2,7 +2,6 @@ package main
 
 import (
 	"github.com/mmcloughlin/avo/build"
-	"github.com/mmcloughlin/avo/ir"
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 
@@ -27,18 +26,6 @@ var (
 )
 
 func fusedMultiplyAdd(a, b, sum reg.Physical) { build.VFMADD231PS(a, b, sum) }
-
-// dotPairs emits VDPBF16PS (EVEX.512.F3.0F38.W0 52 /r), which Go's assembler does not know.
-func dotPairs(a, b, sum reg.Physical) {
-	rm, v, r := uint32(a.PhysicalIndex()), uint32(b.PhysicalIndex()), uint32(sum.PhysicalIndex())
-	inverted := func(number uint32, bit int) uint32 { return ^number >> bit & 1 }
-	p0 := inverted(r, 3)<<7 | inverted(rm, 4)<<6 | inverted(rm, 3)<<5 | inverted(r, 4)<<4 | 0x02
-	p1 := ^v&15<<3 | 0x06
-	p2 := inverted(v, 4)<<3 | 0x40
-	modRM := 0xC0 | r&7<<3 | rm&7
-	build.Instruction(&ir.Instruction{Opcode: "LONG", Operands: []operand.Op{operand.U32(0x62 | p0<<8 | p1<<16 | p2<<24)}})
-	build.Instruction(&ir.Instruction{Opcode: "WORD", Operands: []operand.Op{operand.U16(0x52 | modRM<<8)}})
-}
 
 func (m multiplier) register(number int) reg.Physical {
 	if m.ISA == isa.AVX512 {
@@ -67,8 +54,8 @@ type strided struct {
 	stride      reg.Register
 }
 
-func rowsOf(slice, stride string) strided {
-	s := strided{top: isa.Slice(slice), stride: byteStride(stride)}
+func rowsOf(pointer, stride string) strided {
+	s := strided{top: isa.Pointer(pointer), stride: byteStride(stride)}
 	s.middle = address(s.top.Idx(s.stride, 2))
 	build.ADDQ(s.stride, s.middle.Base)
 	return s
@@ -83,8 +70,11 @@ func (s strided) row(i int) operand.Mem {
 }
 
 func (m multiplier) multiply() {
-	m.Func("multiply"+m.kind, "func(c, a, b, next []float32, cStride, aStride, rows, steps int, accumulate bool)")
-	c, a, b, next := rowsOf("c", "cStride"), rowsOf("a", "aStride"), isa.Slice("b"), isa.Slice("next")
+	m.Func("multiply"+m.kind, "func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, steps int, accumulate bool)")
+	c, a, b := rowsOf("c", "cStride"), rowsOf("a", "aStride"), isa.Pointer("b")
+	below := address(a.middle.Idx(a.stride, 2))
+	build.ADDQ(a.stride, below.Base)
+	ahead, aheadStride := isa.Pointer("ahead"), isa.Int("aheadStride")
 	height, steps := isa.Int("rows"), isa.Int("steps")
 	accumulate := build.Load(build.Param("accumulate"), build.GP8())
 	for rows := tileRows; rows > 0; rows-- {
@@ -97,7 +87,13 @@ func (m multiplier) multiply() {
 				build.PREFETCHT0(c.row(row).Offset(v * m.Bytes()))
 			}
 		})
-		m.sumSteps(rows, a, b, next, steps)
+		m.sumSteps(rows, a, b, steps, func() {
+			// The rows below this tile's come next, and they follow it in memory.
+			build.PREFETCHT1(below)
+			isa.Advance(below, 4*tileRows)
+			build.PREFETCHT1(ahead)
+			build.ADDQ(aheadStride, ahead.Base)
+		})
 		m.storeSums(rows, c, accumulate)
 		isa.Return()
 		build.Label(shorter)
@@ -105,7 +101,7 @@ func (m multiplier) multiply() {
 	build.RET()
 }
 
-func (m multiplier) sumSteps(rows int, a strided, b, next operand.Mem, steps reg.Register) {
+func (m multiplier) sumSteps(rows int, a strided, b operand.Mem, steps reg.Register, prefetch func()) {
 	top := isa.NewLabel("step")
 	build.Label(top)
 	for v := range m.vectors {
@@ -117,8 +113,7 @@ func (m multiplier) sumSteps(rows int, a strided, b, next operand.Mem, steps reg
 		}
 		m.multiplyAdd(m.right(v), m.left(row), m.sum(row, v))
 	})
-	build.PREFETCHT1(next)
-	isa.Advance(next, 4*tileRows)
+	prefetch()
 	isa.Advance(a.top, 4)
 	isa.Advance(a.middle, 4)
 	isa.Advance(b, m.vectors*m.Bytes())

@@ -65,24 +65,6 @@ func transposed(s isa.ISA, rows []vector) []vector {
 	return rows
 }
 
-func interleave() {
-	s := paired.ISA
-	s.Func("interleave", "func(panels []float32, panelStride int, even, odd []uint16)", "fills whole panels only.")
-	dst, stride, even, odd := isa.Slice("panels"), byteStride("panelStride"), isa.Slice("even"), isa.Slice("odd")
-	width := paired.vectors * s.Lanes
-	isa.Loop(isa.Len("even"), width, func() {
-		for v := range paired.vectors {
-			low := s.Vector()
-			build.VPMOVZXWD(even.Offset(v*s.Bytes()/2), low)
-			build.VMOVUPS(apply(s, build.VORPS, low, s.LoadBF16(odd.Offset(v*s.Bytes()/2))), dst.Offset(v*s.Bytes()))
-		}
-		isa.Advance(even, 2*width)
-		isa.Advance(odd, 2*width)
-		build.ADDQ(stride, dst.Base)
-	})
-	isa.Return()
-}
-
 func prefetch() {
 	build.TEXT("prefetch", build.NOSPLIT, "func(memory []byte)")
 	build.Pragma("noescape")

@@ -21,7 +21,7 @@ func accelerate(set *Set[float32], level simd.Level) {
 		useAVX512(set)
 	case simd.AVX512BF16:
 		useAVX512(set)
-		set.Paired, set.Interleave = multiplierBy(2, widthAVX512, multiplyPairsAVX512), interleave
+		set.Paired, set.Pair, set.Interleave = multiplierBy(2, widthAVX512, multiplyPairsAVX512), pair, interleave
 	}
 }
 
@@ -108,17 +108,20 @@ func transposeBy(lanes int, band func(dst []float32, dstStride int, src []float3
 	}
 }
 
-func multiplierBy(depth, width int, multiply func(c, a, b, next []float32, cStride, aStride, rows, steps int, accumulate bool)) *Multiplier[float32] {
+func multiplierBy(depth, width int, multiply func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, steps int, accumulate bool)) *Multiplier[float32] {
 	return &Multiplier[float32]{Depth: depth, Width: width, Multiply: func(t *Tile[float32]) {
 		last := t.Rows - 1
 		_, _, _ = t.C[last*t.CStride+width-1], t.A[last*t.AStride+t.Steps-1], t.B[t.Steps*width-1]
-		next := t.Next
-		if len(next) == 0 {
-			next = t.A // prefetching an unmapped address is harmless but slow
+		// Prefetching an unmapped address is harmless but slow, so there is always a real one.
+		ahead, aheadStride := (*byte)(unsafe.Pointer(&t.A[0])), 0
+		if len(t.Ahead) > 0 {
+			ahead, aheadStride = &t.Ahead[0], t.AheadStride
 		}
-		multiply(t.C, t.A, t.B, next, t.CStride, t.AStride, t.Rows, t.Steps, t.Accumulate)
+		multiply(&t.C[0], &t.A[0], &t.B[0], ahead, t.CStride, t.AStride, aheadStride, t.Rows, t.Steps, t.Accumulate)
 	}}
 }
+
+func pair(words, values []float32) { pairAVX512(words[:(len(values)+1)/2], values) }
 
 func interleave(panels []float32, panelStride int, even, odd []uint16) {
 	whole, rest := len(even)/widthAVX512, len(even)%widthAVX512

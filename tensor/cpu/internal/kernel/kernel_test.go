@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -208,6 +209,25 @@ func TestMultipliersAreExactOnIntegers(t *testing.T) {
 					t.Fatalf("%s, depth %d: %d rows of %d steps differ", level, by.Depth, rows, steps)
 				}
 			}
+		}
+	}
+}
+
+func TestPairRoundsAsThePortableCastDoes(t *testing.T) {
+	set := For(simd.Best)
+	if set.Pair == nil {
+		t.Skip("this CPU has no BF16 instructions")
+	}
+	random := rand.New(rand.NewPCG(7, 8))
+	for n := 1; n < 100; n++ {
+		values, got := normal(random, n+1, 100)[:n], normal(random, 70, 1)
+		values[n/2] = []float32{1 + 0x1p-8, 1 + 0x3p-8, inf, nan, math.MaxFloat32}[n%5]
+		want, _ := binary.Append(nil, binary.LittleEndian, got)
+		clear(want[:(n+1)/2*4])
+		simd.Portable.NarrowBF16(want, values)
+		set.Pair(got, values)
+		if stored, _ := binary.Append(nil, binary.LittleEndian, got); !slices.Equal(stored, want) {
+			t.Fatalf("length %d: got %x, want %x", n, stored, want)
 		}
 	}
 }

@@ -47,8 +47,10 @@ type Set[T Float] struct {
 	Prefetch func(memory []byte)
 	// Plain multiplies in T. Paired multiplies BF16 pairs, and is nil where the CPU cannot.
 	Plain, Paired *Multiplier[T]
+	// Pair rounds values to BF16, two to a word, and pads half a word with zero. Like the dot
+	// product, it takes subnormals for zero. It and Interleave are set along with Paired.
+	Pair func(words, values []T)
 	// Interleave writes the BF16 pairs (even[j], odd[j]) to one step of consecutive panels.
-	// It is set along with Paired.
 	Interleave func(panels []T, panelStride int, even, odd []uint16)
 }
 
@@ -76,8 +78,9 @@ type Tile[T Float] struct {
 	Rows, Steps      int
 	// Accumulate adds the product to C instead of replacing it.
 	Accumulate bool
-	// Next is memory that a later call will read. The kernel may start fetching it.
-	Next []T
+	// Ahead is memory that is needed later. Each step may prefetch AheadStride more bytes of it.
+	Ahead       []byte
+	AheadStride int
 }
 
 // For returns the fastest F32 kernels that a level allows.

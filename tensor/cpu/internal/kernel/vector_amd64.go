@@ -199,7 +199,7 @@ func adamWAVX512(param []float32, grad []float32, mean []float32, variance []flo
 func transposeBandAVX512(dst []float32, dstStride int, src []float32, srcStride int, columns int)
 
 //go:noescape
-func multiplyAVX2(c []float32, a []float32, b []float32, next []float32, cStride int, aStride int, rows int, steps int, accumulate bool)
+func multiplyAVX2(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
 
 // spinAVX2 does a full tile's arithmetic without touching memory, to measure the core's peak.
 //
@@ -207,7 +207,7 @@ func multiplyAVX2(c []float32, a []float32, b []float32, next []float32, cStride
 func spinAVX2(steps int)
 
 //go:noescape
-func multiplyAVX512(c []float32, a []float32, b []float32, next []float32, cStride int, aStride int, rows int, steps int, accumulate bool)
+func multiplyAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
 
 // spinAVX512 does a full tile's arithmetic without touching memory, to measure the core's peak.
 //
@@ -215,12 +215,15 @@ func multiplyAVX512(c []float32, a []float32, b []float32, next []float32, cStri
 func spinAVX512(steps int)
 
 //go:noescape
-func multiplyPairsAVX512(c []float32, a []float32, b []float32, next []float32, cStride int, aStride int, rows int, steps int, accumulate bool)
+func multiplyPairsAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
 
 // spinPairsAVX512 does a full tile's arithmetic without touching memory, to measure the core's peak.
 //
 //go:noescape
 func spinPairsAVX512(steps int)
+
+//go:noescape
+func pairAVX512(words []float32, values []float32)
 
 // interleaveAVX512 fills whole panels only.
 //

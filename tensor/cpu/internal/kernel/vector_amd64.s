@@ -1915,7 +1915,7 @@ done88:
 	RET
 
 // func negAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·negAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -1940,7 +1940,7 @@ done90:
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
-	KMOVW     SI, K1
+	KMOVD     SI, K1
 	VMOVUPS.Z (CX)(BX*4), K1, Z1
 	VXORPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
@@ -1950,7 +1950,7 @@ done91:
 	RET
 
 // func absAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -1975,7 +1975,7 @@ done93:
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
-	KMOVW     SI, K1
+	KMOVD     SI, K1
 	VMOVUPS.Z (CX)(BX*4), K1, Z1
 	VANDPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
@@ -1985,7 +1985,7 @@ done94:
 	RET
 
 // func expAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -2035,7 +2035,7 @@ done96:
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
-	KMOVW        SI, K1
+	KMOVD        SI, K1
 	VMOVUPS.Z    (CX)(BX*4), K1, Z12
 	VMAXPS       Z12, Z0, Z12
 	VMINPS       Z12, Z1, Z12
@@ -2059,7 +2059,7 @@ done97:
 	RET
 
 // func sigmoidAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -2114,7 +2114,7 @@ done99:
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
-	KMOVW        SI, K1
+	KMOVD        SI, K1
 	VMOVUPS.Z    (CX)(BX*4), K1, Z14
 	VSUBPS       Z14, Z12, Z12
 	VMAXPS       Z12, Z0, Z12
@@ -2141,7 +2141,7 @@ done100:
 	RET
 
 // func siluAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -2196,7 +2196,7 @@ done102:
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
-	KMOVW        SI, K1
+	KMOVD        SI, K1
 	VMOVUPS.Z    (CX)(BX*4), K1, Z14
 	VSUBPS       Z14, Z12, Z12
 	VMAXPS       Z12, Z0, Z12
@@ -2223,7 +2223,7 @@ done103:
 	RET
 
 // func roundAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·roundAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_base+0(FP), AX
 	MOVQ src_base+24(FP), CX
@@ -2247,7 +2247,7 @@ done105:
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
-	KMOVW       SI, K1
+	KMOVD       SI, K1
 	VMOVUPS.Z   (CX)(BX*4), K1, Z0
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
@@ -2257,7 +2257,7 @@ done106:
 	RET
 
 // func sqrtAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_base+0(FP), AX
 	MOVQ src_base+24(FP), CX
@@ -2281,7 +2281,7 @@ done108:
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
-	KMOVW     SI, K1
+	KMOVD     SI, K1
 	VMOVUPS.Z (CX)(BX*4), K1, Z0
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
@@ -2291,7 +2291,7 @@ done109:
 	RET
 
 // func affineAVX512(dst []float32, src []float32, scale float32, shift float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·affineAVX512(SB), NOSPLIT, $0-56
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -2317,7 +2317,7 @@ done111:
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
-	KMOVW       SI, K1
+	KMOVD       SI, K1
 	VMOVUPS.Z   (CX)(BX*4), K1, Z2
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (AX)(BX*4)
@@ -2327,7 +2327,7 @@ done112:
 	RET
 
 // func addAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
@@ -2353,7 +2353,7 @@ done114:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
 	VADDPS    Z1, Z0, Z0
@@ -2364,7 +2364,7 @@ done115:
 	RET
 
 // func subAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·subAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
@@ -2390,7 +2390,7 @@ done117:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
 	VSUBPS    Z1, Z0, Z0
@@ -2401,7 +2401,7 @@ done118:
 	RET
 
 // func mulAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·mulAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
@@ -2427,7 +2427,7 @@ done120:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
 	VMULPS    Z1, Z0, Z0
@@ -2438,7 +2438,7 @@ done121:
 	RET
 
 // func divAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·divAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
@@ -2464,7 +2464,7 @@ done123:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
 	VDIVPS    Z1, Z0, Z0
@@ -2475,7 +2475,7 @@ done124:
 	RET
 
 // func minimumAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
@@ -2504,7 +2504,7 @@ done126:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
 	VMINPS    Z1, Z0, Z1
@@ -2518,7 +2518,7 @@ done127:
 	RET
 
 // func maximumAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
@@ -2547,7 +2547,7 @@ done129:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
 	VMAXPS    Z1, Z0, Z1
@@ -2561,7 +2561,7 @@ done130:
 	RET
 
 // func fillAVX512(dst []float32, value float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVQ         dst_base+0(FP), AX
 	VBROADCASTSS value+24(FP), Z0
@@ -2583,7 +2583,7 @@ done132:
 	XORQ    BX, BX
 	BTSQ    CX, BX
 	DECQ    BX
-	KMOVW   BX, K1
+	KMOVD   BX, K1
 	VMOVUPS Z0, K1, (AX)(DX*4)
 
 done133:
@@ -2702,7 +2702,7 @@ done141:
 	RET
 
 // func sumAVX512(src []float32) float32
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_base+0(FP), AX
 	VXORPS Z0, Z0, Z0
@@ -2725,7 +2725,7 @@ done143:
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
-	KMOVW     BX, K1
+	KMOVD     BX, K1
 	VMOVUPS.Z (AX)(DX*4), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
@@ -2743,7 +2743,7 @@ done144:
 	RET
 
 // func sumSquaresAVX512(src []float32) float32
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·sumSquaresAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_base+0(FP), AX
 	VXORPS Z0, Z0, Z0
@@ -2767,7 +2767,7 @@ done146:
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
-	KMOVW     BX, K1
+	KMOVD     BX, K1
 	VMOVUPS.Z (AX)(DX*4), K1, Z1
 	VMULPS    Z1, Z1, Z1
 	VADDPS    Z1, Z0, Z0
@@ -2786,7 +2786,7 @@ done147:
 	RET
 
 // func minAVX512(src []float32) float32
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_base+0(FP), AX
 	VBROADCASTSS table16<>+0(SB), Z0
@@ -2812,7 +2812,7 @@ done149:
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
-	KMOVW     BX, K1
+	KMOVD     BX, K1
 	VMOVUPS.Z (AX)(DX*4), K1, Z2
 	VMINPS    Z2, Z0, Z3
 	VBLENDMPS Z3, Z0, K1, Z0
@@ -2842,7 +2842,7 @@ done150:
 	RET
 
 // func maxAVX512(src []float32) float32
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_base+0(FP), AX
 	VBROADCASTSS table17<>+0(SB), Z0
@@ -2868,7 +2868,7 @@ done152:
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
-	KMOVW     BX, K1
+	KMOVD     BX, K1
 	VMOVUPS.Z (AX)(DX*4), K1, Z2
 	VMAXPS    Z2, Z0, Z3
 	VBLENDMPS Z3, Z0, K1, Z0
@@ -2924,7 +2924,7 @@ found154:
 	RET
 
 // func scaledProductAVX512(dst []float32, a []float32, b []float32, scale float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·scaledProductAVX512(SB), NOSPLIT, $0-76
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
@@ -2952,7 +2952,7 @@ done158:
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
-	KMOVW     DI, K1
+	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z1
 	VMOVUPS.Z (DX)(SI*4), K1, Z2
 	VMULPS    Z0, Z1, Z0
@@ -2964,7 +2964,7 @@ done159:
 	RET
 
 // func swiGLUAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·swiGLUAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
@@ -3022,7 +3022,7 @@ done161:
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
-	KMOVW        DI, K1
+	KMOVD        DI, K1
 	VMOVUPS.Z    (CX)(SI*4), K1, Z14
 	VMOVUPS.Z    (DX)(SI*4), K1, Z15
 	VSUBPS       Z14, Z12, Z12
@@ -3051,7 +3051,7 @@ done162:
 	RET
 
 // func rotateAVX512(cos []float32, sin []float32, dst []float32, x []float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·rotateAVX512(SB), NOSPLIT, $0-96
 	MOVQ cos_base+0(FP), AX
 	MOVQ sin_base+24(FP), CX
@@ -3086,7 +3086,7 @@ done164:
 	XORQ         R10, R10
 	BTSQ         SI, R10
 	DECQ         R10
-	KMOVW        R10, K1
+	KMOVD        R10, K1
 	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VMOVUPS.Z    (CX)(R9*4), K1, Z1
 	VMOVUPS.Z    (BX)(R9*4), K1, Z2
@@ -3103,7 +3103,7 @@ done165:
 	RET
 
 // func expSumAVX512(dst []float32, src []float32, shift float32) float32
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·expSumAVX512(SB), NOSPLIT, $0-60
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
@@ -3157,7 +3157,7 @@ done167:
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
-	KMOVW        SI, K1
+	KMOVD        SI, K1
 	VMOVUPS.Z    (CX)(BX*4), K1, Z14
 	VSUBPS       Z0, Z14, Z0
 	VMAXPS       Z0, Z1, Z0
@@ -3193,7 +3193,7 @@ done168:
 	RET
 
 // func divergenceAVX512(p []float32, q []float32, lseP float32, lseQ float32) float32
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·divergenceAVX512(SB), NOSPLIT, $0-60
 	MOVQ         p_base+0(FP), AX
 	MOVQ         q_base+24(FP), CX
@@ -3292,7 +3292,7 @@ done170:
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
-	KMOVW        SI, K1
+	KMOVD        SI, K1
 	VMOVUPS.Z    (AX)(BX*4), K1, Z22
 	VMOVUPS.Z    (CX)(BX*4), K1, Z23
 	VSUBPS       Z23, Z22, Z24
@@ -3365,7 +3365,7 @@ done171:
 	RET
 
 // func adamWAVX512(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512BW, AVX512F
 TEXT ·adamWAVX512(SB), NOSPLIT, $0-104
 	MOVQ         param_base+0(FP), AX
 	MOVQ         grad_base+24(FP), CX
@@ -3416,7 +3416,7 @@ done173:
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
-	KMOVW       R8, K1
+	KMOVD       R8, K1
 	VMOVUPS.Z   (CX)(DI*4), K1, Z8
 	VMOVUPS.Z   (DX)(DI*4), K1, Z9
 	VMULPS      Z0, Z9, Z0
@@ -3610,25 +3610,28 @@ done176:
 	VZEROUPPER
 	RET
 
-// func multiplyAVX2(c []float32, a []float32, b []float32, next []float32, cStride int, aStride int, rows int, steps int, accumulate bool)
+// func multiplyAVX2(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
 // Requires: AVX, FMA3, MMX+
-TEXT ·multiplyAVX2(SB), NOSPLIT, $0-129
-	MOVQ       c_base+0(FP), AX
-	MOVQ       cStride+96(FP), CX
+TEXT ·multiplyAVX2(SB), NOSPLIT, $0-73
+	MOVQ       c+0(FP), AX
+	MOVQ       cStride+32(FP), CX
 	SHLQ       $0x02, CX
 	LEAQ       (AX)(CX*2), DX
 	ADDQ       CX, DX
-	MOVQ       a_base+24(FP), BX
-	MOVQ       aStride+104(FP), SI
+	MOVQ       a+8(FP), BX
+	MOVQ       aStride+40(FP), SI
 	SHLQ       $0x02, SI
 	LEAQ       (BX)(SI*2), DI
 	ADDQ       SI, DI
-	MOVQ       b_base+48(FP), R8
-	MOVQ       next_base+72(FP), R9
-	MOVQ       rows+112(FP), R10
-	MOVQ       steps+120(FP), R11
-	MOVB       accumulate+128(FP), R12
-	CMPQ       R10, $0x06
+	MOVQ       b+16(FP), R8
+	LEAQ       (DI)(SI*2), R9
+	ADDQ       SI, R9
+	MOVQ       ahead+24(FP), R10
+	MOVQ       aheadStride+48(FP), R11
+	MOVQ       rows+56(FP), R12
+	MOVQ       steps+64(FP), R13
+	MOVB       accumulate+72(FP), R14
+	CMPQ       R12, $0x06
 	JNE        shorter177
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
@@ -3672,12 +3675,14 @@ step178:
 	VFMADD231PS  Y13, Y15, Y11
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step178
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store179
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
@@ -3709,7 +3714,7 @@ store179:
 	RET
 
 shorter177:
-	CMPQ       R10, $0x05
+	CMPQ       R12, $0x05
 	JNE        shorter180
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
@@ -3747,12 +3752,14 @@ step181:
 	VFMADD231PS  Y13, Y14, Y9
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step181
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store182
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
@@ -3780,7 +3787,7 @@ store182:
 	RET
 
 shorter180:
-	CMPQ       R10, $0x04
+	CMPQ       R12, $0x04
 	JNE        shorter183
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
@@ -3812,12 +3819,14 @@ step184:
 	VFMADD231PS  Y13, Y15, Y7
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step184
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store185
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
@@ -3841,7 +3850,7 @@ store185:
 	RET
 
 shorter183:
-	CMPQ       R10, $0x03
+	CMPQ       R12, $0x03
 	JNE        shorter186
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
@@ -3867,12 +3876,14 @@ step187:
 	VFMADD231PS  Y13, Y14, Y5
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step187
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store188
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
@@ -3892,7 +3903,7 @@ store188:
 	RET
 
 shorter186:
-	CMPQ       R10, $0x02
+	CMPQ       R12, $0x02
 	JNE        shorter189
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
@@ -3912,12 +3923,14 @@ step190:
 	VFMADD231PS  Y13, Y15, Y3
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step190
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store191
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
@@ -3933,7 +3946,7 @@ store191:
 	RET
 
 shorter189:
-	CMPQ       R10, $0x01
+	CMPQ       R12, $0x01
 	JNE        shorter192
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
@@ -3947,12 +3960,14 @@ step193:
 	VFMADD231PS  Y13, Y14, Y1
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step193
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store194
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
@@ -4010,25 +4025,28 @@ done196:
 	VZEROUPPER
 	RET
 
-// func multiplyAVX512(c []float32, a []float32, b []float32, next []float32, cStride int, aStride int, rows int, steps int, accumulate bool)
+// func multiplyAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·multiplyAVX512(SB), NOSPLIT, $0-129
-	MOVQ       c_base+0(FP), AX
-	MOVQ       cStride+96(FP), CX
+TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
+	MOVQ       c+0(FP), AX
+	MOVQ       cStride+32(FP), CX
 	SHLQ       $0x02, CX
 	LEAQ       (AX)(CX*2), DX
 	ADDQ       CX, DX
-	MOVQ       a_base+24(FP), BX
-	MOVQ       aStride+104(FP), SI
+	MOVQ       a+8(FP), BX
+	MOVQ       aStride+40(FP), SI
 	SHLQ       $0x02, SI
 	LEAQ       (BX)(SI*2), DI
 	ADDQ       SI, DI
-	MOVQ       b_base+48(FP), R8
-	MOVQ       next_base+72(FP), R9
-	MOVQ       rows+112(FP), R10
-	MOVQ       steps+120(FP), R11
-	MOVB       accumulate+128(FP), R12
-	CMPQ       R10, $0x06
+	MOVQ       b+16(FP), R8
+	LEAQ       (DI)(SI*2), R9
+	ADDQ       SI, R9
+	MOVQ       ahead+24(FP), R10
+	MOVQ       aheadStride+48(FP), R11
+	MOVQ       rows+56(FP), R12
+	MOVQ       steps+64(FP), R13
+	MOVB       accumulate+72(FP), R14
+	CMPQ       R12, $0x06
 	JNE        shorter197
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4116,12 +4134,14 @@ step198:
 	VFMADD231PS  Z27, Z29, Z23
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step198
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store199
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4177,7 +4197,7 @@ store199:
 	RET
 
 shorter197:
-	CMPQ       R10, $0x05
+	CMPQ       R12, $0x05
 	JNE        shorter200
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4252,12 +4272,14 @@ step201:
 	VFMADD231PS  Z27, Z28, Z19
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step201
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store202
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4305,7 +4327,7 @@ store202:
 	RET
 
 shorter200:
-	CMPQ       R10, $0x04
+	CMPQ       R12, $0x04
 	JNE        shorter203
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4367,12 +4389,14 @@ step204:
 	VFMADD231PS  Z27, Z31, Z15
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step204
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store205
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4412,7 +4436,7 @@ store205:
 	RET
 
 shorter203:
-	CMPQ       R10, $0x03
+	CMPQ       R12, $0x03
 	JNE        shorter206
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4461,12 +4485,14 @@ step207:
 	VFMADD231PS  Z27, Z30, Z11
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step207
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store208
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4498,7 +4524,7 @@ store208:
 	RET
 
 shorter206:
-	CMPQ       R10, $0x02
+	CMPQ       R12, $0x02
 	JNE        shorter209
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4534,12 +4560,14 @@ step210:
 	VFMADD231PS  Z27, Z29, Z7
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step210
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store211
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4563,7 +4591,7 @@ store211:
 	RET
 
 shorter209:
-	CMPQ       R10, $0x01
+	CMPQ       R12, $0x01
 	JNE        shorter212
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4586,12 +4614,14 @@ step213:
 	VFMADD231PS  Z27, Z28, Z3
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step213
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store214
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4681,25 +4711,28 @@ done216:
 	VZEROUPPER
 	RET
 
-// func multiplyPairsAVX512(c []float32, a []float32, b []float32, next []float32, cStride int, aStride int, rows int, steps int, accumulate bool)
+// func multiplyPairsAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-129
-	MOVQ       c_base+0(FP), AX
-	MOVQ       cStride+96(FP), CX
+TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
+	MOVQ       c+0(FP), AX
+	MOVQ       cStride+32(FP), CX
 	SHLQ       $0x02, CX
 	LEAQ       (AX)(CX*2), DX
 	ADDQ       CX, DX
-	MOVQ       a_base+24(FP), BX
-	MOVQ       aStride+104(FP), SI
+	MOVQ       a+8(FP), BX
+	MOVQ       aStride+40(FP), SI
 	SHLQ       $0x02, SI
 	LEAQ       (BX)(SI*2), DI
 	ADDQ       SI, DI
-	MOVQ       b_base+48(FP), R8
-	MOVQ       next_base+72(FP), R9
-	MOVQ       rows+112(FP), R10
-	MOVQ       steps+120(FP), R11
-	MOVB       accumulate+128(FP), R12
-	CMPQ       R10, $0x06
+	MOVQ       b+16(FP), R8
+	LEAQ       (DI)(SI*2), R9
+	ADDQ       SI, R9
+	MOVQ       ahead+24(FP), R10
+	MOVQ       aheadStride+48(FP), R11
+	MOVQ       rows+56(FP), R12
+	MOVQ       steps+64(FP), R13
+	MOVB       accumulate+72(FP), R14
+	CMPQ       R12, $0x06
 	JNE        shorter217
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4811,12 +4844,14 @@ step218:
 	WORD         $0xfb52
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step218
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store219
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -4872,7 +4907,7 @@ store219:
 	RET
 
 shorter217:
-	CMPQ       R10, $0x05
+	CMPQ       R12, $0x05
 	JNE        shorter220
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -4967,12 +5002,14 @@ step221:
 	WORD         $0xdb52
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step221
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store222
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -5020,7 +5057,7 @@ store222:
 	RET
 
 shorter220:
-	CMPQ       R10, $0x04
+	CMPQ       R12, $0x04
 	JNE        shorter223
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -5098,12 +5135,14 @@ step224:
 	WORD         $0xfb52
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step224
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store225
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -5143,7 +5182,7 @@ store225:
 	RET
 
 shorter223:
-	CMPQ       R10, $0x03
+	CMPQ       R12, $0x03
 	JNE        shorter226
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -5204,12 +5243,14 @@ step227:
 	WORD         $0xdb52
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step227
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store228
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -5241,7 +5282,7 @@ store228:
 	RET
 
 shorter226:
-	CMPQ       R10, $0x02
+	CMPQ       R12, $0x02
 	JNE        shorter229
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -5285,12 +5326,14 @@ step230:
 	WORD         $0xfb52
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step230
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store231
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -5314,7 +5357,7 @@ store231:
 	RET
 
 shorter229:
-	CMPQ       R10, $0x01
+	CMPQ       R12, $0x01
 	JNE        shorter232
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
@@ -5341,12 +5384,14 @@ step233:
 	WORD         $0xdb52
 	PREFETCHT1   (R9)
 	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
-	DECQ         R11
+	DECQ         R13
 	JNZ          step233
-	TESTB        R12, R12
+	TESTB        R14, R14
 	JZ           store234
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
@@ -5460,6 +5505,51 @@ done236:
 	VZEROUPPER
 	RET
 
+// func pairAVX512(words []float32, values []float32)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·pairAVX512(SB), NOSPLIT, $0-48
+	MOVQ words_base+0(FP), AX
+	MOVQ values_base+24(FP), CX
+	MOVQ values_len+32(FP), DX
+	CMPQ DX, $0x00000020
+	JL   done239
+
+loop238:
+	VMOVUPS (CX), Z0
+	VMOVUPS 64(CX), Z1
+	LONG    $0x4877f262
+	WORD    $0xc072
+	VMOVUPS Z0, (AX)
+	ADDQ    $0x00000080, CX
+	ADDQ    $0x00000040, AX
+	SUBQ    $0x00000020, DX
+	CMPQ    DX, $0x00000020
+	JGE     loop238
+
+done239:
+	TESTQ     DX, DX
+	JZ        done237
+	XORQ      BX, BX
+	BTSQ      DX, BX
+	DECQ      BX
+	KMOVD     BX, K1
+	KSHIFTRD  $0x10, K1, K2
+	VMOVUPS.Z (CX), K1, Z0
+	VMOVUPS.Z 64(CX), K2, Z1
+	LONG      $0x4877f262
+	WORD      $0xc072
+	INCQ      DX
+	SHRQ      $0x01, DX
+	XORQ      CX, CX
+	BTSQ      DX, CX
+	DECQ      CX
+	KMOVD     CX, K1
+	VMOVUPS   Z0, K1, (AX)
+
+done237:
+	VZEROUPPER
+	RET
+
 // func interleaveAVX512(panels []float32, panelStride int, even []uint16, odd []uint16)
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·interleaveAVX512(SB), NOSPLIT, $0-80
@@ -5470,9 +5560,9 @@ TEXT ·interleaveAVX512(SB), NOSPLIT, $0-80
 	MOVQ odd_base+56(FP), BX
 	MOVQ even_len+40(FP), SI
 	CMPQ SI, $0x00000040
-	JL   done238
+	JL   done241
 
-loop237:
+loop240:
 	VPMOVZXWD (DX), Z0
 	VPMOVZXWD (BX), Z1
 	VPSLLD    $0x10, Z1, Z1
@@ -5498,9 +5588,9 @@ loop237:
 	ADDQ      CX, AX
 	SUBQ      $0x00000040, SI
 	CMPQ      SI, $0x00000040
-	JGE       loop237
+	JGE       loop240
 
-done238:
+done241:
 	VZEROUPPER
 	RET
 
@@ -5511,14 +5601,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done240
+	JL   done243
 
-loop239:
+loop242:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop239
+	JGE        loop242
 
-done240:
+done243:
 	RET

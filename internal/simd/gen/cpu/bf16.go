@@ -1,0 +1,80 @@
+package main
+
+import (
+	"github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/ir"
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+
+	"github.com/requant-project/requant/internal/simd/gen/isa"
+)
+
+// Go's assembler does not know the BF16 instructions, so they are emitted as bytes. avo cannot
+// see their operands: a function that uses them must assign all its vector registers by hand.
+
+// dotPairs emits VDPBF16PS.
+func dotPairs(a, b, sum reg.Physical) { encode(prefixF3, 0x52, a, b, sum) }
+
+// narrowTwo emits VCVTNE2PS2BF16.
+func narrowTwo(low, high, dst reg.Physical) { encode(prefixF2, 0x72, low, high, dst) }
+
+const (
+	prefixF3 = 2
+	prefixF2 = 3
+)
+
+// encode emits EVEX.512.prefix.0F38.W0 opcode /r on three registers.
+func encode(prefix, opcode uint32, second, first, dst reg.Physical) {
+	rm, v, r := uint32(second.PhysicalIndex()), uint32(first.PhysicalIndex()), uint32(dst.PhysicalIndex())
+	inverted := func(number uint32, bit int) uint32 { return ^number >> bit & 1 }
+	p0 := inverted(r, 3)<<7 | inverted(rm, 4)<<6 | inverted(rm, 3)<<5 | inverted(r, 4)<<4 | 0x02
+	p1 := ^v&15<<3 | 0x04 | prefix
+	p2 := inverted(v, 4)<<3 | 0x40
+	modRM := 0xC0 | r&7<<3 | rm&7
+	build.Instruction(&ir.Instruction{Opcode: "LONG", Operands: []operand.Op{operand.U32(0x62 | p0<<8 | p1<<16 | p2<<24)}})
+	build.Instruction(&ir.Instruction{Opcode: "WORD", Operands: []operand.Op{operand.U16(opcode | modRM<<8)}})
+}
+
+func pair() {
+	s := paired.ISA
+	s.Func("pair", "func(words, values []float32)")
+	words, values, count, done := isa.Slice("words"), isa.Slice("values"), isa.Len("values"), isa.NewLabel("done")
+	isa.Loop(count, 2*s.Lanes, func() {
+		build.VMOVUPS(values, reg.Z0)
+		build.VMOVUPS(values.Offset(s.Bytes()), reg.Z1)
+		narrowTwo(reg.Z0, reg.Z1, reg.Z0)
+		build.VMOVUPS(reg.Z0, words)
+		isa.Advance(values, 2*s.Bytes())
+		isa.Advance(words, s.Bytes())
+	})
+	build.TESTQ(count, count)
+	build.JZ(operand.LabelRef(done))
+	low, high := firstLanes(s, count), build.K()
+	build.KSHIFTRD(operand.U8(s.Lanes), low, high)
+	build.VMOVUPS_Z(values, low, reg.Z0)
+	build.VMOVUPS_Z(values.Offset(s.Bytes()), high, reg.Z1)
+	narrowTwo(reg.Z0, reg.Z1, reg.Z0)
+	build.INCQ(count)
+	build.SHRQ(operand.U8(1), count)
+	build.VMOVUPS(reg.Z0, firstLanes(s, count), words)
+	build.Label(done)
+	isa.Return()
+}
+
+func interleave() {
+	s := paired.ISA
+	s.Func("interleave", "func(panels []float32, panelStride int, even, odd []uint16)", "fills whole panels only.")
+	dst, stride, even, odd := isa.Slice("panels"), byteStride("panelStride"), isa.Slice("even"), isa.Slice("odd")
+	width := paired.vectors * s.Lanes
+	isa.Loop(isa.Len("even"), width, func() {
+		for v := range paired.vectors {
+			low := s.Vector()
+			build.VPMOVZXWD(even.Offset(v*s.Bytes()/2), low)
+			build.VMOVUPS(apply(s, build.VORPS, low, s.LoadBF16(odd.Offset(v*s.Bytes()/2))), dst.Offset(v*s.Bytes()))
+		}
+		isa.Advance(even, 2*width)
+		isa.Advance(odd, 2*width)
+		build.ADDQ(stride, dst.Base)
+	})
+	isa.Return()
+}
