@@ -80,7 +80,7 @@ func TestTruncatedMappingIsAFault(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer mapping.Unmap()
+	defer func() { _ = mapping.Unmap() }()
 	if err := file.Truncate(side * side / 4); err != nil {
 		t.Skip("this system does not truncate a mapped file:", err)
 	}
