@@ -96,7 +96,11 @@ def assert_logits_match(probe, folder, model, windows, out):
 
 def assert_gradients_match(probe, folder, model, windows, out):
     result = probe("gradients", folder, windows=windows, out=out)
-    loss = model(torch.tensor(windows), labels=torch.tensor(windows)).loss
+    tokens = torch.tensor(windows)
+    # The loss alone is taken in F64. Over a large vocabulary, PyTorch's F32 softmax is off by
+    # enough to move its own gradients by more than the tolerance.
+    logits = model(tokens).logits[:, :-1].double()
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     loss.backward()
     assert result["loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
     gradients, parameters = load_file(out), dict(model.named_parameters())

@@ -30,7 +30,7 @@ const (
 //
 // The work is that of eight forward passes over the window: for each model one to save the
 // blocks' inputs, one to recompute and one backward, and two for the candidate's differences.
-// The adapter adds nine over the last block and the head, at the device's own precision.
+// The adapter adds nine over the last block and the head.
 func Check(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, window []int32, seed uint64, progress func(done, total int64)) (*report.GradientCheck, error) {
 	c, err := newChecker(dev, source, candidate, window, seed)
 	if err != nil {
@@ -87,8 +87,7 @@ type nonFinite string
 func (n nonFinite) Error() string { return string(n) }
 
 func (c *checker) run(ctx context.Context) (*report.GradientCheck, error) {
-	precision := c.dev.Precision()
-	defer c.dev.SetPrecision(precision)
+	defer c.dev.SetPrecision(c.dev.Precision())
 	c.dev.SetPrecision(tensor.Exact)
 
 	err := c.dev.Scope(func() error {
@@ -96,7 +95,6 @@ func (c *checker) run(ctx context.Context) (*report.GradientCheck, error) {
 		if err != nil {
 			return err
 		}
-		c.dev.SetPrecision(precision)
 		return c.trainAdapter(ctx, lastInput)
 	})
 	if fault, found := errors.AsType[nonFinite](err); found {

@@ -82,6 +82,8 @@ func TestUnusualModelsPass(t *testing.T) {
 		"untrained":         edited(t, nil, map[string]float32{"_proj": 0.1, "embed": 0.1, "lm_head": 0.1}),
 		"faint blocks":      edited(t, nil, map[string]float32{"_proj": 1e-4}),
 		"sharp attention":   edited(t, nil, map[string]float32{"q_proj": 10, "k_proj": 10}),
+		"huge scores":       edited(t, Keys{"model_type": "qwen2"}, map[string]float32{"q_proj.bias": 300, "k_proj.bias": 1000}),
+		"unit weights":      edited(t, nil, map[string]float32{"_proj": 5, "embed": 5, "lm_head": 5}),
 		"certain head":      edited(t, nil, map[string]float32{"lm_head": 1000}),
 		"large updates":     edited(t, nil, map[string]float32{"down_proj": 1e4}),
 		"large biases":      edited(t, Keys{"attention_bias": true, "mlp_bias": true}, map[string]float32{"bias": 100}),
@@ -133,7 +135,7 @@ func TestCosinesAreThoseOfTheWholeModelsGradients(t *testing.T) {
 		if want := dot(a, b) / math.Sqrt(dot(a, a)*dot(b, b)); !(math.Abs(block.Cosine-want) < 1e-5) {
 			t.Errorf("block %d: cosine %v, want %v", layer, block.Cosine, want)
 		}
-		if !(math.Abs(got.AdapterLoss[0]/loss-1) < 1e-2) {
+		if !(math.Abs(got.AdapterLoss[0]/loss-1) < 1e-5) {
 			t.Errorf("the adapter starts at a loss of %v, want %v", got.AdapterLoss[0], loss)
 		}
 	}

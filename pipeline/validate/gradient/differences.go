@@ -19,6 +19,8 @@ const (
 	// gradientLead is the slope along the gradient's part of a direction, in standard deviations of
 	// that along the random part. Less could let the two cancel; more would drown the random part.
 	gradientLead = 8
+	// spreadMargin allows for three noisy measurements that happen to lie close together.
+	spreadMargin = 4
 )
 
 // claim is backpropagation's word on the scalar outputGradient · evaluate(input): that its
@@ -55,7 +57,7 @@ func (d derivative) relativeError() float64 {
 // Curvature spoils large steps and rounding small ones, and where attention scores run to
 // thousands, no step is clear of both. Such errors change from step to step, while a wrong
 // gradient is wrong alike at all of them. So a doubtful result is judged at the three neighbouring
-// steps that agree best with each other, and is excused no more than they disagree.
+// steps that agree best with each other, and is excused in proportion to how they differ.
 func (c claim) verify(random *rand.Rand, normEpsilon float64) (best derivative, err error) {
 	direction := c.direction(random, normEpsilon)
 	if best, err = c.differentiate(direction, usualStep); err != nil || best.relativeError() <= Tolerance/4 {
@@ -71,7 +73,7 @@ func (c claim) verify(random *rand.Rand, normEpsilon float64) (best derivative, 
 	for i := 1; i < len(ladder)-1; i++ {
 		larger, middle, smaller := ladder[i-1].gap(), ladder[i].gap(), ladder[i+1].gap()
 		spread := max(larger, middle, smaller) - min(larger, middle, smaller)
-		if uncertainty := max(ladder[i].uncertainty, spread); uncertainty < best.uncertainty {
+		if uncertainty := max(ladder[i].uncertainty, spreadMargin*spread); uncertainty < best.uncertainty {
 			best = derivative{ladder[i].backpropagated, ladder[i].measured, uncertainty}
 		}
 	}
