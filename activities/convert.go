@@ -22,7 +22,7 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 		if err != nil {
 			return planned, err
 		}
-		location, model, err := a.host.Fetch(ctx, task.Request.Source, progress)
+		location, model, err := a.host.sources().Fetch(ctx, task.Request.Source, progress)
 		if err != nil {
 			return planned, err
 		}

@@ -23,7 +23,7 @@ func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*wor
 		if err != nil {
 			return nil, err
 		}
-		if err := h.allowSource(p.Source.Path); err != nil {
+		if err := h.sources().Allow(p.Source.Path); err != nil {
 			return nil, err
 		}
 		return destination.Work.Open(ctx, p)

@@ -17,11 +17,11 @@ import (
 func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair, error) {
 	return run(ctx, func(progress stream.Progress) (pair job.Pair, err error) {
 		var source, candidate *codec.Model
-		if pair.Source, source, err = a.host.Fetch(ctx, request.Source, progress); err != nil {
+		if pair.Source, source, err = a.host.sources().Fetch(ctx, request.Source, progress); err != nil {
 			return pair, err
 		}
 		defer source.Close()
-		if pair.Candidate, candidate, err = a.host.Fetch(ctx, request.Candidate, progress); err != nil {
+		if pair.Candidate, candidate, err = a.host.sources().Fetch(ctx, request.Candidate, progress); err != nil {
 			return pair, err
 		}
 		defer candidate.Close()
@@ -138,12 +138,12 @@ func withSides[T any](ctx context.Context, h *Host, trial job.Trial, use func(so
 			return use(j.Source, candidate)
 		})
 	}
-	source, err := h.open(ctx, trial.Pair.Source)
+	source, err := h.sources().Open(ctx, trial.Pair.Source)
 	if err != nil {
 		return result, err
 	}
 	defer source.Close()
-	candidate, err := h.open(ctx, trial.Pair.Candidate)
+	candidate, err := h.sources().Open(ctx, trial.Pair.Candidate)
 	if err != nil {
 		return result, err
 	}

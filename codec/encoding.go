@@ -2,6 +2,7 @@ package codec
 
 import (
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
@@ -19,6 +20,19 @@ type Encoding interface {
 	// Range is the dtype in which the weight's values must be finite.
 	Range(w *Weight) tensor.DType
 	NewEncoder(w *Weight) Encoder
+}
+
+// EncodingFor returns the encoding that writes a format under a plan's options, or nil if there is none.
+func EncodingFor(format string, options job.Encoding) Encoding {
+	if format == FormatNF4 {
+		return NF4{DoubleQuant: *options.DoubleQuant}
+	}
+	for _, dtype := range []tensor.DType{tensor.BF16, tensor.F16, tensor.F32} {
+		if dense := (Dense{dtype}); dense.Format() == format {
+			return dense
+		}
+	}
+	return nil
 }
 
 // Encoder encodes one weight, in runs that start on a multiple of RunAlignment.

@@ -1,5 +1,7 @@
 package job
 
+import "strings"
+
 // The workflow types, and the query that both answer with a Status.
 const (
 	WorkflowConvert  = "Convert"
@@ -42,3 +44,17 @@ const (
 	ActivityPublish        = "Publish"
 	ActivityRelease        = "Release"
 )
+
+const devicesSeparator = " | "
+
+// WorkerIdentity is the name under which a worker polls. It carries the worker's devices,
+// since Temporal keeps nothing else about a poller.
+func WorkerIdentity(process string, devices []string) string {
+	return strings.Join(append([]string{process}, devices...), devicesSeparator)
+}
+
+// ParseWorkerIdentity undoes WorkerIdentity.
+func ParseWorkerIdentity(identity string) (process string, devices []string) {
+	parts := strings.Split(identity, devicesSeparator)
+	return parts[0], parts[1:]
+}

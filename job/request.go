@@ -19,10 +19,24 @@ const (
 	ToF16  = "f16"
 	ToF32  = "f32"
 	ToNF4  = "nf4"
+	ToAWQ  = "awq"
+	ToFP8  = "fp8"
 )
 
 // Targets lists the values of Encoding.To.
-var Targets = []string{ToBF16, ToF16, ToF32, ToNF4}
+var Targets = []string{ToBF16, ToF16, ToF32, ToNF4, ToAWQ, ToFP8}
+
+// The layouts of AWQ weights.
+const (
+	LayoutCompressedTensors = "compressed-tensors"
+	LayoutGEMM              = "gemm"
+)
+
+// The kinds of FP8 scales.
+const (
+	ScalesBlock   = "block"
+	ScalesChannel = "channel"
+)
 
 // The depths of validation.
 const (
@@ -58,8 +72,14 @@ type Validate struct {
 
 // Encoding holds every option that changes the bytes of an output's weights.
 type Encoding struct {
-	To           string   `json:"to"`
-	DoubleQuant  *bool    `json:"double_quant,omitempty"`
+	To          string `json:"to"`
+	DoubleQuant *bool  `json:"double_quant,omitempty"`
+	// Layout, GroupSize and Scales may be left for the planner to choose.
+	Layout    string `json:"layout,omitempty"`
+	GroupSize int    `json:"group_size,omitempty"`
+	Scales    string `json:"scales,omitempty"`
+	// PackExperts quantizes routed experts even where only vLLM can then load the output.
+	PackExperts  bool     `json:"pack_experts,omitempty"`
 	Skip         []string `json:"skip,omitempty"`
 	MaxShardSize ByteSize `json:"max_shard_size,omitempty"`
 }
@@ -97,6 +117,14 @@ func (e *Encoding) Normalize() error {
 		return misuse("to", "must be one of %s, not %q", strings.Join(Targets, ", "), e.To)
 	case e.To != ToNF4 && e.DoubleQuant != nil:
 		return misuse("double-quant", "applies to nf4 only")
+	case e.Layout != "" && (e.To != ToAWQ || e.Layout != LayoutCompressedTensors && e.Layout != LayoutGEMM):
+		return misuse("layout", "applies to awq, and must be %s or %s", LayoutCompressedTensors, LayoutGEMM)
+	case e.GroupSize != 0 && (e.To != ToAWQ || !slices.Contains([]int{32, 64, 128}, e.GroupSize)):
+		return misuse("group-size", "applies to awq, and must be 32, 64 or 128")
+	case e.Scales != "" && (e.To != ToFP8 || e.Scales != ScalesBlock && e.Scales != ScalesChannel):
+		return misuse("scales", "applies to fp8, and must be %s or %s", ScalesBlock, ScalesChannel)
+	case e.PackExperts && e.To != ToNF4 && e.To != ToAWQ:
+		return misuse("pack-experts", "applies to nf4 and awq only")
 	case e.MaxShardSize < 0:
 		return misuse("max-shard-size", "must be positive")
 	}

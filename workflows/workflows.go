@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"go.temporal.io/sdk/log"
 	"go.temporal.io/sdk/temporal"
 	"go.temporal.io/sdk/worker"
 	"go.temporal.io/sdk/workflow"
@@ -23,8 +24,15 @@ func Register(registry worker.WorkflowRegistry) {
 	registry.RegisterWorkflowWithOptions(Validate, workflow.RegisterOptions{Name: job.WorkflowValidate})
 }
 
-// HeartbeatTimeout is how long a dead worker holds up a job.
-const HeartbeatTimeout = 5 * time.Second
+// Replay runs this build's workflow code against a history in the JSON of `temporal workflow show`.
+func Replay(logger log.Logger, historyFile string) error {
+	replayer := worker.NewWorkflowReplayer()
+	Register(replayer)
+	return replayer.ReplayWorkflowHistoryFromJSONFile(logger, historyFile)
+}
+
+// heartbeatTimeout is how long a dead worker holds up a job.
+const heartbeatTimeout = 5 * time.Second
 
 // retries has room for many lost workers. Activities count real errors themselves, and give up much sooner.
 var retries = &temporal.RetryPolicy{InitialInterval: 250 * time.Millisecond, MaximumInterval: 5 * time.Second, MaximumAttempts: 200}
@@ -32,7 +40,7 @@ var retries = &temporal.RetryPolicy{InitialInterval: 250 * time.Millisecond, Max
 func activityOptions() workflow.ActivityOptions {
 	return workflow.ActivityOptions{
 		StartToCloseTimeout: 7 * 24 * time.Hour,
-		HeartbeatTimeout:    HeartbeatTimeout,
+		HeartbeatTimeout:    heartbeatTimeout,
 		RetryPolicy:         retries,
 		// Cleaning up must not race a live writer.
 		WaitForCancellation: true,

@@ -15,6 +15,8 @@ var castTargets = map[string]tensor.DType{job.ToBF16: tensor.BF16, job.ToF16: te
 type fates struct {
 	// entries are in the order of the model's weights.
 	entries []Entry
+	// encoding is the request's, with whatever it left open chosen.
+	encoding job.Encoding
 	// dtype and quantization are what the output's config says.
 	dtype        tensor.DType
 	quantization any
@@ -29,7 +31,13 @@ func decide(model *codec.Model, encoding job.Encoding) (*fates, error) {
 		return nil, err
 	}
 	if dtype, isCast := castTargets[encoding.To]; isCast {
-		return cast(model, dtype, skipped), nil
+		return cast(model, encoding, dtype, skipped), nil
+	}
+	switch encoding.To {
+	case job.ToFP8:
+		return quantizeFP8(model, encoding, skipped)
+	case job.ToAWQ:
+		return quantizeAWQ(model, encoding, skipped)
 	}
 	return quantizeNF4(model, encoding, skipped)
 }
@@ -59,8 +67,8 @@ func matchSkips(model *codec.Model, patterns []string) (map[string]bool, error) 
 // routing biases, rotary frequencies and state-space time constants.
 var needsF32 = regexp.MustCompile(`(^|\.)(e_score_correction_bias|expert_bias|inv_freq|A_log|dt_bias)$`)
 
-func cast(model *codec.Model, dtype tensor.DType, skipped map[string]bool) *fates {
-	result := &fates{dtype: dtype}
+func cast(model *codec.Model, encoding job.Encoding, dtype tensor.DType, skipped map[string]bool) *fates {
+	result := &fates{encoding: encoding, dtype: dtype}
 	for _, weight := range model.Weights() {
 		entry := Entry{Name: weight.Name, From: weight.Format, To: codec.Dense{DType: dtype}.Format()}
 		switch {

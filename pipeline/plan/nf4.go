@@ -13,7 +13,7 @@ func quantizeNF4(model *codec.Model, encoding job.Encoding, skipped map[string]b
 	if err != nil {
 		return nil, err
 	}
-	result := &fates{dtype: model.DType, notes: linears.notes}
+	result := &fates{encoding: encoding, dtype: model.DType, notes: linears.notes}
 	for _, weight := range model.Weights() {
 		entry := Entry{Name: weight.Name, From: weight.Format, To: codec.FormatNF4}
 		if reason := linears.whyDense(weight); reason != "" {

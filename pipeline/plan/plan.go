@@ -65,6 +65,7 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", location.Name, err)
 	}
+	plan.Encoding = fates.encoding
 	if source := model.Checkpoint.Config; source != nil {
 		config, err := codec.OutputConfig(source, fates.dtype, fates.quantization)
 		if err != nil {
@@ -151,13 +152,7 @@ const (
 
 // EncodingOf returns how an entry is written, or nil if its bytes are copied.
 func (p *Plan) EncodingOf(entry Entry) codec.Encoding {
-	if entry.To == codec.FormatNF4 {
-		return codec.NF4{DoubleQuant: *p.Encoding.DoubleQuant}
-	}
-	if dtype, isCast := castTargets[entry.To]; isCast {
-		return codec.Dense{DType: dtype}
-	}
-	return nil
+	return codec.EncodingFor(entry.To, p.Encoding)
 }
 
 // Tensors lists what the output stores for a weight.

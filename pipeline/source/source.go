@@ -26,14 +26,14 @@ func OnHub(name string) (hub.Repo, bool) {
 
 // Absolute returns name in a form that means the same from any working directory.
 func Absolute(name string) (string, error) {
-	if _, onHub := OnHub(name); onHub || name == "" {
+	if _, onHub := OnHub(name); onHub {
 		return name, nil
 	}
-	return filepath.Abs(name)
+	return AbsolutePath(name)
 }
 
-// Cache is the folder into which Locate downloads.
-func Cache() string { return hub.FromEnvironment().CacheDir }
+// AbsolutePath is Absolute for a name that is never on the Hub.
+func AbsolutePath(path string) (string, error) { return filepath.Abs(path) }
 
 // Folder is what a local name stands for as a whole: the folder of a model.safetensors
 // that has a config beside it, and otherwise the path itself.
@@ -45,8 +45,8 @@ func Folder(path string) string {
 	return path
 }
 
-// Locate finds a checkpoint, and downloads it into the Hub cache if it is not local.
-func Locate(ctx context.Context, name string, progress stream.Progress) (job.Location, error) {
+// locate finds a checkpoint, and downloads it into the Hub cache if it is not local.
+func locate(ctx context.Context, name string, progress stream.Progress) (job.Location, error) {
 	repo, onHub := OnHub(name)
 	if !onHub {
 		path, err := filepath.Abs(name)
@@ -61,8 +61,36 @@ func Locate(ctx context.Context, name string, progress stream.Progress) (job.Loc
 	return job.Location{Path: path, Name: name}, nil
 }
 
-// Open opens a located checkpoint, which the caller closes.
-func Open(_ context.Context, _ storage.Store, location job.Location) (model *codec.Model, err error) {
+// Opener opens checkpoints within a worker's roots.
+type Opener struct {
+	Store storage.Store
+	Roots *storage.Roots
+}
+
+// Allow refuses a checkpoint with any part outside the roots and the Hub cache, which a worker fills itself.
+func (o Opener) Allow(path string) error {
+	roots, err := o.Roots.With(hub.FromEnvironment().CacheDir)
+	if err != nil {
+		return err
+	}
+	return roots.AllowTree(Folder(path))
+}
+
+// Fetch opens a checkpoint by name, downloading it if need be. The caller closes it.
+func (o Opener) Fetch(ctx context.Context, name string, progress stream.Progress) (job.Location, *codec.Model, error) {
+	location, err := locate(ctx, name, progress)
+	if err != nil {
+		return location, nil, err
+	}
+	model, err := o.Open(ctx, location)
+	return location, model, err
+}
+
+// Open opens a checkpoint that Fetch has located. The caller closes it.
+func (o Opener) Open(_ context.Context, location job.Location) (model *codec.Model, err error) {
+	if err := o.Allow(location.Path); err != nil {
+		return nil, err
+	}
 	err = stream.Guard(func() error {
 		model, err = codec.OpenPath(location.Path)
 		return err

@@ -4,9 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -76,8 +73,8 @@ func runnable(m *codec.Model) (config *model.Config, reason string, err error) {
 }
 
 func (e *Exam) tokenize(m *codec.Model) (windows [][]int32, reason string, err error) {
-	path := filepath.Join(m.Checkpoint.Dir, "tokenizer.json")
-	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+	path, found := m.Checkpoint.TokenizerPath()
+	if !found {
 		return nil, "there is no tokenizer.json", nil
 	}
 	words, err := tokenizer.Load(path)

@@ -41,7 +41,7 @@ func (j *Job) CheckSource(ctx context.Context) error {
 }
 
 func openUnchanged(ctx context.Context, f Folder, p *plan.Plan) (*codec.Model, error) {
-	model, err := source.Open(ctx, f.Store, p.Source)
+	model, err := source.Opener{Store: f.Store}.Open(ctx, p.Source)
 	if err != nil {
 		return nil, err
 	}

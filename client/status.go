@@ -1,0 +1,145 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	enumspb "go.temporal.io/api/enums/v1"
+	failurepb "go.temporal.io/api/failure/v1"
+	"go.temporal.io/api/serviceerror"
+	workflowpb "go.temporal.io/api/workflow/v1"
+	"go.temporal.io/api/workflowservice/v1"
+	"go.temporal.io/sdk/converter"
+
+	"github.com/requant-project/requant/job"
+)
+
+// patience is how long a job goes unserved before its status says that no worker is there.
+const patience = 3 * time.Second
+
+// Snapshot is a job as it stands.
+type Snapshot struct {
+	Summary
+	job.Status
+	// Done and Total measure the current phase: in bytes when downloading or converting. Total is 0 if unknown.
+	Done  int64 `json:"done"`
+	Total int64 `json:"total"`
+	// Waiting says what a job that cannot go on is waiting for.
+	Waiting string  `json:"waiting,omitempty"`
+	Retries []Retry `json:"retries,omitempty"`
+
+	Result  *job.Result `json:"result,omitempty"`
+	Failure *Failure    `json:"failure,omitempty"`
+}
+
+// Retry is a step that is being tried again.
+type Retry struct {
+	Step    string `json:"step"`
+	Attempt int    `json:"attempt"`
+	Cause   string `json:"cause"`
+}
+
+// describe follows a job to its latest run, since it starts a new one when its history grows long.
+func (c *Client) describe(ctx context.Context, ref Ref) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
+	described, err := c.temporal.DescribeWorkflowExecution(ctx, ref.ID, ref.Run)
+	if errors.As(err, new(*serviceerror.NotFound)) {
+		return nil, fmt.Errorf("%w: %s", ErrNotFound, ref.ID)
+	}
+	if err != nil || described.GetWorkflowExecutionInfo().GetStatus() != enumspb.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW {
+		return described, err
+	}
+	last, err := c.temporal.GetWorkflowHistory(ctx, ref.ID, ref.Run, false, enumspb.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT).Next()
+	if err != nil {
+		return nil, err
+	}
+	return c.describe(ctx, Ref{ID: ref.ID, Run: last.GetWorkflowExecutionContinuedAsNewEventAttributes().GetNewExecutionRunId()})
+}
+
+// Status returns a running job's progress, or an ended one's outcome.
+func (c *Client) Status(ctx context.Context, ref Ref) (*Snapshot, error) {
+	described, err := c.describe(ctx, ref)
+	if err != nil {
+		return nil, err
+	}
+	snapshot := &Snapshot{Summary: summarize(described.GetWorkflowExecutionInfo())}
+	if snapshot.State != StateRunning {
+		snapshot.Phase = job.PhaseDone
+		if snapshot.Result, err = c.Wait(ctx, snapshot.Ref); errors.As(err, &snapshot.Failure) {
+			err = nil
+		}
+		return snapshot, err
+	}
+	queryCtx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	answer, err := c.temporal.QueryWorkflow(queryCtx, snapshot.ID, snapshot.Run, job.QueryStatus)
+	if err != nil {
+		snapshot.Waiting = fmt.Sprintf("no worker is answering on the task queue %q: start one with `requant worker`", job.Queue)
+		return snapshot, ctx.Err()
+	}
+	if err := answer.Get(&snapshot.Status); err != nil {
+		return nil, err
+	}
+	snapshot.addActivities(described.GetPendingActivities())
+	return snapshot, nil
+}
+
+func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
+	units := []byte(s.Units)
+	var unitsDone, unitsTotal int64
+	for index, state := range units {
+		unitsTotal += s.Sizes[index]
+		switch state {
+		case job.UnitDone, job.UnitReused:
+			unitsDone += s.Sizes[index]
+		case job.UnitRunning:
+			units[index] = job.UnitWaiting // until a worker has really started it
+		}
+	}
+	for _, activity := range pending {
+		var beat job.Heartbeat
+		_ = converter.GetDefaultDataConverter().FromPayloads(activity.GetHeartbeatDetails(), &beat) // there may be none yet
+		started, step := activity.GetState() != enumspb.PENDING_ACTIVITY_STATE_SCHEDULED, activity.GetActivityType().GetName()
+		var index int
+		if _, err := fmt.Sscanf(activity.GetActivityId(), job.UnitActivityID, &index); err == nil && index < len(units) {
+			step = fmt.Sprintf("shard %d", index+1)
+			if started && units[index] == job.UnitWaiting {
+				units[index] = job.UnitRunning
+				unitsDone += int64(float64(s.Sizes[index]) * float64(beat.Done) / float64(max(beat.Total, 1)))
+			}
+		} else if phaseOf[step] == s.Phase {
+			s.Done, s.Total = beat.Done, beat.Total
+		}
+		if activity.GetLastFailure() != nil {
+			s.Retries = append(s.Retries, Retry{Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(activity.GetLastFailure())})
+		}
+		if waited := time.Since(activity.GetScheduledTime().AsTime()); !started && waited > patience {
+			s.noteWait(activity)
+		}
+	}
+	if s.Units = string(units); s.Phase == job.PhaseConvert {
+		s.Done, s.Total = unitsDone, unitsTotal
+	}
+}
+
+var phaseOf = map[string]job.Phase{
+	job.ActivityPlan: job.PhasePlan, job.ActivityLocate: job.PhasePlan, job.ActivityCompareWeights: job.PhaseWeights,
+	job.ActivityCompareForward: job.PhaseForward, job.ActivityCheckGradient: job.PhaseGradient,
+}
+
+func (s *Snapshot) noteWait(activity *workflowpb.PendingActivityInfo) {
+	switch activity.GetActivityOptions().GetTaskQueue().GetName() {
+	case job.GPUProbeQueue:
+		s.Waiting = fmt.Sprintf("no GPU worker is polling the task queue %q: start `requant-cuda worker` on a GPU host, or use --device auto", job.GPUQueue)
+	case job.GPUQueue:
+		s.Waiting = "the GPU workers are busy or gone"
+	}
+}
+
+func explain(failure *failurepb.Failure) string {
+	if failure.GetTimeoutFailureInfo() != nil {
+		return "its worker stopped answering"
+	}
+	return failure.GetMessage()
+}

@@ -1,0 +1,63 @@
+package main
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/source"
+)
+
+const sourceHelp = "SOURCE is a folder, a .safetensors file, a Hub name (ORG/NAME[@REVISION]) or an s3:// URL."
+
+func (a *app) convertCommand() *cobra.Command {
+	var request job.Convert
+	command := &cobra.Command{
+		Use:   "convert SOURCE OUTPUT --to FORMAT",
+		Short: "Convert a checkpoint, validate the result, and publish it if it passes",
+		Long: "Convert a checkpoint, validate the result, and publish it if it passes.\n\n" + sourceHelp + "\n" +
+			"OUTPUT appears only when all of it has passed. After an interruption, the same command resumes.",
+		Args: arguments("SOURCE", "OUTPUT"),
+	}
+	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
+	command.Flags().BoolVar(&request.Overwrite, "overwrite", false, "replace a checkpoint at OUTPUT once the new one has passed")
+	detach := addDetachFlag(command)
+	command.RunE = func(command *cobra.Command, args []string) error {
+		request.Source, request.Output = args[0], args[1]
+		finishEncoding()
+		if err := cmp.Or(finishChecks(), absolute(source.Absolute, &request.Source), absolute(source.AbsolutePath, &request.Output), request.Normalize()); err != nil {
+			return err
+		}
+		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
+			return jobs.Convert(ctx, request)
+		})
+	}
+	return command
+}
+
+func (a *app) validateCommand() *cobra.Command {
+	var request job.Validate
+	command := &cobra.Command{
+		Use:   "validate SOURCE CANDIDATE",
+		Short: "Judge a converted checkpoint, ours or another tool's, against its source",
+		Args:  arguments("SOURCE", "CANDIDATE"),
+	}
+	finishChecks, detach := addCheckFlags(command, &request.Checks), addDetachFlag(command)
+	command.RunE = func(command *cobra.Command, args []string) error {
+		request.Source, request.Candidate = args[0], args[1]
+		if err := cmp.Or(finishChecks(), absolute(source.Absolute, &request.Source, &request.Candidate), request.Normalize()); err != nil {
+			return err
+		}
+		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
+			return jobs.Validate(ctx, request)
+		})
+	}
+	return command
+}
+
+func addDetachFlag(command *cobra.Command) *bool {
+	return command.Flags().Bool("detach", false, "submit the job, print its id and return; needs requant serve or a cluster")
+}

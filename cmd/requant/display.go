@@ -1,0 +1,137 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"github.com/vbauerster/mpb/v8"
+	"github.com/vbauerster/mpb/v8/decor"
+	"golang.org/x/term"
+
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/job"
+)
+
+var phaseLabels = map[job.Phase]string{
+	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseWeights: "Comparing weights",
+	job.PhaseForward: "Forward pass", job.PhaseGradient: "Gradient check",
+}
+
+// lineInterval is the time between lines of progress when there is no terminal.
+const lineInterval = 10 * time.Second
+
+// display shows a job's progress: as bars on a terminal, and otherwise as plain lines.
+type display struct {
+	out  io.Writer
+	bars *mpb.Progress
+	said map[string]bool
+
+	phase    job.Phase
+	bar      *mpb.Bar
+	meter    meter
+	caption  atomic.Value
+	lastLine time.Time
+}
+
+func newDisplay(out *os.File) *display {
+	d := &display{out: out, said: map[string]bool{}}
+	if term.IsTerminal(int(out.Fd())) && os.Getenv("TERM") != "dumb" {
+		d.bars = mpb.New(mpb.WithOutput(out), mpb.WithWidth(30))
+		d.out = d.bars
+	}
+	return d
+}
+
+func (d *display) show(snapshot *client.Snapshot) {
+	if snapshot.Plan != nil {
+		d.sayOnce(describePlan(*snapshot.Plan, *snapshot.Device))
+		d.sayOnce(snapshot.Device.Hint)
+	}
+	if snapshot.Waiting != "" {
+		d.sayOnce("Waiting: " + snapshot.Waiting + ".")
+	}
+	for _, retry := range snapshot.Retries {
+		d.sayOnce(fmt.Sprintf("Trying %s again (attempt %d): %s.", retry.Step, retry.Attempt, retry.Cause))
+	}
+	label := phaseLabels[snapshot.Phase]
+	if label == "" || snapshot.Total == 0 {
+		return
+	}
+	if snapshot.Phase != d.phase {
+		d.begin(snapshot.Phase, label)
+	}
+	share, inBytes := float64(snapshot.Done)/float64(snapshot.Total), d.phase == job.PhasePlan || d.phase == job.PhaseConvert
+	caption := d.meter.describe(time.Now(), snapshot.Done, snapshot.Total, inBytes)
+	if d.bar != nil {
+		d.caption.Store(caption)
+		d.bar.SetCurrent(min(int64(share*barSteps), barSteps-1))
+	} else if time.Since(d.lastLine) >= lineInterval {
+		d.lastLine = time.Now()
+		fmt.Fprintf(d.out, "%s: %.0f%%%s\n", label, 100*share, caption)
+	}
+}
+
+const barSteps = 1000
+
+func (d *display) begin(phase job.Phase, label string) {
+	d.finishBar(true)
+	d.phase, d.meter, d.lastLine = phase, meter{}, time.Time{}
+	if d.bars != nil {
+		d.caption.Store("")
+		caption := decor.Any(func(decor.Statistics) string { return d.caption.Load().(string) })
+		d.bar = d.bars.AddBar(barSteps, mpb.PrependDecorators(decor.Name(label, decor.WC{W: 18, C: decor.DindentRight})),
+			mpb.AppendDecorators(decor.NewPercentage("%d"), decor.OnComplete(caption, "")))
+	}
+}
+
+func (d *display) finishBar(completed bool) {
+	switch {
+	case d.bar == nil:
+	case completed:
+		d.bar.SetCurrent(barSteps)
+	default:
+		d.bar.Abort(false)
+	}
+}
+
+func (d *display) sayOnce(line string) {
+	if line != "" && !d.said[line] {
+		d.said[line] = true
+		fmt.Fprintln(d.out, printable(line))
+	}
+}
+
+func (d *display) close(completed bool) {
+	if d.bars != nil {
+		d.finishBar(completed)
+		d.bars.Wait()
+	}
+}
+
+// meter works out a rate from the last half minute, which forgets the burst of shards that a resumed job reuses.
+type meter struct{ samples []sample }
+
+type sample struct {
+	at   time.Time
+	done int64
+}
+
+func (m *meter) describe(now time.Time, done, total int64, inBytes bool) string {
+	m.samples = append(m.samples, sample{now, done})
+	for len(m.samples) > 2 && now.Sub(m.samples[1].at) > 30*time.Second && m.samples[1].done < done {
+		m.samples = m.samples[1:]
+	}
+	first := m.samples[0]
+	if done <= first.done {
+		return ""
+	}
+	rate := float64(done-first.done) / now.Sub(first.at).Seconds()
+	left := ", " + roughly(float64(total-done)/rate) + " left"
+	if inBytes {
+		return fmt.Sprintf(", %v/s%s", job.ByteSize(rate), left)
+	}
+	return left
+}

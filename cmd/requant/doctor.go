@@ -1,0 +1,121 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/requant-project/requant/internal/build"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/worker"
+)
+
+type diagnosis struct {
+	Subject string `json:"subject"`
+	Passed  bool   `json:"passed"`
+	Detail  string `json:"detail"`
+}
+
+func (a *app) doctorCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "doctor [FOLDER or s3://PREFIX]...",
+		Short: "Check the CPU, the GPU driver, the server and storage",
+		Long:  "Check the CPU, the GPU driver and the server, and write, read and delete a small file in each place named (default: here).",
+		RunE: func(command *cobra.Command, places []string) error {
+			ctx, cancel := context.WithTimeout(command.Context(), time.Minute)
+			defer cancel()
+			var found []diagnosis
+			add := func(subject, detail string, err error) {
+				if err != nil {
+					detail = err.Error()
+				}
+				found = append(found, diagnosis{subject, err == nil, detail})
+			}
+			add("Version", build.Version(), nil)
+			processor, err := worker.DescribeDevice("cpu")
+			add("CPU", processor.Name, err)
+			detail, err := worker.TestCards()
+			add("GPU", detail, err)
+			detail, err = a.checkServer(ctx)
+			add("Server", detail, err)
+			if len(places) == 0 {
+				places = []string{"."}
+			}
+			for _, place := range places {
+				detail, err = checkStorage(ctx, place)
+				add("Storage", detail, err)
+			}
+			return a.printDiagnoses(found)
+		},
+	}
+}
+
+func (a *app) printDiagnoses(found []diagnosis) error {
+	passed := !slices.ContainsFunc(found, func(d diagnosis) bool { return !d.Passed })
+	err := a.print(map[string]any{"passed": passed, "checks": found}, func() {
+		t := newTable()
+		defer t.Flush()
+		for _, d := range found {
+			t.row("%s\t%s\t%s", map[bool]string{true: "ok", false: "FAIL"}[d.Passed], d.Subject, d.Detail)
+		}
+	})
+	if err == nil && !passed {
+		err = errors.New("not every check passed")
+	}
+	return err
+}
+
+func (a *app) checkServer(ctx context.Context) (string, error) {
+	server, err := a.sharedServer(ctx)
+	if errors.Is(err, errNoServer) {
+		return "none is configured or running, so each command starts its own", nil
+	}
+	if err != nil {
+		return "", err
+	}
+	defer server.close()
+	workers, err := server.jobs.Workers(ctx)
+	if err != nil {
+		return "", err
+	}
+	where := fmt.Sprintf("%s, namespace %s", server.Address, server.Namespace)
+	if len(workers) == 0 {
+		return "", fmt.Errorf("%s answers, but no worker is polling the task queue %q", where, job.Queue)
+	}
+	var devices []string
+	for _, polling := range workers {
+		devices = append(devices, polling.Devices...)
+	}
+	return fmt.Sprintf("%s, %s: %s", where, plural(len(workers), "worker"), strings.Join(devices, "; ")), nil
+}
+
+func checkStorage(ctx context.Context, place string) (string, error) {
+	place, err := source.AbsolutePath(place)
+	if err != nil {
+		return "", err
+	}
+	store, content := opener.Store, storage.UniqueName()
+	probe := storage.Join(place, ".requant-doctor-"+content)
+	if err := storage.WriteFile(ctx, store, probe, []byte(content)); err != nil {
+		return "", err
+	}
+	read, err := storage.ReadFile(ctx, store, probe)
+	if err := errors.Join(err, store.RemoveAll(ctx, probe)); err != nil {
+		return "", err
+	}
+	if string(read) != content {
+		return "", fmt.Errorf("%s reads back differently from what was written", place)
+	}
+	room, err := store.Room(ctx, place)
+	if room == storage.Unlimited {
+		return place + " can be written", err
+	}
+	return fmt.Sprintf("%s can be written, and has %v free", place, job.ByteSize(room)), err
+}

@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/job"
+)
+
+// withServer adapts a command that needs `requant serve` or a cluster.
+func (a *app) withServer(run func(ctx context.Context, jobs *client.Client, args []string) error) func(*cobra.Command, []string) error {
+	return func(command *cobra.Command, args []string) error {
+		server, err := a.sharedServer(command.Context())
+		if err != nil {
+			return err
+		}
+		defer server.close()
+		return run(command.Context(), server.jobs, args)
+	}
+}
+
+func (a *app) jobsCommand() *cobra.Command {
+	command := &cobra.Command{Use: "jobs", Short: "List jobs, running ones first", Args: cobra.NoArgs}
+	limit := command.Flags().Int("limit", 50, "the most jobs to list")
+	command.RunE = a.withServer(func(ctx context.Context, jobs *client.Client, _ []string) error {
+		const pageSize = 500
+		all := []client.Summary{}
+		for page := (client.Page{}); len(all) < *limit && (page.Jobs == nil || page.Next != nil); all = append(all, page.Jobs...) {
+			var err error
+			if page, err = jobs.List(ctx, min(*limit-len(all), pageSize), page.Next); err != nil {
+				return err
+			}
+		}
+		return a.print(all, func() { printJobs(all) })
+	})
+	return command
+}
+
+func printJobs(all []client.Summary) {
+	t := newTable()
+	defer t.Flush()
+	if len(all) == 0 {
+		t.row("There are no jobs yet. `requant convert SOURCE OUTPUT --to nf4 --detach` starts one.")
+		return
+	}
+	t.row("ID\tSTATE\tSTARTED\tTO\tKL\tSOURCE")
+	for _, summary := range all {
+		source, _, to := summary.Subject()
+		kl := ""
+		if summary.Verdict != nil && summary.Verdict.KLMean != nil {
+			kl = fmt.Sprintf("%.3g", *summary.Verdict.KLMean)
+		}
+		t.row("%s\t%s\t%s\t%s\t%s\t%s", summary.ID, summary.State, humanize.Time(summary.Started), to, kl, source)
+	}
+}
+
+func (a *app) statusCommand() *cobra.Command {
+	command := &cobra.Command{Use: "status ID", Short: "Show a job's progress or result", Args: arguments("ID")}
+	wait := command.Flags().Bool("wait", false, "follow the job to its end, and exit as convert would")
+	command.RunE = a.withServer(func(ctx context.Context, jobs *client.Client, args []string) error {
+		snapshot, err := jobs.Status(ctx, client.Ref{ID: args[0]})
+		switch {
+		case err != nil:
+			return err
+		case *wait:
+			return a.conclude(follow(ctx, jobs, snapshot.Ref))
+		case !a.json && snapshot.Result != nil:
+			return a.printResult(snapshot.Result)
+		}
+		return a.print(snapshot, func() { printStatus(snapshot) })
+	})
+	return command
+}
+
+func printStatus(s *client.Snapshot) {
+	t := newTable()
+	defer t.Flush()
+	source, target, _ := s.Subject()
+	t.row("Job\t%s: %s, started %s", s.ID, s.State, humanize.Time(s.Started))
+	t.row("Source\t%s\nTarget\t%s", source, target)
+	if s.Plan != nil {
+		t.row("Plan\t%s", describePlan(*s.Plan, *s.Device))
+	}
+	if s.Total > 0 {
+		t.row("Phase\t%s, %.0f%%", s.Phase, 100*float64(s.Done)/float64(s.Total))
+	} else if s.State == client.StateRunning && s.Phase != "" {
+		t.row("Phase\t%s", s.Phase)
+	}
+	if s.Units != "" {
+		running := strings.Count(s.Units, string(job.UnitRunning))
+		t.row("Shards\t%d of %d done, %d running", len(s.Units)-running-strings.Count(s.Units, string(job.UnitWaiting)), len(s.Units), running)
+	}
+	if s.Waiting != "" {
+		t.row("Waiting\t%s", s.Waiting)
+	}
+	for _, retry := range s.Retries {
+		t.row("Retry\t%s, attempt %d: %s", retry.Step, retry.Attempt, retry.Cause)
+	}
+	if s.Failure != nil {
+		t.row("Cause\t%s", s.Failure.Message)
+	}
+}
+
+// cancelPatience is how long cancel waits to see the job end.
+const cancelPatience = 15 * time.Second
+
+func (a *app) cancelCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "cancel ID", Short: "Stop a job and delete its work", Args: arguments("ID"),
+		RunE: a.withServer(func(ctx context.Context, jobs *client.Client, args []string) error {
+			ref := client.Ref{ID: args[0]}
+			if err := jobs.Cancel(ctx, ref.ID); err != nil {
+				return err
+			}
+			waitCtx, stop := context.WithTimeout(ctx, cancelPatience)
+			defer stop()
+			_, err := jobs.Wait(waitCtx, ref)
+			outcome := "ended before it could be cancelled"
+			if failure, ended := errors.AsType[*client.Failure](err); ended && failure.Type == client.FailureCancelled {
+				outcome = "was cancelled"
+			} else if !ended && err != nil {
+				outcome = "will stop and clean up as soon as a worker answers"
+			}
+			return a.print(map[string]string{"id": ref.ID, "outcome": outcome}, func() { fmt.Printf("Job %s %s.\n", printable(ref.ID), outcome) })
+		}),
+	}
+}

@@ -1,0 +1,159 @@
+// Command requant converts and quantizes LLM checkpoints, and publishes only what it has
+// read back and compared with the source.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"unicode"
+
+	"github.com/spf13/cobra"
+
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/internal/build"
+	"github.com/requant-project/requant/job"
+)
+
+// The exit statuses.
+const (
+	exitFailed = 1
+	exitUsage  = 2
+	exitGate   = 3
+)
+
+// app holds the flags that every command has.
+type app struct {
+	json    bool
+	verbose bool
+	// started is false while only the command line can be at fault.
+	started bool
+	printed bool
+}
+
+func main() { os.Exit(run()) }
+
+func run() int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal kills at once
+	a := &app{}
+	command, err := a.rootCommand().ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	status, message := a.exitStatus(err), printable(err.Error())
+	if usage, found := errors.AsType[*job.UsageError](err); found && command.Flag(usage.Flag) != nil {
+		message = "--" + message
+	}
+	fmt.Fprintln(os.Stderr, "requant:", message)
+	if status == exitUsage {
+		fmt.Fprintf(os.Stderr, "Run `%s --help` for the usage.\n", command.CommandPath())
+	}
+	if a.json && !a.printed {
+		_ = a.printJSON(map[string]any{"passed": false, "error": message}) // the status tells of the failure anyway
+	}
+	return status
+}
+
+func (a *app) exitStatus(err error) int {
+	failure, _ := errors.AsType[*client.Failure](err)
+	switch {
+	case !a.started, errors.As(err, new(*job.UsageError)), failure != nil && failure.Type == job.ErrorUsage:
+		return exitUsage
+	case failure != nil && failure.Type == job.ErrorGate:
+		return exitGate
+	}
+	return exitFailed
+}
+
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "requant",
+		Short: "Convert and quantize LLM checkpoints, and check the result before publishing it",
+		Example: "  requant convert HuggingFaceTB/SmolLM2-135M-Instruct out --to nf4\n" +
+			"  requant convert ./model-fp8 ./model-bf16 --to bf16",
+		Version:       build.Version(),
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		PersistentPreRunE: func(command *cobra.Command, _ []string) error {
+			err := command.ValidateRequiredFlags()
+			a.started = err == nil
+			return err
+		},
+	}
+	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON document on stdout")
+	root.PersistentFlags().BoolVarP(&a.verbose, "verbose", "v", false, "log what Temporal and the worker are doing")
+	cobra.EnableCommandSorting = false
+	root.AddCommand(a.convertCommand(), a.planCommand(), a.validateCommand(), a.inspectCommand(),
+		a.serveCommand(), a.workerCommand(), a.jobsCommand(), a.statusCommand(), a.cancelCommand(), a.replayCommand(),
+		a.doctorCommand(), a.versionCommand())
+	return root
+}
+
+func (a *app) versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "version", Short: "Print the version", Args: cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return a.print(map[string]string{"version": build.Version()}, func() { fmt.Println("requant", build.Version()) })
+		},
+	}
+}
+
+// arguments wants exactly the named arguments.
+func arguments(names ...string) cobra.PositionalArgs {
+	return func(command *cobra.Command, args []string) error {
+		if len(args) != len(names) {
+			return fmt.Errorf("%s takes %s, but got %d arguments", command.Name(), strings.Join(names, " and "), len(args))
+		}
+		return nil
+	}
+}
+
+// print writes a command's result: the document with --json, and otherwise whatever text writes.
+func (a *app) print(document any, text func()) error {
+	if a.json {
+		return a.printJSON(document)
+	}
+	text()
+	return nil
+}
+
+func (a *app) printJSON(document any) error {
+	a.printed = true
+	encoder := json.NewEncoder(os.Stdout)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(document)
+}
+
+// logger writes to stderr from a level on, or everything with --verbose.
+func (a *app) logger(level slog.Level) *slog.Logger {
+	if a.verbose {
+		level = slog.LevelDebug
+	}
+	options := &slog.HandlerOptions{Level: level}
+	if a.json {
+		return slog.New(slog.NewJSONHandler(os.Stderr, options))
+	}
+	return slog.New(slog.NewTextHandler(os.Stderr, options))
+}
+
+// silent is above every level. A command that follows one job reports its failures in its own words.
+const silent = slog.LevelError + 1
+
+// printable keeps names from a checkpoint from acting as terminal controls.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' && r != '\t' {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
+}

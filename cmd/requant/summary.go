@@ -1,0 +1,127 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
+)
+
+// table aligns rows on stdout.
+type table struct{ *tabwriter.Writer }
+
+func newTable() table { return table{tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)} }
+
+func (t table) row(format string, args ...any) {
+	fmt.Fprintln(t, printable(fmt.Sprintf(format, args...)))
+}
+
+// printResult prints a job's report, or a short summary of it.
+func (a *app) printResult(result *job.Result) error {
+	verdict, err := report.Parse(result.Report)
+	if err != nil {
+		return err
+	}
+	return a.print(result.Report, func() { printSummary(result, verdict) })
+}
+
+func printSummary(result *job.Result, r *report.Report) {
+	t := newTable()
+	defer t.Flush()
+	switch {
+	case result.Output != "":
+		t.row("Passed, and published %s", result.Output)
+	case r.Passed:
+		t.row("Passed")
+	default:
+		t.row("Did not pass:")
+		for _, failure := range r.Failures {
+			t.row("  - %s", failure)
+		}
+	}
+	if r.Candidate.Bytes > 0 {
+		t.row("  Size\t%v %s -> %v %s, %.2f bits per weight", job.ByteSize(r.Source.Bytes), r.Source.Format,
+			job.ByteSize(r.Candidate.Bytes), r.Candidate.Format, r.Candidate.BitsPerWeight())
+	}
+	t.row("  Weights\t%s", describeWeights(r.Weights))
+	if r.Forward == nil {
+		t.row("  Forward pass\tnot run, so only the weights were checked: %s", r.ForwardSkipped)
+	} else {
+		t.row("  KL\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
+		t.row("  Top-1\t%.1f%% agreement", 100*r.Top1Agreement)
+		t.row("  Perplexity\t%.5g -> %.5g", r.PerplexitySource, r.PerplexityCandidate)
+		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)", slices.Max(r.LayerErrors), r.Limits.LayerError)
+	}
+	if check := r.GradientCheck; check != nil {
+		t.row("  Gradients\twithin %.1e of central differences (limit %g)", check.MaxRelativeError, check.Tolerance)
+	}
+	if result.ReusedUnits > 0 {
+		t.row("  Resumed\twith %s from an earlier run", plural(result.ReusedUnits, "shard"))
+	}
+	if r.LeftOutCount > 0 {
+		t.row("  Left out\t%s", describeLeftOut(r.LeftOut, r.LeftOutCount))
+	}
+	if result.ReportPath != "" {
+		t.row("  Report\t%s", result.ReportPath)
+	}
+	for _, note := range r.Notes {
+		t.row("Note: %s", note)
+	}
+}
+
+func describeWeights(w report.Weights) string {
+	switch {
+	case w.Failed > 0:
+		return fmt.Sprintf("%d of the %d read back do not match the source", w.Failed, w.Checked)
+	case w.Worst == "":
+		return fmt.Sprintf("all %s read back, and equal to the source", humanize.Comma(int64(w.Checked)))
+	}
+	return fmt.Sprintf("all %s read back; the largest error is %.2g%%, in %s", humanize.Comma(int64(w.Checked)), 100*w.WorstRelativeError, w.Worst)
+}
+
+func describeLeftOut(listed []report.LeftOut, count int) string {
+	var names []string
+	for _, item := range listed[:min(len(listed), 3)] {
+		names = append(names, item.Name)
+	}
+	if count > len(names) {
+		names = append(names, fmt.Sprintf("and %d more", count-len(names)))
+	}
+	return strings.Join(names, ", ")
+}
+
+func describePlan(plan job.Overview, device job.Device) string {
+	return fmt.Sprintf("%s: %s parameters, %v %s -> %v %s in %s, on %s; about %s.", plan.Source, count(plan.Parameters),
+		job.ByteSize(plan.SourceBytes), plan.SourceFormat, job.ByteSize(plan.OutputBytes), plan.To, plural(plan.Shards, "shard"), device.Name, roughly(plan.Seconds))
+}
+
+// count writes a number of parameters as the field does: 135M, 8.03B.
+func count(parameters int64) string {
+	value, prefix := humanize.ComputeSI(float64(parameters))
+	return fmt.Sprintf("%.3g%s", value, strings.Replace(prefix, "G", "B", 1))
+}
+
+func plural(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return humanize.Comma(int64(n)) + " " + noun
+}
+
+func roughly(seconds float64) string {
+	switch duration := time.Duration(seconds * float64(time.Second)); {
+	case duration < 90*time.Second:
+		return fmt.Sprintf("%.0f s", max(seconds, 1))
+	case duration < 90*time.Minute:
+		return fmt.Sprintf("%.0f min", duration.Minutes())
+	default:
+		return fmt.Sprintf("%.1f h", duration.Hours())
+	}
+}

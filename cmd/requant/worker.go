@@ -1,0 +1,110 @@
+package main
+
+import (
+	"cmp"
+	"context"
+
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/worker"
+)
+
+// workerFlags are shared by worker and serve.
+type workerFlags struct {
+	worker.Options
+	allow   []string
+	monitor string
+}
+
+func addWorkerFlags(command *cobra.Command) *workerFlags {
+	f, flags := &workerFlags{}, command.Flags()
+	addDeviceFlag(command, &f.Device)
+	flags.StringArrayVar(&f.allow, "allow", nil, "a `folder` or s3:// prefix under which jobs may read and write (repeatable)")
+	flags.IntVar(&f.Slots, "slots", 0, "how many CPU activities run at once (default: by cores and memory)")
+	flags.DurationVar(&f.Drain, "drain", 30*time.Second, "how long running activities may go on after SIGTERM")
+	flags.StringVar(&f.monitor, "metrics", "", "serve /metrics and /healthz at this `HOST:PORT`")
+	return f
+}
+
+// check turns the flags into options.
+func (f *workerFlags) check() (err error) {
+	if f.Slots < 0 {
+		return &job.UsageError{Flag: "slots", Problem: "must be more than zero"}
+	}
+	if err := (&job.Checks{Device: f.Device}).Normalize(); err != nil || len(f.allow) == 0 {
+		return err
+	}
+	f.Roots, err = storage.NewRoots(f.allow...)
+	return err
+}
+
+// work runs a worker until ctx ends, then drains it. It calls ready once the worker polls.
+func (f *workerFlags) work(ctx context.Context, connection *worker.Connection, logger *slog.Logger, ready func() error) error {
+	f.Logger = logger
+	running, err := worker.Start(connection, f.Options)
+	if err != nil {
+		return err
+	}
+	defer running.Stop()
+	if f.monitor != "" {
+		address, err := serveHTTP(f.monitor, running.Monitor())
+		if err != nil {
+			return err
+		}
+		logger.Info("Serving /metrics and /healthz", "address", address)
+	}
+	logger.Info("Worker started", "server", connection.Address, "namespace", connection.Namespace, "devices", running.Devices, "slots", running.Slots)
+	if err := ready(); err != nil {
+		return err
+	}
+	<-ctx.Done()
+	logger.Info("Draining; a second signal stops at once", "limit", f.Drain.String())
+	return nil
+}
+
+// serveHTTP serves until the process ends, and returns the address that it got.
+func serveHTTP(address string, handler http.Handler) (string, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return "", err
+	}
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second}
+	go server.Serve(listener) //nolint:errcheck // it returns only when the listener closes
+	return listener.Addr().String(), nil
+}
+
+func (a *app) workerCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use:   "worker --allow FOLDER",
+		Short: "Join a Temporal cluster and run its jobs",
+		Long: "Join the cluster that TEMPORAL_ADDRESS names, or this user's `requant serve`, and run its jobs.\n" +
+			"Anyone who can submit a job can read and write wherever --allow lets the worker.",
+		Args: cobra.NoArgs,
+	}
+	flags := addWorkerFlags(command)
+	cobra.CheckErr(command.MarkFlagRequired("allow"))
+	command.RunE = func(command *cobra.Command, _ []string) error {
+		if err := flags.check(); err != nil {
+			return err
+		}
+		options, found, err := worker.FindServer()
+		if !found {
+			return cmp.Or(err, errNoServer)
+		}
+		logger := a.logger(slog.LevelInfo)
+		connection, err := worker.Connect(command.Context(), options, logger)
+		if err != nil {
+			return err
+		}
+		defer connection.Close()
+		return flags.work(command.Context(), connection, logger, func() error { return nil })
+	}
+	return command
+}

@@ -1,0 +1,58 @@
+// Package preview says what a conversion would do, without writing anything.
+package preview
+
+import (
+	"context"
+
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+)
+
+// Preview is a plan as people and their scripts read it.
+type Preview struct {
+	Version int `json:"version"`
+	job.Overview
+	Device job.Device `json:"device"`
+	// ForwardSkipped says why only the weights would be checked.
+	ForwardSkipped string             `json:"forward_skipped,omitempty"`
+	Tensors        []plan.Entry       `json:"tensors"`
+	Files          []checkpoint.Extra `json:"files"`
+	LeftOut        []report.LeftOut   `json:"left_out"`
+}
+
+// New plans a conversion whose checks would run on a device. It needs no output.
+func New(ctx context.Context, opener source.Opener, request job.Convert, device job.Device, progress stream.Progress) (*Preview, error) {
+	request.Output = "unused"
+	if err := request.Normalize(); err != nil {
+		return nil, err
+	}
+	if request.Text != "" {
+		if err := opener.Roots.Allow(request.Text); err != nil {
+			return nil, err
+		}
+	}
+	location, model, err := opener.Fetch(ctx, request.Source, progress)
+	if err != nil {
+		return nil, err
+	}
+	defer model.Close()
+	p, err := plan.New(model, location, request.Encoding)
+	if err != nil {
+		return nil, err
+	}
+	checks, err := validate.Prepare(model, request.Checks)
+	if err != nil {
+		return nil, err
+	}
+	preview := &Preview{Version: plan.Version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped, Files: p.Files, LeftOut: p.LeftOut}
+	preview.Estimate(checks, device)
+	for _, unit := range p.Units {
+		preview.Tensors = append(preview.Tensors, unit.Weights...)
+	}
+	return preview, nil
+}

@@ -1,0 +1,50 @@
+package worker
+
+import (
+	"context"
+	"errors"
+
+	enumspb "go.temporal.io/api/enums/v1"
+	"go.temporal.io/api/serviceerror"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/publish"
+)
+
+// cluster tells activities about the server that their worker polls.
+type cluster struct {
+	*Connection
+	private  bool
+	hasCards bool
+}
+
+func (c cluster) Name() string {
+	if c.private {
+		return ""
+	}
+	return c.Address + "/" + c.Namespace
+}
+
+// Running takes a job on another cluster, which it cannot ask, to be alive.
+func (c cluster) Running(ctx context.Context, claim publish.Claim) (bool, error) {
+	latest, err := c.DescribeWorkflowExecution(ctx, claim.Owner.Workflow, "")
+	if err == nil && latest.GetWorkflowExecutionInfo().GetFirstRunId() == claim.Owner.Run {
+		return latest.GetWorkflowExecutionInfo().GetStatus() == enumspb.WORKFLOW_EXECUTION_STATUS_RUNNING, nil
+	}
+	if err == nil {
+		// A later job has the id. If the claim's run is known here too, it has ended.
+		_, err = c.DescribeWorkflowExecution(ctx, claim.Owner.Workflow, claim.Owner.Run)
+	}
+	if errors.As(err, new(*serviceerror.NotFound)) {
+		return claim.Server != c.Name(), nil
+	}
+	return false, err
+}
+
+func (c cluster) GPUSeen(ctx context.Context) bool {
+	if c.private || c.hasCards {
+		return c.hasCards
+	}
+	queue, err := c.DescribeTaskQueue(ctx, job.GPUProbeQueue, enumspb.TASK_QUEUE_TYPE_ACTIVITY)
+	return err != nil || len(queue.GetPollers()) > 0
+}

@@ -1,0 +1,96 @@
+package worker
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.temporal.io/sdk/activity"
+	"go.temporal.io/sdk/client"
+	"go.temporal.io/sdk/interceptor"
+)
+
+type metrics struct {
+	registry *prometheus.Registry
+	running  *prometheus.GaugeVec
+	seconds  *prometheus.HistogramVec
+}
+
+func newMetrics(cards *cards) *metrics {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	factory := promauto.With(registry)
+	factory.NewGaugeFunc(prometheus.GaugeOpts{Name: "requant_usable_cards", Help: "GPUs on which this worker takes work."}, func() float64 {
+		if cards.poisoned.Load() {
+			return 0
+		}
+		return float64(cards.count())
+	})
+	return &metrics{
+		registry: registry,
+		running:  factory.NewGaugeVec(prometheus.GaugeOpts{Name: "requant_activities_running", Help: "Activities in progress."}, []string{"activity"}),
+		seconds: factory.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "requant_activity_seconds", Help: "Attempts that have ended, by how long they took.", Buckets: prometheus.ExponentialBuckets(0.05, 4, 9),
+		}, []string{"activity", "outcome"}),
+	}
+}
+
+// observer counts and logs every attempt of an activity.
+type observer struct {
+	interceptor.WorkerInterceptorBase
+	metrics *metrics
+	logger  *slog.Logger
+}
+
+func (o *observer) InterceptActivity(_ context.Context, next interceptor.ActivityInboundInterceptor) interceptor.ActivityInboundInterceptor {
+	return &observedActivity{interceptor.ActivityInboundInterceptorBase{Next: next}, o}
+}
+
+type observedActivity struct {
+	interceptor.ActivityInboundInterceptorBase
+	observer *observer
+}
+
+func (a *observedActivity) ExecuteActivity(ctx context.Context, input *interceptor.ExecuteActivityInput) (any, error) {
+	info, start, metrics := activity.GetInfo(ctx), time.Now(), a.observer.metrics
+	logger := a.observer.logger.With("job", info.WorkflowExecution.ID, "activity", info.ActivityType.Name, "id", info.ActivityID, "attempt", info.Attempt)
+	logger.Debug("Activity started")
+	running := metrics.running.WithLabelValues(info.ActivityType.Name)
+	running.Inc()
+	defer running.Dec()
+	result, err := a.Next.ExecuteActivity(ctx, input)
+	outcome := "done"
+	if err != nil && ctx.Err() != nil {
+		outcome = "interrupted"
+	} else if err != nil {
+		outcome = "failed"
+	}
+	metrics.seconds.WithLabelValues(info.ActivityType.Name, outcome).Observe(time.Since(start).Seconds())
+	logger.Info("Activity ended", "outcome", outcome, "seconds", time.Since(start).Seconds())
+	return result, err
+}
+
+// Monitor serves /metrics for Prometheus, and /healthz, which fails while the server
+// cannot be reached or once a card has stopped working.
+func (w *Worker) Monitor() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(w.metrics.registry, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /healthz", func(response http.ResponseWriter, request *http.Request) {
+		ctx, cancel := context.WithTimeout(request.Context(), 2*time.Second)
+		defer cancel()
+		if _, err := w.connection.CheckHealth(ctx, &client.CheckHealthRequest{}); err != nil {
+			http.Error(response, "Temporal cannot be reached", http.StatusServiceUnavailable)
+		} else if w.cards.poisoned.Load() {
+			http.Error(response, "a card has stopped working: restart the worker", http.StatusServiceUnavailable)
+		} else {
+			fmt.Fprintln(response, "ok")
+		}
+	})
+	return mux
+}

@@ -1,0 +1,126 @@
+// Package worker runs requant's workflows and activities on a Temporal server: it
+// connects, chooses devices, and sizes its slots to the machine.
+package worker
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"runtime"
+	"sync"
+	"time"
+
+	"go.temporal.io/sdk/interceptor"
+	sdk "go.temporal.io/sdk/worker"
+
+	"github.com/requant-project/requant/activities"
+	"github.com/requant-project/requant/internal/build"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/workflows"
+)
+
+// Options configures a worker.
+type Options struct {
+	// Device is auto for every card, cpu for none, cuda for every card and at least one, or cuda:N.
+	Device string
+	// Store defaults to every kind that requant has.
+	Store storage.Store
+	Roots *storage.Roots
+	// Slots is how many CPU activities run at once. Zero follows the cores and the memory.
+	Slots int
+	// Drain is how long Stop lets running activities finish.
+	Drain time.Duration
+	// Private says that the server ends with this process.
+	Private bool
+	Logger  *slog.Logger
+}
+
+// Worker is a running worker.
+type Worker struct {
+	// Devices describes the CPU, and each card in use.
+	Devices []string
+	Slots   int
+
+	connection *Connection
+	host       *activities.Host
+	cards      *cards
+	metrics    *metrics
+	cpu        sdk.Worker
+	gpu        []sdk.Worker
+	stopGPU    func()
+}
+
+// Start polls the CPU queue and, with cards, the GPU queues.
+func Start(connection *Connection, options Options) (*Worker, error) {
+	// Otherwise the SDK hashes the whole executable, which takes longer than a small job.
+	sdk.SetBinaryChecksum(build.Version())
+	cards, err := findCards(options.Device)
+	if err != nil {
+		return nil, err
+	}
+	if options.Store == nil {
+		options.Store = storage.Disk{}
+	}
+	if options.Slots == 0 {
+		options.Slots = defaultSlots(runtime.GOMAXPROCS(0), memoryLimit())
+	}
+	processor := newProcessor()
+	w := &Worker{
+		Devices: append([]string{processor.name}, cards.names()...), Slots: options.Slots, connection: connection, cards: cards, metrics: newMetrics(cards),
+		host: &activities.Host{Store: options.Store, Roots: options.Roots, Cluster: cluster{connection, options.Private, cards.count() > 0}},
+	}
+	w.stopGPU = sync.OnceFunc(func() { stopAll(w.gpu...) })
+	cards.onPoisoned = func(err error) {
+		options.Logger.Error("A card has stopped working, so this worker takes no more GPU work until it is restarted", "error", err)
+		go w.stopGPU()
+	}
+	w.cpu = w.poller(job.Queue, options.Slots, processor, options)
+	workflows.Register(w.cpu)
+	if cards.count() > 0 {
+		w.gpu = []sdk.Worker{w.poller(job.GPUQueue, cards.count(), cards, options), w.poller(job.GPUProbeQueue, 2, cards, options)}
+	}
+	for _, poller := range append([]sdk.Worker{w.cpu}, w.gpu...) {
+		if err := poller.Start(); err != nil {
+			w.Stop()
+			return nil, fmt.Errorf("starting the worker: %w", err)
+		}
+	}
+	return w, nil
+}
+
+func (w *Worker) poller(queue string, slots int, devices activities.Devices, options Options) sdk.Worker {
+	hostname, _ := os.Hostname()
+	poller := sdk.New(w.connection.Client, queue, sdk.Options{
+		Identity:                           job.WorkerIdentity(fmt.Sprintf("%d@%s", os.Getpid(), hostname), w.Devices),
+		MaxConcurrentActivityExecutionSize: slots,
+		DisableWorkflowWorker:              queue != job.Queue,
+		WorkerStopTimeout:                  options.Drain,
+		// Heartbeats carry progress out and cancellation in.
+		MaxHeartbeatThrottleInterval: 500 * time.Millisecond,
+		// How long a workflow task waits for the worker that has the workflow cached, which may be dead.
+		StickyScheduleToStartTimeout: time.Second,
+		// Activities keep every core busy, so a workflow may wait for one.
+		DeadlockDetectionTimeout: 8 * time.Second,
+		Interceptors:             []interceptor.WorkerInterceptor{&observer{metrics: w.metrics, logger: options.Logger}},
+	})
+	poller.RegisterActivity(w.host.On(devices))
+	return poller
+}
+
+// Stop takes no more work, and waits up to Options.Drain for what is running. The rest moves to other workers.
+func (w *Worker) Stop() {
+	var stopping sync.WaitGroup
+	stopping.Go(w.stopGPU)
+	stopping.Go(w.cpu.Stop)
+	stopping.Wait()
+	w.host.Close()
+}
+
+func stopAll(pollers ...sdk.Worker) {
+	var stopping sync.WaitGroup
+	for _, poller := range pollers {
+		stopping.Go(poller.Stop)
+	}
+	stopping.Wait()
+}
