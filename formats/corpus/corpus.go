@@ -37,10 +37,13 @@ var lineEndings = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 //
 // A short text gives as many whole windows as it fills, or else a single short one.
 func Windows(path string, tok *tokenizer.Tokenizer, count, length int) ([][]int32, error) {
+	return cut(path, strings.NewReader(passage), tok, count, length)
+}
+
+func cut(path string, source io.Reader, tok *tokenizer.Tokenizer, count, length int) ([][]int32, error) {
 	if count < 1 || length < 2 || count > math.MaxInt32/length {
 		return nil, job.Refuse("cannot take %d windows of %d tokens: it needs at least 1 of 2, and under 2^31 tokens in all", count, length)
 	}
-	var source io.Reader = strings.NewReader(passage)
 	if path != "" {
 		file, _, err := inputfile.Open(path)
 		if err != nil {
