@@ -10,12 +10,51 @@ type Forward struct {
 	KLStandardError float64 `json:"kl_standard_error"`
 	KLP99           float64 `json:"kl_p99"`
 	KLMax           float64 `json:"kl_max"`
+	// KLHistogram counts the positions by their KL.
+	KLHistogram Histogram `json:"kl_histogram"`
 	// Top1Agreement is the share of positions at which both favour the same token.
-	Top1Agreement       float64 `json:"top1_agreement"`
-	PerplexitySource    float64 `json:"perplexity_source"`
-	PerplexityCandidate float64 `json:"perplexity_candidate"`
+	Top1Agreement     float64 `json:"top1_agreement"`
+	Top1StandardError float64 `json:"top1_standard_error"`
+	// The perplexities' standard errors say how much each would vary with the text. They vary
+	// together, so their difference is known far better than these suggest.
+	PerplexitySource                 float64 `json:"perplexity_source"`
+	PerplexitySourceStandardError    float64 `json:"perplexity_source_standard_error"`
+	PerplexityCandidate              float64 `json:"perplexity_candidate"`
+	PerplexityCandidateStandardError float64 `json:"perplexity_candidate_standard_error"`
 	// LayerErrors holds the relative error of the hidden state after each block.
 	LayerErrors []float64 `json:"layer_errors"`
+	// Routing is nil unless the model is a mixture of experts.
+	Routing *Routing `json:"routing,omitempty"`
+}
+
+// Histogram counts values in bins of equal width on a logarithmic scale.
+type Histogram struct {
+	// Edges has one entry more than Counts. Bin i holds values from Edges[i] up to Edges[i+1].
+	Edges  []float64 `json:"edges"`
+	Counts []int     `json:"counts"`
+	// Below counts the values under the first edge, zeros among them.
+	Below int `json:"below"`
+}
+
+// Routing compares the experts that the two models send the same tokens to.
+type Routing struct {
+	ExpertsPerToken int `json:"experts_per_token"`
+	// Agreement and Overlap are the means of the layers' figures.
+	Agreement float64 `json:"agreement"`
+	Overlap   float64 `json:"overlap"`
+	// Layers has an entry for each block that has experts.
+	Layers []LayerRouting `json:"layers"`
+}
+
+// LayerRouting is one block's part of Routing.
+type LayerRouting struct {
+	Layer int `json:"layer"`
+	// Agreement is the share of tokens for which both models choose the very same experts.
+	Agreement float64 `json:"agreement"`
+	// Overlap is the share of the source's choices that the candidate makes too.
+	Overlap float64 `json:"overlap"`
+	// Tokens counts the tokens that the candidate sends to each expert. An expert with none was not run.
+	Tokens []int `json:"tokens"`
 }
 
 // GradientCheck says whether the candidate can be trained through. Every figure is finite.
