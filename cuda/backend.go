@@ -121,7 +121,7 @@ func (b *backend) queue(action string, calls func() error) {
 	}
 }
 
-func (b *backend) Name() string { return b.card.String() }
+func (b *backend) Name() string { return b.String() }
 
 func (b *backend) Supports(dtype tensor.DType) bool { return dtype != tensor.F64 }
 

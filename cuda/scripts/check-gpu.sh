@@ -2,13 +2,13 @@
 # Usage, in the unpacked bundle: check-gpu.sh [--quick] [STEP...]
 # Runs the steps suite, convert, sanitizer and bench, or those named, on the first visible card.
 # It needs neither Go nor a network. Logs go to the folder $OUT, by default ./results.
-# --quick uses small sizes and runs each benchmark once.
+# --quick uses small sizes, and runs only the back end's benchmarks, once each.
 set -uo pipefail
 mkdir -p "${OUT:=results}" && logs=$(realpath "$OUT") && cd "$(dirname "$0")" || exit 1
 
-suite_flags=(-large) bench_flags=() convert_flags=()
+suite_flags=(-large) bench_flags=() convert_flags=() benchmarked=(cuda model)
 if [[ ${1:-} == --quick ]]; then
-	suite_flags=() bench_flags=(-test.short -test.benchtime=1x) convert_flags=(--samples 1 --seq-len 64)
+	suite_flags=() bench_flags=(-test.short -test.benchtime=1x) convert_flags=(--samples 1 --seq-len 64) benchmarked=(cuda)
 	shift
 fi
 (($#)) || set -- suite convert sanitizer bench
@@ -38,7 +38,7 @@ step_sanitizer() {
 
 step_bench() {
 	local package status=0
-	for package in cuda model; do
+	for package in "${benchmarked[@]}"; do
 		(cd "$package" && "./$package.test" -test.run '^$' -test.bench . "${bench_flags[@]}") || status=1
 	done
 	return "$status"

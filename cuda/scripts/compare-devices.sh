@@ -16,7 +16,8 @@ for shard in "$work"/cpu/*.safetensors; do
 	cmp "$shard" "$work/cuda/${shard##*/}"
 done
 
-kl_mean() { sed -nE 's/^ *"kl_mean": *([0-9][0-9.e+-]*),?$/\1/p' "$work/$1/requant-report.json" | head -n 1; }
+# The indent picks the top-level key: the report's limits have one of the same name.
+kl_mean() { sed -nE 's/^  "kl_mean": ([0-9][0-9.e+-]*),?$/\1/p' "$work/$1/requant-report.json"; }
 
 # The devices round activations to 16 bits at different points.
 awk -v card="$(kl_mean cuda)" -v cpu="$(kl_mean cpu)" 'BEGIN {
