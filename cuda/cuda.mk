@@ -33,7 +33,8 @@ cuda: cuda-toolkit ## Build bin/requant-cuda
 cuda-toolkit: $(CUDA_ROOT)/include/cuda.h
 
 $(CUDA_PINNED_ROOT)/include/cuda.h:
-	@command -v micromamba >/dev/null || { echo 'Install micromamba, to fetch the CUDA 12.4 tools. To build only, a toolkit in CUDA_HOME will do.' >&2; exit 1; }
+	@command -v micromamba >/dev/null || \
+		{ echo 'Install micromamba, to fetch the CUDA 12.4 tools. To build only, a toolkit in CUDA_HOME will do.' >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CUDA_PINNED) --channel conda-forge $(CUDA_PINNED_PACKAGES)
 
 generate-cuda: $(CUDA_PINNED_ROOT)/include/cuda.h ## Compile the kernels to PTX

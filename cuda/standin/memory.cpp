@@ -50,7 +50,9 @@ void standin::check_access(const void *pointer, size_t size, size_t alignment) {
         if (range.start && range.holds(address, size)) return;
     }
     const Range range = find(usable, address);
-    if (!range.start || !range.holds(address, size)) die("access to %zu bytes at %p: out of bounds, freed, or not yet allocated", size, pointer);
+    if (!range.start || !range.holds(address, size)) {
+        die("access to %zu bytes at %p: out of bounds, freed, or not yet allocated", size, pointer);
+    }
     recent[recent_count++ % std::size(recent)] = range;
 }
 
