@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
@@ -8,6 +9,9 @@ import (
 )
 
 const quantizationKey = "quantization_config"
+
+// quantizationKeys adds the spelling of the first compressed-tensors releases.
+var quantizationKeys = []string{quantizationKey, "compression_config"}
 
 // dtypeKeys are the two spellings of a config's dtype, the one that wins first.
 var dtypeKeys = []string{"dtype", "torch_dtype"}
@@ -56,7 +60,7 @@ func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization an
 	config := source.Clone()
 	hasDType := false
 	err := editStorageKeys(config, func(section *checkpoint.Config, key string) error {
-		if key == quantizationKey {
+		if slices.Contains(quantizationKeys, key) {
 			section.Delete(key)
 			return nil
 		}
@@ -89,7 +93,7 @@ func editStorageKeys(config *checkpoint.Config, edit func(section *checkpoint.Co
 		raw, _ := config.Raw(key)
 		var err error
 		switch {
-		case key == quantizationKey || key == dtypeKeys[0] || key == dtypeKeys[1]:
+		case slices.Contains(quantizationKeys, key) || slices.Contains(dtypeKeys, key):
 			err = edit(config, key)
 		case strings.HasSuffix(key, "_config") && strings.HasPrefix(string(raw), "{"):
 			err = editSection(config, key, raw, edit)

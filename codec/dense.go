@@ -34,10 +34,10 @@ func (d Dense) Tensors(w *Weight) []safetensors.Info {
 	return []safetensors.Info{{Name: w.Name, DType: safetensors.DType(d.DType.String()), Shape: w.Shape}}
 }
 
-// Range implements Encoding.
+// Range implements Streamed.
 func (d Dense) Range(*Weight) tensor.DType { return d.DType }
 
-// NewEncoder implements Encoding.
+// NewEncoder implements Streamed.
 func (d Dense) NewEncoder(*Weight) Encoder { return denseEncoder(d) }
 
 type denseEncoder Dense
@@ -51,7 +51,7 @@ func (e denseEncoder) Encode(k quant.Kernels, dst []byte, values []float32, _ in
 func (denseEncoder) Finish() [][]byte { return nil }
 
 func (d Dense) decoder(w *Weight) (Decoder, error) {
-	return denseDecoder{d.DType, w.Parts[0].Data()}, nil
+	return denseDecoder{d.DType, w.codes()}, nil
 }
 
 type denseDecoder struct {
@@ -99,6 +99,12 @@ func atMostF32(dtype tensor.DType) tensor.DType {
 		return tensor.F32
 	}
 	return dtype
+}
+
+func narrowed(values []float32, dtype tensor.DType) []byte {
+	data := make([]byte, len(values)*dtype.Size())
+	quant.Fast.Narrow(data, values, dtype)
+	return data
 }
 
 // readFloats returns all of a small companion tensor, and refuses one that is not finite floats.

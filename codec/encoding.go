@@ -17,6 +17,11 @@ type Encoding interface {
 	Format() string
 	// Tensors lists what it stores for a weight. The first holds the elements.
 	Tensors(w *Weight) []safetensors.Info
+}
+
+// Streamed is an Encoding that needs nothing but a weight's values.
+type Streamed interface {
+	Encoding
 	// Range is the dtype in which the weight's values must be finite.
 	Range(w *Weight) tensor.DType
 	NewEncoder(w *Weight) Encoder
@@ -24,8 +29,15 @@ type Encoding interface {
 
 // EncodingFor returns the encoding that writes a format under a plan's options, or nil if there is none.
 func EncodingFor(format string, options job.Encoding) Encoding {
-	if format == FormatNF4 {
+	switch format {
+	case FormatNF4:
 		return NF4{DoubleQuant: *options.DoubleQuant}
+	case FormatFP8:
+		return FP8{PerChannel: options.Scales == job.ScalesChannel}
+	case FormatGEMM:
+		return Int4{Layout: job.LayoutGEMM, GroupSize: options.GroupSize}
+	case FormatPackedInt4:
+		return Int4{Layout: job.LayoutCompressedTensors, GroupSize: options.GroupSize}
 	}
 	for _, dtype := range []tensor.DType{tensor.BF16, tensor.F16, tensor.F32} {
 		if dense := (Dense{dtype}); dense.Format() == format {
@@ -44,4 +56,15 @@ type Encoder interface {
 	Encode(k quant.Kernels, dst []byte, values []float32, first int)
 	// Finish, called after every run, returns the bytes of the other tensors, in order.
 	Finish() [][]byte
+}
+
+// Surveyor is an Encoder whose scales cover more than a run. It takes a weight in bands, which may be
+// cut into runs anywhere: one goroutine surveys all of a band's runs, settles the band, and encodes them.
+type Surveyor interface {
+	Encoder
+	// BandSize is the number of elements in each band but the last.
+	BandSize() int
+	Survey(k quant.Kernels, values []float32, first int)
+	// Settle fixes the scales of the band that starts at first.
+	Settle(first int)
 }

@@ -1,8 +1,9 @@
 package codec
 
 import (
+	"cmp"
+	"fmt"
 	"math"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/formats/safetensors"
@@ -10,34 +11,23 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// fp8Format describes one of the 8-bit floats.
-type fp8Format struct {
+// FormatFP8 is the Format of E4M3 weights, whatever their scales.
+const FormatFP8 = "fp8-e4m3"
+
+var fp8Formats = map[safetensors.DType]struct {
 	name   string
 	format quant.FP8Format
-	// halfStep is the largest relative rounding error, and halfSubnormal the largest absolute one near zero.
-	halfStep, halfSubnormal float32
-}
-
-var fp8Formats = map[safetensors.DType]fp8Format{
-	safetensors.F8E4M3: {"fp8-e4m3", quant.E4M3, 0x1p-4, 0x1p-10},
-	safetensors.F8E5M2: {"fp8-e5m2", quant.E5M2, 0x1p-3, 0x1p-17},
-}
-
-// activationScales end the names of tensors that only an FP8 kernel reads.
-var activationScales = []string{
-	"input_scale", "activation_scale", "input_scale_ub", "qscale_act", "k_scale", "v_scale",
-	"q_scale", "kv_scale", "prob_scale", "output_scale", "prob_output_scale",
-}
-
-func isActivationScale(name string) bool {
-	last := name[strings.LastIndex(name, ".")+1:]
-	return slices.Contains(activationScales, last) || strings.HasSuffix(last, "_activation_scale")
+}{
+	safetensors.F8E4M3:     {FormatFP8, quant.E4M3},
+	safetensors.F8E5M2:     {"fp8-e5m2", quant.E5M2},
+	safetensors.F8E4M3FNUZ: {"fp8-e4m3fnuz", quant.E4M3FNUZ},
+	safetensors.F8E5M2FNUZ: {"fp8-e5m2fnuz", quant.E5M2FNUZ},
 }
 
 // scaleNames lists where producers put a weight's scale. All of them multiply, "_inv" included.
 func scaleNames(weight string) []string {
-	names := []string{weight + "_scale_inv", weight + "_scale"}
-	if module, found := strings.CutSuffix(weight, ".weight"); found {
+	names := []string{weight + "_scale_inv", weight + "_scale", weight + "_weight_scale"}
+	if module, found := strings.CutSuffix(weight, weightSuffix); found {
 		names = append(names, module+".scale", module+".qscale_weight")
 	}
 	return names
@@ -45,11 +35,16 @@ func scaleNames(weight string) []string {
 
 // fp8Storage is a weight of FP8 codes whose second part is its scale.
 type fp8Storage struct {
-	fp8Format
+	format            quant.FP8Format
 	scaleShape, block []int
 }
 
-func findFP8(codes *safetensors.Tensor, format fp8Format, parts *claims, settings quantization, dtype tensor.DType) (*Weight, error) {
+func findFP8(codes *safetensors.Tensor, parts *claims, settings quantization, dtype tensor.DType) (*Weight, error) {
+	kind, isFP8 := fp8Formats[codes.DType]
+	// NVFP4 keeps its scales in FP8, and is refused by its other tensors.
+	if !isFP8 || endsWithAny(codes.Name, weightScales) {
+		return nil, nil
+	}
 	var scale *safetensors.Tensor
 	for _, name := range scaleNames(codes.Name) {
 		found, exists := parts.Tensor(name)
@@ -67,41 +62,71 @@ func findFP8(codes *safetensors.Tensor, format fp8Format, parts *claims, setting
 	if _, isFloat := floatDTypes[scale.DType]; !isFloat && !isExponent(scale) {
 		return nil, refuse(scale, "is %s, which is no type for a scale", scale.DType)
 	}
-	storage := fp8Storage{fp8Format: format}
+	storage := fp8Storage{format: kind.format}
 	var err error
-	if storage.scaleShape, storage.block, err = fitGrid(codes.Shape, scale.Shape, settings.Blocks); err != nil {
+	if storage.scaleShape, storage.block, err = fitGrid(codes.Shape, scaleAxes(codes, scale.Shape, settings), settings.Blocks); err != nil {
 		hint := ""
 		if len(settings.Blocks) == 0 {
 			hint = "; block scales need quantization_config.weight_block_size in config.json"
 		}
 		return nil, refuse(codes, "does not fit its scale %s: %v%s", scale.Name, err, hint)
 	}
-	weight := &Weight{Name: codes.Name, Shape: codes.Shape, DType: dtype, Format: format.name, Parts: []*safetensors.Tensor{codes, scale}, storage: storage}
+	weight := &Weight{Name: codes.Name, Shape: codes.Shape, DType: dtype, Format: kind.name, Parts: []*safetensors.Tensor{codes, scale}, storage: storage}
 	return weight, parts.claim(codes, scale)
+}
+
+// scaleAxes lines a scale's shape up with the weight's axes, where a producer stores it otherwise.
+func scaleAxes(codes *safetensors.Tensor, scale []int, settings quantization) []int {
+	rank := len(codes.Shape)
+	switch {
+	case (safetensors.Info{Shape: scale}).Elements() == 1 && len(scale) != rank:
+		return nil
+	case rank == 2 && len(scale) == 4 && scale[1] == 1 && scale[3] == 1:
+		return []int{scale[0], scale[2]} // ModelOpt pads its grid with axes of length one
+	case rank == 3 && len(scale) == 3 && scale[2] == 1 && settings.Method == "fbgemm_fp8":
+		// These experts are [experts, inputs, outputs], with a scale for each output even where it is declared as a column.
+		return []int{scale[0], 1, scale[1]}
+	}
+	return scale
 }
 
 // fitGrid picks the block, of those that the config names, with which a scale covers a
 // weight; else no block, as for row and tensor scales. It never infers a block from shapes.
-func fitGrid(weight, scale []int, blocks [][]int) (scaleShape, block []int, err error) {
-	if len(weight) == 2 && len(scale) == 4 && scale[1] == 1 && scale[3] == 1 {
-		scale = []int{scale[0], scale[2]} // ModelOpt pads its grid with axes of length one
-	}
-	if (safetensors.Info{Shape: scale}).Elements() == 1 && len(blocks) == 0 {
-		scale = nil
-	}
+func fitGrid(weight, scale []int, blocks [][]int) (scaleShape, chosen []int, err error) {
+	var misfit error
 	for _, block := range blocks {
-		if len(scale) < len(block) {
+		if len(scale) != len(weight) {
+			break
+		}
+		if err := quant.CheckScaleGrid(weight, scale, block); err != nil {
+			misfit = err
 			continue
 		}
-		if err = quant.CheckScaleGrid(weight, scale, block); err == nil {
-			return scale, block, nil
+		if chosen != nil && !cutAlike(scale, chosen, block) {
+			return nil, nil, fmt.Errorf("scale of shape %v fits weight of shape %v in blocks of both %v and %v", scale, weight, chosen, block)
+		}
+		chosen = block
+	}
+	if chosen != nil {
+		return scale, chosen, nil
+	}
+	if err := quant.CheckScaleGrid(weight, scale, nil); err != nil {
+		return nil, nil, cmp.Or(misfit, err)
+	}
+	return scale, nil, nil
+}
+
+// cutAlike reports whether two blocks differ only along axes that have a single scale.
+func cutAlike(scale, a, b []int) bool {
+	if len(a) != len(b) {
+		return false
+	}
+	for i, count := range scale[len(scale)-len(a):] {
+		if count > 1 && a[i] != b[i] {
+			return false
 		}
 	}
-	unblocked := quant.CheckScaleGrid(weight, scale, nil)
-	if unblocked == nil || err == nil {
-		return scale, nil, unblocked
-	}
-	return nil, nil, err
+	return true
 }
 
 // isExponent reports whether a scale holds E8M0 exponents, which some writers label as bytes.
@@ -136,38 +161,16 @@ func (s fp8Storage) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
 	if err != nil {
 		return nil, w.Refuse("does not fit its scale: %v", err)
 	}
-	return &quant.FP8{Format: s.format, Codes: w.Parts[0].Data(), Grid: grid, Dims: w.Shape, Rounding: rounding}, nil
+	return &quant.FP8{Format: s.format, Codes: w.codes(), Grid: grid, Dims: w.Shape, Rounding: rounding}, nil
 }
 
 func (s fp8Storage) packed(w *Weight) (tensor.Packed, error) { return s.load(w, w.DType) }
 
 func (s fp8Storage) decoder(w *Weight) (Decoder, error) {
 	codes, err := s.load(w, tensor.F32)
-	return fp8Decoder{s.fp8Format, codes}, err
+	return fp8Decoder{codes}, err
 }
 
-type fp8Decoder struct {
-	fp8Format
-	codes *quant.FP8
-}
+type fp8Decoder struct{ *quant.FP8 }
 
-func (d fp8Decoder) Decode(k quant.Kernels, dst []float32, first int) {
-	d.codes.DecodeWith(k, dst, first)
-}
-
-// Check allows half a step of the 8-bit float. Producers that divide in BF16 round
-// the quotient once before that, and may round the scale down, hence the slack.
-func (d fp8Decoder) Check(k quant.Kernels, source, decoded []float32, first int) (quant.Error, int) {
-	const slack = 0x1p-7
-	difference := k.Compare(source, decoded)
-	floors := slices.Repeat([]float32{d.halfSubnormal * (1 + slack)}, len(source))
-	d.codes.Grid.Apply(first, floors)
-	for i, value := range source {
-		if !(abs(decoded[i]-value) <= max(abs(value)*(d.halfStep+slack), abs(floors[i]))) {
-			return difference, i
-		}
-	}
-	return difference, -1
-}
-
-func abs(x float32) float32 { return math.Float32frombits(math.Float32bits(x) &^ (1 << 31)) }
+func (d fp8Decoder) Decode(k quant.Kernels, dst []float32, first int) { d.DecodeWith(k, dst, first) }

@@ -29,7 +29,7 @@ type Model struct {
 }
 
 // Open groups a checkpoint's tensors into weights. It reads headers, the config and
-// NF4's small state records, and refuses a quantization that it cannot decode.
+// small records of shapes, and refuses a quantization that it cannot decode.
 func Open(source *checkpoint.Checkpoint) (*Model, error) {
 	settings, err := readQuantization(source)
 	if err != nil {
@@ -37,33 +37,30 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 	}
 	model := &Model{Checkpoint: source, DType: modelDType(source), byName: map[string]*Weight{}}
 	parts := &claims{Checkpoint: source, owners: map[string]string{}}
-	for _, stored := range source.Tensors() {
-		weight, err := findPacked(stored, parts, settings, model.DType)
-		if err != nil {
-			return nil, err
-		}
-		if weight != nil {
-			model.byName[weight.Name] = weight
-		}
+	packed, err := findAllPacked(parts, settings, model.DType)
+	if err != nil {
+		return nil, err
 	}
-	anyPacked := len(model.byName) > 0
+	var unclaimed []*safetensors.Tensor
 	for _, stored := range source.Tensors() {
-		weight := model.byName[stored.Name]
+		weight := packed[stored]
 		switch {
 		case weight != nil:
 		case parts.owners[stored.Name] != "":
 			continue
-		case (anyPacked || settings.Method != "") && isActivationScale(stored.Name):
-			model.Dropped = append(model.Dropped, report.LeftOut{Name: stored.Name, Reason: "scales FP8 activations, which the output does not have"})
+		case (len(packed) > 0 || settings.Method != "") && isActivationScale(stored.Name):
+			model.Dropped = append(model.Dropped, report.LeftOut{Name: stored.Name, Reason: "scales quantized activations or a quantized cache, which the output does not have"})
 			continue
 		default:
-			if err := refuseQuantizedPart(stored); err != nil {
-				return nil, err
-			}
-			weight = denseWeight(stored)
-			model.byName[weight.Name] = weight
+			weight, unclaimed = denseWeight(stored), append(unclaimed, stored)
 		}
-		model.weights = append(model.weights, weight)
+		if other := model.byName[weight.Name]; other != nil {
+			return nil, refuse(stored, "and %s both hold %s", other.Parts[0].Name, weight.Name)
+		}
+		model.weights, model.byName[weight.Name] = append(model.weights, weight), weight
+	}
+	if err := refuseStrays(unclaimed); err != nil {
+		return nil, err
 	}
 	return model, nil
 }
@@ -139,12 +136,26 @@ func (m *Model) Summary(name string) report.Checkpoint {
 	return summary
 }
 
-// findPacked returns the quantized weight whose codes are stored, or nil.
-func findPacked(stored *safetensors.Tensor, parts *claims, settings quantization, dtype tensor.DType) (*Weight, error) {
-	if format, isFP8 := fp8Formats[stored.DType]; isFP8 {
-		return findFP8(stored, format, parts, settings, dtype)
+// findAllPacked returns the quantized weights by the tensors that hold their codes.
+func findAllPacked(parts *claims, settings quantization, dtype tensor.DType) (map[*safetensors.Tensor]*Weight, error) {
+	packed := map[*safetensors.Tensor]*Weight{}
+	for _, stored := range parts.Tensors() {
+		// NF4 goes first, because bitsandbytes can label its codes as any dtype.
+		weight, err := findNF4(stored, parts)
+		if weight == nil && err == nil {
+			weight, err = findInt4(stored, parts, settings)
+		}
+		if weight == nil && err == nil {
+			weight, err = findFP8(stored, parts, settings, dtype)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if weight != nil {
+			packed[stored] = weight
+		}
 	}
-	return findNF4(stored, parts)
+	return packed, nil
 }
 
 // claims records which weight each companion tensor serves, so that none is used twice or forgotten.

@@ -24,6 +24,8 @@ const (
 	nf4NestedCodebook = ".nested_quant_map"
 )
 
+const maxStateBytes = 4096
+
 // nf4Storage is the JSON state of an NF4 weight. Its parts are in the order of NF4.Tensors.
 type nf4Storage struct {
 	QuantType       string  `json:"quant_type"`
@@ -40,6 +42,9 @@ func findNF4(codes *safetensors.Tensor, parts *claims) (*Weight, error) {
 	if !found {
 		return nil, nil
 	}
+	if record.Bytes() > maxStateBytes {
+		return nil, refuse(record, "is %d bytes long, and no NF4 state is", record.Bytes())
+	}
 	var state nf4Storage
 	decoder := json.NewDecoder(bytes.NewReader(record.Data()))
 	decoder.DisallowUnknownFields()
@@ -48,7 +53,7 @@ func findNF4(codes *safetensors.Tensor, parts *claims) (*Weight, error) {
 	}
 	dtype, known := torchDTypes[state.DType]
 	if !known || state.QuantType != FormatNF4 || state.BlockSize < 1 || state.NestedBlockSize < 0 || !fillsNibbles(state.Shape, codes.Bytes()) {
-		return nil, refuse(record, "does not describe %d bytes of NF4 codes: %s", codes.Bytes(), bytes.TrimSpace(record.Data()))
+		return nil, refuse(record, "does not describe %d bytes of NF4 codes: %q", codes.Bytes(), bytes.TrimSpace(record.Data()))
 	}
 	weight := &Weight{Name: codes.Name, Shape: state.Shape, DType: dtype, Format: FormatNF4, Parts: []*safetensors.Tensor{codes}, storage: state}
 	for _, want := range state.tables(codes.Name) {
@@ -99,7 +104,7 @@ func (s nf4Storage) tables(weight string) []safetensors.Info {
 	}
 }
 
-func ceilDiv(a, b int) int { return (a-1)/b + 1 }
+func ceilDiv(a, b int) int { return a/b + min(a%b, 1) }
 
 // record renders the state as bitsandbytes does. The offset is known only after
 // encoding, so spaces pad it to a fixed width, and every tensor's place is known before.
@@ -122,7 +127,7 @@ func (s nf4Storage) load(w *Weight) (*quant.NF4, error) {
 		}
 		tables = append(tables, table)
 	}
-	codes := &quant.NF4{Dims: w.Shape, Rounding: w.DType, BlockSize: s.BlockSize, Codes: w.Parts[0].Data(), Absmax: w.Parts[1].Data(), Codebook: tables[0]}
+	codes := &quant.NF4{Dims: w.Shape, Rounding: w.DType, BlockSize: s.BlockSize, Codes: w.codes(), Absmax: w.Parts[1].Data(), Codebook: tables[0]}
 	if s.NestedBlockSize > 0 {
 		codes.Nested = &quant.Nested{BlockSize: s.NestedBlockSize, Absmax: tables[1], Codebook: tables[2], Offset: s.NestedOffset}
 	}
@@ -156,7 +161,7 @@ type NF4 struct{ DoubleQuant bool }
 // Format implements Encoding.
 func (NF4) Format() string { return FormatNF4 }
 
-// Range implements Encoding.
+// Range implements Streamed.
 func (NF4) Range(w *Weight) tensor.DType { return atMostF32(w.DType) }
 
 func (n NF4) state(w *Weight) nf4Storage {
@@ -175,7 +180,7 @@ func (n NF4) Tensors(w *Weight) []safetensors.Info {
 	return slices.Concat([]safetensors.Info{codes}, state.tables(w.Name), []safetensors.Info{record})
 }
 
-// NewEncoder implements Encoding.
+// NewEncoder implements Streamed.
 func (n NF4) NewEncoder(w *Weight) Encoder {
 	encoder := &nf4Encoder{state: n.state(w), rounding: n.Range(w), absmax: make([]float32, ceilDiv(w.Elements(), quant.NF4BlockSize))}
 	if !w.IsPacked() {

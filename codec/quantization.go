@@ -1,125 +1,246 @@
 package codec
 
 import (
+	"cmp"
+	"encoding/json"
+	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
-	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 )
 
-// quantization is what decoding needs from a source's quantization_config.
+// quantization is what decoding needs from a source's description of how it was quantized.
 type quantization struct {
 	Method string
 	// Blocks are the FP8 block sizes that the config names.
 	Blocks [][]int
+	Int4   int4Settings
 }
 
 // quantizationConfig holds the keys of every producer that requant reads.
 type quantizationConfig struct {
-	Method          string `json:"quant_method"`
 	WeightBlockSize []int  `json:"weight_block_size"`
-	Algorithm       string `json:"quant_algo"`
 	Format          string `json:"format"`
-	Groups          map[string]struct {
-		Weights struct {
-			Type           string `json:"type"`
-			Bits           int    `json:"num_bits"`
-			GroupSize      int    `json:"group_size"`
-			BlockStructure []int  `json:"block_structure"`
-		} `json:"weights"`
+
+	// ModelOpt, flat or in a section.
+	modelOptConfig
+	ModelOpt modelOptConfig `json:"quantization"`
+
+	// AWQ and GPTQ, with the spellings of the first AWQ releases.
+	Bits             float64 `json:"bits"`
+	OldBits          float64 `json:"w_bit"`
+	GroupSize        int     `json:"group_size"`
+	OldGroupSize     int     `json:"q_group_size"`
+	Version          any     `json:"version"`
+	CheckpointFormat string  `json:"checkpoint_format"`
+	IsMarlin         bool    `json:"is_marlin_format"`
+
+	// compressed-tensors.
+	Groups map[string]struct {
+		Weights *compressedWeights `json:"weights"`
 	} `json:"config_groups"`
 	Transforms map[string]any `json:"transform_config"`
+	Sparsity   struct {
+		Format string `json:"format"`
+	} `json:"sparsity_config"`
+}
+
+type modelOptConfig struct {
+	Algorithm string `json:"quant_algo"`
+	Layers    map[string]struct {
+		Algorithm string `json:"quant_algo"`
+	} `json:"quantized_layers"`
+}
+
+type compressedWeights struct {
+	Type           string `json:"type"`
+	Bits           int    `json:"num_bits"`
+	Symmetric      *bool  `json:"symmetric"`
+	GroupSize      int    `json:"group_size"`
+	BlockStructure []int  `json:"block_structure"`
+}
+
+// sideFile is where a tool describes its quantization if config.json does not.
+type sideFile struct{ name, method string }
+
+var sideFiles = []sideFile{{"hf_quant_config.json", "modelopt"}, {"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}
+
+// DescribesQuantization reports whether a file of a model folder would make a loader expect the source's format.
+func DescribesQuantization(path string) bool {
+	return path == "quantization_config.json" || slices.ContainsFunc(sideFiles, func(file sideFile) bool { return file.name == path })
+}
+
+// readers interpret a config by its quant_method. Each returns the name of a variant that requant cannot read, or "".
+var readers = map[string]func(quantizationConfig, *quantization) (unknown string){
+	"fp8": readFP8, "fbgemm_fp8": readFP8, "mxfp8": readMXFP8, "modelopt": readModelOpt, "compressed-tensors": readCompressedTensors,
+	"awq": readAWQ, "gptq": readGPTQ,
+	"bitsandbytes": func(quantizationConfig, *quantization) string { return "" }, // each weight has its own state
 }
 
 func readQuantization(source *checkpoint.Checkpoint) (quantization, error) {
-	if source.Config == nil {
-		return quantization{}, nil
+	section, from, err := findDescription(source)
+	if section == nil || err != nil {
+		return quantization{}, err
 	}
-	path := filepath.Join(source.Dir, checkpoint.ConfigName)
-	var config quantizationConfig
-	found, err := source.Config.Get(quantizationKey, &config)
-	if err != nil {
-		return quantization{}, job.Refuse("%s: %v", path, err)
+	path, settings := filepath.Join(source.Dir, from.name), quantization{Method: from.method}
+	if _, err := section.Get("quant_method", &settings.Method); err != nil {
+		return settings, job.Refuse("%s: %v", path, err)
 	}
-	if !found {
-		return quantization{}, nil
+	if _, isModelOpt := section.Raw("quant_algo"); isModelOpt && settings.Method == "" {
+		settings.Method = "modelopt"
 	}
-	settings := quantization{Method: strings.ToLower(config.Method)}
-	unknown := func(what string) error {
-		return job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8 and bitsandbytes NF4", path, what)
+	settings.Method = strings.ToLower(settings.Method)
+	unknown := cmp.Or(settings.Method, "a quantization_config that names no quant_method")
+	if read := readers[settings.Method]; read != nil {
+		var config quantizationConfig
+		if err := json.Unmarshal(section.Bytes(), &config); err != nil {
+			return settings, job.Refuse("%s: the settings of %s are not understood: %v", path, settings.Method, err)
+		}
+		unknown = read(config, &settings)
 	}
-	switch settings.Method {
-	case "fp8", "fbgemm_fp8", "bitsandbytes":
-		if config.WeightBlockSize != nil {
-			settings.Blocks = [][]int{config.WeightBlockSize}
-		}
-	case "mxfp8":
-		settings.Blocks = [][]int{{1, 32}}
-	case "modelopt":
-		if !strings.HasPrefix(strings.ToUpper(config.Algorithm), "FP8") {
-			return settings, unknown("modelopt " + config.Algorithm)
-		}
-		if strings.EqualFold(config.Algorithm, "FP8_PB_WO") {
-			settings.Blocks = [][]int{{128, 128}}
-		}
-	case "compressed-tensors":
-		if len(config.Transforms) > 0 {
-			return settings, unknown("compressed-tensors transforms")
-		}
-		for _, name := range slices.Sorted(maps.Keys(config.Groups)) {
-			switch weights := config.Groups[name].Weights; {
-			case weights.Type != "float" || weights.Bits != 8:
-				return settings, unknown("compressed-tensors " + config.Format)
-			case weights.BlockStructure != nil:
-				settings.Blocks = append(settings.Blocks, weights.BlockStructure)
-			case weights.GroupSize > 0:
-				settings.Blocks = append(settings.Blocks, []int{1, weights.GroupSize})
-			}
-		}
-	case "":
-		return settings, unknown("a quantization_config that names no quant_method")
-	default:
-		return settings, unknown(config.Method)
+	if unknown != "" {
+		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8, NF4, and 4-bit AWQ, GPTQ and compressed-tensors", path, unknown)
 	}
 	return settings, nil
 }
 
-// strayParts maps the ends of tensor names to what they give away, when no decoder has claimed them.
-var strayParts = []struct{ suffix, meaning string }{
-	{"_scale_inv", "is a scale with no FP8 weight beside it"},
-	{".weight_scale", "is a scale with no FP8 weight beside it"},
-	{".qscale_weight", "is a scale with no FP8 weight beside it"},
-	{".weight_scale_2", "belongs to NVFP4, which requant cannot read"},
-	{".weight_zero_point", "belongs to an asymmetric quantization, which requant cannot read"},
-	{".weight_packed", "belongs to packed compressed-tensors, which requant cannot read"},
-	{".qweight", "belongs to AWQ or GPTQ, which requant cannot read"},
-	{".SCB", "belongs to bitsandbytes int8, which requant cannot read"},
-	{".bitsandbytes__fp4", "belongs to bitsandbytes FP4, which requant cannot read"},
-	{nf4State, "is an NF4 state with no codes beside it"},
-}
-
-// refuseQuantizedPart keeps a piece of some quantization from being copied as if it were a weight.
-func refuseQuantizedPart(stored *safetensors.Tensor) error {
-	for _, stray := range strayParts {
-		if strings.HasSuffix(stored.Name, stray.suffix) {
-			return refuse(stored, "%s", stray.meaning)
+// findDescription returns nil for a source that says nothing of quantization.
+func findDescription(source *checkpoint.Checkpoint) (*checkpoint.Config, sideFile, error) {
+	from := sideFile{name: checkpoint.ConfigName}
+	parse := func(data []byte, err error) (*checkpoint.Config, sideFile, error) {
+		if err != nil {
+			return nil, from, err
+		}
+		section, err := checkpoint.ParseConfig(data)
+		if err != nil {
+			return nil, from, job.Refuse("%s: the description of the quantization: %v", filepath.Join(source.Dir, from.name), err)
+		}
+		return section, from, nil
+	}
+	text, _ := source.Config.Raw("text_config")
+	textConfig, _ := checkpoint.ParseConfig(text) // nil, which reads as empty, for a model of one part
+	for _, config := range []*checkpoint.Config{source.Config, textConfig} {
+		for _, key := range quantizationKeys {
+			if raw, found := config.Raw(key); found && string(raw) != "null" {
+				return parse(raw, nil)
+			}
 		}
 	}
-	_, isFloat := floatDTypes[stored.DType]
-	switch {
-	case !isFloat && strings.HasPrefix(string(stored.DType), "F"):
-		return refuse(stored, "is %s, which requant cannot read", stored.DType)
-	case !isFloat && strings.HasSuffix(stored.Name, ".weight") && len(stored.Shape) > 1:
-		return refuse(stored, "is a matrix of %s with nothing that says how to decode it", stored.DType)
+	for _, from = range sideFiles {
+		if data, err := readSideFile(source, from.name); data != nil || err != nil {
+			return parse(data, err)
+		}
 	}
-	return nil
+	return nil, from, nil
 }
 
-// DescribesQuantization reports whether a file of a model folder would make a loader expect the source's format.
-func DescribesQuantization(path string) bool {
-	return slices.Contains([]string{"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"}, path)
+// readSideFile returns nil if the folder has no such file.
+func readSideFile(source *checkpoint.Checkpoint, name string) ([]byte, error) {
+	const limit = 64 << 20
+	path := filepath.Join(source.Dir, name)
+	info, err := os.Stat(path)
+	switch {
+	case source.Dir == "" || os.IsNotExist(err):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case !info.Mode().IsRegular() || info.Size() > limit:
+		return nil, job.Refuse("%s is not a regular file of at most %d bytes", path, limit)
+	}
+	return os.ReadFile(path)
+}
+
+func readFP8(config quantizationConfig, settings *quantization) string {
+	if config.WeightBlockSize != nil {
+		settings.Blocks = [][]int{config.WeightBlockSize}
+	}
+	return ""
+}
+
+func readMXFP8(_ quantizationConfig, settings *quantization) string {
+	settings.Blocks = append(settings.Blocks, []int{1, 32})
+	return ""
+}
+
+func readModelOpt(config quantizationConfig, settings *quantization) string {
+	algorithms := map[string]bool{}
+	for _, section := range []modelOptConfig{config.modelOptConfig, config.ModelOpt} {
+		algorithms[strings.ToUpper(section.Algorithm)] = true
+		for _, layer := range section.Layers {
+			algorithms[strings.ToUpper(layer.Algorithm)] = true
+		}
+	}
+	for _, algorithm := range slices.Sorted(maps.Keys(algorithms)) {
+		switch algorithm {
+		case "", "MIXED_PRECISION", "FP8", "FP8_PER_CHANNEL_PER_TOKEN":
+		case "FP8_PB_WO":
+			settings.Blocks = append(settings.Blocks, []int{fp8Block, fp8Block})
+		case "MXFP8":
+			readMXFP8(config, settings)
+		default:
+			return "modelopt " + algorithm
+		}
+	}
+	return ""
+}
+
+func readCompressedTensors(config quantizationConfig, settings *quantization) string {
+	if len(config.Transforms) > 0 {
+		return "compressed-tensors transforms"
+	}
+	if format := config.Sparsity.Format; format != "" && format != "dense" {
+		return "compressed-tensors " + format
+	}
+	for _, name := range slices.Sorted(maps.Keys(config.Groups)) {
+		switch weights := config.Groups[name].Weights; {
+		case weights == nil: // the group quantizes only activations
+		case weights.Type == "int" && weights.Bits == 4 && config.Format != "marlin-24":
+			symmetric, int4 := weights.Symmetric == nil || *weights.Symmetric, &settings.Int4
+			int4.codesSuffix, int4.find, int4.groupSizes = packedCodes, findPackedInt4, append(int4.groupSizes, weights.GroupSize)
+			int4.someSymmetric, int4.someAsymmetric = int4.someSymmetric || symmetric, int4.someAsymmetric || !symmetric
+		case weights.Type != "float" || weights.Bits != 8:
+			return fmt.Sprintf("compressed-tensors %s (%s%d)", config.Format, weights.Type, weights.Bits)
+		case weights.BlockStructure != nil:
+			settings.Blocks = append(settings.Blocks, weights.BlockStructure)
+		case weights.GroupSize > 0:
+			settings.Blocks = append(settings.Blocks, []int{1, weights.GroupSize})
+		}
+	}
+	return ""
+}
+
+// readTransposed reads what AWQ and GPTQ configs share, with the defaults that transformers gives them.
+func readTransposed(config quantizationConfig, settings *quantization) string {
+	settings.Int4.codesSuffix, settings.Int4.groupSizes = transposedCodes, []int{cmp.Or(config.GroupSize, config.OldGroupSize, 128)}
+	if bits := cmp.Or(config.Bits, config.OldBits, 4); bits != 4 {
+		return fmt.Sprintf("%g-bit %s", bits, settings.Method)
+	}
+	return ""
+}
+
+func readAWQ(config quantizationConfig, settings *quantization) string {
+	version, _ := config.Version.(string)
+	if layout := strings.ToLower(cmp.Or(version, config.CheckpointFormat, config.Format, "gemm")); layout != "gemm" {
+		return "awq in the " + layout + " layout"
+	}
+	settings.Int4.find = findGEMM
+	return readTransposed(config, settings)
+}
+
+func readGPTQ(config quantizationConfig, settings *quantization) string {
+	switch layout := strings.ToLower(cmp.Or(config.CheckpointFormat, config.Format, "gptq")); {
+	case config.IsMarlin:
+		return "gptq in the marlin layout"
+	case layout == "gptq":
+		settings.Int4.zeroBias = 0x11111111
+	case layout != "gptq_v2":
+		return "gptq in the " + layout + " layout"
+	}
+	settings.Int4.find = findGPTQ
+	return readTransposed(config, settings)
 }

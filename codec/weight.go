@@ -17,7 +17,7 @@ type Weight struct {
 	DType tensor.DType
 	// Format names the storage: "bf16", "fp8-e4m3", "nf4", "i64".
 	Format string
-	// Parts are the stored tensors. The first holds the elements, in row-major order.
+	// Parts are the stored tensors. The first holds the elements.
 	Parts []*safetensors.Tensor
 
 	// storage is nil for a weight that is not a float, which can only be copied.
@@ -32,6 +32,11 @@ type storage interface {
 // packing is a storage whose weights the tensor library multiplies without expanding them.
 type packing interface {
 	packed(w *Weight) (tensor.Packed, error)
+}
+
+// scattering is a storage whose first part is not simply the elements in row-major order.
+type scattering interface {
+	span(w *Weight, first, count int) (from, to int)
 }
 
 // Decoder gives the values of one weight. It is safe for concurrent use.
@@ -76,7 +81,7 @@ func (w *Weight) Dense() ([]byte, bool) {
 	if !w.IsFloat() || w.IsPacked() {
 		return nil, false
 	}
-	return w.Parts[0].Data(), true
+	return w.codes(), true
 }
 
 // Decoder reads the weight's scales, and refuses any that are not finite.
@@ -97,19 +102,23 @@ func (w *Weight) Packed() (tensor.Packed, error) {
 }
 
 // Span returns the mapped bytes of the first part that hold count elements from first on.
+// It is empty for a transposed format, whose decoder reads all over the part.
 func (w *Weight) Span(first, count int) []byte {
-	stored := w.Parts[0]
-	if count == w.Elements() {
-		return stored.Data()
-	}
 	bits := w.CodeBits()
-	return stored.Data()[first*bits/8 : ((first+count)*bits+7)/8]
+	from, to := first*bits/8, ((first+count)*bits+7)/8
+	if format, isScattered := w.storage.(scattering); isScattered && count > 0 {
+		from, to = format.span(w, first, count)
+	}
+	return w.codes()[from:to]
 }
+
+// codes is the one way to the bytes of the first part.
+func (w *Weight) codes() []byte { return w.Parts[0].Data() }
 
 // Release drops the weight's pages from resident memory. They return when next read.
 func (w *Weight) Release() {
 	for _, part := range w.Parts {
-		safetensors.Release(part.Data())
+		part.Release()
 	}
 }
 
@@ -126,4 +135,10 @@ func (w *Weight) Position(element int) []int {
 }
 
 // CodeBits is the number of bits in which the first part stores an element.
-func (w *Weight) CodeBits() int { return int(8 * w.Parts[0].Bytes() / int64(max(w.Elements(), 1))) }
+func (w *Weight) CodeBits() int {
+	switch w.storage.(type) {
+	case int4Storage, nf4Storage:
+		return 4
+	}
+	return int(8 * w.Parts[0].Bytes() / int64(max(w.Elements(), 1)))
+}

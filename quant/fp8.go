@@ -13,6 +13,9 @@ const (
 	E4M3 = FP8Format(simd.E4M3)
 	// E5M2 is the high byte of an F16.
 	E5M2 = FP8Format(simd.E5M2)
+	// E4M3FNUZ and E5M2FNUZ, AMD's formats, have a bias one higher, and NaN in place of negative zero.
+	E4M3FNUZ = FP8Format(simd.E4M3FNUZ)
+	E5M2FNUZ = FP8Format(simd.E5M2FNUZ)
 )
 
 // FP8 is a weight stored as 8-bit floats with scales. An element is the F32 product

@@ -114,7 +114,7 @@ func foldAxes(axes []GridAxis) []GridAxis {
 	return append(slices.Clone(axes), row)
 }
 
-// Values returns the scales, which the caller must not change.
+// Values returns the scales that the grid was made with.
 func (g *ScaleGrid) Values() []float32 { return g.values }
 
 // Axes returns one entry for each axis of the weight, which the caller must not change.

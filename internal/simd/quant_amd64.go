@@ -81,6 +81,18 @@ func decodeFP8AVX2(dst []float32, codes []byte, scales []float32, run int, forma
 func decodeFP8AVX512(dst []float32, codes []byte, scales []float32, run int, format int, rounding int) int
 
 //go:noescape
+func encodeE4M3AVX2(codes []byte, values []float32, scales []float32, run int) int
+
+//go:noescape
+func encodeE4M3AVX512(codes []byte, values []float32, scales []float32, run int) int
+
+//go:noescape
+func skipNearAVX2(source []float32, decoded []float32, scales []float32, run int, relative float32, floor float32) int
+
+//go:noescape
+func skipNearAVX512(source []float32, decoded []float32, scales []float32, run int, relative float32, floor float32) int
+
+//go:noescape
 func decodeNibblesAVX2(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
 
 //go:noescape
@@ -97,3 +109,9 @@ func decodeBytesAVX2(dst []float32, codes []byte, codebook *[256]float32, scale 
 
 //go:noescape
 func decodeBytesAVX512(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
+
+//go:noescape
+func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
+
+//go:noescape
+func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int

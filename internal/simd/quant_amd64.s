@@ -1685,79 +1685,313 @@ chosen111:
 	VZEROUPPER
 	RET
 
+// func encodeE4M3AVX2(codes []byte, values []float32, scales []float32, run int) int
+// Requires: AVX, AVX2, CMOV
+TEXT ·encodeE4M3AVX2(SB), NOSPLIT, $0-88
+	MOVQ         codes_base+0(FP), AX
+	MOVQ         values_base+24(FP), CX
+	VBROADCASTSS table5<>+0(SB), Y0
+	VBROADCASTSS table10<>+0(SB), Y1
+	VBROADCASTSS table11<>+0(SB), Y2
+	VBROADCASTSS table12<>+0(SB), Y3
+	VBROADCASTSS table13<>+0(SB), Y4
+	MOVQ         scales_base+48(FP), DX
+	MOVQ         run+72(FP), BX
+	MOVQ         values_len+32(FP), SI
+	ANDQ         $-8, SI
+	XORQ         DI, DI
+	CMPQ         DI, SI
+	JGE          done144
+
+loop143:
+	VBROADCASTSS (DX), Y5
+	LEAQ         (BX)(DI*1), R8
+	ADDQ         $0x00000004, DX
+	CMPQ         R8, SI
+	CMOVQGT      SI, R8
+	CMPQ         DI, R8
+	JGE          done146
+
+loop145:
+	VMULPS       (CX)(DI*4), Y5, Y6
+	VANDNPS      Y6, Y0, Y7
+	VANDPS       Y0, Y6, Y6
+	VPMINUD      Y1, Y6, Y6
+	VANDPS       Y2, Y6, Y8
+	VPMAXUD      Y3, Y8, Y8
+	VPADDD       Y4, Y8, Y9
+	VADDPS       Y9, Y6, Y6
+	VPSUBD       Y9, Y6, Y6
+	VPSUBD       Y3, Y8, Y8
+	VPSRLD       $0x14, Y8, Y8
+	VPSRLD       $0x18, Y7, Y7
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y7, Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X7
+	VPACKUSDW    X7, X6, X7
+	VPACKUSWB    X7, X7, X7
+	VMOVQ        X7, (AX)(DI*1)
+	ADDQ         $0x00000008, DI
+	CMPQ         DI, R8
+	JL           loop145
+
+done146:
+	ADDQ $0x00000000, DI
+	CMPQ DI, SI
+	JL   loop143
+
+done144:
+	MOVQ DI, ret+80(FP)
+	VZEROUPPER
+	RET
+
+DATA table10<>+0(SB)/4, $0x43e00000
+GLOBL table10<>(SB), RODATA|NOPTR, $4
+
+DATA table11<>+0(SB)/4, $0x7f800000
+GLOBL table11<>(SB), RODATA|NOPTR, $4
+
+DATA table12<>+0(SB)/4, $0x3c800000
+GLOBL table12<>(SB), RODATA|NOPTR, $4
+
+DATA table13<>+0(SB)/4, $0x0a000000
+GLOBL table13<>(SB), RODATA|NOPTR, $4
+
+// func encodeE4M3AVX512(codes []byte, values []float32, scales []float32, run int) int
+// Requires: AVX, AVX512DQ, AVX512F, CMOV
+TEXT ·encodeE4M3AVX512(SB), NOSPLIT, $0-88
+	MOVQ         codes_base+0(FP), AX
+	MOVQ         values_base+24(FP), CX
+	VBROADCASTSS table5<>+0(SB), Z0
+	VBROADCASTSS table10<>+0(SB), Z1
+	VBROADCASTSS table11<>+0(SB), Z2
+	VBROADCASTSS table12<>+0(SB), Z3
+	VBROADCASTSS table13<>+0(SB), Z4
+	MOVQ         scales_base+48(FP), DX
+	MOVQ         run+72(FP), BX
+	MOVQ         values_len+32(FP), SI
+	ANDQ         $-16, SI
+	XORQ         DI, DI
+	CMPQ         DI, SI
+	JGE          done148
+
+loop147:
+	VBROADCASTSS (DX), Z5
+	LEAQ         (BX)(DI*1), R8
+	ADDQ         $0x00000004, DX
+	CMPQ         R8, SI
+	CMOVQGT      SI, R8
+	CMPQ         DI, R8
+	JGE          done150
+
+loop149:
+	VMULPS  (CX)(DI*4), Z5, Z6
+	VANDNPS Z6, Z0, Z7
+	VANDPS  Z0, Z6, Z6
+	VPMINUD Z1, Z6, Z6
+	VANDPS  Z2, Z6, Z8
+	VPMAXUD Z3, Z8, Z8
+	VPADDD  Z4, Z8, Z9
+	VADDPS  Z9, Z6, Z6
+	VPSUBD  Z9, Z6, Z6
+	VPSUBD  Z3, Z8, Z8
+	VPSRLD  $0x14, Z8, Z8
+	VPSRLD  $0x18, Z7, Z7
+	VPADDD  Z8, Z6, Z6
+	VPADDD  Z7, Z6, Z6
+	VPMOVDB Z6, X6
+	VMOVUPS X6, (AX)(DI*1)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, R8
+	JL      loop149
+
+done150:
+	ADDQ $0x00000000, DI
+	CMPQ DI, SI
+	JL   loop147
+
+done148:
+	MOVQ DI, ret+80(FP)
+	VZEROUPPER
+	RET
+
+// func skipNearAVX2(source []float32, decoded []float32, scales []float32, run int, relative float32, floor float32) int
+// Requires: AVX, AVX2, CMOV
+TEXT ·skipNearAVX2(SB), NOSPLIT, $0-96
+	MOVQ         source_base+0(FP), AX
+	MOVQ         decoded_base+24(FP), CX
+	VBROADCASTSS relative+80(FP), Y0
+	VBROADCASTSS floor+84(FP), Y1
+	VBROADCASTSS table5<>+0(SB), Y2
+	MOVQ         scales_base+48(FP), DX
+	MOVQ         run+72(FP), BX
+	MOVQ         source_len+8(FP), SI
+	ANDQ         $-8, SI
+	XORQ         DI, DI
+	CMPQ         DI, SI
+	JGE          done153
+
+loop152:
+	VBROADCASTSS (DX), Y3
+	LEAQ         (BX)(DI*1), R8
+	ADDQ         $0x00000004, DX
+	CMPQ         R8, SI
+	CMOVQGT      SI, R8
+	CMPQ         DI, R8
+	JGE          done155
+
+loop154:
+	VMOVUPS (AX)(DI*4), Y4
+	VSUBPS  (CX)(DI*4), Y4, Y5
+	VMULPS  Y0, Y4, Y4
+	VMULPS  Y1, Y3, Y6
+	VANDPS  Y2, Y4, Y4
+	VANDPS  Y2, Y5, Y5
+	VANDPS  Y2, Y6, Y6
+	VPMAXUD Y6, Y4, Y4
+	VCMPPS  $0x16, Y4, Y5, Y4
+	VTESTPS Y4, Y4
+	JNZ     found151
+	ADDQ    $0x00000008, DI
+	CMPQ    DI, R8
+	JL      loop154
+
+done155:
+	ADDQ $0x00000000, DI
+	CMPQ DI, SI
+	JL   loop152
+
+done153:
+found151:
+	MOVQ DI, ret+88(FP)
+	VZEROUPPER
+	RET
+
+// func skipNearAVX512(source []float32, decoded []float32, scales []float32, run int, relative float32, floor float32) int
+// Requires: AVX, AVX512DQ, AVX512F, CMOV
+TEXT ·skipNearAVX512(SB), NOSPLIT, $0-96
+	MOVQ         source_base+0(FP), AX
+	MOVQ         decoded_base+24(FP), CX
+	VBROADCASTSS relative+80(FP), Z0
+	VBROADCASTSS floor+84(FP), Z1
+	VBROADCASTSS table5<>+0(SB), Z2
+	MOVQ         scales_base+48(FP), DX
+	MOVQ         run+72(FP), BX
+	MOVQ         source_len+8(FP), SI
+	ANDQ         $-16, SI
+	XORQ         DI, DI
+	CMPQ         DI, SI
+	JGE          done158
+
+loop157:
+	VBROADCASTSS (DX), Z3
+	LEAQ         (BX)(DI*1), R8
+	ADDQ         $0x00000004, DX
+	CMPQ         R8, SI
+	CMOVQGT      SI, R8
+	CMPQ         DI, R8
+	JGE          done160
+
+loop159:
+	VMOVUPS  (AX)(DI*4), Z4
+	VSUBPS   (CX)(DI*4), Z4, Z5
+	VMULPS   Z0, Z4, Z4
+	VMULPS   Z1, Z3, Z6
+	VANDPS   Z2, Z4, Z4
+	VANDPS   Z2, Z5, Z5
+	VANDPS   Z2, Z6, Z6
+	VPMAXUD  Z6, Z4, Z4
+	VCMPPS   $0x16, Z4, Z5, K1
+	KORTESTW K1, K1
+	JNZ      found156
+	ADDQ     $0x00000010, DI
+	CMPQ     DI, R8
+	JL       loop159
+
+done160:
+	ADDQ $0x00000000, DI
+	CMPQ DI, SI
+	JL   loop157
+
+done158:
+found156:
+	MOVQ DI, ret+88(FP)
+	VZEROUPPER
+	RET
+
 // func decodeNibblesAVX2(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
 // Requires: AVX, AVX2, F16C
 TEXT ·decodeNibblesAVX2(SB), NOSPLIT, $0-104
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    codes_base+24(FP), CX
-	MOVQ    codebook+48(FP), DX
+	MOVQ    codebook+48(FP), AX
+	MOVQ    dst_base+0(FP), CX
+	MOVQ    codes_base+24(FP), DX
 	MOVQ    scales_base+56(FP), BX
 	MOVQ    size+80(FP), SI
-	VMOVUPS table10<>+0(SB), Y0
+	VMOVUPS table14<>+0(SB), Y0
 	SHRQ    $0x01, SI
 	MOVQ    rounding+88(FP), DI
 	CMPQ    DI, $0x00
-	JNE     otherwise144
+	JNE     otherwise162
 	XORQ    DI, DI
 	XORQ    R8, R8
 	MOVQ    scales_len+64(FP), R9
 	ANDQ    $-1, R9
 	CMPQ    R8, R9
-	JGE     done146
+	JGE     done164
 
-loop145:
+loop163:
 	VBROADCASTSS (BX)(R8*4), Y1
-	VMULPS       (DX), Y1, Y2
-	VMULPS       32(DX), Y1, Y1
+	VMULPS       (AX), Y1, Y2
+	VMULPS       32(AX), Y1, Y1
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done148
+	JGE          done166
 
-loop147:
-	VBROADCASTSS (CX)(DI*1), Y3
+loop165:
+	VBROADCASTSS (DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, (AX)(DI*8)
-	VBROADCASTSS 4(CX)(DI*1), Y3
+	VMOVUPS      Y4, (CX)(DI*8)
+	VBROADCASTSS 4(DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, 32(AX)(DI*8)
-	VBROADCASTSS 8(CX)(DI*1), Y3
+	VMOVUPS      Y4, 32(CX)(DI*8)
+	VBROADCASTSS 8(DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, 64(AX)(DI*8)
-	VBROADCASTSS 12(CX)(DI*1), Y3
+	VMOVUPS      Y4, 64(CX)(DI*8)
+	VBROADCASTSS 12(DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, 96(AX)(DI*8)
+	VMOVUPS      Y4, 96(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop147
+	JL           loop165
 
-done148:
+done166:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop145
+	JL   loop163
 
-done146:
+done164:
 	MOVQ R8, AX
-	JMP  chosen143
+	JMP  chosen161
 
-otherwise144:
+otherwise162:
 	CMPQ         DI, $0x01
-	JNE          otherwise149
+	JNE          otherwise167
 	VBROADCASTSS table0<>+0(SB), Y1
 	VBROADCASTSS table1<>+0(SB), Y2
 	VBROADCASTSS table2<>+0(SB), Y3
@@ -1767,11 +2001,11 @@ otherwise144:
 	MOVQ         scales_len+64(FP), R9
 	ANDQ         $-1, R9
 	CMPQ         R8, R9
-	JGE          done151
+	JGE          done169
 
-loop150:
+loop168:
 	VBROADCASTSS (BX)(R8*4), Y5
-	VMULPS       (DX), Y5, Y6
+	VMULPS       (AX), Y5, Y6
 	VCMPPS       $0x03, Y6, Y6, Y7
 	VPSRLD       $0x10, Y6, Y8
 	VANDPS       Y1, Y8, Y8
@@ -1779,7 +2013,7 @@ loop150:
 	VPADDD       Y8, Y6, Y6
 	VBLENDVPS    Y7, Y3, Y6, Y6
 	VANDPS       Y4, Y6, Y6
-	VMULPS       32(DX), Y5, Y5
+	VMULPS       32(AX), Y5, Y5
 	VCMPPS       $0x03, Y5, Y5, Y7
 	VPSRLD       $0x10, Y5, Y8
 	VANDPS       Y1, Y8, Y8
@@ -1789,189 +2023,189 @@ loop150:
 	VANDPS       Y4, Y5, Y5
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done153
+	JGE          done171
 
-loop152:
-	VBROADCASTSS (CX)(DI*1), Y7
+loop170:
+	VBROADCASTSS (DX)(DI*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
 	VPERMPS      Y5, Y7, Y9
 	VPSLLD       $0x1c, Y7, Y7
 	VBLENDVPS    Y7, Y9, Y8, Y8
-	VMOVUPS      Y8, (AX)(DI*8)
-	VBROADCASTSS 4(CX)(DI*1), Y7
+	VMOVUPS      Y8, (CX)(DI*8)
+	VBROADCASTSS 4(DX)(DI*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
 	VPERMPS      Y5, Y7, Y9
 	VPSLLD       $0x1c, Y7, Y7
 	VBLENDVPS    Y7, Y9, Y8, Y8
-	VMOVUPS      Y8, 32(AX)(DI*8)
-	VBROADCASTSS 8(CX)(DI*1), Y7
+	VMOVUPS      Y8, 32(CX)(DI*8)
+	VBROADCASTSS 8(DX)(DI*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
 	VPERMPS      Y5, Y7, Y9
 	VPSLLD       $0x1c, Y7, Y7
 	VBLENDVPS    Y7, Y9, Y8, Y8
-	VMOVUPS      Y8, 64(AX)(DI*8)
-	VBROADCASTSS 12(CX)(DI*1), Y7
+	VMOVUPS      Y8, 64(CX)(DI*8)
+	VBROADCASTSS 12(DX)(DI*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
 	VPERMPS      Y5, Y7, Y9
 	VPSLLD       $0x1c, Y7, Y7
 	VBLENDVPS    Y7, Y9, Y8, Y8
-	VMOVUPS      Y8, 96(AX)(DI*8)
+	VMOVUPS      Y8, 96(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop152
+	JL           loop170
 
-done153:
+done171:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop150
+	JL   loop168
 
-done151:
+done169:
 	MOVQ R8, AX
-	JMP  chosen143
+	JMP  chosen161
 
-otherwise149:
+otherwise167:
 	XORQ DI, DI
 	XORQ R8, R8
 	MOVQ scales_len+64(FP), R9
 	ANDQ $-1, R9
 	CMPQ R8, R9
-	JGE  done155
+	JGE  done173
 
-loop154:
+loop172:
 	VBROADCASTSS (BX)(R8*4), Y1
-	VMULPS       (DX), Y1, Y2
+	VMULPS       (AX), Y1, Y2
 	VCVTPS2PH    $0x00, Y2, X2
 	VCVTPH2PS    X2, Y2
-	VMULPS       32(DX), Y1, Y1
+	VMULPS       32(AX), Y1, Y1
 	VCVTPS2PH    $0x00, Y1, X1
 	VCVTPH2PS    X1, Y1
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done157
+	JGE          done175
 
-loop156:
-	VBROADCASTSS (CX)(DI*1), Y3
+loop174:
+	VBROADCASTSS (DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, (AX)(DI*8)
-	VBROADCASTSS 4(CX)(DI*1), Y3
+	VMOVUPS      Y4, (CX)(DI*8)
+	VBROADCASTSS 4(DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, 32(AX)(DI*8)
-	VBROADCASTSS 8(CX)(DI*1), Y3
+	VMOVUPS      Y4, 32(CX)(DI*8)
+	VBROADCASTSS 8(DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, 64(AX)(DI*8)
-	VBROADCASTSS 12(CX)(DI*1), Y3
+	VMOVUPS      Y4, 64(CX)(DI*8)
+	VBROADCASTSS 12(DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
 	VPERMPS      Y1, Y3, Y5
 	VPSLLD       $0x1c, Y3, Y3
 	VBLENDVPS    Y3, Y5, Y4, Y4
-	VMOVUPS      Y4, 96(AX)(DI*8)
+	VMOVUPS      Y4, 96(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop156
+	JL           loop174
 
-done157:
+done175:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop154
+	JL   loop172
 
-done155:
+done173:
 	MOVQ R8, AX
 
-chosen143:
+chosen161:
 	MOVQ AX, ret+96(FP)
 	VZEROUPPER
 	RET
 
-DATA table10<>+0(SB)/4, $0x00000004
-DATA table10<>+4(SB)/4, $0x00000000
-DATA table10<>+8(SB)/4, $0x0000000c
-DATA table10<>+12(SB)/4, $0x00000008
-DATA table10<>+16(SB)/4, $0x00000014
-DATA table10<>+20(SB)/4, $0x00000010
-DATA table10<>+24(SB)/4, $0x0000001c
-DATA table10<>+28(SB)/4, $0x00000018
-DATA table10<>+32(SB)/4, $0x00000004
-DATA table10<>+36(SB)/4, $0x00000000
-DATA table10<>+40(SB)/4, $0x0000000c
-DATA table10<>+44(SB)/4, $0x00000008
-DATA table10<>+48(SB)/4, $0x00000014
-DATA table10<>+52(SB)/4, $0x00000010
-DATA table10<>+56(SB)/4, $0x0000001c
-DATA table10<>+60(SB)/4, $0x00000018
-GLOBL table10<>(SB), RODATA|NOPTR, $64
+DATA table14<>+0(SB)/4, $0x00000004
+DATA table14<>+4(SB)/4, $0x00000000
+DATA table14<>+8(SB)/4, $0x0000000c
+DATA table14<>+12(SB)/4, $0x00000008
+DATA table14<>+16(SB)/4, $0x00000014
+DATA table14<>+20(SB)/4, $0x00000010
+DATA table14<>+24(SB)/4, $0x0000001c
+DATA table14<>+28(SB)/4, $0x00000018
+DATA table14<>+32(SB)/4, $0x00000004
+DATA table14<>+36(SB)/4, $0x00000000
+DATA table14<>+40(SB)/4, $0x0000000c
+DATA table14<>+44(SB)/4, $0x00000008
+DATA table14<>+48(SB)/4, $0x00000014
+DATA table14<>+52(SB)/4, $0x00000010
+DATA table14<>+56(SB)/4, $0x0000001c
+DATA table14<>+60(SB)/4, $0x00000018
+GLOBL table14<>(SB), RODATA|NOPTR, $64
 
 // func decodeNibblesAVX512(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·decodeNibblesAVX512(SB), NOSPLIT, $0-104
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    codes_base+24(FP), CX
-	MOVQ    codebook+48(FP), DX
+	MOVQ    codebook+48(FP), AX
+	MOVQ    dst_base+0(FP), CX
+	MOVQ    codes_base+24(FP), DX
 	MOVQ    scales_base+56(FP), BX
 	MOVQ    size+80(FP), SI
-	VMOVUPS table10<>+0(SB), Z0
-	VMOVUPS table11<>+0(SB), Z1
+	VMOVUPS table14<>+0(SB), Z0
+	VMOVUPS table15<>+0(SB), Z1
 	SHRQ    $0x01, SI
 	MOVQ    rounding+88(FP), DI
 	CMPQ    DI, $0x00
-	JNE     otherwise159
+	JNE     otherwise177
 	XORQ    DI, DI
 	XORQ    R8, R8
 	MOVQ    scales_len+64(FP), R9
 	ANDQ    $-1, R9
 	CMPQ    R8, R9
-	JGE     done161
+	JGE     done179
 
-loop160:
+loop178:
 	VBROADCASTSS (BX)(R8*4), Z2
-	VMULPS       (DX), Z2, Z2
+	VMULPS       (AX), Z2, Z2
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done163
+	JGE          done181
 
-loop162:
-	VPBROADCASTQ (CX)(DI*1), Z3
+loop180:
+	VPBROADCASTQ (DX)(DI*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
 	VPERMPS      Z2, Z3, Z3
-	VMOVUPS      Z3, (AX)(DI*8)
-	VPBROADCASTQ 8(CX)(DI*1), Z3
+	VMOVUPS      Z3, (CX)(DI*8)
+	VPBROADCASTQ 8(DX)(DI*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
 	VPERMPS      Z2, Z3, Z3
-	VMOVUPS      Z3, 64(AX)(DI*8)
+	VMOVUPS      Z3, 64(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop162
+	JL           loop180
 
-done163:
+done181:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop160
+	JL   loop178
 
-done161:
+done179:
 	MOVQ R8, AX
-	JMP  chosen158
+	JMP  chosen176
 
-otherwise159:
+otherwise177:
 	CMPQ         DI, $0x01
-	JNE          otherwise164
+	JNE          otherwise182
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS table1<>+0(SB), Z3
 	VBROADCASTSS table2<>+0(SB), Z4
@@ -1981,11 +2215,11 @@ otherwise159:
 	MOVQ         scales_len+64(FP), R9
 	ANDQ         $-1, R9
 	CMPQ         R8, R9
-	JGE          done166
+	JGE          done184
 
-loop165:
+loop183:
 	VBROADCASTSS (BX)(R8*4), Z6
-	VMULPS       (DX), Z6, Z6
+	VMULPS       (AX), Z6, Z6
 	VCMPPS       $0x03, Z6, Z6, K1
 	VPSRLD       $0x10, Z6, Z7
 	VANDPS       Z2, Z7, Z7
@@ -1995,94 +2229,94 @@ loop165:
 	VANDPS       Z5, Z6, Z6
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done168
+	JGE          done186
 
-loop167:
-	VPBROADCASTQ (CX)(DI*1), Z7
+loop185:
+	VPBROADCASTQ (DX)(DI*1), Z7
 	VPERMILPS    Z1, Z7, Z7
 	VPSRLVD      Z0, Z7, Z7
 	VPERMPS      Z6, Z7, Z7
-	VMOVUPS      Z7, (AX)(DI*8)
-	VPBROADCASTQ 8(CX)(DI*1), Z7
+	VMOVUPS      Z7, (CX)(DI*8)
+	VPBROADCASTQ 8(DX)(DI*1), Z7
 	VPERMILPS    Z1, Z7, Z7
 	VPSRLVD      Z0, Z7, Z7
 	VPERMPS      Z6, Z7, Z7
-	VMOVUPS      Z7, 64(AX)(DI*8)
+	VMOVUPS      Z7, 64(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop167
+	JL           loop185
 
-done168:
+done186:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop165
+	JL   loop183
 
-done166:
+done184:
 	MOVQ R8, AX
-	JMP  chosen158
+	JMP  chosen176
 
-otherwise164:
+otherwise182:
 	XORQ DI, DI
 	XORQ R8, R8
 	MOVQ scales_len+64(FP), R9
 	ANDQ $-1, R9
 	CMPQ R8, R9
-	JGE  done170
+	JGE  done188
 
-loop169:
+loop187:
 	VBROADCASTSS (BX)(R8*4), Z2
-	VMULPS       (DX), Z2, Z2
+	VMULPS       (AX), Z2, Z2
 	VCVTPS2PH    $0x00, Z2, Y2
 	VCVTPH2PS    Y2, Z2
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done172
+	JGE          done190
 
-loop171:
-	VPBROADCASTQ (CX)(DI*1), Z3
+loop189:
+	VPBROADCASTQ (DX)(DI*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
 	VPERMPS      Z2, Z3, Z3
-	VMOVUPS      Z3, (AX)(DI*8)
-	VPBROADCASTQ 8(CX)(DI*1), Z3
+	VMOVUPS      Z3, (CX)(DI*8)
+	VPBROADCASTQ 8(DX)(DI*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
 	VPERMPS      Z2, Z3, Z3
-	VMOVUPS      Z3, 64(AX)(DI*8)
+	VMOVUPS      Z3, 64(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop171
+	JL           loop189
 
-done172:
+done190:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop169
+	JL   loop187
 
-done170:
+done188:
 	MOVQ R8, AX
 
-chosen158:
+chosen176:
 	MOVQ AX, ret+96(FP)
 	VZEROUPPER
 	RET
 
-DATA table11<>+0(SB)/4, $0x00000000
-DATA table11<>+4(SB)/4, $0x00000000
-DATA table11<>+8(SB)/4, $0x00000000
-DATA table11<>+12(SB)/4, $0x00000000
-DATA table11<>+16(SB)/4, $0x00000000
-DATA table11<>+20(SB)/4, $0x00000000
-DATA table11<>+24(SB)/4, $0x00000000
-DATA table11<>+28(SB)/4, $0x00000000
-DATA table11<>+32(SB)/4, $0x00000001
-DATA table11<>+36(SB)/4, $0x00000001
-DATA table11<>+40(SB)/4, $0x00000001
-DATA table11<>+44(SB)/4, $0x00000001
-DATA table11<>+48(SB)/4, $0x00000001
-DATA table11<>+52(SB)/4, $0x00000001
-DATA table11<>+56(SB)/4, $0x00000001
-DATA table11<>+60(SB)/4, $0x00000001
-GLOBL table11<>(SB), RODATA|NOPTR, $64
+DATA table15<>+0(SB)/4, $0x00000000
+DATA table15<>+4(SB)/4, $0x00000000
+DATA table15<>+8(SB)/4, $0x00000000
+DATA table15<>+12(SB)/4, $0x00000000
+DATA table15<>+16(SB)/4, $0x00000000
+DATA table15<>+20(SB)/4, $0x00000000
+DATA table15<>+24(SB)/4, $0x00000000
+DATA table15<>+28(SB)/4, $0x00000000
+DATA table15<>+32(SB)/4, $0x00000001
+DATA table15<>+36(SB)/4, $0x00000001
+DATA table15<>+40(SB)/4, $0x00000001
+DATA table15<>+44(SB)/4, $0x00000001
+DATA table15<>+48(SB)/4, $0x00000001
+DATA table15<>+52(SB)/4, $0x00000001
+DATA table15<>+56(SB)/4, $0x00000001
+DATA table15<>+60(SB)/4, $0x00000001
+GLOBL table15<>(SB), RODATA|NOPTR, $64
 
 // func encodeNibblesAVX2(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX2
@@ -2091,22 +2325,22 @@ TEXT ·encodeNibblesAVX2(SB), NOSPLIT, $0-96
 	MOVQ         values_base+24(FP), CX
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Y0
-	VBROADCASTSS table12<>+0(SB), Y1
+	VBROADCASTSS table16<>+0(SB), Y1
 	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Y2
 	VBROADCASTSS 4(BX), Y2
 	VMOVUPS      8(BX), Y3
 	VMOVUPS      16(BX), Y4
 	VMOVUPS      32(BX), Y5
-	VMOVUPS      table13<>+0(SB), Y6
-	VBROADCASTSS table14<>+0(SB), Y7
+	VMOVUPS      table17<>+0(SB), Y6
+	VBROADCASTSS table18<>+0(SB), Y7
 	XORQ         BX, BX
 	MOVQ         peaks_len+56(FP), SI
 	ANDQ         $-1, SI
 	CMPQ         BX, SI
-	JGE          done174
+	JGE          done192
 
-loop173:
+loop191:
 	VMAXSS       (DX)(BX*4), X0, X8
 	VDIVSS       X8, X1, X8
 	VBROADCASTSS X8, Y8
@@ -2260,28 +2494,28 @@ loop173:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000001, BX
 	CMPQ         BX, SI
-	JL           loop173
+	JL           loop191
 
-done174:
+done192:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
 
-DATA table12<>+0(SB)/4, $0x3f800000
-GLOBL table12<>(SB), RODATA|NOPTR, $4
+DATA table16<>+0(SB)/4, $0x3f800000
+GLOBL table16<>(SB), RODATA|NOPTR, $4
 
-DATA table13<>+0(SB)/4, $0x00000000
-DATA table13<>+4(SB)/4, $0x00000004
-DATA table13<>+8(SB)/4, $0x00000001
-DATA table13<>+12(SB)/4, $0x00000005
-DATA table13<>+16(SB)/4, $0x00000002
-DATA table13<>+20(SB)/4, $0x00000006
-DATA table13<>+24(SB)/4, $0x00000003
-DATA table13<>+28(SB)/4, $0x00000007
-GLOBL table13<>(SB), RODATA|NOPTR, $32
+DATA table17<>+0(SB)/4, $0x00000000
+DATA table17<>+4(SB)/4, $0x00000004
+DATA table17<>+8(SB)/4, $0x00000001
+DATA table17<>+12(SB)/4, $0x00000005
+DATA table17<>+16(SB)/4, $0x00000002
+DATA table17<>+20(SB)/4, $0x00000006
+DATA table17<>+24(SB)/4, $0x00000003
+DATA table17<>+28(SB)/4, $0x00000007
+GLOBL table17<>(SB), RODATA|NOPTR, $32
 
-DATA table14<>+0(SB)/4, $0x01100110
-GLOBL table14<>(SB), RODATA|NOPTR, $4
+DATA table18<>+0(SB)/4, $0x01100110
+GLOBL table18<>(SB), RODATA|NOPTR, $4
 
 // func encodeNibblesAVX512(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
@@ -2290,22 +2524,22 @@ TEXT ·encodeNibblesAVX512(SB), NOSPLIT, $0-96
 	MOVQ         values_base+24(FP), CX
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Z0
-	VBROADCASTSS table12<>+0(SB), Z1
+	VBROADCASTSS table16<>+0(SB), Z1
 	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS 4(BX), Z3
 	VMOVUPS      8(BX), Y4
 	VMOVUPS      16(BX), Y5
 	VMOVUPS      32(BX), Y6
-	VMOVUPS      table15<>+0(SB), Z7
-	VBROADCASTSS table14<>+0(SB), Z8
+	VMOVUPS      table19<>+0(SB), Z7
+	VBROADCASTSS table18<>+0(SB), Z8
 	XORQ         BX, BX
 	MOVQ         peaks_len+56(FP), SI
 	ANDQ         $-1, SI
 	CMPQ         BX, SI
-	JGE          done176
+	JGE          done194
 
-loop175:
+loop193:
 	VMAXSS       (DX)(BX*4), X0, X9
 	VDIVSS       X9, X1, X9
 	VBROADCASTSS X9, Z9
@@ -2384,30 +2618,30 @@ loop175:
 	ADDQ         $0x00000020, AX
 	ADDQ         $0x00000001, BX
 	CMPQ         BX, SI
-	JL           loop175
+	JL           loop193
 
-done176:
+done194:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
 
-DATA table15<>+0(SB)/4, $0x00000000
-DATA table15<>+4(SB)/4, $0x00000004
-DATA table15<>+8(SB)/4, $0x00000008
-DATA table15<>+12(SB)/4, $0x0000000c
-DATA table15<>+16(SB)/4, $0x00000001
-DATA table15<>+20(SB)/4, $0x00000005
-DATA table15<>+24(SB)/4, $0x00000009
-DATA table15<>+28(SB)/4, $0x0000000d
-DATA table15<>+32(SB)/4, $0x00000002
-DATA table15<>+36(SB)/4, $0x00000006
-DATA table15<>+40(SB)/4, $0x0000000a
-DATA table15<>+44(SB)/4, $0x0000000e
-DATA table15<>+48(SB)/4, $0x00000003
-DATA table15<>+52(SB)/4, $0x00000007
-DATA table15<>+56(SB)/4, $0x0000000b
-DATA table15<>+60(SB)/4, $0x0000000f
-GLOBL table15<>(SB), RODATA|NOPTR, $64
+DATA table19<>+0(SB)/4, $0x00000000
+DATA table19<>+4(SB)/4, $0x00000004
+DATA table19<>+8(SB)/4, $0x00000008
+DATA table19<>+12(SB)/4, $0x0000000c
+DATA table19<>+16(SB)/4, $0x00000001
+DATA table19<>+20(SB)/4, $0x00000005
+DATA table19<>+24(SB)/4, $0x00000009
+DATA table19<>+28(SB)/4, $0x0000000d
+DATA table19<>+32(SB)/4, $0x00000002
+DATA table19<>+36(SB)/4, $0x00000006
+DATA table19<>+40(SB)/4, $0x0000000a
+DATA table19<>+44(SB)/4, $0x0000000e
+DATA table19<>+48(SB)/4, $0x00000003
+DATA table19<>+52(SB)/4, $0x00000007
+DATA table19<>+56(SB)/4, $0x0000000b
+DATA table19<>+60(SB)/4, $0x0000000f
+GLOBL table19<>(SB), RODATA|NOPTR, $64
 
 // func decodeBytesAVX2(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
 // Requires: AVX, AVX2
@@ -2421,27 +2655,27 @@ TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-8, SI
 	CMPQ         BX, SI
-	JGE          done178
+	JGE          done196
 
-loop177:
+loop195:
 	VPMOVZXBD    (CX)(BX*1), Y2
 	VXORPS       Y3, Y3, Y3
-	VBROADCASTSS table16<>+0(SB), Y4
+	VBROADCASTSS table20<>+0(SB), Y4
 	VGATHERDPS   Y4, (DX)(Y2*4), Y3
 	VMULPS       Y0, Y3, Y3
 	VADDPS       Y1, Y3, Y3
 	VMOVUPS      Y3, (AX)(BX*4)
 	ADDQ         $0x00000008, BX
 	CMPQ         BX, SI
-	JL           loop177
+	JL           loop195
 
-done178:
+done196:
 	MOVQ BX, ret+64(FP)
 	VZEROUPPER
 	RET
 
-DATA table16<>+0(SB)/4, $0xffffffff
-GLOBL table16<>(SB), RODATA|NOPTR, $4
+DATA table20<>+0(SB)/4, $0xffffffff
+GLOBL table20<>(SB), RODATA|NOPTR, $4
 
 // func decodeBytesAVX512(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
 // Requires: AVX, AVX512F
@@ -2449,18 +2683,18 @@ TEXT ·decodeBytesAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         codebook+48(FP), DX
-	VBROADCASTSS table17<>+0(SB), Z0
-	VBROADCASTSS table18<>+0(SB), Z1
-	VBROADCASTSS table19<>+0(SB), Z2
+	VBROADCASTSS table21<>+0(SB), Z0
+	VBROADCASTSS table22<>+0(SB), Z1
+	VBROADCASTSS table23<>+0(SB), Z2
 	VBROADCASTSS scale+56(FP), Z3
 	VBROADCASTSS offset+60(FP), Z4
 	XORQ         BX, BX
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-16, SI
 	CMPQ         BX, SI
-	JGE          done180
+	JGE          done198
 
-loop179:
+loop197:
 	VPMOVZXBD (CX)(BX*1), Z5
 	VMOVUPS   (DX), Z6
 	VPERMT2PS 64(DX), Z5, Z6
@@ -2493,18 +2727,464 @@ loop179:
 	VMOVUPS   Z6, (AX)(BX*4)
 	ADDQ      $0x00000010, BX
 	CMPQ      BX, SI
-	JL        loop179
+	JL        loop197
 
-done180:
+done198:
 	MOVQ BX, ret+64(FP)
 	VZEROUPPER
 	RET
 
-DATA table17<>+0(SB)/4, $0x00000020
-GLOBL table17<>(SB), RODATA|NOPTR, $4
+DATA table21<>+0(SB)/4, $0x00000020
+GLOBL table21<>(SB), RODATA|NOPTR, $4
 
-DATA table18<>+0(SB)/4, $0x00000040
-GLOBL table18<>(SB), RODATA|NOPTR, $4
+DATA table22<>+0(SB)/4, $0x00000040
+GLOBL table22<>(SB), RODATA|NOPTR, $4
 
-DATA table19<>+0(SB)/4, $0x00000080
-GLOBL table19<>(SB), RODATA|NOPTR, $4
+DATA table23<>+0(SB)/4, $0x00000080
+GLOBL table23<>(SB), RODATA|NOPTR, $4
+
+// func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
+// Requires: AVX, AVX2, F16C
+TEXT ·decodeInt4AVX2(SB), NOSPLIT, $0-120
+	MOVQ    zeros_base+72(FP), AX
+	LEAQ    table24<>+60(SB), CX
+	MOVQ    dst_base+0(FP), DX
+	MOVQ    codes_base+24(FP), BX
+	MOVQ    scales_base+48(FP), SI
+	MOVQ    size+96(FP), DI
+	VMOVUPS table25<>+0(SB), Y0
+	SHRQ    $0x01, DI
+	MOVQ    rounding+104(FP), R8
+	CMPQ    R8, $0x00
+	JNE     otherwise200
+	XORQ    R8, R8
+	XORQ    R9, R9
+	MOVQ    scales_len+56(FP), R10
+	ANDQ    $-1, R10
+	CMPQ    R9, R10
+	JGE     done202
+
+loop201:
+	VBROADCASTSS (SI)(R9*4), Y1
+	MOVBQZX      (AX)(R9*1), R11
+	ANDQ         $0x0f, R11
+	SHLQ         $0x02, R11
+	NEGQ         R11
+	ADDQ         CX, R11
+	VMULPS       (R11), Y1, Y2
+	VMULPS       32(R11), Y1, Y1
+	LEAQ         (DI)(R8*1), R11
+	CMPQ         R8, R11
+	JGE          done204
+
+loop203:
+	VBROADCASTSS (BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, (DX)(R8*8)
+	VBROADCASTSS 4(BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 32(DX)(R8*8)
+	VBROADCASTSS 8(BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 64(DX)(R8*8)
+	VBROADCASTSS 12(BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 96(DX)(R8*8)
+	ADDQ         $0x00000010, R8
+	CMPQ         R8, R11
+	JL           loop203
+
+done204:
+	ADDQ $0x00000001, R9
+	CMPQ R9, R10
+	JL   loop201
+
+done202:
+	MOVQ R9, AX
+	JMP  chosen199
+
+otherwise200:
+	CMPQ         R8, $0x01
+	JNE          otherwise205
+	VBROADCASTSS table0<>+0(SB), Y1
+	VBROADCASTSS table1<>+0(SB), Y2
+	VBROADCASTSS table2<>+0(SB), Y3
+	VBROADCASTSS table4<>+0(SB), Y4
+	XORQ         R8, R8
+	XORQ         R9, R9
+	MOVQ         scales_len+56(FP), R10
+	ANDQ         $-1, R10
+	CMPQ         R9, R10
+	JGE          done207
+
+loop206:
+	VBROADCASTSS (SI)(R9*4), Y5
+	MOVBQZX      (AX)(R9*1), R11
+	ANDQ         $0x0f, R11
+	SHLQ         $0x02, R11
+	NEGQ         R11
+	ADDQ         CX, R11
+	VMULPS       (R11), Y5, Y6
+	VCMPPS       $0x03, Y6, Y6, Y7
+	VPSRLD       $0x10, Y6, Y8
+	VANDPS       Y1, Y8, Y8
+	VPADDD       Y2, Y6, Y6
+	VPADDD       Y8, Y6, Y6
+	VBLENDVPS    Y7, Y3, Y6, Y6
+	VANDPS       Y4, Y6, Y6
+	VMULPS       32(R11), Y5, Y5
+	VCMPPS       $0x03, Y5, Y5, Y7
+	VPSRLD       $0x10, Y5, Y8
+	VANDPS       Y1, Y8, Y8
+	VPADDD       Y2, Y5, Y5
+	VPADDD       Y8, Y5, Y5
+	VBLENDVPS    Y7, Y3, Y5, Y5
+	VANDPS       Y4, Y5, Y5
+	LEAQ         (DI)(R8*1), R11
+	CMPQ         R8, R11
+	JGE          done209
+
+loop208:
+	VBROADCASTSS (BX)(R8*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, (DX)(R8*8)
+	VBROADCASTSS 4(BX)(R8*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, 32(DX)(R8*8)
+	VBROADCASTSS 8(BX)(R8*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, 64(DX)(R8*8)
+	VBROADCASTSS 12(BX)(R8*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, 96(DX)(R8*8)
+	ADDQ         $0x00000010, R8
+	CMPQ         R8, R11
+	JL           loop208
+
+done209:
+	ADDQ $0x00000001, R9
+	CMPQ R9, R10
+	JL   loop206
+
+done207:
+	MOVQ R9, AX
+	JMP  chosen199
+
+otherwise205:
+	XORQ R8, R8
+	XORQ R9, R9
+	MOVQ scales_len+56(FP), R10
+	ANDQ $-1, R10
+	CMPQ R9, R10
+	JGE  done211
+
+loop210:
+	VBROADCASTSS (SI)(R9*4), Y1
+	MOVBQZX      (AX)(R9*1), R11
+	ANDQ         $0x0f, R11
+	SHLQ         $0x02, R11
+	NEGQ         R11
+	ADDQ         CX, R11
+	VMULPS       (R11), Y1, Y2
+	VCVTPS2PH    $0x00, Y2, X2
+	VCVTPH2PS    X2, Y2
+	VMULPS       32(R11), Y1, Y1
+	VCVTPS2PH    $0x00, Y1, X1
+	VCVTPH2PS    X1, Y1
+	LEAQ         (DI)(R8*1), R11
+	CMPQ         R8, R11
+	JGE          done213
+
+loop212:
+	VBROADCASTSS (BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, (DX)(R8*8)
+	VBROADCASTSS 4(BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 32(DX)(R8*8)
+	VBROADCASTSS 8(BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 64(DX)(R8*8)
+	VBROADCASTSS 12(BX)(R8*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 96(DX)(R8*8)
+	ADDQ         $0x00000010, R8
+	CMPQ         R8, R11
+	JL           loop212
+
+done213:
+	ADDQ $0x00000001, R9
+	CMPQ R9, R10
+	JL   loop210
+
+done211:
+	MOVQ R9, AX
+
+chosen199:
+	MOVQ AX, ret+112(FP)
+	VZEROUPPER
+	RET
+
+DATA table24<>+0(SB)/4, $0xc1700000
+DATA table24<>+4(SB)/4, $0xc1600000
+DATA table24<>+8(SB)/4, $0xc1500000
+DATA table24<>+12(SB)/4, $0xc1400000
+DATA table24<>+16(SB)/4, $0xc1300000
+DATA table24<>+20(SB)/4, $0xc1200000
+DATA table24<>+24(SB)/4, $0xc1100000
+DATA table24<>+28(SB)/4, $0xc1000000
+DATA table24<>+32(SB)/4, $0xc0e00000
+DATA table24<>+36(SB)/4, $0xc0c00000
+DATA table24<>+40(SB)/4, $0xc0a00000
+DATA table24<>+44(SB)/4, $0xc0800000
+DATA table24<>+48(SB)/4, $0xc0400000
+DATA table24<>+52(SB)/4, $0xc0000000
+DATA table24<>+56(SB)/4, $0xbf800000
+DATA table24<>+60(SB)/4, $0x00000000
+DATA table24<>+64(SB)/4, $0x3f800000
+DATA table24<>+68(SB)/4, $0x40000000
+DATA table24<>+72(SB)/4, $0x40400000
+DATA table24<>+76(SB)/4, $0x40800000
+DATA table24<>+80(SB)/4, $0x40a00000
+DATA table24<>+84(SB)/4, $0x40c00000
+DATA table24<>+88(SB)/4, $0x40e00000
+DATA table24<>+92(SB)/4, $0x41000000
+DATA table24<>+96(SB)/4, $0x41100000
+DATA table24<>+100(SB)/4, $0x41200000
+DATA table24<>+104(SB)/4, $0x41300000
+DATA table24<>+108(SB)/4, $0x41400000
+DATA table24<>+112(SB)/4, $0x41500000
+DATA table24<>+116(SB)/4, $0x41600000
+DATA table24<>+120(SB)/4, $0x41700000
+GLOBL table24<>(SB), RODATA|NOPTR, $124
+
+DATA table25<>+0(SB)/4, $0x00000000
+DATA table25<>+4(SB)/4, $0x00000004
+DATA table25<>+8(SB)/4, $0x00000008
+DATA table25<>+12(SB)/4, $0x0000000c
+DATA table25<>+16(SB)/4, $0x00000010
+DATA table25<>+20(SB)/4, $0x00000014
+DATA table25<>+24(SB)/4, $0x00000018
+DATA table25<>+28(SB)/4, $0x0000001c
+DATA table25<>+32(SB)/4, $0x00000000
+DATA table25<>+36(SB)/4, $0x00000004
+DATA table25<>+40(SB)/4, $0x00000008
+DATA table25<>+44(SB)/4, $0x0000000c
+DATA table25<>+48(SB)/4, $0x00000010
+DATA table25<>+52(SB)/4, $0x00000014
+DATA table25<>+56(SB)/4, $0x00000018
+DATA table25<>+60(SB)/4, $0x0000001c
+GLOBL table25<>(SB), RODATA|NOPTR, $64
+
+// func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·decodeInt4AVX512(SB), NOSPLIT, $0-120
+	MOVQ    zeros_base+72(FP), AX
+	LEAQ    table24<>+60(SB), CX
+	MOVQ    dst_base+0(FP), DX
+	MOVQ    codes_base+24(FP), BX
+	MOVQ    scales_base+48(FP), SI
+	MOVQ    size+96(FP), DI
+	VMOVUPS table25<>+0(SB), Z0
+	VMOVUPS table15<>+0(SB), Z1
+	SHRQ    $0x01, DI
+	MOVQ    rounding+104(FP), R8
+	CMPQ    R8, $0x00
+	JNE     otherwise215
+	XORQ    R8, R8
+	XORQ    R9, R9
+	MOVQ    scales_len+56(FP), R10
+	ANDQ    $-1, R10
+	CMPQ    R9, R10
+	JGE     done217
+
+loop216:
+	VBROADCASTSS (SI)(R9*4), Z2
+	MOVBQZX      (AX)(R9*1), R11
+	ANDQ         $0x0f, R11
+	SHLQ         $0x02, R11
+	NEGQ         R11
+	ADDQ         CX, R11
+	VMULPS       (R11), Z2, Z2
+	LEAQ         (DI)(R8*1), R11
+	CMPQ         R8, R11
+	JGE          done219
+
+loop218:
+	VPBROADCASTQ (BX)(R8*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, (DX)(R8*8)
+	VPBROADCASTQ 8(BX)(R8*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, 64(DX)(R8*8)
+	ADDQ         $0x00000010, R8
+	CMPQ         R8, R11
+	JL           loop218
+
+done219:
+	ADDQ $0x00000001, R9
+	CMPQ R9, R10
+	JL   loop216
+
+done217:
+	MOVQ R9, AX
+	JMP  chosen214
+
+otherwise215:
+	CMPQ         R8, $0x01
+	JNE          otherwise220
+	VBROADCASTSS table0<>+0(SB), Z2
+	VBROADCASTSS table1<>+0(SB), Z3
+	VBROADCASTSS table2<>+0(SB), Z4
+	VBROADCASTSS table4<>+0(SB), Z5
+	XORQ         R8, R8
+	XORQ         R9, R9
+	MOVQ         scales_len+56(FP), R10
+	ANDQ         $-1, R10
+	CMPQ         R9, R10
+	JGE          done222
+
+loop221:
+	VBROADCASTSS (SI)(R9*4), Z6
+	MOVBQZX      (AX)(R9*1), R11
+	ANDQ         $0x0f, R11
+	SHLQ         $0x02, R11
+	NEGQ         R11
+	ADDQ         CX, R11
+	VMULPS       (R11), Z6, Z6
+	VCMPPS       $0x03, Z6, Z6, K1
+	VPSRLD       $0x10, Z6, Z7
+	VANDPS       Z2, Z7, Z7
+	VPADDD       Z3, Z6, Z6
+	VPADDD       Z7, Z6, Z6
+	VBLENDMPS    Z4, Z6, K1, Z6
+	VANDPS       Z5, Z6, Z6
+	LEAQ         (DI)(R8*1), R11
+	CMPQ         R8, R11
+	JGE          done224
+
+loop223:
+	VPBROADCASTQ (BX)(R8*1), Z7
+	VPERMILPS    Z1, Z7, Z7
+	VPSRLVD      Z0, Z7, Z7
+	VPERMPS      Z6, Z7, Z7
+	VMOVUPS      Z7, (DX)(R8*8)
+	VPBROADCASTQ 8(BX)(R8*1), Z7
+	VPERMILPS    Z1, Z7, Z7
+	VPSRLVD      Z0, Z7, Z7
+	VPERMPS      Z6, Z7, Z7
+	VMOVUPS      Z7, 64(DX)(R8*8)
+	ADDQ         $0x00000010, R8
+	CMPQ         R8, R11
+	JL           loop223
+
+done224:
+	ADDQ $0x00000001, R9
+	CMPQ R9, R10
+	JL   loop221
+
+done222:
+	MOVQ R9, AX
+	JMP  chosen214
+
+otherwise220:
+	XORQ R8, R8
+	XORQ R9, R9
+	MOVQ scales_len+56(FP), R10
+	ANDQ $-1, R10
+	CMPQ R9, R10
+	JGE  done226
+
+loop225:
+	VBROADCASTSS (SI)(R9*4), Z2
+	MOVBQZX      (AX)(R9*1), R11
+	ANDQ         $0x0f, R11
+	SHLQ         $0x02, R11
+	NEGQ         R11
+	ADDQ         CX, R11
+	VMULPS       (R11), Z2, Z2
+	VCVTPS2PH    $0x00, Z2, Y2
+	VCVTPH2PS    Y2, Z2
+	LEAQ         (DI)(R8*1), R11
+	CMPQ         R8, R11
+	JGE          done228
+
+loop227:
+	VPBROADCASTQ (BX)(R8*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, (DX)(R8*8)
+	VPBROADCASTQ 8(BX)(R8*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, 64(DX)(R8*8)
+	ADDQ         $0x00000010, R8
+	CMPQ         R8, R11
+	JL           loop227
+
+done228:
+	ADDQ $0x00000001, R9
+	CMPQ R9, R10
+	JL   loop225
+
+done226:
+	MOVQ R9, AX
+
+chosen214:
+	MOVQ AX, ret+112(FP)
+	VZEROUPPER
+	RET

@@ -132,6 +132,26 @@ func (l Level) decodeFP8(dst []float32, codes []byte, scales []float32, run, for
 	return 0
 }
 
+func (l Level) encodeE4M3(codes []byte, values, scales []float32, run int) int {
+	switch {
+	case l >= AVX512:
+		return encodeE4M3AVX512(codes, values, scales, run)
+	case l == AVX2:
+		return encodeE4M3AVX2(codes, values, scales, run)
+	}
+	return 0
+}
+
+func (l Level) skipNear(source, decoded, scales []float32, run int, relative, floor float32) int {
+	switch {
+	case l >= AVX512:
+		return skipNearAVX512(source, decoded, scales, run, relative, floor)
+	case l == AVX2:
+		return skipNearAVX2(source, decoded, scales, run, relative, floor)
+	}
+	return 0
+}
+
 func (l Level) decodeNibbles(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int) int {
 	switch {
 	case l >= AVX512:
@@ -158,6 +178,16 @@ func (l Level) decodeBytes(dst []float32, codes []byte, codebook *[256]float32, 
 		return decodeBytesAVX512(dst, codes, codebook, scale, offset)
 	case l == AVX2:
 		return decodeBytesAVX2(dst, codes, codebook, scale, offset)
+	}
+	return 0
+}
+
+func (l Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros []byte, size, rounding int) int {
+	switch {
+	case l >= AVX512:
+		return decodeInt4AVX512(dst, codes, scales, zeros, size, rounding)
+	case l == AVX2:
+		return decodeInt4AVX2(dst, codes, scales, zeros, size, rounding)
 	}
 	return 0
 }

@@ -56,6 +56,14 @@ func (Level) decodeFP8(dst []float32, codes []byte, scales []float32, run, forma
 	return 0
 }
 
+func (Level) encodeE4M3(codes []byte, values, scales []float32, run int) int {
+	return 0
+}
+
+func (Level) skipNear(source, decoded, scales []float32, run int, relative, floor float32) int {
+	return 0
+}
+
 func (Level) decodeNibbles(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int) int {
 	return 0
 }
@@ -65,5 +73,9 @@ func (Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32,
 }
 
 func (Level) decodeBytes(dst []float32, codes []byte, codebook *[256]float32, scale, offset float32) int {
+	return 0
+}
+
+func (Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros []byte, size, rounding int) int {
 	return 0
 }

@@ -123,7 +123,26 @@ var quantKernels = map[string]func(l Level, r trial) []float32{
 	},
 	"DecodeFP8": func(l Level, r trial) []float32 {
 		dst, run := r.floats(r.count, 0), r.run()
-		l.DecodeFP8(dst, r.bytes(r.count), FP8(r.IntN(2)), r.floats(blockCount(r.count, run), 0.3), run, r.rounding())
+		l.DecodeFP8(dst, r.bytes(r.count), FP8(r.IntN(4)), r.floats(blockCount(r.count, run), 0.3), run, r.rounding())
+		return dst
+	},
+	"EncodeE4M3": func(l Level, r trial) []float32 {
+		codes, run := r.bytes(r.count), r.run()
+		scales := r.floats(blockCount(r.count, run), 0)
+		for i := range scales {
+			scales[i] = float32(math.Ldexp(1, r.IntN(20)-10))
+		}
+		l.EncodeE4M3(codes, r.floats(r.count, 0.2), scales, run)
+		return asFloats(codes)
+	},
+	"FirstNotNear": func(l Level, r trial) []float32 {
+		source, decoded, run := r.floats(r.count, 0.002), r.floats(r.count, 0.002), r.run()
+		return []float32{float32(l.FirstNotNear(source, decoded, r.floats(blockCount(r.count, run), 0.01), run, 5, 40))}
+	},
+	"DecodeInt4": func(l Level, r trial) []float32 {
+		dst, size := r.floats(r.count, 0), r.pick(2, 16, 32, 72, 128, 2000)
+		groups := blockCount(r.count, size)
+		l.DecodeInt4(dst, r.bytes((r.count+1)/2), r.floats(groups, 0.3), r.bytes(groups), size, r.rounding())
 		return dst
 	},
 	"DecodeNibbles": func(l Level, r trial) []float32 {

@@ -101,13 +101,13 @@ func (c Checkpoint) Open(t testing.TB) *codec.Model {
 }
 
 // Convert writes a copy of a model whose blocks' linear weights have the given encoding.
-func Convert(t testing.TB, m *codec.Model, encoding codec.Encoding) *codec.Model {
+func Convert(t testing.TB, m *codec.Model, encoding codec.Streamed) *codec.Model {
 	t.Helper()
 	linears := Must(model.ParseConfig(m.Checkpoint.Config))(t).Linears()
 	var infos []safetensors.Info
 	data := map[string][]byte{}
 	for _, weight := range m.Weights() {
-		chosen := codec.Encoding(codec.Dense{DType: weight.DType})
+		chosen := codec.Streamed(codec.Dense{DType: weight.DType})
 		if slices.ContainsFunc(linears, func(l model.Linear) bool { return l.Module+".weight" == weight.Name }) {
 			chosen = encoding
 		}

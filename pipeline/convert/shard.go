@@ -11,7 +11,7 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
 )
 
 // Shard makes one unit by streaming: each tile of the source is decoded and encoded while it is in the cache.
@@ -41,35 +41,95 @@ func Shard(ctx context.Context, j *work.Job, task job.UnitTask, progress stream.
 
 func newWriter(attempt *Attempt, weight *codec.Weight, encoding codec.Encoding) (stream.Handler, error) {
 	if encoding == nil {
-		return &copier{weight, attempt.file, attempt.layout.Offsets[weight.Name]}, nil
+		return &copier{attempt, weight}, nil
 	}
+	out := destination{attempt, weight, encoding.Tensors(weight)}
+	if layout, isInt4 := encoding.(codec.Int4); isInt4 {
+		codes, err := layout.NewRepacker(weight)
+		return &repacker{out, codes}, err
+	}
+	streamed := encoding.(codec.Streamed)
 	decoder, err := weight.Decoder()
-	return &transcoder{attempt, weight, decoder, encoding, encoding.NewEncoder(weight)}, err
+	return &transcoder{out, decoder, streamed.NewEncoder(weight), streamed.Range(weight)}, err
+}
+
+// destination is the tensors that one weight is written to.
+type destination struct {
+	attempt *Attempt
+	weight  *codec.Weight
+	tensors []safetensors.Info
+}
+
+func (d destination) writeElements(offset int, data []byte) error {
+	return d.attempt.WriteTensor(d.tensors[0].Name, offset, data)
+}
+
+// finish writes the tensors after the first.
+func (d destination) finish(tables [][]byte) error {
+	defer d.weight.Release()
+	for i, data := range tables {
+		if err := d.attempt.WriteTensor(d.tensors[i+1].Name, 0, data); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // transcoder writes one float weight in another format, or in the same.
 type transcoder struct {
-	attempt  *Attempt
-	weight   *codec.Weight
-	decoder  codec.Decoder
-	encoding codec.Encoding
-	encoder  codec.Encoder
+	destination
+	decoder codec.Decoder
+	encoder codec.Encoder
+	// limit is the dtype in which values must be finite.
+	limit tensor.DType
 }
 
 func (t *transcoder) Chunk(chunk stream.Chunk, scratch *stream.Scratch) error {
-	source := t.weight.Span(chunk.First, chunk.Count)
+	surveyor, needsSurvey := t.encoder.(codec.Surveyor)
+	if !needsSurvey {
+		return t.withSource(chunk, func() error { return t.encode(chunk, scratch) })
+	}
+	for band := range chunk.Bands(surveyor.BandSize(), t.weight.Elements()) {
+		err := t.withSource(band, func() error {
+			for first, count := range band.Tiles() {
+				values := scratch.Tiles[0][:count]
+				t.decoder.Decode(quant.Fast, values, first)
+				surveyor.Survey(quant.Fast, values, first)
+			}
+			surveyor.Settle(band.First)
+			return t.encode(band, scratch)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *transcoder) withSource(run stream.Chunk, use func() error) error {
+	source := t.weight.Span(run.First, run.Count)
 	safetensors.Prefetch(source)
 	defer safetensors.Release(source)
-	limit, start := t.encoding.Range(t.weight), t.encoder.Offset(chunk.First)
-	for first, count := range chunk.Tiles() {
-		values := scratch.Tiles[0][:count]
-		t.decoder.Decode(quant.Fast, values, first)
-		if bad := quant.Fast.FirstBeyond(values, limit); bad >= 0 {
-			return t.refuseValue(values[bad], first+bad)
+	return use()
+}
+
+// encode writes a run of any length, as much as a chunk at a time.
+func (t *transcoder) encode(run stream.Chunk, scratch *stream.Scratch) error {
+	for from, end := run.First, run.First+run.Count; from < end; from += stream.ChunkSize {
+		chunk, start := stream.Chunk{First: from, Count: min(stream.ChunkSize, end-from)}, t.encoder.Offset(from)
+		for first, count := range chunk.Tiles() {
+			values := scratch.Tiles[0][:count]
+			t.decoder.Decode(quant.Fast, values, first)
+			if bad := quant.Fast.FirstBeyond(values, t.limit); bad >= 0 {
+				return t.refuseValue(values[bad], first+bad)
+			}
+			t.encoder.Encode(quant.Fast, scratch.Bytes[t.encoder.Offset(first)-start:t.encoder.Offset(first+count)-start], values, first)
 		}
-		t.encoder.Encode(quant.Fast, scratch.Bytes[t.encoder.Offset(first)-start:t.encoder.Offset(first+count)-start], values, first)
+		if err := t.writeElements(start, scratch.Bytes[:t.encoder.Offset(from+chunk.Count)-start]); err != nil {
+			return err
+		}
 	}
-	return t.attempt.WriteTensor(t.encoding.Tensors(t.weight)[0].Name, start, scratch.Bytes[:t.encoder.Offset(chunk.First+chunk.Count)-start])
+	return nil
 }
 
 func (t *transcoder) refuseValue(value float32, element int) error {
@@ -77,33 +137,39 @@ func (t *transcoder) refuseValue(value float32, element int) error {
 	if math.IsNaN(float64(value)) || math.IsInf(float64(value), 0) {
 		return t.weight.Refuse("holds %v at %v: the source is damaged", value, at)
 	}
-	return t.weight.Refuse("holds %g at %v, which overflows %v; --to bf16 or f32 has the range", value, at, t.encoding.Range(t.weight))
+	return t.weight.Refuse("holds %g at %v, which overflows %v; --to bf16 or f32 has the range", value, at, t.limit)
 }
 
-func (t *transcoder) Finish() error {
-	defer t.weight.Release()
-	tensors := t.encoding.Tensors(t.weight)
-	for i, data := range t.encoder.Finish() {
-		if err := t.attempt.WriteTensor(tensors[i+1].Name, 0, data); err != nil {
+func (t *transcoder) Finish() error { return t.finish(t.encoder.Finish()) }
+
+// repacker moves the codes of a 4-bit integer weight into another layout.
+type repacker struct {
+	destination
+	codes *codec.Repacker
+}
+
+func (r *repacker) Chunk(chunk stream.Chunk, scratch *stream.Scratch) error {
+	for strip := range chunk.Bands(r.codes.StripSize(), r.weight.Elements()) {
+		if err := r.writeElements(strip.First/2, r.codes.Strip(scratch.Bytes, strip.First)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+func (r *repacker) Finish() error { return r.finish(r.codes.Tables) }
+
 // copier writes the bytes of a weight that no encoding applies to.
 type copier struct {
-	weight *codec.Weight
-	file   storage.File
-	offset int64
+	attempt *Attempt
+	weight  *codec.Weight
 }
 
 func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
 	data := c.weight.Span(chunk.First, chunk.Count)
 	safetensors.Prefetch(data)
 	defer safetensors.Release(data)
-	_, err := c.file.WriteAt(data, c.offset+int64(len(c.weight.Span(0, chunk.First))))
-	return err
+	return c.attempt.WriteTensor(c.weight.Name, chunk.First*c.weight.CodeBits()/8, data)
 }
 
 func (*copier) Finish() error { return nil }

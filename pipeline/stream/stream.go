@@ -50,6 +50,17 @@ func (c Chunk) Tiles() iter.Seq2[int, int] {
 	}
 }
 
+// Bands recuts a weight of a number of elements into bands of a size, and yields those that start in the chunk.
+func (c Chunk) Bands(size, elements int) iter.Seq[Chunk] {
+	return func(yield func(Chunk) bool) {
+		for index := (c.First + size - 1) / size; index*size < c.First+c.Count; index++ {
+			if !yield(Chunk{First: index * size, Count: min(size, elements-index*size), Index: index}) {
+				return
+			}
+		}
+	}
+}
+
 // Chunks is the number of chunks in a weight. An empty weight has one.
 func Chunks(elements int) int { return max(1, (elements+ChunkSize-1)/ChunkSize) }
 

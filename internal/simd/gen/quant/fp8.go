@@ -12,6 +12,8 @@ var fp8Kernels = []kernel{
 	{"scaleEach", "values, scales []float32", scaleEach},
 	{"scaleRuns", "values, scales []float32, run int", scaleRuns},
 	{"decodeFP8", "dst []float32, codes []byte, scales []float32, run, format, rounding int", decodeFP8},
+	{"encodeE4M3", "codes []byte, values, scales []float32, run int", encodeE4M3},
+	{"skipNear", "source, decoded, scales []float32, run int, relative, floor float32", skipNear},
 }
 
 func scaleEach(s isa.ISA) reg.Register {
@@ -88,4 +90,57 @@ func e5m2Loader(s isa.ISA) func(operand.Mem) reg.VecVirtual {
 		build.VPSLLW(operand.U8(8), half, half)
 		return s.LoadF16(half)
 	}
+}
+
+// encodeE4M3 follows simd.e4m3Code step by step.
+func encodeE4M3(s isa.ISA) reg.Register {
+	codes, values := isa.Slice("codes"), isa.Slice("values")
+	magnitude, largest, exponentBits := s.Bits(magnitudeBits), s.Float(448), s.Bits(0x7F800000)
+	leastNormal, lift := s.Float(0x1p-6), s.Bits(20<<23)
+	return eachScaledVector(s, "values", func(i cursor, scale reg.Register) {
+		v, sign, binade, carrier := s.Vector(), s.Vector(), s.Vector(), s.Vector()
+		build.VMULPS(i.at(values, 4), scale, v)
+		build.VANDNPS(v, magnitude, sign)
+		build.VANDPS(magnitude, v, v)
+		build.VPMINUD(largest, v, v)
+		build.VANDPS(exponentBits, v, binade)
+		build.VPMAXUD(leastNormal, binade, binade)
+		build.VPADDD(lift, binade, carrier)
+		build.VADDPS(carrier, v, v)
+		build.VPSUBD(carrier, v, v)
+		build.VPSUBD(leastNormal, binade, binade)
+		build.VPSRLD(operand.U8(20), binade, binade)
+		build.VPSRLD(operand.U8(24), sign, sign)
+		build.VPADDD(binade, v, v)
+		build.VPADDD(sign, v, v)
+		packed := build.XMM()
+		if s == isa.AVX512 {
+			build.VPMOVDB(v, packed)
+			build.VMOVUPS(packed, i.at(codes, 1))
+			return
+		}
+		build.VEXTRACTI128(operand.U8(1), v, packed)
+		build.VPACKUSDW(packed, v.AsX(), packed)
+		build.VPACKUSWB(packed, packed, packed)
+		build.VMOVQ(packed, i.at(codes, 1))
+	})
+}
+
+// skipNear stops at the first vector that holds a value too far from its source.
+func skipNear(s isa.ISA) reg.Register {
+	source, decoded, found := isa.Slice("source"), isa.Slice("decoded"), isa.NewLabel("found")
+	relative, floor, magnitude := s.BroadcastParam("relative"), s.BroadcastParam("floor"), s.Bits(magnitudeBits)
+	done := eachScaledVector(s, "source", func(i cursor, scale reg.Register) {
+		limit, difference, least := s.Load(i.at(source, 4)), s.Vector(), s.Vector()
+		build.VSUBPS(i.at(decoded, 4), limit, difference)
+		build.VMULPS(relative, limit, limit)
+		build.VMULPS(floor, scale, least)
+		for _, v := range []reg.VecVirtual{limit, difference, least} {
+			build.VANDPS(magnitude, v, v)
+		}
+		build.VPMAXUD(least, limit, limit)
+		s.JumpIfAny(s.Compare(difference, isa.NotLessEqual, limit), found)
+	})
+	build.Label(found)
+	return done
 }

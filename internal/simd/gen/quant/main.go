@@ -24,7 +24,7 @@ type kernel struct {
 
 func main() {
 	dispatch := flag.String("dispatch", "", "path of the dispatch files, less their _amd64.go and _other.go")
-	kernels := slices.Concat(castKernels, measureKernels, fp8Kernels, nibbleKernels)
+	kernels := slices.Concat(castKernels, measureKernels, fp8Kernels, nibbleKernels, int4Kernels)
 	for _, k := range kernels {
 		for _, s := range isa.All {
 			s.Func(k.name, "func("+k.params+") int")

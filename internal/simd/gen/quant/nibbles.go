@@ -1,6 +1,8 @@
 package main
 
 import (
+	"slices"
+
 	"github.com/mmcloughlin/avo/build"
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -14,16 +16,22 @@ var nibbleKernels = []kernel{
 	{"decodeBytes", "dst []float32, codes []byte, codebook *[256]float32, scale, offset float32", decodeBytes},
 }
 
-// decodeNibbles scales and rounds the codebook once for each block, and then only looks codes up.
-// Its cursor counts bytes of codes, each of which stands for eight bytes of dst.
 func decodeNibbles(s isa.ISA) reg.Register {
-	dst, codes, codebook, scales := isa.Slice("dst"), isa.Slice("codes"), isa.Pointer("codebook"), isa.Slice("scales")
-	blockBytes, lookUp := isa.Int("size"), nibbleLookup(s)
+	codebook := isa.Int("codebook")
+	return lookUpBlocks(s, []uint32{4, 0, 12, 8, 20, 16, 28, 24}, func(cursor) reg.Register { return codebook })
+}
+
+// lookUpBlocks scales and rounds a block's codebook once, and then only looks codes up. order says where in
+// a word each of eight codes lies. The inner cursor counts bytes of codes, each worth eight bytes of dst.
+func lookUpBlocks(s isa.ISA, order []uint32, codebookOf func(block cursor) reg.Register) reg.Register {
+	dst, codes, scales := isa.Slice("dst"), isa.Slice("codes"), isa.Slice("scales")
+	blockBytes, lookUp := isa.Int("size"), nibbleLookup(s, order)
 	build.SHRQ(operand.U8(1), blockBytes)
 	return withRounding(s, func(round func(reg.VecVirtual)) reg.Register {
 		i := newCursor()
 		return eachStep("scales", 1, func(block cursor) {
 			scale, table := s.Broadcast(block.at(scales, 4)), make([]reg.VecVirtual, 16/s.Lanes)
+			codebook := operand.Mem{Base: codebookOf(block)}
 			for n := range table {
 				table[n] = s.Vector()
 				build.VMULPS(codebook.Offset(n*s.Bytes()), scale, table[n])
@@ -40,8 +48,8 @@ func decodeNibbles(s isa.ISA) reg.Register {
 
 // nibbleLookup returns the step that turns a vector's worth of codes into entries of a table.
 // A permutation reads only the low bits of an index, so the nibbles need no mask.
-func nibbleLookup(s isa.ISA) func(table []reg.VecVirtual, codes operand.Mem) reg.VecVirtual {
-	shifts := s.Load(isa.Table(4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24))
+func nibbleLookup(s isa.ISA, order []uint32) func(table []reg.VecVirtual, codes operand.Mem) reg.VecVirtual {
+	shifts := s.Load(isa.Table(slices.Repeat(order, 2)...))
 	if s == isa.AVX512 {
 		halves := s.Load(isa.Table(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1))
 		return func(table []reg.VecVirtual, codes operand.Mem) reg.VecVirtual {

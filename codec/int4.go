@@ -1,0 +1,283 @@
+package codec
+
+import (
+	"encoding/binary"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// The Formats of 4-bit integer weights.
+const (
+	FormatGEMM       = "awq-gemm"
+	FormatGPTQ       = "gptq"
+	FormatPackedInt4 = "int4-packed"
+)
+
+const (
+	weightSuffix = ".weight"
+	codesPerWord = 8
+	// symmetricZero is the zero point of a format that stores none.
+	symmetricZero = 8
+)
+
+// int4Storage is what the three 4-bit integer formats have in common.
+type int4Storage struct {
+	order     quant.Int4Order
+	groupSize int
+	// scales are [rows, groups] beside codes that are ByRows, and [groups, rows] otherwise.
+	scales *safetensors.Tensor
+	// zeros returns the zero points as [rows, groups].
+	zeros func() ([]byte, error)
+	// groupIndex is nil if the format stores none.
+	groupIndex *safetensors.Tensor
+}
+
+// companions finds the tensors that a module stores beside its codes. It keeps the first failure.
+type companions struct {
+	*claims
+	module string
+	parts  []*safetensors.Tensor
+	err    error
+}
+
+// optional returns a tensor that the module may lack, or nil.
+func (c *companions) optional(suffix string) *safetensors.Tensor {
+	part, found := c.Tensor(c.module + suffix)
+	if !found {
+		return nil
+	}
+	c.parts = append(c.parts, part)
+	c.fail(c.claim(c.parts[0], part))
+	return part
+}
+
+func (c *companions) required(suffix string) *safetensors.Tensor {
+	part := c.optional(suffix)
+	if part == nil {
+		c.fail(refuse(c.parts[0], "holds 4-bit codes, but no shard holds %s", c.module+suffix))
+	}
+	return part
+}
+
+// expect wants a part, if there is one, to have a dtype and a shape.
+func (c *companions) expect(part *safetensors.Tensor, dtype safetensors.DType, shape ...int) {
+	if part != nil && (part.DType != dtype || !slices.Equal(part.Shape, shape)) {
+		c.fail(refuse(part, "is %s %v, and should be %s %v", part.DType, part.Shape, dtype, shape))
+	}
+}
+
+func (c *companions) fail(err error) {
+	if c.err == nil {
+		c.err = err
+	}
+}
+
+// weight joins the parts into a weight that decodes to the dtype of its scales, as in the tools that write these formats.
+func (c *companions) weight(format string, storage int4Storage, rows, columns int) (*Weight, error) {
+	if c.err != nil {
+		return nil, c.err
+	}
+	dtype, isFloat := floatDTypes[storage.scales.DType]
+	if !isFloat {
+		return nil, refuse(storage.scales, "is %s, which is no type for a scale", storage.scales.DType)
+	}
+	return &Weight{Name: c.module + weightSuffix, Shape: []int{rows, columns}, DType: atMostF32(dtype), Format: format, Parts: c.parts, storage: storage}, nil
+}
+
+func findInt4(codes *safetensors.Tensor, parts *claims, settings quantization) (*Weight, error) {
+	module, found := strings.CutSuffix(codes.Name, settings.Int4.codesSuffix)
+	if settings.Int4.find == nil || !found {
+		return nil, nil
+	}
+	if codes.DType != safetensors.I32 || len(codes.Shape) != 2 || codes.Elements() == 0 {
+		return nil, refuse(codes, "is %s %v, where a matrix of I32 belongs", codes.DType, codes.Shape)
+	}
+	return settings.Int4.find(&companions{claims: parts, module: module, parts: []*safetensors.Tensor{codes}}, settings.Int4)
+}
+
+// Int4Groups describes the groups of a 4-bit integer weight. Its size is 0 for any other weight.
+func (w *Weight) Int4Groups() (size int, inOrder bool) {
+	storage, isInt4 := w.storage.(int4Storage)
+	if !isInt4 {
+		return 0, false
+	}
+	return storage.groupSize, storage.groups() == nil
+}
+
+// groups returns each column's group, or nil if groups are consecutive columns.
+func (s int4Storage) groups() []int32 {
+	if s.groupIndex == nil {
+		return nil
+	}
+	groups, data := make([]int32, s.groupIndex.Elements()), s.groupIndex.Data()
+	inOrder, unset := true, true // compressed-tensors fills an index that it never used with -1
+	for column := range groups {
+		groups[column] = int32(binary.LittleEndian.Uint32(data[4*column:]))
+		inOrder, unset = inOrder && int(groups[column]) == column/s.groupSize, unset && groups[column] == -1
+	}
+	if inOrder || unset {
+		return nil
+	}
+	return groups
+}
+
+// load returns the weight with its codes still in their stored order.
+func (s int4Storage) load(w *Weight, rounding tensor.DType) (*quant.Int4, error) {
+	scales, err := readFloats(s.scales)
+	if err != nil {
+		return nil, err
+	}
+	if s.order != quant.ByRows {
+		scales = transposed(scales, w.Shape[0])
+	}
+	matrix := &quant.Int4{Dims: w.Shape, Rounding: rounding, Codes: w.codes(), GroupSize: s.groupSize, Scales: scales, Groups: s.groups()}
+	if matrix.Zeros, err = s.zeros(); err != nil {
+		return nil, err
+	}
+	if err := matrix.Validate(); err != nil {
+		return nil, w.Refuse("is not sound %s: %v", w.Format, err)
+	}
+	return matrix, nil
+}
+
+func (s int4Storage) stored(matrix *quant.Int4) quant.Int4Codes {
+	return quant.Int4Codes{Order: s.order, Rows: matrix.Dims[0], Columns: matrix.Dims[1], Data: matrix.Codes}
+}
+
+func (s int4Storage) packed(w *Weight) (tensor.Packed, error) {
+	matrix, err := s.load(w, w.DType)
+	if err == nil && s.order != quant.ByRows {
+		matrix.Codes = s.stored(matrix).Window(nil, 0, w.Shape[0], 0, w.Shape[1]).Data
+	}
+	return matrix, err
+}
+
+func (s int4Storage) decoder(w *Weight) (Decoder, error) {
+	matrix, err := s.load(w, tensor.F32)
+	if err != nil {
+		return nil, err
+	}
+	if s.order == quant.ByRows {
+		return int4Decoder{matrix.DecodeWith}, nil
+	}
+	// Runs in flight are neighbours, so a few panels for each core are enough.
+	count := min(ceilDiv(w.Shape[0], quant.Int4Panel), 2*runtime.GOMAXPROCS(0))
+	return int4Decoder{(&panels{matrix, s.stored(matrix), make([]panel, count)}).decode}, nil
+}
+
+// span is empty for a transposed matrix, where any row touches every page.
+func (s int4Storage) span(w *Weight, first, count int) (from, to int) {
+	if s.order != quant.ByRows {
+		return 0, 0
+	}
+	columns := w.Shape[1]
+	offset := func(element int) int { return element/columns*quant.Int4RowBytes(columns) + element%columns/2 }
+	return offset(first), offset(first+count-1) + 1
+}
+
+type int4Decoder struct {
+	decode func(k quant.Kernels, dst []float32, first int)
+}
+
+func (d int4Decoder) Decode(k quant.Kernels, dst []float32, first int) { d.decode(k, dst, first) }
+
+// Check only measures: clipping and error feedback leave no bound on a single element.
+func (int4Decoder) Check(k quant.Kernels, source, decoded []float32, _ int) (quant.Error, int) {
+	return k.Compare(source, decoded), k.FirstBeyond(decoded, tensor.F32)
+}
+
+// panels decodes a transposed matrix through a small cache of its rows.
+type panels struct {
+	matrix *quant.Int4
+	stored quant.Int4Codes
+	slots  []panel
+}
+
+// panel holds quant.Int4Panel rows in their own order, from firstRow on.
+type panel struct {
+	sync.Mutex
+	firstRow int
+	rows     *quant.Int4
+}
+
+func (p *panels) decode(k quant.Kernels, dst []float32, first int) {
+	size := quant.Int4Panel * p.stored.Columns
+	for len(dst) > 0 {
+		count := min(len(dst), size-first%size)
+		p.rowsOf(first/size).DecodeWith(k, dst[:count], first%size)
+		dst, first = dst[count:], first+count
+	}
+}
+
+// rowsOf never reuses a panel's memory, so a reader keeps what it was given when the slot moves on.
+func (p *panels) rowsOf(index int) *quant.Int4 {
+	slot, firstRow := &p.slots[index%len(p.slots)], index*quant.Int4Panel
+	slot.Lock()
+	defer slot.Unlock()
+	if slot.rows == nil || slot.firstRow != firstRow {
+		rows, count, skipped := *p.matrix, min(quant.Int4Panel, p.stored.Rows-firstRow), firstRow*p.matrix.GroupsPerRow()
+		rows.Dims, rows.Codes = []int{count, p.stored.Columns}, p.stored.Window(nil, firstRow, count, 0, p.stored.Columns).Data
+		rows.Scales, rows.Zeros = rows.Scales[skipped:], rows.Zeros[skipped:]
+		slot.firstRow, slot.rows = firstRow, &rows
+	}
+	return slot.rows
+}
+
+// transposed turns a row-major matrix with a number of columns into one with that many rows.
+func transposed[T any](values []T, columns int) []T {
+	const band = 16 // columns at a time, so that what is read stays in the cache
+	result, rows := make([]T, len(values)), len(values)/columns
+	for from := 0; from < columns; from += band {
+		for row := range rows {
+			for i, value := range values[row*columns+from : row*columns+min(from+band, columns)] {
+				result[(from+i)*rows+row] = value
+			}
+		}
+	}
+	return result
+}
+
+// zeroWords places the words of packed zero points, each of which serves one group of eight rows.
+type zeroWords struct {
+	rows, groups int
+	// groupMajor says that the words are [groups, rows/8], and not [rows/8, groups].
+	groupMajor bool
+	// nibbleOf says where in its word each of the eight rows lies.
+	nibbleOf [codesPerWord]int
+}
+
+var nibblesInOrder = [codesPerWord]int{0, 1, 2, 3, 4, 5, 6, 7}
+
+// each visits every zero point with its index in [rows, groups], the offset of its word, and its shift.
+func (z zeroWords) each(visit func(index, offset, shift int)) {
+	for row := range z.rows {
+		offset, stride := row/codesPerWord*z.groups, 1
+		if z.groupMajor {
+			offset, stride = row/codesPerWord, z.rows/codesPerWord
+		}
+		for group := range z.groups {
+			visit(row*z.groups+group, 4*(offset+group*stride), 4*z.nibbleOf[row%codesPerWord])
+		}
+	}
+}
+
+// unpack adds bias to each word first.
+func (z zeroWords) unpack(data []byte, bias uint32) []byte {
+	zeros := make([]byte, z.rows*z.groups)
+	z.each(func(index, offset, shift int) {
+		zeros[index] = byte((binary.LittleEndian.Uint32(data[offset:]) + bias) >> shift & 15)
+	})
+	return zeros
+}
+
+func (z zeroWords) pack(zeros []byte) []byte {
+	data := make([]byte, 4*ceilDiv(z.rows, codesPerWord)*z.groups)
+	z.each(func(index, offset, shift int) { data[offset+shift/8] |= zeros[index] << (shift % 8) })
+	return data
+}

@@ -1,0 +1,167 @@
+package codec
+
+import (
+	"bytes"
+	"encoding/binary"
+	"slices"
+
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/quant"
+)
+
+// The suffixes of a module's tensors in AWQ's GEMM layout and in GPTQ.
+const (
+	transposedCodes  = ".qweight"
+	transposedScales = ".scales"
+	transposedZeros  = ".qzeros"
+	gptqGroups       = ".g_idx"
+)
+
+// The suffixes of a module's tensors in compressed-tensors.
+const (
+	packedCodes  = ".weight_packed"
+	packedScales = ".weight_scale"
+	packedZeros  = ".weight_zero_point"
+	packedShape  = ".weight_shape"
+	packedGroups = ".weight_g_idx"
+)
+
+// int4Settings is what a config says of a model's 4-bit integer weights.
+type int4Settings struct {
+	codesSuffix string
+	find        func(c *companions, settings int4Settings) (*Weight, error)
+	// groupSizes are the sizes that the config names. One below 1 stands for a whole row.
+	groupSizes []int
+	// someSymmetric and someAsymmetric say whether modules lack and have zero points, in compressed-tensors.
+	someSymmetric, someAsymmetric bool
+	// zeroBias is what to add to a word of zero points. The first GPTQ format subtracts one from each,
+	// a word at a time, so that a zero borrows from its neighbour.
+	zeroBias uint32
+}
+
+// groupSize picks the size, of those that the config names, that cuts a row into as many groups as it has scales.
+func (s int4Settings) groupSize(c *companions, scales *safetensors.Tensor, groupAxis, columns int) int {
+	if scales == nil {
+		return columns
+	}
+	var fitting []int
+	for _, size := range s.groupSizes {
+		if size < 1 || size > columns {
+			size = columns
+		}
+		if len(scales.Shape) == 2 && ceilDiv(columns, size) == scales.Shape[groupAxis] && !slices.Contains(fitting, size) {
+			fitting = append(fitting, size)
+		}
+	}
+	if len(fitting) != 1 {
+		c.fail(refuse(scales, "has shape %v, which does not fit %d inputs in exactly one of the config's group sizes, %v", scales.Shape, columns, s.groupSizes))
+		return columns
+	}
+	return fitting[0]
+}
+
+func gemmZeros(rows, groups int) zeroWords {
+	return zeroWords{rows, groups, true, [codesPerWord]int{0, 4, 1, 5, 2, 6, 3, 7}}
+}
+
+func findGEMM(c *companions, settings int4Settings) (*Weight, error) {
+	codes := c.parts[0]
+	rows, columns := codes.Shape[1]*codesPerWord, codes.Shape[0]
+	if columns%codesPerWord != 0 {
+		return nil, refuse(codes, "has %d inputs, which is no multiple of 8", columns)
+	}
+	return c.weight(FormatGEMM, transposedStorage(c, settings, quant.Interleaved, gemmZeros(rows, 0), columns), rows, columns)
+}
+
+func findGPTQ(c *companions, settings int4Settings) (*Weight, error) {
+	codes := c.parts[0]
+	rows, columns := codes.Shape[1], codes.Shape[0]*codesPerWord
+	if rows%codesPerWord != 0 {
+		return nil, refuse(codes, "has %d outputs, which is no multiple of 8", rows)
+	}
+	storage := transposedStorage(c, settings, quant.ByColumns, zeroWords{rows, 0, true, nibblesInOrder}, columns)
+	storage.groupIndex = c.optional(gptqGroups)
+	c.expect(storage.groupIndex, safetensors.I32, columns)
+	return c.weight(FormatGPTQ, storage, rows, columns)
+}
+
+// transposedStorage finds the scales and zero points that GEMM and GPTQ store alike, and fills in the count of groups.
+func transposedStorage(c *companions, settings int4Settings, order quant.Int4Order, words zeroWords, columns int) int4Storage {
+	scales, zeros := c.required(transposedScales), c.required(transposedZeros)
+	size := settings.groupSize(c, scales, 0, columns)
+	words.groups = ceilDiv(columns, size)
+	if scales != nil {
+		c.expect(scales, scales.DType, words.groups, words.rows)
+	}
+	c.expect(zeros, safetensors.I32, words.groups, words.rows/codesPerWord)
+	return int4Storage{order: order, groupSize: size, scales: scales, zeros: func() ([]byte, error) {
+		return words.unpack(zeros.Data(), settings.zeroBias), nil
+	}}
+}
+
+func findPackedInt4(c *companions, settings int4Settings) (*Weight, error) {
+	codes, shape, scales := c.parts[0], c.required(packedShape), c.required(packedScales)
+	if c.err != nil {
+		return nil, c.err
+	}
+	dims := readIntegers(shape, 2)
+	if dims == nil || dims[0] != codes.Shape[0] || dims[1] < 1 || ceilDiv(dims[1], codesPerWord) != codes.Shape[1] {
+		return nil, refuse(shape, "is %s %v holding %v, which is not the shape of 4-bit codes packed to %v", shape.DType, shape.Shape, dims, codes.Shape)
+	}
+	rows, columns := dims[0], dims[1]
+	storage := int4Storage{order: quant.ByRows, groupSize: settings.groupSize(c, scales, 1, columns), scales: scales, groupIndex: c.optional(packedGroups)}
+	words := zeroWords{rows, ceilDiv(columns, storage.groupSize), false, nibblesInOrder}
+	c.expect(scales, scales.DType, rows, words.groups)
+	c.expect(storage.groupIndex, safetensors.I32, columns)
+	storage.zeros = findPackedZeros(c, settings, words)
+	return c.weight(FormatPackedInt4, storage, rows, columns)
+}
+
+func findPackedZeros(c *companions, settings int4Settings, words zeroWords) func() ([]byte, error) {
+	find := c.required
+	if settings.someSymmetric {
+		find = c.optional
+	}
+	stored := find(packedZeros)
+	// Early versions of compressed-tensors stored zero points unpacked, and signed.
+	isUnpacked := stored != nil && stored.DType == safetensors.I8
+	if isUnpacked {
+		c.expect(stored, safetensors.I8, words.rows, words.groups)
+	} else {
+		c.expect(stored, safetensors.I32, ceilDiv(words.rows, codesPerWord), words.groups)
+	}
+	return func() ([]byte, error) {
+		zeros := bytes.Repeat([]byte{symmetricZero}, words.rows*words.groups)
+		switch {
+		case isUnpacked:
+			for i, signed := range stored.Data() {
+				zeros[i] += signed
+			}
+		case stored != nil:
+			zeros = words.unpack(stored.Data(), 0)
+		}
+		if slices.Max(zeros) > 15 {
+			return nil, refuse(stored, "holds zero points outside -8 to 7")
+		}
+		if !settings.someAsymmetric && bytes.Count(zeros, []byte{symmetricZero}) != len(zeros) {
+			return nil, refuse(stored, "holds zero points that loaders would ignore, because config.json does not say \"symmetric\": false")
+		}
+		return zeros, nil
+	}
+}
+
+// readIntegers returns a vector of count I32 or I64 values, or nil if the tensor is anything else.
+func readIntegers(stored *safetensors.Tensor, count int) []int {
+	if stored.Elements() != count || stored.DType != safetensors.I32 && stored.DType != safetensors.I64 {
+		return nil
+	}
+	var values []int
+	for word := range slices.Chunk(stored.Data(), int(stored.Bytes())/count) {
+		if stored.DType == safetensors.I32 {
+			values = append(values, int(int32(binary.LittleEndian.Uint32(word))))
+		} else {
+			values = append(values, int(binary.LittleEndian.Uint64(word)))
+		}
+	}
+	return values
+}

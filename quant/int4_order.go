@@ -1,0 +1,177 @@
+package quant
+
+import "encoding/binary"
+
+// Int4Order is a way to store a matrix [rows, columns] of 4-bit codes, eight to a little-endian 32-bit word.
+type Int4Order uint8
+
+const (
+	// ByRows is [rows, ceil(columns/8)] words, lowest nibble first, as compressed-tensors stores codes.
+	ByRows Int4Order = iota
+	// ByColumns is the words of ByRows transposed, as GPTQ stores codes.
+	ByColumns
+	// Interleaved is [columns, rows/8] words, each holding rows 0, 2, 4, 6, 1, 3, 5, 7 of eight, as AWQ's GEMM layout does.
+	Interleaved
+)
+
+const (
+	wordBytes    = 4
+	codesPerWord = 8
+	// lineWords fill a cache line. Transposing goes a square of lines at a time, since rows whose
+	// length is a power of two would otherwise evict each other.
+	lineWords = 16
+	// Int4Panel is the number of rows or columns that fill whole cache lines in every order.
+	Int4Panel = lineWords * codesPerWord
+)
+
+var inOrder, interleave = [codesPerWord]int{0, 1, 2, 3, 4, 5, 6, 7}, [codesPerWord]int{0, 2, 4, 6, 1, 3, 5, 7}
+
+// Int4RowBytes is the size of a row in the order ByRows.
+func Int4RowBytes(columns int) int { return wordBytes * ceilDiv(columns, codesPerWord) }
+
+// Int4Codes is a stored matrix of codes. Unless it is ByRows, 8 divides Columns; if Interleaved, Rows too.
+type Int4Codes struct {
+	Order         Int4Order
+	Rows, Columns int
+	Data          []byte
+}
+
+// PackInt4 packs a row-major matrix of codes, 0 to 15 and one to a byte, ByRows. Padding is zero.
+func PackInt4(plain []byte, rows, columns int) Int4Codes {
+	rowBytes := Int4RowBytes(columns)
+	data := make([]byte, rows*rowBytes)
+	for row := range rows {
+		from, to := plain[row*columns:][:columns], data[row*rowBytes:][:rowBytes]
+		for ; len(from) >= codesPerWord; from, to = from[codesPerWord:], to[wordBytes:] {
+			x := binary.LittleEndian.Uint64(from)
+			x = (x | x>>4) & 0x00FF00FF00FF00FF
+			x = (x | x>>8) & 0x0000FFFF0000FFFF
+			binary.LittleEndian.PutUint32(to, uint32(x|x>>16))
+		}
+		for i, code := range from {
+			to[i/2] |= code << (i % 2 * 4)
+		}
+	}
+	return Int4Codes{ByRows, rows, columns, data}
+}
+
+// Window returns part of the matrix ByRows, in buffer if that is large enough.
+// column is a multiple of 8, and in an Interleaved matrix so are row and rows.
+func (c Int4Codes) Window(buffer []byte, row, rows, column, columns int) Int4Codes {
+	rowBytes := Int4RowBytes(columns)
+	dst := words{resized(buffer, rows*rowBytes), rowBytes}
+	switch c.Order {
+	case ByRows:
+		src := words{c.Data, Int4RowBytes(c.Columns)}
+		for i := range rows {
+			copy(dst.from(i, 0)[:rowBytes], src.from(row+i, column/codesPerWord))
+		}
+	case ByColumns:
+		src := words{c.Data, wordBytes * c.Rows}
+		transposeWords(dst, words{src.from(column/codesPerWord, row), src.stride}, rowBytes/wordBytes, rows)
+	case Interleaved:
+		src := words{c.Data, c.Rows / 2}
+		transposeNibbles(dst, words{src.from(column, row/codesPerWord), src.stride}, columns, rows/codesPerWord, &interleave, &inOrder)
+	}
+	return Int4Codes{ByRows, rows, columns, dst.data}
+}
+
+// Interleave turns a matrix that is ByRows into an Interleaved one, in buffer if that is large enough.
+func (c Int4Codes) Interleave(buffer []byte) Int4Codes {
+	dst := words{resized(buffer, c.Rows*c.Columns/2), c.Rows / 2}
+	transposeNibbles(dst, words{c.Data, c.Columns / 2}, c.Rows, c.Columns/codesPerWord, &inOrder, &interleave)
+	return Int4Codes{Interleaved, c.Rows, c.Columns, dst.data}
+}
+
+func resized(buffer []byte, size int) []byte {
+	if cap(buffer) < size {
+		return make([]byte, size)
+	}
+	return buffer[:size]
+}
+
+// words is a matrix of 32-bit words whose rows start stride bytes apart.
+type words struct {
+	data   []byte
+	stride int
+}
+
+func (w words) from(row, word int) []byte { return w.data[row*w.stride+word*wordBytes:] }
+
+// tile is a copy of up to one cache line from each of some rows.
+type tile [Int4Panel][lineWords * wordBytes]byte
+
+// eachTile cuts src, rows by width words, into tiles.
+func eachTile(src words, rows, width int, visit func(t *tile, row, rows, word, width int)) {
+	var t tile
+	for row := 0; row < rows; row += len(t) {
+		for word := 0; word < width; word += lineWords {
+			high, wide := min(len(t), rows-row), min(lineWords, width-word)
+			for i := range high {
+				if line := src.from(row+i, word); wide == lineWords {
+					t[i] = [len(t[i])]byte(line)
+				} else {
+					copy(t[i][:], line[:wide*wordBytes])
+				}
+			}
+			visit(&t, row, high, word, wide)
+		}
+	}
+}
+
+func (t *tile) word(row, word int) uint32 {
+	return binary.LittleEndian.Uint32(t[row&(Int4Panel-1)][word&(lineWords-1)*wordBytes:])
+}
+
+func transposeWords(dst, src words, rows, width int) {
+	eachTile(src, rows, width, func(t *tile, row, rows, word, width int) {
+		for j := range width {
+			line := dst.from(word+j, row)[:rows*wordBytes]
+			for i := range rows {
+				binary.LittleEndian.PutUint32(line[i*wordBytes:], t.word(i, j))
+			}
+		}
+	})
+}
+
+// transposeNibbles transposes a matrix of codes, eight by eight. Nibble n of a word of src goes to
+// row to[n] of eight in dst, and nibble n of a word of dst comes from row from[n] of eight in src.
+func transposeNibbles(dst, src words, rows, width int, to, from *[codesPerWord]int) {
+	eachTile(src, rows, width, func(t *tile, row, rows, word, width int) {
+		var lines [codesPerWord][lineWords * wordBytes]byte
+		for j := range width {
+			// Two squares go side by side in 64 bits. A second that lies past the last row is never copied out.
+			for i := 0; i < rows; i += 2 * codesPerWord {
+				pair := func(n int) uint64 {
+					return uint64(t.word(i+from[n], j)) | uint64(t.word(i+codesPerWord+from[n], j))<<32
+				}
+				a, e := swapBits(pair(0), pair(4), 16, 0x0000FFFF0000FFFF)
+				b, f := swapBits(pair(1), pair(5), 16, 0x0000FFFF0000FFFF)
+				c, g := swapBits(pair(2), pair(6), 16, 0x0000FFFF0000FFFF)
+				d, h := swapBits(pair(3), pair(7), 16, 0x0000FFFF0000FFFF)
+				a, c = swapBits(a, c, 8, 0x00FF00FF00FF00FF)
+				b, d = swapBits(b, d, 8, 0x00FF00FF00FF00FF)
+				e, g = swapBits(e, g, 8, 0x00FF00FF00FF00FF)
+				f, h = swapBits(f, h, 8, 0x00FF00FF00FF00FF)
+				put := func(n int, even, odd uint64) {
+					even, odd = swapBits(even, odd, 4, 0x0F0F0F0F0F0F0F0F)
+					binary.LittleEndian.PutUint64(lines[n][i/2&0x38:], even)
+					binary.LittleEndian.PutUint64(lines[n+1][i/2&0x38:], odd)
+				}
+				put(0, a, b)
+				put(2, c, d)
+				put(4, e, f)
+				put(6, g, h)
+			}
+			for n := range lines {
+				copy(dst.from((word+j)*codesPerWord+to[n], row/codesPerWord), lines[n][:rows/2])
+			}
+		}
+	})
+}
+
+// swapBits exchanges the masked bits of high with the bits of low that lie shift places above them.
+func swapBits(low, high uint64, shift uint, mask uint64) (uint64, uint64) {
+	differing := (low>>shift ^ high) & mask
+	return low ^ differing<<shift, high ^ differing
+}
