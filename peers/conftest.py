@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+
 from harness import SAMPLE, SMOLLM2, Requant, download
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,19 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "testdata" / "tiny-llama-fp8"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOLS = Path(os.environ.get("TOOLS", Path.home() / ".cache" / "requant-tools"))
+PASSAGE = (
+    "The bridge was opened in 1894 , after eight years of work , and carried the main road to the "
+    "north of the city . During the war it was damaged twice , and in the following decade it was "
+    "replaced by a wider one . The old towers still stand on both banks of the river ."
+)
 
 Tensors = dict[str, torch.Tensor]
 
@@ -92,3 +99,29 @@ def kl_divergence(source_logits: torch.Tensor, candidate_logits: torch.Tensor) -
     """Return the mean KL of the candidate's next-token distributions from the source's."""
     p, q = source_logits.float().log_softmax(-1), candidate_logits.float().log_softmax(-1)
     return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+def write_checkpoint(folder: Path, tensors: Tensors, config: dict[str, Any]) -> Path:
+    """Write a model folder with one weights file and the sample's tokenizer."""
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    copy_tokenizer(folder)
+    return folder
+
+
+def copy_tokenizer(folder: Path) -> None:
+    for file in SAMPLE.glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_text())
+
+
+@torch.no_grad()
+def kl_on_passage(source: Any, candidate: Any) -> float:
+    """Return one loaded model's mean KL from another, on a short text in the sample's tokens."""
+    ids = Tokenizer.from_file(str(SAMPLE / "tokenizer.json")).encode(PASSAGE).ids
+    tokens = torch.tensor([ids])
+    return kl_divergence(source(tokens).logits, candidate(tokens).logits)
