@@ -1,12 +1,12 @@
 # Other tools as oracles and baselines; peers/README.md describes them.
-# The including Makefile sets GO and TOOLS, and has the target build.
+# The including Makefile sets GO, TOOLS and CUDA_ENV, and has the targets build and cuda.
 
 PEERS := $(TOOLS)/peers
 # AutoAWQ is the oracle for one layout. It stays off the import path, where transformers would find it.
 PEERS_AUTOAWQ := autoawq==0.2.9
 PEERS_STAMP := $(PEERS)/installed-$(firstword $(shell echo $(PEERS_AUTOAWQ) | cat - peers/requirements.txt | cksum))
 PEERS_TORCH := $(shell sed -n 's/^torch==//p' peers/requirements.txt)
-PEERS_PIP := $(PEERS)/bin/python -m pip install --quiet
+PEERS_PIP := $(PEERS)/bin/python -m pip install --quiet --root-user-action=ignore
 
 REQUANT ?= bin/requant
 # Sections of the benchmarks to run (all by default), and their flags.
@@ -21,11 +21,11 @@ PEERS_ENV := GO='$(GO)' TOOLS='$(abspath $(TOOLS))' REQUANT='$(abspath $(REQUANT
 
 peers: $(PEERS_STAMP) ## Install the Python peers
 
-# conda-forge's PyTorch spares the gigabytes of CUDA libraries that the wheel brings.
+# Without a GPU, conda-forge's PyTorch spares the gigabytes of CUDA libraries that the wheel brings.
 $(PEERS_STAMP):
 	rm -f $(PEERS)/installed-*
 	if [ -x $(PEERS)/bin/python ]; then :; \
-	elif command -v micromamba >/dev/null; then \
+	elif command -v micromamba >/dev/null && ! command -v nvidia-smi >/dev/null; then \
 		micromamba create --quiet --yes --prefix $(PEERS) --channel conda-forge python=3.12 pytorch-cpu=$(PEERS_TORCH) pip; \
 	else python3 -m venv $(PEERS); fi
 	$(PEERS_PIP) --requirement peers/requirements.txt
@@ -41,5 +41,5 @@ conformance: build peers ## Check our outputs in the peers' loaders, and theirs 
 	$(PEERS_ENV) $(PEERS)/bin/python -m pytest peers $(PYTEST_FLAGS)
 
 bench: build peers ## Time requant beside the peers
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) PYTHONPATH=peers \
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) PYTHONPATH=peers \
 		$(PEERS)/bin/python -m bench --wikitext '$(WIKITEXT)' $(BENCH)

@@ -1,0 +1,1 @@
+"""Benchmarks of requant beside the peers, run by `make bench`."""

@@ -1,0 +1,96 @@
+"""AWQ against llm-compressor, with the same calibration tokens, group size and cores."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from bench import texts
+from bench.checkpoints import ONE_B, bf16_sample, cached_synthetic
+from bench.measure import Bench, Run
+from bench.score import Scorer
+from bench.table import Row, speedup
+from harness import SMOLLM2, download
+
+HELD_OUT_WINDOWS = 16
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    source: Path
+    windows: int
+    group_size: int
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.windows}x{texts.WINDOW} tokens, groups of {self.group_size}"
+
+    def calibration(self, bench: Bench) -> Path:
+        return texts.calibration(self.source, bench.wikitext, self.windows)
+
+    def flags(self, bench: Bench) -> list[object]:
+        data = ["--calibration", self.calibration(bench), "--calibration-samples", self.windows]
+        return ["--to", "awq", "--group-size", self.group_size, *data]
+
+    def run_peer(self, bench: Bench, method: str) -> Run:
+        arguments = method, self.calibration(bench), self.group_size
+        return bench.peer("bench.compressor", self.source, *arguments)
+
+
+def published(name: str, windows: int) -> Case:
+    # 128 does not divide SmolLM2's widths.
+    return Case(name.split("/")[1], download(name), windows, group_size=64)
+
+
+def sample(bench: Bench) -> Case:
+    return Case("sample", bf16_sample(bench), windows=2, group_size=128)
+
+
+def awq_time(bench: Bench) -> Iterator[Row]:
+    """From loading to saved files, with `--validate weights`."""
+    if bench.tiny:
+        cases = [sample(bench)]
+    else:
+        block = cached_synthetic(bench, replace(ONE_B, layers=1))
+        cases = [Case("One block of 1B width", block, 32, 128), published(SMOLLM2, 32)]
+    for case in cases:
+        ours = bench.convert(case.source, *case.flags(bench))
+        for method, at_least in {"AWQ": 5, "GPTQ": 1}.items():
+            theirs = case.run_peer(bench, method)
+            yield speedup(str(case), ours, f"llm-compressor {method}", theirs, at_least)
+
+
+def awq_quality(bench: Bench) -> Iterator[Row]:
+    """Mean KL from the source in transformers, on 16x512 held-out tokens of each kind."""
+    if bench.tiny:
+        cases = [sample(bench)]
+    else:
+        cases = [published(SMOLLM2, 32), published("HuggingFaceTB/SmolLM2-360M-Instruct", 16)]
+    for case in cases:
+        held_out = texts.held_out(
+            case.source, bench.wikitext, 1 if bench.tiny else HELD_OUT_WINDOWS
+        )
+        scorer = Scorer(case.source, held_out)
+        bench.convert(case.source, *case.flags(bench))
+        ours = scorer(bench.output)
+        limits = {"AWQ": 0.75, "GPTQ": 1.05, "AWQ+GPTQ": 1.05, "GPTQ+MSE": None}
+        for method, at_most in limits.items():
+            for kind, theirs in peer_scores(bench, case, method, scorer).items():
+                baseline = f"llm-compressor {method}: {theirs:.4f}"
+                work, kl = f"{case}, on {kind}", ours[kind]
+                yield Row(work, f"{kl:.4f}", baseline, kl / theirs, "the KL", at_most=at_most)
+
+
+def peer_scores(bench: Bench, case: Case, method: str, scorer: Scorer) -> dict[str, float]:
+    """The peer takes many minutes, so its outputs and their scores are kept between runs."""
+    name = f"{case.name}-{method}-g{case.group_size}-{case.calibration(bench).stem}"
+    folder = texts.CACHE / f"llm-compressor-{version('llmcompressor')}" / name
+    if not folder.exists():
+        case.run_peer(bench, method)
+        folder.parent.mkdir(exist_ok=True)
+        bench.output.rename(folder)
+    scores = folder / f"scores-{scorer.key}.json"
+    if not scores.exists():
+        scores.write_text(json.dumps(scorer(folder)))
+    return json.loads(scores.read_text())

@@ -1,0 +1,64 @@
+"""The CUDA build against PyTorch on the same card."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from bench import texts
+from bench.awq import Case
+from bench.checkpoints import EIGHT_B, scratch_synthetic
+from bench.compute import TOKENS, WINDOWS
+from bench.measure import Bench, fastest, output_of
+from bench.table import Row, cost, rate
+from harness import ROOT, load_exactly
+
+AWQ_LIMIT_SECONDS = 120
+# The device works behind the host, so each timing covers a queue of calls and one wait.
+QUEUED_CALLS = 20
+
+
+def gpu(bench: Bench) -> Iterator[Row]:
+    """Blocks are resident on the card on both sides. The AWQ limit is meant for an H100."""
+    if not torch.cuda.is_available():
+        print("PyTorch sees no GPU here, so nothing in this section was measured.")
+        return
+    output_of(["make", "-C", ROOT, "cuda"])
+    card = torch.cuda.get_device_name()
+
+    [ours] = bench.go_rates("./model", "Block/8B/bf16/forward", "tokens/s", "-tags=cuda").values()
+    work = f"{card}: forward pass of one 8B block, BF16, 4x512 tokens"
+    yield rate(work, "tokens/s", ours, "transformers SDPA", block_rate(bench), at_least=1)
+
+    rates = bench.go_rates("./cuda", "Suite/^(AdamW|Copy)$", "GB/s", "-tags=cuda")
+    bandwidth = max(rates["Copy"], copy_bandwidth())
+    yield rate(f"{card}: AdamW", "GB/s", rates["AdamW"], "plain copy", bandwidth, at_least=0.8)
+
+    case = Case("8B", scratch_synthetic(bench, EIGHT_B), 2 if bench.tiny else 256, 128)
+    flags = [*case.flags(bench), "--device", "cuda", "--validate", "weights"]
+    run = bench.process(ROOT / "bin" / "requant-cuda", "convert", case.source, bench.output, *flags)
+    limit, ratio = f"limit: {AWQ_LIMIT_SECONDS} s", run.seconds / AWQ_LIMIT_SECONDS
+    yield Row(f"{card}: AWQ of {case}", cost(run), limit, ratio, "the limit", at_most=1)
+
+
+def seconds_per_call(call: Callable[[], object]) -> float:
+    def queue() -> None:
+        for _ in range(QUEUED_CALLS):
+            call()
+        torch.cuda.synchronize()
+
+    return fastest(queue, repeats=3) / QUEUED_CALLS
+
+
+@torch.inference_mode()
+def block_rate(bench: Bench) -> float:
+    folder = scratch_synthetic(bench, replace(EIGHT_B, layers=1))
+    model = load_exactly(folder, device_map="cuda", attn_implementation="sdpa").model
+    hidden = model.embed_tokens(torch.randint(2048, (WINDOWS, texts.WINDOW), device=model.device))
+    angles = model.rotary_emb(hidden, torch.arange(texts.WINDOW, device=model.device)[None])
+    return TOKENS / seconds_per_call(lambda: model.layers[0](hidden, position_embeddings=angles))
+
+
+def copy_bandwidth() -> float:
+    source, copy = torch.zeros(2, 2**27, device="cuda")
+    return 2 * source.nbytes / seconds_per_call(lambda: copy.copy_(source)) / 1e9

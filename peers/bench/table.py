@@ -1,0 +1,54 @@
+"""The rows of a benchmark's Markdown table."""
+
+from dataclasses import dataclass
+
+from bench.measure import Run
+
+HEADER = "| Work | requant | Baseline | Measured | Target | Met |\n" + "| --- " * 6 + "|"
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Row:
+    """A ratio to a baseline, with `meaning` saying which way it runs. Not all have a target."""
+
+    work: str
+    ours: str
+    baseline: str
+    ratio: float
+    meaning: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def __str__(self) -> str:
+        target, met = "", ""
+        if self.at_least is not None:
+            target, met = (
+                f"≥ {self.at_least:g}x",
+                "yes" if self.ratio >= self.at_least else "**no**",
+            )
+        if self.at_most is not None:
+            target, met = f"≤ {self.at_most:g}x", "yes" if self.ratio <= self.at_most else "**no**"
+        measured = f"{self.ratio:.2f}x {self.meaning}"
+        return f"| {self.work} | {self.ours} | {self.baseline} | {measured} | {target} | {met} |"
+
+
+def cost(run: Run) -> str:
+    return f"{run.seconds:.2f} s, {run.peak_bytes / MIB:.0f} MiB"
+
+
+def speedup(work: str, ours: Run, peer: str, theirs: Run, at_least: float | None) -> Row:
+    ratio = theirs.seconds / ours.seconds
+    return Row(work, cost(ours), f"{peer}: {cost(theirs)}", ratio, "as fast", at_least=at_least)
+
+
+def against_copy(work: str, ours: Run, copy: Run, at_most: float | None) -> Row:
+    baseline, ratio = f"cp + sync: {copy.seconds:.2f} s", ours.seconds / copy.seconds
+    return Row(work, cost(ours), baseline, ratio, "the time", at_most=at_most)
+
+
+def rate(
+    work: str, unit: str, ours: float, peer: str, theirs: float, at_least: float | None = None
+) -> Row:
+    baseline = f"{peer}: {theirs:.0f} {unit}"
+    return Row(work, f"{ours:.0f} {unit}", baseline, ours / theirs, "as fast", at_least=at_least)
