@@ -6,6 +6,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/report/htmlreport"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
@@ -84,6 +85,13 @@ func save(ctx context.Context, store storage.Store, dir string, verdict *report.
 		return nil, err
 	}
 	if err := storage.WriteFile(ctx, store, storage.Join(dir, report.TableName), table); err != nil {
+		return nil, err
+	}
+	page, err := htmlreport.Marshal(verdict, rows)
+	if err != nil {
+		return nil, err
+	}
+	if err := storage.WriteFile(ctx, store, storage.Join(dir, report.PageName), page); err != nil {
 		return nil, err
 	}
 	data, err := verdict.Marshal()

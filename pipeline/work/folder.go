@@ -1,7 +1,7 @@
 // Package work lays out the folder in which a conversion builds its output:
 //
 //	claim.json                        who is writing the output
-//	plan-DIGEST.json
+//	plan-DIGEST.json, begun-RUN
 //	units-KEY/00007.ATTEMPT.safetensors, .parquet
 //	units-KEY/00007.json              the finished attempt, for a later run to reuse
 //	files-ATTEMPT/                    the output folder to be
@@ -17,7 +17,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"strconv"
 	"strings"
 
 	"github.com/requant-project/requant/formats/report"
@@ -27,6 +26,7 @@ import (
 )
 
 const (
+	begunPrefix = "begun-"
 	planPrefix  = "plan-"
 	unitsPrefix = "units-"
 	filesPrefix = "files-"
@@ -48,44 +48,6 @@ func (f Folder) Files(attempt string) string { return storage.Join(f.Path, files
 // Units is the folder of the units of the plans with a key.
 func (f Folder) Units(key string) Units {
 	return Units{Store: f.Store, Path: storage.Join(f.Path, unitsPrefix+key)}
-}
-
-// Begin clears away what earlier runs left that a plan cannot use, makes sure that there is
-// room for the rest of it, and saves it. It returns the plan's digest.
-func (f Folder) Begin(ctx context.Context, p *plan.Plan) (string, error) {
-	units, data := f.Units(p.Key()), p.Marshal()
-	digest := plan.Digest(data)
-	entries, err := f.Store.List(ctx, f.Path)
-	if err != nil {
-		return "", err
-	}
-	for _, entry := range entries {
-		if path := storage.Join(f.Path, entry.Name); isPerRun(entry.Name) && path != units.Path && path != f.planPath(digest) {
-			if err := f.Store.RemoveAll(ctx, path); err != nil {
-				return "", err
-			}
-		}
-	}
-	kept, err := units.prune(ctx)
-	if err != nil {
-		return "", err
-	}
-	room, err := f.Store.Room(ctx, f.Path)
-	if err != nil {
-		return "", err
-	}
-	if need := p.Overview.DiskBytes - kept; need > room {
-		return "", job.Refuse("too little disk: the output needs %v more in %s, which has %v free", job.ByteSize(need), f.Path, job.ByteSize(room))
-	}
-	if err := f.Store.MakeDir(ctx, units.Path); err != nil {
-		return "", err
-	}
-	return digest, storage.WriteFile(ctx, f.Store, f.planPath(digest), data)
-}
-
-func isPerRun(name string) bool {
-	return strings.HasPrefix(name, planPrefix) || strings.HasPrefix(name, unitsPrefix) || strings.HasPrefix(name, filesPrefix) ||
-		name == report.FileName || name == report.TableName
 }
 
 // ReadPlan returns the plan that Begin saved.
@@ -160,26 +122,4 @@ func (u Units) Recorded(ctx context.Context, index int) (unit job.Unit, found bo
 		return unit, false, nil
 	}
 	return unit, err == nil && json.Unmarshal(data, &unit) == nil && job.IsToken(unit.Attempt), err
-}
-
-// prune deletes the files of attempts that never finished, and returns the size of the rest.
-func (u Units) prune(ctx context.Context) (kept int64, err error) {
-	entries, err := u.Store.List(ctx, u.Path)
-	if err != nil {
-		return 0, err
-	}
-	for _, entry := range entries {
-		number, rest, _ := strings.Cut(entry.Name, ".")
-		index, _ := strconv.Atoi(number)
-		unit, found, err := u.Recorded(ctx, index)
-		if err != nil {
-			return 0, err
-		}
-		if found && (rest == "json" || strings.HasPrefix(rest, unit.Attempt+".")) {
-			kept += entry.Size
-		} else if err := u.Store.RemoveAll(ctx, storage.Join(u.Path, entry.Name)); err != nil {
-			return 0, err
-		}
-	}
-	return kept, nil
 }

@@ -1,0 +1,125 @@
+package htmlreport
+
+import (
+	"html/template"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/go-analyze/charts"
+
+	"github.com/requant-project/requant/formats/report"
+)
+
+// chart is a plot of one or two series. Its labels are all numbers that this package formats.
+type chart struct {
+	// Title is for those who cannot see it.
+	Title  string
+	XTitle string
+	labels []string
+	series [][]float64
+	format func(float64) string
+	isBars bool
+	// floats lets the axis start above zero.
+	floats bool
+}
+
+// lines plots values by their index, counted from 0.
+func lines(title, xTitle string, format func(float64) string, series ...[]float64) *chart {
+	c := &chart{Title: title, XTitle: xTitle, series: series, format: format}
+	for _, values := range series {
+		for len(c.labels) < len(values) {
+			c.labels = append(c.labels, strconv.Itoa(len(c.labels)))
+		}
+	}
+	if len(c.labels) == 0 {
+		return nil
+	}
+	return c
+}
+
+func (c *chart) floating() *chart {
+	if c != nil {
+		c.floats = true
+	}
+	return c
+}
+
+// distribution plots the share of tokens in each bin of the KL, from the first bin in use to the last.
+func distribution(forwards ...*report.Forward) *chart {
+	var edges []float64
+	for _, forward := range forwards {
+		if len(forward.KLHistogram.Edges) != len(forward.KLHistogram.Counts)+1 {
+			return nil
+		}
+		for bin, count := range forward.KLHistogram.Counts {
+			if count > 0 {
+				edges = append(edges, forward.KLHistogram.Edges[bin])
+			}
+		}
+	}
+	if len(edges) == 0 {
+		return nil
+	}
+	low, high := slices.Min(edges), slices.Max(edges)
+	for _, forward := range forwards {
+		edges = append(edges, forward.KLHistogram.Edges...)
+	}
+	edges = slices.DeleteFunc(edges, func(edge float64) bool { return edge < low || edge > high })
+	slices.Sort(edges)
+	edges = slices.Compact(edges)
+
+	c := &chart{Title: "Share of tokens by KL", XTitle: "KL of a token, in nats (log scale)", format: percent, isBars: true}
+	for _, edge := range edges {
+		c.labels = append(c.labels, significant(edge, 1))
+	}
+	for _, forward := range forwards {
+		shares := make([]float64, len(edges))
+		for bin, count := range forward.KLHistogram.Counts {
+			if at, found := slices.BinarySearch(edges, forward.KLHistogram.Edges[bin]); found {
+				shares[at] = float64(count) / float64(max(forward.Tokens, 1))
+			}
+		}
+		c.series = append(c.series, shares)
+	}
+	return c
+}
+
+// The library writes colours into style attributes, which the Content-Security-Policy forbids and a
+// dark theme could not change. So it paints with placeholders, and the style sheet matches their names.
+var (
+	palette = sync.OnceValue(func() charts.ColorPalette {
+		role := func(n uint8) charts.Color { return charts.ColorRGB(1, 1, n) }
+		return charts.MakeTheme(charts.ThemeOption{
+			SeriesColors: []charts.Color{role(1), role(2)}, AxisSplitLineColor: role(3), AxisStrokeColor: role(3), TextColor: role(4), BackgroundColor: role(5),
+		})
+	})
+	nameRoles = strings.NewReplacer(` style="`, ` data-paint="`, "rgb(1,1,1)", "first", "rgb(1,1,2)", "second", "rgb(1,1,3)", "grid",
+		";font-family:'Roboto Medium',sans-serif", "", "\n", " ")
+)
+
+// SVG draws the chart.
+func (c *chart) SVG() (template.HTML, error) {
+	font := charts.FontStyle{FontSize: 9.5}
+	x := charts.CategoryAxisOption{Labels: c.labels, LabelFontStyle: font, LabelCount: min(len(c.labels), 8)}
+	y := []charts.ValueAxisOption{{LabelFontStyle: font, ValueFormatter: c.format, LabelCount: 5, PreferNiceIntervals: new(true)}}
+	if !c.floats {
+		y[0].Min = new(0.0)
+	}
+	padding := charts.NewBox(4, 10, 12, 2)
+	painter := charts.NewPainter(charts.PainterOptions{OutputFormat: charts.ChartOutputSVG, Width: 460, Height: 210})
+	var err error
+	if c.isBars {
+		err = painter.BarChart(charts.BarChartOption{
+			Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListBar(c.series), CategoryAxis: x, ValueAxis: y, BarSize: 0.85, BarMargin: new(0.0),
+		})
+	} else {
+		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListLine(c.series), XAxis: x, YAxis: y})
+	}
+	if err != nil {
+		return "", err
+	}
+	drawing, err := painter.Bytes()
+	return template.HTML(nameRoles.Replace(string(drawing))), err
+}
