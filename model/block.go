@@ -26,7 +26,10 @@ type Weights interface {
 type Block struct {
 	Attention, MLP Residual
 
-	linears []linearSlot
+	// Mixture is the MLP's branch in a block that has experts, and otherwise nil.
+	Mixture *Mixture
+
+	linears linearSlots
 }
 
 // linearSlot is where a block keeps one of its linear layers.
@@ -35,30 +38,25 @@ type linearSlot struct {
 	layer *Layer
 }
 
-// NewBlock builds one of the model's blocks.
+type linearSlots []linearSlot
+
+func (slots linearSlots) wrap(wrap func(Linear, Layer) Layer) {
+	for _, slot := range slots {
+		*slot.layer = wrap(slot.Linear, *slot.layer)
+	}
+}
+
+// NewBlock builds one of the model's blocks. It asks weights for a routed expert's each time that runs.
 func (c *Config) NewBlock(layer int, weights Weights) *Block {
 	return c.newBlock(layer, weights, c.newRotary())
 }
 
 func (c *Config) newBlock(layer int, weights Weights, rotary Layer) *Block {
-	layout := c.layout(layer)
-	attention := &Attention{HeadDim: c.HeadDim, Window: c.Windows[layer], Rotary: rotary}
-	if c.QKNorm {
-		attention.QueryNorm, attention.KeyNorm = c.newNorm(layout.queryNorm, weights), c.newNorm(layout.keyNorm, weights)
-	}
-	mlp := &MLP{}
-	block := &Block{
-		Attention: Residual{c.newNorm(layout.attentionNorm, weights), attention},
-		MLP:       Residual{c.newNorm(layout.mlpNorm, weights), mlp},
-		linears: []linearSlot{
-			{layout.query, &attention.Query}, {layout.key, &attention.Key},
-			{layout.value, &attention.Value}, {layout.output, &attention.Output},
-			{layout.gate, &mlp.Gate}, {layout.up, &mlp.Up}, {layout.down, &mlp.Down},
-		},
-	}
-	for _, slot := range block.linears {
-		*slot.layer = newLinear(slot.Linear, weights)
-	}
+	b, halves := &builder{Config: c, weights: weights, rotary: rotary}, c.layout(layer)
+	build := func(h half) Residual { return Residual{b.norm(h.norm, c.NormEpsilon), h.branch.build(b)} }
+	block := &Block{Attention: build(halves[0]), MLP: build(halves[1])}
+	block.Mixture, _ = block.MLP.Branch.(*Mixture)
+	block.linears = b.slots
 	return block
 }
 
@@ -70,10 +68,12 @@ func (b *Block) Forward(x *tensor.Tensor) *tensor.Tensor {
 }
 
 // WrapLinears replaces each linear layer with what wrap makes of it: one with an
-// adapter beside it, say, or one that observes its input.
+// adapter beside it, say, or one that observes its input. Routers are among them.
+// A routed expert's are wrapped anew each time that it runs.
 func (b *Block) WrapLinears(wrap func(Linear, Layer) Layer) {
-	for _, slot := range b.linears {
-		*slot.layer = wrap(slot.Linear, *slot.layer)
+	b.linears.wrap(wrap)
+	if b.Mixture != nil {
+		b.Mixture.wraps = append(b.Mixture.wraps, wrap)
 	}
 }
 
@@ -99,40 +99,6 @@ func (r Residual) Update(x *tensor.Tensor) *tensor.Tensor {
 	return r.Branch.Forward(r.Norm.Forward(x))
 }
 
-// Attention is causal grouped-query attention with rotary positions.
-type Attention struct {
-	Query, Key, Value, Output Layer
-	// QueryNorm and KeyNorm act on each head, and are nil in most families.
-	QueryNorm, KeyNorm Layer
-	// Rotary turns heads [batch, tokens, heads, HeadDim] by their positions, counted from 0.
-	Rotary          Layer
-	HeadDim, Window int
-}
-
-// Forward attends within each window of the batch.
-func (a *Attention) Forward(x *tensor.Tensor) *tensor.Tensor {
-	batch, tokens := x.Dim(0), x.Dim(1)
-	heads := func(projection Layer) *tensor.Tensor {
-		return projection.Forward(x).Reshape(batch, tokens, -1, a.HeadDim)
-	}
-	query, key, value := heads(a.Query), heads(a.Key), heads(a.Value)
-	if a.QueryNorm != nil {
-		query, key = a.QueryNorm.Forward(query), a.KeyNorm.Forward(key)
-	}
-	mixed := tensor.Attention(a.Rotary.Forward(query), a.Rotary.Forward(key), value, tensor.AttentionOptions{Window: a.Window})
-	return a.Output.Forward(mixed.Reshape(batch, tokens, -1))
-}
-
-// MLP is the gated feed-forward network.
-type MLP struct {
-	Gate, Up, Down Layer
-}
-
-// Forward returns Down(silu(Gate(x)) * Up(x)).
-func (m *MLP) Forward(x *tensor.Tensor) *tensor.Tensor {
-	return m.Down.Forward(m.Gate.Forward(x).SwiGLU(m.Up.Forward(x)))
-}
-
 // Head turns the last block's hidden states into logits.
 type Head struct {
 	Norm, Output Layer
@@ -140,8 +106,9 @@ type Head struct {
 
 // NewHead builds the final norm and the projection onto the vocabulary.
 func (c *Config) NewHead(weights Weights) *Head {
+	b := &builder{Config: c, weights: weights}
 	return &Head{
-		Norm:   c.newNorm(Parameter{FinalNormName, []int{c.Hidden}}, weights),
+		Norm:   b.norm(Parameter{FinalNormName, []int{c.Hidden}}, c.NormEpsilon),
 		Output: weights.Matrix(Parameter{HeadName, []int{c.Vocabulary, c.Hidden}}),
 	}
 }
@@ -151,29 +118,24 @@ func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
 	return h.Output.Forward(h.Norm.Forward(x))
 }
 
-func (c *Config) newNorm(gain Parameter, weights Weights) Layer {
-	vector := weights.Vector(gain)
-	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.RMSNorm(vector, c.NormEpsilon) })
+// builder makes layers of weights, and remembers where the linear ones went.
+type builder struct {
+	*Config
+	weights Weights
+	rotary  Layer
+	slots   linearSlots
 }
 
-func newLinear(linear Linear, weights Weights) Layer {
-	product := weights.Matrix(linear.weight())
-	if !linear.Bias {
-		return product
+func (b *builder) norm(gain Parameter, epsilon float64) Layer {
+	vector := b.weights.Vector(gain)
+	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.RMSNorm(vector, epsilon) })
+}
+
+func (b *builder) linear(into *Layer, linear Linear) {
+	b.slots = append(b.slots, linearSlot{linear, into})
+	product := b.weights.Matrix(linear.weight())
+	if *into = product; linear.Bias {
+		bias := b.weights.Vector(linear.bias())
+		*into = LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return product.Forward(x).Add(bias) })
 	}
-	bias := weights.Vector(linear.bias())
-	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return product.Forward(x).Add(bias) })
-}
-
-// newRotary keeps the tables of the last window length, which nearly every call shares.
-func (c *Config) newRotary() Layer {
-	var cos, sin []float32
-	pairs := c.HeadDim / 2
-	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
-		dev, tokens := x.Device(), x.Dim(1)
-		if len(cos) != tokens*pairs {
-			cos, sin = c.RoPE.Tables(tokens, c.HeadDim)
-		}
-		return x.RoPE(tensor.FromSlice(dev, cos, tokens, pairs), tensor.FromSlice(dev, sin, tokens, pairs))
-	})
 }

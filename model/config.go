@@ -35,6 +35,10 @@ type Config struct {
 	// Windows holds each layer's sliding window, zero where attention is full.
 	Windows []int
 	RoPE    RoPE
+	// Latent is nil for ordinary attention. Otherwise HeadDim is the width of a query or key head.
+	Latent *Latent
+	// Experts is nil unless some layer has them.
+	Experts *Experts
 }
 
 // ParseConfig reads a config as transformers 4 or 5 writes it. An architecture or a setting
@@ -79,7 +83,12 @@ func ParseConfig(c *checkpoint.Config) (*Config, error) {
 	if config.RoPE, err = file.rope(); err != nil {
 		return nil, err
 	}
-	if err := config.checkDerived(); err != nil {
+	if family.extend != nil {
+		if err := family.extend(config, file); err != nil || file.err != nil {
+			return nil, cmp.Or(file.err, err)
+		}
+	}
+	if err := cmp.Or(config.Latent.check(), config.checkDerived(), config.settleExperts()); err != nil {
 		return nil, err
 	}
 	return config, nil
@@ -87,6 +96,10 @@ func ParseConfig(c *checkpoint.Config) (*Config, error) {
 
 // configFile holds the keys as they are written. A nil pointer is a key that is unset.
 type configFile struct {
+	// keys has the family's defaults filled in. err is the first fault in reading it.
+	keys *checkpoint.Config
+	err  error
+
 	Architectures                                   []string
 	Vocabulary, Hidden, Intermediate, Layers, Heads int
 	KVHeads, HeadDim                                *int
@@ -116,12 +129,8 @@ func readConfigFile(c *checkpoint.Config, family family) (*configFile, error) {
 			}
 		}
 	}
-	var firstErr error
-	read := func(key string, into any) {
-		_, err := c.Get(key, into)
-		firstErr = cmp.Or(firstErr, err)
-	}
-	file := &configFile{Activation: "silu", Causal: true}
+	file := &configFile{keys: c, Activation: "silu", Causal: true}
+	read := file.read
 	read("architectures", &file.Architectures)
 	read("vocab_size", &file.Vocabulary)
 	read("hidden_size", &file.Hidden)
@@ -155,7 +164,26 @@ func readConfigFile(c *checkpoint.Config, family family) (*configFile, error) {
 	} else {
 		read("rope_parameters", &file.RoPE)
 	}
-	return file, firstErr
+	return file, file.err
+}
+
+func (file *configFile) read(key string, into any) {
+	_, err := file.keys.Get(key, into)
+	file.err = cmp.Or(file.err, err)
+}
+
+// valueOf returns a key's value, or fallback if that is absent or null.
+func valueOf[T any](file *configFile, key string, fallback T) T {
+	file.read(key, &fallback)
+	return fallback
+}
+
+// requireValue reports a key that is set to anything but the one value that is implemented.
+func requireValue[T comparable](file *configFile, key string, implemented T) error {
+	if value := valueOf(file, key, implemented); value != implemented {
+		return unsupported("%s %v", key, value)
+	}
+	return nil
 }
 
 func (file *configFile) checkSupported() error {

@@ -23,7 +23,9 @@ func (c *Config) Differences(other *Config) []string {
 	compare("rms_norm_eps", c.NormEpsilon, other.NormEpsilon)
 	compare("mlp_bias", c.MLPBias, other.MLPBias)
 	compare("attention_bias", c.OutputBias, other.OutputBias)
-	if c.QKNorm != other.QKNorm || (c.QKVBias != other.QKVBias && c.OutputBias == other.OutputBias) {
+	c.Latent.compare(other.Latent, compare)
+	c.Experts.compare(other.Experts, compare)
+	if (c.Latent == nil) != (other.Latent == nil) || c.QKNorm != other.QKNorm || (c.QKVBias != other.QKVBias && c.OutputBias == other.OutputBias) {
 		compare("model_type", c.Family, other.Family)
 	}
 	if other.TiedEmbeddings {
@@ -55,6 +57,40 @@ func (c *Config) Differences(other *Config) []string {
 	compare("truncate", ours.Truncate, theirs.Truncate)
 	compare("attention_factor", float32(ours.Amplitude), float32(theirs.Amplitude))
 	return differences
+}
+
+func (l *Latent) compare(other *Latent, compare func(key string, ours, theirs any)) {
+	if l == nil || other == nil {
+		return
+	}
+	compare("q_lora_rank", l.QueryRank, other.QueryRank)
+	compare("kv_lora_rank", l.KeyRank, other.KeyRank)
+	compare("qk_nope_head_dim", l.PlainDim, other.PlainDim)
+	compare("qk_rope_head_dim", l.RotaryDim, other.RotaryDim)
+	compare("v_head_dim", l.ValueDim, other.ValueDim)
+	compare("rope_interleave", l.Interleaved, other.Interleaved)
+	compare("mscale_all_dim's factor on the scores", float32(l.Sharpness), float32(other.Sharpness))
+}
+
+func (e *Experts) compare(other *Experts, compare func(key string, ours, theirs any)) {
+	if e == nil || other == nil {
+		compare("having experts", e != nil, other != nil)
+		return
+	}
+	compare("the number of experts", e.Count, other.Count)
+	compare("moe_intermediate_size", e.Intermediate, other.Intermediate)
+	compare("n_shared_experts", e.Shared, other.Shared)
+	compare("num_experts_per_tok", e.Rule.PerToken, other.Rule.PerToken)
+	compare("n_group", e.Rule.Groups, other.Rule.Groups)
+	compare("topk_group", e.Rule.KeptGroups, other.Rule.KeptGroups)
+	compare("norm_topk_prob", e.Rule.Normalize, other.Rule.Normalize)
+	compare("routed_scaling_factor", e.Rule.Scale, other.Rule.Scale)
+	for layer := range min(len(e.Sparse), len(other.Sparse)) {
+		if e.Sparse[layer] != other.Sparse[layer] {
+			compare(fmt.Sprintf("having experts in layer %d", layer), e.Sparse[layer], other.Sparse[layer])
+			break
+		}
+	}
 }
 
 func describeWindow(size, layer int) string {

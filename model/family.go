@@ -1,15 +1,21 @@
 package model
 
+import "slices"
+
 // family declares how one model_type departs from the shared decoder, and what
 // transformers assumes for the keys that its config leaves out.
 type family struct {
-	defaults map[string]int
+	defaults map[string]any
 	// attentionBias and mlpBias say that the config keys of those names are honoured.
 	attentionBias, mlpBias bool
 	// qkvBias puts a bias on the query, key and value whatever the config says.
 	qkvBias bool
 	qkNorm  bool
 	window  windowRule
+	// uniformWindow gives all layers one window: there is no max_window_layers, and layer_types can only agree.
+	uniformWindow bool
+	// extend, if set, reads the family's own keys and puts in the parts that it has in place of the usual ones.
+	extend func(*Config, *configFile) error
 }
 
 // windowRule says which layers sliding_window applies to when layer_types is absent.
@@ -23,26 +29,13 @@ const (
 )
 
 var families = map[string]family{
-	"llama": {
-		defaults:      map[string]int{"max_position_embeddings": 2048},
-		attentionBias: true,
-		mlpBias:       true,
-	},
-	"mistral": {
-		defaults: map[string]int{"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-		window:   alwaysWindowed,
-	},
-	"qwen2": {
-		defaults: map[string]int{"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
-		qkvBias:  true,
-		window:   windowedOnRequest,
-	},
-	"qwen3": {
-		defaults:      map[string]int{"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28},
-		attentionBias: true,
-		qkNorm:        true,
-		window:        windowedOnRequest,
-	},
+	"llama":       llama,
+	"mistral":     mistral,
+	"qwen2":       qwen2,
+	"qwen3":       qwen3,
+	"mixtral":     mixtral,
+	"qwen3_moe":   qwen3MoE,
+	"deepseek_v3": deepSeekV3,
 }
 
 // windows returns each layer's sliding window, zero where attention is full.
@@ -57,7 +50,7 @@ func (f family) windows(file *configFile) ([]int, error) {
 			return nil, refuseConfig("sliding_window is %d, but must be positive or null", size)
 		}
 	}
-	if f.window == windowedOnRequest {
+	if f.window == windowedOnRequest && !f.uniformWindow {
 		first = file.MaxWindowLayers
 	}
 	if file.LayerTypes != nil && len(file.LayerTypes) != file.Layers {
@@ -77,6 +70,9 @@ func (f family) windows(file *configFile) ([]int, error) {
 		case file.LayerTypes[layer] != "full_attention":
 			return nil, unsupported("layer type %q", file.LayerTypes[layer])
 		}
+	}
+	if f.uniformWindow && slices.Min(windows) != size {
+		return nil, unsupported("layer_types that differ from the sliding window of all layers")
 	}
 	return windows, nil
 }

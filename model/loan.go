@@ -2,6 +2,7 @@ package model
 
 import (
 	"cmp"
+	"context"
 	"sync"
 
 	"github.com/requant-project/requant/codec"
@@ -13,11 +14,43 @@ import (
 // from a loan must not run if err is set.
 type loan struct {
 	model *Stored
-	err   error
+	// ctx is that of the stream, for the experts that a block borrows as it runs.
+	ctx context.Context
+	err error
 
 	weights  []*codec.Weight
 	onDevice []interface{ Free() }
 	reading  sync.WaitGroup
+}
+
+// lendInTurn builds and visits count things. Each is built from a loan of its own while the one
+// before it is still held, so that disk reads and uploads overlap the arithmetic.
+func lendInTurn[T any](ctx context.Context, count int, lender func(i int) *Stored, build func(i int, weights Weights) T, visit func(i int, built T) error) error {
+	var current, next *loan
+	defer func() {
+		current.end()
+		next.end()
+	}()
+	var built, upcoming T
+	for i := -1; i < count; i++ {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		current.end()
+		current, built, next = next, upcoming, nil
+		if i+1 < count {
+			next = &loan{model: lender(i + 1), ctx: ctx}
+			if upcoming = build(i+1, next); next.err != nil {
+				return next.err
+			}
+		}
+		if i >= 0 {
+			if err := visit(i, built); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // Vector implements Weights.

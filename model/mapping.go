@@ -33,20 +33,18 @@ func (m Mapping) witness() string {
 	return m.Consumers[0].Module
 }
 
-// Mappings lists a block's inputs in the order that they are computed. Each linear layer reads
-// exactly one, and a Producer is a consumer of an earlier one.
+// Mappings lists a block's inputs in the order that they are computed, experts by number.
+// Each linear layer reads exactly one, and a Producer is a consumer of an earlier one.
 func (c *Config) Mappings(layer int) []Mapping {
-	l := c.layout(layer)
-	mixed := Mapping{Consumers: []Linear{l.output}, Expert: AllTokens}
-	if c.KVHeads == c.Heads {
-		mixed.Producer = &l.value
+	var mappings []Mapping
+	for _, half := range c.layout(layer) {
+		mappings = append(mappings, half.branch.mappings(half.norm)...)
 	}
-	return []Mapping{
-		{Norm: l.attentionNorm.Name, Consumers: []Linear{l.query, l.key, l.value}, Expert: AllTokens},
-		mixed,
-		{Norm: l.mlpNorm.Name, Consumers: []Linear{l.gate, l.up}, Expert: AllTokens},
-		{Producer: &l.up, Consumers: []Linear{l.down}, Expert: AllTokens},
-	}
+	return mappings
+}
+
+func afterNorm(norm Parameter, consumers ...Linear) Mapping {
+	return Mapping{Norm: norm.Name, Consumers: consumers, Expert: AllTokens}
 }
 
 // Observe makes each later run of the block show see the input of each of mappings, which are

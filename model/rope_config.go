@@ -22,6 +22,7 @@ type ropeObject struct {
 	Magnitude       float64  `json:"mscale"`
 	MagnitudeAll    float64  `json:"mscale_all_dim"`
 
+	QueryScaling  any `json:"llama_4_scaling_beta"`
 	Sections      any `json:"mrope_section"`
 	FullLayers    any `json:"full_attention"`
 	SlidingLayers any `json:"sliding_attention"`
@@ -39,6 +40,8 @@ func (file *configFile) rope() (RoPE, error) {
 		return rope, unsupported("partial_rotary_factor %v", share)
 	case file.RoPEInterleaved:
 		return rope, unsupported("rope_interleaved")
+	case object.QueryScaling != nil:
+		return rope, unsupported("llama_4_scaling_beta")
 	case object.Sections != nil:
 		return rope, unsupported("mrope_section")
 	case object.FullLayers != nil || object.SlidingLayers != nil:
@@ -72,12 +75,19 @@ func (file *configFile) rope() (RoPE, error) {
 	return rope, rope.checkScaling()
 }
 
+func yarnGrowth(factor, magnitude float64) float64 { return 1 + 0.1*magnitude*math.Log(max(factor, 1)) }
+
 func (o ropeObject) yarnAmplitude(factor float64) float64 {
-	growth := func(magnitude float64) float64 { return 1 + 0.1*magnitude*math.Log(max(factor, 1)) }
 	if o.Magnitude != 0 && o.MagnitudeAll != 0 {
-		return growth(o.Magnitude) / growth(o.MagnitudeAll)
+		return yarnGrowth(factor, o.Magnitude) / yarnGrowth(factor, o.MagnitudeAll)
 	}
-	return growth(1)
+	return yarnGrowth(factor, 1)
+}
+
+// sharpness is what latent attention multiplies its scores by, to make up for a stretched context.
+func (o ropeObject) sharpness(rope RoPE) float64 {
+	growth := yarnGrowth(rope.Factor, o.MagnitudeAll)
+	return growth * growth
 }
 
 func (r RoPE) checkScaling() error {

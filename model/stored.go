@@ -102,34 +102,16 @@ func (s *Stored) Places() []Place {
 
 // Stream visits blocks in the given order. Each is borrowed while the one before it computes,
 // so that disk reads and uploads overlap the arithmetic, and afterwards leaves both the device
-// and resident memory. A visit runs in a scope of its own: Keep hands a tensor to the caller.
+// and resident memory. Routed experts come and go likewise while their block runs.
+// A visit runs in a scope of its own: Keep hands a tensor to the caller.
 func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error) error {
-	var current, next *loan
-	defer func() {
-		current.end()
-		next.end()
-	}()
-	var block, upcoming *Block
-	for i := -1; i < len(order); i++ {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		current.end()
-		current, block, next = next, upcoming, nil
-		if i+1 < len(order) {
-			place := order[i+1]
-			next = &loan{model: place.Model}
-			if upcoming = place.Model.newBlock(place.Layer, next, place.Model.rotary); next.err != nil {
-				return next.err
-			}
-		}
-		if block != nil {
-			if err := order[i].Model.Device.Scope(func() error { return visit(order[i], block) }); err != nil {
-				return err
-			}
-		}
+	lender := func(i int) *Stored { return order[i].Model }
+	build := func(i int, weights Weights) *Block {
+		return lender(i).newBlock(order[i].Layer, weights, lender(i).rotary)
 	}
-	return nil
+	return lendInTurn(ctx, len(order), lender, build, func(i int, block *Block) error {
+		return lender(i).Device.Scope(func() error { return visit(order[i], block) })
+	})
 }
 
 // WithHead lends the final norm and the head for the length of a visit, which runs in a scope of its own.

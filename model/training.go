@@ -37,7 +37,7 @@ func (c *Config) NewVariables(dev *tensor.Device, random *rand.Rand) Tensors {
 			normal := dev.Normal(random, tensor.F32, p.Shape...)
 			values = normal.MulScalar(deviation)
 			normal.Free()
-		case strings.HasSuffix(p.Name, ".bias"):
+		case strings.HasSuffix(p.Name, "bias"):
 			values = dev.Zeros(tensor.F32, p.Shape...)
 		default:
 			values = dev.Full(tensor.F32, 1, p.Shape...)

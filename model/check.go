@@ -1,0 +1,72 @@
+package model
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+)
+
+// find returns a weight by name. Tied embeddings may be stored under either name or both;
+// when both are, each is used as it is, as transformers does.
+func (c *Config) find(m *codec.Model, name string) (*codec.Weight, bool) {
+	weight, found := m.Weight(name)
+	if !found && c.TiedEmbeddings {
+		switch name {
+		case HeadName:
+			return m.Weight(EmbeddingName)
+		case EmbeddingName:
+			return m.Weight(HeadName)
+		}
+	}
+	return weight, found
+}
+
+// inertSuffixes end the names of tensors that sit among the weights but play no part in the
+// logits: RoPE tables that old savers wrote, and scales for an engine's KV cache or activations.
+var inertSuffixes = []string{
+	".inv_freq", ".cos_cached", ".sin_cached",
+	".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".input_scale", ".output_scale",
+}
+
+// Check makes sure from headers alone that the forward pass is that of the checkpoint.
+// A weight that is missing or misshapen is refused. One that sits in a module that the pass
+// runs, but that the config does not call for, gives ErrUnsupported. Modules beyond the
+// pass, such as layers for multi-token prediction, are let be.
+func (c *Config) Check(m *codec.Model) error {
+	expected := make(map[string]bool, len(m.Weights()))
+	for _, parameter := range append(c.Parameters(), Parameter{HeadName, []int{c.Vocabulary, c.Hidden}}) {
+		weight, found := c.find(m, parameter.Name)
+		if !found {
+			return job.Refuse("tensor %s is missing, though config.json calls for it", parameter.Name)
+		}
+		if !slices.Equal(weight.Shape, parameter.Shape) {
+			return weight.Refuse("has shape %v, but config.json calls for %v", weight.Shape, parameter.Shape)
+		}
+		if !weight.IsFloat() {
+			return weight.Refuse("holds %s, not floats", weight.Format)
+		}
+		expected[parameter.Name] = true
+	}
+	for _, weight := range m.Weights() {
+		hasSuffix := func(suffix string) bool { return strings.HasSuffix(weight.Name, suffix) }
+		if !expected[weight.Name] && c.runs(weight.Name) && !slices.ContainsFunc(inertSuffixes, hasSuffix) {
+			return unsupported("tensor %s, which this %s config does not call for", weight.Name, c.Family)
+		}
+	}
+	return nil
+}
+
+// runs reports whether a tensor's name puts it in a module of the forward pass.
+func (c *Config) runs(name string) bool {
+	if rest, inLayer := strings.CutPrefix(name, layersPrefix); inLayer {
+		number, _, _ := strings.Cut(rest, ".")
+		layer, err := strconv.Atoi(number)
+		return err == nil && layer < c.Layers
+	}
+	return slices.ContainsFunc([]string{EmbeddingName, FinalNormName, HeadName}, func(weight string) bool {
+		return strings.HasPrefix(name, strings.TrimSuffix(weight, "weight"))
+	})
+}
