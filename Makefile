@@ -20,4 +20,4 @@ install: build
 	install -D -m 755 bin/requant $(DESTDIR)$(PREFIX)/bin/requant
 
 include cuda/cuda.mk
--include peers/peers.mk ui/ui.mk
+-include peers/peers.mk ui/ui.mk service.mk

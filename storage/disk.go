@@ -46,7 +46,12 @@ func (Disk) Stat(_ context.Context, path string) (Entry, error) {
 }
 
 func diskEntry(info fs.FileInfo) Entry {
-	return Entry{Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Stamp: fmt.Sprintf("%x-%x", info.Size(), info.ModTime().UnixNano())}
+	return Entry{Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Stamp: Stamp(info)}
+}
+
+// Stamp is the Stamp of a local file.
+func Stamp(info fs.FileInfo) string {
+	return fmt.Sprintf("%x-%x", info.Size(), info.ModTime().UnixNano())
 }
 
 // List implements Store.
@@ -67,7 +72,7 @@ func (Disk) List(_ context.Context, dir string) ([]Entry, error) {
 // MakeDir implements Store.
 func (Disk) MakeDir(_ context.Context, dir string) error { return os.MkdirAll(dir, 0o777) }
 
-// Move implements Store. It also moves a folder, onto nothing or an empty one.
+// Move implements Store. A folder moves in one step, onto nothing or an empty one.
 func (Disk) Move(_ context.Context, from, to string) error {
 	// os.Rename refuses to replace an empty folder.
 	if err := unix.Rename(from, to); err != nil {

@@ -47,7 +47,7 @@ func (r *Roots) Allow(path string) error {
 
 // AllowTree is Allow for a path and for every link below it.
 func (r *Roots) AllowTree(path string) error {
-	if err := r.Allow(path); err != nil || r == nil {
+	if err := r.Allow(path); err != nil || r == nil || IsURL(path) {
 		return err
 	}
 	seen := map[string]bool{}

@@ -10,18 +10,23 @@ import (
 	"strings"
 )
 
-// Store holds files by path. A missing file gives an error that wraps fs.ErrNotExist.
-type Store interface {
+// Reader finds files by path. A missing file gives an error that wraps fs.ErrNotExist.
+type Reader interface {
 	// Open reads a file from its start.
 	Open(ctx context.Context, path string) (io.ReadCloser, error)
-	// Create starts a new file of a known size in a folder that exists.
-	Create(ctx context.Context, path string, size int64) (File, error)
 	Stat(ctx context.Context, path string) (Entry, error)
 	// List returns what a folder holds directly, and nothing for a missing folder.
 	List(ctx context.Context, dir string) ([]Entry, error)
+}
+
+// Store holds files by path.
+type Store interface {
+	Reader
+	// Create starts a new file of a known size in a folder that exists.
+	Create(ctx context.Context, path string, size int64) (File, error)
 	// MakeDir makes sure that a folder and its parents exist.
 	MakeDir(ctx context.Context, dir string) error
-	// Move renames a file, replacing any at to. On success the new name is durable.
+	// Move renames a file, replacing any at to, or a folder. On success the new name is durable.
 	Move(ctx context.Context, from, to string) error
 	// RemoveAll deletes a file or a folder. A missing one is no error.
 	RemoveAll(ctx context.Context, path string) error
@@ -58,7 +63,7 @@ func Join(dir string, names ...string) string {
 func UniqueName() string { return strings.ToLower(rand.Text()[:12]) }
 
 // ReadFile returns all of a small file.
-func ReadFile(ctx context.Context, store Store, path string) ([]byte, error) {
+func ReadFile(ctx context.Context, store Reader, path string) ([]byte, error) {
 	file, err := store.Open(ctx, path)
 	if err != nil {
 		return nil, err
@@ -85,6 +90,9 @@ func Write(ctx context.Context, store Store, path string, content io.Reader, siz
 
 // WriteFile durably creates or replaces a small file. Readers see the old content or the new.
 func WriteFile(ctx context.Context, store Store, path string, data []byte) error {
+	if IsURL(path) { // an object is replaced in one step anyway
+		return Write(ctx, store, path, bytes.NewReader(data), int64(len(data)))
+	}
 	temporary := path + "." + UniqueName() + TemporarySuffix
 	if err := Write(ctx, store, temporary, bytes.NewReader(data), int64(len(data))); err != nil {
 		return err

@@ -4,19 +4,24 @@ package checkpoint
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 const (
@@ -31,23 +36,25 @@ type Checkpoint struct {
 	Dir    string
 	Config *Config // nil if there is none
 
+	// remote holds the names in a remote Dir, so that looking for one costs no request.
+	remote  map[string]bool
 	index   string // relative to Dir; empty if none was used
 	shards  []*safetensors.File
 	tensors []*safetensors.Tensor
 	byName  map[string]*safetensors.Tensor
 }
 
-// Open opens a model folder or one safetensors file. The files beside a single file count only if it is
+// Open opens a model folder or one safetensors file, by path or URL. The files beside a single file count only if it is
 // called model.safetensors.
 func Open(path string) (*Checkpoint, error) {
-	info, err := os.Stat(path)
+	entry, err := storage.Any{}.Stat(context.Background(), path)
 	switch {
 	case err != nil:
 		return nil, inputfile.Classify(path, err)
-	case info.IsDir():
+	case entry.IsDir:
 		return open(path, (*Checkpoint).addFolder)
 	case filepath.Base(path) == singleName:
-		return OpenFiles(filepath.Dir(path), []string{path})
+		return OpenFiles(storage.Dir(path), []string{path})
 	case filepath.Base(path) == ConfigName, filepath.Base(path) == IndexName:
 		return nil, job.Refuse("%s: not a safetensors file; name the folder that holds it", path)
 	}
@@ -64,7 +71,10 @@ func OpenFiles(dir string, shardPaths []string) (*Checkpoint, error) {
 
 func open(dir string, addTensors func(*Checkpoint) error) (*Checkpoint, error) {
 	c := &Checkpoint{Dir: dir, byName: map[string]*safetensors.Tensor{}}
-	err := c.readConfig()
+	err := c.listRemote()
+	if err == nil {
+		err = c.readConfig()
+	}
 	if err == nil {
 		err = addTensors(c)
 	}
@@ -97,28 +107,44 @@ func (c *Checkpoint) readConfig() error {
 	return nil
 }
 
-func (c *Checkpoint) path(name string) string { return filepath.Join(c.Dir, filepath.FromSlash(name)) }
+func (c *Checkpoint) path(name string) string {
+	if storage.IsURL(c.Dir) {
+		return storage.Join(c.Dir, path.Clean(name))
+	}
+	return filepath.Join(c.Dir, name)
+}
 
 // has counts a broken link, or a name that cannot be examined, as present: reading it then gives the cause.
 func (c *Checkpoint) has(name string) bool {
+	if c.remote != nil {
+		top, _, _ := strings.Cut(path.Clean(name), "/")
+		return c.remote[top]
+	}
 	_, err := os.Lstat(c.path(name))
 	return !errors.Is(err, os.ErrNotExist)
 }
 
-func (c *Checkpoint) openShard(path string) (*safetensors.File, error) {
-	shard, err := safetensors.Open(path)
-	if err == nil {
-		c.shards = append(c.shards, shard)
+// openShards opens files side by side, which hides a remote store's delay. It reports the first in order that fails.
+func (c *Checkpoint) openShards(paths []string) error {
+	shards, failures := make([]*safetensors.File, len(paths)), make([]error, len(paths))
+	var group errgroup.Group
+	group.SetLimit(16)
+	for i, path := range paths {
+		group.Go(func() error {
+			shards[i], failures[i] = safetensors.Open(path)
+			return nil
+		})
 	}
-	return shard, err
+	_ = group.Wait() // failures has the errors
+	c.shards = slices.DeleteFunc(shards, func(shard *safetensors.File) bool { return shard == nil })
+	return cmp.Or(failures...)
 }
 
 func (c *Checkpoint) addShards(paths []string) error {
-	for _, path := range paths {
-		shard, err := c.openShard(path)
-		if err != nil {
-			return err
-		}
+	if err := c.openShards(paths); err != nil {
+		return err
+	}
+	for _, shard := range c.shards {
 		for _, tensor := range shard.Tensors() {
 			if err := c.addTensor(tensor); err != nil {
 				return err
@@ -167,7 +193,7 @@ func (c *Checkpoint) Close() error {
 }
 
 // Identity returns a digest that changes when the source is replaced, without reading any weights. It covers
-// each shard's name, size, modification time and header, the index's choices and the config, but not the
+// each shard's name, stamp (size and modification time, or ETag) and header, the index's choices and the config, but not the
 // folder's location.
 func (c *Checkpoint) Identity() (string, error) {
 	digest := sha256.New()
@@ -175,7 +201,7 @@ func (c *Checkpoint) Identity() (string, error) {
 		if shard.Bytes() == nil {
 			return "", fmt.Errorf("%s: %w", shard.Path(), os.ErrClosed)
 		}
-		fmt.Fprintf(digest, "%q %d %d %d\n", filepath.Base(shard.Path()), len(shard.Bytes()), shard.Modified().UnixNano(), len(shard.Header()))
+		fmt.Fprintf(digest, "%q %s %d\n", filepath.Base(shard.Path()), shard.Stamp(), len(shard.Header()))
 		digest.Write(shard.Header())
 		for _, tensor := range shard.Tensors() {
 			if c.byName[tensor.Name] != tensor {

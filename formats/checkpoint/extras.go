@@ -27,13 +27,16 @@ func (c *Checkpoint) Extras() (copied []Extra, leftOut []LeftOut, err error) {
 	if c.Dir == "" {
 		return nil, nil, nil
 	}
+	own := map[string]bool{c.path("."): true, c.path(ConfigName): true, c.path(c.index): true}
+	for _, shard := range c.shards {
+		own[shard.Path()], own[filepath.Clean(shard.Path())] = true, true
+	}
+	if c.remote != nil {
+		return c.remoteExtras(".", own)
+	}
 	root, err := resolve(c.Dir)
 	if err != nil {
 		return nil, nil, inputfile.Classify(c.Dir, err)
-	}
-	own := map[string]bool{c.path("."): true, c.path(ConfigName): true, c.path(c.index): true}
-	for _, shard := range c.shards {
-		own[filepath.Clean(shard.Path())] = true
 	}
 	err = filepath.WalkDir(root, func(location string, entry fs.DirEntry, err error) error {
 		if err != nil {

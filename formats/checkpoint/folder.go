@@ -2,8 +2,8 @@ package checkpoint
 
 import (
 	"bytes"
+	"context"
 	"maps"
-	"os"
 	"path"
 	"path/filepath"
 	"regexp"
@@ -14,6 +14,7 @@ import (
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 // Holds reports whether dir is plainly a checkpoint and so may be replaced by another: it has weights under
@@ -77,16 +78,19 @@ func (c *Checkpoint) addIndexed(index string) error {
 // addListed lets the index decide between copies of a tensor. A tensor that the index forgets is kept,
 // since the loaders read whole shards.
 func (c *Checkpoint) addListed(weightMap map[string]string, shards []string) error {
+	var paths []string
 	for _, name := range shards {
 		if !c.has(name) {
 			return job.Refuse("%s: missing, though %s lists it; the download or copy is incomplete", c.path(name), c.index)
 		}
-		shard, err := c.openShard(c.path(name))
-		if err != nil {
-			return err
-		}
+		paths = append(paths, c.path(name))
+	}
+	if err := c.openShards(paths); err != nil {
+		return err
+	}
+	for i, shard := range c.shards {
 		for _, tensor := range shard.Tensors() {
-			if home, listed := weightMap[tensor.Name]; listed && home != name {
+			if home, listed := weightMap[tensor.Name]; listed && home != shards[i] {
 				continue
 			}
 			if err := c.addTensor(tensor); err != nil {
@@ -138,17 +142,22 @@ func sameTensor(a, b *safetensors.Tensor) bool {
 	if b == nil || a.DType != b.DType || !slices.Equal(a.Shape, b.Shape) {
 		return false
 	}
-	rest := b.Data()
-	for ours := range slices.Chunk(a.Data(), 8<<20) {
-		theirs := rest[:len(ours)]
-		if !bytes.Equal(ours, theirs) {
+	rest := b.View()
+	for ours := range slices.Chunk(a.View(), 8<<20) {
+		if !sameBytes(ours, rest[:len(ours)]) {
 			return false
 		}
-		safetensors.Release(ours)
-		safetensors.Release(theirs)
 		rest = rest[len(ours):]
 	}
 	return true
+}
+
+func sameBytes(a, b []byte) bool {
+	for _, side := range [][]byte{a, b} {
+		safetensors.Prefetch(side)
+		defer safetensors.Release(side)
+	}
+	return bytes.Equal(a, b)
 }
 
 // addUnconventional handles a folder with neither model.safetensors nor its index.
@@ -248,13 +257,13 @@ func parseShardName(name string) (shardName, bool) {
 }
 
 func listNames(dir string) ([]string, error) {
-	entries, err := os.ReadDir(dir)
+	entries, err := storage.Any{}.List(context.Background(), dir)
 	if err != nil {
 		return nil, inputfile.Classify(dir, err)
 	}
 	names := make([]string, len(entries))
 	for i, entry := range entries {
-		names[i] = entry.Name()
+		names[i] = entry.Name
 	}
 	slices.SortFunc(names, compareNaturally)
 	return names, nil

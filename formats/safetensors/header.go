@@ -20,35 +20,35 @@ const (
 	metadataKey    = "__metadata__"
 )
 
-// parse checks a whole file and describes it. It touches only the header's pages.
-func parse(content []byte) (*File, error) {
-	header, err := cutHeader(content)
+// parse checks and describes the whole file, given its start as far as the header's end.
+func (f *File) parse(head []byte) error {
+	header, err := cutHeader(head)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := jsontext.CheckObject(header); err != nil {
-		return nil, fmt.Errorf("the header is %w", err)
+		return fmt.Errorf("the header is %w", err)
 	}
-	file := &File{content: content, header: header, byName: map[string]*Tensor{}}
+	f.header, f.byName = header, map[string]*Tensor{}
 	for name, entry := range jsontext.Members(header) {
-		if file.byName[name] != nil || name == metadataKey && file.metadata != nil {
-			return nil, fmt.Errorf("%q appears twice in the header", name)
+		if f.byName[name] != nil || name == metadataKey && f.metadata != nil {
+			return fmt.Errorf("%q appears twice in the header", name)
 		}
 		if name == metadataKey {
-			if file.metadata, err = parseMetadata(entry); err != nil {
-				return nil, err
+			if f.metadata, err = parseMetadata(entry); err != nil {
+				return err
 			}
 			continue
 		}
 		tensor, err := parseTensor(name, entry)
 		if err != nil {
-			return nil, fmt.Errorf("tensor %q: %w", name, err)
+			return fmt.Errorf("tensor %q: %w", name, err)
 		}
-		tensor.file = file
-		file.byName[name] = tensor
-		file.tensors = append(file.tensors, tensor)
+		tensor.file = f
+		f.byName[name] = tensor
+		f.tensors = append(f.tensors, tensor)
 	}
-	return file, placeTensors(file.tensors, int64(prefixBytes+len(header)), int64(len(content)))
+	return placeTensors(f.tensors, int64(prefixBytes+len(header)), int64(len(f.content)))
 }
 
 func cutHeader(content []byte) ([]byte, error) {

@@ -1,6 +1,7 @@
 package safetensors
 
 import (
+	"cmp"
 	"os"
 	"slices"
 	"sync"
@@ -9,64 +10,87 @@ import (
 	"github.com/edsrzf/mmap-go"
 )
 
-// live lists the open mappings. Releasing any other memory would zero it, so advice is checked against the list.
-var live struct {
+// memory is where a file's bytes are: a mapping of a local file, or a window on a remote one.
+type memory interface {
+	hold(start, length int)
+	release(start, length int)
+	close() error
+}
+
+type mapping mmap.MMap
+
+func (m mapping) pages(start, length int) []byte {
+	return m[start-start%os.Getpagesize() : start+length]
+}
+
+func (m mapping) hold(start, length int) { populatePages(m.pages(start, length)) }
+
+func (m mapping) release(start, length int) { dropPages(m.pages(start, length)) }
+
+func (m mapping) close() error {
+	if len(m) == 0 {
+		return nil
+	}
+	return (*mmap.MMap)(&m).Unmap()
+}
+
+func mapFile(file *os.File, size int64) (mapping, error) {
+	if size == 0 {
+		return nil, nil
+	}
+	mapped, err := mmap.Map(file, mmap.RDONLY, 0)
+	return mapping(mapped), err
+}
+
+// open lists the open files by address. Releasing any other memory would zero it, so
+// Prefetch and Release look their argument up here.
+var open struct {
 	sync.RWMutex
-	mappings [][]byte
+	files []*File
 }
 
-// Prefetch faults in part of an open file with one call instead of one fault per page. It is best effort,
-// and ignores memory that belongs to no open file.
-func Prefetch(data []byte) { advise(data, populatePages) }
-
-// Release takes part of an open file out of the process's resident memory. The bytes stay readable, also
-// for concurrent readers. It is best effort, and ignores memory that belongs to no open file.
-func Release(data []byte) { advise(data, dropPages) }
-
-// advise applies action to the pages that data touches.
-func advise(data []byte, action func(pages []byte)) {
-	if len(data) == 0 {
-		return
-	}
-	if pages := mappedPages(data); pages != nil {
-		action(pages)
+// Prefetch makes part of an open file ready to read: a local file's pages with one call
+// instead of a fault each, a remote file's bytes by fetching them. Each call is paired with
+// one of Release. It ignores memory that belongs to no open file.
+func Prefetch(data []byte) {
+	if file, start := owner(data); file != nil {
+		file.memory.hold(start, len(data))
 	}
 }
 
-func mappedPages(data []byte) []byte {
-	live.RLock()
-	defer live.RUnlock()
-	for _, mapping := range live.mappings {
-		if offset := address(data) - address(mapping); offset < uintptr(len(mapping)) {
-			start := int(offset)
-			return mapping[start-start%os.Getpagesize() : start+len(data)]
-		}
+// Release ends a Prefetch, and takes the bytes out of resident memory unless others need them.
+func Release(data []byte) {
+	if file, start := owner(data); file != nil {
+		file.memory.release(start, len(data))
 	}
-	return nil
+}
+
+func owner(data []byte) (file *File, start int) {
+	open.RLock()
+	defer open.RUnlock()
+	i, found := slices.BinarySearchFunc(open.files, address(data), byAddress)
+	if !found {
+		i--
+	}
+	if i < 0 || len(data) == 0 || address(data)-address(open.files[i].content) >= uintptr(len(open.files[i].content)) {
+		return nil, 0
+	}
+	return open.files[i], int(address(data) - address(open.files[i].content))
 }
 
 func address(data []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(data))) }
 
-func mapFile(file *os.File, size int64) ([]byte, error) {
-	if size == 0 {
-		return nil, nil
-	}
-	mapping, err := mmap.Map(file, mmap.RDONLY, 0)
-	if err != nil {
-		return nil, err
-	}
-	live.Lock()
-	defer live.Unlock()
-	live.mappings = append(live.mappings, mapping)
-	return mapping, nil
+func byAddress(file *File, target uintptr) int { return cmp.Compare(address(file.content), target) }
+
+func register(file *File) {
+	open.Lock()
+	defer open.Unlock()
+	i, _ := slices.BinarySearchFunc(open.files, address(file.content), byAddress)
+	open.files = slices.Insert(open.files, i, file)
 }
 
-func unmap(mapping mmap.MMap) error {
-	if mapping == nil {
-		return nil
-	}
-	live.Lock()
-	live.mappings = slices.DeleteFunc(live.mappings, func(other []byte) bool { return address(other) == address(mapping) })
-	live.Unlock()
-	return mapping.Unmap()
+func unregister(file *File) {
+	open.Lock()
+	defer open.Unlock()
+	open.files = slices.DeleteFunc(open.files, func(other *File) bool { return other == file })
 }

@@ -252,3 +252,8 @@ func BenchmarkOpen90000Tensors(b *testing.B) {
 		mustOpen(b, path).Close()
 	}
 }
+
+func parse(content []byte) (*File, error) {
+	file := &File{content: content}
+	return file, file.parse(content)
+}

@@ -23,6 +23,10 @@ import (
 func Files(ctx context.Context, j *work.Job) (string, error) {
 	attempt := storage.UniqueName()
 	dir := j.Files(attempt)
+	// An attempt that wakes after its job has ended must not bring the work folder back.
+	if err := j.CheckPresent(ctx); err != nil {
+		return "", err
+	}
 	if err := j.Store.MakeDir(ctx, dir); err != nil {
 		return "", err
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/storage"
 )
 
@@ -28,6 +29,8 @@ type Claim struct {
 	// Server names the Temporal cluster that runs the job. It is empty for a server that
 	// lives and dies with one command, which holds the work folder's lock instead.
 	Server string `json:"server,omitempty"`
+	// Beat counts up in place of that lock on a store that has none.
+	Beat int `json:"beat,omitempty"`
 }
 
 // Liveness reports whether the job of a claim on a cluster may still be running.
@@ -36,31 +39,48 @@ type Liveness func(context.Context, Claim) (bool, error)
 // Claim takes the output for a job, unless a living job has it. Other jobs stay out while
 // the returned lock is held and, if the claim names a Server, while the job runs there.
 func (d *Destination) Claim(ctx context.Context, claim Claim, alive Liveness) (io.Closer, error) {
+	claim.Version = claimVersion
+	if storage.IsURL(d.Path) {
+		return d.lease(ctx, claim, alive)
+	}
 	lock, err := d.lock(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if err := d.takeOver(ctx, claim, alive); err != nil {
+	holder, err := d.holder(ctx)
+	if err == nil {
+		err = d.yieldTo(ctx, holder, claim, alive)
+	}
+	if err == nil {
+		err = writeJSON(ctx, d.Work.Store, d.claimPath(), claim)
+	}
+	if err != nil {
 		return nil, errors.Join(err, lock.Close())
 	}
 	return lock, nil
 }
 
-func (d *Destination) takeOver(ctx context.Context, claim Claim, alive Liveness) error {
-	holder, err := d.holder(ctx)
-	if err != nil {
+func (d *Destination) claimPath() string { return storage.Join(d.Work.Path, claimName) }
+
+// yieldTo refuses a claim if another job holds the output and still runs on its cluster.
+func (d *Destination) yieldTo(ctx context.Context, holder *Claim, claim Claim, alive Liveness) error {
+	if holder == nil || holder.Owner == claim.Owner || holder.Server == "" {
+		return nil
+	}
+	if running, err := alive(ctx, *holder); !running {
 		return err
 	}
-	if holder != nil && holder.Owner != claim.Owner && holder.Server != "" {
-		if running, err := alive(ctx, *holder); err != nil {
-			return err
-		} else if running {
-			return job.Refuse("the output %s is claimed by job %s on %s, which converts %s to %s; if that job is gone for good, delete %s",
-				d.Path, holder.Owner.Workflow, holder.Server, holder.Request.Source, holder.Request.To, storage.Join(d.Work.Path, claimName))
-		}
+	return job.Refuse("the output %s is claimed by job %s on %s, which converts %s to %s; if that job is gone for good, delete %s",
+		d.Path, holder.Owner.Workflow, holder.Server, holder.Request.Source, holder.Request.To, d.claimPath())
+}
+
+// refuseBusy is for an output that a running command holds.
+func (d *Destination) refuseBusy(ctx context.Context) error {
+	what := "another job"
+	if holder, _ := d.holder(ctx); holder != nil {
+		what += ", which is converting " + holder.Request.Source + " to " + holder.Request.To
 	}
-	claim.Version = claimVersion
-	return writeJSON(ctx, d.Work.Store, storage.Join(d.Work.Path, claimName), claim)
+	return job.Refuse("the output %s is claimed by %s", d.Path, what)
 }
 
 // lock waits a moment, since cluster jobs hold the lock only while they write their claim.
@@ -80,11 +100,7 @@ func (d *Destination) lock(ctx context.Context) (*flock.Flock, error) {
 		}
 		lock.Close()
 	}
-	what := "another job"
-	if holder, _ := d.holder(ctx); holder != nil {
-		what += ", which is converting " + holder.Request.Source + " to " + holder.Request.To
-	}
-	return nil, job.Refuse("the output %s is claimed by %s", d.Path, what)
+	return nil, d.refuseBusy(ctx)
 }
 
 // isStillLinked is false if a finishing job deleted the lock file while we were taking it.
@@ -98,12 +114,24 @@ func isStillLinked(lock *flock.Flock) bool {
 }
 
 func (d *Destination) holder(ctx context.Context) (*Claim, error) {
-	return readJSON[Claim](ctx, d.Work.Store, storage.Join(d.Work.Path, claimName))
+	return readJSON[Claim](ctx, d.Work.Store, d.claimPath())
 }
 
 func (d *Destination) isHeldBy(ctx context.Context, owner job.Owner) (bool, error) {
 	holder, err := d.holder(ctx)
 	return holder != nil && holder.Owner == owner, err
+}
+
+func (d *Destination) checkHeld(ctx context.Context, owner job.Owner) error {
+	if held, err := d.isHeldBy(ctx, owner); held || err != nil {
+		return err
+	}
+	return job.Refuse("this worker sees no claim of the job on %s: its work folder was deleted or taken over, or is not on storage that all workers share", d.Path)
+}
+
+// Begin readies the work folder of a claimed output for a plan, and returns the plan's digest.
+func (d *Destination) Begin(ctx context.Context, p *plan.Plan, owner job.Owner) (string, error) {
+	return d.Work.Begin(ctx, p, owner, func() error { return d.checkHeld(ctx, owner) })
 }
 
 // Release gives up a job's claim, if it has one. Finished units and the report of a
@@ -121,7 +149,7 @@ func (d *Destination) Release(ctx context.Context, owner job.Owner, discard bool
 		return err
 	}
 	if keep {
-		return store.RemoveAll(ctx, storage.Join(d.Work.Path, claimName))
+		return store.RemoveAll(ctx, d.claimPath())
 	}
 	entries, err := store.List(ctx, d.Work.Path)
 	for _, entry := range entries {
@@ -133,11 +161,13 @@ func (d *Destination) Release(ctx context.Context, owner job.Owner, discard bool
 		return err
 	}
 	// The claim goes last: from then on the folder may be another job's, and not empty.
-	if err := store.RemoveAll(ctx, storage.Join(d.Work.Path, claimName)); err != nil {
+	if err := store.RemoveAll(ctx, d.claimPath()); err != nil {
 		return err
 	}
-	os.Remove(storage.Join(d.Work.Path, lockName))
-	os.Remove(d.Work.Path)
+	if !storage.IsURL(d.Path) {
+		os.Remove(storage.Join(d.Work.Path, lockName))
+		os.Remove(d.Work.Path)
+	}
 	return nil
 }
 

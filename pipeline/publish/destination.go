@@ -29,7 +29,7 @@ type Destination struct {
 }
 
 // Find places the work folder of an output: beside it, so that a rename can publish it,
-// or inside it where no rename could, as in a mount point.
+// or inside it where no rename could, as in a mount point or at the top of a bucket.
 func Find(store storage.Store, output string) (*Destination, error) {
 	path, err := storage.Resolve(output)
 	if errors.Is(err, syscall.ENOTDIR) {
@@ -38,12 +38,17 @@ func Find(store storage.Store, output string) (*Destination, error) {
 	if err != nil {
 		return nil, err
 	}
-	parent := filepath.Dir(path)
-	folder := filepath.Join(parent, "."+filepath.Base(path)+workSuffix)
-	if info, err := os.Stat(path); err == nil && info.IsDir() && (isMountPoint(path) || unix.Access(parent, unix.W_OK) != nil) {
-		folder = filepath.Join(path, workSuffix)
+	folder := storage.Join(storage.Dir(path), "."+filepath.Base(path)+workSuffix)
+	if storage.Dir(path) == path || !storage.IsURL(path) && isFixed(path) {
+		folder = storage.Join(path, workSuffix)
 	}
 	return &Destination{Path: path, Work: work.Folder{Store: store, Path: folder}}, nil
+}
+
+// isFixed reports whether dir is a local folder that cannot be replaced.
+func isFixed(dir string) bool {
+	info, err := os.Stat(dir)
+	return err == nil && info.IsDir() && (isMountPoint(dir) || unix.Access(filepath.Dir(dir), unix.W_OK) != nil)
 }
 
 func isMountPoint(dir string) bool {

@@ -15,6 +15,7 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/hub"
+	_ "github.com/requant-project/requant/storage/s3" // serves s3://
 )
 
 // OnHub reports whether name means a Hub model. A file or folder of that name wins.
@@ -33,14 +34,15 @@ func Absolute(name string) (string, error) {
 }
 
 // AbsolutePath is Absolute for a name that is never on the Hub.
-func AbsolutePath(path string) (string, error) { return filepath.Abs(path) }
+func AbsolutePath(path string) (string, error) { return storage.Absolute(path) }
 
-// Folder is what a local name stands for as a whole: the folder of a model.safetensors
+// Folder is what a path stands for as a whole: the folder of a model.safetensors
 // that has a config beside it, and otherwise the path itself.
 func Folder(path string) string {
-	dir := filepath.Dir(path)
-	if _, err := os.Stat(filepath.Join(dir, checkpoint.ConfigName)); err == nil && filepath.Base(path) == checkpoint.ShardName(0, 1) {
-		return dir
+	if dir := storage.Dir(path); filepath.Base(path) == checkpoint.ShardName(0, 1) {
+		if _, err := (storage.Any{}).Stat(context.Background(), storage.Join(dir, checkpoint.ConfigName)); err == nil {
+			return dir
+		}
 	}
 	return path
 }
@@ -49,7 +51,7 @@ func Folder(path string) string {
 func locate(ctx context.Context, name string, progress stream.Progress) (job.Location, error) {
 	repo, onHub := OnHub(name)
 	if !onHub {
-		path, err := filepath.Abs(name)
+		path, err := storage.Absolute(name)
 		return job.Location{Path: path, Name: filepath.Base(path)}, err
 	}
 	client := hub.FromEnvironment()

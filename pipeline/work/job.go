@@ -31,6 +31,12 @@ func (f Folder) Open(ctx context.Context, p *plan.Plan) (*Job, error) {
 // Close unmaps the source.
 func (j *Job) Close() error { return j.Source.Close() }
 
+// CheckPresent fails if the work folder is gone.
+func (j *Job) CheckPresent(ctx context.Context) error {
+	_, err := j.Store.Stat(ctx, j.Path)
+	return err
+}
+
 // CheckSource refuses a source that has changed since it was planned.
 func (j *Job) CheckSource(ctx context.Context) error {
 	model, err := openUnchanged(ctx, j.Folder, j.Plan)

@@ -3,7 +3,9 @@
 package inputfile
 
 import (
+	"bufio"
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -15,10 +17,14 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 // Classify words a file system error about path, as a refusal if the path itself is at fault.
 func Classify(path string, err error) error {
+	if storage.IsURL(path) && !errors.Is(err, fs.ErrNotExist) {
+		return err // a store has named the path, and told the two kinds apart
+	}
 	var pathError *fs.PathError
 	if errors.As(err, &pathError) {
 		err = pathError.Err
@@ -54,6 +60,33 @@ func Open(path string) (*os.File, fs.FileInfo, error) {
 	return file, info, nil
 }
 
+// File is an open local or remote file.
+type File struct {
+	*io.SectionReader
+	io.Closer
+}
+
+// OpenAny is Open for a path or a URL.
+func OpenAny(path string) (File, error) {
+	if storage.IsURL(path) {
+		remote, err := storage.OpenRemote(context.Background(), path)
+		if err != nil {
+			return File{}, Classify(path, err)
+		}
+		return File{io.NewSectionReader(remote, 0, remote.Size), io.NopCloser(nil)}, nil
+	}
+	file, info, err := Open(path)
+	if err != nil {
+		return File{}, err
+	}
+	return File{io.NewSectionReader(file, 0, info.Size()), file}, nil
+}
+
+// Stream reads the file from its start in large steps, since each step of a remote one is a request.
+func (f File) Stream() *bufio.Reader {
+	return bufio.NewReaderSize(io.NewSectionReader(f, 0, f.Size()), int(min(f.Size()+1, 4<<20)))
+}
+
 // Text removes a byte order mark from source, and decodes UTF-16 where the mark announces it.
 // Other bytes pass unchanged, so the caller can still refuse invalid UTF-8.
 func Text(source io.Reader) io.Reader {
@@ -62,16 +95,16 @@ func Text(source io.Reader) io.Reader {
 
 // ReadText reads a whole text file of at most limit bytes through Text.
 func ReadText(path string, limit int64) ([]byte, error) {
-	file, info, err := Open(path)
+	file, err := OpenAny(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	if info.Size() > limit {
-		return nil, job.Refuse("%s: %d bytes is over the limit of %d", path, info.Size(), limit)
+	if file.Size() > limit {
+		return nil, job.Refuse("%s: %d bytes is over the limit of %d", path, file.Size(), limit)
 	}
-	text := bytes.NewBuffer(make([]byte, 0, info.Size()+bytes.MinRead))
-	if _, err := text.ReadFrom(Text(file)); err != nil {
+	text := bytes.NewBuffer(make([]byte, 0, file.Size()+bytes.MinRead))
+	if _, err := text.ReadFrom(Text(file.Stream())); err != nil {
 		return nil, Classify(path, err)
 	}
 	if cause := FailedDownload(text.Bytes()); cause != "" {

@@ -1,0 +1,174 @@
+package safetensors
+
+import (
+	"container/list"
+	"io"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// pieceBytes is what one range request fetches.
+	pieceBytes = 4 << 20
+	// readAhead is how many pieces are fetched beyond what a reader has asked for, and how many at once for one request.
+	readAhead = 4
+	// idlePieces is how many pieces that nobody holds stay in memory, over all files.
+	idlePieces = 24
+)
+
+// FetchError is what a read of a remote file panics with when it fails, as a read of a
+// mapped file would fault. Code that reads tensors recovers from both in the same place.
+type FetchError struct{ error }
+
+func (e FetchError) Unwrap() error { return e.error }
+
+// window makes a remote file look like a mapped one. It reserves addresses for all of the
+// file, and backs with memory only the pieces that are held. The others cannot be read
+// at all, so a missing hold is a fault and never a run of zeros.
+type window struct {
+	source  io.ReaderAt
+	content []byte
+	pieces  []piece
+	closed  bool
+	// fetching counts the requests that write into content.
+	fetching sync.WaitGroup
+}
+
+type piece struct {
+	window *window
+	data   []byte
+	offset int64
+	holds  int
+	// fetch waits for the piece's bytes. It is nil while the piece is absent.
+	fetch func() error
+	idle  *list.Element
+}
+
+// residents guards every window's state.
+var residents struct {
+	sync.Mutex
+	idle list.List // of *piece, the longest idle first
+}
+
+func newWindow(source io.ReaderAt, size int64) (*window, error) {
+	w := &window{source: source}
+	if size == 0 {
+		return w, nil
+	}
+	var err error
+	if w.content, err = unix.Mmap(-1, 0, int(size), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE); err != nil {
+		return nil, err
+	}
+	for offset := int64(0); offset < size; offset += pieceBytes {
+		w.pieces = append(w.pieces, piece{window: w, offset: offset, data: w.content[offset:min(offset+pieceBytes, size)]})
+	}
+	return w, nil
+}
+
+func (w *window) covering(start, length int) []piece {
+	return w.pieces[start/pieceBytes : (start+length-1)/pieceBytes+1]
+}
+
+// hold makes a range readable until release, and starts on the pieces after it.
+func (w *window) hold(start, length int) {
+	wanted := w.covering(start, length)
+	for i := range wanted {
+		next := start/pieceBytes + i + 1
+		for ahead := next; ahead < min(next+readAhead, len(w.pieces)); ahead++ {
+			w.pieces[ahead].prefetch()
+		}
+		if err := wanted[i].hold()(); err != nil {
+			for held := range wanted[:i+1] {
+				wanted[held].release()
+			}
+			panic(FetchError{err})
+		}
+	}
+}
+
+func (w *window) release(start, length int) {
+	held := w.covering(start, length)
+	for i := range held {
+		held[i].release()
+	}
+}
+
+func (p *piece) prefetch() {
+	residents.Lock()
+	absent := p.fetch == nil
+	residents.Unlock()
+	if absent {
+		fetch := p.hold()
+		go func() {
+			_ = fetch() // whoever needs the piece will ask again
+			p.release()
+		}()
+	}
+}
+
+// hold returns a function that waits for the piece's bytes.
+func (p *piece) hold() func() error {
+	residents.Lock()
+	defer residents.Unlock()
+	if p.holds++; p.idle != nil {
+		residents.idle.Remove(p.idle)
+		p.idle = nil
+	}
+	if p.fetch == nil {
+		p.window.fetching.Add(1)
+		p.fetch = sync.OnceValue(p.fill)
+	}
+	return p.fetch
+}
+
+func (p *piece) fill() error {
+	defer p.window.fetching.Done()
+	err := unix.Mprotect(p.data, unix.PROT_READ|unix.PROT_WRITE)
+	if err == nil {
+		_, err = p.window.source.ReadAt(p.data, p.offset)
+	}
+	if err != nil {
+		residents.Lock()
+		defer residents.Unlock()
+		p.evict()
+	}
+	return err
+}
+
+func (p *piece) release() {
+	residents.Lock()
+	defer residents.Unlock()
+	if p.holds--; p.holds > 0 || p.fetch == nil || p.window.closed {
+		return
+	}
+	p.idle = residents.idle.PushBack(p)
+	if residents.idle.Len() > idlePieces {
+		oldest := residents.idle.Remove(residents.idle.Front()).(*piece)
+		oldest.idle = nil
+		oldest.evict()
+	}
+}
+
+func (p *piece) evict() {
+	// The protection goes first, so that no reader sees the zeros.
+	if unix.Mprotect(p.data, unix.PROT_NONE) == nil {
+		dropPages(p.data)
+	}
+	p.fetch = nil
+}
+
+func (w *window) close() error {
+	residents.Lock()
+	w.closed = true
+	for i := range w.pieces {
+		if p := &w.pieces[i]; p.idle != nil {
+			residents.idle.Remove(p.idle)
+		}
+	}
+	residents.Unlock()
+	if w.fetching.Wait(); w.content == nil {
+		return nil
+	}
+	return unix.Munmap(w.content)
+}

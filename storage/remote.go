@@ -1,0 +1,168 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"io"
+	"path"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+
+	"github.com/requant-project/requant/job"
+)
+
+// Remote reads the files under the URLs of one scheme.
+type Remote interface {
+	Reader
+	// ReadAt fills dst from an offset of a file, provided that the file still has the stamp.
+	ReadAt(ctx context.Context, path, stamp string, dst []byte, offset int64) error
+}
+
+// Swapper is a Store without locks, in which writers take turns by conditional writes.
+type Swapper interface {
+	// Swap writes a small file only if it still has the stamp or, for an empty stamp, does
+	// not exist. Otherwise it returns ErrChanged.
+	Swap(ctx context.Context, path, stamp string, data []byte) error
+}
+
+// ErrChanged is a file that no longer has the stamp that it was expected to.
+var ErrChanged = errors.New("it was changed or replaced meanwhile")
+
+var remotes sync.Map // of scheme to func() (Remote, error)
+
+// Register serves a URL scheme by a Remote, which is opened when it is first needed.
+// If it is also a Store, its URLs can be written.
+func Register(scheme string, open func() (Remote, error)) {
+	remotes.Store(scheme, sync.OnceValues(open))
+}
+
+var urlStart = regexp.MustCompile(`^([a-z][a-z0-9]*)://`)
+
+// IsURL reports whether a path names something other than a local file.
+func IsURL(path string) bool { return urlStart.MatchString(path) }
+
+// RemoteOf returns what serves a URL.
+func RemoteOf(url string) (Remote, error) {
+	scheme, _, _ := strings.Cut(url, "://")
+	open, found := remotes.Load(scheme)
+	if !found {
+		return nil, job.Refuse("%s:// is not a kind of storage that requant knows: use a folder, s3://BUCKET/PREFIX, or ORG/NAME for the Hub", scheme)
+	}
+	return open.(func() (Remote, error))()
+}
+
+// Dir is the folder that holds a path or URL. That of a bucket is the bucket.
+func Dir(name string) string {
+	scheme := urlStart.FindString(name)
+	if scheme == "" {
+		return filepath.Dir(name)
+	}
+	if rest := name[len(scheme):]; strings.Contains(rest, "/") {
+		return scheme + path.Dir(rest)
+	}
+	return name
+}
+
+// Any is the Store of every path: local ones, and URLs of the registered schemes.
+type Any struct{}
+
+// on calls use with what serves a path, which must be able to do what T can.
+func on[T, R any](path string, use func(T) (R, error)) (result R, err error) {
+	var served any = Disk{}
+	if IsURL(path) {
+		if served, err = RemoteOf(path); err != nil {
+			return result, err
+		}
+	}
+	able, isAble := served.(T)
+	if !isAble {
+		return result, job.Refuse("%s cannot be written to", path)
+	}
+	return use(able)
+}
+
+func change[T any](path string, use func(T) error) error {
+	_, err := on(path, func(s T) (any, error) { return nil, use(s) })
+	return err
+}
+
+// Open implements Store.
+func (Any) Open(ctx context.Context, path string) (io.ReadCloser, error) {
+	return on(path, func(r Reader) (io.ReadCloser, error) { return r.Open(ctx, path) })
+}
+
+// Stat implements Store.
+func (Any) Stat(ctx context.Context, path string) (Entry, error) {
+	return on(path, func(r Reader) (Entry, error) { return r.Stat(ctx, path) })
+}
+
+// List implements Store.
+func (Any) List(ctx context.Context, dir string) ([]Entry, error) {
+	return on(dir, func(r Reader) ([]Entry, error) { return r.List(ctx, dir) })
+}
+
+// Create implements Store.
+func (Any) Create(ctx context.Context, path string, size int64) (File, error) {
+	return on(path, func(s Store) (File, error) { return s.Create(ctx, path, size) })
+}
+
+// Room implements Store.
+func (Any) Room(ctx context.Context, dir string) (int64, error) {
+	return on(dir, func(s Store) (int64, error) { return s.Room(ctx, dir) })
+}
+
+// MakeDir implements Store.
+func (Any) MakeDir(ctx context.Context, dir string) error {
+	return change(dir, func(s Store) error { return s.MakeDir(ctx, dir) })
+}
+
+// Move implements Store.
+func (Any) Move(ctx context.Context, from, to string) error {
+	return change(from, func(s Store) error { return s.Move(ctx, from, to) })
+}
+
+// RemoveAll implements Store.
+func (Any) RemoveAll(ctx context.Context, path string) error {
+	return change(path, func(s Store) error { return s.RemoveAll(ctx, path) })
+}
+
+// Swap implements Swapper, for URLs.
+func (Any) Swap(ctx context.Context, path, stamp string, data []byte) error {
+	return change(path, func(s Swapper) error { return s.Swap(ctx, path, stamp, data) })
+}
+
+// RemoteFile reads one version of a remote file at any offset.
+type RemoteFile struct {
+	Entry
+	remote Remote
+	path   string
+}
+
+// OpenRemote finds the file at a URL.
+func OpenRemote(ctx context.Context, url string) (*RemoteFile, error) {
+	remote, err := RemoteOf(url)
+	if err != nil {
+		return nil, err
+	}
+	entry, err := remote.Stat(ctx, url)
+	if err == nil && entry.IsDir {
+		err = job.Refuse("%s: a folder, not a file", url)
+	}
+	return &RemoteFile{Entry: entry, remote: remote, path: url}, err
+}
+
+// ReadAt implements io.ReaderAt with one request, whose time the Remote bounds.
+func (f *RemoteFile) ReadAt(dst []byte, offset int64) (int, error) {
+	n := int(max(0, min(int64(len(dst)), f.Size-offset)))
+	if n > 0 {
+		if err := f.remote.ReadAt(context.Background(), f.path, f.Stamp, dst[:n], offset); err != nil {
+			return 0, err
+		}
+	}
+	if n < len(dst) {
+		return n, io.EOF
+	}
+	return n, nil
+}

@@ -1,0 +1,175 @@
+package s3
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/requant-project/requant/storage"
+)
+
+const (
+	smallestPart = 8 << 20
+	mostParts    = 10_000
+)
+
+// multipart is an upload in parts, from memory or from another object.
+type multipart struct {
+	store       *Store
+	url         string
+	bucket, key *string
+	id          *string
+	parts       []types.CompletedPart
+}
+
+func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*multipart, error) {
+	m := &multipart{store: s, url: url, parts: make([]types.CompletedPart, parts)}
+	m.bucket, m.key = split(url)
+	begun, err := s.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{Bucket: m.bucket, Key: m.key})
+	if err != nil {
+		return nil, explain(url, err)
+	}
+	m.id = begun.UploadId
+	return m, nil
+}
+
+func partNumber(index int) *int32 { return new(int32(index + 1)) }
+
+func (m *multipart) complete(ctx context.Context) error {
+	_, err := m.store.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
+		Bucket: m.bucket, Key: m.key, UploadId: m.id, MultipartUpload: &types.CompletedMultipartUpload{Parts: m.parts},
+	})
+	return explain(m.url, err)
+}
+
+// abort frees the parts, which are billed until then. It runs even for a cancelled job.
+func (m *multipart) abort(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout)
+	defer cancel()
+	_, err := m.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id})
+	return explain(m.url, err)
+}
+
+// upload sends each part of a file as soon as all of it has been written, and so holds only a few.
+type upload struct {
+	ctx            context.Context
+	store          *Store
+	url            string
+	size, partSize int64
+	// multipart is nil for a file of one part.
+	multipart *multipart
+
+	mutex   sync.Mutex
+	filling map[int]*part
+	written int64
+
+	sending          *errgroup.Group
+	sendingCtx       context.Context
+	finished, synced bool
+}
+
+type part struct {
+	data   []byte
+	filled int
+}
+
+// Create implements storage.Store.
+func (s *Store) Create(ctx context.Context, url string, size int64) (storage.File, error) {
+	u := &upload{ctx: ctx, store: s, url: url, size: size, partSize: max(smallestPart, size/mostParts+1), filling: map[int]*part{}}
+	u.sending, u.sendingCtx = errgroup.WithContext(ctx)
+	u.sending.SetLimit(parallelRequests / 2)
+	var err error
+	if size > u.partSize {
+		u.multipart, err = s.beginMultipart(ctx, url, int((size-1)/u.partSize+1))
+	}
+	return u, err
+}
+
+func (u *upload) WriteAt(data []byte, offset int64) (int, error) {
+	if offset < 0 || offset+int64(len(data)) > u.size {
+		return 0, fmt.Errorf("%s: a write at %d passes the file's size, %d", u.url, offset, u.size)
+	}
+	for rest := data; len(rest) > 0; {
+		index := int(offset / u.partSize)
+		n, full := u.fill(index, rest, int(offset%u.partSize))
+		if full != nil {
+			u.sending.Go(func() error { return u.send(index, full) })
+		}
+		rest, offset = rest[n:], offset+int64(n)
+	}
+	return len(data), context.Cause(u.sendingCtx)
+}
+
+// fill copies what fits into a part, and returns the part's bytes if it is ready to be sent.
+func (u *upload) fill(index int, data []byte, at int) (n int, full []byte) {
+	u.mutex.Lock()
+	defer u.mutex.Unlock()
+	p := u.filling[index]
+	if p == nil {
+		p = &part{data: make([]byte, min(u.partSize, u.size-int64(index)*u.partSize))}
+		u.filling[index] = p
+	}
+	n = copy(p.data[at:], data)
+	u.written += int64(n)
+	if p.filled += n; p.filled < len(p.data) || u.multipart == nil {
+		return n, nil
+	}
+	delete(u.filling, index)
+	return n, p.data
+}
+
+func (u *upload) send(index int, data []byte) error {
+	ctx, cancel := context.WithTimeout(u.sendingCtx, requestTimeout)
+	defer cancel()
+	m := u.multipart
+	sent, err := u.store.client.UploadPart(ctx, &s3.UploadPartInput{Bucket: m.bucket, Key: m.key, UploadId: m.id, PartNumber: partNumber(index), Body: bytes.NewReader(data)})
+	if err == nil {
+		m.parts[index] = types.CompletedPart{PartNumber: partNumber(index), ETag: sent.ETag}
+	}
+	return explain(u.url, err)
+}
+
+func (u *upload) Finish() error {
+	err := u.sending.Wait()
+	ctx, cancel := context.WithTimeout(u.ctx, requestTimeout)
+	defer cancel()
+	switch {
+	case err != nil:
+	case u.written != u.size:
+		err = fmt.Errorf("%s: %d of its %d bytes were written", u.url, u.written, u.size)
+	case u.multipart != nil:
+		err = u.multipart.complete(ctx)
+	default:
+		var data []byte
+		if only := u.filling[0]; only != nil {
+			data = only.data
+		}
+		bucket, key := split(u.url)
+		_, err = u.store.client.PutObject(ctx, &s3.PutObjectInput{Bucket: bucket, Key: key, Body: bytes.NewReader(data)})
+		err = explain(u.url, err)
+	}
+	u.finished = err == nil
+	return err
+}
+
+// Sync has nothing to wait for: an object is durable once it can be read.
+func (u *upload) Sync() error {
+	u.synced = u.finished
+	return nil
+}
+
+func (u *upload) Close() error {
+	_ = u.sending.Wait() // Finish or WriteAt has reported it
+	switch {
+	case u.finished && !u.synced:
+		return u.store.remove(context.WithoutCancel(u.ctx), u.url)
+	case !u.finished && u.multipart != nil:
+		return u.multipart.abort(u.ctx)
+	}
+	return nil
+}
