@@ -14,6 +14,7 @@ type Backend interface {
 	Indexing
 	Products
 	Layers
+	Rounding
 
 	// Name says what the work runs on, for plans and reports: "cpu (AVX-512, 8 cores)".
 	Name() string

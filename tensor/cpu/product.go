@@ -35,6 +35,7 @@ type product[T kernel.Float] struct {
 	m, n, k int
 	a, b    matrix
 	c       []T
+	adds    bool // the product is added to c
 
 	blockDepth, slabDepth int // elements of the summed axis
 	stride                int // words between rows of the slab
@@ -159,7 +160,7 @@ func (p *product[T]) multiplyShare(s *scratch, from, blocks int, share rectangle
 		for block := range blocks {
 			start := from + block*p.blockDepth
 			depth := min(p.blockDepth, p.k-start)
-			tile.Steps, tile.Accumulate = ceilDiv(depth, p.by.Depth), start > 0
+			tile.Steps, tile.Accumulate = ceilDiv(depth, p.by.Depth), start > 0 || p.adds
 			p.packRight(s, p.by, panels, tile.Steps*width, p.b.at(start, left), depth, part.right-left)
 			p.multiplyBlock(tile, part, p.slab[block*p.m*p.stride:], panels, edge)
 		}

@@ -48,6 +48,7 @@ func Run(t *testing.T, open Open, packed ...tensor.Packed) {
 		{"Rows", floatTypes, testRows},
 		{"RoPE", floatTypes, testRoPE},
 		{"Attention", floatTypes, testAttention},
+		{"Rounding", floatTypes[:1], testRounding},
 	}
 	for _, kernel := range kernels {
 		t.Run(kernel.name, func(t *testing.T) {

@@ -17,6 +17,7 @@ func main() {
 		layers(s)
 		divergence(s)
 		adamW(s)
+		grids(s)
 		transposeBand(s)
 	}
 	for _, m := range multipliers {

@@ -96,6 +96,12 @@ func divergenceAVX2(p []float32, q []float32, lseP float32, lseQ float32) float3
 //go:noescape
 func adamWAVX2(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
 
+//go:noescape
+func addErrorAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+
+//go:noescape
+func roundShiftedAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+
 // transposeBandAVX2 transposes as many rows as a vector has lanes, for whole vectors of columns.
 //
 //go:noescape
@@ -192,6 +198,12 @@ func divergenceAVX512(p []float32, q []float32, lseP float32, lseQ float32) floa
 
 //go:noescape
 func adamWAVX512(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
+
+//go:noescape
+func addErrorAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+
+//go:noescape
+func roundShiftedAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32)
 
 // transposeBandAVX512 transposes as many rows as a vector has lanes, for whole vectors of columns.
 //

@@ -1825,6 +1825,135 @@ done86:
 	VZEROUPPER
 	RET
 
+// func addErrorAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+// Requires: AVX
+TEXT ·addErrorAVX2(SB), NOSPLIT, $0-100
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS importance+96(FP), Y0
+	VXORPS       Y1, Y1, Y1
+	VBROADCASTSS table23<>+0(SB), Y2
+	MOVQ         dst_len+8(FP), SI
+	XORQ         DI, DI
+	CMPQ         SI, $0x00000008
+	JL           done88
+
+loop87:
+	VMOVUPS  (DX)(DI*4), Y3
+	VMOVUPS  (BX)(DI*4), Y4
+	VMOVUPS  (AX)(DI*4), Y5
+	VMOVUPS  (CX)(DI*4), Y6
+	VDIVPS   Y3, Y6, Y7
+	VROUNDPS $0x08, Y7, Y7
+	VSUBPS   Y4, Y1, Y8
+	VMAXPS   Y8, Y7, Y7
+	VSUBPS   Y4, Y2, Y4
+	VMINPS   Y4, Y7, Y4
+	VMULPS   Y3, Y4, Y3
+	VSUBPS   Y3, Y6, Y3
+	VMULPS   Y3, Y3, Y3
+	VMULPS   Y0, Y3, Y3
+	VADDPS   Y3, Y5, Y3
+	VMOVUPS  Y3, (AX)(DI*4)
+	ADDQ     $0x08, DI
+	SUBQ     $0x00000008, SI
+	CMPQ     SI, $0x00000008
+	JGE      loop87
+
+done88:
+	TESTQ      SI, SI
+	JZ         done89
+	LEAQ       table1<>+0(SB), R8
+	NEGQ       SI
+	VMOVUPS    32(R8)(SI*4), Y3
+	VMASKMOVPS (DX)(DI*4), Y3, Y4
+	VMASKMOVPS (BX)(DI*4), Y3, Y5
+	VMASKMOVPS (AX)(DI*4), Y3, Y6
+	VMASKMOVPS (CX)(DI*4), Y3, Y7
+	VDIVPS     Y4, Y7, Y8
+	VROUNDPS   $0x08, Y8, Y8
+	VSUBPS     Y5, Y1, Y1
+	VMAXPS     Y1, Y8, Y1
+	VSUBPS     Y5, Y2, Y2
+	VMINPS     Y2, Y1, Y1
+	VMULPS     Y4, Y1, Y1
+	VSUBPS     Y1, Y7, Y1
+	VMULPS     Y1, Y1, Y1
+	VMULPS     Y0, Y1, Y0
+	VADDPS     Y0, Y6, Y0
+	VMASKMOVPS Y0, Y3, (AX)(DI*4)
+
+done89:
+	VZEROUPPER
+	RET
+
+DATA table23<>+0(SB)/4, $0x41700000
+GLOBL table23<>(SB), RODATA|NOPTR, $4
+
+// func roundShiftedAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+// Requires: AVX
+TEXT ·roundShiftedAVX2(SB), NOSPLIT, $0-100
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS scale+96(FP), Y0
+	VXORPS       Y1, Y1, Y1
+	VBROADCASTSS table23<>+0(SB), Y2
+	MOVQ         dst_len+8(FP), SI
+	XORQ         DI, DI
+	CMPQ         SI, $0x00000008
+	JL           done91
+
+loop90:
+	VMOVUPS  (DX)(DI*4), Y3
+	VMOVUPS  (BX)(DI*4), Y4
+	VMOVUPS  (AX)(DI*4), Y5
+	VMOVUPS  (CX)(DI*4), Y6
+	VMULPS   Y0, Y5, Y5
+	VADDPS   Y5, Y6, Y5
+	VDIVPS   Y3, Y5, Y5
+	VROUNDPS $0x08, Y5, Y5
+	VSUBPS   Y4, Y1, Y7
+	VMAXPS   Y7, Y5, Y5
+	VSUBPS   Y4, Y2, Y4
+	VMINPS   Y4, Y5, Y4
+	VMULPS   Y3, Y4, Y3
+	VSUBPS   Y3, Y6, Y3
+	VMOVUPS  Y3, (AX)(DI*4)
+	ADDQ     $0x08, DI
+	SUBQ     $0x00000008, SI
+	CMPQ     SI, $0x00000008
+	JGE      loop90
+
+done91:
+	TESTQ      SI, SI
+	JZ         done92
+	LEAQ       table1<>+0(SB), R8
+	NEGQ       SI
+	VMOVUPS    32(R8)(SI*4), Y3
+	VMASKMOVPS (DX)(DI*4), Y3, Y4
+	VMASKMOVPS (BX)(DI*4), Y3, Y5
+	VMASKMOVPS (AX)(DI*4), Y3, Y6
+	VMASKMOVPS (CX)(DI*4), Y3, Y7
+	VMULPS     Y0, Y6, Y0
+	VADDPS     Y0, Y7, Y0
+	VDIVPS     Y4, Y0, Y0
+	VROUNDPS   $0x08, Y0, Y0
+	VSUBPS     Y5, Y1, Y1
+	VMAXPS     Y1, Y0, Y0
+	VSUBPS     Y5, Y2, Y1
+	VMINPS     Y1, Y0, Y0
+	VMULPS     Y4, Y0, Y0
+	VSUBPS     Y0, Y7, Y0
+	VMASKMOVPS Y0, Y3, (AX)(DI*4)
+
+done92:
+	VZEROUPPER
+	RET
+
 // func transposeBandAVX2(dst []float32, dstStride int, src []float32, srcStride int, columns int)
 // Requires: AVX, MMX+
 TEXT ·transposeBandAVX2(SB), NOSPLIT, $0-72
@@ -1837,9 +1966,9 @@ TEXT ·transposeBandAVX2(SB), NOSPLIT, $0-72
 	IMUL3Q $0x08, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000008
-	JL     done88
+	JL     done94
 
-loop87:
+loop93:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Y0
 	PREFETCHT1 (R8)(SI*1)
@@ -1908,9 +2037,9 @@ loop87:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, DI
 	CMPQ       DI, $0x00000008
-	JGE        loop87
+	JGE        loop93
 
-done88:
+done94:
 	VZEROUPPER
 	RET
 
@@ -1923,20 +2052,20 @@ TEXT ·negAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done90
+	JL           done96
 
-loop89:
+loop95:
 	VMOVUPS (CX)(BX*4), Z1
 	VXORPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop89
+	JGE     loop95
 
-done90:
+done96:
 	TESTQ     DX, DX
-	JZ        done91
+	JZ        done97
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -1945,7 +2074,7 @@ done90:
 	VXORPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done91:
+done97:
 	VZEROUPPER
 	RET
 
@@ -1958,20 +2087,20 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done93
+	JL           done99
 
-loop92:
+loop98:
 	VMOVUPS (CX)(BX*4), Z1
 	VANDPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop92
+	JGE     loop98
 
-done93:
+done99:
 	TESTQ     DX, DX
-	JZ        done94
+	JZ        done100
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -1980,7 +2109,7 @@ done93:
 	VANDPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done94:
+done100:
 	VZEROUPPER
 	RET
 
@@ -2004,9 +2133,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done96
+	JL           done102
 
-loop95:
+loop101:
 	VMOVUPS      (CX)(BX*4), Z12
 	VMAXPS       Z12, Z0, Z12
 	VMINPS       Z12, Z1, Z12
@@ -2027,11 +2156,11 @@ loop95:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop95
+	JGE          loop101
 
-done96:
+done102:
 	TESTQ        DX, DX
-	JZ           done97
+	JZ           done103
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2054,7 +2183,7 @@ done96:
 	VSCALEFPS    Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done97:
+done103:
 	VZEROUPPER
 	RET
 
@@ -2080,9 +2209,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done99
+	JL           done105
 
-loop98:
+loop104:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z14
 	VMAXPS       Z14, Z0, Z14
@@ -2106,11 +2235,11 @@ loop98:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop98
+	JGE          loop104
 
-done99:
+done105:
 	TESTQ        DX, DX
-	JZ           done100
+	JZ           done106
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2136,7 +2265,7 @@ done99:
 	VDIVPS       Z0, Z13, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done100:
+done106:
 	VZEROUPPER
 	RET
 
@@ -2162,9 +2291,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done102
+	JL           done108
 
-loop101:
+loop107:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z15
 	VMAXPS       Z15, Z0, Z15
@@ -2188,11 +2317,11 @@ loop101:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop101
+	JGE          loop107
 
-done102:
+done108:
 	TESTQ        DX, DX
-	JZ           done103
+	JZ           done109
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2218,7 +2347,7 @@ done102:
 	VDIVPS       Z0, Z14, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done103:
+done109:
 	VZEROUPPER
 	RET
 
@@ -2230,20 +2359,20 @@ TEXT ·roundAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done105
+	JL   done111
 
-loop104:
+loop110:
 	VMOVUPS     (CX)(BX*4), Z0
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop104
+	JGE         loop110
 
-done105:
+done111:
 	TESTQ       DX, DX
-	JZ          done106
+	JZ          done112
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -2252,7 +2381,7 @@ done105:
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
 
-done106:
+done112:
 	VZEROUPPER
 	RET
 
@@ -2264,20 +2393,20 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done108
+	JL   done114
 
-loop107:
+loop113:
 	VMOVUPS (CX)(BX*4), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop107
+	JGE     loop113
 
-done108:
+done114:
 	TESTQ     DX, DX
-	JZ        done109
+	JZ        done115
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2286,7 +2415,7 @@ done108:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done109:
+done115:
 	VZEROUPPER
 	RET
 
@@ -2300,20 +2429,20 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-56
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done111
+	JL           done117
 
-loop110:
+loop116:
 	VMOVUPS     (CX)(BX*4), Z2
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop110
+	JGE         loop116
 
-done111:
+done117:
 	TESTQ       DX, DX
-	JZ          done112
+	JZ          done118
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -2322,7 +2451,7 @@ done111:
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (AX)(BX*4)
 
-done112:
+done118:
 	VZEROUPPER
 	RET
 
@@ -2335,86 +2464,12 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done114
-
-loop113:
-	VMOVUPS (CX)(SI*4), Z0
-	VMOVUPS (DX)(SI*4), Z1
-	VADDPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)(SI*4)
-	ADDQ    $0x10, SI
-	SUBQ    $0x00000010, BX
-	CMPQ    BX, $0x00000010
-	JGE     loop113
-
-done114:
-	TESTQ     BX, BX
-	JZ        done115
-	XORQ      DI, DI
-	BTSQ      BX, DI
-	DECQ      DI
-	KMOVD     DI, K1
-	VMOVUPS.Z (CX)(SI*4), K1, Z0
-	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VADDPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (AX)(SI*4)
-
-done115:
-	VZEROUPPER
-	RET
-
-// func subAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512BW, AVX512F
-TEXT ·subAVX512(SB), NOSPLIT, $0-72
-	MOVQ dst_base+0(FP), AX
-	MOVQ a_base+24(FP), CX
-	MOVQ b_base+48(FP), DX
-	MOVQ dst_len+8(FP), BX
-	XORQ SI, SI
-	CMPQ BX, $0x00000010
-	JL   done117
-
-loop116:
-	VMOVUPS (CX)(SI*4), Z0
-	VMOVUPS (DX)(SI*4), Z1
-	VSUBPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)(SI*4)
-	ADDQ    $0x10, SI
-	SUBQ    $0x00000010, BX
-	CMPQ    BX, $0x00000010
-	JGE     loop116
-
-done117:
-	TESTQ     BX, BX
-	JZ        done118
-	XORQ      DI, DI
-	BTSQ      BX, DI
-	DECQ      DI
-	KMOVD     DI, K1
-	VMOVUPS.Z (CX)(SI*4), K1, Z0
-	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VSUBPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (AX)(SI*4)
-
-done118:
-	VZEROUPPER
-	RET
-
-// func mulAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512BW, AVX512F
-TEXT ·mulAVX512(SB), NOSPLIT, $0-72
-	MOVQ dst_base+0(FP), AX
-	MOVQ a_base+24(FP), CX
-	MOVQ b_base+48(FP), DX
-	MOVQ dst_len+8(FP), BX
-	XORQ SI, SI
-	CMPQ BX, $0x00000010
 	JL   done120
 
 loop119:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
-	VMULPS  Z1, Z0, Z0
+	VADDPS  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(SI*4)
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
@@ -2430,16 +2485,16 @@ done120:
 	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VMULPS    Z1, Z0, Z0
+	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
 done121:
 	VZEROUPPER
 	RET
 
-// func divAVX512(dst []float32, a []float32, b []float32)
+// func subAVX512(dst []float32, a []float32, b []float32)
 // Requires: AVX, AVX512BW, AVX512F
-TEXT ·divAVX512(SB), NOSPLIT, $0-72
+TEXT ·subAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
 	MOVQ b_base+48(FP), DX
@@ -2451,7 +2506,7 @@ TEXT ·divAVX512(SB), NOSPLIT, $0-72
 loop122:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
-	VDIVPS  Z1, Z0, Z0
+	VSUBPS  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(SI*4)
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
@@ -2467,10 +2522,84 @@ done123:
 	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VDIVPS    Z1, Z0, Z0
+	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
 done124:
+	VZEROUPPER
+	RET
+
+// func mulAVX512(dst []float32, a []float32, b []float32)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·mulAVX512(SB), NOSPLIT, $0-72
+	MOVQ dst_base+0(FP), AX
+	MOVQ a_base+24(FP), CX
+	MOVQ b_base+48(FP), DX
+	MOVQ dst_len+8(FP), BX
+	XORQ SI, SI
+	CMPQ BX, $0x00000010
+	JL   done126
+
+loop125:
+	VMOVUPS (CX)(SI*4), Z0
+	VMOVUPS (DX)(SI*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS Z0, (AX)(SI*4)
+	ADDQ    $0x10, SI
+	SUBQ    $0x00000010, BX
+	CMPQ    BX, $0x00000010
+	JGE     loop125
+
+done126:
+	TESTQ     BX, BX
+	JZ        done127
+	XORQ      DI, DI
+	BTSQ      BX, DI
+	DECQ      DI
+	KMOVD     DI, K1
+	VMOVUPS.Z (CX)(SI*4), K1, Z0
+	VMOVUPS.Z (DX)(SI*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (AX)(SI*4)
+
+done127:
+	VZEROUPPER
+	RET
+
+// func divAVX512(dst []float32, a []float32, b []float32)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·divAVX512(SB), NOSPLIT, $0-72
+	MOVQ dst_base+0(FP), AX
+	MOVQ a_base+24(FP), CX
+	MOVQ b_base+48(FP), DX
+	MOVQ dst_len+8(FP), BX
+	XORQ SI, SI
+	CMPQ BX, $0x00000010
+	JL   done129
+
+loop128:
+	VMOVUPS (CX)(SI*4), Z0
+	VMOVUPS (DX)(SI*4), Z1
+	VDIVPS  Z1, Z0, Z0
+	VMOVUPS Z0, (AX)(SI*4)
+	ADDQ    $0x10, SI
+	SUBQ    $0x00000010, BX
+	CMPQ    BX, $0x00000010
+	JGE     loop128
+
+done129:
+	TESTQ     BX, BX
+	JZ        done130
+	XORQ      DI, DI
+	BTSQ      BX, DI
+	DECQ      DI
+	KMOVD     DI, K1
+	VMOVUPS.Z (CX)(SI*4), K1, Z0
+	VMOVUPS.Z (DX)(SI*4), K1, Z1
+	VDIVPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (AX)(SI*4)
+
+done130:
 	VZEROUPPER
 	RET
 
@@ -2483,9 +2612,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done126
+	JL   done132
 
-loop125:
+loop131:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMINPS    Z1, Z0, Z1
@@ -2496,11 +2625,11 @@ loop125:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop125
+	JGE       loop131
 
-done126:
+done132:
 	TESTQ     BX, BX
-	JZ        done127
+	JZ        done133
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2513,7 +2642,7 @@ done126:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done127:
+done133:
 	VZEROUPPER
 	RET
 
@@ -2526,9 +2655,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done129
+	JL   done135
 
-loop128:
+loop134:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMAXPS    Z1, Z0, Z1
@@ -2539,11 +2668,11 @@ loop128:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop128
+	JGE       loop134
 
-done129:
+done135:
 	TESTQ     BX, BX
-	JZ        done130
+	JZ        done136
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2556,7 +2685,7 @@ done129:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done130:
+done136:
 	VZEROUPPER
 	RET
 
@@ -2568,25 +2697,25 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVQ         dst_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done132
+	JL           done138
 
-loop131:
+loop137:
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop131
+	JGE     loop137
 
-done132:
+done138:
 	TESTQ   CX, CX
-	JZ      done133
+	JZ      done139
 	XORQ    BX, BX
 	BTSQ    CX, BX
 	DECQ    BX
 	KMOVD   BX, K1
 	VMOVUPS Z0, K1, (AX)(DX*4)
 
-done133:
+done139:
 	VZEROUPPER
 	RET
 
@@ -2600,9 +2729,9 @@ TEXT ·equalAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done135
+	JL           done141
 
-loop134:
+loop140:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x00, Z2, Z1, K1
@@ -2611,9 +2740,9 @@ loop134:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop134
+	JGE        loop140
 
-done135:
+done141:
 	VZEROUPPER
 	RET
 
@@ -2627,9 +2756,9 @@ TEXT ·lessAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done137
+	JL           done143
 
-loop136:
+loop142:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x11, Z2, Z1, K1
@@ -2638,9 +2767,9 @@ loop136:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop136
+	JGE        loop142
 
-done137:
+done143:
 	VZEROUPPER
 	RET
 
@@ -2654,9 +2783,9 @@ TEXT ·lessEqualAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done139
+	JL           done145
 
-loop138:
+loop144:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x12, Z2, Z1, K1
@@ -2665,9 +2794,9 @@ loop138:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop138
+	JGE        loop144
 
-done139:
+done145:
 	VZEROUPPER
 	RET
 
@@ -2682,9 +2811,9 @@ TEXT ·whereAVX512(SB), NOSPLIT, $0-96
 	MOVQ   dst_len+8(FP), SI
 	XORQ   DI, DI
 	CMPQ   SI, $0x00000010
-	JL     done141
+	JL     done147
 
-loop140:
+loop146:
 	VMOVUPS   (DX)(DI*4), Z2
 	VPMOVZXBD (CX)(DI*1), Z1
 	VCVTDQ2PS Z1, Z1
@@ -2695,9 +2824,9 @@ loop140:
 	ADDQ      $0x10, DI
 	SUBQ      $0x00000010, SI
 	CMPQ      SI, $0x00000010
-	JGE       loop140
+	JGE       loop146
 
-done141:
+done147:
 	VZEROUPPER
 	RET
 
@@ -2709,19 +2838,19 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done143
+	JL     done149
 
-loop142:
+loop148:
 	VMOVUPS (AX)(DX*4), Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop142
+	JGE     loop148
 
-done143:
+done149:
 	TESTQ     CX, CX
-	JZ        done144
+	JZ        done150
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2729,7 +2858,7 @@ done143:
 	VMOVUPS.Z (AX)(DX*4), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done144:
+done150:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -2750,20 +2879,20 @@ TEXT ·sumSquaresAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done146
+	JL     done152
 
-loop145:
+loop151:
 	VMOVUPS (AX)(DX*4), Z1
 	VMULPS  Z1, Z1, Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop145
+	JGE     loop151
 
-done146:
+done152:
 	TESTQ     CX, CX
-	JZ        done147
+	JZ        done153
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2772,7 +2901,7 @@ done146:
 	VMULPS    Z1, Z1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done147:
+done153:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -2794,9 +2923,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done149
+	JL           done155
 
-loop148:
+loop154:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMINPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -2804,11 +2933,11 @@ loop148:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop148
+	JGE       loop154
 
-done149:
+done155:
 	TESTQ     CX, CX
-	JZ        done150
+	JZ        done156
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2819,7 +2948,7 @@ done149:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done150:
+done156:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMINPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -2850,9 +2979,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done152
+	JL           done158
 
-loop151:
+loop157:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMAXPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -2860,11 +2989,11 @@ loop151:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop151
+	JGE       loop157
 
-done152:
+done158:
 	TESTQ     CX, CX
-	JZ        done153
+	JZ        done159
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2875,7 +3004,7 @@ done152:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done153:
+done159:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMAXPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -2905,20 +3034,20 @@ TEXT ·skipUnequalAVX512(SB), NOSPLIT, $0-40
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done156
+	JL           done162
 
-loop155:
+loop161:
 	VMOVUPS  (AX)(DX*4), Z1
 	VCMPPS   $0x08, Z0, Z1, K1
 	KORTESTW K1, K1
-	JNZ      found154
+	JNZ      found160
 	ADDQ     $0x10, DX
 	SUBQ     $0x00000010, CX
 	CMPQ     CX, $0x00000010
-	JGE      loop155
+	JGE      loop161
 
-done156:
-found154:
+done162:
+found160:
 	MOVQ DX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -2933,9 +3062,9 @@ TEXT ·scaledProductAVX512(SB), NOSPLIT, $0-76
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done158
+	JL           done164
 
-loop157:
+loop163:
 	VMOVUPS (CX)(SI*4), Z1
 	VMOVUPS (DX)(SI*4), Z2
 	VMULPS  Z0, Z1, Z1
@@ -2944,11 +3073,11 @@ loop157:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop157
+	JGE     loop163
 
-done158:
+done164:
 	TESTQ     BX, BX
-	JZ        done159
+	JZ        done165
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2959,7 +3088,7 @@ done158:
 	VMULPS    Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done159:
+done165:
 	VZEROUPPER
 	RET
 
@@ -2986,9 +3115,9 @@ TEXT ·swiGLUAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done161
+	JL           done167
 
-loop160:
+loop166:
 	VMOVUPS      (CX)(SI*4), Z14
 	VMOVUPS      (DX)(SI*4), Z15
 	VSUBPS       Z14, Z12, Z16
@@ -3014,11 +3143,11 @@ loop160:
 	ADDQ         $0x10, SI
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          loop160
+	JGE          loop166
 
-done161:
+done167:
 	TESTQ        BX, BX
-	JZ           done162
+	JZ           done168
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
@@ -3046,7 +3175,7 @@ done161:
 	VMULPS       Z15, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 
-done162:
+done168:
 	VZEROUPPER
 	RET
 
@@ -3062,9 +3191,9 @@ TEXT ·rotateAVX512(SB), NOSPLIT, $0-96
 	LEAQ (BX)(SI*4), R8
 	XORQ R9, R9
 	CMPQ SI, $0x00000010
-	JL   done164
+	JL   done170
 
-loop163:
+loop169:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (CX)(R9*4), Z1
 	VMOVUPS      (BX)(R9*4), Z2
@@ -3078,11 +3207,11 @@ loop163:
 	ADDQ         $0x10, R9
 	SUBQ         $0x00000010, SI
 	CMPQ         SI, $0x00000010
-	JGE          loop163
+	JGE          loop169
 
-done164:
+done170:
 	TESTQ        SI, SI
-	JZ           done165
+	JZ           done171
 	XORQ         R10, R10
 	BTSQ         SI, R10
 	DECQ         R10
@@ -3098,7 +3227,7 @@ done164:
 	VMOVUPS      Z4, K1, (DX)(R9*4)
 	VMOVUPS      Z0, K1, (DI)(R9*4)
 
-done165:
+done171:
 	VZEROUPPER
 	RET
 
@@ -3124,9 +3253,9 @@ TEXT ·expSumAVX512(SB), NOSPLIT, $0-60
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done167
+	JL           done173
 
-loop166:
+loop172:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z0, Z14, Z14
 	VMAXPS       Z14, Z1, Z14
@@ -3149,11 +3278,11 @@ loop166:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop166
+	JGE          loop172
 
-done167:
+done173:
 	TESTQ        DX, DX
-	JZ           done168
+	JZ           done174
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3179,7 +3308,7 @@ done167:
 	VADDPS       Z0, Z13, Z0
 	VBLENDMPS    Z0, Z13, K1, Z13
 
-done168:
+done174:
 	VSHUFF32X4 $0x4e, Z13, Z13, Z0
 	VADDPS     Z0, Z13, Z13
 	VSHUFF32X4 $0xb1, Z13, Z13, Z0
@@ -3222,9 +3351,9 @@ TEXT ·divergenceAVX512(SB), NOSPLIT, $0-60
 	MOVQ         p_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done170
+	JL           done176
 
-loop169:
+loop175:
 	VMOVUPS      (AX)(BX*4), Z22
 	VMOVUPS      (CX)(BX*4), Z23
 	VSUBPS       Z23, Z22, Z24
@@ -3284,11 +3413,11 @@ loop169:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop169
+	JGE          loop175
 
-done170:
+done176:
 	TESTQ        DX, DX
-	JZ           done171
+	JZ           done177
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3351,7 +3480,7 @@ done170:
 	VADDPS       Z1, Z15, Z0
 	VBLENDMPS    Z0, Z15, K1, Z15
 
-done171:
+done177:
 	VSHUFF32X4 $0x4e, Z15, Z15, Z0
 	VADDPS     Z0, Z15, Z15
 	VSHUFF32X4 $0xb1, Z15, Z15, Z0
@@ -3383,9 +3512,9 @@ TEXT ·adamWAVX512(SB), NOSPLIT, $0-104
 	MOVQ         param_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done173
+	JL           done179
 
-loop172:
+loop178:
 	VMOVUPS     (CX)(DI*4), Z8
 	VMOVUPS     (DX)(DI*4), Z9
 	VMULPS      Z0, Z9, Z9
@@ -3408,11 +3537,11 @@ loop172:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop172
+	JGE         loop178
 
-done173:
+done179:
 	TESTQ       SI, SI
-	JZ          done174
+	JZ          done180
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -3437,7 +3566,135 @@ done173:
 	VSUBPS      Z0, Z1, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done174:
+done180:
+	VZEROUPPER
+	RET
+
+// func addErrorAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·addErrorAVX512(SB), NOSPLIT, $0-100
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS importance+96(FP), Z0
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS table23<>+0(SB), Z2
+	MOVQ         dst_len+8(FP), SI
+	XORQ         DI, DI
+	CMPQ         SI, $0x00000010
+	JL           done182
+
+loop181:
+	VMOVUPS     (DX)(DI*4), Z3
+	VMOVUPS     (BX)(DI*4), Z4
+	VMOVUPS     (AX)(DI*4), Z5
+	VMOVUPS     (CX)(DI*4), Z6
+	VDIVPS      Z3, Z6, Z7
+	VRNDSCALEPS $0x08, Z7, Z7
+	VSUBPS      Z4, Z1, Z8
+	VMAXPS      Z8, Z7, Z7
+	VSUBPS      Z4, Z2, Z4
+	VMINPS      Z4, Z7, Z4
+	VMULPS      Z3, Z4, Z3
+	VSUBPS      Z3, Z6, Z3
+	VMULPS      Z3, Z3, Z3
+	VMULPS      Z0, Z3, Z3
+	VADDPS      Z3, Z5, Z3
+	VMOVUPS     Z3, (AX)(DI*4)
+	ADDQ        $0x10, DI
+	SUBQ        $0x00000010, SI
+	CMPQ        SI, $0x00000010
+	JGE         loop181
+
+done182:
+	TESTQ       SI, SI
+	JZ          done183
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVD       R8, K1
+	VMOVUPS.Z   (DX)(DI*4), K1, Z3
+	VMOVUPS.Z   (BX)(DI*4), K1, Z4
+	VMOVUPS.Z   (AX)(DI*4), K1, Z5
+	VMOVUPS.Z   (CX)(DI*4), K1, Z6
+	VDIVPS      Z3, Z6, Z7
+	VRNDSCALEPS $0x08, Z7, Z7
+	VSUBPS      Z4, Z1, Z1
+	VMAXPS      Z1, Z7, Z1
+	VSUBPS      Z4, Z2, Z2
+	VMINPS      Z2, Z1, Z1
+	VMULPS      Z3, Z1, Z1
+	VSUBPS      Z1, Z6, Z1
+	VMULPS      Z1, Z1, Z1
+	VMULPS      Z0, Z1, Z0
+	VADDPS      Z0, Z5, Z0
+	VMOVUPS     Z0, K1, (AX)(DI*4)
+
+done183:
+	VZEROUPPER
+	RET
+
+// func roundShiftedAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·roundShiftedAVX512(SB), NOSPLIT, $0-100
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS scale+96(FP), Z0
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS table23<>+0(SB), Z2
+	MOVQ         dst_len+8(FP), SI
+	XORQ         DI, DI
+	CMPQ         SI, $0x00000010
+	JL           done185
+
+loop184:
+	VMOVUPS     (DX)(DI*4), Z3
+	VMOVUPS     (BX)(DI*4), Z4
+	VMOVUPS     (AX)(DI*4), Z5
+	VMOVUPS     (CX)(DI*4), Z6
+	VMULPS      Z0, Z5, Z5
+	VADDPS      Z5, Z6, Z5
+	VDIVPS      Z3, Z5, Z5
+	VRNDSCALEPS $0x08, Z5, Z5
+	VSUBPS      Z4, Z1, Z7
+	VMAXPS      Z7, Z5, Z5
+	VSUBPS      Z4, Z2, Z4
+	VMINPS      Z4, Z5, Z4
+	VMULPS      Z3, Z4, Z3
+	VSUBPS      Z3, Z6, Z3
+	VMOVUPS     Z3, (AX)(DI*4)
+	ADDQ        $0x10, DI
+	SUBQ        $0x00000010, SI
+	CMPQ        SI, $0x00000010
+	JGE         loop184
+
+done185:
+	TESTQ       SI, SI
+	JZ          done186
+	XORQ        R8, R8
+	BTSQ        SI, R8
+	DECQ        R8
+	KMOVD       R8, K1
+	VMOVUPS.Z   (DX)(DI*4), K1, Z3
+	VMOVUPS.Z   (BX)(DI*4), K1, Z4
+	VMOVUPS.Z   (AX)(DI*4), K1, Z5
+	VMOVUPS.Z   (CX)(DI*4), K1, Z6
+	VMULPS      Z0, Z5, Z0
+	VADDPS      Z0, Z6, Z0
+	VDIVPS      Z3, Z0, Z0
+	VRNDSCALEPS $0x08, Z0, Z0
+	VSUBPS      Z4, Z1, Z1
+	VMAXPS      Z1, Z0, Z0
+	VSUBPS      Z4, Z2, Z1
+	VMINPS      Z1, Z0, Z0
+	VMULPS      Z3, Z0, Z0
+	VSUBPS      Z0, Z6, Z0
+	VMOVUPS     Z0, K1, (AX)(DI*4)
+
+done186:
 	VZEROUPPER
 	RET
 
@@ -3453,9 +3710,9 @@ TEXT ·transposeBandAVX512(SB), NOSPLIT, $0-72
 	IMUL3Q $0x10, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000010
-	JL     done176
+	JL     done188
 
-loop175:
+loop187:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Z0
 	PREFETCHT1 (R8)(SI*1)
@@ -3604,9 +3861,9 @@ loop175:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, DI
 	CMPQ       DI, $0x00000010
-	JGE        loop175
+	JGE        loop187
 
-done176:
+done188:
 	VZEROUPPER
 	RET
 
@@ -3632,7 +3889,7 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-73
 	MOVQ       steps+64(FP), R13
 	MOVB       accumulate+72(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter177
+	JNE        shorter189
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3652,7 +3909,7 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-73
 	PREFETCHT0 (DX)(CX*2)
 	VXORPS     Y11, Y11, Y11
 
-step178:
+step190:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3681,9 +3938,9 @@ step178:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step178
+	JNZ          step190
 	TESTB        R14, R14
-	JZ           store179
+	JZ           store191
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -3697,7 +3954,7 @@ step178:
 	VADDPS       (DX)(CX*2), Y10, Y10
 	VADDPS       32(DX)(CX*2), Y11, Y11
 
-store179:
+store191:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -3713,9 +3970,9 @@ store179:
 	VZEROUPPER
 	RET
 
-shorter177:
+shorter189:
 	CMPQ       R12, $0x05
-	JNE        shorter180
+	JNE        shorter192
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3732,7 +3989,7 @@ shorter177:
 	PREFETCHT0 (DX)(CX*1)
 	VXORPS     Y9, Y9, Y9
 
-step181:
+step193:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3758,9 +4015,9 @@ step181:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step181
+	JNZ          step193
 	TESTB        R14, R14
-	JZ           store182
+	JZ           store194
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -3772,7 +4029,7 @@ step181:
 	VADDPS       (DX)(CX*1), Y8, Y8
 	VADDPS       32(DX)(CX*1), Y9, Y9
 
-store182:
+store194:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -3786,9 +4043,9 @@ store182:
 	VZEROUPPER
 	RET
 
-shorter180:
+shorter192:
 	CMPQ       R12, $0x04
-	JNE        shorter183
+	JNE        shorter195
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3802,7 +4059,7 @@ shorter180:
 	PREFETCHT0 (DX)
 	VXORPS     Y7, Y7, Y7
 
-step184:
+step196:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3825,9 +4082,9 @@ step184:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step184
+	JNZ          step196
 	TESTB        R14, R14
-	JZ           store185
+	JZ           store197
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -3837,7 +4094,7 @@ step184:
 	VADDPS       (DX), Y6, Y6
 	VADDPS       32(DX), Y7, Y7
 
-store185:
+store197:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -3849,9 +4106,9 @@ store185:
 	VZEROUPPER
 	RET
 
-shorter183:
+shorter195:
 	CMPQ       R12, $0x03
-	JNE        shorter186
+	JNE        shorter198
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3862,7 +4119,7 @@ shorter183:
 	PREFETCHT0 (AX)(CX*2)
 	VXORPS     Y5, Y5, Y5
 
-step187:
+step199:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3882,9 +4139,9 @@ step187:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step187
+	JNZ          step199
 	TESTB        R14, R14
-	JZ           store188
+	JZ           store200
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -3892,7 +4149,7 @@ step187:
 	VADDPS       (AX)(CX*2), Y4, Y4
 	VADDPS       32(AX)(CX*2), Y5, Y5
 
-store188:
+store200:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -3902,9 +4159,9 @@ store188:
 	VZEROUPPER
 	RET
 
-shorter186:
+shorter198:
 	CMPQ       R12, $0x02
-	JNE        shorter189
+	JNE        shorter201
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3912,7 +4169,7 @@ shorter186:
 	PREFETCHT0 (AX)(CX*1)
 	VXORPS     Y3, Y3, Y3
 
-step190:
+step202:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3929,15 +4186,15 @@ step190:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step190
+	JNZ          step202
 	TESTB        R14, R14
-	JZ           store191
+	JZ           store203
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
 	VADDPS       32(AX)(CX*1), Y3, Y3
 
-store191:
+store203:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -3945,14 +4202,14 @@ store191:
 	VZEROUPPER
 	RET
 
-shorter189:
+shorter201:
 	CMPQ       R12, $0x01
-	JNE        shorter192
+	JNE        shorter204
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
 
-step193:
+step205:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3966,19 +4223,19 @@ step193:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step193
+	JNZ          step205
 	TESTB        R14, R14
-	JZ           store194
+	JZ           store206
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 
-store194:
+store206:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VZEROUPPER
 	RET
 
-shorter192:
+shorter204:
 	RET
 
 // func spinAVX2(steps int)
@@ -4002,9 +4259,9 @@ TEXT ·spinAVX2(SB), NOSPLIT, $0-8
 	VXORPS Y15, Y15, Y15
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done196
+	JL     done208
 
-loop195:
+loop207:
 	VFMADD231PS Y12, Y14, Y0
 	VFMADD231PS Y13, Y14, Y1
 	VFMADD231PS Y12, Y15, Y2
@@ -4019,9 +4276,9 @@ loop195:
 	VFMADD231PS Y13, Y15, Y11
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop195
+	JGE         loop207
 
-done196:
+done208:
 	VZEROUPPER
 	RET
 
@@ -4047,7 +4304,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
 	MOVQ       steps+64(FP), R13
 	MOVB       accumulate+72(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter197
+	JNE        shorter209
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4097,7 +4354,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step198:
+step210:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4140,9 +4397,9 @@ step198:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step198
+	JNZ          step210
 	TESTB        R14, R14
-	JZ           store199
+	JZ           store211
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4168,7 +4425,7 @@ step198:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store199:
+store211:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4196,9 +4453,9 @@ store199:
 	VZEROUPPER
 	RET
 
-shorter197:
+shorter209:
 	CMPQ       R12, $0x05
-	JNE        shorter200
+	JNE        shorter212
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4240,7 +4497,7 @@ shorter197:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step201:
+step213:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4278,9 +4535,9 @@ step201:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step201
+	JNZ          step213
 	TESTB        R14, R14
-	JZ           store202
+	JZ           store214
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4302,7 +4559,7 @@ step201:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store202:
+store214:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4326,9 +4583,9 @@ store202:
 	VZEROUPPER
 	RET
 
-shorter200:
+shorter212:
 	CMPQ       R12, $0x04
-	JNE        shorter203
+	JNE        shorter215
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4362,7 +4619,7 @@ shorter200:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step204:
+step216:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4395,9 +4652,9 @@ step204:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step204
+	JNZ          step216
 	TESTB        R14, R14
-	JZ           store205
+	JZ           store217
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4415,7 +4672,7 @@ step204:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store205:
+store217:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4435,9 +4692,9 @@ store205:
 	VZEROUPPER
 	RET
 
-shorter203:
+shorter215:
 	CMPQ       R12, $0x03
-	JNE        shorter206
+	JNE        shorter218
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4463,7 +4720,7 @@ shorter203:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step207:
+step219:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4491,9 +4748,9 @@ step207:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step207
+	JNZ          step219
 	TESTB        R14, R14
-	JZ           store208
+	JZ           store220
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4507,7 +4764,7 @@ step207:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store208:
+store220:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4523,9 +4780,9 @@ store208:
 	VZEROUPPER
 	RET
 
-shorter206:
+shorter218:
 	CMPQ       R12, $0x02
-	JNE        shorter209
+	JNE        shorter221
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4543,7 +4800,7 @@ shorter206:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step210:
+step222:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4566,9 +4823,9 @@ step210:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step210
+	JNZ          step222
 	TESTB        R14, R14
-	JZ           store211
+	JZ           store223
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4578,7 +4835,7 @@ step210:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store211:
+store223:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4590,9 +4847,9 @@ store211:
 	VZEROUPPER
 	RET
 
-shorter209:
+shorter221:
 	CMPQ       R12, $0x01
-	JNE        shorter212
+	JNE        shorter224
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4602,7 +4859,7 @@ shorter209:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step213:
+step225:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4620,15 +4877,15 @@ step213:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step213
+	JNZ          step225
 	TESTB        R14, R14
-	JZ           store214
+	JZ           store226
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store214:
+store226:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4636,7 +4893,7 @@ store214:
 	VZEROUPPER
 	RET
 
-shorter212:
+shorter224:
 	RET
 
 // func spinAVX512(steps int)
@@ -4676,9 +4933,9 @@ TEXT ·spinAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done216
+	JL     done228
 
-loop215:
+loop227:
 	VFMADD231PS Z24, Z28, Z0
 	VFMADD231PS Z25, Z28, Z1
 	VFMADD231PS Z26, Z28, Z2
@@ -4705,9 +4962,9 @@ loop215:
 	VFMADD231PS Z27, Z29, Z23
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop215
+	JGE         loop227
 
-done216:
+done228:
 	VZEROUPPER
 	RET
 
@@ -4733,7 +4990,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
 	MOVQ       steps+64(FP), R13
 	MOVB       accumulate+72(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter217
+	JNE        shorter229
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4783,7 +5040,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step218:
+step230:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4850,9 +5107,9 @@ step218:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step218
+	JNZ          step230
 	TESTB        R14, R14
-	JZ           store219
+	JZ           store231
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4878,7 +5135,7 @@ step218:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store219:
+store231:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4906,9 +5163,9 @@ store219:
 	VZEROUPPER
 	RET
 
-shorter217:
+shorter229:
 	CMPQ       R12, $0x05
-	JNE        shorter220
+	JNE        shorter232
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4950,7 +5207,7 @@ shorter217:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step221:
+step233:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5008,9 +5265,9 @@ step221:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step221
+	JNZ          step233
 	TESTB        R14, R14
-	JZ           store222
+	JZ           store234
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5032,7 +5289,7 @@ step221:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store222:
+store234:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5056,9 +5313,9 @@ store222:
 	VZEROUPPER
 	RET
 
-shorter220:
+shorter232:
 	CMPQ       R12, $0x04
-	JNE        shorter223
+	JNE        shorter235
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5092,7 +5349,7 @@ shorter220:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step224:
+step236:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5141,9 +5398,9 @@ step224:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step224
+	JNZ          step236
 	TESTB        R14, R14
-	JZ           store225
+	JZ           store237
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5161,7 +5418,7 @@ step224:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store225:
+store237:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5181,9 +5438,9 @@ store225:
 	VZEROUPPER
 	RET
 
-shorter223:
+shorter235:
 	CMPQ       R12, $0x03
-	JNE        shorter226
+	JNE        shorter238
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5209,7 +5466,7 @@ shorter223:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step227:
+step239:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5249,9 +5506,9 @@ step227:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step227
+	JNZ          step239
 	TESTB        R14, R14
-	JZ           store228
+	JZ           store240
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5265,7 +5522,7 @@ step227:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store228:
+store240:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5281,9 +5538,9 @@ store228:
 	VZEROUPPER
 	RET
 
-shorter226:
+shorter238:
 	CMPQ       R12, $0x02
-	JNE        shorter229
+	JNE        shorter241
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5301,7 +5558,7 @@ shorter226:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step230:
+step242:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5332,9 +5589,9 @@ step230:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step230
+	JNZ          step242
 	TESTB        R14, R14
-	JZ           store231
+	JZ           store243
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5344,7 +5601,7 @@ step230:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store231:
+store243:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5356,9 +5613,9 @@ store231:
 	VZEROUPPER
 	RET
 
-shorter229:
+shorter241:
 	CMPQ       R12, $0x01
-	JNE        shorter232
+	JNE        shorter244
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5368,7 +5625,7 @@ shorter229:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step233:
+step245:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5390,15 +5647,15 @@ step233:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step233
+	JNZ          step245
 	TESTB        R14, R14
-	JZ           store234
+	JZ           store246
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store234:
+store246:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5406,7 +5663,7 @@ store234:
 	VZEROUPPER
 	RET
 
-shorter232:
+shorter244:
 	RET
 
 // func spinPairsAVX512(steps int)
@@ -5446,9 +5703,9 @@ TEXT ·spinPairsAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done236
+	JL     done248
 
-loop235:
+loop247:
 	LONG $0x401e9262
 	WORD $0xc052
 	LONG $0x401e9262
@@ -5499,9 +5756,9 @@ loop235:
 	WORD $0xfb52
 	SUBQ $0x00000001, AX
 	CMPQ AX, $0x00000001
-	JGE  loop235
+	JGE  loop247
 
-done236:
+done248:
 	VZEROUPPER
 	RET
 
@@ -5512,9 +5769,9 @@ TEXT ·pairAVX512(SB), NOSPLIT, $0-48
 	MOVQ values_base+24(FP), CX
 	MOVQ values_len+32(FP), DX
 	CMPQ DX, $0x00000020
-	JL   done239
+	JL   done251
 
-loop238:
+loop250:
 	VMOVUPS (CX), Z0
 	VMOVUPS 64(CX), Z1
 	LONG    $0x4877f262
@@ -5524,11 +5781,11 @@ loop238:
 	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000020, DX
 	CMPQ    DX, $0x00000020
-	JGE     loop238
+	JGE     loop250
 
-done239:
+done251:
 	TESTQ     DX, DX
-	JZ        done237
+	JZ        done249
 	XORQ      BX, BX
 	BTSQ      DX, BX
 	DECQ      BX
@@ -5546,7 +5803,7 @@ done239:
 	KMOVD     CX, K1
 	VMOVUPS   Z0, K1, (AX)
 
-done237:
+done249:
 	VZEROUPPER
 	RET
 
@@ -5560,9 +5817,9 @@ TEXT ·interleaveAVX512(SB), NOSPLIT, $0-80
 	MOVQ odd_base+56(FP), BX
 	MOVQ even_len+40(FP), SI
 	CMPQ SI, $0x00000040
-	JL   done241
+	JL   done253
 
-loop240:
+loop252:
 	VPMOVZXWD (DX), Z0
 	VPMOVZXWD (BX), Z1
 	VPSLLD    $0x10, Z1, Z1
@@ -5588,9 +5845,9 @@ loop240:
 	ADDQ      CX, AX
 	SUBQ      $0x00000040, SI
 	CMPQ      SI, $0x00000040
-	JGE       loop240
+	JGE       loop252
 
-done241:
+done253:
 	VZEROUPPER
 	RET
 
@@ -5601,14 +5858,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done243
+	JL   done255
 
-loop242:
+loop254:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop242
+	JGE        loop254
 
-done243:
+done255:
 	RET

@@ -1,0 +1,53 @@
+//go:build cuda
+
+package cuda
+
+import (
+	"gorgonia.org/cu"
+
+	"github.com/requant-project/requant/tensor"
+)
+
+// gridArgs is the twin of GridArgs in kernels/rounding.cu.
+type gridArgs struct {
+	result, w, importance, step, zero cu.DevicePtr
+	candidates, groups, size, n       int
+}
+
+// panelArgs is the twin of PanelArgs in kernels/rounding.cu.
+type panelArgs struct {
+	result, source, carried, factor, step, zero cu.DevicePtr
+	rows, n                                     int
+}
+
+func (b *backend) AddGram(sum, x tensor.View) {
+	left := reshaped(x, 1, x.Shape[0], x.Shape[1])
+	b.multiply(reshaped(sum, 1, sum.Shape[0], sum.Shape[1]), left, transposed(left), true)
+}
+
+func (b *backend) GridErrors(dst, w, importance, step, zero tensor.View) {
+	launchItems(b, kernel{"rounding", "grid_errors"}, elements(dst.Shape), &gridArgs{
+		result: b.start(dst), w: b.start(w), importance: b.start(importance), step: b.start(step), zero: b.start(zero),
+		candidates: dst.Shape[0], groups: w.Shape[0], size: w.Shape[1], n: w.Shape[2],
+	})
+}
+
+// launchColumns makes blocks of one warp, since a panel has too few columns to reach every multiprocessor otherwise.
+func (b *backend) launchColumns(name string, columns int, args *panelArgs) {
+	launch(b, kernel{"rounding", name}, ceilDiv(columns, warpThreads), warpThreads, args)
+}
+
+func (b *backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View) {
+	b.launchColumns("round_panel", w.Shape[1], &panelArgs{
+		result: b.start(errors), source: b.start(w), carried: b.start(carried), factor: b.start(factor),
+		step: b.start(step), zero: b.start(zero), rows: w.Shape[0], n: w.Shape[1],
+	})
+}
+
+func (b *backend) CholeskyPanel(dst, src tensor.View) {
+	args := &panelArgs{result: b.start(dst), source: b.start(src), rows: src.Shape[0], n: src.Shape[1]}
+	launch(b, kernel{"rounding", "cholesky_block"}, 1, teamFor(args.rows), args)
+	if args.n > args.rows {
+		b.launchColumns("cholesky_rest", args.n-args.rows, args)
+	}
+}

@@ -1,0 +1,164 @@
+package tensor
+
+import "slices"
+
+// Rounding holds the kernels of calibrated quantization. Their views are F32 unless a method says
+// otherwise. Weights lie transposed, as [inputs, outputs], so that neighbours are independent.
+//
+// The nearest point to x of a grid with a step and a zero is
+//
+//	(clamp(round(x/step) + zero, 0, GridTop) - zero) * step
+type Rounding interface {
+	// AddGram adds x xᵀ to the symmetric sum [n, n], for a BF16 x [n, count].
+	AddGram(sum, x View)
+	// CholeskyPanel takes the first rows of a symmetric matrix, as src [rows, n], and writes the
+	// same rows of the upper triangular R for which the matrix is RᵀR. There are at most
+	// PanelRows. A pivot that is not positive gives NaN.
+	CholeskyPanel(dst, src View)
+	// GridErrors tries grids on w [groups, size, n]. With step and zero [candidates, groups, n], it
+	// writes to dst, of that shape, the sums of importance [groups, size] times the squared errors.
+	GridErrors(dst, w, importance, step, zero View)
+	// RoundPanel goes through the rows of w [rows, n] from last to first. With R as factor
+	// [rows, rows], it writes errors[j] = w[j] - nearest(w[j] + (carried[j] + R[j, j+1:] errors[j+1:]) / R[j, j]).
+	// Each element has a step and a zero of its own. There are at most PanelRows.
+	RoundPanel(errors, w, carried, factor, step, zero View)
+}
+
+const (
+	// GridTop is the highest code of a grid.
+	GridTop = 15
+	// PanelRows is how many rows of a triangular system are solved between two matrix products.
+	PanelRows = 128
+)
+
+// checkRounding checks the operands of an op that has no gradient and computes in F32 alone.
+func checkRounding(op string, rank int, first *Tensor, others ...*Tensor) {
+	for _, t := range append(others, first) {
+		checkLive(op, t)
+		checkConstant(op, "an operand", t)
+		if t.dtype != F32 {
+			panic(dtypeError(op, "F32", t.dtype))
+		}
+	}
+	if first.Rank() != rank {
+		panic(misuse(op, ErrShape, "want %d axes: got %v", rank, first.shape))
+	}
+}
+
+func checkShape(op string, t *Tensor, shape ...int) {
+	if !slices.Equal(t.shape, shape) {
+		panic(shapeError(op, "the second shape", t.shape, shape))
+	}
+}
+
+func (t *Tensor) whole() View { return t.dense(t.shape...) }
+
+// AddGram adds XᵀX to the symmetric t [n, n], where X is x [count, n] rounded to BF16. Unlike other
+// ops it changes t, which may be too large to hold twice, and so t must have no views.
+func (t *Tensor) AddGram(x *Tensor) {
+	const op = "AddGram"
+	checkRounding(op, 2, x, t)
+	checkShape(op, t, x.shape[1], x.shape[1])
+	if !t.writable() {
+		panic(misuse(op, ErrArgument, "the sum shares its storage"))
+	}
+	d := t.device
+	defer d.leave(d.enter())
+	d.backend.AddGram(t.whole(), x.Transpose(0, 1).Cast(BF16).whole())
+}
+
+// Cholesky returns the upper triangular R for which RᵀR is the symmetric t [n, n] with ridge [n] added
+// to its diagonal. If that matrix is not positive definite, R's diagonal holds NaN.
+func (t *Tensor) Cholesky(ridge *Tensor) *Tensor {
+	const op = "Cholesky"
+	checkRounding(op, 2, t, ridge)
+	d, n := t.device, t.shape[0]
+	checkShape(op, t, n, n)
+	checkShape(op, ridge, n)
+	factor := d.Zeros(F32, n, n)
+	for first := 0; first < n; first += PanelRows {
+		d.within(func() {
+			rows := min(PanelRows, n-first)
+			rest := func(m *Tensor) *Tensor { return m.Narrow(0, first, rows).Narrow(1, first, n-first) }
+			panel := rest(t).Copy()
+			if first > 0 {
+				above := factor.Narrow(0, 0, first).Narrow(1, first, n-first)
+				panel.update(OpSub, above.Narrow(1, 0, rows).Transpose(0, 1).MatMul(above))
+			}
+			panel.Diagonal().update(OpAdd, ridge.Narrow(0, first, rows))
+			solved := panel.emptyLike()
+			d.backend.CholeskyPanel(solved.whole(), panel.whole())
+			rest(factor).set(solved)
+		})
+	}
+	return factor
+}
+
+// within runs body in a scope of its own.
+func (d *Device) within(body func()) {
+	defer d.leave(d.enter())
+	body()
+}
+
+// Diagonal returns a view of the diagonal of a constant matrix.
+func (t *Tensor) Diagonal() *Tensor {
+	checkRounding("Diagonal", 2, t)
+	return t.view(layout{t.offset, []int{min(t.shape[0], t.shape[1])}, []int{t.strides[0] + t.strides[1]}})
+}
+
+// BackSubstitute builds an X [n, columns] from its last rows to its first, for an upper triangular
+// t [n, n]. For each panel of rows, solve gets the panel's diagonal block of t, and what the rows
+// below it contribute to those rows of t X. It returns the panel of X.
+func (t *Tensor) BackSubstitute(columns int, solve func(first int, block, carried *Tensor) *Tensor) *Tensor {
+	const op = "BackSubstitute"
+	checkRounding(op, 2, t)
+	d, n := t.device, t.shape[0]
+	checkShape(op, t, n, n)
+	x := d.allocate(op, F32, []int{n, columns})
+	for first := (n - 1) / PanelRows * PanelRows; first >= 0; first -= PanelRows {
+		d.within(func() {
+			end := min(n, first+PanelRows)
+			rows := t.Slice(0, first, end, 1)
+			var carried *Tensor
+			if end < n {
+				carried = rows.Slice(1, end, n, 1).MatMul(x.Slice(0, end, n, 1))
+			} else {
+				carried = d.Zeros(F32, end-first, columns)
+			}
+			panel := solve(first, rows.Slice(1, first, end, 1), carried)
+			checkShape(op, panel, end-first, columns)
+			x.Slice(0, first, end, 1).set(panel)
+		})
+	}
+	return x
+}
+
+// GridErrors is Rounding.GridErrors with t as the weights.
+func (t *Tensor) GridErrors(importance, step, zero *Tensor) *Tensor {
+	const op = "GridErrors"
+	checkRounding(op, 3, t, importance, step, zero)
+	checkShape(op, importance, t.shape[:2]...)
+	checkShape(op, step, step.Dim(0), t.shape[0], t.shape[2])
+	checkSameShape(op, step, zero)
+	return t.device.compose(func() *Tensor {
+		errors := step.emptyLike()
+		t.device.backend.GridErrors(errors.whole(), t.whole(), importance.whole(), step.whole(), zero.whole())
+		return errors
+	})
+}
+
+// RoundPanel is Rounding.RoundPanel with t as the weights.
+func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor) *Tensor {
+	const op = "RoundPanel"
+	checkRounding(op, 2, t, carried, factor, step, zero)
+	rows := min(t.shape[0], PanelRows)
+	checkShape(op, factor, rows, rows)
+	for _, operand := range []*Tensor{t, carried, step, zero} {
+		checkShape(op, operand, rows, t.shape[1])
+	}
+	return t.device.compose(func() *Tensor {
+		errors := t.emptyLike()
+		t.device.backend.RoundPanel(errors.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(), zero.whole())
+		return errors
+	})
+}

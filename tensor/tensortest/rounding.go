@@ -1,0 +1,94 @@
+package tensortest
+
+import (
+	"math"
+
+	"github.com/requant-project/requant/tensor"
+)
+
+// panelShapes are [rows, columns] on both sides of a tile's width and of a full panel.
+var panelShapes = [][2]int{{1, 1}, {5, 5}, {7, 83}, {tensor.PanelRows, tensor.PanelRows + 70}}
+
+func testRounding(r *rig, _ tensor.DType) {
+	for _, shape := range panelShapes {
+		testAddGram(r, shape[1], 3*shape[0])
+		testCholeskyPanel(r, shape[0], shape[1])
+		testRoundPanel(r, shape[0], shape[1])
+	}
+	testGridErrors(r, 1, 1, 1, 1)
+	testGridErrors(r, 3, 2, 32, 531)
+
+	indefinite, dst := r.input(tensor.F32, dense, cycle(1, 2, 2, 1), 2, 2), r.output(tensor.F32, dense, 2, 2)
+	r.backend.CholeskyPanel(dst.View, indefinite.View)
+	r.expectExactly("CholeskyPanel", dst, cycle(1, 2, 0, math.NaN()))
+}
+
+func testAddGram(r *rig, n, depth int) {
+	x := r.input(tensor.BF16, dense, r.normal, n, depth)
+	total := r.input(tensor.F32, dense, func(i int) float64 { return float64(i/n+i%n) / 8 }, n, n)
+	r.backend.AddGram(total.View, x.View)
+	r.expect("AddGram", total, func(i int) float64 {
+		return total.at(i) + sum(depth, func(k int) float64 { return x.row(i / n)[k] * x.row(i % n)[k] })
+	})
+}
+
+// upperRows draws the first rows of a well-conditioned upper triangular matrix, from values that add up exactly.
+func (r *rig) upperRows(rows, n int) array {
+	return r.input(tensor.F32, dense, func(i int) float64 {
+		switch row, column := i/n, i%n; {
+		case column < row:
+			return 0
+		case column == row:
+			return float64(int(2) << (row % 2))
+		}
+		return r.coarse(i) / 16
+	}, rows, n)
+}
+
+func testCholeskyPanel(r *rig, rows, n int) {
+	want, dst := r.upperRows(rows, n), r.output(tensor.F32, shifted, rows, n)
+	src := r.input(tensor.F32, shifted, func(i int) float64 {
+		return sum(rows, func(k int) float64 { return want.row(k)[i/n] * want.row(k)[i%n] })
+	}, rows, n)
+	r.backend.CholeskyPanel(dst.View, src.View)
+	r.expect("CholeskyPanel", dst, want.at)
+}
+
+// grids draws steps that are powers of two. With coarse weights all arithmetic is then exact, ties included.
+func (r *rig) grids(shape ...int) (step, zero array) {
+	return r.input(tensor.F32, shifted, func(int) float64 { return 1 / float64(int(2)<<r.random.IntN(3)) }, shape...),
+		r.input(tensor.F32, dense, r.below(tensor.GridTop+1), shape...)
+}
+
+func nearest(x, step, zero float64) float64 {
+	return (min(max(math.RoundToEven(x/step)+zero, 0), tensor.GridTop) - zero) * step
+}
+
+func testRoundPanel(r *rig, rows, n int) {
+	w, carried := r.input(tensor.F32, shifted, r.coarse, rows, n), r.input(tensor.F32, dense, r.coarse, rows, n)
+	factor, dst := r.upperRows(rows, rows), r.output(tensor.F32, shifted, rows, n)
+	step, zero := r.grids(rows, n)
+	want := make([]float64, rows*n)
+	for i := len(want) - 1; i >= 0; i-- {
+		row := i / n
+		shift := carried.at(i) + sum(rows-row-1, func(k int) float64 { return factor.row(row)[row+1+k] * want[i+(k+1)*n] })
+		want[i] = w.at(i) - nearest(w.at(i)+shift/factor.row(row)[row], step.at(i), zero.at(i))
+	}
+	r.backend.RoundPanel(dst.View, w.View, carried.View, factor.View, step.View, zero.View)
+	r.expectExactly("RoundPanel", dst, cycle(want...))
+}
+
+func testGridErrors(r *rig, candidates, groups, size, n int) {
+	w, importance := r.input(tensor.F32, shifted, r.coarse, groups, size, n), r.input(tensor.F32, dense, r.below(5), groups, size)
+	step, zero := r.grids(candidates, groups, n)
+	dst := r.output(tensor.F32, shifted, candidates, groups, n)
+	r.backend.GridErrors(dst.View, w.View, importance.View, step.View, zero.View)
+	r.expectExactly("GridErrors", dst, func(i int) float64 {
+		first := i / n % groups * size
+		return sum(size, func(j int) float64 {
+			x := w.row(first + j)[i%n]
+			miss := x - nearest(x, step.at(i), zero.at(i))
+			return importance.at(first+j) * miss * miss
+		})
+	})
+}
