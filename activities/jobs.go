@@ -2,6 +2,8 @@ package activities
 
 import (
 	"context"
+	"fmt"
+	"os"
 	"sync"
 	"time"
 
@@ -16,15 +18,15 @@ func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*wor
 	}
 	destination, err := h.destination(draft.Request.Output)
 	if err != nil {
-		return result, err
+		return result, blameWorker(err)
 	}
 	j, release, err := h.jobs.open(draft.Owner.Run+" "+draft.Plan+" "+destination.Path, func() (*work.Job, error) {
 		p, err := destination.Work.ReadPlan(ctx, draft.Plan)
 		if err != nil {
-			return nil, err
+			return nil, blameWorker(err)
 		}
 		if err := h.sources().Allow(p.Source.Path); err != nil {
-			return nil, err
+			return nil, blameWorker(err)
 		}
 		return destination.Work.Open(ctx, p)
 	})
@@ -39,6 +41,16 @@ func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*wor
 		}
 	}
 	return result, err
+}
+
+// blameWorker is for a job that another worker has planned and this one cannot open. That is
+// no fault of the input: the step is tried again, and if the job fails its finished units are kept.
+func blameWorker(err error) error {
+	if !job.IsRefusal(err) {
+		return err
+	}
+	hostname, _ := os.Hostname()
+	return fmt.Errorf("on %s: %s", hostname, err.Error())
 }
 
 // idleTime keeps a job open between its activities, since reading every header of a

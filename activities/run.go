@@ -11,6 +11,7 @@ import (
 
 	"go.temporal.io/sdk/activity"
 	"go.temporal.io/sdk/temporal"
+	"go.temporal.io/sdk/worker"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -59,8 +60,11 @@ func run[T any](ctx context.Context, work func(stream.Progress) (T, error)) (res
 }
 
 // runLocal is run for a local activity, which has no heartbeats.
-func runLocal[T any](ctx context.Context, work func() (T, error)) (T, error) {
-	result, err := work()
+func runLocal[T any](ctx context.Context, work func() (T, error)) (result T, err error) {
+	err = stream.Guard(func() error {
+		result, err = work()
+		return err
+	})
 	return result, classify(ctx, err, int(activity.GetInfo(ctx).Attempt))
 }
 
@@ -74,6 +78,8 @@ func classify(ctx context.Context, err error, failures int) error {
 	switch {
 	case err == nil:
 		return nil
+	case errors.Is(context.Cause(ctx), worker.ErrWorkerShutdown):
+		return temporal.NewApplicationError("its worker shut down", job.ErrorFailed)
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case errors.As(err, new(*job.UsageError)):

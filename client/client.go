@@ -3,6 +3,7 @@
 package client
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"go.temporal.io/api/serviceerror"
+	"go.temporal.io/api/workflowservice/v1"
 	temporalclient "go.temporal.io/sdk/client"
 	"go.temporal.io/sdk/temporal"
 
@@ -41,7 +43,31 @@ func (c *Client) Convert(ctx context.Context, request job.Convert) (ref Ref, att
 	if err := request.Normalize(); err != nil {
 		return ref, false, err
 	}
+	if ref, found := c.findRunning(ctx, request); found {
+		return ref, true, nil
+	}
 	return c.submit(ctx, job.WorkflowConvert, jobID("convert", request.Output, request.Output), request)
+}
+
+// findRunning looks for the same conversion under any id, since other clients choose their own.
+// One that it misses is still safe: the claim on the output refuses the second job.
+func (c *Client) findRunning(ctx context.Context, request job.Convert) (Ref, bool) {
+	query := fmt.Sprintf("WorkflowType = '%s' AND ExecutionStatus = 'Running'", job.WorkflowConvert)
+	found, _ := c.temporal.ListWorkflow(ctx, &workflowservice.ListWorkflowExecutionsRequest{Query: query})
+	for _, info := range found.GetExecutions() {
+		if listed := summarize(info); listed.asks(request) {
+			// The list lags behind.
+			if described, err := c.describe(ctx, listed.Ref); err == nil && summarize(described.GetWorkflowExecutionInfo()).State == StateRunning {
+				return listed.Ref, true
+			}
+		}
+	}
+	return Ref{}, false
+}
+
+func (s Summary) asks(request any) bool {
+	text, _ := json.Marshal(request) // requests always encode
+	return bytes.Equal(s.Request, text)
 }
 
 // Validate submits a validation, or attaches to the same one.
@@ -79,8 +105,7 @@ func (c *Client) submit(ctx context.Context, workflow, id string, request any) (
 	if err != nil {
 		return ref, false, err
 	}
-	running := summarize(described.GetWorkflowExecutionInfo())
-	if ours, _ := json.Marshal(request); string(running.Request) != string(ours) {
+	if !summarize(described.GetWorkflowExecutionInfo()).asks(request) {
 		return ref, false, &Failure{Type: job.ErrorRefused, Message: fmt.Sprintf(
 			"the output is claimed by job %s, which has other options: wait for it, or run `requant cancel %[1]s`", id)}
 	}
@@ -105,7 +130,7 @@ func (c *Client) Wait(ctx context.Context, ref Ref) (*job.Result, error) {
 	err := c.temporal.GetWorkflow(ctx, ref.ID, ref.Run).Get(ctx, &result)
 	// A server that restarts has not lost the job.
 	for ctx.Err() == nil && isOutage(err) {
-		time.Sleep(time.Second)
+		time.Sleep(250 * time.Millisecond)
 		err = c.temporal.GetWorkflow(ctx, ref.ID, ref.Run).Get(ctx, &result)
 	}
 	ended, hasEnded := errors.AsType[*temporal.WorkflowExecutionError](err)
@@ -128,7 +153,8 @@ func (c *Client) Wait(ctx context.Context, ref Ref) (*job.Result, error) {
 }
 
 func isOutage(err error) bool {
-	return errors.As(err, new(*serviceerror.Unavailable)) || errors.As(err, new(*serviceerror.DeadlineExceeded)) || errors.Is(err, context.DeadlineExceeded)
+	return errors.As(err, new(*serviceerror.Unavailable)) || errors.As(err, new(*serviceerror.ResourceExhausted)) ||
+		errors.As(err, new(*serviceerror.DeadlineExceeded)) || errors.As(err, new(*serviceerror.Canceled)) || errors.Is(err, context.DeadlineExceeded)
 }
 
 // Cancel asks the running job with an id to stop and delete its work. Wait tells when it has.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	enumspb "go.temporal.io/api/enums/v1"
@@ -75,7 +76,10 @@ func (c *Client) Status(ctx context.Context, ref Ref) (*Snapshot, error) {
 	defer cancel()
 	answer, err := c.temporal.QueryWorkflow(queryCtx, snapshot.ID, snapshot.Run, job.QueryStatus)
 	if err != nil {
-		snapshot.Waiting = fmt.Sprintf("no worker is answering on the task queue %q: start one with `requant worker`", job.Queue)
+		snapshot.Waiting = fmt.Sprintf("no worker is polling the task queue %q: start one with `requant worker`", job.Queue)
+		if workers, _ := c.Workers(ctx); len(workers) > 0 {
+			snapshot.Waiting = fmt.Sprintf("no worker is answering on the task queue %q: those that polled lately are overloaded or gone", job.Queue)
+		}
 		return snapshot, ctx.Err()
 	}
 	if err := answer.Get(&snapshot.Status); err != nil {
@@ -97,12 +101,13 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			units[index] = job.UnitWaiting // until a worker has really started it
 		}
 	}
+	idle := !slices.ContainsFunc(pending, hasStarted)
 	for _, activity := range pending {
 		var beat job.Heartbeat
 		_ = converter.GetDefaultDataConverter().FromPayloads(activity.GetHeartbeatDetails(), &beat) // there may be none yet
-		started, step := activity.GetState() != enumspb.PENDING_ACTIVITY_STATE_SCHEDULED, activity.GetActivityType().GetName()
+		started, step := hasStarted(activity), activity.GetActivityType().GetName()
 		var index int
-		if _, err := fmt.Sscanf(activity.GetActivityId(), job.UnitActivityID, &index); err == nil && index < len(units) {
+		if _, err := fmt.Sscanf(activity.GetActivityId(), job.UnitActivityID, &index); err == nil && index >= 0 && index < len(units) {
 			step = fmt.Sprintf("shard %d", index+1)
 			if started && units[index] == job.UnitWaiting {
 				units[index] = job.UnitRunning
@@ -114,13 +119,17 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 		if activity.GetLastFailure() != nil {
 			s.Retries = append(s.Retries, Retry{Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(activity.GetLastFailure())})
 		}
-		if waited := time.Since(activity.GetScheduledTime().AsTime()); !started && waited > patience {
+		if idle && time.Since(activity.GetScheduledTime().AsTime()) > patience {
 			s.noteWait(activity)
 		}
 	}
 	if s.Units = string(units); s.Phase == job.PhaseConvert {
 		s.Done, s.Total = unitsDone, unitsTotal
 	}
+}
+
+func hasStarted(activity *workflowpb.PendingActivityInfo) bool {
+	return activity.GetState() != enumspb.PENDING_ACTIVITY_STATE_SCHEDULED
 }
 
 var phaseOf = map[string]job.Phase{
@@ -134,6 +143,8 @@ func (s *Snapshot) noteWait(activity *workflowpb.PendingActivityInfo) {
 		s.Waiting = fmt.Sprintf("no GPU worker is polling the task queue %q: start `requant-cuda worker` on a GPU host, or use --device auto", job.GPUQueue)
 	case job.GPUQueue:
 		s.Waiting = "the GPU workers are busy or gone"
+	default:
+		s.Waiting = "the workers are busy with other jobs"
 	}
 }
 

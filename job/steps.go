@@ -171,4 +171,7 @@ type Result struct {
 	Report     json.RawMessage `json:"report"`
 	// ReusedUnits counts the units that an earlier run had made.
 	ReusedUnits int `json:"reused_units,omitempty"`
+	// Plan and Device are those of a conversion's last Status, which a short job may never be asked for.
+	Plan   *Overview `json:"plan,omitempty"`
+	Device *Device   `json:"device,omitempty"`
 }

@@ -17,8 +17,8 @@ import (
 // cardFlops is a rough rate of the forward pass on a data-centre card, for estimates.
 const cardFlops = 50e12
 
-// gpuDriver is the part of package cuda that a worker needs.
-type gpuDriver interface {
+// GPUDriver is the part of package cuda that a worker needs.
+type GPUDriver interface {
 	Count() (int, error)
 	Name(ordinal int) (string, error)
 	Open(ordinal int) (tensor.Backend, error)
@@ -35,7 +35,7 @@ type card struct {
 
 // cards lends a worker's GPUs, one activity to each.
 type cards struct {
-	driver     gpuDriver
+	driver     GPUDriver
 	all        []*card
 	poisoned   atomic.Bool
 	onPoisoned func(error)
@@ -43,7 +43,7 @@ type cards struct {
 
 func findCards(choice string) (*cards, error) { return selectCards(hostDriver{}, choice) }
 
-func selectCards(driver gpuDriver, choice string) (*cards, error) {
+func selectCards(driver GPUDriver, choice string) (*cards, error) {
 	found := &cards{driver: driver}
 	if choice == "cpu" {
 		return found, nil
@@ -115,7 +115,7 @@ func (c *cards) take(ctx context.Context, choice string) (*card, error) {
 	if _, err := c.Describe(choice); err != nil {
 		return nil, err
 	}
-	for {
+	for !c.poisoned.Load() {
 		for _, card := range c.all {
 			if card.suits(choice) && card.busy.CompareAndSwap(false, true) {
 				return card, nil
@@ -127,6 +127,7 @@ func (c *cards) take(ctx context.Context, choice string) (*card, error) {
 		case <-time.After(100 * time.Millisecond):
 		}
 	}
+	return nil, errors.New("a card has stopped working, and fails its self-test")
 }
 
 // examine repeats a card's self-test after a failure. Some CUDA faults spoil the

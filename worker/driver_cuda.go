@@ -3,7 +3,7 @@
 package worker
 
 import (
-	"strings"
+	"errors"
 
 	"github.com/requant-project/requant/cuda"
 	"github.com/requant-project/requant/tensor"
@@ -20,8 +20,6 @@ func (hostDriver) Name(ordinal int) (string, error) {
 
 func (hostDriver) Open(ordinal int) (tensor.Backend, error) { return cuda.Open(ordinal) }
 
-func (hostDriver) IsOutOfMemory(err error) bool {
-	return strings.Contains(err.Error(), "out of memory")
-}
+func (hostDriver) IsOutOfMemory(err error) bool { return errors.Is(err, cuda.ErrOutOfMemory) }
 
 func unusedGPU() string { return "" }

@@ -77,7 +77,7 @@ func (a *observedActivity) ExecuteActivity(ctx context.Context, input *intercept
 }
 
 // Monitor serves /metrics for Prometheus, and /healthz, which fails while the server
-// cannot be reached or once a card has stopped working.
+// cannot be reached, once a card has stopped working, and while the worker drains.
 func (w *Worker) Monitor() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(w.metrics.registry, promhttp.HandlerOpts{}))
@@ -88,6 +88,8 @@ func (w *Worker) Monitor() http.Handler {
 			http.Error(response, "Temporal cannot be reached", http.StatusServiceUnavailable)
 		} else if w.cards.poisoned.Load() {
 			http.Error(response, "a card has stopped working: restart the worker", http.StatusServiceUnavailable)
+		} else if w.draining.Load() {
+			http.Error(response, "draining", http.StatusServiceUnavailable)
 		} else {
 			fmt.Fprintln(response, "ok")
 		}

@@ -3,11 +3,13 @@
 package worker
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.temporal.io/sdk/interceptor"
@@ -24,6 +26,8 @@ import (
 type Options struct {
 	// Device is auto for every card, cpu for none, cuda for every card and at least one, or cuda:N.
 	Device string
+	// Driver defaults to that of this build.
+	Driver GPUDriver
 	// Store defaults to every kind that requant has.
 	Store storage.Store
 	Roots *storage.Roots
@@ -41,6 +45,8 @@ type Worker struct {
 	// Devices describes the CPU, and each card in use.
 	Devices []string
 	Slots   int
+	// Failed delivers the error after which the worker can poll no more, as when its namespace is deleted.
+	Failed chan error
 
 	connection *Connection
 	host       *activities.Host
@@ -49,31 +55,36 @@ type Worker struct {
 	cpu        sdk.Worker
 	gpu        []sdk.Worker
 	stopGPU    func()
+	draining   atomic.Bool
 }
 
 // Start polls the CPU queue and, with cards, the GPU queues.
 func Start(connection *Connection, options Options) (*Worker, error) {
 	// Otherwise the SDK hashes the whole executable, which takes longer than a small job.
 	sdk.SetBinaryChecksum(build.Version())
-	cards, err := findCards(options.Device)
+	cards, err := selectCards(cmp.Or[GPUDriver](options.Driver, hostDriver{}), options.Device)
 	if err != nil {
 		return nil, err
 	}
 	if options.Store == nil {
-		options.Store = storage.Disk{}
+		options.Store = storage.Any{}
 	}
 	if options.Slots == 0 {
 		options.Slots = defaultSlots(runtime.GOMAXPROCS(0), memoryLimit())
 	}
 	processor := newProcessor()
 	w := &Worker{
-		Devices: append([]string{processor.name}, cards.names()...), Slots: options.Slots, connection: connection, cards: cards, metrics: newMetrics(cards),
+		Devices: append([]string{processor.name}, cards.names()...), Slots: options.Slots, Failed: make(chan error, 1),
+		connection: connection, cards: cards, metrics: newMetrics(cards),
 		host: &activities.Host{Store: options.Store, Roots: options.Roots, Cluster: cluster{connection, options.Private, cards.count() > 0}},
 	}
 	w.stopGPU = sync.OnceFunc(func() { stopAll(w.gpu...) })
 	cards.onPoisoned = func(err error) {
 		options.Logger.Error("A card has stopped working, so this worker takes no more GPU work until it is restarted", "error", err)
-		go w.stopGPU()
+		// A lone command that insists on a card must fail, since no other worker will come.
+		if !options.Private || options.Device == job.DefaultDevice {
+			go w.stopGPU()
+		}
 	}
 	w.cpu = w.poller(job.Queue, options.Slots, processor, options)
 	workflows.Register(w.cpu)
@@ -103,6 +114,12 @@ func (w *Worker) poller(queue string, slots int, devices activities.Devices, opt
 		// Activities keep every core busy, so a workflow may wait for one.
 		DeadlockDetectionTimeout: 8 * time.Second,
 		Interceptors:             []interceptor.WorkerInterceptor{&observer{metrics: w.metrics, logger: options.Logger}},
+		OnFatalError: func(err error) {
+			select {
+			case w.Failed <- err:
+			default:
+			}
+		},
 	})
 	poller.RegisterActivity(w.host.On(devices))
 	return poller
@@ -110,6 +127,7 @@ func (w *Worker) poller(queue string, slots int, devices activities.Devices, opt
 
 // Stop takes no more work, and waits up to Options.Drain for what is running. The rest moves to other workers.
 func (w *Worker) Stop() {
+	w.draining.Store(true)
 	var stopping sync.WaitGroup
 	stopping.Go(w.stopGPU)
 	stopping.Go(w.cpu.Stop)

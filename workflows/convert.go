@@ -25,7 +25,8 @@ type conversion struct {
 	task  job.Task
 	phase job.Phase
 	// states holds a letter for each unit.
-	states []byte
+	states         []byte
+	hasStartedUnit bool
 }
 
 // Convert converts a checkpoint, and publishes it only if it passes validation. Its input is
@@ -45,6 +46,9 @@ func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*j
 	result, err := c.run(ctx)
 	if errors.Is(err, errHistoryFull) {
 		return nil, workflow.NewContinueAsNewError(ctx, job.WorkflowConvert, input, &c.Progress)
+	}
+	if c.phase != job.PhasePublish {
+		err = stoppedBy(ctx, err)
 	}
 	release := job.Release{Task: c.task, Discard: err == nil && result.Passed || temporal.IsCanceledError(err) || c.isUnconvertible(err)}
 	if failure := callLocal(ctx, job.ActivityRelease, release, nil); failure != nil {
@@ -87,6 +91,7 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	result.Plan, result.Device = &c.Planned.Summary, c.Placement.device()
 	for _, unit := range c.Units {
 		if unit.Reused {
 			result.ReusedUnits++

@@ -14,8 +14,9 @@ import (
 const (
 	// probeTimeout is how long --device auto waits for a GPU worker to answer.
 	probeTimeout = 3 * time.Second
-	// queueTimeout is how long it waits for a card before it asks again whether any is left.
-	queueTimeout = 30 * time.Second
+	// It waits shortestWait for a card before it asks whether any is left, then twice as long
+	// each time, so that days in the queue do not fill the history.
+	shortestWait, longestWait = 5 * time.Second, 20 * time.Minute
 )
 
 // Placement says where a job's tensor work runs.
@@ -60,13 +61,13 @@ func (p *Placement) probe(ctx workflow.Context) error {
 
 // call runs an activity on the job's device.
 func (p *Placement) call(ctx workflow.Context, id, activity string, input, result any) error {
-	for {
+	for wait := shortestWait; ; wait = min(2*wait, longestWait) {
 		options := activityOptions()
 		options.ActivityID = id
 		if p.GPU != nil {
 			options.TaskQueue = job.GPUQueue
 			if p.Choice == job.DefaultDevice {
-				options.ScheduleToStartTimeout = queueTimeout
+				options.ScheduleToStartTimeout = wait
 			}
 		}
 		err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), activity, input).Get(ctx, result)

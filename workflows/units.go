@@ -47,9 +47,11 @@ func (c *conversion) runStage(parent workflow.Context, stage job.Stage, end int)
 	unstoppable, _ := workflow.NewDisconnectedContext(parent)
 	for len(c.Units) < end {
 		_ = workflow.Await(unstoppable, func() bool { return running < limit }) // fails only on a cancelled context
-		if stopped || workflow.GetInfo(ctx).GetContinueAsNewSuggested() {
+		// Every run makes at least one unit, however soon the server suggests another.
+		if stopped || c.hasStartedUnit && workflow.GetInfo(ctx).GetContinueAsNewSuggested() {
 			break
 		}
+		c.hasStartedUnit = true
 		index := len(c.Units)
 		c.Units, c.states[index] = append(c.Units, job.Unit{}), job.UnitRunning
 		running++

@@ -19,24 +19,28 @@ func Validate(ctx workflow.Context, input json.RawMessage) (*job.Result, error) 
 	if err := workflow.SetQueryHandler(ctx, job.QueryStatus, func() (job.Status, error) { return status, nil }); err != nil {
 		return nil, err
 	}
-	trial := job.Trial{Checks: request.Checks}
-	if err := call(ctx, job.ActivityLocate, request, &trial.Pair); err != nil {
-		return nil, plain(err)
-	}
-	placement, err := place(ctx, request.Device, trial.Pair.Checks)
+	result, err := compare(ctx, request, &status)
 	if err != nil {
-		return nil, plain(err)
-	}
-	status.Phase, status.Device = job.PhaseWeights, placement.device()
-	if err := call(ctx, job.ActivityCompareWeights, trial, &trial.Weights); err != nil {
-		return nil, plain(err)
-	}
-	result, err := judge(ctx, trial, trial.Pair.Checks.ForwardSkipped, &placement, &status.Phase)
-	if err != nil {
-		return nil, plain(err)
+		return nil, plain(stoppedBy(ctx, err))
 	}
 	status.Phase = job.PhaseDone
 	return conclude(ctx, result)
+}
+
+func compare(ctx workflow.Context, request job.Validate, status *job.Status) (*job.Result, error) {
+	trial := job.Trial{Checks: request.Checks}
+	if err := call(ctx, job.ActivityLocate, request, &trial.Pair); err != nil {
+		return nil, err
+	}
+	placement, err := place(ctx, request.Device, trial.Pair.Checks)
+	if err != nil {
+		return nil, err
+	}
+	status.Phase, status.Device = job.PhaseWeights, placement.device()
+	if err := call(ctx, job.ActivityCompareWeights, trial, &trial.Weights); err != nil {
+		return nil, err
+	}
+	return judge(ctx, trial, trial.Pair.Checks.ForwardSkipped, &placement, &status.Phase)
 }
 
 // judge runs the model's checks, unless skipped gives a reason not to, and gets the verdict.

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"go.temporal.io/sdk/log"
 	"go.temporal.io/sdk/temporal"
 	"go.temporal.io/sdk/worker"
 	"go.temporal.io/sdk/workflow"
@@ -24,15 +23,8 @@ func Register(registry worker.WorkflowRegistry) {
 	registry.RegisterWorkflowWithOptions(Validate, workflow.RegisterOptions{Name: job.WorkflowValidate})
 }
 
-// Replay runs this build's workflow code against a history in the JSON of `temporal workflow show`.
-func Replay(logger log.Logger, historyFile string) error {
-	replayer := worker.NewWorkflowReplayer()
-	Register(replayer)
-	return replayer.ReplayWorkflowHistoryFromJSONFile(logger, historyFile)
-}
-
-// heartbeatTimeout is how long a dead worker holds up a job.
-const heartbeatTimeout = 5 * time.Second
+// HeartbeatTimeout is how long a dead worker holds up a job.
+const HeartbeatTimeout = 5 * time.Second
 
 // retries has room for many lost workers. Activities count real errors themselves, and give up much sooner.
 var retries = &temporal.RetryPolicy{InitialInterval: 250 * time.Millisecond, MaximumInterval: 5 * time.Second, MaximumAttempts: 200}
@@ -40,7 +32,7 @@ var retries = &temporal.RetryPolicy{InitialInterval: 250 * time.Millisecond, Max
 func activityOptions() workflow.ActivityOptions {
 	return workflow.ActivityOptions{
 		StartToCloseTimeout: 7 * 24 * time.Hour,
-		HeartbeatTimeout:    heartbeatTimeout,
+		HeartbeatTimeout:    HeartbeatTimeout,
 		RetryPolicy:         retries,
 		// Cleaning up must not race a live writer.
 		WaitForCancellation: true,
@@ -81,6 +73,14 @@ func conclude(ctx workflow.Context, result *job.Result) (*job.Result, error) {
 		return nil, temporal.NewNonRetryableApplicationError(strings.Join(result.Failures, "; "), job.ErrorGate, nil, result)
 	}
 	return result, nil
+}
+
+// stoppedBy puts a cancellation before the error that a step ended with, which is a timeout if its worker was dead.
+func stoppedBy(ctx workflow.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return err
 }
 
 // plain strips the activity's wrapping from an error, so that its type and message are the workflow's own.

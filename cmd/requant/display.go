@@ -20,8 +20,8 @@ var phaseLabels = map[job.Phase]string{
 	job.PhaseForward: "Forward pass", job.PhaseGradient: "Gradient check",
 }
 
-// lineInterval is the time between lines of progress when there is no terminal.
-const lineInterval = 10 * time.Second
+// With no terminal, a phase gets a line once it has a rate to show, and more at intervals.
+const firstLineDelay, lineInterval = time.Second, 10 * time.Second
 
 // display shows a job's progress: as bars on a terminal, and otherwise as plain lines.
 type display struct {
@@ -33,7 +33,7 @@ type display struct {
 	bar      *mpb.Bar
 	meter    meter
 	caption  atomic.Value
-	lastLine time.Time
+	nextLine time.Time
 }
 
 func newDisplay(out *os.File) *display {
@@ -46,10 +46,7 @@ func newDisplay(out *os.File) *display {
 }
 
 func (d *display) show(snapshot *client.Snapshot) {
-	if snapshot.Plan != nil {
-		d.sayOnce(describePlan(*snapshot.Plan, *snapshot.Device))
-		d.sayOnce(snapshot.Device.Hint)
-	}
+	d.showPlan(snapshot.Plan, snapshot.Device)
 	if snapshot.Waiting != "" {
 		d.sayOnce("Waiting: " + snapshot.Waiting + ".")
 	}
@@ -68,9 +65,16 @@ func (d *display) show(snapshot *client.Snapshot) {
 	if d.bar != nil {
 		d.caption.Store(caption)
 		d.bar.SetCurrent(min(int64(share*barSteps), barSteps-1))
-	} else if time.Since(d.lastLine) >= lineInterval {
-		d.lastLine = time.Now()
+	} else if time.Now().After(d.nextLine) {
+		d.nextLine = time.Now().Add(lineInterval)
 		fmt.Fprintf(d.out, "%s: %.0f%%%s\n", label, 100*share, caption)
+	}
+}
+
+func (d *display) showPlan(plan *job.Overview, device *job.Device) {
+	if plan != nil {
+		d.sayOnce(describePlan(*plan, *device))
+		d.sayOnce(device.Hint)
 	}
 }
 
@@ -78,7 +82,7 @@ const barSteps = 1000
 
 func (d *display) begin(phase job.Phase, label string) {
 	d.finishBar(true)
-	d.phase, d.meter, d.lastLine = phase, meter{}, time.Time{}
+	d.phase, d.meter, d.nextLine = phase, meter{}, time.Now().Add(firstLineDelay)
 	if d.bars != nil {
 		d.caption.Store("")
 		caption := decor.Any(func(decor.Statistics) string { return d.caption.Load().(string) })

@@ -34,14 +34,25 @@ func (a *app) runJob(ctx context.Context, device string, detach bool, submit sub
 	case !server.private:
 		fmt.Fprintf(os.Stderr, "Submitted job %s to %s.\n", ref.ID, server.Address)
 	}
-	result, err := follow(ctx, server.jobs, ref)
-	switch {
-	case ctx.Err() != nil && result == nil && server.private:
-		return errors.New("interrupted; finished shards are kept, and the same command resumes")
-	case ctx.Err() != nil && result == nil:
-		return fmt.Errorf("no longer following job %s, which goes on; the same command follows it again, and `requant cancel %[1]s` stops it", ref.ID)
+	if server.private {
+		return a.conclude(follow(ctx, server.jobs, ref))
+	}
+	return a.followShared(ctx, server.jobs, ref)
+}
+
+// followShared follows a job that outlives this command.
+func (a *app) followShared(ctx context.Context, jobs *client.Client, ref client.Ref) error {
+	result, err := follow(ctx, jobs, ref)
+	if ctx.Err() != nil && result == nil {
+		return stillRunning{ref.ID}
 	}
 	return a.conclude(result, err)
+}
+
+type stillRunning struct{ id string }
+
+func (s stillRunning) Error() string {
+	return fmt.Sprintf("job %s goes on: `requant status %[1]s --wait` follows it again, and `requant cancel %[1]s` stops it", s.id)
 }
 
 // conclude prints the result of a job that has one, and returns the error to exit with.
@@ -59,26 +70,35 @@ func (a *app) conclude(result *job.Result, err error) error {
 	return &client.Failure{Type: job.ErrorGate, Message: message}
 }
 
+// lookTimeout is how long the server may take to say how a job stands.
+const lookTimeout = 8 * time.Second
+
 // follow shows a job's progress until it ends.
 func follow(ctx context.Context, jobs *client.Client, ref client.Ref) (*job.Result, error) {
 	watchCtx, stopWatching := context.WithCancel(ctx)
 	display, watched := newDisplay(os.Stderr), make(chan struct{})
 	go func() {
 		defer close(watched)
-		// The first looks come quickly, so that even a short job shows its plan.
-		for pause := 30 * time.Millisecond; watchCtx.Err() == nil; pause = min(2*pause, 400*time.Millisecond) {
+		for pause := 100 * time.Millisecond; watchCtx.Err() == nil; pause = min(2*pause, 400*time.Millisecond) {
 			select {
 			case <-watchCtx.Done():
 			case <-time.After(pause):
-				if snapshot, err := jobs.Status(watchCtx, ref); err == nil && snapshot.State == client.StateRunning {
+				lookCtx, cancel := context.WithTimeout(watchCtx, lookTimeout)
+				if snapshot, err := jobs.Status(lookCtx, ref); err == nil && snapshot.State == client.StateRunning {
 					display.show(snapshot)
+				} else if err != nil && watchCtx.Err() == nil {
+					display.sayOnce("Waiting: the server is not answering. The job goes on when it does.")
 				}
+				cancel()
 			}
 		}
 	}()
 	result, err := jobs.Wait(ctx, ref)
 	stopWatching()
 	<-watched
+	if result != nil {
+		display.showPlan(result.Plan, result.Device)
+	}
 	display.close(result != nil)
 	return result, err
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,17 +31,27 @@ func (a *app) jobsCommand() *cobra.Command {
 	command := &cobra.Command{Use: "jobs", Short: "List jobs, running ones first", Args: cobra.NoArgs}
 	limit := command.Flags().Int("limit", 50, "the most jobs to list")
 	command.RunE = a.withServer(func(ctx context.Context, jobs *client.Client, _ []string) error {
-		const pageSize = 500
-		all := []client.Summary{}
-		for page := (client.Page{}); len(all) < *limit && (page.Jobs == nil || page.Next != nil); all = append(all, page.Jobs...) {
-			var err error
-			if page, err = jobs.List(ctx, min(*limit-len(all), pageSize), page.Next); err != nil {
-				return err
-			}
+		all, err := listJobs(ctx, jobs, *limit)
+		if err != nil {
+			return err
 		}
 		return a.print(all, func() { printJobs(all) })
 	})
 	return command
+}
+
+func listJobs(ctx context.Context, jobs *client.Client, limit int) ([]client.Summary, error) {
+	if limit < 1 {
+		return nil, &job.UsageError{Flag: "limit", Problem: "must be more than zero"}
+	}
+	const pageSize = 500
+	all := []client.Summary{}
+	for next := []byte(nil); ; {
+		page, err := jobs.List(ctx, min(limit-len(all), pageSize), next)
+		if all, next = append(all, page.Jobs...), page.Next; err != nil || len(next) == 0 || len(all) >= limit {
+			return all, err
+		}
+	}
 }
 
 func printJobs(all []client.Summary) {
@@ -53,11 +64,11 @@ func printJobs(all []client.Summary) {
 	t.row("ID\tSTATE\tSTARTED\tTO\tKL\tSOURCE")
 	for _, summary := range all {
 		source, _, to := summary.Subject()
-		kl := ""
+		kl := "-"
 		if summary.Verdict != nil && summary.Verdict.KLMean != nil {
 			kl = fmt.Sprintf("%.3g", *summary.Verdict.KLMean)
 		}
-		t.row("%s\t%s\t%s\t%s\t%s\t%s", summary.ID, summary.State, humanize.Time(summary.Started), to, kl, source)
+		t.row("%s\t%s\t%s\t%s\t%s\t%s", summary.ID, summary.State, humanize.Time(summary.Started), cmp.Or(to, "-"), kl, source)
 	}
 }
 
@@ -70,7 +81,7 @@ func (a *app) statusCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case *wait:
-			return a.conclude(follow(ctx, jobs, snapshot.Ref))
+			return a.followShared(ctx, jobs, snapshot.Ref)
 		case !a.json && snapshot.Result != nil:
 			return a.printResult(snapshot.Result)
 		}

@@ -48,6 +48,9 @@ func run() int {
 	if err == nil {
 		return 0
 	}
+	if ctx.Err() != nil && !errors.As(err, new(stillRunning)) {
+		err = interruption(command)
+	}
 	status, message := a.exitStatus(err), printable(err.Error())
 	if usage, found := errors.AsType[*job.UsageError](err); found && command.Flag(usage.Flag) != nil {
 		message = "--" + message
@@ -60,6 +63,14 @@ func run() int {
 		_ = a.printJSON(map[string]any{"passed": false, "error": message}) // the status tells of the failure anyway
 	}
 	return status
+}
+
+// interruption replaces whatever error a signal caused, which would only say "context canceled".
+func interruption(command *cobra.Command) error {
+	if command.Name() == "convert" {
+		return errors.New("interrupted; finished shards are kept, and the same command resumes")
+	}
+	return errors.New("interrupted")
 }
 
 func (a *app) exitStatus(err error) int {
@@ -110,7 +121,7 @@ func (a *app) versionCommand() *cobra.Command {
 func arguments(names ...string) cobra.PositionalArgs {
 	return func(command *cobra.Command, args []string) error {
 		if len(args) != len(names) {
-			return fmt.Errorf("%s takes %s, but got %d arguments", command.Name(), strings.Join(names, " and "), len(args))
+			return fmt.Errorf("%s takes %s, but got %s", command.Name(), strings.Join(names, " and "), plural(len(args), "argument"))
 		}
 		return nil
 	}

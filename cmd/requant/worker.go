@@ -3,7 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
-
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -56,7 +56,7 @@ func (f *workerFlags) work(ctx context.Context, connection *worker.Connection, l
 	if f.monitor != "" {
 		address, err := serveHTTP(f.monitor, running.Monitor())
 		if err != nil {
-			return err
+			return fmt.Errorf("serving metrics: %w", err)
 		}
 		logger.Info("Serving /metrics and /healthz", "address", address)
 	}
@@ -64,9 +64,13 @@ func (f *workerFlags) work(ctx context.Context, connection *worker.Connection, l
 	if err := ready(); err != nil {
 		return err
 	}
-	<-ctx.Done()
-	logger.Info("Draining; a second signal stops at once", "limit", f.Drain.String())
-	return nil
+	select {
+	case err := <-running.Failed:
+		return fmt.Errorf("the worker can poll no more: %w", err)
+	case <-ctx.Done():
+		logger.Info("Draining; a second signal stops at once", "limit", f.Drain.String())
+		return nil
+	}
 }
 
 // serveHTTP serves until the process ends, and returns the address that it got.

@@ -4,11 +4,8 @@ package embedded
 
 import (
 	"crypto/tls"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net"
-	"os"
 	"strconv"
 	"time"
 
@@ -23,19 +20,14 @@ import (
 	sqliteplugin "go.temporal.io/server/common/persistence/sql/sqlplugin/sqlite"
 	"go.temporal.io/server/common/primitives"
 	"go.temporal.io/server/common/testing/freeport"
-	"go.temporal.io/server/schema/sqlite"
 	"go.temporal.io/server/temporal"
-	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/worker/local"
 )
 
 const (
 	loopback    = "127.0.0.1"
 	clusterName = "active"
-	// retention is how long a finished job stays in the list.
-	retention = 365 * 24 * time.Hour
 )
 
 // Options configures a server.
@@ -148,37 +140,4 @@ func newConfig(options Options, database *config.SQL) *config.Config {
 		Services:            services,
 		PublicClient:        config.PublicClient{HostPort: frontend},
 	}
-}
-
-// prepareDatabase sets a new database up under another name, so that a crash never leaves half a schema.
-func prepareDatabase(path string) (*config.SQL, error) {
-	if path == "" {
-		// The plugin gives a database in memory its schema.
-		database := &config.SQL{PluginName: sqliteplugin.PluginName, DatabaseName: storage.UniqueName(), ConnectAttributes: map[string]string{"mode": "memory", "cache": "shared"}}
-		return database, createNamespace(database)
-	}
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		draft := &config.SQL{PluginName: sqliteplugin.PluginName, DatabaseName: path + ".new", ConnectAttributes: map[string]string{"mode": "rwc"}}
-		if err := errors.Join(os.RemoveAll(draft.DatabaseName), os.RemoveAll(draft.DatabaseName+"-journal")); err != nil {
-			return nil, err
-		}
-		if err := sqlite.SetupSchema(draft); err != nil {
-			return nil, err
-		}
-		if err := os.Rename(draft.DatabaseName, path); err != nil {
-			return nil, err
-		}
-	}
-	attributes := map[string]string{"mode": "rw", "journal_mode": "wal", "synchronous": "normal"}
-	database := &config.SQL{PluginName: sqliteplugin.PluginName, DatabaseName: path, ConnectAttributes: attributes}
-	return database, createNamespace(database)
-}
-
-func createNamespace(database *config.SQL) error {
-	namespace, err := sqlite.NewNamespaceConfig(clusterName, client.DefaultNamespace, false, nil)
-	if err != nil {
-		return err
-	}
-	namespace.Detail.Config.Retention = durationpb.New(retention)
-	return sqlite.CreateNamespaces(database, namespace)
 }
