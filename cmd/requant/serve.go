@@ -1,39 +1,141 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"log/slog"
 	"net"
+	"net/http"
+	"net/url"
+	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/ui"
 	"github.com/requant-project/requant/worker"
 	"github.com/requant-project/requant/worker/embedded"
 	"github.com/requant-project/requant/worker/local"
 )
 
+const (
+	usualListen    = "127.0.0.1:8642"
+	minTokenLength = 16
+)
+
 func (a *app) serveCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "serve",
-		Short: "Run a Temporal server and a worker for this user",
-		Long: "Run a Temporal server and a worker for this user. While it runs, the user's other commands submit to it.\n" +
-			"Jobs are kept under REQUANT_HOME, and go on when it starts again.",
+		Short: "Run the web UI, with a Temporal server and a worker for this user",
+		Long: "Run the web UI, a Temporal server and a worker. While it runs, this user's other commands submit to it.\n" +
+			"Jobs are kept under REQUANT_HOME, and go on when it starts again.\n\n" +
+			"With TEMPORAL_ADDRESS set it is only the UI for that cluster, and reads files only under --allow.\n" +
+			"The UI's token is new at each start, unless REQUANT_TOKEN sets it.",
 		Args: cobra.NoArgs,
 	}
-	flags := addWorkerFlags(command)
+	flags, web := addWorkerFlags(command), &webUI{}
+	listen := command.Flags().String("listen", "", "serve the UI at this `HOST:PORT` (default "+usualListen+", or any free port if that is taken)")
+	command.Flags().StringArrayVar(&web.Hosts, "allow-host", nil, "a host `name` by which the UI may be reached, as behind a proxy (repeatable)")
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		if err := flags.check(); err != nil {
 			return err
 		}
-		return a.serve(command.Context(), flags)
+		if err := web.listen(*listen); err != nil {
+			return err
+		}
+		defer web.listener.Close()
+		web.Opener = opener
+		web.Opener.Roots = flags.Roots
+		cluster, found, err := worker.Configured()
+		switch {
+		case err != nil:
+			return err
+		case !found || isOwnStoppedServer(cluster.HostPort):
+			return a.serve(command.Context(), flags, web)
+		}
+		for _, flag := range []string{"device", "slots", "drain", "metrics"} {
+			if command.Flags().Changed(flag) {
+				return &job.UsageError{Flag: flag, Problem: "is for a worker, and serve runs none for the cluster at " + cluster.HostPort + ": give it to `requant worker`"}
+			}
+		}
+		connection, err := worker.Connect(command.Context(), cluster, a.logger(slog.LevelInfo))
+		if err != nil {
+			return err
+		}
+		defer connection.Close()
+		return a.serveCluster(command.Context(), connection, web)
 	}
 	return command
 }
 
-func (a *app) serve(ctx context.Context, flags *workerFlags) error {
+// webUI is the UI's options and its socket, which is taken first so that a wrong --listen fails at once.
+type webUI struct {
+	ui.Options
+	listener net.Listener
+	// address is what to open, token and all.
+	address string
+}
+
+func (w *webUI) listen(address string) error {
+	if w.Token = cmp.Or(os.Getenv("REQUANT_TOKEN"), rand.Text()); len(w.Token) < minTokenLength || url.QueryEscape(w.Token) != w.Token {
+		return fmt.Errorf("REQUANT_TOKEN must be %d or more letters, digits, dashes and underscores", minTokenLength)
+	}
+	host, _, err := net.SplitHostPort(cmp.Or(address, usualListen))
+	if err != nil {
+		return &job.UsageError{Flag: "listen", Problem: fmt.Sprintf("must be HOST:PORT, such as %s, not %q", usualListen, address)}
+	}
+	if w.listener, err = net.Listen("tcp", cmp.Or(address, usualListen)); err != nil && address == "" {
+		w.listener, err = net.Listen("tcp", net.JoinHostPort(host, "0"))
+	}
+	if err != nil {
+		return fmt.Errorf("serving the UI: %w", err)
+	}
+	bound := w.listener.Addr().(*net.TCPAddr)
+	if bound.IP.IsUnspecified() {
+		name, _ := os.Hostname() // without one, the UI still answers to its addresses
+		host, w.Hosts = "localhost", append(w.Hosts, name)
+	}
+	w.Hosts = append(w.Hosts, host)
+	w.address = "http://" + net.JoinHostPort(host, strconv.Itoa(bound.Port)) + "/?token=" + w.Token
+	return nil
+}
+
+// start serves until the listener closes.
+func (w *webUI) start(connection *worker.Connection) {
+	w.Jobs = client.New(connection)
+	server := &http.Server{Handler: ui.New(w.Options), ReadTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10}
+	go server.Serve(w.listener) //nolint:errcheck // it returns only when the listener closes
+}
+
+// isOwnStoppedServer recognizes a shell that still has the variables which an earlier serve printed.
+func isOwnStoppedServer(address string) bool {
+	home, err := local.FindHome()
+	if err != nil || home.Address() != address {
+		return false
+	}
+	_, running, _ := home.Running()
+	return !running
+}
+
+func (a *app) serveCluster(ctx context.Context, connection *worker.Connection, web *webUI) error {
+	web.Cluster = true
+	web.start(connection)
+	err := a.print(map[string]any{"url": web.address}, func() {
+		fmt.Printf("Ready. Open the UI for the cluster at %s:\n\n  %s\n\n", connection.Address, web.address)
+	})
+	if err == nil {
+		<-ctx.Done()
+	}
+	return err
+}
+
+func (a *app) serve(ctx context.Context, flags *workerFlags, web *webUI) error {
 	home, err := local.FindHome()
 	if err != nil {
 		return err
@@ -61,7 +163,14 @@ func (a *app) serve(ctx context.Context, flags *workerFlags) error {
 	if err := home.Announce(ctx, temporal.Address); err != nil {
 		return err
 	}
-	return flags.work(ctx, connection, logger, func() error { return a.printConnection(home) })
+	web.Device = func(choice string) (job.Device, error) {
+		if choice == job.DefaultDevice {
+			choice = flags.Device
+		}
+		return worker.DescribeDevice(choice)
+	}
+	web.start(connection)
+	return flags.work(ctx, connection, logger, func() error { return a.printConnection(home, web.address) })
 }
 
 // portIfFree keeps the server's last port, so that its clients and workers find it again.
@@ -76,13 +185,14 @@ func portIfFree(address string) int {
 	return number
 }
 
-func (a *app) printConnection(home local.Home) error {
+func (a *app) printConnection(home local.Home, address string) error {
 	environment := map[string]string{}
 	for _, variable := range home.Environment() {
 		environment[variable[0]] = variable[1]
 	}
-	return a.print(map[string]any{"environment": environment}, func() {
-		fmt.Println("Ready. This user's requant commands and workers find the server by themselves.\nThe temporal command and SDK clients need:")
+	return a.print(map[string]any{"url": address, "environment": environment}, func() {
+		fmt.Printf("Ready. Open the UI:\n\n  %s\n\n", address)
+		fmt.Println("This user's requant commands and workers find the server by themselves.\nThe temporal command and SDK clients need:")
 		for _, variable := range home.Environment() {
 			fmt.Printf("  export %s='%s'\n", variable[0], strings.ReplaceAll(variable[1], "'", `'\''`))
 		}

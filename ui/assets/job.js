@@ -1,0 +1,81 @@
+import { call, describePlan, duration, element, find, phases, plural, poll, secondsSince, show, size } from "./common.js";
+
+const { api, query, kind, to } = find("#job").dataset;
+const unitStates = { ".": "waiting", r: "active", d: "done", k: "reused" };
+const rateSeconds = 30;
+// samples holds the recent progress of the current phase.
+let samples = [];
+
+function drawStages({ phase, request }) {
+  const checks = request?.validate === "weights" ? [] : ["forward", "gradient"];
+  const stages = kind === "Validate" ? ["plan", "weights", ...checks] : ["plan", ...(to === "awq" ? ["calibrate"] : []), "convert", ...checks, "publish"];
+  const order = Object.keys(phases);
+  find("#stages").replaceChildren(...stages.map((stage) => element("li", {
+    className: order.indexOf(stage) < order.indexOf(phase) ? "past" : "",
+    ariaCurrent: stage === phase ? "step" : null,
+  }, phases[stage][0])));
+  show(find("#doing"), phases[phase]?.[1] ?? (phase || "Waiting to start"));
+}
+
+function drawProgress({ phase, done, total, started }) {
+  const now = performance.now() / 1000;
+  // A retry can take progress back, which starts the measurement again.
+  samples = samples.filter((sample) => sample.phase === phase && sample.done <= done && now - sample.time < rateSeconds);
+  samples.push({ phase, done, time: now });
+  const rate = (done - samples[0].done) / (now - samples[0].time);
+  const parts = [];
+  if (total) {
+    Object.assign(find("progress"), { max: total, value: done });
+    parts.push(`${Math.floor(100 * done / total)}%`);
+    if (rate > 0 && ["plan", "calibrate", "convert", "weights"].includes(phase)) parts.push(`${size(rate)}/s`);
+    if (rate > 0) parts.push(`about ${duration((total - done) / rate)} left in this stage`);
+  } else {
+    find("progress").removeAttribute("value");
+  }
+  find("#rate").textContent = [...parts, `${duration(secondsSince(started))} so far`].join(" · ");
+}
+
+function drawUnits({ units = "", sizes }) {
+  const noun = to === "awq" ? "block" : "shard";
+  const summary = `${units.replace(/[^dk]/g, "").length} of ${plural(units.length, noun)} done`;
+  find("#units").hidden = !units;
+  find("#units h3").textContent = find(".cells").ariaLabel = summary;
+  find(".cells").replaceChildren(...[...units].map((state, index) =>
+    element("i", { className: unitStates[state], title: `${noun} ${index + 1}: ${size(sizes[index])}, ${unitStates[state]}` })));
+}
+
+const steps = {
+  Plan: "Planning", Locate: "Fetching the checkpoints", CopyFiles: "Copying the tokenizer and other files", DescribeDevice: "Looking for a GPU",
+  CompareWeights: "Comparing the weights", CompareForward: "The forward pass", CheckGradient: "The gradient check", Judge: "Writing the report", Publish: "Publishing",
+};
+
+function drawRetries({ retries = [] }) {
+  find("#retries").hidden = !retries.length;
+  find("#retries ul").replaceChildren(...retries.map(({ step, attempt, cause }) =>
+    element("li", { className: "sentence" }, `${steps[step] ?? step} is on attempt ${attempt}. The last one ended because: ${cause}`)));
+}
+
+poll(750, async (signal) => {
+  const job = await call(api + query, null, signal);
+  if (job.state !== "running") return location.reload();
+  show(find("#waiting"), job.waiting);
+  drawStages(job);
+  drawProgress(job);
+  drawUnits(job);
+  drawRetries(job);
+  if (job.plan && find("#planned").hidden) {
+    find("#planned div").replaceChildren(...describePlan(job.plan, job.device?.name));
+    find("#planned").hidden = false;
+  }
+});
+
+find("#cancel").addEventListener("click", () => find("#confirm").showModal());
+find("#confirm .danger").addEventListener("click", async () => {
+  Object.assign(find("#cancel"), { disabled: true, textContent: "Cancelling…" });
+  try {
+    await call(`${api}/cancel${query}`, {});
+  } catch (error) {
+    Object.assign(find("#cancel"), { disabled: false, textContent: "Cancel job" });
+    show(find("#trouble"), error.message);
+  }
+});

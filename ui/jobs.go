@@ -1,0 +1,130 @@
+package ui
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"fmt"
+	"net/http"
+	"strconv"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/job"
+)
+
+const (
+	defaultPageSize = "25"
+	maxPageSize     = 200
+	// progressPatience is how long a list waits for the workers to say how far its running jobs are.
+	progressPatience = 750 * time.Millisecond
+)
+
+// listed is a row of the list of jobs.
+type listed struct {
+	client.Summary
+	Progress *progress `json:"progress,omitempty"`
+}
+
+type progress struct {
+	Phase   job.Phase `json:"phase"`
+	Done    int64     `json:"done"`
+	Total   int64     `json:"total"`
+	Waiting string    `json:"waiting,omitempty"`
+}
+
+func (s *server) list(r *http.Request) (any, error) {
+	query := r.URL.Query()
+	size, err := strconv.Atoi(cmp.Or(query.Get("size"), defaultPageSize))
+	if err != nil || size < 1 || size > maxPageSize {
+		return nil, &job.UsageError{Flag: "size", Problem: fmt.Sprintf("must be between 1 and %d", maxPageSize)}
+	}
+	next, err := base64.RawURLEncoding.DecodeString(query.Get("next"))
+	if err != nil {
+		return nil, &job.UsageError{Flag: "next", Problem: "must come from the page before"}
+	}
+	found, err := s.Jobs.Search(r.Context(), client.Filter{State: client.State(query.Get("state")), Text: query.Get("q")}, size, next)
+	if err != nil {
+		return nil, err
+	}
+	return struct {
+		Jobs []listed `json:"jobs"`
+		Next string   `json:"next,omitempty"`
+	}{s.withProgress(r.Context(), found.Jobs), base64.RawURLEncoding.EncodeToString(found.Next)}, nil
+}
+
+// withProgress leaves out the progress of a job whose worker is slow or gone.
+func (s *server) withProgress(ctx context.Context, summaries []client.Summary) []listed {
+	ctx, cancel := context.WithTimeout(ctx, progressPatience)
+	defer cancel()
+	var asking errgroup.Group
+	asking.SetLimit(8)
+	rows := make([]listed, len(summaries))
+	for i, summary := range summaries {
+		if rows[i].Summary = summary; summary.State != client.StateRunning {
+			continue
+		}
+		asking.Go(func() error {
+			if now, err := s.Jobs.Status(ctx, summary.Ref); err == nil {
+				rows[i].Progress = &progress{Phase: now.Phase, Done: now.Done, Total: now.Total, Waiting: now.Waiting}
+			}
+			return nil
+		})
+	}
+	_ = asking.Wait() // none of them fails
+	return rows
+}
+
+func refOf(r *http.Request) client.Ref {
+	return client.Ref{ID: r.PathValue("id"), Run: r.URL.Query().Get("run")}
+}
+
+// find returns a job, and not another workflow that shares the namespace.
+func (s *server) find(ctx context.Context, ref client.Ref) (*client.Snapshot, error) {
+	snapshot, err := s.Jobs.Status(ctx, ref)
+	if err == nil && snapshot.Kind != job.WorkflowConvert && snapshot.Kind != job.WorkflowValidate {
+		return nil, fmt.Errorf("%w: %s", client.ErrNotFound, ref.ID)
+	}
+	return snapshot, err
+}
+
+func (s *server) status(r *http.Request) (any, error) { return s.find(r.Context(), refOf(r)) }
+
+func (s *server) submit(r *http.Request) (any, error) {
+	request, err := readRequest(r)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.accept(request); err != nil {
+		return nil, err
+	}
+	var answer struct {
+		client.Ref
+		Attached bool `json:"attached"`
+	}
+	if request.convert != nil {
+		answer.Ref, answer.Attached, err = s.Jobs.Convert(r.Context(), *request.convert)
+	} else {
+		answer.Ref, answer.Attached, err = s.Jobs.Validate(r.Context(), *request.validate)
+	}
+	return answer, err
+}
+
+// cancel checks the run, since a page left open may show an earlier job with the same id.
+func (s *server) cancel(r *http.Request) (any, error) {
+	snapshot, err := s.find(r.Context(), refOf(r))
+	if err != nil {
+		return nil, err
+	}
+	if snapshot.State != client.StateRunning {
+		return nil, &problem{status: http.StatusConflict, Message: "the job has already ended"}
+	}
+	return snapshot.Ref, s.Jobs.Cancel(r.Context(), snapshot.ID)
+}
+
+func (s *server) workers(r *http.Request) (any, error) {
+	workers, err := s.Jobs.Workers(r.Context())
+	return map[string]any{"workers": workers}, err
+}

@@ -1,0 +1,166 @@
+package ui
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/preview"
+	"github.com/requant-project/requant/pipeline/publish"
+	"github.com/requant-project/requant/pipeline/source"
+)
+
+// forecast is what submitting a request would do.
+type forecast struct {
+	Command string       `json:"command,omitempty"`
+	Plan    *planSummary `json:"plan,omitempty"`
+	// Skipped says why there is no plan for a request that may well be sound.
+	Skipped string `json:"skipped,omitempty"`
+	// Download is set if planning has to download the source, and was not asked to.
+	Download bool       `json:"download,omitempty"`
+	Refusals []*problem `json:"refusals"`
+}
+
+type planSummary struct {
+	job.Overview
+	Device         string       `json:"device,omitempty"`
+	ForwardSkipped string       `json:"forward_skipped,omitempty"`
+	Dense          []denseGroup `json:"dense"`
+	LeftOut        int          `json:"left_out"`
+}
+
+// denseGroup counts the tensors that do not get the target format, for one reason.
+type denseGroup struct {
+	Reason  string `json:"reason"`
+	Count   int    `json:"count"`
+	Example string `json:"example"`
+}
+
+// anyOutput stands in for an output that has not been chosen yet.
+const anyOutput = "OUTPUT"
+
+func (s *server) plan(r *http.Request) (any, error) {
+	request, err := readRequest(r)
+	if err != nil {
+		return nil, err
+	}
+	f := &forecast{Refusals: []*problem{}}
+	if f.refuse(s.resolve(request)) {
+		return f, nil
+	}
+	locations := request.locations()
+	if request.convert != nil && request.convert.Output == "" {
+		request.convert.Output = anyOutput
+	}
+	if f.refuse(request.value().Normalize()) {
+		return f, nil
+	}
+	f.Command = request.command()
+	if request.convert == nil {
+		f.Skipped = "A validation writes nothing, so it has no plan."
+		return f, nil
+	}
+	for _, l := range locations {
+		switch {
+		case l.field == "output":
+			f.refuse(blame(l.field, s.checkOutput(r.Context(), *request.convert)))
+		case s.Cluster && l.onHub():
+			f.Skipped = "This server does not download from the Hub. A worker makes the plan when the job starts."
+		case s.Cluster && !s.mayRead(*l.name):
+			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.", *l.name, errUnreadable)
+		case l.field == "source" && l.onHub() && r.URL.Query().Get("download") != "true":
+			f.Skipped, f.Download = fmt.Sprintf("%s is not a folder here, so it is taken for a model on the Hub. Planning downloads it into the cache, where the job will find it.", *l.name), true
+		}
+	}
+	if f.Skipped == "" {
+		f.Plan, err = s.preview(r.Context(), *request.convert)
+		f.refuse(err)
+	}
+	return f, nil
+}
+
+// refuse notes an error, and reports whether there was one.
+func (f *forecast) refuse(err error) bool {
+	if err != nil {
+		f.Refusals = append(f.Refusals, classify(err))
+	}
+	return err != nil
+}
+
+func (s *server) checkOutput(ctx context.Context, request job.Convert) error {
+	if !s.mayRead(request.Output) {
+		return nil
+	}
+	destination, err := publish.Find(s.Opener.Store, request.Output)
+	if err != nil {
+		return err
+	}
+	if !(location{name: &request.Source}).onHub() && s.mayRead(request.Source) {
+		if err := destination.KeepApart(source.Folder(request.Source)); err != nil {
+			return err
+		}
+	}
+	return destination.Check(ctx, request.Overwrite)
+}
+
+func (s *server) preview(ctx context.Context, request job.Convert) (*planSummary, error) {
+	select {
+	case s.planning <- struct{}{}:
+		defer func() { <-s.planning }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	device := job.Device{FlopsPerSecond: math.Inf(1)}
+	if s.Device != nil {
+		// A device that is not here may be on another worker.
+		if here, err := s.Device(request.Device); err == nil {
+			device = here
+		}
+	}
+	planned, err := preview.New(ctx, s.Opener, request, device, ignoreProgress)
+	if err != nil {
+		return nil, blame(s.fieldAtFault(ctx, request, err), err)
+	}
+	summary := &planSummary{Overview: planned.Overview, Device: device.Name, ForwardSkipped: planned.ForwardSkipped, Dense: []denseGroup{}, LeftOut: len(planned.LeftOut)}
+	if device.Name == "" {
+		summary.Seconds = 0
+	}
+	for _, entry := range planned.Tensors {
+		if entry.Reason == "" {
+			continue
+		}
+		i := slices.IndexFunc(summary.Dense, func(group denseGroup) bool { return group.Reason == entry.Reason })
+		if i < 0 {
+			i, summary.Dense = len(summary.Dense), append(summary.Dense, denseGroup{Reason: entry.Reason, Example: entry.Name})
+		}
+		summary.Dense[i].Count++
+	}
+	return summary, nil
+}
+
+func ignoreProgress(int64, int64) {}
+
+var flagName = regexp.MustCompile(`--[a-z][a-z-]*`)
+
+// fieldAtFault finds where a refusal belongs: at a source that does not open, a file or an option that it names, or else the format.
+func (s *server) fieldAtFault(ctx context.Context, conversion job.Convert, refusal error) string {
+	_, model, err := s.Opener.Fetch(ctx, conversion.Source, ignoreProgress)
+	if err != nil {
+		return "source"
+	}
+	model.Close()
+	for _, l := range (request{convert: &conversion}).locations() {
+		if l.field != "source" && l.field != "output" && strings.Contains(refusal.Error(), *l.name) {
+			return l.field
+		}
+	}
+	if flag := flagName.FindString(refusal.Error()); flag != "" {
+		return strings.ReplaceAll(flag[2:], "-", "_")
+	}
+	return "to"
+}

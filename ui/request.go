@@ -1,0 +1,190 @@
+package ui
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/kballard/go-shellquote"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/hub"
+)
+
+// request is a conversion or, if it names a candidate, a validation.
+type request struct {
+	convert  *job.Convert
+	validate *job.Validate
+}
+
+func readRequest(r *http.Request) (request, error) {
+	data, err := io.ReadAll(r.Body)
+	if err != nil {
+		return request{}, err
+	}
+	return parseRequest(data)
+}
+
+func parseRequest(data []byte) (request, error) {
+	var kind struct{ Candidate *string }
+	_ = json.Unmarshal(data, &kind) // Decode says what is wrong
+	parsed := request{convert: &job.Convert{}}
+	if kind.Candidate != nil {
+		parsed = request{validate: &job.Validate{}}
+	}
+	return parsed, job.Decode(data, parsed.value())
+}
+
+func (r request) value() interface{ Normalize() error } {
+	if r.convert != nil {
+		return r.convert
+	}
+	return r.validate
+}
+
+// location is a field of a request that names files.
+type location struct {
+	field string
+	name  *string
+	// mayBeHub is set where ORG/NAME can mean a repository on the Hub.
+	mayBeHub bool
+}
+
+func (r request) locations() []location {
+	all := []location{}
+	if c := r.convert; c != nil {
+		all = append(all, location{"source", &c.Source, true}, location{"output", &c.Output, false}, location{"text", &c.Text, false})
+	} else {
+		all = append(all, location{"source", &r.validate.Source, true}, location{"candidate", &r.validate.Candidate, true}, location{"text", &r.validate.Text, false})
+	}
+	return slices.DeleteFunc(all, func(l location) bool { return *l.name == "" })
+}
+
+// onHub is for a location that has been resolved.
+func (l location) onHub() bool { return !filepath.IsAbs(*l.name) && !storage.IsURL(*l.name) }
+
+// accept makes a request mean the same on every worker, and refuses one that is wrong or that this server's worker may not run.
+func (s *server) accept(r request) error {
+	if err := s.resolve(r); err != nil {
+		return err
+	}
+	return r.value().Normalize()
+}
+
+func (s *server) resolve(r request) (err error) {
+	for _, l := range r.locations() {
+		if s.Cluster {
+			err = l.resolveForCluster()
+		} else if err = l.resolveHere(); err == nil && !l.onHub() {
+			err = s.allow(l)
+		}
+		if err != nil {
+			return blame(l.field, err)
+		}
+	}
+	return nil
+}
+
+// resolveHere reads a name as a shell in the server's working directory would.
+func (l location) resolveHere() (err error) {
+	if below, found := strings.CutPrefix(*l.name, "~/"); found {
+		home, err := os.UserHomeDir()
+		*l.name = filepath.Join(home, below)
+		return err
+	}
+	if l.mayBeHub {
+		*l.name, err = source.Absolute(*l.name)
+	} else {
+		*l.name, err = source.AbsolutePath(*l.name)
+	}
+	return err
+}
+
+// resolveForCluster looks at no file, since the workers may have other ones.
+func (l location) resolveForCluster() (err error) {
+	if _, isRepo := hub.Parse(*l.name); isRepo && l.mayBeHub {
+		return nil
+	}
+	if l.onHub() {
+		return fmt.Errorf("%s is a relative path: give the full path as the workers see it, or an s3:// URL", *l.name)
+	}
+	*l.name, err = source.AbsolutePath(*l.name)
+	return err
+}
+
+var errUnreadable = errors.New("it is outside the folders that this server may read (--allow)")
+
+// mayRead guards every path that the UI itself opens.
+func (s *server) mayRead(path string) bool {
+	return (!s.Cluster || s.Opener.Roots != nil) && s.Opener.Roots.Allow(path) == nil
+}
+
+// allow applies the rules of this server's own worker.
+func (s *server) allow(l location) error {
+	if l.mayBeHub {
+		return s.Opener.Allow(*l.name)
+	}
+	return s.Opener.Roots.Allow(*l.name)
+}
+
+// command returns the command line that submits a normalized request, without the flags that have their defaults.
+func (r request) command() string {
+	given := keysOf(r.value())
+	words, arguments := []string{"requant", "validate"}, []string{"source", "candidate"}
+	plain := request{validate: &job.Validate{Source: "-", Candidate: "-"}}
+	if r.convert != nil {
+		words, arguments = []string{"requant", "convert"}, []string{"source", "output"}
+		plain = request{convert: &job.Convert{Source: "-", Output: "-", Encoding: job.Encoding{To: r.convert.To}}}
+	}
+	_ = plain.value().Normalize() // the defaults are sound
+	defaults := keysOf(plain.value())
+	for _, key := range arguments {
+		words = append(words, fmt.Sprint(given[key]))
+		delete(given, key)
+	}
+	if r.convert != nil {
+		words = append(words, "--to", r.convert.To)
+	}
+	for _, key := range slices.Sorted(maps.Keys(given)) {
+		if !reflect.DeepEqual(given[key], defaults[key]) {
+			words = append(words, flagWords("--"+strings.ReplaceAll(key, "_", "-"), given[key])...)
+		}
+	}
+	return shellquote.Join(words...)
+}
+
+func flagWords(flag string, value any) (words []string) {
+	switch value := value.(type) {
+	case bool:
+		if !value {
+			flag += "=false"
+		}
+		return []string{flag}
+	case []any:
+		for _, each := range value {
+			words = append(words, flagWords(flag, each)...)
+		}
+		return words
+	}
+	return []string{flag, fmt.Sprint(value)}
+}
+
+// keysOf returns a request as JSON has it, whose keys mirror the flags. Numbers keep their digits.
+func keysOf(request any) (keys map[string]any) {
+	data, _ := json.Marshal(request) // requests always encode
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.UseNumber()
+	_ = decoder.Decode(&keys)
+	return keys
+}
