@@ -4,7 +4,7 @@
 PEERS := $(TOOLS)/peers
 # AutoAWQ is the oracle for one layout. It stays off the import path, where transformers would find it.
 PEERS_AUTOAWQ := autoawq==0.2.9
-PEERS_STAMP := $(PEERS)/installed-$(firstword $(shell echo $(PEERS_AUTOAWQ) | cat - peers/requirements.txt | cksum))
+PEERS_STAMP := $(PEERS)/installed-$(firstword $(shell echo $(PEERS_AUTOAWQ) | cat - peers/requirements*.txt | cksum))
 PEERS_TORCH := $(shell sed -n 's/^torch==//p' peers/requirements.txt)
 PEERS_PIP := $(PEERS)/bin/python -m pip install --quiet --root-user-action=ignore
 
@@ -30,6 +30,7 @@ $(PEERS_STAMP):
 	else python3 -m venv $(PEERS); fi
 	$(PEERS_PIP) --requirement peers/requirements.txt
 	$(PEERS_PIP) --no-deps --no-build-isolation --upgrade --target $(PEERS)/autoawq $(PEERS_AUTOAWQ)
+	$(PEERS_PIP) --no-deps --upgrade --target $(PEERS)/gptqmodel --requirement peers/requirements-gptqmodel.txt
 	touch $@
 
 lint-python: peers ## Lint and type-check the Python code
