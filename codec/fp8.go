@@ -157,6 +157,9 @@ func (s fp8Storage) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
 	if err != nil {
 		return nil, err
 	}
+	if w.interleavedHead > 0 && len(s.scaleShape) > 0 && s.scaleShape[0] == w.Shape[0] {
+		scales = deinterleaved(scales, w.Shape[0], w.interleavedHead)
+	}
 	grid, err := quant.NewScaleGrid(w.Shape, s.scaleShape, scales, s.block)
 	if err != nil {
 		return nil, w.Refuse("does not fit its scale: %v", err)

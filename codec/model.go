@@ -26,6 +26,8 @@ type Model struct {
 
 	weights []*Weight
 	byName  map[string]*Weight
+	// isTranslated says that the weights have been given the names of transformers.
+	isTranslated bool
 }
 
 // Open groups a checkpoint's tensors into weights. It reads headers, the config and
@@ -60,6 +62,9 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 		model.weights, model.byName[weight.Name] = append(model.weights, weight), weight
 	}
 	if err := refuseStrays(unclaimed); err != nil {
+		return nil, err
+	}
+	if err := model.translateMistral(); err != nil {
 		return nil, err
 	}
 	return model, nil

@@ -1,17 +1,20 @@
 package codec
 
 import (
+	"bytes"
 	"cmp"
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/job"
+	files "github.com/requant-project/requant/storage"
 )
 
 // quantization is what decoding needs from a source's description of how it was quantized.
@@ -71,8 +74,13 @@ type sideFile struct{ name, method string }
 var sideFiles = []sideFile{{"hf_quant_config.json", "modelopt"}, {"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}
 
 // DescribesQuantization reports whether a file of a model folder would make a loader expect the source's format.
-func DescribesQuantization(path string) bool {
-	return path == "quantization_config.json" || slices.ContainsFunc(sideFiles, func(file sideFile) bool { return file.name == path })
+func (m *Model) DescribesQuantization(path string) bool {
+	if path == mistralParams && !m.isTranslated {
+		params, _ := readSideFile(m.Checkpoint, path) // one that cannot be parsed misleads no loader
+		_, isQuantized := params.Raw("quantization")
+		return isQuantized
+	}
+	return path == mistralParams || path == "quantization_config.json" || slices.ContainsFunc(sideFiles, func(file sideFile) bool { return file.name == path })
 }
 
 // readers interpret a config by its quant_method. Each returns the name of a variant that requant cannot read, or "".
@@ -87,7 +95,7 @@ func readQuantization(source *checkpoint.Checkpoint) (quantization, error) {
 	if section == nil || err != nil {
 		return quantization{}, err
 	}
-	path, settings := filepath.Join(source.Dir, from.name), quantization{Method: from.method}
+	path, settings := files.Join(source.Dir, from.name), quantization{Method: from.method}
 	if _, err := section.Get("quant_method", &settings.Method); err != nil {
 		return settings, job.Refuse("%s: %v", path, err)
 	}
@@ -111,48 +119,53 @@ func readQuantization(source *checkpoint.Checkpoint) (quantization, error) {
 
 // findDescription returns nil for a source that says nothing of quantization.
 func findDescription(source *checkpoint.Checkpoint) (*checkpoint.Config, sideFile, error) {
-	from := sideFile{name: checkpoint.ConfigName}
-	parse := func(data []byte, err error) (*checkpoint.Config, sideFile, error) {
-		if err != nil {
-			return nil, from, err
-		}
-		section, err := checkpoint.ParseConfig(data)
-		if err != nil {
-			return nil, from, job.Refuse("%s: the description of the quantization: %v", filepath.Join(source.Dir, from.name), err)
-		}
-		return section, from, nil
-	}
 	text, _ := source.Config.Raw("text_config")
 	textConfig, _ := checkpoint.ParseConfig(text) // nil, which reads as empty, for a model of one part
 	for _, config := range []*checkpoint.Config{source.Config, textConfig} {
 		for _, key := range quantizationKeys {
 			if raw, found := config.Raw(key); found && string(raw) != "null" {
-				return parse(raw, nil)
+				section, err := parseSection(source, checkpoint.ConfigName+": "+key, raw)
+				return section, sideFile{name: checkpoint.ConfigName}, err
 			}
 		}
 	}
-	for _, from = range sideFiles {
-		if data, err := readSideFile(source, from.name); data != nil || err != nil {
-			return parse(data, err)
+	for _, file := range sideFiles {
+		if section, err := readSideFile(source, file.name); section != nil || err != nil {
+			return section, file, err
 		}
 	}
-	return nil, from, nil
+	return nil, sideFile{}, nil
 }
 
-// readSideFile returns nil if the folder has no such file.
-func readSideFile(source *checkpoint.Checkpoint, name string) ([]byte, error) {
+func parseSection(source *checkpoint.Checkpoint, where string, data []byte) (*checkpoint.Config, error) {
+	section, err := checkpoint.ParseConfig(data)
+	if err != nil {
+		return nil, job.Refuse("%s: %v", files.Join(source.Dir, where), err)
+	}
+	return section, nil
+}
+
+// readSideFile returns the JSON object in a file of the model's folder, or nil if there is no such file.
+func readSideFile(source *checkpoint.Checkpoint, name string) (*checkpoint.Config, error) {
 	const limit = 64 << 20
-	path := filepath.Join(source.Dir, name)
-	info, err := os.Stat(path)
+	if source.Dir == "" {
+		return nil, nil
+	}
+	ctx, path := context.Background(), files.Join(source.Dir, name)
+	entry, err := files.Any{}.Stat(ctx, path)
 	switch {
-	case source.Dir == "" || os.IsNotExist(err):
+	case errors.Is(err, fs.ErrNotExist):
 		return nil, nil
 	case err != nil:
 		return nil, err
-	case !info.Mode().IsRegular() || info.Size() > limit:
-		return nil, job.Refuse("%s is not a regular file of at most %d bytes", path, limit)
+	case entry.IsDir || entry.Size == 0 || entry.Size > limit: // a pipe or a device has no size
+		return nil, job.Refuse("%s is not a file of 1 to %d bytes", path, limit)
 	}
-	return os.ReadFile(path)
+	data, err := files.ReadFile(ctx, files.Any{}, path)
+	if err != nil {
+		return nil, err
+	}
+	return parseSection(source, name, bytes.TrimPrefix(data, []byte("\uFEFF")))
 }
 
 func readFP8(config quantizationConfig, settings *quantization) string {

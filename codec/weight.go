@@ -22,6 +22,8 @@ type Weight struct {
 
 	// storage is nil for a weight that is not a float, which can only be copied.
 	storage storage
+	// interleavedHead is the size of the heads whose rows are stored in Mistral's order, or 0.
+	interleavedHead int
 }
 
 // storage is what a format knows about one of its weights.
@@ -102,8 +104,11 @@ func (w *Weight) Packed() (tensor.Packed, error) {
 }
 
 // Span returns the mapped bytes of the first part that hold count elements from first on.
-// It is empty for a transposed format, whose decoder reads all over the part.
+// It is empty for a weight that is stored transposed or reordered, whose decoder reads all over the part.
 func (w *Weight) Span(first, count int) []byte {
+	if w.interleavedHead > 0 {
+		return nil
+	}
 	bits := w.CodeBits()
 	from, to := first*bits/8, ((first+count)*bits+7)/8
 	if format, isScattered := w.storage.(scattering); isScattered && count > 0 {
@@ -112,8 +117,13 @@ func (w *Weight) Span(first, count int) []byte {
 	return w.codes()[from:to]
 }
 
-// codes is the one way to the bytes of the first part.
-func (w *Weight) codes() []byte { return w.Parts[0].Data() }
+// codes is the one way to the bytes of the first part. Rows that are stored out of order come as a copy.
+func (w *Weight) codes() []byte {
+	if w.interleavedHead > 0 {
+		return deinterleaved(w.Parts[0].Data(), w.Shape[0], w.interleavedHead)
+	}
+	return w.Parts[0].Data()
+}
 
 // Release drops the weight's pages from resident memory. They return when next read.
 func (w *Weight) Release() {

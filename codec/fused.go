@@ -1,0 +1,129 @@
+package codec
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// expertNames are the names under which a family's loaders expect experts that are stored apart.
+type expertNames struct{ module, gate, up, down string }
+
+// fusingFamilies hold experts as gate_up_proj [experts, 2*width, hidden], gate rows first, and
+// down_proj [experts, hidden, width]. Others use those names for other layouts.
+var fusingFamilies = map[string]expertNames{
+	"mixtral":     {"block_sparse_moe", "w1", "w3", "w2"},
+	"qwen3_moe":   {"mlp", "gate_proj", "up_proj", "down_proj"},
+	"deepseek_v3": {"mlp", "gate_proj", "up_proj", "down_proj"},
+}
+
+// PerExpert returns the model with its fused 3-D expert tensors, dense or FP8, seen as one matrix
+// for each expert and projection. Nothing is read or copied, and the two share one checkpoint.
+func (m *Model) PerExpert() *Model {
+	var family string
+	if _, err := m.Checkpoint.Config.Get("model_type", &family); err != nil {
+		return m // the fault is reported where the config is parsed
+	}
+	names, fuses := fusingFamilies[family]
+	if !fuses || !slices.ContainsFunc(m.weights, func(w *Weight) bool { return len(w.Shape) == 3 }) {
+		return m
+	}
+	split := *m
+	split.weights, split.byName = nil, map[string]*Weight{}
+	for _, whole := range m.weights {
+		for _, weight := range names.split(whole) {
+			if split.byName[weight.Name] != nil {
+				return m // stored both ways, which the check against the config reports
+			}
+			split.weights, split.byName[weight.Name] = append(split.weights, weight), weight
+		}
+	}
+	return &split
+}
+
+func (n expertNames) split(whole *Weight) []*Weight {
+	block, rest, _ := strings.Cut(whole.Name, ".mlp.")
+	block += "." + n.module + "."
+	projections := map[string][]string{"experts.gate_up_proj": {n.gate, n.up}, "experts.down_proj": {n.down}}[rest]
+	fp8, isFP8 := whole.storage.(fp8Storage)
+	_, isDense := whole.storage.(Dense)
+	switch {
+	case rest == "gate.weight":
+		router := *whole
+		router.Name = block + rest
+		return []*Weight{&router}
+	case projections == nil || !isDense && !isFP8 || len(whole.Shape) != 3 || whole.Elements() == 0 || whole.Shape[1]%len(projections) != 0:
+		return []*Weight{whole}
+	}
+	rows := whole.Shape[1] / len(projections)
+	load := sync.OnceValues(func() (*quant.FP8, error) { return fp8.load(whole, tensor.F32) })
+	var weights []*Weight
+	for i := range whole.Shape[0] * len(projections) {
+		part := *whole
+		part.Name = fmt.Sprintf("%sexperts.%d.%s%s", block, i/len(projections), projections[i%len(projections)], weightSuffix)
+		part.Shape, part.Parts = []int{rows, whole.Shape[2]}, slices.Clone(whole.Parts)
+		if part.Parts[0] = whole.Parts[0].Rows(i*rows, rows); i > 0 {
+			part.Parts = part.Parts[:1] // the scales are counted once
+		}
+		if isFP8 {
+			part.storage = fp8Rows{load, i * rows, fp8.tile(whole.Shape, rows)}
+		}
+		weights = append(weights, &part)
+	}
+	return weights
+}
+
+// tile returns the largest block that has one scale wherever it lies in a matrix of so many rows, cut from a fused weight.
+func (s fp8Storage) tile(shape []int, rows int) []int {
+	// reach is how far along an axis one scale holds.
+	reach := func(axis int) int {
+		switch blocked := axis - (len(s.scaleShape) - len(s.block)); {
+		case axis >= len(s.scaleShape) || s.scaleShape[axis] == 1:
+			return shape[axis]
+		case blocked >= 0:
+			return s.block[blocked]
+		}
+		return 1
+	}
+	height := reach(1)
+	if rows < shape[1] { // the cut may fall inside a block
+		for other := rows; other != 0; {
+			height, other = other, height%other
+		}
+	}
+	return []int{height, reach(2)}
+}
+
+// fp8Rows is a run of rows of a fused FP8 weight.
+type fp8Rows struct {
+	whole    func() (*quant.FP8, error)
+	firstRow int
+	block    []int
+}
+
+func (s fp8Rows) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
+	whole, err := s.whole()
+	if err != nil {
+		return nil, err
+	}
+	rows, columns := w.Shape[0], w.Shape[1]
+	scaleShape := []int{ceilDiv(rows, s.block[0]), ceilDiv(columns, s.block[1])}
+	scales := slices.Repeat([]float32{1}, scaleShape[0]*scaleShape[1])
+	for i := range scales {
+		row, column := i/scaleShape[1]*s.block[0], i%scaleShape[1]*s.block[1]
+		whole.Grid.Apply((s.firstRow+row)*columns+column, scales[i:i+1])
+	}
+	grid, err := quant.NewScaleGrid(w.Shape, scaleShape, scales, s.block)
+	return &quant.FP8{Format: whole.Format, Codes: w.codes(), Grid: grid, Dims: w.Shape, Rounding: rounding}, err
+}
+
+func (s fp8Rows) packed(w *Weight) (tensor.Packed, error) { return s.load(w, w.DType) }
+
+func (s fp8Rows) decoder(w *Weight) (Decoder, error) {
+	codes, err := s.load(w, tensor.F32)
+	return fp8Decoder{codes}, err
+}
