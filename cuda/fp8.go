@@ -16,7 +16,7 @@ import (
 type fp8Args struct {
 	run           decodeRun
 	codes, scales cu.DevicePtr
-	isE5M2, rank  int
+	format, rank  int
 	axes          [tensor.MaxRank]quant.GridAxis
 }
 
@@ -25,12 +25,9 @@ func fp8Packing(w *quant.FP8) (packing, error) {
 	if len(axes) > tensor.MaxRank || len(w.Codes) != elements(w.Dims) {
 		return packing{}, fmt.Errorf("cannot decode %d FP8 codes to shape %v", len(w.Codes), w.Dims)
 	}
-	args := fp8Args{rank: len(axes)}
+	args := fp8Args{format: int(w.Format), rank: len(axes)}
 	copy(args.axes[:], axes)
 	slices.Reverse(args.axes[:args.rank])
-	if w.Format == quant.E5M2 {
-		args.isE5M2 = 1
-	}
 	row := args.axes[0]
 	return packing{[][]byte{w.Codes, floatBytes(w.Grid.Values())}, func(b *backend, run decodeRun, at []cu.DevicePtr) {
 		args.run, args.codes, args.scales = run, at[0], at[1]

@@ -29,6 +29,8 @@ func packingOf(w tensor.Packed) (packing, error) {
 		return nf4Packing(w)
 	case *quant.FP8:
 		return fp8Packing(w)
+	case *quant.Int4:
+		return int4Packing(w)
 	}
 	return packing{}, fmt.Errorf("no kernel decodes a %T", w)
 }

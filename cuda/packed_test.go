@@ -47,7 +47,7 @@ func TestEveryFP8CodeDecodesAsOnTheCPU(t *testing.T) {
 		{[]int{9, 304}, []int{9, 1}},
 		{[]int{3, 20, 48}, []int{1, 8, 16}},
 	} {
-		for _, format := range []quant.FP8Format{quant.E4M3, quant.E5M2} {
+		for _, format := range []quant.FP8Format{quant.E4M3, quant.E5M2, quant.E4M3FNUZ, quant.E5M2FNUZ} {
 			for _, rounding := range roundings {
 				w := sampleFP8(random, rounding, format, c.shape, c.block)
 				for i := range w.Codes {
@@ -75,6 +75,20 @@ func TestNF4DecodesAsOnTheCPU(t *testing.T) {
 				w.Absmax, w.Nested = quant.DoubleQuantize(absmax)
 				expectSameBits(t, b, fmt.Sprint("nested ", shape, blockSize), w)
 			}
+		}
+	}
+}
+
+func TestInt4DecodesAsOnTheCPU(t *testing.T) {
+	b, random := open(t).(*backend), seeded()
+	for _, c := range [][3]int{{24, 256, 128}, {9, 200, 64}, {13, 67, 67}, {7, 96, 12}} {
+		for _, rounding := range roundings {
+			w := sampleInt4(random, rounding, c[0], c[1], c[2])
+			expectSameBits(t, b, fmt.Sprint("in order ", c), w)
+			for _, column := range random.Perm(c[1]) {
+				w.Groups = append(w.Groups, int32(column/w.GroupSize))
+			}
+			expectSameBits(t, b, fmt.Sprint("out of order ", c), w)
 		}
 	}
 }

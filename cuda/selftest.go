@@ -32,6 +32,7 @@ func selfTest(b tensor.Backend) error {
 	}
 	t.unpack("NF4 decoding", sampleNF4(t.random, tensor.BF16, true, 24, 96))
 	t.unpack("FP8 decoding", sampleFP8(t.random, tensor.BF16, quant.E4M3, []int{24, 96}, []int{16, 32}))
+	t.unpack("4-bit integer decoding", sampleInt4(t.random, tensor.BF16, 24, 96, 32))
 	for _, memory := range t.held {
 		b.Free(memory)
 	}
@@ -183,4 +184,16 @@ func sampleFP8(random *rand.Rand, rounding tensor.DType, format quant.FP8Format,
 		codes[i] = byte(random.IntN(0x50) | random.IntN(2)<<7)
 	}
 	return &quant.FP8{Format: format, Codes: codes, Grid: grid, Dims: shape, Rounding: rounding}
+}
+
+func sampleInt4(random *rand.Rand, rounding tensor.DType, rows, columns, groupSize int) *quant.Int4 {
+	groups := rows * ceilDiv(columns, groupSize)
+	nibbles := make([]byte, rows*columns+groups)
+	for i := range nibbles {
+		nibbles[i] = byte(random.IntN(16))
+	}
+	return &quant.Int4{
+		Dims: []int{rows, columns}, Rounding: rounding, GroupSize: groupSize,
+		Codes: quant.PackInt4(nibbles[groups:], rows, columns).Data, Scales: normalValues(random, groups), Zeros: nibbles[:groups],
+	}
 }

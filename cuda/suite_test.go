@@ -47,6 +47,7 @@ func sampleWeights() []tensor.Packed {
 		sampleNF4(random, tensor.F32, true, 9, 40),
 		sampleFP8(random, tensor.BF16, quant.E4M3, []int{40, 72}, []int{16, 32}),
 		sampleFP8(random, tensor.F16, quant.E5M2, []int{19, 35}, []int{1, 35}),
+		sampleInt4(random, tensor.F16, 24, 96, 32),
 	}
 }
 

@@ -6,19 +6,25 @@ struct GridAxis {
     Index length, block, stride;
 };
 
+// The formats follow quant.FP8Format.
+enum { E4M3, E5M2, E4M3FNUZ, E5M2FNUZ };
+
 // Axes are listed innermost first.
 struct FP8Args {
     DecodeRun run;
     const uint8_t *codes;
     const float *scales;
-    Index is_e5m2, rank;
+    Index format, rank;
     GridAxis axes[MAX_RANK];
 };
 
-DEVICE float from_e4m3(Word code) {
-    if ((code & 0x7f) == 0x7f) return NAN;
-    // In an F16's fields the exponent is eight too small, for subnormals too.
-    return from_f16(uint16_t((code & 0x80) << 8 | (code & 0x7f) << 7)) * 256.0f;
+DEVICE float from_fp8(Word code, Index format) {
+    if (format == E5M2) return from_f16(uint16_t(code << 8));
+    if (format == E4M3 ? (code & 0x7f) == 0x7f : code == 0x80) return NAN;
+    // In an F16 the largest exponent would mean infinity, so those codes are read one exponent lower.
+    if (format == E5M2FNUZ) return (code & 0x7c) == 0x7c ? from_f16(uint16_t((code - 4) << 8)) : from_f16(uint16_t(code << 8)) * 0.5f;
+    // In an F16's fields the exponent is eight too small, or seven, for subnormals too.
+    return from_f16(uint16_t((code & 0x80) << 8 | (code & 0x7f) << 7)) * (format == E4M3 ? 256.0f : 128.0f);
 }
 
 DEVICE float scale_of(const FP8Args &args, Index element) {
@@ -37,7 +43,7 @@ template <int N> DEVICE void decode_fp8(const FP8Args &args) {
     decode_run<N>(args.run, [&](float (&values)[N], Index element) {
         const auto codes = read_vector<uint8_t, N>(args.codes, element);
         const float scale = scale_of(args, element);
-        UNROLLED(i, N) values[i] = (args.is_e5m2 ? from_f16(uint16_t(codes.at[i] << 8)) : from_e4m3(codes.at[i])) * scale;
+        UNROLLED(i, N) values[i] = from_fp8(codes.at[i], args.format) * scale;
     });
 }
 WIDTHS(decode_fp8, FP8Args, decode_fp8, 8)
