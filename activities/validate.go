@@ -38,7 +38,9 @@ func (a *Activities) CompareWeights(ctx context.Context, trial job.Trial) (job.F
 			if err != nil {
 				return job.Finding{}, err
 			}
-			return validate.Figures(findings)
+			finding, err := validate.Figures(findings.Weights)
+			finding.Notes = findings.Notes
+			return finding, err
 		})
 	})
 }

@@ -2,41 +2,69 @@ package validate
 
 import (
 	"context"
+	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/stream"
 )
 
 // CompareModels compares every weight of two checkpoints that any tool may have written.
-func CompareModels(ctx context.Context, source, candidate *codec.Model, progress stream.Progress) (report.Weights, error) {
-	var findings report.Weights
-	var pairs []Pair
+func CompareModels(ctx context.Context, source, candidate *codec.Model, progress stream.Progress) (*Comparison, error) {
+	comparison := &Comparison{}
+	pairs, err := pairUp(source, candidate, comparison)
+	if err != nil {
+		return nil, err
+	}
+	verdicts, err := judgeEach(ctx, pairs, progress.Part(0, 2))
+	if err == nil && isCalibrated(pairs, verdicts) {
+		comparison.Notes, err = retry(ctx, source, pairs, verdicts, progress.Part(1, 2))
+	}
+	if err != nil {
+		return nil, err
+	}
+	progress(1, 1)
+	comparison.count(verdicts)
+	return comparison, nil
+}
+
+// pairUp fails the weights that only one side has.
+func pairUp(source, candidate *codec.Model, comparison *Comparison) (pairs []Pair, err error) {
 	for _, weight := range source.Weights() {
 		if twin, found := counterpart(candidate, weight.Name); found {
 			pairs = append(pairs, Pair{weight, twin})
 		} else if !isDerived(weight.Name) {
-			findings.Fail(weight.Name + " is missing from the candidate")
+			comparison.Fail(weight.Name + " is missing from the candidate")
 		}
 	}
 	for _, weight := range candidate.Weights() {
-		if _, paired := source.Weight(weight.Name); paired {
+		if _, paired := source.Weight(weight.Name); paired || isDerived(weight.Name) {
 			continue
 		}
 		if twin, found := counterpart(source, weight.Name); found {
 			pairs = append(pairs, Pair{twin, weight})
-		} else if !isDerived(weight.Name) {
-			findings.Fail(weight.Name + " is not in the source")
+			continue
+		}
+		idle, err := isZeroBias(weight)
+		if err != nil {
+			return nil, err
+		}
+		if !idle {
+			comparison.Fail(weight.Name + " is not in the source")
 		}
 	}
-	comparison, err := CompareWeights(ctx, pairs, progress)
-	if err != nil {
-		return findings, err
+	return pairs, nil
+}
+
+// isZeroBias tells the biases that AutoGPTQ gives layers that have none.
+func isZeroBias(weight *codec.Weight) (isZero bool, err error) {
+	if !strings.HasSuffix(weight.Name, ".bias") || len(weight.Shape) != 1 || !weight.IsFloat() {
+		return false, nil
 	}
-	findings.Add(comparison.Weights)
-	return findings, nil
+	defer weight.Release()
+	values, err := decodeAll(weight)
+	return !slices.ContainsFunc(values, func(value float32) bool { return value != 0 }), err
 }
 
 // counterpart finds a weight, knowing that a tied head may be stored or left to the embedding.

@@ -24,6 +24,8 @@ type Comparison struct {
 	report.Weights
 	// Tensors has a row for each weight that matched.
 	Tensors []report.Tensor
+	// Notes say where the rules were other than each format's own.
+	Notes []string
 }
 
 // Pass counts a weight that matches its source.
@@ -33,28 +35,47 @@ func (c *Comparison) Pass(row report.Tensor) {
 }
 
 // CompareWeights decodes every element of both sides, and holds the candidate's to what its format allows.
+// 4-bit integers that were made from others must equal them.
 func CompareWeights(ctx context.Context, pairs []Pair, progress stream.Progress) (*Comparison, error) {
-	comparison := &Comparison{}
-	pairs = slices.DeleteFunc(slices.Clone(pairs), func(pair Pair) bool {
-		fault := pair.mismatch()
-		if fault != "" {
-			comparison.Fail(fault)
-		}
-		return fault != ""
-	})
-	elements, outcomes := make([]int, len(pairs)), make([][]outcome, len(pairs))
-	for i, pair := range pairs {
-		elements[i] = pair.Source.Elements()
-		outcomes[i] = make([]outcome, stream.Chunks(elements[i]))
-	}
-	err := stream.Run(ctx, elements, func(i int) (stream.Handler, error) { return newComparer(pairs[i], outcomes[i]) }, progress)
+	verdicts, err := judgeEach(ctx, pairs, progress)
 	if err != nil {
 		return nil, err
 	}
-	for i, pair := range pairs {
-		comparison.conclude(pair, outcomes[i])
-	}
+	comparison := &Comparison{}
+	comparison.count(verdicts)
 	return comparison, nil
+}
+
+// verdict is the finding on one weight: a fault, or else its figures.
+type verdict struct {
+	fault string
+	row   report.Tensor
+	// isUnfolded says that folded scales were allowed for.
+	isUnfolded bool
+}
+
+func (c *Comparison) count(verdicts []verdict) {
+	for _, verdict := range verdicts {
+		if verdict.fault != "" {
+			c.Fail(verdict.fault)
+		} else {
+			c.Pass(verdict.row)
+		}
+	}
+}
+
+func judgeEach(ctx context.Context, pairs []Pair, progress stream.Progress) ([]verdict, error) {
+	verdicts := make([]verdict, len(pairs))
+	var comparable, elements []int
+	for i, pair := range pairs {
+		if verdicts[i].fault = pair.mismatch(); verdicts[i].fault == "" {
+			comparable, elements = append(comparable, i), append(elements, pair.Source.Elements())
+		}
+	}
+	err := stream.Run(ctx, elements, func(n int) (stream.Handler, error) {
+		return newComparer(pairs[comparable[n]], &verdicts[comparable[n]])
+	}, progress)
+	return verdicts, err
 }
 
 // mismatch says why the two sides cannot even be compared.
@@ -78,33 +99,55 @@ type outcome struct {
 // have made meaningless. An honest 4-bit weight is near 0.1.
 const maxRelativeError = 0.5
 
-func (c *Comparison) conclude(pair Pair, chunks []outcome) {
-	var total quant.Error
-	for _, chunk := range chunks {
-		if chunk.fault != "" {
-			c.Fail(chunk.fault)
-			return
-		}
-		total.Add(chunk.Error)
+func (p Pair) pass(difference quant.Error) verdict {
+	return verdict{row: report.Tensor{
+		Name: p.Source.Name, SourceFormat: p.Source.Format, Format: p.Candidate.Format,
+		Elements: int64(p.Source.Elements()), Bytes: p.Candidate.Bytes(), RelativeError: difference.Relative(), MaxError: difference.Max,
+	}}
+}
+
+// within passes a weight whose relative error is at most limit.
+func (p Pair) within(difference quant.Error, limit float64) verdict {
+	if !(difference.Relative() <= limit) {
+		return verdict{fault: fmt.Sprintf("%s differs from the source by %.0f%% of its norm", p.Source.Name, 100*difference.Relative())}
 	}
-	if pair.Candidate.IsPacked() && !(total.Relative() <= maxRelativeError) {
-		c.Fail(fmt.Sprintf("%s differs from the source by %.0f%% of its norm", pair.Source.Name, 100*total.Relative()))
-		return
+	return p.pass(difference)
+}
+
+func (p Pair) release() {
+	p.Source.Release()
+	p.Candidate.Release()
+}
+
+func isInt4(weight *codec.Weight) bool {
+	size, _ := weight.Int4Groups()
+	return size > 0
+}
+
+// reading keeps a run of some weights in memory while use reads it.
+func reading(first, count int, use func(), weights ...*codec.Weight) {
+	for _, weight := range weights {
+		span := weight.Span(first, count)
+		safetensors.Prefetch(span)
+		defer safetensors.Release(span)
 	}
-	c.Pass(report.Tensor{
-		Name: pair.Source.Name, SourceFormat: pair.Source.Format, Format: pair.Candidate.Format,
-		Elements: int64(pair.Source.Elements()), Bytes: pair.Candidate.Bytes(), RelativeError: total.Relative(), MaxError: total.Max,
-	})
+	use()
 }
 
 type comparer struct {
 	Pair
 	source, candidate codec.Decoder
-	outcomes          []outcome
+	// isRepacked wants the two sides equal.
+	isRepacked bool
+	outcomes   []outcome
+	verdict    *verdict
 }
 
-func newComparer(pair Pair, outcomes []outcome) (stream.Handler, error) {
-	c := &comparer{Pair: pair, outcomes: outcomes}
+func newComparer(pair Pair, verdict *verdict) (stream.Handler, error) {
+	c := &comparer{
+		Pair: pair, isRepacked: isInt4(pair.Source) && isInt4(pair.Candidate),
+		outcomes: make([]outcome, stream.Chunks(pair.Source.Elements())), verdict: verdict,
+	}
 	if !pair.Source.IsFloat() {
 		return c, nil
 	}
@@ -116,15 +159,15 @@ func newComparer(pair Pair, outcomes []outcome) (stream.Handler, error) {
 	return c, err
 }
 
-func (c *comparer) Chunk(chunk stream.Chunk, scratch *stream.Scratch) error {
-	source, candidate := c.Source.Span(chunk.First, chunk.Count), c.Candidate.Span(chunk.First, chunk.Count)
-	for _, span := range [][]byte{source, candidate} {
-		safetensors.Prefetch(span)
-		defer safetensors.Release(span)
-	}
+func (c *comparer) Chunk(chunk stream.Chunk, scratch *stream.Scratch) (err error) {
+	reading(chunk.First, chunk.Count, func() { err = c.compare(chunk, scratch) }, c.Source, c.Candidate)
+	return err
+}
+
+func (c *comparer) compare(chunk stream.Chunk, scratch *stream.Scratch) error {
 	result := &c.outcomes[chunk.Index]
 	if c.source == nil {
-		if !bytes.Equal(source, candidate) {
+		if !bytes.Equal(c.Source.Span(chunk.First, chunk.Count), c.Candidate.Span(chunk.First, chunk.Count)) {
 			result.fault = c.Source.Name + " is not a copy of the source's"
 		}
 		return nil
@@ -151,6 +194,9 @@ func (c *comparer) tile(result *outcome, first, count int, scratch *stream.Scrat
 		}
 	}
 	difference, bad := c.candidate.Check(kernels, source, decoded, first)
+	if c.isRepacked && bad < 0 {
+		bad = codec.FirstDifferent(source, decoded)
+	}
 	if bad >= 0 {
 		c.source.Decode(kernels, source, first)
 		result.fault = fmt.Sprintf("%s%v is %g, and %g in the source, which rounding to %s does not explain",
@@ -179,7 +225,18 @@ func (c *comparer) isSampled(first, count int) bool {
 }
 
 func (c *comparer) Finish() error {
-	c.Source.Release()
-	c.Candidate.Release()
+	c.release()
+	var total quant.Error
+	for _, chunk := range c.outcomes {
+		if chunk.fault != "" {
+			c.verdict.fault = chunk.fault
+			return nil
+		}
+		total.Add(chunk.Error)
+	}
+	*c.verdict = c.pass(total)
+	if c.Candidate.IsPacked() {
+		*c.verdict = c.within(total, maxRelativeError)
+	}
 	return nil
 }

@@ -1,0 +1,202 @@
+package validate
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/quant"
+)
+
+// isCalibrated reports whether a candidate's weights may be more than rounded: it made 4-bit integers, or
+// most of its quantized weights are outside their format's bound. A few outside it are damage.
+func isCalibrated(pairs []Pair, verdicts []verdict) bool {
+	packed, outside := 0, 0
+	for i, pair := range pairs {
+		if isInt4(pair.Candidate) && !isInt4(pair.Source) {
+			return true
+		}
+		if pair.Candidate.IsPacked() {
+			packed++
+			if verdicts[i].fault != "" {
+				outside++
+			}
+		}
+	}
+	return 2*outside > packed
+}
+
+// retrial judges the weights of a calibrated candidate again, allowing for folded scales, clipping and error feedback.
+type retrial struct {
+	pairs    []Pair
+	verdicts []verdict
+	index    map[string]int
+	// producer holds the index of what produces each weight's input, or -1.
+	producer   []int
+	isProducer []bool
+	gains      []gains
+	heads      int
+	normOffset float64
+}
+
+// retry revises the verdicts, and returns notes on what it did.
+func retry(ctx context.Context, source *codec.Model, pairs []Pair, verdicts []verdict, progress stream.Progress) ([]string, error) {
+	r := newRetrial(source, pairs, verdicts)
+	// A weight waits for the gains of its producer: norms go first, then what reads them, then what reads that.
+	const depths = 3
+	for depth := range depths {
+		var due []int
+		for i := range pairs {
+			if r.depth(i) == depth && pairs[i].mismatch() == "" && pairs[i].Source.IsFloat() && pairs[i].Source.Elements() > 0 {
+				due = append(due, i)
+			}
+		}
+		err := stream.Each(ctx, len(due), func(n int, _ *stream.Scratch) error {
+			progress.Part(depth, depths)(int64(n), int64(len(due)))
+			return r.judge(ctx, due[n])
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return r.notes(), nil
+}
+
+func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial {
+	r := &retrial{pairs: pairs, verdicts: verdicts, index: map[string]int{}, isProducer: make([]bool, len(pairs)), gains: make([]gains, len(pairs))}
+	var family string
+	// Without these keys, a fold that needs them is not recognized, and fails.
+	_, _ = source.Checkpoint.Config.Get("num_attention_heads", &r.heads)
+	_, _ = source.Checkpoint.Config.Get("model_type", &family)
+	if strings.HasPrefix(family, "gemma") {
+		r.normOffset = 1
+	}
+	for i, pair := range pairs {
+		r.index[pair.Source.Name] = i
+	}
+	for _, pair := range pairs {
+		producer, found := r.index[producerOf(source, pair.Source)]
+		if found {
+			r.isProducer[producer] = true
+		} else {
+			producer = -1
+		}
+		r.producer = append(r.producer, producer)
+	}
+	return r
+}
+
+// owner returns the index of the producer that a bias belongs to, or -1.
+func (r *retrial) owner(i int) int {
+	if module, isBias := strings.CutSuffix(r.pairs[i].Source.Name, ".bias"); isBias {
+		if owner, found := r.index[module+".weight"]; found && r.isProducer[owner] {
+			return owner
+		}
+	}
+	return -1
+}
+
+func (r *retrial) depth(i int) int {
+	if before := max(r.producer[i], r.owner(i)); before >= 0 {
+		return min(r.depth(before)+1, 2)
+	}
+	return 0
+}
+
+func (r *retrial) judge(ctx context.Context, i int) error {
+	pair, failed := r.pairs[i], r.verdicts[i].fault != ""
+	defer pair.release()
+	if len(pair.Source.Shape) < 2 {
+		return r.judgeVector(i)
+	}
+	var factors []float64
+	if producer := r.producer[i]; producer >= 0 {
+		factors = r.gains[producer].columnFactors(pair.Source.Shape[1], r.heads)
+	}
+	isRescaled := factors != nil && !r.isStaleRouter(i) || r.isProducer[i] && failed
+	if !pair.Candidate.IsPacked() && !isRescaled {
+		return nil
+	}
+	fit, err := fitMatrix(ctx, pair, factors, r.isProducer[i])
+	if err == nil {
+		r.verdicts[i], r.gains[i] = fit.verdict(), fit.rowGains
+	}
+	return err
+}
+
+// isStaleRouter tells a router that was left as it was when its norm was rescaled, as AutoAWQ leaves them.
+func (r *retrial) isStaleRouter(i int) bool {
+	return router.MatchString(r.pairs[i].Source.Name) && !r.pairs[i].Candidate.IsPacked() && r.producer[i] >= 0 && r.gains[r.producer[i]] != nil &&
+		r.verdicts[i].fault == "" && !r.verdicts[i].isUnfolded
+}
+
+// judgeVector finds the gains of a norm, and holds a bias to those of its weight.
+func (r *retrial) judgeVector(i int) error {
+	pair, owner := r.pairs[i], r.owner(i)
+	isRescaledBias := owner >= 0 && len(r.gains[owner]) == pair.Source.Elements()
+	if !isRescaledBias && (!r.isProducer[i] || r.verdicts[i].fault == "") {
+		return nil
+	}
+	source, err := decodeAll(pair.Source)
+	if err != nil {
+		return err
+	}
+	candidate, err := decodeAll(pair.Candidate)
+	if err != nil {
+		return err
+	}
+	if !isRescaledBias {
+		if r.gains[i] = normGains(source, candidate, r.normOffset); r.gains[i] != nil {
+			r.verdicts[i] = pair.pass(quant.Error{})
+		}
+		return nil
+	}
+	for channel, gain := range r.gains[owner] {
+		if source[channel] *= float32(gain); math.IsNaN(gain) {
+			source[channel] = candidate[channel]
+		}
+	}
+	r.verdicts[i] = pair.within(quant.Fast.Compare(source, candidate), maxUnfoldedDenseError)
+	return nil
+}
+
+func decodeAll(weight *codec.Weight) ([]float32, error) {
+	decoder, err := weight.Decoder()
+	if err != nil {
+		return nil, err
+	}
+	values := make([]float32, weight.Elements())
+	reading(0, len(values), func() { decoder.Decode(quant.Fast, values, 0) }, weight)
+	return values, nil
+}
+
+func (r *retrial) notes() []string {
+	norms, stale := 0, 0
+	for i, pair := range r.pairs {
+		if len(pair.Source.Shape) == 1 && r.gains[i] != nil {
+			norms++
+		}
+		if r.isStaleRouter(i) {
+			stale++
+		}
+	}
+	notes := []string{"Calibration may clip weights and move one's error into others, so single elements were held to no bound. " +
+		"Each quantized weight was held to the source as a whole, and by row, column and group."}
+	if norms > 0 || slices.ContainsFunc(r.gains, gains.areFolded) {
+		notes = append(notes, fmt.Sprintf("The candidate has scales folded into it, %d norms among them. They were recovered from the norms "+
+			"and the producing layers, and the layers that read those had to undo exactly them.", norms))
+	}
+	if stale > 0 {
+		notes = append(notes, fmt.Sprintf("%d routers read a rescaled norm but were not rescaled to match, which changes the routing.", stale))
+	}
+	return notes
+}
+
+// areFolded reports whether gains stray further from 1 than clipping would make them.
+func (g gains) areFolded() bool {
+	return slices.ContainsFunc(g, func(gain float64) bool { return math.Abs(gain-1) > 2*maxGainDrift })
+}
