@@ -28,9 +28,9 @@ type form struct {
 
 func newForm() form {
 	return form{
-		Source: field{Key: "source", Label: "Source", Type: "text", Default: "HuggingFaceTB/SmolLM2-135M-Instruct", Help: "A folder, a .safetensors file, a Hub name or an s3:// URL."},
+		Source: field{Key: "source", Label: "Source", Type: "text", Default: "such as HuggingFaceTB/SmolLM2-135M-Instruct", Help: "A folder, a .safetensors file, a Hub name or an s3:// URL."},
 		Places: []field{
-			{Key: "output", Label: "Output folder", Type: "text", For: "convert", Help: "It appears only once the result has passed validation."},
+			{Key: "output", Label: "Output folder", Type: "text", For: "convert", Default: "a new or empty folder", Help: "It appears only once the result has passed validation."},
 			{Key: "overwrite", Label: "Replace a checkpoint that is already there", Type: "checkbox", For: "convert"},
 			{Key: "candidate", Label: "Candidate", Type: "text", For: "validate", Help: "The converted checkpoint to judge, from requant or another tool."},
 		},
@@ -44,15 +44,15 @@ func newForm() form {
 		},
 		Encoding: []field{
 			{Key: "double_quant", Label: "Quantize the scales too", Type: "checkbox", Default: "true", For: "nf4", Help: "Saves 0.37 bits per weight."},
-			{Key: "layout", Label: "Layout", Type: "select", Choices: []string{job.LayoutCompressedTensors, job.LayoutGEMM}, For: "awq"},
+			{Key: "layout", Label: "Layout", Type: "select", Default: "automatic", Choices: []string{job.LayoutCompressedTensors, job.LayoutGEMM}, For: "awq"},
 			{Key: "group_size", Label: "Group size", Type: "number", Default: "automatic", For: "awq", Help: "Weights that share a scale: 32, 64 or 128."},
-			{Key: "scales", Label: "Scales", Type: "select", Choices: []string{job.ScalesBlock, job.ScalesChannel}, For: "fp8"},
+			{Key: "scales", Label: "Scales", Type: "select", Default: "automatic", Choices: []string{job.ScalesBlock, job.ScalesChannel}, For: "fp8"},
 			{Key: "pack_experts", Label: "Quantize routed experts", Type: "checkbox", For: "nf4 awq", Help: "Even where only vLLM can then load the result."},
 			{Key: "skip", Label: "Tensors to leave unquantized", Type: "lines", Help: "One pattern a line, such as layers.0 or *.down_proj."},
 			{Key: "max_shard_size", Label: "Largest shard", Type: "text", Default: job.DefaultMaxShardSize.String()},
 		},
 		Checks: []field{
-			{Key: "validate", Label: "Checks", Type: "select", Choices: []string{job.ValidateFull, job.ValidateWeights}, Help: "weights reads every weight back; full, the default, also runs the model."},
+			{Key: "validate", Label: "Checks", Type: "select", Default: job.ValidateFull, Choices: []string{job.ValidateWeights}, Help: "weights reads every weight back; full also runs the model."},
 			{Key: "device", Label: "Device", Type: "text", Default: job.DefaultDevice, Help: "auto, cpu, cuda or cuda:N."},
 			{Key: "text", Label: "Validation text", Type: "text", Default: "a built-in passage", Help: "A file of text like the model will see."},
 			{Key: "max_kl", Label: "Limit on the mean KL", Type: "number", Default: "set by the format", Help: "Above it, nothing is published."},

@@ -39,7 +39,7 @@ func (s *server) guard(next http.Handler) http.Handler {
 			next.ServeHTTP(w, r)
 		default:
 			header.Set("WWW-Authenticate", "Bearer")
-			fail(w, r, &problem{status: http.StatusUnauthorized, Message: "this needs the token: open the whole address that `requant serve` printed, which changes each time it starts"})
+			fail(w, r, &problem{status: http.StatusUnauthorized, Message: "this needs the token: open the whole address that requant serve printed when it last started"})
 		}
 	})
 }

@@ -38,7 +38,7 @@ func assets() http.Handler {
 }
 
 var templates = sync.OnceValue(func() *template.Template {
-	return template.Must(template.New("").Funcs(template.FuncMap{"ago": humanize.Time, "key": keyOf}).ParseFS(files, "templates/*.html"))
+	return template.Must(template.New("").Funcs(template.FuncMap{"key": keyOf}).ParseFS(files, "templates/*.html"))
 })
 
 // view is a page: a template, and what it shows.
@@ -99,7 +99,9 @@ func (s *server) newPage(r *http.Request) (*view, error) {
 		if err != nil {
 			return nil, err
 		}
-		values = keysOf(earlier.Request)
+		if request, err := parseRequest(earlier.Request); err == nil {
+			values = request.chosen()
+		}
 	}
 	return &view{Template: "new", Title: "New job", Script: "new.js", Data: map[string]any{"Form": newForm(), "Values": values, "Cluster": s.Cluster}}, nil
 }
@@ -112,8 +114,10 @@ type jobView struct {
 	Report     template.HTML
 }
 
-// Took is how long a job that has ended ran.
-func (v *jobView) Took() time.Duration { return v.Ended.Sub(v.Started).Round(100 * time.Millisecond) }
+// Took is roughly how long a job that has ended ran.
+func (v *jobView) Took() time.Duration {
+	return max(v.Ended.Sub(v.Started).Round(time.Second), time.Second)
+}
 
 func (s *server) jobPage(r *http.Request) (*view, error) {
 	snapshot, err := s.find(r.Context(), refOf(r))

@@ -71,7 +71,8 @@ func (s *server) plan(r *http.Request) (any, error) {
 			f.refuse(blame(l.field, s.checkOutput(r.Context(), *request.convert)))
 		case s.Cluster && l.onHub():
 			f.Skipped = "This server does not download from the Hub. A worker makes the plan when the job starts."
-		case s.Cluster && !s.mayRead(*l.name):
+		// A worker also follows links into its Hub cache, which is not this server's to read.
+		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(source.Folder(*l.name)) != nil):
 			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.", *l.name, errUnreadable)
 		case l.field == "source" && l.onHub() && r.URL.Query().Get("download") != "true":
 			f.Skipped, f.Download = fmt.Sprintf("%s is not a folder here, so it is taken for a model on the Hub. Planning downloads it into the cache, where the job will find it.", *l.name), true

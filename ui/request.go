@@ -138,27 +138,30 @@ func (s *server) allow(l location) error {
 	return s.Opener.Roots.Allow(*l.name)
 }
 
-// command returns the command line that submits a normalized request, without the flags that have their defaults.
+// chosen returns the keys of a normalized request that do not have their default values.
+func (r request) chosen() map[string]any {
+	plain := request{validate: &job.Validate{}}
+	if r.convert != nil {
+		plain = request{convert: &job.Convert{Encoding: job.Encoding{To: r.convert.To}}}
+	}
+	_ = plain.value().Normalize() // it lacks its paths, and gets its defaults all the same
+	keys, defaults := keysOf(r.value()), keysOf(plain.value())
+	maps.DeleteFunc(keys, func(key string, value any) bool { return key != "to" && reflect.DeepEqual(value, defaults[key]) })
+	return keys
+}
+
+// command returns the command line that submits a normalized request.
 func (r request) command() string {
-	given := keysOf(r.value())
-	words, arguments := []string{"requant", "validate"}, []string{"source", "candidate"}
-	plain := request{validate: &job.Validate{Source: "-", Candidate: "-"}}
-	if r.convert != nil {
-		words, arguments = []string{"requant", "convert"}, []string{"source", "output"}
-		plain = request{convert: &job.Convert{Source: "-", Output: "-", Encoding: job.Encoding{To: r.convert.To}}}
+	keys := r.chosen()
+	var words []string
+	if c := r.convert; c != nil {
+		words = []string{"requant", "convert", c.Source, c.Output, "--to", c.To}
+	} else {
+		words = []string{"requant", "validate", r.validate.Source, r.validate.Candidate}
 	}
-	_ = plain.value().Normalize() // the defaults are sound
-	defaults := keysOf(plain.value())
-	for _, key := range arguments {
-		words = append(words, fmt.Sprint(given[key]))
-		delete(given, key)
-	}
-	if r.convert != nil {
-		words = append(words, "--to", r.convert.To)
-	}
-	for _, key := range slices.Sorted(maps.Keys(given)) {
-		if !reflect.DeepEqual(given[key], defaults[key]) {
-			words = append(words, flagWords("--"+strings.ReplaceAll(key, "_", "-"), given[key])...)
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		if !slices.Contains([]string{"source", "output", "candidate", "to"}, key) {
+			words = append(words, flagWords("--"+strings.ReplaceAll(key, "_", "-"), keys[key])...)
 		}
 	}
 	return shellquote.Join(words...)

@@ -19,6 +19,8 @@ function tickBox(job, name) {
   return box;
 }
 
+const brief = (text) => element("span", { className: "brief", title: text }, text);
+
 function outcome({ state, progress, verdict }) {
   if (progress?.waiting) return [element("span", { title: progress.waiting }, "Waiting for a worker")];
   if (progress) {
@@ -26,9 +28,9 @@ function outcome({ state, progress, verdict }) {
     if (!progress.total) return [stage];
     return [`${stage}, ${Math.floor(100 * progress.done / progress.total)}%`, element("progress", { max: progress.total, value: progress.done, ariaLabel: stage })];
   }
-  if (verdict?.kl_mean !== undefined) return [`KL ${short(verdict.kl_mean)}`];
-  if (verdict) return [verdict.passed ? "Weights checked" : verdict.failures[0]];
-  return [element("span", { className: "muted" }, { running: "No word from a worker yet", failed: "Open it for the cause" }[state])];
+  if (verdict?.failures) return [brief(verdict.failures[0])];
+  if (verdict) return [verdict.kl_mean === undefined ? "Weights checked" : `KL ${short(verdict.kl_mean)}`];
+  return state === "running" ? ["No word from a worker yet"] : [];
 }
 
 function makeRow(job) {
@@ -40,9 +42,11 @@ function makeRow(job) {
     element("td", {}, element("a", { href: jobAddress(job), title: target }, name), element("div", { className: "hint" }, source && `from ${source}`)),
     element("td", {}, job.kind === "Validate" ? "validation" : to),
     element("td", {}, element("span", { className: `badge ${job.state}` }, job.state === "stopped" ? "did not pass" : job.state)),
-    element("td", {}),
+    element("td", {}, ...outcome(job)),
     element("td", { className: "numeric muted", title: new Date(job.started).toLocaleString() }));
   row.dataset.version = versionOf(job);
+  // The list does not hold a failure's cause. If this fails too, the job's page says why.
+  if (job.state === "failed") call(`/api${jobAddress(job)}`).then(({ failure }) => row.cells[4].append(brief(failure.message)), () => {});
   return row;
 }
 
@@ -55,7 +59,7 @@ function drawRows(jobs) {
   jobs.forEach((job, index) => {
     const row = [...body.rows].find((drawn) => drawn.dataset.version === versionOf(job)) ?? makeRow(job);
     if (body.rows[index] !== row) body.insertBefore(row, body.rows[index] ?? null);
-    row.cells[4].replaceChildren(...outcome(job));
+    if (job.state === "running") row.cells[4].replaceChildren(...outcome(job));
     row.cells[5].textContent = `${duration(secondsSince(job.started))} ago`;
   });
 }

@@ -77,7 +77,7 @@ async function plan(download) {
     const request = read();
     forecast = request.source && request.candidate !== ""
       ? await call(`/api/plan?download=${download}`, request, signal)
-      : { skipped: "Name the checkpoints, and this shows what the job would do. Nothing is written until you start it." };
+      : { skipped: "Fill in the form, and this shows what the job would do. Nothing is written until you start it." };
   } catch (error) {
     if (signal.aborted) return undefined;
     forecast = refused(error);

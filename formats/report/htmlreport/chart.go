@@ -2,6 +2,7 @@ package htmlreport
 
 import (
 	"html/template"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -75,9 +76,9 @@ func distribution(forwards ...*report.Forward) *chart {
 		c.labels = append(c.labels, significant(edge, 1))
 	}
 	for _, forward := range forwards {
-		shares := make([]float64, len(edges))
+		shares := slices.Repeat([]float64{math.NaN()}, len(edges)) // for a zero, the library would draw a sliver
 		for bin, count := range forward.KLHistogram.Counts {
-			if at, found := slices.BinarySearch(edges, forward.KLHistogram.Edges[bin]); found {
+			if at, found := slices.BinarySearch(edges, forward.KLHistogram.Edges[bin]); found && count > 0 {
 				shares[at] = float64(count) / float64(max(forward.Tokens, 1))
 			}
 		}
@@ -99,23 +100,65 @@ var (
 		";font-family:'Roboto Medium',sans-serif", "", "\n", " ")
 )
 
+// axis has round ticks that just cover some values. The library pads a range to whole numbers,
+// which would flatten errors of a few percent, so it is given values in steps of this axis.
+type axis struct {
+	step float64
+	// first is the lowest tick, in steps.
+	first float64
+	steps int
+}
+
+func newAxis(values []float64, floats bool) axis {
+	values = slices.DeleteFunc(values, func(value float64) bool { return !isFinite(value) })
+	if len(values) == 0 {
+		values = []float64{0}
+	}
+	low, high := slices.Min(values), slices.Max(values)
+	if !floats {
+		low = min(low, 0)
+	}
+	step := roundUp(max(high-low, math.Abs(high)/250) / 5)
+	first := math.Floor(low / step)
+	if steps := math.Ceil(high/step) - first; steps >= 1 && steps <= 10 {
+		return axis{step, first, int(steps)}
+	}
+	return axis{step, first, 1} // the values are all on one tick
+}
+
+func (a axis) inSteps(series [][]float64) [][]float64 {
+	scaled := make([][]float64, len(series))
+	for i, values := range series {
+		for _, value := range values {
+			steps := value/a.step - a.first
+			if !isFinite(steps) {
+				steps = charts.GetNullValue()
+			}
+			scaled[i] = append(scaled[i], steps)
+		}
+	}
+	return scaled
+}
+
 // SVG draws the chart.
 func (c *chart) SVG() (template.HTML, error) {
 	font := charts.FontStyle{FontSize: 9.5}
 	x := charts.CategoryAxisOption{Labels: c.labels, LabelFontStyle: font, LabelCount: min(len(c.labels), 8)}
-	y := []charts.ValueAxisOption{{LabelFontStyle: font, ValueFormatter: c.format, LabelCount: 5, PreferNiceIntervals: new(true)}}
-	if !c.floats {
-		y[0].Min = new(0.0)
-	}
+	axis := newAxis(slices.Concat(c.series...), c.floats)
+	y := []charts.ValueAxisOption{{
+		LabelFontStyle: font, Min: new(0.0), Max: new(float64(axis.steps)), LabelCount: axis.steps + 1, RangeValuePaddingScale: new(0.0),
+		ValueFormatter: func(steps float64) string { return c.format((axis.first + steps) * axis.step) },
+	}}
+	series := axis.inSteps(c.series)
 	padding := charts.NewBox(4, 10, 12, 2)
 	painter := charts.NewPainter(charts.PainterOptions{OutputFormat: charts.ChartOutputSVG, Width: 460, Height: 210})
 	var err error
 	if c.isBars {
 		err = painter.BarChart(charts.BarChartOption{
-			Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListBar(c.series), CategoryAxis: x, ValueAxis: y, BarSize: 0.85, BarMargin: new(0.0),
+			Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListBar(series), CategoryAxis: x, ValueAxis: y, BarSize: 0.85, BarMargin: new(0.0),
 		})
 	} else {
-		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListLine(c.series), XAxis: x, YAxis: y})
+		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListLine(series), XAxis: x, YAxis: y})
 	}
 	if err != nil {
 		return "", err

@@ -75,7 +75,7 @@ func shade(format func(float64) string, grids ...*heatMap) {
 		}
 	}
 	// Values that hardly differ must not look far apart.
-	low = min(low, 0.9*high)
+	high = max(high, 1.1*low)
 	for _, grid := range grids {
 		grid.Low, grid.High = format(low), format(high)
 		for cell := range grid.cells {

@@ -33,6 +33,17 @@ func change(before, after float64) string {
 	return "−" + percent(1-after/before)
 }
 
+// roundUp returns the next of 1, 2, 5, 10, 20 and so on, at any scale. What has no scale gives 0.01.
+func roundUp(value float64) float64 {
+	power := math.Pow(10, math.Floor(math.Log10(value)))
+	for _, multiple := range []float64{1, 2, 5, 10} {
+		if power > 0 && multiple*power >= value {
+			return multiple * power
+		}
+	}
+	return 0.01
+}
+
 func isFinite(value float64) bool { return math.Abs(value) <= math.MaxFloat64 }
 
 // estimate is a figure measured on a sample of text.

@@ -63,15 +63,15 @@ func metrics(f *report.Forward, limits report.Limits) []metric {
 	low, high := min(before.value-before.margin(), after.value-after.margin()), max(before.value+before.margin(), after.value+after.margin())
 	return []metric{{
 		Name: "KL divergence", Value: number(kl.value), Margin: significant(kl.margin(), 2), Detail: "nats per token; the limit is " + number(limits.KL),
-		Gauge:   newGauge(0, max(limits.KL, kl.value+kl.margin()), number, kl),
+		Gauge:   newGauge(0, roundUp(kl.value+kl.margin()), number, kl),
 		Reading: "How far the predictions moved from the source's. 0 is identical. It is the best figure for ranking conversions of one model.",
 	}, {
-		Name: "Top-1 agreement", Value: percent(top1.value), Margin: significant(100*top1.margin(), 2), Detail: "of tokens",
+		Name: "Top-1 agreement", Value: percent(top1.value), Margin: significant(100*top1.margin(), 2) + "%", Detail: "of tokens",
 		Gauge:   newGauge(0, 1, percent, top1),
 		Reading: "How often both models favour the same next token. Higher is better. Near-ties flip easily, so a good conversion is below 100% too.",
 	}, {
 		Name: "Perplexity", Value: significant(after.value, 4), Margin: significant(after.margin(), 2),
-		Detail:  fmt.Sprintf("%s from the source's %s ± %s", change(before.value, after.value), significant(before.value, 4), significant(before.margin(), 2)),
+		Detail:  fmt.Sprintf("%s; the source has %s ± %s", change(before.value, after.value), significant(before.value, 4), significant(before.margin(), 2)),
 		Gauge:   newGauge(max(0, 0.95*low), 1.05*high, number, before, after),
 		Reading: "How surprised the model is by the text. Lower is better. Both bars move together with the text, so the change is surer than their overlap suggests.",
 	}}
@@ -129,7 +129,7 @@ func (v *resultView) Snippets() []snippet {
 	switch format := v.Candidate.Format; {
 	case format == "nf4":
 		packages, server = packages+" bitsandbytes", "vllm  # from 0.28, also vllm-bnb-plugin"
-	case strings.Contains(format, "gemm"):
+	case format == "awq-gemm", format == "gptq":
 		packages += " gptqmodel"
 	case !slices.Contains([]string{"bf16", "f16", "f32"}, format):
 		packages += " compressed-tensors"

@@ -1,4 +1,4 @@
-const pageSize = 20;
+const pageSize = 15;
 
 function showTensors(section) {
   const columns = JSON.parse(section.querySelector("script").textContent);

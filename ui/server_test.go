@@ -1,0 +1,240 @@
+package ui
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/requant-project/requant/client"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/report/htmlreport/sample"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/storage"
+)
+
+const token = "the-token"
+
+// oneJob is a Temporal that holds a job called "one", and notes what is asked of it.
+type oneJob struct {
+	Jobs
+	snapshot client.Snapshot
+	actions  []string
+}
+
+func (o *oneJob) Status(_ context.Context, ref client.Ref) (*client.Snapshot, error) {
+	if ref.ID != "one" {
+		return nil, client.ErrNotFound
+	}
+	return &o.snapshot, nil
+}
+
+func (o *oneJob) Convert(_ context.Context, request job.Convert) (client.Ref, bool, error) {
+	o.actions = append(o.actions, "convert "+request.Source)
+	return client.Ref{ID: "one"}, false, nil
+}
+
+func (o *oneJob) Cancel(context.Context, string) error {
+	o.actions = append(o.actions, "cancel")
+	return nil
+}
+
+func newUI(t *testing.T, jobs *oneJob, cluster bool, allow ...string) http.Handler {
+	options := Options{Jobs: jobs, Token: token, Cluster: cluster, Hosts: []string{"box.test"}, Opener: source.Opener{Store: storage.Disk{}}}
+	if len(allow) > 0 {
+		options.Opener.Roots = must(storage.NewRoots(allow...))(t)
+	}
+	return New(options)
+}
+
+func must[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		check(t, err)
+		return value
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// send makes a request with the token, and then the given headers. It posts the body if there is one.
+func send(handler http.Handler, path, body string, headers ...string) *httptest.ResponseRecorder {
+	request := httptest.NewRequest(http.MethodGet, "http://127.0.0.1:8642"+path, strings.NewReader(body))
+	if body != "" {
+		request.Method = http.MethodPost
+	}
+	request.Header.Set("Authorization", "Bearer "+token)
+	for pair := range slices.Chunk(headers, 2) {
+		if request.Header.Set(pair[0], pair[1]); pair[0] == "Host" {
+			request.Host = pair[1]
+		}
+	}
+	response := httptest.NewRecorder()
+	handler.ServeHTTP(response, request)
+	return response
+}
+
+func expect(t *testing.T, response *httptest.ResponseRecorder, status int, text string) {
+	t.Helper()
+	if response.Code != status || !strings.Contains(response.Body.String(), text) {
+		t.Errorf("got %d %.600s, want %d and %q", response.Code, response.Body, status, text)
+	}
+}
+
+func TestGuard(t *testing.T) {
+	const body = `{"source": "/a", "output": "/b", "to": "nf4"}`
+	for name, c := range map[string]struct {
+		headers []string
+		body    string
+		status  int
+	}{
+		"the token":       {nil, body, 200},
+		"its own page":    {[]string{"Origin", "http://127.0.0.1:8642", "Sec-Fetch-Site", "same-origin"}, body, 200},
+		"localhost":       {[]string{"Host", "localhost:9000"}, body, 200},
+		"an allowed host": {[]string{"Host", "Box.test"}, body, 200},
+		"no token":        {[]string{"Authorization", ""}, body, 401},
+		"a wrong token":   {[]string{"Authorization", "Bearer the-toke"}, body, 401},
+		"a foreign host":  {[]string{"Host", "localhost.other.test:8642"}, body, 403},
+		"another origin":  {[]string{"Origin", "http://other.test"}, body, 403},
+		"another port":    {[]string{"Origin", "http://127.0.0.1:3000", "Sec-Fetch-Site", "same-site"}, body, 403},
+		"too large":       {nil, body + strings.Repeat(" ", maxRequestBytes), 413},
+		"not JSON":        {nil, "source=a", 400},
+		"an unknown key":  {nil, `{"sauce": "/a"}`, 400},
+	} {
+		jobs := &oneJob{}
+		response := send(newUI(t, jobs, false), "/api/jobs", c.body, c.headers...)
+		if response.Code != c.status || (len(jobs.actions) == 1) != (c.status == 200) {
+			t.Errorf("%s: got %d %s and did %q, want %d", name, response.Code, response.Body, jobs.actions, c.status)
+		}
+	}
+}
+
+func TestSignIn(t *testing.T) {
+	handler := newUI(t, &oneJob{}, false)
+	expect(t, send(handler, "/new?token=wrong", "", "Authorization", ""), 401, "needs the token")
+	response := send(handler, "//other.test/?q=1&token="+token, "", "Authorization", "")
+	cookie := must(http.ParseSetCookie(response.Header().Get("Set-Cookie")))(t)
+	if location := response.Header().Get("Location"); location != "/other.test/?q=1" || !cookie.HttpOnly {
+		t.Errorf("sent to %s with %v", location, cookie)
+	}
+	response = send(handler, "/new", "", "Authorization", "", "Cookie", cookie.Name+"="+cookie.Value)
+	expect(t, response, 200, "Start job")
+	if !strings.Contains(response.Header().Get("Content-Security-Policy"), "default-src 'none'") {
+		t.Error("the page has no policy")
+	}
+}
+
+func TestCancelOnlyOurRunningJob(t *testing.T) {
+	for _, c := range []struct {
+		kind   string
+		state  client.State
+		status int
+	}{{job.WorkflowConvert, client.StateRunning, 200}, {job.WorkflowConvert, client.StatePassed, 409}, {"Payroll", client.StateRunning, 404}} {
+		jobs := &oneJob{snapshot: client.Snapshot{Summary: client.Summary{Kind: c.kind, State: c.state}}}
+		if response := send(newUI(t, jobs, false), "/api/jobs/one/cancel", "{}"); response.Code != c.status || (len(jobs.actions) == 1) != (c.status == 200) {
+			t.Errorf("%+v: got %d and did %q", c, response.Code, jobs.actions)
+		}
+	}
+}
+
+func TestPlanKeepsToItsRoots(t *testing.T) {
+	model := must(filepath.Abs("../testdata/tiny-llama-fp8"))(t)
+	elsewhere := t.TempDir()
+	check(t, os.Symlink(model, filepath.Join(elsewhere, "link")))
+	for _, c := range []struct {
+		cluster            bool
+		allow              []string
+		source, more, want string
+	}{
+		{false, nil, model, "", `"tensors_converted":28`},
+		{false, nil, "some/model", "", `"download":true`},
+		{false, nil, model, `, "text": "/absent.txt"`, `"field":"text"`},
+		{false, nil, model, `, "seq-len": 1`, `"field":"seq_len"`},
+		{false, nil, model, fmt.Sprintf(`, "output": %q`, elsewhere), `"field":"output"`},
+		{false, []string{elsewhere}, model, "", `(--allow)","field":"source"`},
+		{false, []string{elsewhere}, filepath.Join(elsewhere, "link"), "", `(--allow)","field":"source"`},
+		{true, nil, model, fmt.Sprintf(`, "output": %q`, elsewhere), `job starts.","refusals":[]`},
+		{true, nil, "some/model", "", "does not download"},
+		{true, nil, "model", "", "relative path"},
+		{true, []string{elsewhere}, filepath.Join(elsewhere, "link"), "", "There is no plan"},
+		{true, []string{model}, model, `, "text": "/absent.txt"`, "There is no plan for /absent.txt"},
+		{true, []string{model}, model, "", `"tensors_converted":28`},
+	} {
+		body := fmt.Sprintf(`{"source": %q, "to": "nf4"%s}`, c.source, c.more)
+		expect(t, send(newUI(t, &oneJob{}, c.cluster, c.allow...), "/api/plan", body), 200, c.want)
+	}
+}
+
+func TestTensorsBelongToTheRun(t *testing.T) {
+	folder := t.TempDir()
+	verdict, tensors := sample.Result(2, 0)
+	save := func(name string, data []byte) { check(t, os.WriteFile(filepath.Join(folder, name), data, 0o644)) }
+	saved := must(verdict.Marshal())(t)
+	save(report.FileName, saved)
+	save(report.TableName, must(report.MarshalTable(tensors))(t))
+	jobs := &oneJob{snapshot: client.Snapshot{
+		Summary: client.Summary{Kind: job.WorkflowConvert, State: client.StatePassed},
+		Result:  &job.Result{Report: saved, Output: folder, ReportPath: filepath.Join(folder, report.FileName)},
+	}}
+	missing := func(handler http.Handler, why string) {
+		t.Helper()
+		expect(t, send(handler, "/api/jobs/one/tensors", ""), 404, why)
+		expect(t, send(handler, "/jobs/one", ""), 200, why)
+		expect(t, send(handler, "/api/jobs/one/report", ""), 200, `"kl_mean":0.04`)
+	}
+	handler := newUI(t, jobs, false)
+	expect(t, send(handler, "/api/jobs/one/tensors", ""), 200, tensors[3].Name)
+	expect(t, send(newUI(t, jobs, true, folder), "/jobs/one", ""), 200, tensors[3].Name)
+	missing(newUI(t, jobs, true), "--allow")
+	missing(newUI(t, jobs, false, t.TempDir()), "--allow")
+	save(report.TableName, []byte("not Parquet at all"))
+	missing(handler, "tensor table")
+	verdict.Run = "later"
+	save(report.FileName, must(verdict.Marshal())(t))
+	missing(handler, "another run")
+	check(t, os.RemoveAll(folder))
+	missing(handler, "moved or deleted")
+}
+
+func TestCommand(t *testing.T) {
+	for body, want := range map[string]string{
+		`{"source": "a/b", "output": "/my out", "to": "nf4", "samples": 8}`: `requant convert a/b '/my out' --to nf4`,
+		`{"source": "/a", "candidate": "/b", "max_kl": 0}`:                  `requant validate /a /b --max-kl 0`,
+		`{"source": "/a", "output": "/$b", "to": "nf4", "double_quant": false, "skip": ["*.x", "y"], "max_shard_size": "5GB", "overwrite": true}`: `requant convert /a /\$b --to nf4 ` +
+			`--double-quant=false --max-shard-size 5000000000 --overwrite --skip \*.x --skip y`,
+	} {
+		request := must(parseRequest([]byte(body)))(t)
+		check(t, request.value().Normalize())
+		if got := request.command(); got != want {
+			t.Errorf("got  %s\nwant %s", got, want)
+		}
+	}
+}
+
+// Run again would silently drop an option that the form lacks.
+func TestFormHasEveryOption(t *testing.T) {
+	form := string(must(json.Marshal(newForm()))(t))
+	for _, option := range reflect.VisibleFields(reflect.TypeFor[job.Convert]()) {
+		if key, _, _ := strings.Cut(option.Tag.Get("json"), ","); key != "" && key != "to" && !strings.Contains(form, fmt.Sprintf(`"Key":%q`, key)) {
+			t.Errorf("newForm has no field for %s", key)
+		}
+	}
+	for _, target := range job.Targets {
+		if !strings.Contains(form, fmt.Sprintf(`"Name":%q`, target)) {
+			t.Errorf("newForm has no format %s", target)
+		}
+	}
+}
