@@ -26,7 +26,7 @@ func (h *Host) allowText(checks job.Checks) error {
 	if checks.Text == "" {
 		return nil
 	}
-	return h.Roots.Allow(checks.Text)
+	return h.Roots.AllowTree(checks.Text)
 }
 
 func (h *Host) sources() source.Opener { return source.Opener{Store: h.Store, Roots: h.Roots} }

@@ -1,117 +1,128 @@
-// Package corpus turns a text file, or a built-in passage, into windows of token ids for validation and calibration.
+// Package corpus turns text, conversations or token ids into windows of token ids, for validation and calibration.
+// They come from plain text, JSON, Parquet or Arrow files, a folder of those, a Hub data set, or text built in.
 package corpus
 
 import (
-	"bytes"
 	"cmp"
-	_ "embed"
+	"context"
+	"embed"
+	"errors"
 	"fmt"
-	"io"
+	"io/fs"
 	"math"
-	"slices"
-	"strings"
-	"unicode/utf8"
+	"os"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
+	"github.com/requant-project/requant/formats/chat"
 	"github.com/requant-project/requant/formats/tokenizer"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage/hub"
 )
 
-// passage changes kind every few paragraphs, so that even a few short windows see varied text.
+// The validation passage and the calibration corpus share no text. Each changes kind every few paragraphs, so
+// that even a few short windows are varied.
 //
-//go:embed passage.txt
-var passage string
+//go:embed passage.txt builtin/*.txt
+var embedded embed.FS
 
-const (
-	// spareTokens are read beyond the last window, since cutting a text changes the tokens near the cut.
-	spareTokens = 1024
-	// typicalTokenBytes sizes the first read; it doubles until the windows are full.
-	typicalTokenBytes = 6
-)
-
-var lineEndings = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-
-// Windows tokenizes a text file as one document and returns its first count consecutive windows of length
-// tokens. Where the tokenizer adds a BOS token, each window starts with one, which counts in its length.
-// An empty path means the built-in passage.
-//
-// A short text gives as many whole windows as it fills, or else a single short one.
-func Windows(path string, tok *tokenizer.Tokenizer, count, length int) ([][]int32, error) {
-	return cut(path, strings.NewReader(passage), tok, count, length)
+// Request says which windows are wanted.
+type Request struct {
+	// Name is a file, a folder or a Hub data set. "" means the built-in text.
+	Name      string
+	Tokenizer *tokenizer.Tokenizer
+	// ModelDir is the checkpoint's folder, which holds the chat template.
+	ModelDir      string
+	Count, Length int
+	// Vocabulary is the number of rows of the embedding, which pre-tokenized ids must stay below. 0 means unknown.
+	Vocabulary int
+	// Progress may be nil. It is called with bytes held and bytes wanted while a Hub file is downloaded.
+	Progress func(done, total int64)
 }
 
-func cut(path string, source io.Reader, tok *tokenizer.Tokenizer, count, length int) ([][]int32, error) {
+// purpose is what calibration and validation do differently.
+type purpose struct {
+	builtin string   // a pattern in embedded
+	splits  []string // in the order in which they are read; "" is a file that names none
+	usesHub bool
+}
+
+// Calibration returns the first Count consecutive windows of Length tokens. Where the tokenizer adds a BOS token,
+// each window starts with one, which counts in its length; pre-tokenized ids are used as they are.
+//
+// Too little data gives as many whole windows as it fills, or else a single short one, and a note that says so.
+// Notes hold no paths and none of the text.
+func Calibration(ctx context.Context, request Request) (windows [][]int32, notes []string, err error) {
+	return read(ctx, request, purpose{builtin: "builtin/*.txt", splits: []string{"train", "", "validation", "test"}, usesHub: true})
+}
+
+// Windows is Calibration for validation: it has another built-in text, reads a folder's held-out splits first,
+// and downloads nothing.
+func Windows(request Request) ([][]int32, error) {
+	windows, _, err := read(context.Background(), request, purpose{builtin: "passage.txt", splits: []string{"test", "validation", "", "train"}})
+	return windows, err
+}
+
+// reader feeds one request's data to its tape. Its methods return errFull once the tape has enough.
+type reader struct {
+	Request
+	purpose
+	tape        *tape
+	template    *chat.Template // opened by the first conversation
+	templateErr error
+	guessed     string // a column that was read only because no other holds text
+	idleRows    int    // in a row
+}
+
+func read(ctx context.Context, request Request, purpose purpose) (windows [][]int32, notes []string, err error) {
+	count, length := request.Count, request.Length
 	if count < 1 || length < 2 || count > math.MaxInt32/length {
-		return nil, job.Refuse("cannot take %d windows of %d tokens: it needs at least 1 of 2, and under 2^31 tokens in all", count, length)
+		return nil, nil, job.Refuse("cannot take %d windows of %d tokens: it needs at least 1 of 2, and under 2^31 tokens in all", count, length)
 	}
-	if path != "" {
-		file, _, err := inputfile.Open(path)
-		if err != nil {
-			return nil, err
+	r := &reader{Request: request, purpose: purpose, tape: newTape(request.Tokenizer, count, length)}
+	err = r.readSource(ctx)
+	if r.template != nil {
+		r.template.Close()
+	}
+	if err != nil && !errors.Is(err, errFull) {
+		return nil, nil, err
+	}
+	if windows = r.tape.windows(); windows == nil {
+		return nil, nil, job.Refuse("%s: the text is empty or has fewer than 2 tokens", cmp.Or(request.Name, "the built-in text"))
+	}
+	if r.guessed != "" {
+		notes = append(notes, fmt.Sprintf("the text was taken from the column %.60q, the only one of strings", r.guessed))
+	}
+	if held := len(windows) * len(windows[0]); held < count*length {
+		subject := "the data"
+		if request.Name == "" {
+			subject = "the built-in text"
 		}
-		defer file.Close()
-		source = inputfile.Text(file)
+		notes = append(notes, fmt.Sprintf("%s fills only %d x %d tokens of the %d x %d that were asked for",
+			subject, len(windows), len(windows[0]), count, length))
 	}
-	var prefix []int32
-	if bos, ok := tok.BOS(); ok {
-		prefix = []int32{bos}
-	}
-	name, stride := cmp.Or(path, "the built-in passage"), length-len(prefix)
-	ids, err := readTokens(source, tok, count*stride)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	if len(ids) < 2 {
-		return nil, job.Refuse("%s: the text is empty or has fewer than 2 tokens", name)
-	}
-	stride = min(stride, len(ids))
-	windows := make([][]int32, min(count, len(ids)/stride))
-	for i := range windows {
-		windows[i] = slices.Concat(prefix, ids[i*stride:(i+1)*stride])
-	}
-	return windows, nil
+	return windows, notes, nil
 }
 
-// readTokens encodes enough of source for its first wanted ids to be those of the whole text.
-func readTokens(source io.Reader, tok *tokenizer.Tokenizer, wanted int) ([]int32, error) {
-	var buffer bytes.Buffer
-	for limit := (wanted + spareTokens) * typicalTokenBytes; ; limit *= 2 {
-		if _, err := buffer.ReadFrom(io.LimitReader(source, int64(limit-buffer.Len()))); err != nil {
-			return nil, err
-		}
-		text, isWhole := buffer.Bytes(), buffer.Len() < limit
-		if !isWhole {
-			text = dropLastCharacter(text)
-		}
-		if err := checkText(text); err != nil {
-			return nil, err
-		}
-		if ids := tok.Encode(lineEndings.Replace(string(text))); isWhole || len(ids) >= wanted+spareTokens {
-			return ids, nil
-		}
+func (r *reader) readSource(ctx context.Context) error {
+	if r.Name == "" {
+		return r.readBuiltin()
 	}
+	info, err := os.Stat(r.Name)
+	if repo, isRepo := hub.Parse(r.Name); isRepo && r.usesHub && errors.Is(err, fs.ErrNotExist) {
+		return r.readDataset(ctx, repo)
+	}
+	if err == nil && info.IsDir() {
+		return r.readFolder(ctx, r.Name)
+	}
+	return r.readFile(ctx, r.Name)
 }
 
-// dropLastCharacter removes a character that a cut may have split.
-func dropLastCharacter(text []byte) []byte {
-	end := len(text) - 1
-	for end > len(text)-utf8.UTFMax && !utf8.RuneStart(text[end]) {
-		end--
-	}
-	return text[:end]
-}
-
-func checkText(text []byte) error {
-	if inputfile.IsLFSPointer(text) {
-		return job.Refuse("%s", inputfile.FailedDownload(text))
-	}
-	for offset := 0; offset < len(text); {
-		character, size := utf8.DecodeRune(text[offset:])
-		if character == 0 || character == utf8.RuneError && size == 1 {
-			return job.Refuse("not UTF-8 text: line %d has the byte 0x%02X; save it as plain text in UTF-8",
-				1+bytes.Count(text[:offset], []byte("\n")), text[offset])
+func (r *reader) readBuiltin() error {
+	names, err := fs.Glob(embedded, r.builtin)
+	for i := 0; err == nil && i < len(names); i++ {
+		var text []byte
+		if text, err = embedded.ReadFile(names[i]); err == nil {
+			err = r.tape.addDocument(string(text))
 		}
-		offset += size
 	}
-	return nil
+	return err
 }

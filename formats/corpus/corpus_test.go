@@ -1,6 +1,9 @@
 package corpus
 
 import (
+	"compress/gzip"
+	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -24,12 +27,33 @@ func must[T any](value T, err error) T {
 }
 
 func save(t testing.TB, content string) string {
-	path := filepath.Join(t.TempDir(), "file")
-	if err := os.WriteFile(path, []byte(content), 0o644); err != nil {
-		t.Fatal(err)
-	}
-	return path
+	return filepath.Join(saveAll(t, map[string]string{"file": content}), "file")
 }
+
+// saveAll returns a new folder with the files.
+func saveAll(t testing.TB, files map[string]string) string {
+	folder := t.TempDir()
+	for name, content := range files {
+		path := filepath.Join(folder, name)
+		must(0, os.MkdirAll(filepath.Dir(path), 0o755))
+		must(0, os.WriteFile(path, []byte(content), 0o644))
+	}
+	return folder
+}
+
+func windowsOf(path string, tok *tokenizer.Tokenizer, count, length int) ([][]int32, error) {
+	return Windows(Request{Name: path, Tokenizer: tok, Count: count, Length: length})
+}
+
+func gzipped(content string) string {
+	var packed strings.Builder
+	writer := gzip.NewWriter(&packed)
+	must(io.WriteString(writer, content))
+	must(0, writer.Close())
+	return packed.String()
+}
+
+var passage = string(must(embedded.ReadFile("passage.txt")))
 
 // letters gives a, b and c the ids 1, 2 and 3, and may add 9 as BOS.
 func letters(t testing.TB, addsBOS bool) *tokenizer.Tokenizer {
@@ -52,7 +76,7 @@ func TestWindows(t *testing.T) {
 		{true, 5, 3, [][]int32{{9, 1, 2}, {9, 3, 1}, {9, 2, 3}}},
 		{true, 5, 99, [][]int32{{9, 1, 2, 3, 1, 2, 3, 1}}},
 	} {
-		if diff := cmp.Diff(test.want, must(Windows(path, letters(t, test.addsBOS), test.count, test.length))); diff != "" {
+		if diff := cmp.Diff(test.want, must(windowsOf(path, letters(t, test.addsBOS), test.count, test.length))); diff != "" {
 			t.Errorf("%v: %s", test, diff)
 		}
 	}
@@ -60,17 +84,17 @@ func TestWindows(t *testing.T) {
 
 func TestHowAFileWasSavedDoesNotMatter(t *testing.T) {
 	tok := must(tokenizer.Load(samplePath))
-	want := must(Windows("", tok, 8, 512))
+	want := must(windowsOf("", tok, 8, 512))
 	if len(want) != 8 {
 		t.Fatalf("the built-in passage fills %d windows", len(want))
 	}
 	windows := strings.ReplaceAll(passage, "\n", "\r\n")
 	for name, content := range map[string]string{
-		"CRLF": windows, "CR": strings.ReplaceAll(passage, "\n", "\r"), "BOM": "\uFEFF" + passage,
+		"gzip": gzipped(windows), "CRLF": windows, "CR": strings.ReplaceAll(passage, "\n", "\r"), "BOM": "\uFEFF" + passage,
 		"UTF-16LE": must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(windows)),
 		"UTF-16BE": must(unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().String(passage)),
 	} {
-		if !cmp.Equal(want, must(Windows(save(t, content), tok, 8, 512))) {
+		if !cmp.Equal(want, must(windowsOf(save(t, content), tok, 8, 512))) {
 			t.Errorf("%s gives other ids", name)
 		}
 	}
@@ -83,7 +107,7 @@ func TestReadsOnlyWhatItNeeds(t *testing.T) {
 		text := strings.Repeat(unit, 1+200_000/len(unit))
 		path, whole := save(t, text+"\xff"), tok.Encode(text)
 		for length := 100; length < 104; length++ {
-			if got := slices.Concat(must(Windows(path, tok, 3, length))...); !slices.Equal(got, whole[:3*length]) {
+			if got := slices.Concat(must(windowsOf(path, tok, 3, length))...); !slices.Equal(got, whole[:3*length]) {
 				t.Errorf("%.20q: the windows are not the start of the whole text", unit)
 			}
 		}
@@ -97,17 +121,45 @@ func TestRefuses(t *testing.T) {
 		"line 2 has the byte 0xE9": save(t, "abc\ncaf\xe9 abc"),
 		"line 1 has the byte 0x00": save(t, "a\x00b\x00c\x00"),
 		"Git LFS pointer":          save(t, "version https://git-lfs.github.com/spec/v1\noid sha256:abc\n"),
-		"a folder":                 t.TempDir(),
+		"cut short":                save(t, gzipped(passage)[:900]),
+		"the folder has no file":   t.TempDir(),
 		"no such file":             filepath.Join(t.TempDir(), "absent"),
 	} {
-		if _, err := Windows(path, tok, 1, 8); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || !strings.Contains(err.Error(), cause) {
+		if _, err := windowsOf(path, tok, 1, 8); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}
 	for _, size := range [][2]int{{0, 8}, {1, 1}, {1 << 20, 1 << 20}} {
-		if _, err := Windows("", tok, size[0], size[1]); !job.IsRefusal(err) {
+		if _, err := windowsOf("", tok, size[0], size[1]); !job.IsRefusal(err) {
 			t.Errorf("%v: got %v", size, err)
 		}
+	}
+}
+
+func TestChunksDoNotShow(t *testing.T) {
+	tok := must(tokenizer.Load(samplePath))
+	for shift := range 6 {
+		text := strings.Repeat("x", shift) + strings.Repeat("\U0001f44d\r\n", textChunkBytes/4)
+		want := tok.Encode(strings.ReplaceAll(text, "\r", ""))
+		if got := must(windowsOf(save(t, text), tok, 1, 1<<20))[0]; !slices.Equal(got, want) {
+			t.Errorf("shift %d gives other ids", shift)
+		}
+	}
+}
+
+func TestBuiltinCorpus(t *testing.T) {
+	seen := map[string]bool{}
+	for _, name := range append(must(fs.Glob(embedded, "builtin/*.txt")), "passage.txt") {
+		for line := range strings.Lines(string(must(embedded.ReadFile(name)))) {
+			if len(line) > 80 && seen[line[:80]] {
+				t.Errorf("%s repeats %.80q", name, line)
+			}
+			seen[line[:min(len(line), 80)]] = true
+		}
+	}
+	windows, notes, err := Calibration(t.Context(), Request{Tokenizer: must(tokenizer.Load(samplePath)), Count: 128, Length: 512})
+	if len(windows) != 128 || notes != nil || err != nil {
+		t.Errorf("got %d windows, %q, %v", len(windows), notes, err)
 	}
 }
 
@@ -116,7 +168,7 @@ func FuzzWindows(f *testing.F) {
 	f.Add("\xff\xfea\x00b\x00c")
 	f.Add("abcabc\r\nabc")
 	f.Fuzz(func(t *testing.T, content string) {
-		windows, err := Windows(save(t, content), tok, 2, 4)
+		windows, err := windowsOf(save(t, content), tok, 2, 4)
 		if err != nil && !job.IsRefusal(err) || err == nil && (len(windows) == 0 || len(windows) > 2) {
 			t.Fatalf("got %v, %v", windows, err)
 		}

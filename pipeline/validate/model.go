@@ -84,7 +84,7 @@ func (e *Exam) tokenize(m *codec.Model) (windows [][]int32, reason string, err e
 	if err != nil {
 		return nil, "", err
 	}
-	windows, err = corpus.Windows(e.checks.Text, words, e.checks.Samples, e.checks.SeqLen)
+	windows, err = corpus.Windows(corpus.Request{Name: e.checks.Text, Tokenizer: words, ModelDir: m.Checkpoint.Dir, Count: e.checks.Samples, Length: e.checks.SeqLen})
 	return windows, "", err
 }
 

@@ -16,10 +16,10 @@ const (
 	incompleteSuffix = ".incomplete"
 )
 
-// cache is one model's part of the Hub cache.
+// cache is one repository's part of the Hub cache.
 type cache struct {
 	root  string
-	entry string // models--ORG--NAME
+	entry string // models--ORG--NAME or datasets--ORG--NAME
 }
 
 type listingFile struct {

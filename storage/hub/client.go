@@ -19,7 +19,7 @@ import (
 
 const parallelFiles = 4
 
-// Client downloads models. Start from FromEnvironment.
+// Client downloads models and data sets. Start from FromEnvironment.
 type Client struct {
 	Endpoint string // the Hub's address
 	Token    string // sent to Endpoint only
@@ -67,17 +67,22 @@ func FromEnvironment() *Client {
 // progress may be nil. It gets bytes held and bytes wanted, from one goroutine at a time, and is also
 // called while another process holds a file's lock.
 func (c *Client) Download(ctx context.Context, repo Repo, progress func(done, total int64)) (snapshotDir string, err error) {
-	if !repo.valid() {
-		return "", job.Refuse("%q is not a Hub name of the form ORG/NAME[@REVISION]", repo)
-	}
-	root, err := filepath.Abs(c.CacheDir)
-	if err == nil {
-		snapshotDir, err = c.download(ctx, repo, cache{root: root, entry: "models--" + strings.ReplaceAll(repo.ID, "/", "--")}, progress)
-	}
+	cache, err := c.cacheOf(repo)
 	if err != nil {
+		return "", err
+	}
+	if snapshotDir, err = c.download(ctx, repo, cache, progress); err != nil {
 		return "", fmt.Errorf("%s: %w", repo, err)
 	}
 	return snapshotDir, nil
+}
+
+func (c *Client) cacheOf(repo Repo) (cache, error) {
+	if !repo.valid() {
+		return cache{}, job.Refuse("%q is not a Hub name of the form ORG/NAME[@REVISION]", repo)
+	}
+	root, err := filepath.Abs(c.CacheDir)
+	return cache{root: root, entry: repo.kind() + "--" + strings.ReplaceAll(repo.ID, "/", "--")}, err
 }
 
 func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress func(done, total int64)) (string, error) {
@@ -102,11 +107,14 @@ func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress 
 	default:
 		return "", fmt.Errorf("%w, and %w", err, cacheErr)
 	}
-	err = c.fetchSnapshot(ctx, repo, cache, commit, files, progress)
+	return cache.snapshot(commit), explainPermission(c.fetchSnapshot(ctx, repo, cache, commit, files, progress))
+}
+
+func explainPermission(err error) error {
 	if errors.Is(err, os.ErrPermission) {
-		return "", job.Refuse("%w; set HF_HOME to a folder that you can write to", err)
+		return job.Refuse("%w; set HF_HOME to a folder that you can write to", err)
 	}
-	return cache.snapshot(commit), err
+	return err
 }
 
 // fetchSnapshot writes the listing first and the ref last, so that an interrupted download is seen to be

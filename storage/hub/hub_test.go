@@ -22,9 +22,9 @@ import (
 
 func TestParse(t *testing.T) {
 	for source, want := range map[string]Repo{
-		"Org-1/Name_2.5":      {"Org-1/Name_2.5", "main"},
-		"o/n@refs/pr/1":       {"o/n", "refs/pr/1"},
-		"o/n@" + testCommit:   {"o/n", testCommit},
+		"Org-1/Name_2.5":      {ID: "Org-1/Name_2.5", Revision: "main"},
+		"o/n@refs/pr/1":       {ID: "o/n", Revision: "refs/pr/1"},
+		"o/n@" + testCommit:   {ID: "o/n", Revision: testCommit},
 		"name":                {},
 		"./name":              {},
 		"/o/n":                {},
@@ -153,7 +153,7 @@ func TestRefusesCorruptContent(t *testing.T) {
 		t.Errorf("left %v", left)
 	}
 	hub.client.Offline = true
-	if _, err := hub.client.Download(t.Context(), Repo{testRepo.ID, testCommit}, nil); !job.IsRefusal(err) {
+	if _, err := hub.client.Download(t.Context(), Repo{ID: testRepo.ID, Revision: testCommit}, nil); !job.IsRefusal(err) {
 		t.Errorf("an unfinished snapshot was taken for a whole one: %v", err)
 	}
 }

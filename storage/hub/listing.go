@@ -58,7 +58,7 @@ func (l listing) check() error {
 
 // describe resolves a revision and lists its files. A commit never changes, so a cached listing is final.
 func (c *Client) describe(ctx context.Context, repo Repo, cache cache, attempts int) (commit string, files listing, err error) {
-	api := c.Endpoint + "/api/models/" + repo.ID
+	api := c.Endpoint + "/api/" + repo.kind() + "/" + repo.ID
 	if commit = repo.Revision; !sha1Digest.MatchString(commit) {
 		var model struct {
 			SHA string `json:"sha"`
@@ -128,5 +128,9 @@ func (c *Client) getJSON(ctx context.Context, address string, into any, attempts
 }
 
 func (c *Client) fileAddress(repo Repo, commit, path string) string {
-	return c.Endpoint + "/" + repo.ID + "/resolve/" + commit + "/" + strings.ReplaceAll(url.PathEscape(path), "%2F", "/")
+	base := c.Endpoint
+	if repo.isDataset {
+		base += "/" + repo.kind()
+	}
+	return base + "/" + repo.ID + "/resolve/" + commit + "/" + strings.ReplaceAll(url.PathEscape(path), "%2F", "/")
 }

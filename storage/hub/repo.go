@@ -1,5 +1,5 @@
-// Package hub downloads models from the Hugging Face Hub into the cache that huggingface_hub keeps, in the
-// same layout and under the same locks, so that each reuses the other's files.
+// Package hub downloads models and data sets from the Hugging Face Hub into the cache that huggingface_hub
+// keeps, in the same layout and under the same locks, so that each reuses the other's files.
 package hub
 
 import (
@@ -7,10 +7,20 @@ import (
 	"strings"
 )
 
-// Repo names a model on the Hub.
+// Repo names a model or a data set on the Hub.
 type Repo struct {
 	ID       string // ORG/NAME
 	Revision string // a branch, a tag, refs/pr/N or a commit
+
+	isDataset bool
+}
+
+// kind is the repository's type, as addresses and the cache spell it.
+func (r Repo) kind() string {
+	if r.isDataset {
+		return "datasets"
+	}
+	return "models"
 }
 
 var (

@@ -20,7 +20,7 @@ import (
 const (
 	maxAttempts   = 5
 	maxRetryAfter = 5 * time.Minute
-	accessHint    = "if the model is gated or private, accept its terms on the Hub and set HF_TOKEN"
+	accessHint    = "if the repository is gated or private, accept its terms on the Hub and set HF_TOKEN"
 )
 
 // tokenTransport adds the token to each request for the Hub itself, and to no other. net/http's own rule for
@@ -103,7 +103,7 @@ func checkStatus(response *http.Response) error {
 	case http.StatusUnauthorized, http.StatusForbidden:
 		return job.Refuse("%w: check the name; %s", status, accessHint)
 	case http.StatusNotFound:
-		return job.Refuse("%w: no such model, revision or file; %s", status, accessHint)
+		return job.Refuse("%w: no such repository, revision or file; %s", status, accessHint)
 	}
 	return status
 }

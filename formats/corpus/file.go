@@ -1,0 +1,124 @@
+package corpus
+
+import (
+	"bufio"
+	"bytes"
+	"compress/gzip"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/requant-project/requant/formats/internal/inputfile"
+	"github.com/requant-project/requant/job"
+)
+
+const (
+	gzipMagic      = "\x1f\x8b"
+	textChunkBytes = 16 << 10
+)
+
+var (
+	jsonExtensions = []string{".json", ".jsonl", ".ndjson"}
+	lineEndings    = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+)
+
+// extension ignores case and a final .gz.
+func extension(path string) string {
+	return filepath.Ext(strings.TrimSuffix(strings.ToLower(path), ".gz"))
+}
+
+func (r *reader) readFile(ctx context.Context, path string) error {
+	file, _, err := inputfile.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	start := make([]byte, len(gzipMagic))
+	_, _ = file.ReadAt(start, 0) // a fault shows again in the reads that follow
+	var content io.Reader = file
+	if string(start) == gzipMagic {
+		if content, err = gzip.NewReader(file); err != nil {
+			return fmt.Errorf("%s: %w", path, classify(err))
+		}
+	}
+	if err := r.readContent(ctx, content, extension(path)); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+// readContent knows tables by their first bytes, and JSON by its extension. Anything else is plain text.
+func (r *reader) readContent(ctx context.Context, content io.Reader, extension string) error {
+	buffered := bufio.NewReader(content)
+	start, err := buffered.Peek(64)
+	switch cause := inputfile.FailedDownload(start); {
+	case err != nil && !errors.Is(err, io.EOF):
+		return classify(err)
+	case isTable(start):
+		return r.readTable(ctx, content, buffered)
+	case inputfile.IsLFSPointer(start), len(start) > 0 && cause != "" && slices.Contains(rowExtensions(), extension):
+		return job.Refuse("%s", cause)
+	case slices.Contains(tableExtensions, extension):
+		return job.Refuse("it starts like neither a Parquet nor an Arrow file")
+	case slices.Contains(jsonExtensions, extension):
+		return r.readJSON(ctx, inputfile.Text(buffered))
+	}
+	return r.readText(ctx, inputfile.Text(buffered))
+}
+
+func rowExtensions() []string { return slices.Concat(jsonExtensions, tableExtensions) }
+
+// classify makes a refusal of a reader's error, unless the cause is the disk.
+func classify(err error) error {
+	if _, isFault := errors.AsType[*fs.PathError](err); isFault || err == nil || job.IsRefusal(err) {
+		return err
+	}
+	return job.Refuse("the file is damaged or cut short: %w", err)
+}
+
+func (r *reader) readText(ctx context.Context, source io.Reader) error {
+	chunks := bufio.NewScanner(source)
+	chunks.Split(splitChunks)
+	for line, add := 1, r.tape.addDocument; ctx.Err() == nil && chunks.Scan(); add = r.tape.addText {
+		chunk := lineEndings.Replace(chunks.Text())
+		if offset := invalidOffset(chunk); offset >= 0 && chunks.Err() == nil {
+			return job.Refuse("not UTF-8 text: line %d has the byte 0x%02X; save it as plain text in UTF-8",
+				line+strings.Count(chunk[:offset], "\n"), chunk[offset])
+		}
+		if err := add(chunk); err != nil {
+			return err
+		}
+		line += strings.Count(chunk, "\n")
+	}
+	return errors.Join(ctx.Err(), classify(chunks.Err()))
+}
+
+// splitChunks cuts a text neither inside a character nor inside a CRLF.
+func splitChunks(data []byte, atEOF bool) (int, []byte, error) {
+	end := len(data)
+	if end > textChunkBytes {
+		for end = textChunkBytes; end > textChunkBytes-utf8.UTFMax && !utf8.RuneStart(data[end]); {
+			end--
+		}
+		end = len(bytes.TrimSuffix(data[:end], []byte("\r")))
+	} else if !atEOF || end == 0 {
+		return 0, nil, nil
+	}
+	return end, data[:end], nil
+}
+
+// invalidOffset finds the first byte that is not text, or returns -1.
+func invalidOffset(text string) int {
+	for offset, character := range text {
+		if character == 0 || character == utf8.RuneError && !strings.HasPrefix(text[offset:], string(utf8.RuneError)) {
+			return offset
+		}
+	}
+	return -1
+}

@@ -1,0 +1,102 @@
+package corpus
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/formats/tokenizer"
+	"github.com/requant-project/requant/job"
+)
+
+const (
+	// spareTokens are read beyond the last window, since cutting a text changes the tokens near the cut.
+	spareTokens = 1024
+	// typicalTokenBytes sizes the first attempt at tokenizing; it doubles until the windows are full.
+	typicalTokenBytes = 6
+	// maxTokenBytes stops the doubling on text of which the tokenizer drops nearly everything.
+	maxTokenBytes = 256
+)
+
+// errFull stops the reading. It is no failure.
+var errFull = errors.New("the windows are full")
+
+// tape gathers either text or ready token ids until they fill the windows.
+type tape struct {
+	tokenizer     *tokenizer.Tokenizer
+	count, length int
+
+	text        strings.Builder
+	nextAttempt int // the length of text at which it is next tokenized
+
+	ids            []int32
+	isPretokenized bool
+}
+
+func newTape(tok *tokenizer.Tokenizer, count, length int) *tape {
+	return &tape{tokenizer: tok, count: count, length: length, nextAttempt: (count*length + spareTokens) * typicalTokenBytes}
+}
+
+var errMixed = job.Refuse("the data mixes input_ids with text; keep one of the two")
+
+// addDocument starts a text, with a blank line between it and the one before.
+func (t *tape) addDocument(text string) error {
+	if t.text.Len() > 0 {
+		before := t.text.String()
+		lineBreaks := len(before) - len(strings.TrimRight(before, "\n"))
+		t.text.WriteString("\n\n"[min(lineBreaks, 2):])
+	}
+	return t.addText(text)
+}
+
+// addText continues the text. All of it is tokenized as one, so how it arrives in pieces makes no difference.
+func (t *tape) addText(text string) error {
+	if t.isPretokenized {
+		return errMixed
+	}
+	t.text.WriteString(text)
+	wanted := t.count*t.length + spareTokens
+	for ; t.text.Len() >= t.nextAttempt; t.nextAttempt *= 2 {
+		ids := t.tokenizer.Encode(t.text.String()[:t.nextAttempt])
+		if len(ids) >= wanted || t.nextAttempt >= wanted*maxTokenBytes {
+			t.ids, t.text = ids, strings.Builder{}
+			return errFull
+		}
+	}
+	return nil
+}
+
+func (t *tape) addIDs(ids []int32) error {
+	if t.text.Len() > 0 {
+		return errMixed
+	}
+	if t.ids, t.isPretokenized = append(t.ids, ids...), true; len(t.ids) >= t.count*t.length {
+		return errFull
+	}
+	return nil
+}
+
+// windows cuts the tape. It returns nil if there are fewer than 2 tokens.
+func (t *tape) windows() [][]int32 {
+	ids := t.ids
+	if t.text.Len() > 0 {
+		ids = t.tokenizer.Encode(t.text.String())
+	}
+	if len(ids) < 2 {
+		return nil
+	}
+	bos, addsBOS := t.tokenizer.BOS()
+	var windows [][]int32
+	for len(windows) < t.count && len(ids) > 0 {
+		var prefix []int32
+		if addsBOS && !t.isPretokenized && ids[0] != bos { // a chat template writes its own
+			prefix = []int32{bos}
+		}
+		taken := min(t.length-len(prefix), len(ids))
+		if len(prefix)+taken == t.length || windows == nil {
+			windows = append(windows, slices.Concat(prefix, ids[:taken]))
+		}
+		ids = ids[taken:]
+	}
+	return windows
+}

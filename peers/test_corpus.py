@@ -1,0 +1,117 @@
+"""Data sets that pyarrow, datasets and pandas write give the windows that transformers would."""
+
+import gzip
+import json
+import subprocess
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import Dataset, DatasetDict
+from pyarrow import feather
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from harness import ROOT, build_probe
+
+COUNT, LENGTH = 24, 128
+PARAGRAPHS = (ROOT / "formats/corpus/passage.txt").read_text(encoding="utf-8").split("\n\n")
+TEXTS = [line for text in PARAGRAPHS for line in text.splitlines() if line.strip()]
+
+
+def parquet(**options):
+    return lambda table, path: pq.write_table(table, path, **options)
+
+
+def pandas_json(**options):
+    return lambda table, path: pd.DataFrame(table.to_pydict()).to_json(path, **options)
+
+
+def save_splits(table, path):
+    splits = {"test": Dataset(table.slice(9, 2)), "train": Dataset(table)}
+    DatasetDict(splits).save_to_disk(path, num_shards={"test": 1, "train": 3})
+
+
+def gzipped_stream(table, path):
+    with gzip.open(path, "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+
+
+WRITERS = {
+    "snappy.parquet": parquet(),
+    "zstd.parquet": parquet(compression="zstd", row_group_size=10, write_page_index=True),
+    "brotli.parquet": parquet(compression="brotli", data_page_version="2.0"),
+    "pages.parquet": parquet(use_dictionary=False, data_page_size=200, write_batch_size=3),
+    "datasets.parquet": lambda table, path: Dataset(table).to_parquet(path),
+    "pandas.parquet.gzip": lambda table, path: table.to_pandas().to_parquet(
+        path, compression="gzip"
+    ),
+    "table.feather": feather.write_feather,
+    "stream.arrow.gz": gzipped_stream,
+    "save_to_disk": save_splits,
+    "datasets.jsonl": lambda table, path: Dataset(table).to_json(path),
+    "pandas.json": pandas_json(),
+    "records.json.gz": pandas_json(orient="records", indent=2, force_ascii=False),
+}
+
+
+@pytest.fixture(scope="module")
+def windows_of(tmp_path_factory, smollm2):
+    probe = build_probe("corpus", tmp_path_factory.mktemp("probe"))
+
+    def run(path, count=COUNT, length=LENGTH):
+        sizes = ["-count", str(count), "-length", str(length)]
+        return json.loads(
+            subprocess.check_output([probe, "-model", smollm2, "-data", path, *sizes])
+        )
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def samples(smollm2):
+    """A table of each kind, and the ids that it stands for."""
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    # AutoTokenizer builds a pre-tokenizer of its own, so tokenizer.json is the judge of ids.
+    encode = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode
+    chats = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in zip(TEXTS, reversed(TEXTS), strict=True)
+    ]
+    rendered = "".join(tokenizer.apply_chat_template(chats, tokenize=False))
+    padded = dict(tokenizer(TEXTS, padding=True))
+    numbers = {"id": list(range(len(TEXTS))), "source": ["passage"] * len(TEXTS)}
+    return {
+        "text": (pa.table({**numbers, "text": TEXTS}), encode("\n\n".join(TEXTS)).ids),
+        "chat": (pa.table({**numbers, "messages": chats}), encode(rendered).ids),
+        "ids": (pa.table(padded), [i for row in tokenizer(TEXTS).input_ids for i in row]),
+    }
+
+
+def cut(ids):
+    return [ids[start : start + LENGTH] for start in range(0, COUNT * LENGTH, LENGTH)]
+
+
+@pytest.mark.parametrize("kind", ["text", "chat", "ids"])
+@pytest.mark.parametrize("name", WRITERS)
+def test_writer(name, kind, samples, windows_of, tmp_path):
+    table, ids = samples[kind]
+    WRITERS[name](table, tmp_path / name)
+    assert windows_of(tmp_path / name) == {"windows": cut(ids), "notes": None}
+
+
+@pytest.mark.parametrize("name", ["snappy.parquet", "table.feather"])
+@pytest.mark.parametrize(
+    "column_type",
+    [pa.large_string(), pa.string_view(), pa.binary(), pa.dictionary(pa.int32(), pa.string())],
+    ids=str,
+)
+def test_column_type(name, column_type, samples, windows_of, tmp_path):
+    table, ids = samples["text"]
+    WRITERS[name](pa.table({"text": table["text"].cast(column_type)}), tmp_path / name)
+    assert windows_of(tmp_path / name)["windows"] == cut(ids)
+
+
+def test_builtin_corpus_fills_the_default(windows_of):
+    assert windows_of("", 128, 512)["notes"] is None

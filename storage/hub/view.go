@@ -1,0 +1,130 @@
+package hub
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/http"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
+)
+
+// View returns a folder from which a model can be read without downloading it: its cached
+// snapshot if that is whole, and otherwise a URL that package storage reads by ranges.
+// Such reads are not checked against the Hub's digests, so a view suits plans and not conversions.
+func (c *Client) View(ctx context.Context, repo Repo) (string, error) {
+	cache, err := c.cacheOf(repo)
+	if err != nil {
+		return "", err
+	}
+	if c.Offline {
+		return c.Download(ctx, repo, nil)
+	}
+	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
+	attempts := maxAttempts
+	if cacheErr == nil {
+		attempts = 1
+	}
+	commit, files, err := c.describe(ctx, repo, cache, attempts)
+	switch {
+	case cacheErr == nil && (cached == cache.snapshot(commit) || err != nil && !job.IsRefusal(err)):
+		return cached, nil
+	case err != nil:
+		return "", fmt.Errorf("%s: %w", repo, err)
+	}
+	root := viewScheme + "://" + repo.ID + "/" + commit
+	views.Store(root, &view{client: c, repo: repo, commit: commit, files: files, wanted: c.wanted(files)})
+	return root, nil
+}
+
+const viewScheme = "hub"
+
+// views holds a *view by its root URL. A commit never changes.
+var views sync.Map
+
+func init() { storage.Register(viewScheme, func() (storage.Remote, error) { return viewer{}, nil }) }
+
+type view struct {
+	client *Client
+	repo   Repo
+	commit string
+	files  listing
+	wanted []string
+}
+
+// viewer is the storage.Remote of all views.
+type viewer struct{}
+
+func findView(url string) (v *view, relative string, err error) {
+	// The root is scheme://ORG/NAME/COMMIT.
+	if parts := strings.SplitN(url+"/", "/", 6); len(parts) == 6 {
+		if found, exists := views.Load(strings.Join(parts[:5], "/")); exists {
+			return found.(*view), strings.TrimSuffix(parts[5], "/"), nil
+		}
+	}
+	return nil, "", &fs.PathError{Op: "find", Path: url, Err: fs.ErrNotExist}
+}
+
+func (viewer) List(_ context.Context, dir string) (entries []storage.Entry, err error) {
+	v, relative, err := findView(dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, file := range v.wanted {
+		if below, inside := strings.CutPrefix(file, strings.TrimPrefix(relative+"/", "/")); inside {
+			entry := storage.Entry{Name: below, Size: v.files[file].Size, Stamp: v.files[file].digest()}
+			if folder, _, isDeeper := strings.Cut(below, "/"); isDeeper {
+				entry = storage.Entry{Name: folder, IsDir: true}
+			}
+			entries = append(entries, entry)
+		}
+	}
+	return slices.Compact(entries), nil
+}
+
+func (r viewer) Stat(ctx context.Context, url string) (storage.Entry, error) {
+	v, relative, err := findView(url)
+	if err != nil {
+		return storage.Entry{}, err
+	}
+	if file, found := v.files[relative]; found {
+		return storage.Entry{Name: path.Base(url), Size: file.Size, Stamp: file.digest()}, nil
+	}
+	if below, _ := r.List(ctx, url); len(below) == 0 {
+		return storage.Entry{}, &fs.PathError{Op: "find", Path: url, Err: fs.ErrNotExist}
+	}
+	return storage.Entry{Name: path.Base(url), IsDir: true}, nil
+}
+
+func (viewer) Open(ctx context.Context, url string) (io.ReadCloser, error) {
+	file, err := storage.OpenRemote(ctx, url)
+	if err != nil {
+		return nil, err
+	}
+	return io.NopCloser(bufio.NewReaderSize(io.NewSectionReader(file, 0, file.Size), 1<<20)), nil
+}
+
+func (viewer) ReadAt(ctx context.Context, url, _ string, dst []byte, offset int64) error {
+	v, relative, err := findView(url)
+	if err != nil {
+		return err
+	}
+	return v.client.retry(ctx, maxAttempts, func() (bool, error) {
+		return false, v.client.get(ctx, v.client.fileAddress(v.repo, v.commit, relative), offset, func(response *http.Response, body io.Reader) error {
+			if response.StatusCode != http.StatusPartialContent { // a mirror may ignore the range
+				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
+					return err
+				}
+			}
+			_, err := io.ReadFull(body, dst)
+			return err
+		})
+	})
+}
