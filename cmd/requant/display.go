@@ -116,15 +116,15 @@ func (d *display) close(completed bool) {
 }
 
 // meter works out a rate from the last half minute, which forgets the burst of shards that a resumed job reuses.
-type meter struct{ samples []sample }
+type meter struct{ samples []reading }
 
-type sample struct {
+type reading struct {
 	at   time.Time
 	done int64
 }
 
 func (m *meter) describe(now time.Time, done, total int64, inBytes bool) string {
-	m.samples = append(m.samples, sample{now, done})
+	m.samples = append(m.samples, reading{now, done})
 	for len(m.samples) > 2 && now.Sub(m.samples[1].at) > 30*time.Second && m.samples[1].done < done {
 		m.samples = m.samples[1:]
 	}
