@@ -153,7 +153,7 @@ func (s int4Storage) stored(matrix *quant.Int4) quant.Int4Codes {
 func (s int4Storage) packed(w *Weight) (tensor.Packed, error) {
 	matrix, err := s.load(w, w.DType)
 	if err == nil && s.order != quant.ByRows {
-		matrix.Codes = s.stored(matrix).Window(nil, 0, w.Shape[0], 0, w.Shape[1]).Data
+		matrix.Codes = s.stored(matrix).Window(quant.Fast, nil, 0, w.Shape[0], 0, w.Shape[1]).Data
 	}
 	return matrix, err
 }
@@ -207,26 +207,34 @@ type panel struct {
 }
 
 func (p *panels) decode(k quant.Kernels, dst []float32, first int) {
-	size := quant.Int4Panel * p.stored.Columns
-	for len(dst) > 0 {
+	rows, load := quant.Int4Panel, p.cached
+	if k != quant.Fast {
+		// A second opinion must not rest on what the vector code has transposed.
+		rows, load = codesPerWord, p.transpose
+	}
+	for size := rows * p.stored.Columns; len(dst) > 0; {
 		count := min(len(dst), size-first%size)
-		p.rowsOf(first/size).DecodeWith(k, dst[:count], first%size)
+		load(k, first/size*rows, rows).DecodeWith(k, dst[:count], first%size)
 		dst, first = dst[count:], first+count
 	}
 }
 
-// rowsOf never reuses a panel's memory, so a reader keeps what it was given when the slot moves on.
-func (p *panels) rowsOf(index int) *quant.Int4 {
-	slot, firstRow := &p.slots[index%len(p.slots)], index*quant.Int4Panel
+// cached never reuses a panel's memory, so a reader keeps what it was given when the slot moves on.
+func (p *panels) cached(k quant.Kernels, firstRow, rows int) *quant.Int4 {
+	slot := &p.slots[firstRow/rows%len(p.slots)]
 	slot.Lock()
 	defer slot.Unlock()
 	if slot.rows == nil || slot.firstRow != firstRow {
-		rows, count, skipped := *p.matrix, min(quant.Int4Panel, p.stored.Rows-firstRow), firstRow*p.matrix.GroupsPerRow()
-		rows.Dims, rows.Codes = []int{count, p.stored.Columns}, p.stored.Window(nil, firstRow, count, 0, p.stored.Columns).Data
-		rows.Scales, rows.Zeros = rows.Scales[skipped:], rows.Zeros[skipped:]
-		slot.firstRow, slot.rows = firstRow, &rows
+		slot.firstRow, slot.rows = firstRow, p.transpose(k, firstRow, rows)
 	}
 	return slot.rows
+}
+
+func (p *panels) transpose(k quant.Kernels, firstRow, rows int) *quant.Int4 {
+	part, rows, skipped := *p.matrix, min(rows, p.stored.Rows-firstRow), firstRow*p.matrix.GroupsPerRow()
+	part.Dims, part.Codes = []int{rows, p.stored.Columns}, p.stored.Window(k, nil, firstRow, rows, 0, p.stored.Columns).Data
+	part.Scales, part.Zeros = part.Scales[skipped:], part.Zeros[skipped:]
+	return &part
 }
 
 // transposed turns a row-major matrix with a number of columns into one with that many rows.

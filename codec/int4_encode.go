@@ -155,8 +155,8 @@ func (r *Repacker) StripSize() int {
 func (r *Repacker) Strip(buffer []byte, first int) []byte {
 	line, rows, columns := first/r.StripSize()*quant.Int4Panel, r.stored.Rows, r.stored.Columns
 	if !r.isGEMM {
-		return r.stored.Window(buffer, line, min(quant.Int4Panel, rows-line), 0, columns).Data
+		return r.stored.Window(quant.Fast, buffer, line, min(quant.Int4Panel, rows-line), 0, columns).Data
 	}
 	half := len(buffer) / 2
-	return r.stored.Window(buffer[:half:half], 0, rows, line, min(quant.Int4Panel, columns-line)).Interleave(buffer[half:]).Data
+	return r.stored.Window(quant.Fast, buffer[:half:half], 0, rows, line, min(quant.Int4Panel, columns-line)).Interleave(buffer[half:]).Data
 }

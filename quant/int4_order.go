@@ -1,6 +1,9 @@
 package quant
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"unsafe"
+)
 
 // Int4Order is a way to store a matrix [rows, columns] of 4-bit codes, eight to a little-endian 32-bit word.
 type Int4Order uint8
@@ -57,7 +60,7 @@ func PackInt4(plain []byte, rows, columns int) Int4Codes {
 
 // Window returns part of the matrix ByRows, in buffer if that is large enough.
 // column is a multiple of 8, and in an Interleaved matrix so are row and rows.
-func (c Int4Codes) Window(buffer []byte, row, rows, column, columns int) Int4Codes {
+func (c Int4Codes) Window(k Kernels, buffer []byte, row, rows, column, columns int) Int4Codes {
 	rowBytes := Int4RowBytes(columns)
 	dst := words{resized(buffer, rows*rowBytes), rowBytes}
 	switch c.Order {
@@ -68,10 +71,10 @@ func (c Int4Codes) Window(buffer []byte, row, rows, column, columns int) Int4Cod
 		}
 	case ByColumns:
 		src := words{c.Data, wordBytes * c.Rows}
-		transposeWords(dst, words{src.from(column/codesPerWord, row), src.stride}, rowBytes/wordBytes, rows)
+		k.transposeWords(dst, words{src.from(column/codesPerWord, row), src.stride}, rowBytes/wordBytes, rows)
 	case Interleaved:
 		src := words{c.Data, c.Rows / 2}
-		transposeNibbles(dst, words{src.from(column, row/codesPerWord), src.stride}, columns, rows/codesPerWord, &interleave, &inOrder)
+		k.transposeNibbles(dst, words{src.from(column, row/codesPerWord), src.stride}, columns, rows/codesPerWord, &interleave, &inOrder)
 	}
 	return Int4Codes{ByRows, rows, columns, dst.data}
 }
@@ -79,7 +82,7 @@ func (c Int4Codes) Window(buffer []byte, row, rows, column, columns int) Int4Cod
 // Interleave turns a matrix that is ByRows into an Interleaved one, in buffer if that is large enough.
 func (c Int4Codes) Interleave(buffer []byte) Int4Codes {
 	dst := words{resized(buffer, c.Rows*c.Columns/2), c.Rows / 2}
-	transposeNibbles(dst, words{c.Data, c.Columns / 2}, c.Rows, c.Columns/codesPerWord, &inOrder, &interleave)
+	Fast.transposeNibbles(dst, words{c.Data, c.Columns / 2}, c.Rows, c.Columns/codesPerWord, &inOrder, &interleave)
 	return Int4Codes{Interleaved, c.Rows, c.Columns, dst.data}
 }
 
@@ -98,20 +101,25 @@ type words struct {
 
 func (w words) from(row, word int) []byte { return w.data[row*w.stride+word*wordBytes:] }
 
-// tile is a copy of up to one cache line from each of some rows.
-type tile [Int4Panel][lineWords * wordBytes]byte
+const lineBytes = lineWords * wordBytes
 
-// eachTile cuts src, rows by width words, into tiles.
-func eachTile(src words, rows, width int, visit func(t *tile, row, rows, word, width int)) {
+// tile is a copy of up to one cache line from each of some rows, eight rows at a time.
+type tile [lineWords][codesPerWord][lineBytes]byte
+
+func (t *tile) bytes() []byte { return unsafe.Slice(&t[0][0][0], unsafe.Sizeof(*t)) }
+
+// eachTile cuts src, rows by width words, into tiles. Line n of each eight comes from row order[n] of eight.
+func eachTile(src words, rows, width int, order *[codesPerWord]int, visit func(t *tile, row, rows, word, width int)) {
 	var t tile
-	for row := 0; row < rows; row += len(t) {
+	for row := 0; row < rows; row += Int4Panel {
 		for word := 0; word < width; word += lineWords {
-			high, wide := min(len(t), rows-row), min(lineWords, width-word)
-			for i := range high {
-				if line := src.from(row+i, word); wide == lineWords {
-					t[i] = [len(t[i])]byte(line)
+			high, wide := min(Int4Panel, rows-row), min(lineWords, width-word)
+			for i := range uint(high) {
+				eight, n := i/codesPerWord, i%codesPerWord
+				if line := src.from(row+int(i-n)+order[n], word); wide == lineWords {
+					t[eight][n] = [lineBytes]byte(line)
 				} else {
-					copy(t[i][:], line[:wide*wordBytes])
+					copy(t[eight][n][:], line[:wide*wordBytes])
 				}
 			}
 			visit(&t, row, high, word, wide)
@@ -119,59 +127,22 @@ func eachTile(src words, rows, width int, visit func(t *tile, row, rows, word, w
 	}
 }
 
-func (t *tile) word(row, word int) uint32 {
-	return binary.LittleEndian.Uint32(t[row&(Int4Panel-1)][word&(lineWords-1)*wordBytes:])
-}
-
-func transposeWords(dst, src words, rows, width int) {
-	eachTile(src, rows, width, func(t *tile, row, rows, word, width int) {
-		for j := range width {
-			line := dst.from(word+j, row)[:rows*wordBytes]
-			for i := range rows {
-				binary.LittleEndian.PutUint32(line[i*wordBytes:], t.word(i, j))
-			}
-		}
+func (k Kernels) transposeWords(dst, src words, rows, width int) {
+	eachTile(src, rows, width, &inOrder, func(t *tile, row, rows, word, width int) {
+		k.level.TransposeWords(dst.from(word, row), t.bytes(), dst.stride, lineBytes, rows, width)
 	})
 }
 
 // transposeNibbles transposes a matrix of codes, eight by eight. Nibble n of a word of src goes to
 // row to[n] of eight in dst, and nibble n of a word of dst comes from row from[n] of eight in src.
-func transposeNibbles(dst, src words, rows, width int, to, from *[codesPerWord]int) {
-	eachTile(src, rows, width, func(t *tile, row, rows, word, width int) {
-		var lines [codesPerWord][lineWords * wordBytes]byte
-		for j := range width {
-			// Two squares go side by side in 64 bits. A second that lies past the last row is never copied out.
-			for i := 0; i < rows; i += 2 * codesPerWord {
-				pair := func(n int) uint64 {
-					return uint64(t.word(i+from[n], j)) | uint64(t.word(i+codesPerWord+from[n], j))<<32
-				}
-				a, e := swapBits(pair(0), pair(4), 16, 0x0000FFFF0000FFFF)
-				b, f := swapBits(pair(1), pair(5), 16, 0x0000FFFF0000FFFF)
-				c, g := swapBits(pair(2), pair(6), 16, 0x0000FFFF0000FFFF)
-				d, h := swapBits(pair(3), pair(7), 16, 0x0000FFFF0000FFFF)
-				a, c = swapBits(a, c, 8, 0x00FF00FF00FF00FF)
-				b, d = swapBits(b, d, 8, 0x00FF00FF00FF00FF)
-				e, g = swapBits(e, g, 8, 0x00FF00FF00FF00FF)
-				f, h = swapBits(f, h, 8, 0x00FF00FF00FF00FF)
-				put := func(n int, even, odd uint64) {
-					even, odd = swapBits(even, odd, 4, 0x0F0F0F0F0F0F0F0F)
-					binary.LittleEndian.PutUint64(lines[n][i/2&0x38:], even)
-					binary.LittleEndian.PutUint64(lines[n+1][i/2&0x38:], odd)
-				}
-				put(0, a, b)
-				put(2, c, d)
-				put(4, e, f)
-				put(6, g, h)
-			}
-			for n := range lines {
-				copy(dst.from((word+j)*codesPerWord+to[n], row/codesPerWord), lines[n][:rows/2])
-			}
+func (k Kernels) transposeNibbles(dst, src words, rows, width int, to, from *[codesPerWord]int) {
+	eachTile(src, rows, width, from, func(t *tile, row, rows, word, width int) {
+		for eight := range rows / codesPerWord {
+			k.level.TransposeNibbles(&t[eight])
+		}
+		for n, within := range to {
+			k.level.TransposeWords(dst.from(word*codesPerWord+within, row/codesPerWord), t.bytes()[n*lineBytes:],
+				codesPerWord*dst.stride, codesPerWord*lineBytes, rows/codesPerWord, width)
 		}
 	})
-}
-
-// swapBits exchanges the masked bits of high with the bits of low that lie shift places above them.
-func swapBits(low, high uint64, shift uint, mask uint64) (uint64, uint64) {
-	differing := (low>>shift ^ high) & mask
-	return low ^ differing<<shift, high ^ differing
 }

@@ -1,5 +1,7 @@
 package simd
 
+import "encoding/binary"
+
 // DecodeInt4 sets dst[i] to (code - zeros[i/size]) * scales[i/size], and rounds it. The earlier of two codes
 // is in a byte's low nibble, as is a zero point. The last group may be short; size is even unless there is no other.
 func (l Level) DecodeInt4(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding Rounding) {
@@ -19,5 +21,46 @@ func (l Level) DecodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 			dst[i] = float32(int(codes[i/2]>>(i%2*4)&15)-int(zeros[group]&15)) * scales[group]
 		}
 		Portable.RoundValues(dst[from:to], rounding)
+	}
+}
+
+// TransposeWords transposes a matrix of 32-bit words, rows by columns. The strides are the bytes from one row to the next.
+func (l Level) TransposeWords(dst, src []byte, dstStride, srcStride, rows, columns int) {
+	const square = 8
+	if rows == 0 || columns == 0 {
+		return
+	}
+	_, _ = dst[(columns-1)*dstStride+4*rows-1], src[(rows-1)*srcStride+4*columns-1]
+	for from := 0; from < columns; from += square {
+		done := 0
+		if from+square <= columns {
+			done = l.transposeWords(dst[from*dstStride:], src[4*from:], dstStride, srcStride, rows)
+		}
+		for column := from; done < rows && column < min(from+square, columns); column++ {
+			for row := done; row < rows; row++ {
+				*(*[4]byte)(dst[column*dstStride+4*row:]) = [4]byte(src[row*srcStride+4*column:])
+			}
+		}
+	}
+}
+
+// TransposeNibbles exchanges nibble m of line n with nibble n of line m, within each column of 32-bit words.
+func (l Level) TransposeNibbles(lines *[8][64]byte) {
+	masks := [...]uint64{4: 0x0000FFFF0000FFFF, 2: 0x00FF00FF00FF00FF, 1: 0x0F0F0F0F0F0F0F0F}
+	for at := l.transposeNibbles(lines); at < len(lines[0]); at += 8 {
+		var v [8]uint64
+		for n := range v {
+			v[n] = binary.LittleEndian.Uint64(lines[n][at:])
+		}
+		// Swapping the off-diagonal quarters of ever smaller squares transposes the whole.
+		for apart := 4; apart > 0; apart /= 2 {
+			for n := 0; n < len(v); n = (n + apart + 1) &^ apart {
+				differing := (v[n]>>(4*apart) ^ v[n+apart]) & masks[apart]
+				v[n], v[n+apart] = v[n]^differing<<(4*apart), v[n+apart]^differing
+			}
+		}
+		for n := range v {
+			binary.LittleEndian.PutUint64(lines[n][at:], v[n])
+		}
 	}
 }

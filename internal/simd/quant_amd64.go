@@ -115,3 +115,15 @@ func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte,
 
 //go:noescape
 func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
+
+//go:noescape
+func transposeWordsAVX2(dst []byte, src []byte, dstStride int, srcStride int, rows int) int
+
+//go:noescape
+func transposeWordsAVX512(dst []byte, src []byte, dstStride int, srcStride int, rows int) int
+
+//go:noescape
+func transposeNibblesAVX2(lines *[8][64]byte) int
+
+//go:noescape
+func transposeNibblesAVX512(lines *[8][64]byte) int

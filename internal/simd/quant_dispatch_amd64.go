@@ -191,3 +191,23 @@ func (l Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 	}
 	return 0
 }
+
+func (l Level) transposeWords(dst, src []byte, dstStride, srcStride, rows int) int {
+	switch {
+	case l >= AVX512:
+		return transposeWordsAVX512(dst, src, dstStride, srcStride, rows)
+	case l == AVX2:
+		return transposeWordsAVX2(dst, src, dstStride, srcStride, rows)
+	}
+	return 0
+}
+
+func (l Level) transposeNibbles(lines *[8][64]byte) int {
+	switch {
+	case l >= AVX512:
+		return transposeNibblesAVX512(lines)
+	case l == AVX2:
+		return transposeNibblesAVX2(lines)
+	}
+	return 0
+}

@@ -79,3 +79,11 @@ func (Level) decodeBytes(dst []float32, codes []byte, codebook *[256]float32, sc
 func (Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros []byte, size, rounding int) int {
 	return 0
 }
+
+func (Level) transposeWords(dst, src []byte, dstStride, srcStride, rows int) int {
+	return 0
+}
+
+func (Level) transposeNibbles(lines *[8][64]byte) int {
+	return 0
+}

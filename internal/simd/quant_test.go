@@ -145,6 +145,17 @@ var quantKernels = map[string]func(l Level, r trial) []float32{
 		l.DecodeInt4(dst, r.bytes((r.count+1)/2), r.floats(groups, 0.3), r.bytes(groups), size, r.rounding())
 		return dst
 	},
+	"TransposeWords": func(l Level, r trial) []float32 {
+		rows, columns := 1+r.count%41, 1+r.IntN(20)
+		dst := r.bytes((columns-1)*(4*rows+12) + 4*rows)
+		l.TransposeWords(dst, r.bytes((rows-1)*(4*columns+4)+4*columns), 4*rows+12, 4*columns+4, rows, columns)
+		return asFloats(dst)
+	},
+	"TransposeNibbles": func(l Level, r trial) []float32 {
+		lines := r.bytes(8 * 64)
+		l.TransposeNibbles((*[8][64]byte)(unsafe.Pointer(&lines[0])))
+		return asFloats(lines)
+	},
 	"DecodeNibbles": func(l Level, r trial) []float32 {
 		dst, size, codebook := r.floats(r.count, 0), r.pick(32, 64, 256), (*[16]float32)(r.floats(16, 0))
 		l.DecodeNibbles(dst, r.bytes((r.count+1)/2), codebook, r.floats(blockCount(r.count, size), 0.3), size, r.rounding())

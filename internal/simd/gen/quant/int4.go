@@ -10,6 +10,8 @@ import (
 
 var int4Kernels = []kernel{
 	{"decodeInt4", "dst []float32, codes []byte, scales []float32, zeros []byte, size, rounding int", decodeInt4},
+	{"transposeWords", "dst, src []byte, dstStride, srcStride, rows int", transposeWords},
+	{"transposeNibbles", "lines *[8][64]byte", transposeNibbles},
 }
 
 // decodeInt4 reads a group's sixteen values of code minus zero point as a window onto -15 ... 15.
@@ -29,4 +31,67 @@ func decodeInt4(s isa.ISA) reg.Register {
 		build.ADDQ(centre, window)
 		return window
 	})
+}
+
+// transposeWords turns eight columns into eight rows, a square at a time. It is bound by memory, so both sets use 256 bits.
+func transposeWords(isa.ISA) reg.Register {
+	dst, src, dstStride, srcStride, rows, i := isa.Slice("dst"), isa.Slice("src"), isa.Int("dstStride"), isa.Int("srcStride"), isa.Int("rows"), newCursor()
+	build.ANDQ(operand.I8(-8), rows)
+	i.until(rows, 8, func() {
+		to := build.GP64()
+		build.LEAQ(i.at(dst, 4), to)
+		for half := range 2 {
+			var v, pairs [4]reg.VecVirtual
+			for n := range v {
+				v[n], pairs[n] = build.YMM(), build.YMM()
+				build.VMOVUPS(src.Offset(16*half), v[n].AsX())
+				build.VINSERTF128(operand.U8(1), src.Idx(srcStride, 4).Offset(16*half), v[n], v[n])
+				build.ADDQ(srcStride, src.Base)
+			}
+			for n := 0; n < 4; n += 2 {
+				build.VUNPCKLPS(v[n+1], v[n], pairs[n])
+				build.VUNPCKHPS(v[n+1], v[n], pairs[n+1])
+			}
+			for n, unpack := range []func(...operand.Op){build.VUNPCKLPD, build.VUNPCKHPD, build.VUNPCKLPD, build.VUNPCKHPD} {
+				unpack(pairs[n/2+2], pairs[n/2], v[n])
+				build.VMOVUPS(v[n], operand.Mem{Base: to})
+				build.ADDQ(dstStride, to)
+				build.SUBQ(srcStride, src.Base)
+			}
+		}
+		build.LEAQ(src.Idx(srcStride, 8), src.Base)
+	})
+	return i.GPVirtual
+}
+
+// transposeNibbles follows its portable twin, with a word to each lane. It returns the bytes of each line that it did.
+func transposeNibbles(s isa.ISA) reg.Register {
+	const lineBytes = 64
+	lines, end, i := isa.Pointer("lines"), build.GP64(), newCursor()
+	masks := map[int]reg.VecVirtual{4: s.Bits(0x0000FFFF), 2: s.Bits(0x00FF00FF), 1: s.Bits(0x0F0F0F0F)}
+	build.MOVQ(operand.U32(lineBytes), end)
+	i.until(end, s.Bytes(), func() {
+		var v [8]reg.VecVirtual
+		for n := range v {
+			v[n] = s.Load(i.at(lines, 1).Offset(n * lineBytes))
+		}
+		for apart := 4; apart > 0; apart /= 2 {
+			for n := range v {
+				if n&apart != 0 {
+					continue
+				}
+				differing, shift := s.Vector(), operand.U8(4*apart)
+				build.VPSRLD(shift, v[n], differing)
+				build.VXORPS(v[n+apart], differing, differing)
+				build.VANDPS(masks[apart], differing, differing)
+				build.VXORPS(differing, v[n+apart], v[n+apart])
+				build.VPSLLD(shift, differing, differing)
+				build.VXORPS(differing, v[n], v[n])
+			}
+		}
+		for n := range v {
+			build.VMOVUPS(v[n], i.at(lines, 1).Offset(n*lineBytes))
+		}
+	})
+	return i.GPVirtual
 }
