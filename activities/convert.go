@@ -5,6 +5,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/convert"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -34,11 +35,15 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 		if err != nil {
 			return planned, err
 		}
-		planned = job.Planned{Stages: p.Stages(), Summary: p.Overview}
 		if planned.Checks, err = a.prepare(ctx, model, task.Request.Checks); err != nil {
 			return planned, err
 		}
-		planned.Digest, err = destination.Work.Begin(ctx, p)
+		calibration := calibrate.Preparation{Plan: p, Source: model, SeqLen: task.Request.SeqLen, Roots: a.host.Roots, Progress: progress}
+		if err := calibration.Prepare(ctx, &planned.Checks); err != nil {
+			return planned, err
+		}
+		planned.Stages, planned.Summary = p.Stages(), p.Overview
+		planned.Digest, err = destination.Begin(ctx, p, task.Owner)
 		return planned, err
 	})
 }

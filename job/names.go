@@ -37,6 +37,7 @@ const (
 	ActivityDescribeDevice = "DescribeDevice"
 	ActivityCopyFiles      = "CopyFiles"
 	ActivityConvertShard   = "ConvertShard"
+	ActivityCalibrateBlock = "CalibrateBlock"
 	ActivityCompareWeights = "CompareWeights"
 	ActivityCompareForward = "CompareForward"
 	ActivityCheckGradient  = "CheckGradient"

@@ -27,8 +27,7 @@ func (a *app) convertCommand() *cobra.Command {
 	detach := addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Output = args[0], args[1]
-		finishEncoding()
-		if err := cmp.Or(finishChecks(), absolute(source.Absolute, &request.Source), absolute(source.AbsolutePath, &request.Output), request.Normalize()); err != nil {
+		if err := cmp.Or(finishEncoding(), finishChecks(), absolute(source.Absolute, &request.Source), absolute(source.AbsolutePath, &request.Output), request.Normalize()); err != nil {
 			return err
 		}
 		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -20,12 +21,15 @@ func optional[T any](command *cobra.Command, name string, value *T, field **T) f
 }
 
 // addEncodingFlags returns a function to call after parsing.
-func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish func()) {
+func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish func() error) {
 	flags := command.Flags()
 	flags.StringVar(&encoding.To, "to", "", "the format to write: "+strings.Join(job.Targets, ", "))
 	doubleQuant := flags.Bool("double-quant", true, "for nf4: quantize the scales too, which saves 0.37 bits per weight")
 	flags.StringVar(&encoding.Layout, "layout", "", "for awq: compressed-tensors (default) or gemm")
 	flags.IntVar(&encoding.GroupSize, "group-size", 0, "for awq: weights that share a scale: 32, 64 or 128 (default: the largest that divides every width)")
+	flags.StringVar(&encoding.Calibration, "calibration", "", "for awq: a `file` (text, JSON, JSON Lines, Parquet, Arrow), a folder or a Hub data set (default: a built-in text)")
+	flags.IntVar(&encoding.CalibrationSamples, "calibration-samples", 0, fmt.Sprintf("for awq: how many windows of --seq-len tokens to calibrate on (default %d)", job.DefaultCalibrationSamples))
+	flags.StringVar(&encoding.AWQStages, "awq-stages", "", "for awq: some of "+strings.Join(job.Stages, ",")+" (default: all), or none for plain rounding")
 	flags.StringVar(&encoding.Scales, "scales", "", "for fp8: block (128x128) or channel (default: block where 128 divides the shapes)")
 	flags.BoolVar(&encoding.PackExperts, "pack-experts", false, "quantize routed experts even where only vLLM can load the result")
 	flags.StringArrayVar(&encoding.Skip, "skip", nil, "leave tensors unquantized: a `pattern` of whole name parts with * and ?, or re:REGEXP (repeatable)")
@@ -35,7 +39,17 @@ func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish fu
 	complete(command, "to", job.Targets...)
 	complete(command, "layout", job.LayoutCompressedTensors, job.LayoutGEMM)
 	complete(command, "scales", job.ScalesBlock, job.ScalesChannel)
-	return optional(command, "double-quant", doubleQuant, &encoding.DoubleQuant)
+	complete(command, "awq-stages", strings.Join(job.Stages, ","), job.StageScales+","+job.StageRange, job.NoStages)
+	setDoubleQuant := optional(command, "double-quant", doubleQuant, &encoding.DoubleQuant)
+	return func() error {
+		setDoubleQuant()
+		if flags.Changed("calibration-samples") {
+			if err := notZero("calibration-samples", encoding.CalibrationSamples); err != nil {
+				return err
+			}
+		}
+		return absolute(source.Absolute, &encoding.Calibration)
+	}
 }
 
 // addCheckFlags returns a function to call after parsing.

@@ -15,7 +15,7 @@ import (
 )
 
 // opener reads whatever the user can.
-var opener = source.Opener{Store: storage.Disk{}}
+var opener = source.Opener{Store: storage.Any{}}
 
 func ignoreProgress(int64, int64) {}
 
@@ -30,8 +30,7 @@ func (a *app) planCommand() *cobra.Command {
 	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source = args[0]
-		finishEncoding()
-		if err := cmp.Or(finishChecks(), request.Checks.Normalize()); err != nil {
+		if err := cmp.Or(finishEncoding(), finishChecks(), request.Checks.Normalize()); err != nil {
 			return err
 		}
 		device, err := worker.DescribeDevice(request.Device)

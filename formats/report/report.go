@@ -39,6 +39,9 @@ type Report struct {
 	GradientCheck        *GradientCheck `json:"gradient_check"`
 	GradientCheckSkipped string         `json:"gradient_check_skipped,omitempty"`
 
+	// Calibration is nil unless the candidate was made by a calibrated conversion.
+	Calibration *Calibration `json:"calibration,omitempty"`
+
 	// LeftOut lists files and tensors that the source holds and the output does not, and
 	// LeftOutCount counts them. A long list is cut; `requant plan --json` has all of it.
 	LeftOut      []LeftOut `json:"left_out,omitempty"`
@@ -115,7 +118,7 @@ func (r *Report) Marshal() ([]byte, error) {
 		}{Report: r}
 	}
 	data, err := json.MarshalIndent(document, "", "  ")
-	return append(data, '\n'), err
+	return append(foldCounts(data), '\n'), err
 }
 
 // Parse reads a saved report.

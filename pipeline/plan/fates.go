@@ -21,6 +21,9 @@ type fates struct {
 	dtype        tensor.DType
 	quantization any
 	notes        []string
+	// blocks counts the decoder blocks that are calibrated, and blockOf gives the one that writes a weight, if any does.
+	blocks  int
+	blockOf map[string]int
 }
 
 const reasonSkipped = "matches --skip"

@@ -32,11 +32,23 @@ type Plan struct {
 	Identity string       `json:"identity"`
 	Encoding job.Encoding `json:"encoding"`
 	Units    []Unit       `json:"units"`
+	// Calibration is nil unless the last units are decoder blocks.
+	Calibration *Calibration `json:"calibration,omitempty"`
 	// Config is the text of the output's config.json, and empty if the source has none.
 	Config   string             `json:"config,omitempty"`
 	Files    []checkpoint.Extra `json:"files"`
 	LeftOut  []report.LeftOut   `json:"left_out"`
 	Overview job.Overview       `json:"overview"`
+}
+
+// Calibration is the part of a plan that goes through the model block by block.
+type Calibration struct {
+	// FirstUnit holds block 0, and the other blocks follow it.
+	FirstUnit int `json:"first_unit"`
+	// Windows are the tokens, which package calibrate fills in. Plain rounding has none.
+	Windows [][]int32 `json:"windows,omitempty"`
+	// Notes say where the data fell short.
+	Notes []string `json:"notes,omitempty"`
 }
 
 // Unit is one shard of the output.
@@ -56,6 +68,7 @@ type Entry struct {
 
 // New plans the conversion of a model. The encoding has been normalized.
 func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Plan, error) {
+	model = View(model, encoding.To)
 	plan := &Plan{Version: Version, EncoderVersion: codec.EncoderVersion, Source: location, Encoding: encoding}
 	var err error
 	if plan.Identity, err = model.Checkpoint.Identity(); err != nil {
@@ -73,7 +86,7 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 		}
 		plan.Config = string(config.Bytes())
 	}
-	if err := plan.cutIntoUnits(model, fates.entries); err != nil {
+	if err := plan.cutIntoUnits(model, fates); err != nil {
 		return nil, err
 	}
 	if err := plan.listFiles(model); err != nil {
@@ -84,11 +97,17 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 }
 
 // cutIntoUnits fills shards in order. A weight's tensors stay together, as loaders of NF4 expect.
-func (p *Plan) cutIntoUnits(model *codec.Model, entries []Entry) error {
+// Blocks come last, so that whatever streaming refuses is refused before the long work.
+func (p *Plan) cutIntoUnits(model *codec.Model, fates *fates) error {
+	entries, blocks := fates.entries, make([]Unit, fates.blocks)
 	for i, weight := range model.Weights() {
 		var size int64
 		for _, stored := range p.Tensors(weight, entries[i]) {
 			size += stored.Bytes()
+		}
+		if layer, isCalibrated := fates.blockOf[weight.Name]; isCalibrated {
+			blocks[layer] = Unit{append(blocks[layer].Weights, entries[i]), blocks[layer].Bytes + size}
+			continue
 		}
 		if len(p.Units) == 0 || p.Units[len(p.Units)-1].Bytes+size > int64(p.Encoding.MaxShardSize) {
 			p.Units = append(p.Units, Unit{})
@@ -96,6 +115,9 @@ func (p *Plan) cutIntoUnits(model *codec.Model, entries []Entry) error {
 		unit := &p.Units[len(p.Units)-1]
 		unit.Weights = append(unit.Weights, entries[i])
 		unit.Bytes += size
+	}
+	if len(blocks) > 0 {
+		p.Calibration, p.Units = &Calibration{FirstUnit: len(p.Units)}, append(p.Units, blocks...)
 	}
 	if len(p.Units) > MaxUnits {
 		return job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", len(p.Units), MaxUnits)
@@ -110,7 +132,7 @@ func (p *Plan) listFiles(model *codec.Model) error {
 		p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: file.Reason})
 	}
 	for _, file := range files {
-		if codec.DescribesQuantization(file.Path) {
+		if model.DescribesQuantization(file.Path) {
 			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: "describes the source's quantization"})
 			continue
 		}
@@ -165,16 +187,26 @@ func (p *Plan) Tensors(weight *codec.Weight, entry Entry) []safetensors.Info {
 
 // Stages lists the runs of units that the workflow makes.
 func (p *Plan) Stages() []job.Stage {
-	stage := job.Stage{Activity: job.ActivityConvertShard}
+	var sizes []int64
 	for _, unit := range p.Units {
-		stage.Sizes = append(stage.Sizes, unit.Bytes)
+		sizes = append(sizes, unit.Bytes)
 	}
-	return []job.Stage{stage}
+	if p.Calibration == nil {
+		return []job.Stage{{Activity: job.ActivityConvertShard, Sizes: sizes}}
+	}
+	return []job.Stage{
+		{Activity: job.ActivityConvertShard, Sizes: sizes[:p.Calibration.FirstUnit]},
+		{Activity: job.ActivityCalibrateBlock, Sizes: sizes[p.Calibration.FirstUnit:], Sequential: true},
+	}
 }
 
 // Key is equal for two plans exactly when they may share finished units.
 func (p *Plan) Key() string {
-	return Digest(mustMarshal([]any{p.Version, p.EncoderVersion, p.Source.Path, p.Identity, p.Encoding, p.Units}))
+	parts := []any{p.Version, p.EncoderVersion, p.Source.Path, p.Identity, p.Encoding, p.Units}
+	if p.Calibration != nil {
+		parts = append(parts, p.Calibration.Windows)
+	}
+	return Digest(mustMarshal(parts))
 }
 
 // Marshal renders the plan file.

@@ -7,6 +7,7 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -47,6 +48,10 @@ func New(ctx context.Context, opener source.Opener, request job.Convert, device 
 	}
 	checks, err := validate.Prepare(model, request.Checks)
 	if err != nil {
+		return nil, err
+	}
+	calibration := calibrate.Preparation{Plan: p, Source: model, SeqLen: request.SeqLen, Roots: opener.Roots, Offline: true, Progress: progress}
+	if err := calibration.Prepare(ctx, &checks); err != nil {
 		return nil, err
 	}
 	preview := &Preview{Version: plan.Version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped, Files: p.Files, LeftOut: p.LeftOut}

@@ -44,6 +44,9 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 	verdict.Source.Name, verdict.Candidate.Name = j.Plan.Source.Name, path.Base(draft.Request.Output)
 	verdict.LeftOut = j.Plan.LeftOut[max(0, len(j.Plan.LeftOut)-maxLeftOut):]
 	verdict.LeftOutCount = len(j.Plan.LeftOut)
+	if err := addCalibration(ctx, j, draft.Units, verdict); err != nil {
+		return nil, err
+	}
 	dir := j.Path
 	if verdict.Passed {
 		dir = j.Files(draft.Files)

@@ -1,0 +1,41 @@
+package report
+
+// Calibration says what a calibrated conversion learned from, and what each stage was worth.
+type Calibration struct {
+	// Stages are those that were on: "scales", "range" and "feedback".
+	Stages []string `json:"stages"`
+	// Windows of SeqLen tokens were used, of the Requested ones.
+	Windows   int `json:"windows"`
+	Requested int `json:"windows_requested"`
+	SeqLen    int `json:"seq_len"`
+	// Notes say where there was too little data. They are among the report's notes too.
+	Notes  []string          `json:"notes,omitempty"`
+	Layers []CalibratedLayer `json:"layers"`
+}
+
+// CalibratedLayer is one decoder block.
+type CalibratedLayer struct {
+	Layer   int                `json:"layer"`
+	Linears []CalibratedLinear `json:"linears"`
+	// ExpertTokens counts the calibration tokens that were routed to each expert.
+	ExpertTokens []int `json:"expert_tokens,omitempty"`
+	// ColdExperts got too few to learn from, and Fallback says how their down projections were rounded instead.
+	ColdExperts []int  `json:"cold_experts,omitempty"`
+	Fallback    string `json:"fallback,omitempty"`
+}
+
+// CalibratedLinear is one linear layer of a block or, with "*" in its name, one projection of all its routed experts.
+type CalibratedLinear struct {
+	// Module is the path inside the block, such as "self_attn.q_proj".
+	Module string `json:"module"`
+	// Count is how many layers this stands for. Scales, Range and Feedback count those that kept the stage.
+	Count    int `json:"count"`
+	Scales   int `json:"scales"`
+	Range    int `json:"range"`
+	Feedback int `json:"feedback"`
+	// Error is the norm of the outputs' error on held-out tokens, over that of the outputs. PlainError is
+	// the same under plain rounding. Where there were no such tokens, both are those of the weight itself.
+	// Over several layers they are means.
+	Error      float64 `json:"error"`
+	PlainError float64 `json:"plain_error"`
+}

@@ -1,0 +1,141 @@
+package calibrate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/tensor"
+)
+
+// batchWindows is how many windows run at once: enough that adding to the statistics is
+// mostly arithmetic, and a fixed number, so that the sums are always taken in one order.
+func batchWindows(length int) int {
+	const batchTokens = 4096
+	return max(1, batchTokens/length)
+}
+
+// expectedTokens is how many of the tokens reach an input, if routing is even.
+func expectedTokens(config *model.Config, mapping model.Mapping, tokens int) int {
+	if mapping.Expert == model.AllTokens {
+		return tokens
+	}
+	return tokens * config.Experts.Rule.PerToken / config.Experts.Count
+}
+
+// gather runs the block over all the calibration data and returns the moments of some of its
+// inputs, all nil if there is no data. The first pass leaves the block's output for the next unit.
+func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*awq.Moments, error) {
+	windows, moments := b.Plan.Calibration.Windows, make([]*awq.Moments, len(mappings))
+	if len(windows) == 0 {
+		return moments, nil
+	}
+	output := ""
+	if isFirst && b.layer < b.model.Layers-1 {
+		output = b.attempt.Path(spillExtension)
+	}
+	if b.layer > 0 && b.input == "" {
+		b.input = b.Units.File(b.task.Index-1, cmp.Or(b.task.Previous, &job.Unit{}).Attempt, spillExtension)
+	}
+	for replayed := false; ; replayed = true {
+		for i, mapping := range mappings {
+			moments[i].Free()
+			moments[i] = awq.NewMoments(b.dev, widthOf(mapping), expectedTokens(b.model.Config, mapping, len(windows)*len(windows[0])))
+		}
+		err := b.run(b.layer, b.input, output, func(block *model.Block) {
+			block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
+		})
+		if replayed || !isFirst || !errors.Is(err, errSpillLost) {
+			return moments, err
+		}
+		if err := b.replay(); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// replayPath is one of the two files that a replay alternates between.
+func (b *block) replayPath(layer int) string {
+	return b.attempt.Path(fmt.Sprint(layer%2, ".", spillExtension))
+}
+
+// replay computes the block's input again, bit for bit, when the file of it is gone or damaged.
+func (b *block) replay() error {
+	for layer := range b.layer {
+		if err := b.run(layer, b.input, b.replayPath(layer), func(*model.Block) {}); err != nil {
+			return err
+		}
+		if err := b.Store.RemoveAll(b.ctx, b.input); err != nil {
+			return err
+		}
+		b.input = b.replayPath(layer)
+	}
+	return nil
+}
+
+// run takes every window through one block. Block 0 looks its input up; an output of "" is dropped.
+func (b *block) run(layer int, input, output string, prepare func(*model.Block)) error {
+	windows := b.Plan.Calibration.Windows
+	length, done := len(windows[0]), 0
+	size := spillSize(b.model.Config, len(windows), length)
+	var from *spillReader
+	var to *spillWriter
+	var err error
+	if layer > 0 {
+		if from, err = openSpill(b.ctx, b.Store, input); err != nil {
+			return err
+		}
+		defer from.Close()
+	}
+	if output != "" {
+		if to, err = createSpill(b.ctx, b.Store, output, size); err != nil {
+			return err
+		}
+		defer to.Close()
+	}
+	buffer := make([]byte, min(len(windows), batchWindows(length))*length*b.model.Hidden*spillType.Size())
+	step := func(block *model.Block, batch [][]int32) (err error) {
+		var hidden *tensor.Tensor
+		data := buffer[:len(batch)*length*b.model.Hidden*spillType.Size()]
+		if from == nil {
+			hidden, err = b.model.Embed(batch...)
+		} else if err = from.next(data); err == nil {
+			borrowed := b.dev.Borrow(data, spillType, len(batch), length, b.model.Hidden)
+			hidden = borrowed.Cast(tensor.F32)
+			borrowed.Free()
+		}
+		if err != nil {
+			return err
+		}
+		if hidden = block.Forward(hidden); to == nil {
+			return b.dev.Sync()
+		}
+		values := hidden.Float32s()
+		if quant.Fast.FirstBeyond(values, spillType) >= 0 {
+			return job.Refuse("the source's hidden state after layer %d is not finite on the calibration data: the source is damaged", layer)
+		}
+		quant.Fast.Narrow(data, values, spillType)
+		return to.add(data)
+	}
+	err = model.Stream(b.ctx, []model.Place{{Model: b.model, Layer: layer}}, func(_ model.Place, block *model.Block) error {
+		prepare(block)
+		for batch := range slices.Chunk(windows, batchWindows(length)) {
+			if err := cmp.Or(b.ctx.Err(), b.dev.Scope(func() error { return step(block, batch) })); err != nil {
+				return err
+			}
+			if done += len(batch); layer == b.layer && b.rounded == 0 {
+				b.progress.Part(0, 2)(int64(done), int64(len(windows)))
+			}
+		}
+		return nil
+	})
+	if err != nil || to == nil {
+		return err
+	}
+	return to.finish()
+}

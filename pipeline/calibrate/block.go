@@ -1,0 +1,198 @@
+// Package calibrate makes the units of a calibrated conversion: one decoder block each, in order.
+//
+// A block's inputs are the source's own hidden states, so they depend on no earlier result. They
+// pass from unit to unit in a file, and can always be computed again from the plan's tokens.
+package calibrate
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"slices"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/convert"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
+)
+
+// statisticsBudget bounds the second moments that are gathered at once. A block with more, as
+// one with many wide experts has, is run once for each share of them.
+const statisticsBudget = 6 << 30
+
+// Lender lends a device to some work.
+type Lender func(work func(*tensor.Device) error) error
+
+// Block makes one block's unit, unless an earlier run has.
+func Block(ctx context.Context, j *work.Job, task job.UnitTask, lend Lender, progress stream.Progress) (job.Unit, error) {
+	return makeBlock(ctx, j, task, lend, progress, statisticsBudget)
+}
+
+func makeBlock(ctx context.Context, j *work.Job, task job.UnitTask, lend Lender, progress stream.Progress, budget int64) (unit job.Unit, err error) {
+	planned := j.Plan.Calibration
+	if planned == nil || task.Index < planned.FirstUnit || task.Index >= len(j.Plan.Units) || task.Previous != nil && !job.IsToken(task.Previous.Attempt) {
+		return unit, job.Refuse("unit %d is not a block that the plan calibrates", task.Index)
+	}
+	unit, found, err := reuse(ctx, j, task.Index)
+	if !found && err == nil {
+		err = lend(func(dev *tensor.Device) error {
+			b := &block{Job: j, ctx: ctx, task: task, layer: task.Index - planned.FirstUnit, progress: progress, budget: budget}
+			return dev.Scope(func() error { unit, err = b.make(dev); return err })
+		})
+	}
+	if err == nil && unit.Fault == "" && task.Index == len(j.Plan.Units)-1 {
+		err = sweepSpills(ctx, j, task.Index)
+	}
+	return unit, err
+}
+
+// reuse is convert.Reuse for a unit that also needs its figures.
+func reuse(ctx context.Context, j *work.Job, index int) (job.Unit, bool, error) {
+	unit, found, err := convert.Reuse(ctx, j, index)
+	if found {
+		figures, unreadable := storage.ReadFile(ctx, j.Store, j.Units.File(index, unit.Attempt, validate.CalibrationExtension))
+		found = unreadable == nil && json.Valid(figures)
+	}
+	return unit, found, err
+}
+
+// block is one attempt at a unit.
+type block struct {
+	*work.Job
+	ctx      context.Context
+	task     job.UnitTask
+	layer    int
+	progress stream.Progress
+	budget   int64
+
+	dev     *tensor.Device
+	model   *model.Stored
+	attempt *convert.Attempt
+	layout  codec.Int4
+	stages  awq.Stages
+	// parts holds the unit's weights by name.
+	parts map[string]*part
+	// expertTokens counts the tokens that reached each routed expert.
+	expertTokens map[int]int
+	// input is the file of the block's input, and "" for the first block.
+	input string
+	// rounded and toRound count the elements of the weights that are quantized.
+	rounded, toRound int64
+}
+
+func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
+	dev.SetPrecision(tensor.Fast)
+	on := b.Plan.Encoding.StagesOn()
+	b.stages = awq.Stages{Scales: slices.Contains(on, job.StageScales), Range: slices.Contains(on, job.StageRange), Feedback: slices.Contains(on, job.StageFeedback)}
+	b.dev, b.layout = dev, codec.Int4{Layout: b.Plan.Encoding.Layout, GroupSize: b.Plan.Encoding.GroupSize}
+	if b.model, err = model.Open(dev, b.Source); err != nil {
+		return unit, err
+	}
+	if err := b.survey(); err != nil {
+		return unit, err
+	}
+	if b.attempt, err = convert.NewAttempt(b.ctx, b.Job, b.task); err != nil {
+		return unit, err
+	}
+	defer b.attempt.Close()
+	defer func() {
+		// What these miss, a later block's sweep finds.
+		cleanup := context.WithoutCancel(b.ctx)
+		if err != nil || unit.Fault != "" {
+			_ = b.Store.RemoveAll(cleanup, b.attempt.Path(spillExtension))
+		}
+		for parity := range 2 {
+			_ = b.Store.RemoveAll(cleanup, b.replayPath(parity))
+		}
+	}()
+	if err := b.quantize(); err != nil {
+		return unit, err
+	}
+	if err := b.write(); err != nil {
+		return unit, err
+	}
+	return b.attempt.Finish(b.ctx, b.examine)
+}
+
+// quantize goes through the block's inputs from last to first, since a layer's rows take the scales of the input that it produces.
+func (b *block) quantize() error {
+	if err := sweepSpills(b.ctx, b.Job, b.task.Index-1); err != nil {
+		return err
+	}
+	b.expertTokens = map[int]int{}
+	mappings := slices.DeleteFunc(b.model.Mappings(b.layer), func(m model.Mapping) bool { return len(b.quantizedOf(m)) == 0 })
+	slices.Reverse(mappings)
+	for number, pass := range passes(mappings, b.budget) {
+		err := b.dev.Scope(func() error {
+			moments, err := b.gather(pass, number == 0)
+			for i := 0; err == nil && i < len(pass); i++ {
+				err = b.dev.Scope(func() error { return b.quantizeInput(pass[i], moments[i]) })
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func widthOf(mapping model.Mapping) int { return mapping.Consumers[0].Inputs }
+
+func statisticsSize(mappings ...model.Mapping) (size int64) {
+	for _, mapping := range mappings {
+		size += 4 * int64(widthOf(mapping)) * int64(widthOf(mapping))
+	}
+	return size
+}
+
+// passes cuts mappings into runs whose statistics fit a budget. There is at least one.
+func passes(mappings []model.Mapping, budget int64) [][]model.Mapping {
+	runs, size := [][]model.Mapping{nil}, int64(0)
+	for _, mapping := range mappings {
+		if size > 0 && size+statisticsSize(mapping) > budget {
+			runs, size = append(runs, nil), 0
+		}
+		runs[len(runs)-1], size = append(runs[len(runs)-1], mapping), size+statisticsSize(mapping)
+	}
+	return runs
+}
+
+// quantizeInput rounds the layers that read one input. moments is nil if there are no tokens.
+func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err error) {
+	consumers := b.quantizedOf(mapping)
+	input := awq.Cold(b.dev, widthOf(mapping))
+	if moments != nil {
+		if mapping.Expert != model.AllTokens {
+			b.expertTokens[mapping.Expert] = moments.Tokens
+		}
+		if input, err = moments.Finish(b.stages.Feedback); errors.Is(err, awq.ErrNotFinite) {
+			return consumers[0].source.Refuse("cannot be calibrated: %v", err)
+		} else if err != nil {
+			return err
+		}
+	}
+	task := awq.Task{
+		Format: awq.Format{GroupSize: b.layout.GroupSize, DType: b.layout.ScaleDType(consumers[0].source)},
+		Stages: b.stages,
+		Emit:   func(index int, result awq.Result) error { return b.accept(consumers[index], result) },
+	}
+	for _, consumer := range consumers {
+		consumer.probe, task.Weights = input.Probe, append(task.Weights, consumer.weight)
+	}
+	fold, canFold := b.foldOf(mapping)
+	if canFold {
+		task.Fold = fold.realize
+	}
+	scales, err := input.Quantize(b.ctx, task)
+	if scales != nil {
+		fold.apply(scales)
+	}
+	return err
+}

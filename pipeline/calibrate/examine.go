@@ -1,0 +1,102 @@
+package calibrate
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/zeebo/xxh3"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/quant/awq"
+)
+
+const (
+	// storageSlack is the relative error that storing a folded value or a step in 16 bits may add, with a margin.
+	storageSlack = 0x1p-7
+	// underflowSlack is the same for a value that F16 holds only as a subnormal.
+	underflowSlack = awq.MaxScale * 0x1p-24
+)
+
+// examine is the convert.Examiner of a block. Each weight must decode to the very values that were
+// meant and, with its folding undone, be no further from the source than plain rounding would leave it.
+func (b *block) examine(_ context.Context, written *codec.Model) (*validate.Comparison, error) {
+	comparison := &validate.Comparison{}
+	for _, entry := range b.Plan.Units[b.task.Index].Weights {
+		stored, found := written.Weight(entry.Name)
+		if !found || stored.Format != entry.To {
+			return nil, fmt.Errorf("%s was not written as %s", entry.Name, entry.To)
+		}
+		if err := b.examinePart(b.parts[entry.Name], stored, comparison); err != nil {
+			return nil, err
+		}
+	}
+	return comparison, nil
+}
+
+func (b *block) examinePart(p *part, stored *codec.Weight, comparison *validate.Comparison) error {
+	defer p.source.Release()
+	defer stored.Release()
+	decoder, err := stored.Decoder()
+	if err != nil {
+		return err
+	}
+	sum, err := checksum(b.ctx, stored.Elements(), func(dst []float32, first int) { decoder.Decode(quant.Fast, dst, first) })
+	if err != nil {
+		return err
+	}
+	if sum != p.checksum {
+		comparison.Fail(p.Name + " does not decode to the values that calibration chose")
+		return nil
+	}
+	candidate, err := reader(b.dev, stored)
+	if err != nil {
+		return err
+	}
+	d, err := p.weight.Compare(b.ctx, b.dev, candidate, p.scales, p.probe)
+	if err != nil {
+		return err
+	}
+	relative := relativeError(d.SumSquares, d.SourceSumSquares)
+	switch outputError, plainError := relativeError(d.Output, p.errors.Signal), relativeError(p.errors.Plain, p.errors.Signal); {
+	case p.quantized && !(outputError <= plainError+storageSlack):
+		comparison.Fail(fmt.Sprintf("%s, unfolded, is off by %.3g of its outputs on held-out tokens, and plain rounding by only %.3g", p.Name, outputError, plainError))
+	case !p.quantized && !(relative <= storageSlack || d.Max <= underflowSlack):
+		comparison.Fail(fmt.Sprintf("%s, unfolded, differs from the source by %.3g of its norm", p.Name, relative))
+	default:
+		comparison.Pass(report.Tensor{
+			Name: p.Name, SourceFormat: p.From, Format: p.To, Elements: int64(stored.Elements()), Bytes: stored.Bytes(),
+			RelativeError: relative, MaxError: d.Max,
+		})
+	}
+	return nil
+}
+
+// relativeError takes two sums of squares. It is finite even where the source gives nothing but zeros.
+func relativeError(errors, source float64) float64 {
+	if source == 0 {
+		source = 1
+	}
+	return math.Sqrt(errors / source)
+}
+
+// checksum adds up the hashes of the tiles that decode yields, each seeded by its place.
+func checksum(ctx context.Context, elements int, decode func(dst []float32, first int)) (uint64, error) {
+	var sum atomic.Uint64
+	err := stream.Each(ctx, stream.Chunks(elements), func(i int, scratch *stream.Scratch) error {
+		chunk := stream.Chunk{First: i * stream.ChunkSize, Count: min(stream.ChunkSize, elements-i*stream.ChunkSize)}
+		for first, count := range chunk.Tiles() {
+			values := scratch.Tiles[0][:count]
+			decode(values, first)
+			sum.Add(xxh3.HashSeed(unsafe.Slice((*byte)(unsafe.Pointer(&values[0])), 4*count), uint64(first)))
+		}
+		return nil
+	})
+	return sum.Load(), err
+}

@@ -1,0 +1,61 @@
+package calibrate
+
+import (
+	"regexp"
+	"slices"
+
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/quant/awq"
+)
+
+var (
+	blockPrefix  = regexp.MustCompile(`^model\.layers\.\d+\.`)
+	expertNumber = regexp.MustCompile(`\.experts\.\d+\.`)
+)
+
+// figures sums the block up. A mixture's experts share their lines, or a report would hold tens of thousands.
+func (b *block) figures() report.CalibratedLayer {
+	layer := report.CalibratedLayer{Layer: b.layer, Linears: []report.CalibratedLinear{}}
+	count := func(counter *int, kept bool) {
+		if kept {
+			*counter++
+		}
+	}
+	for _, mapping := range b.model.Mappings(b.layer) {
+		for _, linear := range mapping.Consumers {
+			p := b.parts[linear.Module+weightSuffix]
+			if p == nil {
+				continue
+			}
+			module := expertNumber.ReplaceAllString(blockPrefix.ReplaceAllString(linear.Module, ""), ".experts.*.")
+			i := slices.IndexFunc(layer.Linears, func(line report.CalibratedLinear) bool { return line.Module == module })
+			if i < 0 {
+				i, layer.Linears = len(layer.Linears), append(layer.Linears, report.CalibratedLinear{Module: module})
+			}
+			line := &layer.Linears[i]
+			line.Count++
+			count(&line.Scales, p.kept.Scales)
+			count(&line.Range, p.kept.Range)
+			count(&line.Feedback, p.kept.Feedback)
+			line.Error += (relativeError(p.errors.Final, p.errors.Signal) - line.Error) / float64(line.Count)
+			line.PlainError += (relativeError(p.errors.Plain, p.errors.Signal) - line.PlainError) / float64(line.Count)
+		}
+	}
+	if len(b.expertTokens) > 0 {
+		b.describeExperts(&layer)
+	}
+	return layer
+}
+
+func (b *block) describeExperts(layer *report.CalibratedLayer) {
+	layer.ExpertTokens = make([]int, b.model.Experts.Count)
+	for expert := range layer.ExpertTokens {
+		tokens, isQuantized := b.expertTokens[expert]
+		if layer.ExpertTokens[expert] = tokens; isQuantized && tokens < awq.MinTokens {
+			layer.ColdExperts, layer.Fallback = append(layer.ColdExperts, expert), "plain rounding"
+		}
+	}
+	if len(layer.ColdExperts) > 0 && b.stages.Range {
+		layer.Fallback = "range search on the weight alone"
+	}
+}

@@ -1,0 +1,78 @@
+package calibrate
+
+import (
+	"math"
+	"slices"
+
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/tensor"
+)
+
+// fold is the weights that change when one input is scaled.
+type fold struct {
+	// producers have their rows divided by the scales, and readers their columns multiplied.
+	producers, readers []*part
+	// gain is that of the producing norm, and nil if a linear layer produces the input.
+	gain []float32
+}
+
+// foldOf reports false if an input's scales have nowhere to go, would change a layer that is
+// to stay as it is, or could take a weight out of its dtype's range.
+func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
+	if !mapping.Foldable() {
+		return f, false
+	}
+	if mapping.Norm != "" {
+		f.producers = append(f.producers, b.parts[mapping.Norm])
+	} else if f.producers = append(f.producers, b.parts[mapping.Producer.Module+weightSuffix]); mapping.Producer.Bias {
+		f.producers = append(f.producers, b.parts[mapping.Producer.Module+biasSuffix])
+	}
+	for _, linear := range slices.Concat(mapping.Consumers, mapping.Routers) {
+		f.readers = append(f.readers, b.parts[linear.Module+weightSuffix])
+	}
+	if slices.ContainsFunc(slices.Concat(f.producers, f.readers), func(p *part) bool { return p == nil || !p.hasHeadroom() }) {
+		return f, false
+	}
+	if mapping.Norm != "" {
+		norm := f.producers[0].weight
+		f.gain = norm.Rows(0, norm.Outputs).Float32s()
+	}
+	return f, true
+}
+
+// hasHeadroom allows for the greatest scales. A matrix may take them on both axes.
+func (p *part) hasHeadroom() bool {
+	return p.largest*overhang*math.Pow(awq.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
+}
+
+// realize derives each scale from the folded norm as it will be stored, so that rounding the norm costs nothing.
+func (f fold) realize(scales []float32) []float32 {
+	if f.gain == nil {
+		return scales
+	}
+	stored := make([]float32, len(scales))
+	for i, scale := range scales {
+		stored[i] = f.gain[i] / scale
+	}
+	quant.Fast.Round(stored, f.producers[0].source.DType)
+	for i, gain := range f.gain {
+		const smallestNormalF16 = 0x1p-14
+		if size := math.Abs(float64(stored[i])); size == 0 || f.producers[0].dtype == tensor.F16 && size < smallestNormalF16 {
+			scales[i] = 1
+		} else {
+			scales[i] = gain / stored[i]
+		}
+	}
+	return scales
+}
+
+func (f fold) apply(scales []float32) {
+	for _, p := range f.producers {
+		p.weight.Divisors = scales
+	}
+	for _, p := range f.readers {
+		p.scales = scales
+	}
+}

@@ -1,0 +1,150 @@
+package calibrate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/corpus"
+	"github.com/requant-project/requant/formats/tokenizer"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/storage"
+)
+
+// Preparation completes the plan of a conversion, if that is calibrated.
+type Preparation struct {
+	Plan   *plan.Plan
+	Source *codec.Model
+	SeqLen int
+	Roots  *storage.Roots
+	// Offline leaves a Hub data set where it is, and assumes that it is long enough. The plan is then only for show.
+	Offline  bool
+	Progress stream.Progress
+}
+
+// Prepare puts the calibration tokens in the plan, and adds what calibrating costs to its overview and to checks.
+func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
+	planned, encoding := p.Plan.Calibration, p.Plan.Encoding
+	if planned == nil {
+		return nil
+	}
+	config, err := model.ParseConfig(p.Source.Checkpoint.Config)
+	if err != nil {
+		return err
+	}
+	count, length := encoding.CalibrationSamples, p.SeqLen
+	if _, onHub := source.OnHub(encoding.Calibration); count > 0 && (!onHub || !p.Offline) {
+		if planned.Windows, planned.Notes, err = p.read(ctx, config, onHub); err != nil {
+			return err
+		}
+		count, length = len(planned.Windows), len(planned.Windows[0])
+	}
+	if widest := widestInput(config); count > 0 && count*length < max(2*widest, awq.MinTokens) {
+		planned.Notes = append(planned.Notes, fmt.Sprintf("%d calibration tokens are few for layers of %d inputs: "+
+			"the result is sound, but more would bring it closer to the source.", count*length, widest))
+	}
+	overview := &p.Plan.Overview
+	overview.Notes = append(overview.Notes, planned.Notes...)
+	overview.DiskBytes += int64(min(config.Layers-1, 2)) * spillSize(config, count, length)
+	var largest int64
+	for _, unit := range p.Plan.Units[planned.FirstUnit:] {
+		largest = max(largest, unit.Bytes)
+	}
+	checks.Flops += flops(config, count*length, length)
+	checks.MemoryBytes = max(checks.MemoryBytes, largest+Memory(config, count, length))
+	return nil
+}
+
+func (p Preparation) read(ctx context.Context, config *model.Config, onHub bool) (windows [][]int32, notes []string, err error) {
+	name := p.Plan.Encoding.Calibration
+	if name != "" && !onHub {
+		if err := p.Roots.AllowTree(name); err != nil {
+			return nil, nil, err
+		}
+	}
+	const plainly = "--awq-stages none rounds without calibration"
+	path, found := p.Source.Checkpoint.TokenizerPath()
+	if !found {
+		return nil, nil, job.Refuse("%s has no tokenizer.json, which calibration needs; %s", p.Plan.Source.Name, plainly)
+	}
+	words, err := tokenizer.Load(path)
+	if errors.Is(err, tokenizer.ErrUnsupported) {
+		return nil, nil, job.Refuse("%v; %s", err, plainly)
+	} else if err != nil {
+		return nil, nil, err
+	}
+	windows, notes, err = corpus.Calibration(ctx, corpus.Request{
+		Name: name, Tokenizer: words, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
+		Count: p.Plan.Encoding.CalibrationSamples, Length: p.SeqLen, Progress: p.Progress,
+	})
+	if err != nil {
+		return nil, nil, err
+	}
+	for i, note := range notes {
+		notes[i] = "For calibration, " + note + "."
+	}
+	return windows, notes, config.CheckTokens(slices.Concat(windows...))
+}
+
+func widestInput(config *model.Config) (widest int) {
+	for _, linear := range config.Linears() {
+		widest = max(widest, linear.Inputs)
+	}
+	return widest
+}
+
+// flops is roughly the arithmetic of calibration. Products in F32, at half the rate, count twice.
+func flops(config *model.Config, tokens, length int) float64 {
+	total := float64(tokens) * (config.FlopsPerToken(length) - 2*float64(config.Vocabulary)*float64(config.Hidden))
+	for layer := range config.Layers {
+		for _, mapping := range config.Mappings(layer) {
+			width, outputs := float64(widthOf(mapping)), 0.0
+			for _, linear := range mapping.Consumers {
+				outputs += float64(linear.Outputs)
+			}
+			// The searches, the held-out products and the passes over a weight cost about this much for each element.
+			const perElement = 20_000
+			total += perElement * outputs * width
+			if tokens > 0 {
+				total += width * width * (float64(expectedTokens(config, mapping, tokens)) + 2*width/3 + 2*outputs)
+			}
+		}
+	}
+	return total
+}
+
+// Memory is roughly the most bytes that a block's work holds, beside its output: a pass's statistics, and then either
+// the weights and a batch of activations or a second copy of the widest statistics and some slabs of a weight.
+func Memory(config *model.Config, windows, length int) (most int64) {
+	batch := int64(min(windows, batchWindows(length)) * length)
+	for layer := range config.Layers {
+		var weights, widest, perToken int64
+		mappings := config.Mappings(layer)
+		for _, mapping := range mappings {
+			widest = max(widest, int64(widthOf(mapping)))
+			for _, linear := range mapping.Consumers {
+				if linear.Role != model.Routed {
+					weights += 2 * int64(linear.Outputs) * int64(linear.Inputs)
+				}
+			}
+		}
+		if perToken = 4 * (5*widest + 8*int64(config.Hidden)); config.Experts != nil {
+			perToken += 8 * int64(config.Experts.Rule.PerToken) * int64(config.Hidden)
+		}
+		slabs := awq.WorkingMemory(int(widest))
+		most = max(most, slabs)
+		for _, pass := range passes(mappings, statisticsBudget) {
+			if windows > 0 {
+				most = max(most, statisticsSize(pass...)+max(weights+batch*perToken, 4*widest*widest+slabs))
+			}
+		}
+	}
+	return most
+}

@@ -1,0 +1,155 @@
+package awq
+
+import (
+	"cmp"
+	"errors"
+	"math"
+	"slices"
+
+	"github.com/requant-project/requant/tensor"
+)
+
+// ErrNotFinite marks an input whose values, or their squares, are beyond F32.
+var ErrNotFinite = errors.New("its input is not finite on the calibration data")
+
+// Input is what is known about the input that some linear layers share.
+type Input struct {
+	// Probe is empty for a cold input, which saw fewer than MinTokens.
+	Probe Probe
+
+	dev   *tensor.Device
+	width int
+	// energy is H's diagonal, and pivots the part of it that error feedback cannot make up
+	// for. Like magnitudes, they are [width] and of no particular scale.
+	energy, pivots, magnitudes *tensor.Tensor
+	// Only one of these two is held. The factor is that of H in the order of rounding, from last to first.
+	gram, factor   *tensor.Tensor
+	order, inverse *tensor.Tensor
+}
+
+// Cold returns an input of which nothing is known, so that all its channels count alike.
+func Cold(dev *tensor.Device, width int) *Input {
+	return &Input{dev: dev, width: width, energy: dev.Full(tensor.F32, 1, width)}
+}
+
+// Finish uses the moments up. With feedback it factors them.
+func (m *Moments) Finish(feedback bool) (*Input, error) {
+	dev := m.gram.Device()
+	defer m.gram.Free()
+	diagonal := m.gram.Diagonal()
+	energy := diagonal.Float32s()
+	diagonal.Free()
+	largest := slices.Max(energy)
+	if !(largest <= math.MaxFloat32/4) || slices.ContainsFunc(m.heldOut, isNotFinite) {
+		return nil, ErrNotFinite
+	}
+	if m.Tokens < MinTokens || largest < tiny {
+		return Cold(dev, m.width), nil
+	}
+	// A channel that the calibration data left dead may wake on other text, so it still counts for a little.
+	floor := deadShare * typical(energy)
+	for channel := range energy {
+		energy[channel] += floor
+	}
+	magnitudes := make([]float32, m.width)
+	for channel, sum := range m.magnitudes {
+		magnitudes[channel] = float32(sum)
+	}
+	in := &Input{Probe: m.heldOut, dev: dev, width: m.width, energy: relative(dev, energy, largest), magnitudes: relative(dev, magnitudes, slices.Max(magnitudes))}
+	if !feedback {
+		in.gram = m.gram.DivScalar(float64(largest))
+		return in, nil
+	}
+	return in, in.factorize(m, energy, floor)
+}
+
+// deadShare is the least that a channel counts for, as a share of a typical one.
+var deadShare = float32(Knob("DEAD", 0.01))
+
+func isNotFinite(value float32) bool { return value-value != 0 }
+
+// typical is the median of the positive values, of which there is one. A few huge channels would sway a mean.
+func typical(values []float32) float32 {
+	positive := slices.DeleteFunc(slices.Sorted(slices.Values(values)), func(value float32) bool { return value <= 0 })
+	return positive[len(positive)/2]
+}
+
+// relative returns the values as positive shares of the largest.
+func relative(dev *tensor.Device, values []float32, largest float32) *tensor.Tensor {
+	const least = 1e-20
+	return tensor.FromSlice(dev, values).DivScalar(float64(largest)).Clamp(least, 1)
+}
+
+// damping is the share of its diagonal that is added to H. The fewer tokens there are for
+// each channel, the more of H's correlations are chance.
+func damping(width, tokens int) float32 {
+	return float32(Knob("DAMP", 0.005)) + float32(Knob("DAMPK", 0.5))*float32(width)/float32(tokens)
+}
+
+// factorize orders the channels so that the strongest are rounded first, while the most others
+// are left to make up for them. An H that rounding has left indefinite gets more damping.
+func (in *Input) factorize(m *Moments, energy []float32, floor float32) error {
+	order, inverse := make([]int32, in.width), make([]int32, in.width)
+	for channel := range order {
+		order[channel] = int32(channel)
+	}
+	slices.SortStableFunc(order, func(a, b int32) int { return cmp.Compare(energy[a], energy[b]) })
+	for position, channel := range order {
+		inverse[channel] = int32(position)
+	}
+	in.order, in.inverse = tensor.FromSlice(in.dev, order), tensor.FromSlice(in.dev, inverse)
+	ordered := reorder(m.gram, in.order)
+	defer ordered.Free()
+	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order)
+	for _, stiffness := range []float32{1, 30, 1000} {
+		factor := ordered.Cholesky(ridge.Affine(float64(stiffness*damping(in.width, m.Tokens)), float64(floor)))
+		diagonal := factor.Diagonal()
+		pivots := diagonal.Mul(diagonal).IndexSelect(0, in.inverse).Float32s()
+		diagonal.Free()
+		if !slices.ContainsFunc(pivots, isNotFinite) {
+			in.factor, in.pivots = factor, relative(in.dev, pivots, slices.Max(pivots))
+			return nil
+		}
+		factor.Free()
+	}
+	return ErrNotFinite
+}
+
+// reorder permutes both axes of a symmetric matrix, which it frees. It moves whole rows,
+// and never holds more than two copies.
+func reorder(symmetric, order *tensor.Tensor) *tensor.Tensor {
+	rows := symmetric.IndexSelect(0, order)
+	symmetric.Free()
+	turned := rows.Transpose(0, 1)
+	columns := turned.Copy()
+	turned.Free()
+	rows.Free()
+	defer columns.Free()
+	return columns.IndexSelect(0, order)
+}
+
+// importance is what a squared rounding error costs in each channel.
+func (in *Input) importance(feedback bool) *tensor.Tensor {
+	if feedback {
+		return in.pivots
+	}
+	return in.energy
+}
+
+// Grid is the values that the elements of one transposed weight may take.
+type Grid interface {
+	// RoundPanel rounds w, the rows of some input channels, as tensor.Rounding's RoundPanel does.
+	RoundPanel(channels, w, carried, factor *tensor.Tensor) (errors *tensor.Tensor)
+}
+
+// Feedback rounds a transposed weight one input channel at a time, each to the point that best
+// makes up for the errors so far. It returns the weight less its rounding. The grid is fixed
+// beforehand, so the order of the channels leaves no trace in the layout.
+func (in *Input) Feedback(transposed *tensor.Tensor, grid Grid) *tensor.Tensor {
+	errors := in.factor.BackSubstitute(transposed.Dim(1), func(first int, block, carried *tensor.Tensor) *tensor.Tensor {
+		channels := in.order.Narrow(0, first, block.Dim(0))
+		return grid.RoundPanel(channels, transposed.IndexSelect(0, channels), carried, block)
+	})
+	defer errors.Free()
+	return errors.IndexSelect(0, in.inverse)
+}

@@ -1,0 +1,13 @@
+package awq
+
+import (
+	"os"
+	"strconv"
+)
+
+func Knob(name string, value float64) float64 {
+	if v, err := strconv.ParseFloat(os.Getenv("K_"+name), 64); err == nil {
+		return v
+	}
+	return value
+}

@@ -1,0 +1,102 @@
+// Package awq chooses the 4-bit codes of linear layers from the second moments of their inputs.
+//
+// With H = XᵀX, the output error of a change Δ to a weight is tr(Δ H Δᵀ), whatever the number of
+// tokens. Three stages lower it: scales on the input channels, a search of each group's range, and
+// rounding with error feedback. Each is kept only if it also helps on tokens that were held out of H.
+//
+// Moments and Input know nothing of the grid that is rounded to. Inside the package a weight lies
+// transposed, as [inputs, outputs]. Everything makes tensors, and so belongs inside a Device.Scope.
+package awq
+
+import (
+	"math"
+
+	"github.com/requant-project/requant/tensor"
+)
+
+const (
+	// At most one token in heldOutEvery is held out, and at most maxHeldOut in all.
+	heldOutEvery = 16
+	maxHeldOut   = 512
+	// MinTokens is the fewest tokens that say more about an input than assuming nothing does.
+	MinTokens = 64
+)
+
+// Moments gathers the statistics of one input.
+type Moments struct {
+	// Tokens counts the rows that were observed, held out or not.
+	Tokens int
+
+	width, every int
+	gram         *tensor.Tensor
+	magnitudes   []float64
+	heldOut      []float32
+}
+
+// NewMoments prepares for about so many tokens, over which it spreads the held-out ones.
+func NewMoments(dev *tensor.Device, width, tokens int) *Moments {
+	return &Moments{
+		width: width, every: max(heldOutEvery, tokens/maxHeldOut),
+		gram: dev.Zeros(tensor.F32, width, width), magnitudes: make([]float64, width),
+	}
+}
+
+// Observe adds the tokens of x [tokens, width]. It holds out the last ones, since a run of
+// text has less in common with the rest than scattered tokens have.
+func (m *Moments) Observe(x *tensor.Tensor) {
+	m.Tokens += x.Dim(0)
+	held := min(m.Tokens/m.every, maxHeldOut) - len(m.heldOut)/m.width
+	kept := x.Dim(0) - held
+	if held > 0 {
+		m.heldOut = append(m.heldOut, x.Narrow(0, kept, held).Float32s()...)
+	}
+	if kept == 0 {
+		return
+	}
+	x = x.Narrow(0, 0, kept)
+	m.gram.AddGram(x)
+	sizes := x.Abs()
+	defer sizes.Free()
+	for channel, sum := range sizes.Sum(0).Float32s() {
+		m.magnitudes[channel] += float64(sum)
+	}
+}
+
+// Probe is the held-out tokens of an input, as [tokens, width]. An empty one stands for an input
+// of which nothing is known, on which an output's error is that of the weight itself.
+type Probe []float32
+
+// On returns a function that gives the squared size of the outputs of a transposed weight.
+func (p Probe) On(dev *tensor.Device, width int) func(transposed *tensor.Tensor) float64 {
+	if len(p) == 0 {
+		return sumOfSquares
+	}
+	tokens := tensor.FromSlice(dev, p, len(p)/width, width)
+	return func(transposed *tensor.Tensor) float64 { return sumOfSquares(tokens.MatMul(transposed)) }
+}
+
+// sumOfSquares first brings t to unit size, so that neither huge nor tiny values leave F32's range.
+func sumOfSquares(t *tensor.Tensor) float64 {
+	largest := largestOf(t)
+	if !(largest > tiny) {
+		return largest * largest
+	}
+	unit := t.DivScalar(largest)
+	defer unit.Free()
+	squares := unit.Mul(unit)
+	defer squares.Free()
+	return squares.Sum().Item() * largest * largest
+}
+
+// tiny is a positive number whose reciprocal is well within F32.
+const tiny = 1e-30
+
+// largestOf is the greatest magnitude in t, or NaN if t holds one.
+func largestOf(t *tensor.Tensor) float64 { return math.Max(t.Max().Item(), -t.Min().Item()) }
+
+// Free gives the moments' memory back early. Nil moments have none.
+func (m *Moments) Free() {
+	if m != nil {
+		m.gram.Free()
+	}
+}

@@ -1,0 +1,116 @@
+package awq
+
+import (
+	"context"
+
+	"github.com/requant-project/requant/tensor"
+)
+
+// Weight is a linear layer's matrix, which is read some outputs at a time.
+type Weight struct {
+	Outputs, Inputs int
+	// Rows returns the F32 [count, Inputs] of the outputs from first on.
+	Rows func(first, count int) *tensor.Tensor
+	// Divisors, if the layer produces a scaled input, hold that input's scales, one for each output.
+	Divisors []float32
+}
+
+// SlabElements is about the most elements of a weight that are rounded at once.
+const SlabElements = 8 << 20
+
+// slabOutputs is the outputs in a slab. Too few would leave a GPU idle while it goes through the inputs.
+func slabOutputs(inputs int) int {
+	const least, multiple = 1024, 64
+	return max(least, SlabElements/inputs/multiple*multiple)
+}
+
+// eachSlab gives each visit a scope of its own.
+func (w Weight) eachSlab(ctx context.Context, dev *tensor.Device, visit func(first int, rows *tensor.Tensor) error) error {
+	for first, step := 0, slabOutputs(w.Inputs); first < w.Outputs; first += step {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if err := dev.Scope(func() error { return visit(first, w.Rows(first, min(step, w.Outputs-first))) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sample returns about count outputs, in short runs spread over the weight, transposed.
+func (w Weight) sample(count int) *tensor.Tensor {
+	const run = 16
+	if count >= w.Outputs {
+		return w.Rows(0, w.Outputs).Transpose(0, 1).Copy()
+	}
+	runs := make([]*tensor.Tensor, count/run)
+	for i := range runs {
+		runs[i] = w.Rows(i*(w.Outputs-run)/(len(runs)-1), run)
+	}
+	return tensor.Cat(0, runs...).Transpose(0, 1).Copy()
+}
+
+func (w Weight) divisors(dev *tensor.Device, first, count int) *tensor.Tensor {
+	if w.Divisors == nil {
+		return nil
+	}
+	return tensor.FromSlice(dev, w.Divisors[first:first+count])
+}
+
+// Largest is the greatest magnitude in the weight, or NaN if it holds one.
+func (w Weight) Largest(ctx context.Context, dev *tensor.Device) (largest float64, err error) {
+	err = w.eachSlab(ctx, dev, func(_ int, rows *tensor.Tensor) error {
+		largest = max(largest, largestOf(rows))
+		return nil
+	})
+	return largest, err
+}
+
+// Difference is how a stored weight, with its folding undone, differs from its source.
+type Difference struct {
+	// Output is the squared size of the difference in the outputs on a probe.
+	Output float64
+	// SumSquares, SourceSumSquares and Max are over the elements.
+	SumSquares, SourceSumSquares, Max float64
+}
+
+// Compare holds stored against w, which had its columns multiplied by scales unless those are nil.
+func (w Weight) Compare(ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, probe Probe) (d Difference, err error) {
+	err = dev.Scope(func() error {
+		measure := probe.On(dev, w.Inputs)
+		return w.eachSlab(ctx, dev, func(first int, source *tensor.Tensor) error {
+			rows := stored.Rows(first, source.Dim(0))
+			if scales != nil {
+				rows = rows.Div(tensor.FromSlice(dev, scales))
+			}
+			if w.Divisors != nil {
+				rows = rows.Mul(w.divisors(dev, first, source.Dim(0)).Unsqueeze(1))
+			}
+			errors := source.Sub(rows)
+			d.Output += measure(errors.Transpose(0, 1))
+			d.SumSquares += sumOfSquares(errors)
+			d.SourceSumSquares += sumOfSquares(source)
+			d.Max = max(d.Max, largestOf(errors))
+			return nil
+		})
+	})
+	return d, err
+}
+
+// Folded returns the whole weight with its rows divided, and its columns multiplied by scales unless those are nil.
+func (w Weight) Folded(dev *tensor.Device, scales []float32) *tensor.Tensor {
+	rows := w.Rows(0, w.Outputs)
+	if scales != nil {
+		rows = rows.Mul(tensor.FromSlice(dev, scales))
+	}
+	if w.Divisors != nil {
+		rows = rows.Div(w.divisors(dev, 0, w.Outputs).Unsqueeze(1))
+	}
+	return rows
+}
+
+// WorkingMemory is roughly the most bytes that rounding a weight of so many inputs holds, beside its Input.
+func WorkingMemory(inputs int) int64 {
+	const slabs = 12
+	return slabs * 4 * int64(inputs) * int64(slabOutputs(inputs))
+}
