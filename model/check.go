@@ -36,6 +36,7 @@ var inertSuffixes = []string{
 // runs, but that the config does not call for, gives ErrUnsupported. Modules beyond the
 // pass, such as layers for multi-token prediction, are let be.
 func (c *Config) Check(m *codec.Model) error {
+	m = m.PerExpert()
 	expected := make(map[string]bool, len(m.Weights()))
 	for _, parameter := range append(c.Parameters(), Parameter{HeadName, []int{c.Vocabulary, c.Hidden}}) {
 		weight, found := c.find(m, parameter.Name)

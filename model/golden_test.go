@@ -48,8 +48,9 @@ func TestGradientsMatchTransformers(t *testing.T) {
 			loss := stored.Logits(variables, tokens).Narrow(1, 0, predicted).CrossEntropy(tokens.Narrow(1, 1, predicted))
 			loss.Backward()
 			var probes []float32
+			gradients := variables.Gradients()
 			for _, name := range slices.Sorted(maps.Keys(variables)) {
-				gradient := variables[name].Grad()
+				gradient := gradients[name]
 				probe := tensor.FromSlice(stored.Device, Hashed("probe", gradient.Shape()...).Values, gradient.Shape()...)
 				probes = append(probes, float32(gradient.Mul(probe).Sum().Item()))
 			}

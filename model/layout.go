@@ -127,11 +127,14 @@ func (l Linear) bias() Parameter {
 // Linears lists the linear layers that may be quantized, block by block and in the order of
 // the Mappings. Routers and the head are not among them.
 func (c *Config) Linears() []Linear {
+	return slices.DeleteFunc(c.AllLinears(), func(l Linear) bool { return l.Role == Router })
+}
+
+// AllLinears is Linears with the routers among them.
+func (c *Config) AllLinears() []Linear {
 	var linears []Linear
 	for layer := range c.Layers {
-		for _, mapping := range c.Mappings(layer) {
-			linears = append(linears, mapping.Consumers...)
-		}
+		linears = append(linears, c.blockLinears(layer)...)
 	}
 	return linears
 }

@@ -6,7 +6,6 @@ import (
 	"sync"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -59,7 +58,7 @@ func (l *loan) Vector(p Parameter) *tensor.Tensor { return l.decode(l.take(p)) }
 // Matrix implements Weights.
 func (l *loan) Matrix(p Parameter) Layer {
 	weight, dev := l.take(p), l.model.Device
-	l.reading.Go(func() { safetensors.Prefetch(weight.Parts[0].Data()) })
+	l.reading.Go(weight.Parts[0].Warm)
 	if data, isDense := weight.Dense(); isDense {
 		if weight.DType == tensor.F64 {
 			return dense(l.decode(weight))

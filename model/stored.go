@@ -27,6 +27,7 @@ func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
 	if err != nil {
 		return nil, err
 	}
+	m = m.PerExpert()
 	if err := config.Check(m); err != nil {
 		return nil, err
 	}

@@ -57,6 +57,17 @@ func (c *Config) Logits(weights Tensors, tokens *tensor.Tensor) *tensor.Tensor {
 	return c.NewHead(weights).Forward(hidden)
 }
 
+// Gradients returns what each variable has gathered. That is zero for an expert that had no token.
+func (t Tensors) Gradients() Tensors {
+	gradients := Tensors{}
+	for name, variable := range t {
+		if gradients[name] = variable.Grad(); gradients[name] == nil {
+			gradients[name] = variable.Device().Zeros(variable.DType(), variable.Shape()...)
+		}
+	}
+	return gradients
+}
+
 // LoRA is a frozen linear layer with a trainable correction of low rank beside it.
 type LoRA struct {
 	Base Layer

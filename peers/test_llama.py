@@ -1,4 +1,4 @@
-"""requant's Llama forward pass, gradients and validation figures against transformers in F32."""
+"""Each family's forward pass, gradients and validation figures against transformers in F32."""
 
 import json
 import shutil
@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from goldens.llama import CASES, TOKENS, load, write_case
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
+from goldens.llama import CASES, TOKENS, load, stored_gradients, write_case
+
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "testdata" / "tiny-llama-fp8"
 TOLERANCE = 1e-4
+NOISE = 1e-7
 TEXT = """The harbour froze in the winter of that year, and for six weeks the mail came over the ice
 on sledges. By March the town had built a second lighthouse, 31 metres tall, from the stone of an old
 fort. Engineers who visited it later wrote that the lamp could be seen from the far side of the bay,
@@ -103,10 +105,14 @@ def assert_gradients_match(probe, folder, model, windows, out):
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     loss.backward()
     assert result["loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
-    gradients, parameters = load_file(out), dict(model.named_parameters())
-    assert gradients.keys() == parameters.keys()
-    for name, parameter in parameters.items():
-        assert_close(name, gradients[name], parameter.grad)
+    got, want = load_file(out), stored_gradients(model)
+    assert got.keys() == want.keys()
+    for name, gradient in want.items():
+        # Unused experts get none, and a router whose one weight is normalized only rounding noise.
+        if gradient.abs().max() < NOISE:
+            assert got[name].abs().max() < NOISE, name
+        else:
+            assert_close(name, got[name], gradient)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -156,17 +162,32 @@ def test_comparison_figures(probe, dense_sample, rounded_sample):
         for got, want in zip(candidate_states, source_states, strict=True)
     ]
 
+    agreements = (p.argmax(-1) == q.argmax(-1)).double().numpy()
+    targets = torch.tensor(windows)[:, 1:, None]
+    losses = [-side[:, :-1].gather(-1, targets).squeeze(-1).numpy() for side in (p, q)]
+
+    def standard_error(values):
+        return values.mean(1).std(ddof=1) / np.sqrt(len(values))
+
+    source_error, candidate_error = (np.exp(x.mean()) * standard_error(x) for x in losses)
+
     result = probe("compare", SAMPLE, rounded_sample, windows=windows)
+    histogram = result.pop("kl_histogram")
+    counts, _ = np.histogram(kl, [-np.inf, *histogram["edges"]])
+    assert [histogram["below"], *histogram["counts"]] == pytest.approx(counts, abs=1)
     assert result.pop("layer_errors") == pytest.approx(layer_errors, rel=TOLERANCE)
     assert result == pytest.approx(
         {
             "tokens": 500,
             "windows": 5,
             "kl_mean": kl.mean(),
-            "kl_standard_error": kl.mean(1).std(ddof=1) / np.sqrt(5),
+            "kl_standard_error": standard_error(kl),
             "kl_p99": np.quantile(kl, 0.99),
             "kl_max": kl.max(),
-            "top1_agreement": (p.argmax(-1) == q.argmax(-1)).double().mean().item(),
+            "top1_agreement": agreements.mean(),
+            "top1_standard_error": standard_error(agreements),
+            "perplexity_source_standard_error": source_error,
+            "perplexity_candidate_standard_error": candidate_error,
             "perplexity_source": source.loss.exp().item(),
             "perplexity_candidate": candidate.loss.exp().item(),
         },

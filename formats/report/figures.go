@@ -1,5 +1,10 @@
 package report
 
+import (
+	"bytes"
+	"regexp"
+)
+
 // Forward compares the two models' predictions on the same text. Every figure is finite.
 type Forward struct {
 	// Tokens is the number of positions compared.
@@ -29,7 +34,8 @@ type Forward struct {
 
 // Histogram counts values in bins of equal width on a logarithmic scale.
 type Histogram struct {
-	// Edges has one entry more than Counts. Bin i holds values from Edges[i] up to Edges[i+1].
+	// Edges has one entry more than Counts. Bin i holds values from Edges[i] up to Edges[i+1],
+	// and the last any above that too.
 	Edges  []float64 `json:"edges"`
 	Counts []int     `json:"counts"`
 	// Below counts the values under the first edge, zeros among them.
@@ -55,6 +61,14 @@ type LayerRouting struct {
 	Overlap float64 `json:"overlap"`
 	// Tokens counts the tokens that the candidate sends to each expert. An expert with none was not run.
 	Tokens []int `json:"tokens"`
+}
+
+// countList matches an indented list of whole numbers. No JSON string holds a line break, so none can match.
+var countList = regexp.MustCompile(`\[\n[\d,\s]+\]`)
+
+// foldCounts puts each list of counts on one line. A line for every expert would make up most of a report.
+func foldCounts(indented []byte) []byte {
+	return countList.ReplaceAllFunc(indented, func(list []byte) []byte { return bytes.Join(bytes.Fields(list), nil) })
 }
 
 // GradientCheck says whether the candidate can be trained through. Every figure is finite.

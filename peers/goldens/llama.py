@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 GOLDENS = Path(__file__).resolve().parents[2] / "model" / "testdata" / "goldens.json"
@@ -37,6 +37,23 @@ SCALINGS: dict[str, dict[str, Any]] = {
     "yarn": YARN,
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
+QWEN3_MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 12, "num_experts_per_tok": 2}
+DEEPSEEK: dict[str, Any] = {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 12,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 12,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+}
 
 # Each case is laid over SMALL.
 CASES: dict[str, dict[str, Any]] = {
@@ -92,6 +109,24 @@ CASES: dict[str, dict[str, Any]] = {
         "layer_types": ["sliding_attention", "full_attention"],
         **QWEN_WINDOW,
     },
+    "mixtral": MIXTRAL,
+    "mixtral-window-top1": MIXTRAL | {"sliding_window": 5, "num_experts_per_tok": 1},
+    "qwen3-moe-v4": QWEN3_MOE | {"num_experts": 5, "mlp_only_layers": [1], **QWEN_WINDOW},
+    "qwen3-moe-v5": QWEN3_MOE
+    | {"num_local_experts": 6, "norm_topk_prob": True, "decoder_sparse_step": 2, "head_dim": 16},
+    "deepseek-v3": DEEPSEEK,
+    "deepseek-v3-yarn": DEEPSEEK
+    | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "rms_norm_eps": 0.01},
+    "deepseek-v3-plain-query": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1},
+    "deepseek-v3-biases-unnormalized": DEEPSEEK
+    | {
+        "attention_bias": True,
+        "norm_topk_prob": False,
+        "routed_scaling_factor": 1.5,
+        "n_shared_experts": 2,
+        "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    },
 }
 
 
@@ -110,10 +145,33 @@ def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
 
 def write_case(folder: Path, case: str) -> None:
     """Write a checkpoint whose config.json is spelled exactly as the case spells it."""
-    (folder / "config.json").write_text(json.dumps(SMALL | CASES[case]))
-    skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    weights = {name: hashed_weight(name, p.shape) for name, p in skeleton.named_parameters()}
+    config = json.dumps(SMALL | CASES[case])
+    (folder / "config.json").write_text(config)
+    # Saving gives each expert the names that checkpoints use.
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+    (folder / "config.json").write_text(config)
+    shapes = {name: t.shape for name, t in load_file(folder / "model.safetensors").items()}
+    weights = {name: hashed_weight(name, shape) for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def stored_gradients(model: Any) -> dict[str, torch.Tensor]:
+    """Return the gradients under a checkpoint's names, where experts are not fused."""
+    module, gate, up, down = "mlp", "gate_proj", "up_proj", "down_proj"
+    if model.config.model_type == "mixtral":
+        module, gate, up, down = "block_sparse_moe", "w1", "w3", "w2"
+    gradients = {n: torch.zeros_like(b) for n, b in model.named_buffers() if n.endswith("_bias")}
+    for loaded_name, parameter in model.named_parameters():
+        name = loaded_name.replace(".mlp.", f".{module}.")
+        if parameter.dim() < 3:
+            gradients[name] = parameter.grad
+            continue
+        experts, _, fused = name.rpartition(".")
+        parts = [gate, up] if fused == "gate_up_proj" else [down]
+        for expert, gradient in enumerate(parameter.grad):
+            for part, rows in zip(parts, gradient.chunk(len(parts)), strict=True):
+                gradients[f"{experts}.{expert}.{part}.weight"] = rows
+    return gradients
 
 
 def load(folder: Path) -> Any:
@@ -138,8 +196,8 @@ def golden(case: str) -> dict[str, Any]:
         output.loss.backward()
     # A gradient is pinned by its product with hashed values, in the order of the names.
     probes = [
-        (p.grad * hashed_weight("probe", p.shape)).sum()
-        for _, p in sorted(model.named_parameters())
+        (gradient * hashed_weight("probe", gradient.shape)).sum()
+        for _, gradient in sorted(stored_gradients(model).items())
     ]
     return {
         "config": SMALL | CASES[case],

@@ -27,7 +27,11 @@ type linearChoice struct {
 	reasons map[string]string
 	// denseModules are full module paths; denseFused are the paths of vLLM's fused modules among them.
 	denseModules, denseFused []string
-	notes                    []string
+	// packsExperts says that some routed expert is quantized. transformers 5 runs FP8 experts, and
+	// compressed-tensors int4 ones only if they are symmetric: it never reads an expert's zero points.
+	// Any other format has to pass checkExperts.
+	packsExperts bool
+	notes        []string
 }
 
 func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice, error) {
@@ -42,10 +46,12 @@ func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice,
 			skippedFused[linear.Fused] = true
 		}
 	}
-	choice.denseFused = slices.Sorted(maps.Keys(skippedFused))
 	widened := 0
 	for _, linear := range linears {
-		switch name := linear.Module + weightSuffix; {
+		name := linear.Module + weightSuffix
+		switch {
+		case linear.Role == model.Router:
+			choice.reasons[name] = "is a router, and rounding it would change the choice of experts"
 		case skipped[name]:
 			choice.reasons[name] = reasonSkipped
 		case skippedFused[linear.Fused]:
@@ -53,6 +59,7 @@ func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice,
 			widened++
 		default:
 			choice.quantized[name] = true
+			choice.packsExperts = choice.packsExperts || linear.Role == model.Routed
 		}
 	}
 	if widened > 0 {
@@ -61,13 +68,31 @@ func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice,
 	if len(choice.quantized) == 0 {
 		return nil, job.Refuse("--skip leaves no linear layer to quantize")
 	}
+	choice.listDense(source)
+	return choice, nil
+}
+
+// listDense names every matrix that stays dense, those that the forward pass never reaches included.
+func (c *linearChoice) listDense(source *codec.Model) {
+	fused := map[string]bool{}
+	var packed, dense int
 	for _, weight := range source.Weights() {
 		module, isModule := strings.CutSuffix(weight.Name, weightSuffix)
-		if isModule && len(weight.Shape) == 2 && !choice.quantized[weight.Name] && module != embedding && module != outputHead {
-			choice.denseModules = append(choice.denseModules, module)
+		switch {
+		case c.quantized[weight.Name]:
+			packed += weight.Elements()
+		case len(weight.Shape) > 1 && module != embedding && module != outputHead:
+			dense += weight.Elements()
+			if isModule && len(weight.Shape) == 2 {
+				c.denseModules, fused[model.FusedModule(module)] = append(c.denseModules, module), true
+			}
 		}
 	}
-	return choice, nil
+	delete(fused, "")
+	c.denseFused = slices.Sorted(maps.Keys(fused))
+	if dense > packed {
+		c.notes = append(c.notes, fmt.Sprintf("%.0f%% of the weights in the blocks stay dense.", 100*float64(dense)/float64(dense+packed)))
+	}
 }
 
 // whyDense returns "" for a weight that is quantized.
@@ -90,46 +115,40 @@ func findLinears(source *codec.Model, skipped map[string]bool) (linears []model.
 	config, err := model.ParseConfig(source.Checkpoint.Config)
 	if err == nil {
 		if err = config.Check(source); err == nil {
-			return config.Linears(), nil, nil
+			return config.AllLinears(), nil, nil
 		}
 	}
 	if !errors.Is(err, model.ErrUnsupported) {
 		return nil, nil, err
 	}
-	linears, err = linearsByName(source, skipped)
-	return linears, []string{"requant does not know this architecture, so it told the linear layers by their names."}, err
+	stranger := fmt.Sprintf("requant does not know this architecture (%v)", err)
+	linears, err = linearsByName(source, skipped, stranger)
+	return linears, []string{stranger + ", so it told the linear layers by their names."}, err
 }
 
 // llamaLinear matches the names that are plain linear modules in every model of transformers.
-var llamaLinear = regexp.MustCompile(`^(model\.layers\.\d+\.(?:self_attn|mlp))\.((?:q|k|v|o|qkv|gate|up|gate_up|down)_proj)\.weight$`)
-
-var fusedInto = map[string]string{"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
+var llamaLinear = regexp.MustCompile(`^model\.layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|gate_up|down)_proj\.weight$`)
 
 // linearsByName serves architectures that are laid out as Llama is. A matrix of any
 // other name may or may not be a linear module, so the user has to skip it.
-func linearsByName(source *codec.Model, skipped map[string]bool) ([]model.Linear, error) {
+func linearsByName(source *codec.Model, skipped map[string]bool, stranger string) ([]model.Linear, error) {
 	var linears []model.Linear
 	var unknown []string
 	for _, weight := range source.Weights() {
 		module := strings.TrimSuffix(weight.Name, weightSuffix)
-		match := llamaLinear.FindStringSubmatch(weight.Name)
 		switch {
-		case match != nil && len(weight.Shape) == 2 && weight.IsFloat() && weight.Elements() > 0:
-			linear := model.Linear{Module: module}
-			if fused := fusedInto[match[2]]; fused != "" {
-				linear.Fused = match[1] + "." + fused
-			}
-			linears = append(linears, linear)
+		case llamaLinear.MatchString(weight.Name) && len(weight.Shape) == 2 && weight.IsFloat() && weight.Elements() > 0:
+			linears = append(linears, model.Linear{Module: module, Fused: model.FusedModule(module)})
 		case len(weight.Shape) > 1 && weight.IsFloat() && module != embedding && module != outputHead && !skipped[weight.Name]:
 			unknown = append(unknown, module)
 		}
 	}
 	if _, hasEmbedding := source.Weight(embedding + weightSuffix); len(linears) == 0 || !hasEmbedding {
-		return nil, job.Refuse("requant does not know this architecture and cannot tell its linear layers, so a quantized copy might not load; --to bf16, f16 and f32 work for any model")
+		return nil, job.Refuse("%s and cannot tell its linear layers, so a quantized copy might not load; --to bf16, f16 and f32 work for any model", stranger)
 	}
 	if len(unknown) > 0 {
-		return nil, job.Refuse("requant does not know this architecture, and cannot tell whether %d matrices such as %s are linear layers; to keep them dense and quantize the rest, add %s",
-			len(unknown), unknown[0], skipFlags(unknown))
+		return nil, job.Refuse("%s, and cannot tell whether %d matrices such as %s are linear layers; to keep them dense and quantize the rest, add %s",
+			stranger, len(unknown), unknown[0], skipFlags(unknown))
 	}
 	return linears, nil
 }

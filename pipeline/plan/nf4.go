@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
@@ -11,6 +12,9 @@ import (
 func quantizeNF4(model *codec.Model, encoding job.Encoding, skipped map[string]bool) (*fates, error) {
 	linears, err := chooseLinears(model, skipped)
 	if err != nil {
+		return nil, err
+	}
+	if err := linears.checkExperts(encoding, "NF4", "AWQ (--to awq)"); err != nil {
 		return nil, err
 	}
 	result := &fates{encoding: encoding, dtype: model.DType, notes: linears.notes}
@@ -34,14 +38,15 @@ func quantizeNF4(model *codec.Model, encoding job.Encoding, skipped map[string]b
 // checkSkipList refuses a list that transformers would read as covering a quantized
 // module, since it matches an entry as any prefix of a name.
 func checkSkipList(dense []string, quantized map[string]bool) error {
-	listed := map[string]bool{}
+	listed, lengths := map[string]bool{}, map[int]bool{}
 	for _, module := range dense {
-		listed[module] = true
+		listed[module], lengths[len(module)] = true, true
 	}
-	for name := range quantized {
+	ends := slices.Sorted(maps.Keys(lengths))
+	for _, name := range slices.Sorted(maps.Keys(quantized)) {
 		module := strings.TrimSuffix(name, weightSuffix)
-		for end := range len(module) {
-			if listed[module[:end]] {
+		for _, end := range ends {
+			if end < len(module) && listed[module[:end]] {
 				return job.Refuse("loaders would take %s for %s, which stays dense: add --skip %[1]s", module, module[:end])
 			}
 		}

@@ -106,7 +106,7 @@ func (e *Exam) flops() float64 {
 // memory is roughly the bytes that the checks hold: a few blocks, and a batch of activations.
 func (e *Exam) memory() int64 {
 	c := e.Config
-	block := int64(c.Hidden) * int64(2*(c.Heads+c.KVHeads)*c.HeadDim+3*c.Intermediate)
+	block := c.HeldElements()
 	tokens := int64(max(len(e.Windows[0]), min(len(e.Windows)*len(e.Windows[0]), 4096)))
 	return 3*2*block + 4*tokens*int64(6*c.Hidden+3*c.Intermediate) + 2*int64(c.Vocabulary)*int64(2*c.Hidden+4*256)
 }

@@ -25,7 +25,7 @@ func (f Folder) Open(ctx context.Context, p *plan.Plan) (*Job, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Job{Folder: f, Plan: p, Units: f.Units(p.Key()), Source: model}, nil
+	return &Job{Folder: f, Plan: p, Units: f.Units(p.Key()), Source: plan.View(model, p.Encoding.To)}, nil
 }
 
 // Close unmaps the source.

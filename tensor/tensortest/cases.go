@@ -33,7 +33,7 @@ func (c Case) Inputs(random *rand.Rand) [][]float64 {
 
 // Cases covers every op that has a backward rule, on shapes drawn from random.
 func Cases(random *rand.Rand) []Case {
-	return slices.Concat(elementwiseCases(random), shapeCases(random), indexCases(random), productCases(random), layerCases(random))
+	return slices.Concat(elementwiseCases(random), shapeCases(random), indexCases(random), productCases(random), layerCases(random), expertCases(random))
 }
 
 func lengths(random *rand.Rand) (a, b, c int) {
@@ -167,6 +167,7 @@ func PackedCases(w tensor.Packed) []Case {
 		return tensor.FromSlice(x.Device(), tabulate(outputs, func(i int) float32 { return float32(i%5+1) / 4 }))
 	}
 	return []Case{
+		packedExpertsCase(w),
 		unaryCase("LinearPacked", func(x *T) *T { return x.LinearPacked(x.Device().BorrowPacked(w)) }, 2, 3, inputs).
 			withTwin(func(in []*T) *T { return in[0].Linear(unpacked(in[0])) }),
 		unaryCase("LinearPackedScaled", func(x *T) *T { return x.LinearPackedScaled(x.Device().BorrowPacked(w), scale(x)) }, 2, inputs).

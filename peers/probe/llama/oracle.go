@@ -47,11 +47,7 @@ func (p *probe) gradients() (any, error) {
 	tokens := tensor.FromSlice(p.dev, slices.Concat(windows...), len(windows), predicted+1)
 	loss := stored.Logits(variables, tokens).Narrow(1, 0, predicted).CrossEntropy(tokens.Narrow(1, 1, predicted))
 	loss.Backward()
-	gradients := model.Tensors{}
-	for name, variable := range variables {
-		gradients[name] = variable.Grad()
-	}
-	return map[string]float64{"loss": loss.Item()}, save(p.args[2], gradients)
+	return map[string]float64{"loss": loss.Item()}, save(p.args[2], variables.Gradients())
 }
 
 func (p *probe) compare() (any, error) {

@@ -47,15 +47,18 @@ type limits struct {
 	passTokens int
 	// batchTokens is how many go through a block at once.
 	batchTokens int
+	// expertTokens is how many an expert should get, on average, each time that it is read.
+	// A mixture's batches grow to that end, up to half a pass.
+	expertTokens int
 	// logits is how many of one model's logits exist at once.
 	logits int
 }
 
-var defaultLimits = limits{passTokens: 8192, batchTokens: 1024, logits: 1 << 25}
+var defaultLimits = limits{passTokens: 8192, batchTokens: 1024, expertTokens: 128, logits: 1 << 25}
 
 // Compare runs each model under its own config, at the device's precision. Memory is bounded
-// whatever the depth and the vocabulary; more windows add only four bytes a token, for the
-// percentile. progress, which may be nil, counts tokens, with work in hand counted in part.
+// whatever the depth and the vocabulary; more windows add only 16 bytes a token, for the
+// statistics. progress, which may be nil, counts tokens, with work in hand counted in part.
 //
 // A layer's error is the root mean square over tokens of each token's relative error, so that
 // the few tokens with massive activations do not hide all the others.
@@ -71,7 +74,14 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	if len(windows) == 0 {
 		return nil, job.Refuse("there is no text to compare the models on")
 	}
-	c := &comparison{models: models, limits: limits, progress: progress, tally: newTally(models[Source].Layers)}
+	config := models[Source].Config
+	if experts := config.Experts; experts != nil {
+		limits.batchTokens = max(limits.batchTokens, min(limits.expertTokens*experts.Count/experts.Rule.PerToken, limits.passTokens/2))
+	}
+	c := &comparison{
+		models: models, limits: limits, progress: progress,
+		tally: newTally(config.Layers), routing: newRoutingTallies(config, models[Candidate].Config),
+	}
 	for _, window := range windows {
 		if len(window) < 2 {
 			return nil, job.Refuse("a window needs at least 2 tokens, and one has %d", len(window))
@@ -81,7 +91,6 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 		}
 		c.total += int64(len(window))
 	}
-	config := models[Source].Config
 	c.headShare = 2 * float64(config.Vocabulary) * float64(config.Hidden) / config.FlopsPerToken(len(windows[0]))
 
 	for rest := windows; len(rest) > 0; {
@@ -94,7 +103,9 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	if progress != nil {
 		progress(c.total, c.total)
 	}
-	return c.tally.report(windows), nil
+	result := c.tally.report(windows)
+	result.Routing = routingReport(config, c.routing)
+	return result, nil
 }
 
 // fitting counts the leading windows that fit within a number of tokens, and is at least 1.
@@ -108,9 +119,10 @@ func fitting(windows [][]int32, tokens int) int {
 }
 
 type comparison struct {
-	models [2]*model.Stored
-	limits limits
-	tally  *tally
+	models  [2]*model.Stored
+	limits  limits
+	tally   *tally
+	routing []*routingTally
 
 	progress  func(done, total int64)
 	done      float64
@@ -122,6 +134,8 @@ type comparison struct {
 type batch struct {
 	windows [][]int32
 	hidden  [2]*tensor.Tensor
+	// routings are those of the latest block that had experts.
+	routings [2]*tensor.Routing
 }
 
 func (b *batch) tokens() int { return len(b.windows) * len(b.windows[0]) }
@@ -143,6 +157,9 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 			before := b.hidden[side]
 			b.hidden[side] = block.Forward(before).Keep()
 			before.Free()
+			if block.Mixture != nil {
+				b.routings[side] = block.Mixture.Routing
+			}
 			if err := c.advance(ctx, float64(b.tokens())*(1-c.headShare)/float64(2*layers)); err != nil {
 				return err
 			}
@@ -195,6 +212,9 @@ func (c *comparison) compareHidden(layer int, batches []*batch) error {
 			}
 		}
 		c.tally.addHidden(layer, sizes, errors)
+		if c.routing[layer] != nil {
+			c.routing[layer].add(b.routings)
+		}
 	}
 	return nil
 }

@@ -84,10 +84,13 @@ func TestFiguresMatchTheirDefinitionsUnderAnyLimits(t *testing.T) {
 	slices.Sort(divergences)
 	want.KLP99, want.KLMax = divergences[99], divergences[100]
 
-	for i, limits := range []limits{defaultLimits, {1, 1, 1}, {60, 40, 300}} {
+	for i, limits := range []limits{defaultLimits, {1, 1, 1, 1}, {60, 40, 1, 300}} {
 		got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits))(t)
 		if i == 0 {
-			want.KLStandardError, want.LayerErrors = got.KLStandardError, got.LayerErrors // each has a test of its own
+			// Each of these has a test of its own.
+			want.KLStandardError, want.LayerErrors, want.KLHistogram = got.KLStandardError, got.LayerErrors, got.KLHistogram
+			want.Top1StandardError = got.Top1StandardError
+			want.PerplexitySourceStandardError, want.PerplexityCandidateStandardError = got.PerplexitySourceStandardError, got.PerplexityCandidateStandardError
 		}
 		if diff := cmp.Diff(want, *got, cmpopts.EquateApprox(1e-4, 0)); diff != "" {
 			t.Errorf("limits %v (-want +got):\n%s", limits, diff)
@@ -101,6 +104,8 @@ func TestAModelEqualsItself(t *testing.T) {
 	want := &report.Forward{
 		Tokens: 9, Windows: 1, Top1Agreement: 1, LayerErrors: []float64{0, 0},
 		PerplexitySource: got.PerplexitySource, PerplexityCandidate: got.PerplexitySource,
+		PerplexitySourceStandardError: got.PerplexitySourceStandardError, PerplexityCandidateStandardError: got.PerplexitySourceStandardError,
+		KLHistogram: report.Histogram{Edges: got.KLHistogram.Edges, Counts: make([]int, 40), Below: 9},
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
@@ -151,12 +156,12 @@ func TestStandardErrorCountsWindowsNotTokens(t *testing.T) {
 		for _, mean := range []float32{1, 2, 6} {
 			values = append(values, slices.Repeat([]float32{mean}, length)...)
 		}
-		got := standardError(clusters(values, randomWindows(length, length, length)))
+		got := standardError(clusters(values, randomWindows(length, length, length), 0))
 		if want := math.Sqrt(7.0 / 3); !(math.Abs(got-want) < 1e-12) {
 			t.Errorf("windows of %d: got %v, want %v", length, got, want)
 		}
 	}
-	if got := standardError(clusters([]float32{1, 3}, randomWindows(2))); got != 1 {
+	if got := standardError(clusters([]float32{1, 3}, randomWindows(2), 0)); got != 1 {
 		t.Errorf("a lone window: got %v, want 1", got)
 	}
 }
@@ -204,7 +209,7 @@ func TestRefusals(t *testing.T) {
 func TestMemoryIsBounded(t *testing.T) {
 	peak := func(layers, vocabulary, windows int) int {
 		m, dev := New(t, Keys{"num_hidden_layers": layers, "vocab_size": vocabulary}).Open(t), Device(t)
-		Must(compare(t.Context(), dev, m, m, randomWindows(slices.Repeat([]int{32}, windows)...), nil, limits{128, 64, 4000}))(t)
+		Must(compare(t.Context(), dev, m, m, randomWindows(slices.Repeat([]int{32}, windows)...), nil, limits{128, 64, 1, 4000}))(t)
 		return dev.PeakBytes()
 	}
 	base := peak(2, 200, 4)

@@ -19,9 +19,9 @@ type predictions struct {
 type tally struct {
 	layerSquares []float64
 	divergences  []float32
-	agreed       int
-	predicted    int
-	losses       [2]float64
+	// agreements are 1 or 0. losses leave out each window's last position, which has no target.
+	agreements []float32
+	losses     [2][]float32
 }
 
 func newTally(layers int) *tally { return &tally{layerSquares: make([]float64, layers)} }
@@ -41,57 +41,96 @@ func (t *tally) addHidden(layer int, sizes, errors []float32) {
 func (t *tally) addPredictions(p predictions) {
 	for i, target := range p.targets {
 		t.divergences = append(t.divergences, max(p.divergences[i], 0)) // rounding can dip below zero
+		var agreement float32
 		if p.favourites[Source][i] == p.favourites[Candidate][i] {
-			t.agreed++
+			agreement = 1
 		}
+		t.agreements = append(t.agreements, agreement)
 		if target != noTarget {
-			t.predicted++
-			t.losses[Source] += float64(p.losses[Source][i])
-			t.losses[Candidate] += float64(p.losses[Candidate][i])
+			for side, losses := range p.losses {
+				t.losses[side] = append(t.losses[side], losses[i])
+			}
 		}
 	}
 }
 
 func (t *tally) report(windows [][]int32) *report.Forward {
 	tokens := float64(len(t.divergences))
-	perplexity := func(side Side) float64 {
-		return min(math.Exp(t.losses[side]/float64(t.predicted)), math.MaxFloat64)
-	}
 	sorted := slices.Sorted(slices.Values(t.divergences))
 	result := &report.Forward{
-		Tokens:              len(t.divergences),
-		Windows:             len(windows),
-		KLMean:              sum(t.divergences) / tokens,
-		KLStandardError:     standardError(clusters(t.divergences, windows)),
-		KLP99:               quantile(sorted, 0.99),
-		KLMax:               quantile(sorted, 1),
-		Top1Agreement:       float64(t.agreed) / tokens,
-		PerplexitySource:    perplexity(Source),
-		PerplexityCandidate: perplexity(Candidate),
+		Tokens:            len(t.divergences),
+		Windows:           len(windows),
+		KLMean:            sum(t.divergences) / tokens,
+		KLStandardError:   standardError(clusters(t.divergences, windows, 0)),
+		KLP99:             quantile(sorted, 0.99),
+		KLMax:             quantile(sorted, 1),
+		KLHistogram:       histogram(sorted),
+		Top1Agreement:     sum(t.agreements) / tokens,
+		Top1StandardError: standardError(clusters(t.agreements, windows, 0)),
 	}
+	result.PerplexitySource, result.PerplexitySourceStandardError = perplexity(t.losses[Source], windows)
+	result.PerplexityCandidate, result.PerplexityCandidateStandardError = perplexity(t.losses[Candidate], windows)
 	for _, squares := range t.layerSquares {
 		result.LayerErrors = append(result.LayerErrors, math.Sqrt(squares/tokens))
 	}
 	return result
 }
 
+// perplexity takes its standard error from that of the mean loss, by the delta method.
+func perplexity(losses []float32, windows [][]int32) (value, uncertainty float64) {
+	value = min(math.Exp(sum(losses)/float64(len(losses))), math.MaxFloat64)
+	return value, min(value*standardError(clusters(losses, windows, 1)), math.MaxFloat64)
+}
+
+// The histogram's bins are the same in every report. They run from 1e-8, below which
+// F32 gives only noise, to 1e2; anything larger goes in the last.
+const (
+	lowestDecade, highestDecade = -8, 2
+	binsPerDecade               = 4
+)
+
+func histogram(sorted []float32) report.Histogram {
+	const bins = (highestDecade - lowestDecade) * binsPerDecade
+	h := report.Histogram{Edges: make([]float64, bins+1), Counts: make([]int, bins)}
+	for i := range h.Edges {
+		h.Edges[i] = math.Pow(10, lowestDecade+float64(i)/binsPerDecade)
+	}
+	bin := -1
+	for _, value := range sorted {
+		for bin+1 < bins && float64(value) >= h.Edges[bin+1] {
+			bin++
+		}
+		if bin < 0 {
+			h.Below++
+		} else {
+			h.Counts[bin]++
+		}
+	}
+	return h
+}
+
 // clusters groups the tokens' values into runs that can be taken as independent. Tokens of one
 // window share a topic and a context, so the window is the unit. A lone window has to be cut into
 // stretches, which says how much that text varies but not how much another would differ.
-func clusters(values []float32, windows [][]int32) [][]float32 {
+// A window has a value for all but unscored of its positions.
+func clusters(values []float32, windows [][]int32, unscored int) [][]float32 {
 	const stretches = 8
 	if len(windows) == 1 {
 		return slices.Collect(slices.Chunk(values, (len(values)+stretches-1)/stretches))
 	}
 	runs := make([][]float32, len(windows))
 	for i, window := range windows {
-		runs[i], values = values[:len(window)], values[len(window):]
+		runs[i], values = values[:len(window)-unscored], values[len(window)-unscored:]
 	}
 	return runs
 }
 
-// standardError is the cluster-robust standard error of the mean of all values in two or more runs.
+// standardError is the cluster-robust standard error of the mean of all values in the runs.
+// One run shows no spread, and gives zero.
 func standardError(runs [][]float32) float64 {
+	if len(runs) < 2 {
+		return 0
+	}
 	var total, count, squares float64
 	for _, run := range runs {
 		total += sum(run)

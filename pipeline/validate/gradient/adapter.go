@@ -16,11 +16,15 @@ const (
 )
 
 // trainAdapter fits LoRA adapters on the last block's linear layers to the window, and throws them away.
+// Routers and routed experts get none, though gradients pass through them.
 func (c *checker) trainAdapter(ctx context.Context, lastInput []float32) error {
 	last := c.candidate.Places()[c.candidate.Layers-1:]
 	return model.Stream(ctx, last, func(place model.Place, block *model.Block) error {
 		var variables []*tensor.Tensor
 		block.WrapLinears(func(linear model.Linear, base model.Layer) model.Layer {
+			if linear.Role != model.Plain {
+				return base
+			}
 			adapter := model.NewLoRA(c.dev, c.random, linear, base, adapterRank)
 			variables = append(variables, adapter.Down, adapter.Up)
 			return adapter
@@ -33,6 +37,7 @@ func (c *checker) trainAdapter(ctx context.Context, lastInput []float32) error {
 			for step := range adapterSteps + 1 {
 				err := c.dev.Scope(func() error {
 					loss := losses.Forward(block.Forward(input)).Mean()
+					freezeRouting(block)
 					value := loss.Item()
 					if math.IsNaN(value) || math.IsInf(value, 0) {
 						return nonFinite(fmt.Sprintf("block %d, adapter: the candidate's loss is not finite after %d steps", place.Layer, step))

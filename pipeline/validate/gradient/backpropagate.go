@@ -59,6 +59,7 @@ func (c *checker) backpropagate(ctx context.Context, p pass) ([]float32, error) 
 		// Each half is checked alone, so that a fault in one is not diluted by the other.
 		attention := c.newStep(layer, "attention", block.Attention, block.Attention.Update, states[layer])
 		mlp := c.newStep(layer, "MLP", block.MLP, block.MLP.Update, attention.output.Float32s())
+		freezeRouting(block)
 		for _, half := range []step{mlp, attention} {
 			if gradient, err = c.backward(ctx, p, half, gradient); err != nil {
 				return err
@@ -69,6 +70,14 @@ func (c *checker) backpropagate(ctx context.Context, p pass) ([]float32, error) 
 		c.advance()
 		return nil
 	})
+}
+
+// freezeRouting holds a block that has run to the experts that it chose. A small change
+// that gave a token other experts would be a jump, which has no derivative.
+func freezeRouting(block *model.Block) {
+	if block.Mixture != nil {
+		block.Mixture.Frozen = true
+	}
 }
 
 // hiddenStates returns the input of each block, and then that of the head.

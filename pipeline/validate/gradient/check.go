@@ -30,7 +30,7 @@ const (
 //
 // The work is that of eight forward passes over the window: for each model one to save the
 // blocks' inputs, one to recompute and one backward, and two for the candidate's differences.
-// The adapter adds nine over the last block and the head.
+// The adapter adds nine over the last block and the head. Routed experts are on no tape, and run once more in each backward pass.
 func Check(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, window []int32, seed uint64, progress func(done, total int64)) (*report.GradientCheck, error) {
 	c, err := newChecker(dev, source, candidate, window, seed)
 	if err != nil {

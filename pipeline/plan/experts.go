@@ -1,0 +1,29 @@
+package plan
+
+import (
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+)
+
+// View returns a source as the plans for a target see it. Casts keep fused experts as they are, but
+// loaders take quantized ones only as a matrix for each expert.
+func View(source *codec.Model, to string) *codec.Model {
+	if _, isCast := castTargets[to]; isCast {
+		return source
+	}
+	return source.PerExpert()
+}
+
+// checkExperts holds back an output whose packed experts transformers 5 cannot run, until
+// --pack-experts asks for it. format names the output, and instead is what would load.
+func (c *linearChoice) checkExperts(encoding job.Encoding, format, instead string) error {
+	switch {
+	case !c.packsExperts:
+		return nil
+	case encoding.PackExperts:
+		c.notes = append(c.notes, "The routed experts are packed for vLLM: transformers 5 cannot run them as "+format+".")
+		return nil
+	}
+	return job.Refuse("transformers 5 cannot run a mixture's experts as %s, and leaving them dense would save little: "+
+		"use %s, or add --pack-experts for an output that only vLLM loads", format, instead)
+}

@@ -1,0 +1,67 @@
+package forward
+
+import (
+	"slices"
+
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/tensor"
+)
+
+// routingTally counts how the two models route in one block.
+type routingTally struct {
+	tokens, agreed, sharedChoices int
+	perExpert                     []int
+}
+
+// newRoutingTallies has an entry for each layer, which is nil unless both models have as many experts there and choose as many.
+func newRoutingTallies(source, candidate *model.Config) []*routingTally {
+	tallies := make([]*routingTally, source.Layers)
+	for layer := range tallies {
+		if source.IsSparse(layer) && candidate.IsSparse(layer) &&
+			source.Experts.Count == candidate.Experts.Count && source.Experts.Rule.PerToken == candidate.Experts.Rule.PerToken {
+			tallies[layer] = &routingTally{perExpert: make([]int, source.Experts.Count)}
+		}
+	}
+	return tallies
+}
+
+func (t *routingTally) add(routings [2]*tensor.Routing) {
+	for token := range routings[Source].Tokens() {
+		chosen, shared := routings[Candidate].ExpertsOf(token), 0
+		for _, expert := range chosen {
+			t.perExpert[expert]++
+			if slices.Contains(routings[Source].ExpertsOf(token), expert) {
+				shared++
+			}
+		}
+		t.tokens++
+		if t.sharedChoices += shared; shared == len(chosen) {
+			t.agreed++
+		}
+	}
+}
+
+func routingReport(config *model.Config, tallies []*routingTally) *report.Routing {
+	var result report.Routing
+	for layer, t := range tallies {
+		if t == nil {
+			continue
+		}
+		result.ExpertsPerToken = config.Experts.Rule.PerToken
+		figures := report.LayerRouting{
+			Layer: layer, Tokens: t.perExpert,
+			Agreement: float64(t.agreed) / float64(t.tokens),
+			Overlap:   float64(t.sharedChoices) / float64(t.tokens*result.ExpertsPerToken),
+		}
+		result.Layers = append(result.Layers, figures)
+		result.Agreement += figures.Agreement
+		result.Overlap += figures.Overlap
+	}
+	if result.Layers == nil {
+		return nil
+	}
+	result.Agreement /= float64(len(result.Layers))
+	result.Overlap /= float64(len(result.Layers))
+	return &result
+}
