@@ -62,11 +62,11 @@ type location struct {
 }
 
 func (r request) locations() []location {
-	all := []location{}
-	if c := r.convert; c != nil {
-		all = append(all, location{"source", &c.Source, true}, location{"output", &c.Output, false}, location{"text", &c.Text, false})
+	var all []location
+	if c, v := r.convert, r.validate; c != nil {
+		all = []location{{"source", &c.Source, true}, {"output", &c.Output, false}, {"calibration", &c.Calibration, true}, {"text", &c.Text, false}}
 	} else {
-		all = append(all, location{"source", &r.validate.Source, true}, location{"candidate", &r.validate.Candidate, true}, location{"text", &r.validate.Text, false})
+		all = []location{{"source", &v.Source, true}, {"candidate", &v.Candidate, true}, {"text", &v.Text, false}}
 	}
 	return slices.DeleteFunc(all, func(l location) bool { return *l.name == "" })
 }

@@ -53,8 +53,7 @@ export const jobAddress = ({ id, run }) => `/jobs/${encodeURIComponent(id)}?run=
 // The name of each phase as a stage, and what it does.
 export const phases = {
   plan: ["Plan", "Fetching the source and planning"],
-  calibrate: ["Calibrate", "Calibrating layer by layer"],
-  convert: ["Convert", "Writing shards and reading them back"],
+  convert: ["Convert", "Converting the weights and reading them back"],
   weights: ["Compare weights", "Comparing every weight with the source"],
   forward: ["Forward pass", "Comparing the two models' predictions"],
   gradient: ["Gradient check", "Checking gradients"],

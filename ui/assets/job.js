@@ -8,13 +8,14 @@ let samples = [];
 
 function drawStages({ phase, request }) {
   const checks = request?.validate === "weights" ? [] : ["forward", "gradient"];
-  const stages = kind === "Validate" ? ["plan", "weights", ...checks] : ["plan", ...(to === "awq" ? ["calibrate"] : []), "convert", ...checks, "publish"];
+  const stages = kind === "Validate" ? ["plan", "weights", ...checks] : ["plan", "convert", ...checks, "publish"];
   const order = Object.keys(phases);
   find("#stages").replaceChildren(...stages.map((stage) => element("li", {
     className: order.indexOf(stage) < order.indexOf(phase) ? "past" : "",
     ariaCurrent: stage === phase ? "step" : null,
   }, phases[stage][0])));
-  show(find("#doing"), phases[phase]?.[1] ?? (phase || "Waiting to start"));
+  const isCalibrating = phase === "convert" && to === "awq" && request?.awq_stages !== "none";
+  show(find("#doing"), isCalibrating ? "Calibrating and quantizing, a layer to a shard" : phases[phase]?.[1] ?? "Waiting to start");
 }
 
 function drawProgress({ phase, done, total, started }) {
@@ -27,7 +28,7 @@ function drawProgress({ phase, done, total, started }) {
   if (total) {
     Object.assign(find("progress"), { max: total, value: done });
     parts.push(`${Math.floor(100 * done / total)}%`);
-    if (rate > 0 && ["plan", "calibrate", "convert", "weights"].includes(phase)) parts.push(`${size(rate)}/s`);
+    if (rate > 0 && ["plan", "convert", "weights"].includes(phase)) parts.push(`${size(rate)}/s`);
     if (rate > 0) parts.push(`about ${duration((total - done) / rate)} left in this stage`);
   } else {
     find("progress").removeAttribute("value");
@@ -36,12 +37,11 @@ function drawProgress({ phase, done, total, started }) {
 }
 
 function drawUnits({ units = "", sizes }) {
-  const noun = to === "awq" ? "block" : "shard";
-  const summary = `${units.replace(/[^dk]/g, "").length} of ${plural(units.length, noun)} done`;
+  const summary = `${units.replace(/[^dk]/g, "").length} of ${plural(units.length, "shard")} done`;
   find("#units").hidden = !units;
   find("#units h3").textContent = find(".cells").ariaLabel = summary;
   find(".cells").replaceChildren(...[...units].map((state, index) =>
-    element("i", { className: unitStates[state], title: `${noun} ${index + 1}: ${size(sizes[index])}, ${unitStates[state]}` })));
+    element("i", { className: unitStates[state], title: `shard ${index + 1}: ${size(sizes[index])}, ${unitStates[state]}` })));
 }
 
 const steps = {

@@ -40,6 +40,14 @@ func lines(title, xTitle string, format func(float64) string, series ...[]float6
 	return c
 }
 
+// over labels the values with layers, for a series that leaves some out.
+func (c *chart) over(layers []int) *chart {
+	for i, layer := range layers {
+		c.labels[i] = strconv.Itoa(layer)
+	}
+	return c
+}
+
 func (c *chart) floating() *chart {
 	if c != nil {
 		c.floats = true

@@ -125,10 +125,7 @@ func newExpertLoad(routing *report.Routing) *expertLoad {
 	load.Map = newHeatMap(rows, layers, func(row, layer int) float64 { return at(loads[layer], row) })
 	load.Map.Blank = "no tokens"
 	shade(func(times float64) string { return significant(times, 2) + "×" }, load.Map)
-	load.AgreementChart = lines("Routing agreement by layer", "Layer", percent, agreements).floating()
-	for i, layer := range layers {
-		load.AgreementChart.labels[i] = strconv.Itoa(layer)
-	}
+	load.AgreementChart = lines("Routing agreement by layer", "Layer", percent, agreements).floating().over(layers)
 	return load
 }
 

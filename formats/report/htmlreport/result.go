@@ -20,6 +20,7 @@ type resultView struct {
 	Depth, Spread    *chart
 	Cosines, Adapter *chart
 	Experts          *expertLoad
+	Calibrated       *calibrationView
 }
 
 // metric is a headline figure.
@@ -29,7 +30,7 @@ type metric struct {
 }
 
 func newResultView(result Result) *resultView {
-	view := &resultView{Result: result}
+	view := &resultView{Result: result, Calibrated: newCalibrationView(result.Calibration)}
 	if grids := weightMaps(largestStack(result.Tensors)); grids != nil {
 		view.WeightMap = grids[0]
 	}
