@@ -179,7 +179,7 @@ func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err 
 		}
 	}
 	task := awq.Task{
-		Format: awq.Format{GroupSize: b.layout.GroupSize, DType: b.layout.ScaleDType(consumers[0].source)},
+		Format: awq.Format{GroupSize: b.layout.GroupSize, DType: b.layout.ScaleDType(consumers[0].source), Symmetric: consumers[0].Symmetric},
 		Stages: b.stages,
 		Emit:   func(index int, result awq.Result) error { return b.accept(consumers[index], result) },
 	}

@@ -131,7 +131,7 @@ func (b *block) accept(p *part, result awq.Result) (err error) {
 		b.progress.Part(1, 2)(b.rounded, b.toRound)
 	}
 	codes, size := result.Codes, b.layout.GroupSize
-	p.errors, p.kept, p.stored = result.Errors, result.Kept, b.layout.Pack(p.source, codes.Codes, codes.Steps, codes.Zeros)
+	p.errors, p.kept, p.stored = result.Errors, result.Kept, b.Plan.EncodingOf(p.Entry).(codec.Packer).Pack(p.source, codes.Codes, codes.Steps, codes.Zeros)
 	p.checksum, err = checksum(b.ctx, len(codes.Codes), func(dst []float32, first int) {
 		for at := 0; at < len(dst); at += size {
 			step, zero := codes.Steps[(first+at)/size], int32(codes.Zeros[(first+at)/size])

@@ -53,7 +53,7 @@ func quantizeAWQ(source *codec.Model, encoding job.Encoding, skipped map[string]
 	result.blocks, result.blockOf = config.Layers, blockWeights(source, config, choice.quantized)
 	linears := slices.DeleteFunc(config.Linears(), func(l model.Linear) bool { return !choice.quantized[l.Module+weightSuffix] })
 	result.notes = slices.Concat(result.notes, notes, []string{servingNote(config, linears, layout.GroupSize)})
-	return result, nil
+	return result, choice.suitExperts(result, layout, dense)
 }
 
 // calibratable returns the config of a model that the forward pass can run.

@@ -16,14 +16,30 @@ func View(source *codec.Model, to string) *codec.Model {
 
 // checkExperts holds back an output whose packed experts transformers 5 cannot run, until
 // --pack-experts asks for it. format names the output, and instead is what would load.
-func (c *linearChoice) checkExperts(encoding job.Encoding, format, instead string) error {
+func (c *linearChoice) checkExperts(result *fates, format, instead string) error {
 	switch {
 	case !c.packsExperts:
 		return nil
-	case encoding.PackExperts:
-		c.notes = append(c.notes, "The routed experts are packed for vLLM: transformers 5 cannot run them as "+format+".")
+	case result.encoding.PackExperts:
+		result.notes = append(result.notes, "The routed experts are packed for vLLM: transformers 5 cannot run them as "+format+".")
 		return nil
 	}
 	return job.Refuse("transformers 5 cannot run a mixture's experts as %s, and leaving them dense would save little: "+
 		"use %s, or add --pack-experts for an output that only vLLM loads", format, instead)
+}
+
+// suitExperts makes a plan for AWQ one whose experts load, or refuses it.
+func (c *linearChoice) suitExperts(result *fates, layout codec.Int4, dense []string) error {
+	if !c.packsExperts {
+		return nil
+	}
+	if layout.Layout == job.LayoutGEMM {
+		return c.checkExperts(result, "AWQ GEMM", "--layout "+job.LayoutCompressedTensors)
+	}
+	for i, entry := range result.entries {
+		result.entries[i].Symmetric = c.quantized[entry.Name]
+	}
+	result.quantization = codec.SymmetricInt4{Int4: layout}.Config(dense)
+	result.notes = append(result.notes, "The groups are symmetric, because transformers 5 fails to load experts that have zero points.")
+	return nil
 }

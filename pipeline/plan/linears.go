@@ -27,9 +27,7 @@ type linearChoice struct {
 	reasons map[string]string
 	// denseModules are full module paths; denseFused are the paths of vLLM's fused modules among them.
 	denseModules, denseFused []string
-	// packsExperts says that some routed expert is quantized. transformers 5 runs FP8 experts, and
-	// compressed-tensors int4 ones only if they are symmetric: it never reads an expert's zero points.
-	// Any other format has to pass checkExperts.
+	// packsExperts says that some routed expert is quantized, which not every loader can take in every format.
 	packsExperts bool
 	notes        []string
 }

@@ -14,10 +14,10 @@ func quantizeNF4(model *codec.Model, encoding job.Encoding, skipped map[string]b
 	if err != nil {
 		return nil, err
 	}
-	if err := linears.checkExperts(encoding, "NF4", "AWQ (--to awq)"); err != nil {
+	result := &fates{encoding: encoding, dtype: model.DType, notes: linears.notes}
+	if err := linears.checkExperts(result, "NF4", "AWQ (--to awq)"); err != nil {
 		return nil, err
 	}
-	result := &fates{encoding: encoding, dtype: model.DType, notes: linears.notes}
 	for _, weight := range model.Weights() {
 		entry := Entry{Name: weight.Name, From: weight.Format, To: codec.FormatNF4}
 		if reason := linears.whyDense(weight); reason != "" {

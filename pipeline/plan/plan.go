@@ -64,6 +64,8 @@ type Entry struct {
 	To   string `json:"to"`
 	// Reason says why a weight does not get the target format.
 	Reason string `json:"reason,omitempty"`
+	// Symmetric marks 4-bit integers that have no zero points.
+	Symmetric bool `json:"symmetric,omitempty"`
 }
 
 // New plans the conversion of a model. The encoding has been normalized.
@@ -174,6 +176,9 @@ const (
 
 // EncodingOf returns how an entry is written, or nil if its bytes are copied.
 func (p *Plan) EncodingOf(entry Entry) codec.Encoding {
+	if entry.Symmetric {
+		return codec.SymmetricInt4{Int4: codec.Int4{Layout: p.Encoding.Layout, GroupSize: p.Encoding.GroupSize}}
+	}
 	return codec.EncodingFor(entry.To, p.Encoding)
 }
 

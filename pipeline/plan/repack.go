@@ -46,7 +46,7 @@ func repack(model *codec.Model, encoding job.Encoding, skipped map[string]bool) 
 	if scale := layout.ScaleDType(moved[0]); scale != model.DType {
 		result.notes = append(result.notes, fmt.Sprintf("The scales are %v and the model's dtype is %v. A loader that computes in %[2]v converts them.", scale, model.DType))
 	}
-	return result, true, nil
+	return result, true, linears.checkExperts(result, "4-bit integers with zero points", "--to awq on the original model")
 }
 
 func isInt4(weight *codec.Weight) bool {

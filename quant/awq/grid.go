@@ -9,6 +9,8 @@ type Format struct {
 	GroupSize int
 	// DType is that of the steps.
 	DType tensor.DType
+	// Symmetric fixes every zero point at the middle code.
+	Symmetric bool
 }
 
 // folding is what a slab of a weight is multiplied by before it is stored. Either part may be nil.
@@ -63,6 +65,9 @@ var (
 // newGrid spans each group's range, widened to hold zero. Given the importance of each input
 // channel, it also tries narrower ranges, and takes the one with the least weighted error.
 func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *evenGrid {
+	if format.Symmetric {
+		return newSymmetricGrid(format, fold, w, importance)
+	}
 	g, dev := &evenGrid{Format: format, folding: fold}, w.Device()
 	groups, origin := g.grouped(w), dev.Zeros(tensor.F32)
 	low := groups.Min(1).Reshape(1, -1, w.Dim(1)).Minimum(origin)

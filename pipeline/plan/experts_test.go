@@ -1,0 +1,44 @@
+package plan_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/internal/fixture"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/pipeline/plan"
+)
+
+func TestAWQExpertsHaveNoZeroPoints(t *testing.T) {
+	for _, test := range []struct {
+		family    string
+		skip      []string
+		symmetric bool
+	}{{"qwen3", nil, false}, {"qwen3_moe", []string{"experts"}, false}, {"qwen3_moe", nil, true}, {"deepseek_v3", nil, true}} {
+		source := openFixture(t, fixture.Spec{Family: test.family})
+		got := modeltest.Must(plan.New(source, job.Location{}, job.Encoding{To: job.ToAWQ, Skip: test.skip, MaxShardSize: 1 << 30}))(t)
+		var stored []safetensors.Info
+		for _, unit := range got.Units {
+			for _, entry := range unit.Weights {
+				weight, _ := source.Weight(entry.Name)
+				stored = append(stored, got.Tensors(weight, entry)...)
+			}
+		}
+		hasZeros := slices.ContainsFunc(stored, func(info safetensors.Info) bool { return strings.HasSuffix(info.Name, "zero_point") })
+		if hasZeros == test.symmetric || strings.Contains(got.Config, `"symmetric": true`) != test.symmetric {
+			t.Errorf("%+v: zero points are stored: %v, under the config %s", test, hasZeros, got.Config)
+		}
+	}
+}
+
+func TestGEMMExpertsHaveToBeAskedFor(t *testing.T) {
+	source := openFixture(t, fixture.Spec{Family: "mixtral"})
+	encoding := job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM, MaxShardSize: 1 << 30}
+	_, err := plan.New(source, job.Location{}, encoding)
+	requireRefusal(t, err, "--layout compressed-tensors", "--pack-experts")
+	encoding.PackExperts = true
+	modeltest.Must(plan.New(source, job.Location{}, encoding))(t)
+}
