@@ -1,6 +1,8 @@
 package validate
 
 import (
+	"maps"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -39,20 +41,62 @@ func differingKeys(source, candidate *checkpoint.Config, ours bool) ([]string, e
 	if candidate, err = codec.WithoutStorageKeys(candidate); err != nil {
 		return nil, err
 	}
-	keys := source.Diff(candidate)
 	if ours {
-		return keys, nil
+		return source.Diff(candidate), nil
 	}
 	sourceModel, sourceErr := model.ParseConfig(source)
 	candidateModel, candidateErr := model.ParseConfig(candidate)
 	if sourceErr == nil && candidateErr == nil {
 		return sourceModel.Differences(candidateModel), nil
 	}
-	// Of an unknown architecture, a key on one side only may be a default that was spelled out.
-	neitherKnown := sourceErr != nil && candidateErr != nil
-	return slices.DeleteFunc(keys, func(key string) bool {
-		_, inSource := source.Raw(key)
-		_, inCandidate := candidate.Raw(key)
-		return slices.Contains(bookkeepingKeys, key) || neitherKnown && inSource != inCandidate
-	}), nil
+	return materialKeys(source, candidate, sourceErr != nil && candidateErr != nil), nil
+}
+
+// materialKeys compares configs that cannot both be parsed. If neither can, a key
+// on one side only may be a default that was spelled out, and is let through.
+func materialKeys(source, candidate *checkpoint.Config, neitherKnown bool) (keys []string) {
+	if !reflect.DeepEqual(rotation(source), rotation(candidate)) {
+		keys = append(keys, "the RoPE settings")
+	}
+	for _, key := range source.Diff(candidate) {
+		before, inSource := source.Raw(key)
+		after, inCandidate := candidate.Raw(key)
+		sourcePart, sourceErr := checkpoint.ParseConfig(before)
+		candidatePart, candidateErr := checkpoint.ParseConfig(after)
+		switch {
+		case slices.Contains(bookkeepingKeys, key), slices.Contains(ropeKeys, key), neitherKnown && inSource != inCandidate:
+		case strings.HasSuffix(key, "_config") && sourceErr == nil && candidateErr == nil:
+			for _, inner := range materialKeys(sourcePart, candidatePart, neitherKnown) {
+				keys = append(keys, key+"."+inner)
+			}
+		default:
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+// ropeKeys are spelled otherwise by transformers 4 and 5. The later ones win.
+var ropeKeys = []string{"rope_theta", "rope_parameters", "rope_scaling"}
+
+// rotation returns a config's RoPE settings in one spelling, less those that are at their defaults.
+func rotation(config *checkpoint.Config) map[string]any {
+	settings := map[string]any{}
+	for _, key := range ropeKeys {
+		var value any
+		_, _ = config.Get(key, &value) // only Python's NaN and Infinity fail, and count as absent
+		if section, isSection := value.(map[string]any); isSection {
+			maps.Copy(settings, section)
+		} else {
+			settings[key] = value
+		}
+	}
+	if settings["rope_type"] == nil {
+		settings["rope_type"] = settings["type"]
+	}
+	maps.DeleteFunc(settings, func(key string, value any) bool {
+		return value == nil || key == "type" || key == "rope_type" && value == "default" || key == "rope_theta" && value == 10000.0 ||
+			key == "partial_rotary_factor" // transformers 5 copies it here from the top level
+	})
+	return settings
 }
