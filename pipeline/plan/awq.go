@@ -16,6 +16,9 @@ import (
 
 func quantizeAWQ(source *codec.Model, encoding job.Encoding, skipped map[string]bool) (*fates, error) {
 	if result, isRepacked, err := repack(source, encoding, skipped); isRepacked {
+		if err == nil && encoding.Calibration != "" {
+			return nil, job.Refuse("it holds 4-bit integers already, which are kept as they are: for --calibration, convert the original model")
+		}
 		return result, err
 	}
 	config, err := calibratable(source)

@@ -1,6 +1,8 @@
 package awq
 
 import (
+	"slices"
+
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -32,6 +34,7 @@ type evenGrid struct {
 func (g *evenGrid) grouped(w *tensor.Tensor) *tensor.Tensor {
 	if g.scales != nil {
 		w = w.Mul(g.scales)
+		defer w.Free()
 	}
 	return w.Reshape(-1, g.GroupSize, w.Dim(1))
 }
@@ -56,39 +59,58 @@ func (g *evenGrid) storable(step *tensor.Tensor) *tensor.Tensor {
 	return step
 }
 
-// The range search tries steps from the plain one down, in so many even parts of it.
-var (
-	shrinkCount = int(Knob("SHRINKS", 12))
-	shrinkBy    = Knob("SHRINKBY", 0.02)
+const (
+	// middleCode is the zero of a symmetric grid.
+	middleCode = (tensor.GridTop + 1) / 2
+	// The range search tries so many steps, from the plain one down, each shrinkBy of it less than the last.
+	shrinkCount = 12
+	shrinkBy    = 0.02
 )
 
 // newGrid spans each group's range, widened to hold zero. Given the importance of each input
 // channel, it also tries narrower ranges, and takes the one with the least weighted error.
 func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *evenGrid {
-	if format.Symmetric {
-		return newSymmetricGrid(format, fold, w, importance)
-	}
 	g, dev := &evenGrid{Format: format, folding: fold}, w.Device()
 	groups, origin := g.grouped(w), dev.Zeros(tensor.F32)
+	defer groups.Free()
 	low := groups.Min(1).Reshape(1, -1, w.Dim(1)).Minimum(origin)
 	high := groups.Max(1).Reshape(1, -1, w.Dim(1)).Maximum(origin)
-	span := high.DivScalar(tensor.GridTop).Sub(low.DivScalar(tensor.GridTop))
-	step := g.storable(span)
-	zero := low.Div(step).Neg().Round().Clamp(0, tensor.GridTop)
+	step, zero := g.spanning(low, high)
 	if importance != nil {
-		shrinks := make([]float32, shrinkCount)
-		for i := range shrinks {
-			shrinks[i] = float32(Knob("SHRINK0", 1) - shrinkBy*float64(i))
-		}
-		narrower := g.storable(span.Mul(tensor.FromSlice(dev, shrinks, shrinkCount, 1, 1)))
-		// Each step is tried with the two zeros that come nearest to centring the range.
-		below := low.Add(high).Div(narrower).Affine(-0.5, (tensor.GridTop-1)/2).Round().Clamp(0, tensor.GridTop-1)
-		step, zero = tensor.Cat(0, step, narrower, narrower), tensor.Cat(0, zero, below, below.AddScalar(1))
+		steps, zeros := g.narrowed(low, high, step)
+		step, zero = tensor.Cat(0, append([]*tensor.Tensor{step}, steps...)...), tensor.Cat(0, append([]*tensor.Tensor{zero}, zeros...)...)
 		best := g.errorsOf(groups, importance, step, zero).ArgMin(0).Reshape(low.Shape()...)
 		step, zero = step.Gather(0, best), zero.Gather(0, best)
 	}
 	g.step, g.zero = step.Squeeze(0), zero.Squeeze(0)
 	return g
+}
+
+// spanning returns the grids of plain rounding.
+func (g *evenGrid) spanning(low, high *tensor.Tensor) (step, zero *tensor.Tensor) {
+	if g.Symmetric {
+		step = g.storable(low.DivScalar(-middleCode).Maximum(high.DivScalar(tensor.GridTop - middleCode)))
+		return step, step.Affine(0, middleCode)
+	}
+	step = g.storable(high.Sub(low).DivScalar(tensor.GridTop))
+	return step, low.Div(step).Neg().Round().Clamp(0, tensor.GridTop)
+}
+
+// narrowed returns grids of smaller steps, each with the two zeros that come nearest to centring the range.
+func (g *evenGrid) narrowed(low, high, plain *tensor.Tensor) (steps, zeros []*tensor.Tensor) {
+	shrinks := make([]float32, shrinkCount)
+	if g.Symmetric { // it spans its longer side twice, and so gains more from narrowing
+		shrinks = make([]float32, 2*shrinkCount)
+	}
+	for i := range shrinks {
+		shrinks[i] = 1 - shrinkBy*float32(i)
+	}
+	step := g.storable(plain.Mul(tensor.FromSlice(plain.Device(), shrinks, len(shrinks), 1, 1)))
+	if g.Symmetric {
+		return []*tensor.Tensor{step}, []*tensor.Tensor{step.Affine(0, middleCode)}
+	}
+	below := low.Add(high).Div(step).Affine(-0.5, middleCode-1).Round().Clamp(0, tensor.GridTop-1)
+	return []*tensor.Tensor{step, step}, []*tensor.Tensor{below, below.AddScalar(1)}
 }
 
 // errorsOf weighs the errors of grouped weights on candidate grids.
@@ -102,8 +124,8 @@ func (g *evenGrid) errorsOf(groups, importance, step, zero *tensor.Tensor) *tens
 
 // levels returns the number of steps from zero to the point nearest to each element, grouped.
 func (g *evenGrid) levels(w *tensor.Tensor) *tensor.Tensor {
-	zero := g.zero.Unsqueeze(1)
-	return chain(g.grouped(w).Div(g.step.Unsqueeze(1)), (*tensor.Tensor).Round,
+	step, zero := g.step.Unsqueeze(1), g.zero.Unsqueeze(1)
+	return chain(g.grouped(w), func(t *tensor.Tensor) *tensor.Tensor { return t.Div(step) }, (*tensor.Tensor).Round,
 		func(t *tensor.Tensor) *tensor.Tensor { return t.Maximum(zero.Neg()) },
 		func(t *tensor.Tensor) *tensor.Tensor { return t.Minimum(zero.Affine(-1, tensor.GridTop)) })
 }
@@ -156,8 +178,10 @@ func (g *evenGrid) appendTo(codes *Codes, points *tensor.Tensor) {
 
 // appendBytes appends the transpose of a matrix of codes.
 func appendBytes(dst []byte, codes *tensor.Tensor) []byte {
-	for _, code := range codes.Transpose(0, 1).Float32s() {
-		dst = append(dst, byte(code))
+	dst = slices.Grow(dst, codes.Len())
+	added := dst[len(dst):][:codes.Len()]
+	for i, code := range codes.Transpose(0, 1).Float32s() {
+		added[i] = byte(code)
 	}
-	return dst
+	return dst[:len(dst)+len(added)]
 }

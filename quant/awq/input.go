@@ -64,7 +64,7 @@ func (m *Moments) Finish(feedback bool) (*Input, error) {
 }
 
 // deadShare is the least that a channel counts for, as a share of a typical one.
-var deadShare = float32(Knob("DEAD", 0.01))
+const deadShare = 0.01
 
 func isNotFinite(value float32) bool { return value-value != 0 }
 
@@ -83,7 +83,7 @@ func relative(dev *tensor.Device, values []float32, largest float32) *tensor.Ten
 // damping is the share of its diagonal that is added to H. The fewer tokens there are for
 // each channel, the more of H's correlations are chance.
 func damping(width, tokens int) float32 {
-	return float32(Knob("DAMP", 0.005)) + float32(Knob("DAMPK", 0.5))*float32(width)/float32(tokens)
+	return 0.005 + 0.5*float32(width)/float32(tokens)
 }
 
 // factorize orders the channels so that the strongest are rounded first, while the most others

@@ -18,6 +18,8 @@ const (
 	// At most one token in heldOutEvery is held out, and at most maxHeldOut in all.
 	heldOutEvery = 16
 	maxHeldOut   = 512
+	// One token in magnitudeEvery is enough for the mean magnitudes.
+	magnitudeEvery = 7
 	// MinTokens is the fewest tokens that say more about an input than assuming nothing does.
 	MinTokens = 64
 )
@@ -55,7 +57,7 @@ func (m *Moments) Observe(x *tensor.Tensor) {
 	}
 	x = x.Narrow(0, 0, kept)
 	m.gram.AddGram(x)
-	sizes := x.Abs()
+	sizes := x.Slice(0, 0, kept, magnitudeEvery).Abs()
 	defer sizes.Free()
 	for channel, sum := range sizes.Sum(0).Float32s() {
 		m.magnitudes[channel] += float64(sum)

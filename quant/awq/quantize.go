@@ -94,12 +94,9 @@ func (s *search) chooseScales(task Task) ([]float32, error) {
 	var ranked []Weight
 	var samples []*tensor.Tensor
 	for i := range count {
-		// Adding i's parity takes gates and ups in turn from a mixture's experts.
-		weight := task.Weights[i*len(task.Weights)/count]
-		if len(task.Weights) >= 2*count {
-			weight = task.Weights[i*len(task.Weights)/count&^1+i%2]
-		}
-		ranked, samples = append(ranked, weight), append(samples, weight.sample(int(Knob("RANKED", rankedOutputs))))
+		// An odd stride takes gates and ups in turn from a mixture's experts.
+		weight := task.Weights[i*((len(task.Weights)/count-1)|1)]
+		ranked, samples = append(ranked, weight), append(samples, weight.sample(rankedOutputs))
 	}
 	best, err := s.searchScales(samples)
 	if best == nil {

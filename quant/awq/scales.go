@@ -80,9 +80,6 @@ func (s *search) candidates(samples []*tensor.Tensor, shares []float64) []*tenso
 	for ratio := 0.0; ratio < 0.8; ratio += 0.125 {
 		candidates = append(candidates, s.fromLogs(byInput.MulScalar(ratio).Sub(byWeight.MulScalar(1-ratio))))
 	}
-	if Knob("BALANCE", 1) == 0 {
-		return candidates
-	}
 	balanced := s.balance(sizes, peaks).Log()
 	for _, strength := range []float64{0.5, 0.75, 1} {
 		candidates = append(candidates, s.fromLogs(balanced.MulScalar(strength)))
