@@ -35,7 +35,7 @@ func (s *sandbox) devServer(settings ...string) *devServer {
 // start also starts it again after a kill.
 func (d *devServer) start() {
 	d.sandbox.t.Helper()
-	d.process = d.sandbox.launch("temporal", d.args...).says(d.sandbox.env["TEMPORAL_ADDRESS"])
+	d.process = d.sandbox.launch("temporal", d.args...).says("Temporal Server:")
 }
 
 // temporal runs the stock command, which must exit with a status.

@@ -24,7 +24,7 @@ import (
 const asProgram = "REQUANT_TEST_AS_PROGRAM"
 
 // deadline ends a wait for something that is never going to happen. It is no timing assertion.
-const deadline = 3 * time.Minute
+const deadline = 5 * time.Minute
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asProgram) != "" {
