@@ -3,6 +3,7 @@ run:
   timeout: 20m
 linters:
   enable:
+    - depguard
     - errorlint
     - misspell
     - nolintlint
@@ -10,6 +11,179 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+  settings:
+    depguard:
+      # Imports point down the table in docs/architecture.md. Tests may reach up, for realistic inputs.
+      rules:
+        ui:
+          list-mode: lax
+          files: ["${base-path}/ui/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/ui
+            - github.com/requant-project/requant/client
+            - github.com/requant-project/requant/worker
+            - github.com/requant-project/requant/workflows
+            - github.com/requant-project/requant/activities
+            - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        client:
+          list-mode: lax
+          files: ["${base-path}/client/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/job
+        worker:
+          list-mode: lax
+          files: ["${base-path}/worker/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/worker
+            - github.com/requant-project/requant/workflows
+            - github.com/requant-project/requant/activities
+            - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+            - github.com/requant-project/requant/cuda
+        workflows:
+          list-mode: lax
+          files: ["${base-path}/workflows/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/job
+        activities:
+          list-mode: lax
+          files: ["${base-path}/activities/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/activities
+            - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        pipeline:
+          list-mode: lax
+          files: ["${base-path}/pipeline/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        model:
+          list-mode: lax
+          files: ["${base-path}/model/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        codec:
+          list-mode: lax
+          files: ["${base-path}/codec/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        quant:
+          list-mode: lax
+          files: ["${base-path}/quant/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/internal
+        tensor:
+          list-mode: lax
+          files: ["${base-path}/tensor/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/internal
+        formats:
+          list-mode: lax
+          files: ["${base-path}/formats/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        storage:
+          list-mode: lax
+          files: ["${base-path}/storage/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        job:
+          list-mode: lax
+          files: ["${base-path}/job/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/job
+        cuda:
+          list-mode: lax
+          files: ["${base-path}/cuda/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/cuda
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/internal
+        server:
+          files: ["!${base-path}/cmd/**", "!${base-path}/worker/embedded/**"]
+          deny:
+            - { pkg: github.com/requant-project/requant/worker/embedded, desc: the Temporal server takes minutes to compile }
+            - { pkg: go.temporal.io/server, desc: the Temporal server takes minutes to compile }
 formatters:
   enable:
     - gofmt

@@ -47,22 +47,6 @@ func Folder(path string) string {
 	return path
 }
 
-// locate finds a checkpoint, and downloads it into the Hub cache if it is not local.
-func locate(ctx context.Context, name string, progress stream.Progress) (job.Location, error) {
-	repo, onHub := OnHub(name)
-	if !onHub {
-		path, err := storage.Absolute(name)
-		return job.Location{Path: path, Name: filepath.Base(path)}, err
-	}
-	client := hub.FromEnvironment()
-	client.Keep = checkpoint.Needed
-	path, err := client.Download(ctx, repo, progress)
-	if err != nil {
-		return job.Location{}, fmt.Errorf("%s is not a file or folder here, and fetching it from the Hub failed: %w", name, err)
-	}
-	return job.Location{Path: path, Name: name}, nil
-}
-
 // Opener opens checkpoints within a worker's roots.
 type Opener struct {
 	Store storage.Store
@@ -78,13 +62,31 @@ func (o Opener) Allow(path string) error {
 	return roots.AllowTree(Folder(path))
 }
 
-// Fetch opens a checkpoint by name, downloading it if need be. The caller closes it.
+// Fetch opens a checkpoint by name, downloading it into the Hub cache if need be. The caller closes it.
 func (o Opener) Fetch(ctx context.Context, name string, progress stream.Progress) (job.Location, *codec.Model, error) {
-	location, err := locate(ctx, name, progress)
-	if err != nil {
-		return location, nil, err
+	return o.find(ctx, name, func(client *hub.Client, repo hub.Repo) (string, error) { return client.Download(ctx, repo, progress) })
+}
+
+// Peek is Fetch for a caller that needs little but headers. It downloads no model.
+func (o Opener) Peek(ctx context.Context, name string) (job.Location, *codec.Model, error) {
+	return o.find(ctx, name, func(client *hub.Client, repo hub.Repo) (string, error) { return client.View(ctx, repo) })
+}
+
+func (o Opener) find(ctx context.Context, name string, fromHub func(*hub.Client, hub.Repo) (string, error)) (location job.Location, model *codec.Model, err error) {
+	if repo, onHub := OnHub(name); onHub {
+		client := hub.FromEnvironment()
+		client.Keep = checkpoint.Needed
+		if location.Path, err = fromHub(client, repo); err != nil {
+			return location, nil, fmt.Errorf("%s is not a file or folder here, and fetching it from the Hub failed: %w", name, err)
+		}
+		location.Name, o.Roots = name, nil // the Hub's files are open to every job
+	} else {
+		if location.Path, err = storage.Absolute(name); err != nil {
+			return location, nil, err
+		}
+		location.Name = filepath.Base(location.Path)
 	}
-	model, err := o.Open(ctx, location)
+	model, err = o.Open(ctx, location)
 	return location, model, err
 }
 

@@ -47,24 +47,27 @@ type Store struct{ client *s3.Client }
 
 // FromEnvironment configures a Store as the aws command would be.
 func FromEnvironment(ctx context.Context) (*Store, error) {
-	settings, err := config.LoadDefaultConfig(ctx, config.WithLogger(logging.Nop{}), config.WithRetryer(func() aws.Retryer {
-		return retry.NewStandard(func(options *retry.StandardOptions) {
-			// S3 answers 503 to ask for patience, which the default quota of retries runs out of.
-			options.MaxAttempts, options.RateLimiter = 8, ratelimit.None
-			options.Backoff = retry.BackoffDelayerFunc(backOff)
-		})
-	}))
+	settings, err := config.LoadDefaultConfig(ctx, config.WithLogger(logging.Nop{}))
 	if err != nil {
 		return nil, job.Refuse("the AWS settings cannot be read: %w", err)
 	}
+	return New(settings), nil
+}
+
+// New returns a Store with the given settings.
+func New(settings aws.Config) *Store {
 	settings.Region = cmp.Or(settings.Region, "us-east-1")
 	return &Store{client: s3.NewFromConfig(settings, func(options *s3.Options) {
+		options.Retryer = retry.NewStandard(func(retries *retry.StandardOptions) {
+			// S3 answers 503 to ask for patience, which the default quota of retries runs out of.
+			retries.MaxAttempts, retries.RateLimiter, retries.Backoff = 8, ratelimit.None, retry.BackoffDelayerFunc(backOff)
+		})
 		// Other servers rarely have a host name for each bucket, or the newest checksums.
 		// Everything written is read back anyway.
 		options.UsePathStyle = options.BaseEndpoint != nil
 		options.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
 		options.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
-	})}, nil
+	})}
 }
 
 func backOff(attempt int, _ error) (time.Duration, error) {
@@ -159,15 +162,18 @@ func (s *Store) Stat(ctx context.Context, url string) (storage.Entry, error) {
 			return entry, err
 		}
 	}
+	var err error
+	if entry.IsDir, err = s.isFolder(ctx, url); err == nil && !entry.IsDir && entry.Stamp == "" {
+		err = &fs.PathError{Op: "find", Path: url, Err: fs.ErrNotExist}
+	}
+	return entry, err
+}
+
+// isFolder reports whether a URL is a bucket, or has objects under it.
+func (s *Store) isFolder(ctx context.Context, url string) (bool, error) {
 	bucket, keys := prefix(url)
 	below, err := s.client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{Bucket: bucket, Prefix: keys, MaxKeys: new(int32(1))})
-	if err != nil {
-		return entry, explain(url, err)
-	}
-	if entry.IsDir = len(below.Contents) > 0 || *keys == ""; !entry.IsDir && entry.Stamp == "" {
-		return entry, &fs.PathError{Op: "find", Path: url, Err: fs.ErrNotExist}
-	}
-	return entry, nil
+	return err == nil && (len(below.Contents) > 0 || *keys == ""), explain(url, err)
 }
 
 // List implements storage.Store.
@@ -187,7 +193,13 @@ func (s *Store) list(ctx context.Context, dir string, delimiter *string) ([]stor
 			return nil, explain(dir, err)
 		}
 		for _, folder := range page.CommonPrefixes {
-			entries = append(entries, storage.Entry{Name: strings.TrimSuffix(strings.TrimPrefix(aws.ToString(folder.Prefix), *keys), "/"), IsDir: true})
+			// Servers that are built on a filesystem go on listing a folder after its last object has gone.
+			name := strings.TrimSuffix(strings.TrimPrefix(aws.ToString(folder.Prefix), *keys), "/")
+			if exists, err := s.isFolder(ctx, storage.Join(dir, name)); err != nil {
+				return nil, err
+			} else if exists {
+				entries = append(entries, storage.Entry{Name: name, IsDir: true})
+			}
 		}
 		for _, object := range page.Contents {
 			// A console marks a folder with an empty object under the folder's own name.
