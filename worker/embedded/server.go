@@ -100,6 +100,8 @@ var dynamicSettings = dynamicconfig.StaticClient{
 	dynamicconfig.VisibilityProcessorMaxPollRPS.Key():       1000,
 	// Running the same command again at once reuses its workflow id.
 	dynamicconfig.WorkflowIdReuseMinimalInterval.Key(): time.Duration(0),
+	// A busy server may drop the notice that a job has ended, and its client then waits out the poll.
+	dynamicconfig.HistoryLongPollExpirationInterval.Key(): 250 * time.Millisecond,
 }
 
 func address(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }
