@@ -42,5 +42,5 @@ conformance: build peers ## Check our outputs in the peers' loaders, and theirs 
 	$(PEERS_ENV) $(PEERS)/bin/python -m pytest peers $(PYTEST_FLAGS)
 
 bench: build peers ## Time requant beside the peers
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) PYTHONPATH=peers \
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) TQDM_DISABLE=1 PYTHONPATH=peers \
 		$(PEERS)/bin/python -m bench --wikitext '$(WIKITEXT)' $(BENCH)

@@ -10,7 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from cpuinfo import get_cpu_info
-from transformers.utils import logging
 
 from bench import awq, compute, gpu, streaming, table
 from bench.measure import Bench
@@ -66,7 +65,6 @@ def run_section(name: str, arguments: argparse.Namespace, machine: str) -> None:
 
 def main() -> int:
     arguments, machine, failed = parse_arguments(), describe_machine(), []
-    logging.disable_progress_bar()
     CACHE.mkdir(parents=True, exist_ok=True)
     for name in arguments.sections or SECTIONS:
         try:

@@ -66,7 +66,7 @@ def awq_quality(bench: Bench) -> Iterator[Row]:
     if bench.tiny:
         cases = [sample(bench)]
     else:
-        cases = [published(SMOLLM2, 32), published("HuggingFaceTB/SmolLM2-360M-Instruct", 16)]
+        cases = [published(SMOLLM2, 32), published("HuggingFaceTB/SmolLM2-360M-Instruct", 8)]
     for case in cases:
         held_out = texts.held_out(
             case.source, bench.wikitext, 1 if bench.tiny else HELD_OUT_WINDOWS
