@@ -7,9 +7,10 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from goldens import tokenizer as recipes
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+
+from goldens import tokenizer as recipes
 
 ROOT = Path(__file__).resolve().parents[1]
 

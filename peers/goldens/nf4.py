@@ -86,9 +86,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("output", type=Path)
-    parser.add_argument(
-        "--blocks", type=int, default=8, help="blocks in each of the larger cases"
-    )
+    parser.add_argument("--blocks", type=int, default=8, help="blocks in each of the larger cases")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     cases = [record(*weight) for weight in weights(arguments.blocks)]
