@@ -17,12 +17,13 @@ const (
 func (k Kernels) RaisePeaks(grid *ScaleGrid, values []float32, first int) {
 	grid.eachSpan(first, len(values), func(from, to int, peaks []float32, run int) {
 		for i := 0; from < to; i, from = i+1, from+run {
-			peaks[i] = max(peaks[i], k.peak(values[from:min(from+run, to)]))
+			peaks[i] = max(peaks[i], k.Peak(values[from:min(from+run, to)]))
 		}
 	})
 }
 
-func (k Kernels) peak(values []float32) float32 {
+// Peak returns the largest magnitude among the values, or NaN if one is.
+func (k Kernels) Peak(values []float32) float32 {
 	// One block of whole vectors, and perhaps a short one.
 	var peaks [2]float32
 	k.level.BlockPeaks(peaks[:], values, max(len(values)&^31, 32))

@@ -185,7 +185,7 @@ func (r *retrial) notes() []string {
 		}
 	}
 	notes := []string{"Calibration may clip weights and move one's error into others, so single elements were held to no bound. " +
-		"Each quantized weight was held to the source as a whole, and by row, column and group."}
+		"Each quantized weight was held to the source as a whole, and by column and group."}
 	if norms > 0 || slices.ContainsFunc(r.gains, gains.areFolded) {
 		notes = append(notes, fmt.Sprintf("The candidate has scales folded into it, %d norms among them. They were recovered from the norms "+
 			"and the producing layers, and the layers that read those had to undo exactly them.", norms))
@@ -196,7 +196,8 @@ func (r *retrial) notes() []string {
 	return notes
 }
 
-// areFolded reports whether gains stray further from 1 than clipping would make them.
+// areFolded reports whether many gains stray further from 1 than clipping would make them.
 func (g gains) areFolded() bool {
-	return slices.ContainsFunc(g, func(gain float64) bool { return math.Abs(gain-1) > 2*maxGainDrift })
+	moved := slices.DeleteFunc(slices.Clone(g), func(gain float64) bool { return !(math.Abs(gain-1) > maxGainDrift) })
+	return 4*len(moved) > len(g)
 }

@@ -118,6 +118,18 @@ func TestFoldedScalesAreRecovered(t *testing.T) {
 	}
 }
 
+// With one scale to a row, an outlier rounds all of its neighbours to zero. That is poor, but no fault.
+func TestOutliersExcuseTheirRows(t *testing.T) {
+	const columns = 2048
+	values := codectest.Normals(6, 16*columns, 0.02)
+	values[5] = 1.2
+	source := codectest.Tensors{"m.weight": codectest.Floats(safetensors.F32, values, 16, columns)}.Write(t, "{}")
+	m := codectest.RoundToInt4(values, 16, columns)
+	expectFault(t, compareFolders(t, source, codectest.Packed.Store(m, "m").Write(t, codectest.Packed.Config("", -1))), "")
+	m.Scales[0] = 0
+	expectFault(t, compareFolders(t, source, codectest.Packed.Store(m, "m").Write(t, codectest.Packed.Config("", -1))), "from [0 0] on")
+}
+
 func TestPlantedFaultsInCalibratedCodes(t *testing.T) {
 	const group = 41
 	swap := func(codes []byte) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
@@ -15,8 +16,13 @@ import (
 const (
 	maxUnfoldedDenseError = 0.1
 	maxFP8Error           = 0.15
-	maxRowError           = 0.6
+	maxFourBitError       = 0.6
 	maxGroupError         = 0.85
+	// A value of outlierSize times its row's root mean square makes its neighbours' steps coarse, and
+	// error feedback carries their errors all along the row, so maxGroupError skips such rows.
+	outlierSize = 8
+	// Error feedback upsets a rare other row too, so one in rowsPerStray may break that limit.
+	rowsPerStray = 256
 	// maxGainDrift bounds how much larger or smaller a whole weight is than it should be.
 	maxGainDrift = 0.15
 	// A column may be clipped by half, so its gain is allowed more.
@@ -38,12 +44,32 @@ type fit struct {
 
 	total   quant.Error
 	columns []moments
-	// worst is the suspect row or group with the largest mean square error.
-	worst struct {
-		meanSquare float64
-		fault      string
+	// broken is the worst group that nothing excuses, and strays the worst group of each row that is too unlike the source's.
+	broken suspect
+	strays []suspect
+}
+
+// suspect is a run of a row, and what is wrong with it.
+type suspect struct {
+	meanSquareError    float64
+	row, column, count int
+	fault              string
+}
+
+func (s *suspect) keepWorse(other suspect, fault string) {
+	if other.fault = fault; other.meanSquareError > s.meanSquareError {
+		*s = other
 	}
 }
+
+// rowProfile is what a row's groups are measured by.
+type rowProfile struct {
+	index            int
+	peak, meanSquare float64
+	stray            suspect
+}
+
+const unlike = "bear no likeness to the source's"
 
 // moments are the sums that give the least-squares gain from expected to decoded values.
 type moments struct{ product, square float64 }
@@ -78,27 +104,30 @@ func fitMatrix(ctx context.Context, pair Pair, factors []float64, isProducer boo
 	return f, ctx.Err()
 }
 
-func (f *fit) addRow(row int, expected, decoded []float32) {
+func (f *fit) addRow(index int, expected, decoded []float32) {
+	row, width := rowProfile{index: index}, len(expected)
+	var unknownPeak float32
 	for column, factor := range f.factors {
 		if expected[column] *= float32(factor); math.IsNaN(factor) {
+			unknownPeak = max(unknownPeak, decoded[column], -decoded[column])
 			expected[column], decoded[column] = 0, 0*decoded[column] // a NaN stays one
 		}
 	}
 	if f.rowGains != nil {
-		f.rowGains[row] = matchGain(expected, decoded)
+		f.rowGains[index] = matchGain(expected, decoded)
 	}
 	whole := quant.Fast.Compare(expected, decoded)
 	f.total.Add(whole)
-	width := float64(len(expected))
-	if whole.Relative() > maxRowError {
-		f.suspect(whole.SumSquares/width, "row %d of %s differs from the source's by %.0f%% of its norm", row, f.Source.Name, 100*whole.Relative())
-		if f.rowGains != nil {
-			f.rowGains[row] = math.NaN()
-		}
+	row.peak, row.meanSquare = float64(max(quant.Fast.Peak(expected), unknownPeak)), whole.SourceSumSquares/float64(width)
+	if f.rowGains != nil && whole.Relative() > maxFourBitError {
+		f.rowGains[index] = math.NaN() // too little is left of the row to tell its gain
 	}
-	for from := 0; from < len(expected); from += f.groupSize {
-		to := min(from+f.groupSize, len(expected))
-		f.addGroup(row, from, expected[from:to], decoded[from:to], whole.SourceSumSquares/width)
+	for from := 0; from < width; from += f.groupSize {
+		to := min(from+f.groupSize, width)
+		f.addGroup(&row, from, expected[from:to], decoded[from:to])
+	}
+	if row.stray.fault != "" && row.peak*row.peak < outlierSize*outlierSize*row.meanSquare {
+		f.strays = append(f.strays, row.stray)
 	}
 }
 
@@ -121,7 +150,7 @@ func matchGain(expected, decoded []float32) float64 {
 
 // addGroup looks for the marks of a wrong scale or wrong codes, which leave little of the group, and of
 // a wrong zero point, which shifts all of it by whole steps where rounding errors would cancel.
-func (f *fit) addGroup(row, from int, expected, decoded []float32, rowMeanSquare float64) {
+func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 	var shift, errors, energy float64
 	columns, low, high := f.columns[from:][:len(expected)], decoded[0], decoded[0]
 	for i, value := range decoded[:len(expected)] {
@@ -138,19 +167,31 @@ func (f *fit) addGroup(row, from int, expected, decoded []float32, rowMeanSquare
 	}
 	count := float64(len(expected))
 	shift, errors, energy = shift/count, errors/count, energy/count
-	halfStep := float64(high-low) / 30
+	group, halfStep := suspect{meanSquareError: errors, row: row.index, column: from, count: len(expected)}, float64(high-low)/30
+	isUnlike := errors > maxGroupError*maxGroupError*max(energy, row.meanSquare/2)
 	switch {
-	case errors > maxGroupError*maxGroupError*max(energy, rowMeanSquare/2):
-		f.suspect(errors, "the %.0f elements of %s from %v on bear no likeness to the source's", count, f.Source.Name, []int{row, from})
-	case math.Abs(shift) > max(halfStep, 0.1*math.Sqrt(rowMeanSquare)) && shift*shift*count > sureShift*sureShift*(errors-shift*shift):
-		f.suspect(errors, "the %.0f elements of %s from %v on are all off by about %.3g, as from a wrong zero point", count, f.Source.Name, []int{row, from}, shift)
+	case isUnlike && (low == high || errors > row.peak*row.peak):
+		f.broken.keepWorse(group, unlike+", as from a wrong scale")
+	case math.Abs(shift) > max(halfStep, 0.1*math.Sqrt(row.meanSquare)) && shift*shift*count > sureShift*sureShift*(errors-shift*shift):
+		f.broken.keepWorse(group, "are all shifted, as from a wrong zero point")
+	case isUnlike:
+		row.stray.keepWorse(group, unlike)
 	}
 }
 
-func (f *fit) suspect(meanSquare float64, format string, args ...any) {
-	if meanSquare > f.worst.meanSquare {
-		f.worst.meanSquare, f.worst.fault = meanSquare, fmt.Sprintf(format, args...)
+// localFault describes the worst group that counts against the weight.
+func (f *fit) localFault() string {
+	floor := negligible * f.total.SourceSumSquares / float64(f.Source.Elements())
+	worst, strays := f.broken, slices.DeleteFunc(f.strays, func(s suspect) bool { return s.meanSquareError <= floor })
+	if len(strays) > f.Source.Elements()/len(f.columns)/rowsPerStray {
+		for _, stray := range strays {
+			worst.keepWorse(stray, stray.fault)
+		}
 	}
+	if worst.meanSquareError <= floor {
+		return ""
+	}
+	return fmt.Sprintf("the %d elements of %s from %v on %s", worst.count, f.Source.Name, []int{worst.row, worst.column}, worst.fault)
 }
 
 func (f *fit) verdict() verdict {
@@ -158,15 +199,12 @@ func (f *fit) verdict() verdict {
 	if f.Candidate.IsPacked() {
 		limit = maxFP8Error
 		if f.Candidate.CodeBits() < 8 {
-			limit = maxRelativeError
+			limit = maxFourBitError
 		}
 	}
 	result := f.within(f.total, limit)
 	result.isUnfolded = true
-	if f.worst.meanSquare > negligible*f.total.SourceSumSquares/float64(f.Source.Elements()) {
-		result.fault = cmp.Or(result.fault, f.worst.fault)
-	}
-	result.fault = cmp.Or(result.fault, f.gainFault())
+	result.fault = cmp.Or(result.fault, f.localFault(), f.gainFault())
 	return result
 }
 
