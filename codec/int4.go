@@ -30,6 +30,8 @@ const (
 type int4Storage struct {
 	order     quant.Int4Order
 	groupSize int
+	// symmetric is the source's word that every zero point is 8.
+	symmetric bool
 	// scales are [rows, groups] beside codes that are ByRows, and [groups, rows] otherwise.
 	scales *safetensors.Tensor
 	// zeros returns the zero points as [rows, groups].
@@ -108,6 +110,12 @@ func (w *Weight) Int4Groups() (size int, inOrder bool) {
 		return 0, false
 	}
 	return storage.groupSize, storage.groups() == nil
+}
+
+// IsSymmetricInt4 reports whether a weight holds 4-bit integers whose config says that they need no zero points.
+func (w *Weight) IsSymmetricInt4() bool {
+	storage, isInt4 := w.storage.(int4Storage)
+	return isInt4 && storage.symmetric
 }
 
 // groups returns each column's group, or nil if groups are consecutive columns.

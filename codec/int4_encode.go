@@ -109,9 +109,9 @@ func (e Int4) packTables(w *Weight, scales []float32, zeros []byte) [][]byte {
 // Repacker moves a 4-bit integer weight into a layout, and keeps every code, scale and zero point.
 type Repacker struct {
 	// Tables are the bytes of the layout's Tensors after the first.
-	Tables [][]byte
-	stored quant.Int4Codes
-	isGEMM bool
+	Tables              [][]byte
+	stored              quant.Int4Codes
+	isGEMM, isSymmetric bool
 }
 
 // NewRepacker takes a weight whose groups are in order, and whose group size is a multiple of the layout's.
@@ -139,7 +139,7 @@ func (e Int4) NewRepacker(w *Weight) (*Repacker, error) {
 			scales, zeros = append(scales, matrix.Scales[group]), append(zeros, matrix.Zeros[group])
 		}
 	}
-	return &Repacker{e.packTables(w, scales, zeros), storage.stored(matrix), e.isGEMM()}, nil
+	return &Repacker{e.packTables(w, scales, zeros), storage.stored(matrix), e.isGEMM(), areSymmetric(zeros)}, nil
 }
 
 // StripSize is the number of codes in a strip: whole rows of the layout's first tensor.

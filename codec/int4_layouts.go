@@ -32,7 +32,7 @@ type int4Settings struct {
 	find        func(c *companions, settings int4Settings) (*Weight, error)
 	// groupSizes are the sizes that the config names. One below 1 stands for a whole row.
 	groupSizes []int
-	// someSymmetric and someAsymmetric say whether modules lack and have zero points, in compressed-tensors.
+	// someSymmetric and someAsymmetric say whether the config has modules that need no zero points, and ones that do.
 	someSymmetric, someAsymmetric bool
 	// zeroBias is what to add to a word of zero points. The first GPTQ format subtracts one from each,
 	// a word at a time, so that a zero borrows from its neighbour.
@@ -94,7 +94,7 @@ func transposedStorage(c *companions, settings int4Settings, order quant.Int4Ord
 		c.expect(scales, scales.DType, words.groups, words.rows)
 	}
 	c.expect(zeros, safetensors.I32, words.groups, words.rows/codesPerWord)
-	return int4Storage{order: order, groupSize: size, scales: scales, zeros: func() ([]byte, error) {
+	return int4Storage{order: order, groupSize: size, symmetric: settings.someSymmetric, scales: scales, zeros: func() ([]byte, error) {
 		return words.unpack(zeros.Data(), settings.zeroBias), nil
 	}}
 }
@@ -113,7 +113,7 @@ func findPackedInt4(c *companions, settings int4Settings) (*Weight, error) {
 	words := zeroWords{rows, ceilDiv(columns, storage.groupSize), false, nibblesInOrder}
 	c.expect(scales, scales.DType, rows, words.groups)
 	c.expect(storage.groupIndex, safetensors.I32, columns)
-	storage.zeros = findPackedZeros(c, settings, words)
+	storage.symmetric, storage.zeros = !settings.someAsymmetric, findPackedZeros(c, settings, words)
 	return c.weight(FormatPackedInt4, storage, rows, columns)
 }
 
@@ -143,12 +143,14 @@ func findPackedZeros(c *companions, settings int4Settings, words zeroWords) func
 		if slices.Max(zeros) > 15 {
 			return nil, refuse(stored, "holds zero points outside -8 to 7")
 		}
-		if !settings.someAsymmetric && bytes.Count(zeros, []byte{symmetricZero}) != len(zeros) {
+		if !settings.someAsymmetric && !areSymmetric(zeros) {
 			return nil, refuse(stored, "holds zero points that loaders would ignore, because config.json does not say \"symmetric\": false")
 		}
 		return zeros, nil
 	}
 }
+
+func areSymmetric(zeros []byte) bool { return bytes.Count(zeros, []byte{symmetricZero}) == len(zeros) }
 
 // readIntegers returns a vector of count I32 or I64 values, or nil if the tensor is anything else.
 func readIntegers(stored *safetensors.Tensor, count int) []int {

@@ -10,6 +10,7 @@ import (
 type Packer interface {
 	Encoding
 	Pack(w *Weight, codes []byte, scales []float32, zeros []byte) [][]byte
+	NewRepacker(w *Weight) (*Repacker, error)
 }
 
 // SymmetricInt4 is the compressed-tensors layout with every zero point at 8, so that none is stored.
@@ -26,6 +27,19 @@ func (e SymmetricInt4) Tensors(w *Weight) []safetensors.Info {
 // Pack implements Packer.
 func (e SymmetricInt4) Pack(w *Weight, codes []byte, scales []float32, zeros []byte) [][]byte {
 	return slices.Delete(e.Int4.Pack(w, codes, scales, zeros), zerosPart, zerosPart+1)
+}
+
+// NewRepacker implements Packer. It refuses a weight that does need its zero points.
+func (e SymmetricInt4) NewRepacker(w *Weight) (*Repacker, error) {
+	repacker, err := e.Int4.NewRepacker(w)
+	if err != nil {
+		return nil, err
+	}
+	if !repacker.isSymmetric {
+		return nil, w.Refuse("has zero points other than %d, although the config says that it is symmetric", symmetricZero)
+	}
+	repacker.Tables = slices.Delete(repacker.Tables, zerosPart-1, zerosPart)
+	return repacker, nil
 }
 
 // Config is the quantization_config of a model in which the given modules stay dense.

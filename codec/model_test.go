@@ -119,7 +119,7 @@ func FuzzOpen(f *testing.F) {
 		if names := slices.Sorted(maps.Keys(parts)); len(edit) >= 2 {
 			var shape []int
 			for axis, length := range edit[2:min(len(edit), 6)] {
-				shape = append(shape, int(length)>>(2*max(axis-1, 0)+axis/3*2))
+				shape = append(shape, int(length)>>(2*axis))
 			}
 			name, part := names[int(edit[0])%len(names)], codectest.Zeros(dtypes[int(edit[1])%len(dtypes)], shape...)
 			copy(part.Data, parts[name].Data)

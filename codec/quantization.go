@@ -41,6 +41,7 @@ type quantizationConfig struct {
 	OldGroupSize     int     `json:"q_group_size"`
 	Version          any     `json:"version"`
 	CheckpointFormat string  `json:"checkpoint_format"`
+	Symmetric        bool    `json:"sym"`
 	IsMarlin         bool    `json:"is_marlin_format"`
 
 	// compressed-tensors.
@@ -254,6 +255,6 @@ func readGPTQ(config quantizationConfig, settings *quantization) string {
 	case layout != "gptq_v2":
 		return "gptq in the " + layout + " layout"
 	}
-	settings.Int4.find = findGPTQ
+	settings.Int4.find, settings.Int4.someSymmetric = findGPTQ, config.Symmetric
 	return readTransposed(config, settings)
 }

@@ -44,7 +44,7 @@ func newWriter(attempt *Attempt, weight *codec.Weight, encoding codec.Encoding) 
 		return &copier{attempt, weight}, nil
 	}
 	out := destination{attempt, weight, encoding.Tensors(weight)}
-	if layout, isInt4 := encoding.(codec.Int4); isInt4 {
+	if layout, isInt4 := encoding.(codec.Packer); isInt4 {
 		codes, err := layout.NewRepacker(weight)
 		return &repacker{out, codes}, err
 	}

@@ -174,6 +174,21 @@ func TestRepackingKeepsEveryCode(t *testing.T) {
 	}
 }
 
+func TestSymmetricCodesStaySymmetric(t *testing.T) {
+	m := codectest.RoundToInt4(codectest.Normals(9, 8*128, 0.02), 8, 64)
+	claimed := strings.Replace(codectest.GPTQ.Config(members, 64), `"bits"`, `"sym": true, "bits"`, 1)
+	_, err := tryConvert(t, withEmbedding(codectest.GPTQ.Store(m, module)).Write(t, claimed), job.Encoding{To: job.ToAWQ})
+	if !job.IsRefusal(err) || !strings.Contains(err.Error(), "zero points other than 8") {
+		t.Errorf("a false claim of symmetry gave %v", err)
+	}
+	m.Zeros = bytes.Repeat([]byte{8}, len(m.Zeros))
+	written := mustConvert(t, withEmbedding(codectest.GPTQ.Store(m, module)).Write(t, claimed), job.Encoding{To: job.ToAWQ})
+	codectest.SameBits(t, codectest.Values(t, written.Model, name), m.Values())
+	if _, found := written.Checkpoint.Tensor(module + ".weight_zero_point"); found {
+		t.Error("zero points were stored")
+	}
+}
+
 func TestWhatCannotBeWrittenIsRefused(t *testing.T) {
 	with := func(value float64) string {
 		values := codectest.Normals(6, 128*128, 0.02)

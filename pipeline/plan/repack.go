@@ -32,9 +32,13 @@ func repack(model *codec.Model, encoding job.Encoding, skipped map[string]bool) 
 		return nil, true, err
 	}
 	encoding.Layout, encoding.GroupSize = layout.Layout, layout.GroupSize
-	result := &fates{encoding: encoding, dtype: model.DType, quantization: layout.Config(slices.Concat(linears.denseModules, linears.denseFused))}
+	result := &fates{encoding: encoding, dtype: model.DType, notes: linears.notes}
+	symmetric := layout.Layout != job.LayoutGEMM && !slices.ContainsFunc(moved, func(w *codec.Weight) bool { return !w.IsSymmetricInt4() })
+	if err := linears.describeRepacked(result, layout, symmetric); err != nil {
+		return nil, true, err
+	}
 	for _, weight := range model.Weights() {
-		entry := Entry{Name: weight.Name, From: weight.Format, To: layout.Format()}
+		entry := Entry{Name: weight.Name, From: weight.Format, To: layout.Format(), Symmetric: symmetric}
 		if !weight.IsPacked() {
 			entry = keep(weight, "is dense in the source")
 		} else if reason := linears.whyDense(weight); reason != "" {
@@ -42,11 +46,27 @@ func repack(model *codec.Model, encoding job.Encoding, skipped map[string]bool) 
 		}
 		result.entries = append(result.entries, entry)
 	}
-	result.notes = append(linears.notes, "The source holds 4-bit integers already, so every code, scale and zero point is kept and nothing is calibrated.")
+	result.notes = append(result.notes, "The source holds 4-bit integers already, so every code, scale and zero point is kept and nothing is calibrated.")
 	if scale := layout.ScaleDType(moved[0]); scale != model.DType {
 		result.notes = append(result.notes, fmt.Sprintf("The scales are %v and the model's dtype is %v. A loader that computes in %[2]v converts them.", scale, model.DType))
 	}
 	return result, true, linears.checkExperts(result, "4-bit integers with zero points", "--to awq on the original model")
+}
+
+// describeRepacked sets the quantization_config, and holds back an output that loaders would misread.
+func (c *linearChoice) describeRepacked(result *fates, layout codec.Int4, symmetric bool) error {
+	dense := slices.Concat(c.denseModules, c.denseFused)
+	if symmetric {
+		result.quantization = codec.SymmetricInt4{Int4: layout}.Config(dense)
+		return nil
+	}
+	result.quantization = layout.Config(dense)
+	if layout.Layout == job.LayoutGEMM {
+		if err := checkSkipList(dense, c.quantized); err != nil {
+			return err
+		}
+	}
+	return c.checkExperts(result, "4-bit integers with zero points", "the original model")
 }
 
 func isInt4(weight *codec.Weight) bool {
