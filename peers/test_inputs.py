@@ -1,0 +1,180 @@
+"""Checkpoints that other tools wrote, decoded by requant and by those tools."""
+
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer, BitsAndBytesConfig, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+from harness import (
+    PASSAGE,
+    ROOT,
+    assert_same_bits,
+    load_exactly,
+    read_config,
+    read_tensors,
+    write_checkpoint,
+)
+from producers import GROUP, as_linear, is_linear, round_groups
+
+WEIGHTS_ONLY = ["--validate", "weights"]
+
+
+@pytest.fixture(scope="module")
+def source(bf16_sample, tmp_path_factory):
+    """The sample's first block, with noise so that its weights lie on no FP8 grid."""
+    torch.manual_seed(0)
+    tensors = {
+        name: (weight * (1 + torch.randn(weight.shape) / 16)).bfloat16()
+        for name, weight in read_tensors(bf16_sample).items()
+        if ".layers." not in name or ".layers.0." in name
+    }
+    config = read_config(bf16_sample) | {"num_hidden_layers": 1}
+    return write_checkpoint(tmp_path_factory.mktemp("inputs") / "source", tensors, config)
+
+
+def check_decoding(requant, source, folder, expected, to="bf16"):
+    """Compare every quantized weight bit for bit, and return requant's verdict on the folder."""
+    dense = folder.with_name(folder.name + "-dense")
+    requant("convert", folder, dense, "--to", to, *WEIGHTS_ONLY)
+    ours = read_tensors(dense)
+    assert ours.keys() - {"lm_head.weight"} == read_tensors(source).keys()
+    assert "quantization_config" not in read_config(dense)
+    assert not (dense / "hf_quant_config.json").exists()
+    linears = list(filter(is_linear, ours))
+    assert_same_bits({n: ours[n] for n in linears}, {n: expected[n] for n in linears})
+    return requant("validate", source, folder, *WEIGHTS_ONLY)
+
+
+def loaded_weights(folder):
+    model = load_exactly(folder)
+    model(torch.tensor([[0]]))  # the first forward pass unpacks compressed weights
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"scale_fmt": "ue8m0"}, {"weight_block_size": None}],
+    ids=["block", "ue8m0", "tensor"],
+)
+def test_fp8_of_transformers(requant, source, tmp_path, settings):
+    quantization = FineGrainedFP8Config(**settings)
+    quantize = Fp8Quantize(SimpleNamespace(quantization_config=quantization))
+    tensors = read_tensors(source)
+    tensors |= quantize.convert({name: tensors[name] for name in filter(is_linear, tensors)})
+    config = read_config(source) | {"quantization_config": quantization.to_dict()}
+    folder = write_checkpoint(tmp_path / "fp8", tensors, config)
+    assert not check_decoding(requant, source, folder, loaded_weights(folder))["notes"]
+
+
+def int4(**arguments):
+    weights = QuantizationArgs(num_bits=4, type="int", **arguments)
+    return {"config_groups": {"a": QuantizationScheme(targets=["Linear"], weights=weights)}}
+
+
+def preset(name):
+    return {"targets": "Linear", "scheme": name}
+
+
+DENSE = {"ignore": ["lm_head"]}
+RECIPES = {
+    "fp8-tensor": lambda: [QuantizationModifier(**preset("FP8"), **DENSE)],
+    "fp8-channel": lambda: [QuantizationModifier(**preset("FP8_DYNAMIC"), **DENSE)],
+    "fp8-block": lambda: [QuantizationModifier(**preset("FP8_BLOCK"), **DENSE)],
+    "int4-channel": lambda: [QuantizationModifier(**int4(strategy="channel"), **DENSE)],
+    "int4-gptq": lambda: [GPTQModifier(**preset("W4A16"), **DENSE)],
+    "int4-awq": lambda: [AWQModifier(), QuantizationModifier(**preset("W4A16_ASYM"), **DENSE)],
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_llm_compressor(requant, source, tmp_path, monkeypatch, recipe):
+    # Its AWQ pins memory even where there is no GPU.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    model, tokenizer = load_exactly(source), AutoTokenizer.from_pretrained(source)
+    text = DataLoader([{"input_ids": torch.tensor(tokenizer(PASSAGE).input_ids)}])
+    oneshot(model=model, processor=tokenizer, dataset=text, recipe=RECIPES[recipe]())
+    folder = tmp_path / recipe
+    model.save_pretrained(folder, save_compressed=True)
+    notes = " ".join(check_decoding(requant, source, folder, loaded_weights(folder))["notes"])
+    assert ("held to no bound" in notes) == recipe.startswith("int4")
+    assert ("scales folded" in notes) == recipe.endswith("awq")
+
+
+def test_bitsandbytes(requant, source, tmp_path):
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    model = load_exactly(source, quantization_config=settings)
+    model.save_pretrained(tmp_path / "nf4")
+    expected = {
+        name: dequantize_4bit(weight.data, weight.quant_state)
+        for name, weight in model.named_parameters()
+        if is_linear(name)
+    }
+    assert not check_decoding(requant, source, tmp_path / "nf4", expected)["notes"]
+
+
+@pytest.fixture
+def autoawq():
+    """AutoAWQ's GEMM module, without the packages around it, which no longer import."""
+    before = set(sys.modules)
+    for name in ("awq", "awq.modules", "awq.modules.linear"):
+        sys.modules[name] = package = ModuleType(name)
+        package.__path__ = [str(Path(sys.prefix, "autoawq", *name.split(".")))]
+    yield importlib.import_module("awq.modules.linear.gemm")
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] == "awq":
+            del sys.modules[name]
+
+
+def test_autoawq_and_repacking(requant, source, autoawq, tmp_path):
+    stored, expected = read_tensors(source), {}
+    for name in filter(is_linear, list(stored)):
+        weight = stored.pop(name)
+        rounded, scales, zeros = round_groups(weight, torch.arange(weight.shape[1]) // GROUP)
+        layer = autoawq.WQLinear_GEMM.from_linear(
+            as_linear(rounded), 4, GROUP, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
+        )
+        parts = layer.qweight, layer.qzeros, layer.scales
+        expected[name] = autoawq.dequantize_gemm(*parts, 4, GROUP).T.contiguous()
+        stored |= layer.state_dict(prefix=name.removesuffix("weight"))
+    quantization = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"}
+    config = read_config(source) | {"dtype": "float16", "quantization_config": quantization}
+    folder = write_checkpoint(tmp_path / "gemm", stored, config)
+    check_decoding(requant, source, folder, expected, to="f16")
+
+    packed, back = tmp_path / "packed", tmp_path / "back"
+    requant("convert", folder, packed, "--to", "awq", "--layout=compressed-tensors", *WEIGHTS_ONLY)
+    loaded = loaded_weights(packed)
+    assert_same_bits({name: loaded[name] for name in expected}, expected)
+    requant("convert", packed, back, "--to", "awq", "--layout=gemm", *WEIGHTS_ONLY)
+    assert_same_bits(read_tensors(back), stored)
+
+
+@pytest.mark.parametrize(("tool", "count"), [("gptqmodel", 2), ("modelopt", 3)])
+def test_tools_that_need_a_process(requant, source, tmp_path, tool, count):
+    installed = Path(sys.prefix) / tool
+    if not installed.exists():
+        pytest.skip(f"{tool} is not installed in {installed}")
+    command = [sys.executable, ROOT / "peers" / "producers.py", tool, source, tmp_path]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
+    results = list(tmp_path.glob("*.expected"))
+    assert len(results) == count
+    for result in results:
+        to = "f16" if tool == "gptqmodel" else "bf16"
+        check_decoding(requant, source, result.with_suffix(""), load_file(result), to)
