@@ -34,6 +34,15 @@ func (c *Config) HeldElements() int64 {
 	return int64(most)
 }
 
+// ActivationElements is roughly the most floats that a block holds for each token while it runs.
+func (c *Config) ActivationElements() int64 {
+	widest := max(3*int64(c.Intermediate), 6*int64(c.Heads*c.HeadDim))
+	if c.Experts != nil {
+		widest = max(widest, 2*int64(c.Experts.Rule.PerToken)*int64(c.Hidden))
+	}
+	return 6*int64(c.Hidden) + widest
+}
+
 // blockElements counts the matrix elements of a block without its routed experts, and of one of those.
 func (c *Config) blockElements(layer int) (resident, expert float64) {
 	for _, linear := range c.blockLinears(layer) {

@@ -19,7 +19,7 @@ SAMPLE = ROOT / "testdata" / "tiny-llama-fp8"
 TOLERANCE = 1e-4
 NOISE = 1e-7
 TEXT = """The harbour froze in the winter of that year, and for six weeks the mail came over the ice
-on sledges. By March the town had built a second lighthouse, 31 metres tall, from the stone of an old
+on sledges. By March the town had built a second lighthouse, 31 metres tall, from the stone of the
 fort. Engineers who visited it later wrote that the lamp could be seen from the far side of the bay,
 although the keeper, who had once been a schoolteacher, complained that it used too much oil. In
 1902 the railway reached the coast and most of the trade moved inland. What remains today is a small

@@ -85,7 +85,9 @@ func (r *Routing) GroupedSwiGLU(rows *Tensor, gate, up, down []Matrix) *Tensor {
 	r.checkWeights("GroupedSwiGLU", gate, up, down)
 	return r.Grouped(rows, func(wanted []int, visit func(int, Expert)) {
 		for _, index := range wanted {
-			visit(index, func(x *Tensor) *Tensor { return down[index].applyTo(gate[index].applyTo(x).SwiGLU(up[index].applyTo(x))) })
+			visit(index, func(x *Tensor) *Tensor {
+				return down[index].applyTo(gate[index].applyTo(x).SwiGLU(up[index].applyTo(x)))
+			})
 		}
 	})
 }

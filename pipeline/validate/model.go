@@ -108,7 +108,7 @@ func (e *Exam) memory() int64 {
 	c := e.Config
 	block := c.HeldElements()
 	tokens := int64(max(len(e.Windows[0]), min(len(e.Windows)*len(e.Windows[0]), 4096)))
-	return 3*2*block + 4*tokens*int64(6*c.Hidden+3*c.Intermediate) + 2*int64(c.Vocabulary)*int64(2*c.Hidden+4*256)
+	return 3*2*block + 4*tokens*c.ActivationElements() + 2*int64(c.Vocabulary)*int64(2*c.Hidden+4*256)
 }
 
 // Forward runs source and candidate side by side.
