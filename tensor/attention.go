@@ -29,7 +29,7 @@ func Attention(query, key, value *Tensor, options AttentionOptions) *Tensor {
 		whole := func(t *Tensor) View { return t.dense(t.shape...) }
 		d.backend.Attention(AttentionViews{Q: whole(query), K: whole(key), V: whole(value), Out: whole(out)},
 			whole(logSumExp), AttentionSpec{Scale: options.Scale, Window: options.Window, Precision: d.precision})
-		saved := attentionTape{options, tape.Save(query), tape.Save(key), tape.Save(value), tape.Save(out), tape.Save(logSumExp)}
+		saved := attentionTape{options, d.precision, tape.Save(query), tape.Save(key), tape.Save(value), tape.Save(out), tape.Save(logSumExp)}
 		return out, saved.backward
 	})
 }
@@ -55,6 +55,7 @@ const queryTile = 64
 
 type attentionTape struct {
 	AttentionOptions
+	precision                         Precision
 	query, key, value, out, logSumExp *Tensor
 }
 
@@ -80,9 +81,13 @@ func (a attentionTape) backward(outGrad *Tensor) []*Tensor {
 		queries := func(t *Tensor) *Tensor { return asMatrices(t.Narrow(2, start, count)) }
 		keys := func(t *Tensor) *Tensor { return asMatrices(t.Narrow(2, first, start+count-first)) }
 
-		p := queries(query).MatMul(keys(key).Transpose(1, 2)).update(OpSub, queries(logSumExp))
+		p := queries(query).MatMul(keys(key).Transpose(1, 2))
 		a.mask(p, future, start, count, first)
-		p.setUnary(OpExp, p)
+		normalizer := queries(logSumExp)
+		if a.precision == Fast { // the forward pass rounded its scores, so its sums do not fit these
+			normalizer = p.LogSumExp().Unsqueeze(-1)
+		}
+		p.setUnary(OpExp, p.update(OpSub, normalizer))
 		scoreGrad := queries(outGrad).MatMul(keys(value).Transpose(1, 2)).update(OpSub, queries(shift)).update(OpMul, p)
 
 		keys(valueGrad).update(OpAdd, p.Transpose(1, 2).MatMul(queries(outGrad)))
