@@ -39,9 +39,10 @@ func (f Filter) matches(summary Summary) bool {
 }
 
 // A cluster cannot search memos, so Search reads through them: scanSize in a request, and up to maxScans requests.
+// By default it allows ten of them a second, so they are few and large.
 const (
-	scanSize = 250
-	maxScans = 20
+	scanSize = 1000
+	maxScans = 5
 )
 
 // cursor is a place in the server's list: a page, and how many of its matches have been returned.

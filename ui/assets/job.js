@@ -2,7 +2,7 @@ import { call, describePlan, duration, element, find, phases, plural, poll, seco
 
 const { api, query, kind, to } = find("#job").dataset;
 const unitStates = { ".": "waiting", r: "active", d: "done", k: "reused" };
-const rateSeconds = 30;
+const rateSeconds = to === "awq" ? 600 : 30;
 // samples holds the recent progress of the current phase.
 let samples = [];
 
@@ -18,7 +18,7 @@ function drawStages({ phase, request }) {
   show(find("#doing"), isCalibrating ? "Calibrating and quantizing, a layer to a shard" : phases[phase]?.[1] ?? "Waiting to start");
 }
 
-function drawProgress({ phase, done, total, started }) {
+function drawProgress({ phase, done, total, started, units }) {
   const now = performance.now() / 1000;
   // A retry can take progress back, which starts the measurement again.
   samples = samples.filter((sample) => sample.phase === phase && sample.done <= done && now - sample.time < rateSeconds);
@@ -28,7 +28,8 @@ function drawProgress({ phase, done, total, started }) {
   if (total) {
     Object.assign(find("progress"), { max: total, value: done });
     parts.push(`${Math.floor(100 * done / total)}%`);
-    if (rate > 0 && ["plan", "convert", "weights"].includes(phase)) parts.push(`${size(rate)}/s`);
+    if (rate > 0 && phase === "convert" && to === "awq") parts.push(`${duration(total / units.length / rate)} a layer`);
+    else if (rate > 0 && ["plan", "convert", "weights"].includes(phase)) parts.push(`${size(rate)}/s`);
     if (rate > 0) parts.push(`about ${duration((total - done) / rate)} left in this stage`);
   } else {
     find("progress").removeAttribute("value");

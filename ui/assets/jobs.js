@@ -5,7 +5,7 @@ const body = find(".jobs tbody");
 const ticked = new Set();
 // cursors holds the way to each page so far, so that Newer can go back.
 let cursors = [""];
-let next;
+let next, typing;
 
 const keyOf = (job) => `${job.id}@${job.run}`;
 
@@ -59,7 +59,8 @@ function drawRows(jobs) {
   jobs.forEach((job, index) => {
     const row = [...body.rows].find((drawn) => drawn.dataset.version === versionOf(job)) ?? makeRow(job);
     if (body.rows[index] !== row) body.insertBefore(row, body.rows[index] ?? null);
-    if (job.state === "running") row.cells[4].replaceChildren(...outcome(job));
+    // A busy worker may miss a turn, and its last word then stands.
+    if (job.progress) row.cells[4].replaceChildren(...outcome(job));
     row.cells[5].textContent = `${duration(secondsSince(job.started))} ago`;
   });
 }
@@ -95,7 +96,8 @@ function turnTo(pages) {
 
 filter.addEventListener("input", () => {
   history.replaceState(null, "", `/?${chosenFilter()}`);
-  turnTo([""]);
+  clearTimeout(typing);
+  typing = setTimeout(turnTo, 150, [""]);
 });
 filter.addEventListener("submit", (event) => event.preventDefault());
 find("#older").addEventListener("click", () => next && turnTo([...cursors, next]));

@@ -144,7 +144,11 @@ func TestJourney(t *testing.T) {
 		b.open(s.base + s.run(b.t, object{"source": filepath.Join(folder, "absent"), "output": filepath.Join(folder, "never"), "to": "nf4"}, "failed").path())
 		b.see("#outcome", "absent")
 		b.look("failed")
-		b.open(s.base + s.run(b.t, quick(object{"source": source, "candidate": output}), "passed").path())
+		b.open(s.base + "/new")
+		b.click("[value=validate]")
+		b.enter("[name=source]", source)
+		b.enter("[name=candidate]", output)
+		b.click("#start")
 		b.see("#no-tensors", "A validation writes no files")
 		b.count("#depth svg", 1)
 		b.open(s.base)
@@ -196,6 +200,9 @@ func TestJourney(t *testing.T) {
 		check(b.t, os.Rename(output, output+"-moved"))
 		b.open(first)
 		b.see("#no-tensors", "moved or deleted")
+		// The page of a source's own conversion is not carried over.
+		b.open(s.base + s.run(b.t, object{"source": output + "-moved", "output": output, "to": "f32", "validate": "weights"}, "passed").path())
+		b.see("details", report.PageName+": the report of an earlier conversion")
 	})
 }
 

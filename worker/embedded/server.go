@@ -98,6 +98,8 @@ var dynamicSettings = dynamicconfig.StaticClient{
 	dynamicconfig.MatchingNumTaskqueueWritePartitions.Key(): 1,
 	dynamicconfig.TransferProcessorMaxPollRPS.Key():         1000,
 	dynamicconfig.VisibilityProcessorMaxPollRPS.Key():       1000,
+	// The default of ten lists a second makes an open UI and submitting commands wait for each other.
+	dynamicconfig.FrontendMaxNamespaceVisibilityRPSPerInstance.Key(): 1000,
 	// Running the same command again at once reuses its workflow id.
 	dynamicconfig.WorkflowIdReuseMinimalInterval.Key(): time.Duration(0),
 	// A busy server may drop the notice that a job has ended, and its client then waits out the poll.

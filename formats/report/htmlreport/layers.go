@@ -50,7 +50,8 @@ func largestStack(tensors []report.Tensor) *stackErrors {
 	largest := &stackErrors{}
 	for _, tensor := range tensors {
 		name, at, found := locate(tensor.Name)
-		if !found {
+		// Norms and biases differ only by rounding, which would stretch the scale.
+		if !found || strings.Contains(at.projection, "norm") || strings.HasSuffix(at.projection, "bias") {
 			continue
 		}
 		stack := stacks[name]

@@ -120,7 +120,8 @@ func TestWeightMap(t *testing.T) {
 		{Name: "model.layers.10.mlp.experts.0.up_proj.weight", Elements: 10, RelativeError: 0.4},
 		{Name: "model.layers.10.mlp.experts.1.up_proj.weight", Elements: 30, RelativeError: 0.2},
 		{Name: "model.layers.2.self_attn.q_proj.weight", Elements: 10, RelativeError: 0.1},
-		{Name: "model.layers.2.input_layernorm.weight", Elements: 10},
+		{Name: "model.layers.2.input_layernorm.weight", Elements: 10, RelativeError: 1e-7},
+		{Name: "model.layers.2.mlp.gate.weight", Elements: 10},
 	})
 	want := &heatMap{Layers: []int{2, 10}, Low: "10%", High: "40%", Blank: "unchanged", Rows: []heatRow{
 		{"self_attn.q_proj", []heatCell{{0.1, "10%", 1}, {}}},
