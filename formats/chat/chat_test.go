@@ -59,7 +59,7 @@ func TestLanguage(t *testing.T) {
 
 func TestMessages(t *testing.T) {
 	for messages, want := range map[string]string{
-		`[{"from":"gpt","value":"a","weight":null}]`:                                             `[{"role": "assistant", "content": "a"}]`,
+		`[{"from":"GPT","value":"a","weight":null}]`:                                             `[{"role": "assistant", "content": "a"}]`,
 		`[{"role":"user","content":[{"type":"text","text":"a"},{"type":"image"},{"text":"b"}]}]`: `[{"role": "user", "content": "a\nb"}]`,
 		`[{"role":"assistant","content":null,"tool_calls":[1]}]`:                                 `[{"role": "assistant", "tool_calls": [1], "content": ""}]`,
 	} {

@@ -30,8 +30,9 @@ func parseMessages(raw json.RawMessage) ([]any, error) {
 		isShareGPT := field(message, "role").IsNil()
 		for _, pair := range message.Pairs {
 			switch key := pair.Key.String(); {
-			case isShareGPT && key == "from":
-				pair.Key, pair.Value = exec.AsValue("role"), exec.AsValue(cmp.Or(shareGPTRoles[pair.Value.String()], pair.Value.String()))
+			case isShareGPT && key == "from", key == "role":
+				role := strings.ToLower(strings.TrimSpace(pair.Value.String()))
+				pair.Key, pair.Value = exec.AsValue("role"), exec.AsValue(cmp.Or(shareGPTRoles[role], role))
 			case isShareGPT && key == "value", key == "content":
 				pair.Key, pair.Value = exec.AsValue("content"), joinParts(pair.Value)
 			}

@@ -128,6 +128,9 @@ func (r *reader) addRecord(ctx context.Context, columns []member, depth int) err
 				return job.Refuse("the column %s holds a string that is not a JSON list", name)
 			}
 		}
+		if name == idsColumn && value[0] == '[' && slices.Contains(value, '"') {
+			return job.Refuse("the column %s holds strings, not token ids", name)
+		}
 		// A model without a chat template can still use a text column beside the messages.
 		if untemplated = r.addValue(ctx, value, record, depth+1); !errors.Is(untemplated, chat.ErrNoTemplate) {
 			return untemplated

@@ -99,6 +99,7 @@ func TestRefusesRows(t *testing.T) {
 		"the id 128 is outside":                                         `{"input_ids":[1,128]}`,
 		"attention_mask has 1 values":                                   `{"input_ids":[1,2],"attention_mask":[1]}`,
 		"a string that is not a JSON list":                              `{"messages":"hello"}`,
+		"holds strings, not token ids":                                  `{"input_ids":["1","2"]}`,
 		"mixes input_ids with text":                                     `{"input_ids":[1]}{"text":"a"}`,
 		"has no chat template":                                          `{"messages":[{"role":"user","content":"a"}]}`,
 		"nested more than":                                              `[[[[[[[["a"]]]]]]]]`,

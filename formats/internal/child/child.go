@@ -32,7 +32,7 @@ const (
 	timePerByte = 100 * time.Microsecond
 )
 
-// Task is work that runs in a child. The child has none of the parent's environment.
+// Task is work that runs in a child. Of the parent's environment, the child has only the library path.
 type Task struct {
 	Name string
 	// Run writes its results to output. The text of its error reaches the parent as a refusal.
@@ -98,7 +98,9 @@ func (t Task) Start(ctx context.Context, input io.Reader) (*Process, error) {
 	}
 	ctx, stop := context.WithCancel(ctx)
 	command, complaint := exec.CommandContext(ctx, program), new(bytes.Buffer)
-	command.Env, command.Stdin, command.Stderr = []string{taskVariable + "=" + t.Name, "GOMAXPROCS=2"}, input, complaint
+	command.Stdin, command.Stderr = input, complaint
+	// The CUDA build cannot start without its libraries.
+	command.Env = []string{taskVariable + "=" + t.Name, "GOMAXPROCS=2", "LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH")}
 	output, err := command.StdoutPipe()
 	if err == nil {
 		err = command.Start()
