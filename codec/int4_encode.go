@@ -131,8 +131,7 @@ func (e Int4) NewRepacker(w *Weight) (*Repacker, error) {
 		return nil, refuse(storage.scales, "holds the scale %g, which the %s layout would have to round to %v; to quantize afresh, convert the original model",
 			matrix.Scales[bad], e.Layout, e.ScaleDType(w))
 	}
-	var scales []float32
-	var zeros []byte
+	scales, zeros := make([]float32, 0, w.Elements()/e.GroupSize), make([]byte, 0, w.Elements()/e.GroupSize)
 	for row := range w.Shape[0] {
 		for column := 0; column < w.Shape[1]; column += e.GroupSize {
 			group := row*matrix.GroupsPerRow() + column/matrix.GroupSize

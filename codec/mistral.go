@@ -2,7 +2,6 @@ package codec
 
 import (
 	"cmp"
-	"encoding/json"
 	"maps"
 	"regexp"
 	"slices"
@@ -103,7 +102,7 @@ func (m *Model) mistralConfig() (*checkpoint.Config, error) {
 		case mistralKeys[key] == "" || raw[0] == '[':
 			return nil, nil
 		default:
-			keys[mistralKeys[key]] = json.RawMessage(raw)
+			keys[mistralKeys[key]] = raw
 		}
 	}
 	config := &checkpoint.Config{}

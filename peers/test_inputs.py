@@ -1,6 +1,7 @@
 """Checkpoints that other tools wrote, decoded by requant and by those tools."""
 
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, BitsAndBytesConfig, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -164,6 +165,38 @@ def test_autoawq_and_repacking(requant, source, autoawq, tmp_path):
     assert_same_bits({name: loaded[name] for name in expected}, expected)
     requant("convert", packed, back, "--to", "awq", "--layout=gemm", *WEIGHTS_ONLY)
     assert_same_bits(read_tensors(back), stored)
+
+
+MISTRAL_NAMES = {
+    "model.": "",
+    "embed_tokens": "tok_embeddings",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{x}_proj": f"attention.w{x}" for x in "qkvo"},
+    **{f"mlp.{x}_proj": f"feed_forward.w{i}" for i, x in enumerate(["gate", "down", "up"], 1)},
+}
+
+
+def test_mistrals_own_format(requant, source, tmp_path):
+    native = {}
+    for name, weight in read_tensors(source).items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = weight.view(-1, 2, 32, 256).transpose(1, 2).reshape(weight.shape)
+        for theirs, mistrals in MISTRAL_NAMES.items():
+            name = name.replace(theirs, mistrals)
+        native[name] = weight
+    params = {"dim": 256, "hidden_dim": 768, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2}
+    params |= {"vocab_size": 2048, "norm_eps": 1e-6, "rope_theta": 1e4, "tied_embeddings": True}
+    folder, output = tmp_path / "native", tmp_path / "output"
+    folder.mkdir()
+    save_file(native, folder / "consolidated.safetensors")
+    (folder / "params.json").write_text(json.dumps(params))
+    requant("convert", folder, output, "--to", "bf16", *WEIGHTS_ONLY)
+    assert_same_bits(read_tensors(output), read_tensors(source))
+    tokens = torch.arange(16)[None]
+    assert torch.equal(load_exactly(output)(tokens).logits, load_exactly(source)(tokens).logits)
+    requant("convert", folder, tmp_path / "nf4", "--to", "nf4", *WEIGHTS_ONLY)
+    load_exactly(tmp_path / "nf4")
 
 
 @pytest.mark.parametrize(("tool", "count"), [("gptqmodel", 2), ("modelopt", 3)])
