@@ -30,6 +30,17 @@ func (t *Tensor) Item() float64 {
 	return t.Float64s()[0]
 }
 
+// ReadInto waits for the tensor and copies its elements to host as they are stored. It is the reverse of Borrow.
+func (t *Tensor) ReadInto(host []byte) {
+	checkLive("ReadInto", t)
+	if len(host) != t.Len()*t.dtype.Size() {
+		panic(misuse("ReadInto", ErrShape, "%d bytes for %v", len(host), t))
+	}
+	d := t.device
+	defer d.leave(d.enter())
+	must("ReadInto", d.backend.Read(host, t.dense(t.Len())))
+}
+
 func read[T Element](op string, t *Tensor) []T {
 	checkLive(op, t)
 	d := t.device

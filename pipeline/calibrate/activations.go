@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/awq"
 	"github.com/requant-project/requant/tensor"
 )
@@ -70,7 +70,7 @@ func (b *block) replay() error {
 		if err := b.run(layer, b.input, b.replayPath(layer), func(*model.Block) {}); err != nil {
 			return err
 		}
-		if err := b.Store.RemoveAll(b.ctx, b.input); err != nil {
+		if err := cmp.Or(b.saving.Wait(), b.Store.RemoveAll(b.ctx, b.input)); err != nil {
 			return err
 		}
 		b.input = b.replayPath(layer)
@@ -79,53 +79,25 @@ func (b *block) replay() error {
 }
 
 // run takes every window through one block. Block 0 looks its input up; an output of "" is dropped.
-func (b *block) run(layer int, input, output string, prepare func(*model.Block)) error {
-	windows := b.Plan.Calibration.Windows
-	length, done := len(windows[0]), 0
-	size := spillSize(b.model.Config, len(windows), length)
-	var from *spillReader
-	var to *spillWriter
-	var err error
+func (b *block) run(layer int, input, output string, prepare func(*model.Block)) (err error) {
+	windows, done := b.Plan.Calibration.Windows, 0
+	length := len(windows[0])
+	r := &runner{Stored: b.model, layer: layer, buffer: make([]byte, min(len(windows), batchWindows(length))*length*b.model.Hidden*spillType.Size())}
 	if layer > 0 {
-		if from, err = openSpill(b.ctx, b.Store, input); err != nil {
+		if r.from, err = openSpill(b.ctx, b.Store, input); err != nil {
 			return err
 		}
-		defer from.Close()
+		defer r.from.Close()
 	}
 	if output != "" {
-		if to, err = createSpill(b.ctx, b.Store, output, size); err != nil {
+		if r.to, err = createSpill(b.ctx, b.Store, output, spillSize(b.model.Config, len(windows), length)); err != nil {
 			return err
 		}
-		defer to.Close()
-	}
-	buffer := make([]byte, min(len(windows), batchWindows(length))*length*b.model.Hidden*spillType.Size())
-	step := func(block *model.Block, batch [][]int32) (err error) {
-		var hidden *tensor.Tensor
-		data := buffer[:len(batch)*length*b.model.Hidden*spillType.Size()]
-		if from == nil {
-			hidden, err = b.model.Embed(batch...)
-		} else if err = from.next(data); err == nil {
-			borrowed := b.dev.Borrow(data, spillType, len(batch), length, b.model.Hidden)
-			hidden = borrowed.Cast(tensor.F32)
-			borrowed.Free()
-		}
-		if err != nil {
-			return err
-		}
-		if hidden = block.Forward(hidden); to == nil {
-			return b.dev.Sync()
-		}
-		values := hidden.Float32s()
-		if quant.Fast.FirstBeyond(values, spillType) >= 0 {
-			return job.Refuse("the source's hidden state after layer %d is not finite on the calibration data: the source is damaged", layer)
-		}
-		quant.Fast.Narrow(data, values, spillType)
-		return to.add(data)
 	}
 	err = model.Stream(b.ctx, []model.Place{{Model: b.model, Layer: layer}}, func(_ model.Place, block *model.Block) error {
 		prepare(block)
 		for batch := range slices.Chunk(windows, batchWindows(length)) {
-			if err := cmp.Or(b.ctx.Err(), b.dev.Scope(func() error { return step(block, batch) })); err != nil {
+			if err := cmp.Or(b.dev.Scope(func() error { return r.step(block, batch) }), b.ctx.Err()); err != nil {
 				return err
 			}
 			if done += len(batch); layer == b.layer && b.rounded == 0 {
@@ -134,8 +106,50 @@ func (b *block) run(layer int, input, output string, prepare func(*model.Block))
 		}
 		return nil
 	})
-	if err != nil || to == nil {
+	switch {
+	case r.to == nil:
+	case err != nil:
+		r.to.Close()
+	default:
+		b.saving.Go(r.to.finish) // the file reaches the disk while the block is rounded
+	}
+	return err
+}
+
+// runner moves batches through a block. from and to may be nil.
+type runner struct {
+	*model.Stored
+	layer  int
+	from   *spillReader
+	to     *spillWriter
+	buffer []byte
+}
+
+func (r *runner) step(block *model.Block, batch [][]int32) error {
+	data := r.buffer[:len(batch)*len(batch[0])*r.Hidden*spillType.Size()]
+	hidden, err := r.read(batch, data)
+	if err != nil {
 		return err
 	}
-	return to.finish()
+	hidden = block.Forward(hidden).Cast(spillType)
+	if !(hidden.Abs().Max().Item() <= math.MaxFloat32) {
+		return job.Refuse("the source's hidden state after layer %d is not finite on the calibration data: the source is damaged", r.layer)
+	}
+	if r.to == nil {
+		return nil
+	}
+	hidden.ReadInto(data)
+	return r.to.add(data)
+}
+
+func (r *runner) read(batch [][]int32, data []byte) (*tensor.Tensor, error) {
+	if r.from == nil {
+		return r.Embed(batch...)
+	}
+	if err := r.from.next(data); err != nil {
+		return nil, err
+	}
+	borrowed := r.Device.Borrow(data, spillType, len(batch), len(batch[0]), r.Hidden)
+	defer borrowed.Free()
+	return borrowed.Cast(tensor.F32), nil
 }

@@ -5,10 +5,13 @@
 package calibrate
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"slices"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
@@ -82,19 +85,25 @@ type block struct {
 	expertTokens map[int]int
 	// input is the file of the block's input, and "" for the first block.
 	input string
+	// saving finishes the file of activations that was last written.
+	saving errgroup.Group
 	// rounded and toRound count the elements of the weights that are quantized.
 	rounded, toRound int64
 }
 
-func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
+func (b *block) open(dev *tensor.Device) (err error) {
 	dev.SetPrecision(tensor.Fast)
 	on := b.Plan.Encoding.StagesOn()
 	b.stages = awq.Stages{Scales: slices.Contains(on, job.StageScales), Range: slices.Contains(on, job.StageRange), Feedback: slices.Contains(on, job.StageFeedback)}
 	b.dev, b.layout = dev, codec.Int4{Layout: b.Plan.Encoding.Layout, GroupSize: b.Plan.Encoding.GroupSize}
 	if b.model, err = model.Open(dev, b.Source); err != nil {
-		return unit, err
+		return err
 	}
-	if err := b.survey(); err != nil {
+	return b.survey()
+}
+
+func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
+	if err := b.open(dev); err != nil {
 		return unit, err
 	}
 	if b.attempt, err = convert.NewAttempt(b.ctx, b.Job, b.task); err != nil {
@@ -103,7 +112,7 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 	defer b.attempt.Close()
 	defer func() {
 		// What these miss, a later block's sweep finds.
-		cleanup := context.WithoutCancel(b.ctx)
+		cleanup, _ := context.WithoutCancel(b.ctx), b.saving.Wait()
 		if err != nil || unit.Fault != "" {
 			_ = b.Store.RemoveAll(cleanup, b.attempt.Path(spillExtension))
 		}
@@ -111,7 +120,7 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 			_ = b.Store.RemoveAll(cleanup, b.replayPath(parity))
 		}
 	}()
-	if err := b.quantize(); err != nil {
+	if err := cmp.Or(b.quantize(), b.saving.Wait()); err != nil {
 		return unit, err
 	}
 	if err := b.write(); err != nil {

@@ -42,8 +42,13 @@ func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
 	return f, true
 }
 
-// hasHeadroom allows for the greatest scales. A matrix may take them on both axes.
+const smallestNormalF16 = 0x1p-14
+
+// hasHeadroom allows for the greatest scales, which a matrix may take on both axes, and for steps that F16 would round coarsely.
 func (p *part) hasHeadroom() bool {
+	if p.quantized && p.dtype == tensor.F16 && p.largest/awq.MaxScale < smallestNormalF16 {
+		return false
+	}
 	return p.largest*overhang*math.Pow(awq.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
 }
 
@@ -58,7 +63,6 @@ func (f fold) realize(scales []float32) []float32 {
 	}
 	quant.Fast.Round(stored, f.producers[0].source.DType)
 	for i, gain := range f.gain {
-		const smallestNormalF16 = 0x1p-14
 		if size := math.Abs(float64(stored[i])); size == 0 || f.producers[0].dtype == tensor.F16 && size < smallestNormalF16 {
 			scales[i] = 1
 		} else {

@@ -89,6 +89,7 @@ func (w *spillWriter) add(data []byte) error {
 }
 
 func (w *spillWriter) finish() error {
+	defer w.Close()
 	if err := w.Finish(); err != nil {
 		return err
 	}

@@ -67,8 +67,8 @@ const (
 	shrinkBy    = 0.02
 )
 
-// newGrid spans each group's range, widened to hold zero. Given the importance of each input
-// channel, it also tries narrower ranges, and takes the one with the least weighted error.
+// newGrid spans each group's range, widened to hold zero. Given what errors cost, as errorsOf
+// takes it, it also tries narrower ranges, and takes the one that costs least.
 func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *evenGrid {
 	g, dev := &evenGrid{Format: format, folding: fold}, w.Device()
 	groups, origin := g.grouped(w), dev.Zeros(tensor.F32)
@@ -113,8 +113,12 @@ func (g *evenGrid) narrowed(low, high, plain *tensor.Tensor) (steps, zeros []*te
 	return []*tensor.Tensor{step, step}, []*tensor.Tensor{below, below.AddScalar(1)}
 }
 
-// errorsOf weighs the errors of grouped weights on candidate grids.
+// errorsOf weighs the errors of grouped weights on candidate grids. importance is either [inputs],
+// or the groups' own blocks of H, as [groups, GroupSize, GroupSize].
 func (g *evenGrid) errorsOf(groups, importance, step, zero *tensor.Tensor) *tensor.Tensor {
+	if importance.Rank() > 1 {
+		return g.blockErrors(groups, importance, step, zero)
+	}
 	importance = importance.Unsqueeze(1)
 	if g.scales != nil {
 		importance = importance.Div(g.scales.Mul(g.scales))
@@ -122,12 +126,32 @@ func (g *evenGrid) errorsOf(groups, importance, step, zero *tensor.Tensor) *tens
 	return groups.GridErrors(importance.Reshape(-1, g.GroupSize), step, zero)
 }
 
-// levels returns the number of steps from zero to the point nearest to each element, grouped.
+// blockErrors gives the error of each group's share of an output, which is what the AWQ paper clips by.
+func (g *evenGrid) blockErrors(groups, blocks, steps, zeros *tensor.Tensor) *tensor.Tensor {
+	if g.scales != nil {
+		scales := g.scales.Reshape(-1, g.GroupSize, 1)
+		blocks = blocks.Div(scales).Div(scales.Transpose(1, 2))
+	}
+	costs := make([]*tensor.Tensor, steps.Dim(0))
+	for i := range costs {
+		step, zero := steps.Narrow(0, i, 1).Transpose(0, 1), zeros.Narrow(0, i, 1).Transpose(0, 1)
+		errors := chain(levels(groups.Div(step), zero), step.Mul, groups.Sub)
+		costs[i] = chain(blocks.MatMul(errors), errors.Mul, func(t *tensor.Tensor) *tensor.Tensor { return t.Sum(1) }).Reshape(1, -1, groups.Dim(2))
+		errors.Free()
+	}
+	return tensor.Cat(0, costs...)
+}
+
+// levels takes weights in steps, which it frees, to the number of steps from zero to their nearest points.
+func levels(inSteps, zero *tensor.Tensor) *tensor.Tensor {
+	return chain(inSteps, (*tensor.Tensor).Round, zero.Neg().Maximum, zero.Affine(-1, tensor.GridTop).Minimum)
+}
+
+// levels is that function for a transposed weight. The result is grouped.
 func (g *evenGrid) levels(w *tensor.Tensor) *tensor.Tensor {
-	step, zero := g.step.Unsqueeze(1), g.zero.Unsqueeze(1)
-	return chain(g.grouped(w), func(t *tensor.Tensor) *tensor.Tensor { return t.Div(step) }, (*tensor.Tensor).Round,
-		func(t *tensor.Tensor) *tensor.Tensor { return t.Maximum(zero.Neg()) },
-		func(t *tensor.Tensor) *tensor.Tensor { return t.Minimum(zero.Affine(-1, tensor.GridTop)) })
+	groups := g.grouped(w)
+	defer groups.Free()
+	return levels(groups.Div(g.step.Unsqueeze(1)), g.zero.Unsqueeze(1))
 }
 
 // chain applies ops in turn and frees what each was given, so that a slab is held only twice.

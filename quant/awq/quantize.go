@@ -1,6 +1,7 @@
 package awq
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math"
@@ -54,6 +55,8 @@ type search struct {
 	// stages are those of the task that the input allows.
 	stages  Stages
 	measure func(*tensor.Tensor) float64
+	// blocks are the groups' own parts of H, where that was not factored for feedback.
+	blocks *tensor.Tensor
 }
 
 func (s *search) scope(body func() error) error {
@@ -71,6 +74,9 @@ func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err
 	s.stages.Scales = s.stages.Scales && task.Fold != nil && len(in.Probe) > 0
 	err = s.scope(func() error {
 		s.measure = in.Probe.On(in.dev, in.width)
+		if in.gram != nil {
+			s.blocks = diagonalBlocks(in.gram, task.GroupSize)
+		}
 		if s.stages.Scales {
 			if err := s.scope(func() error { scales, err = s.chooseScales(task); return err }); err != nil {
 				return err
@@ -86,6 +92,14 @@ func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err
 		return s.roundAll(task, nil)
 	})
 	return scales, err
+}
+
+func diagonalBlocks(matrix *tensor.Tensor, size int) *tensor.Tensor {
+	var blocks []*tensor.Tensor
+	for first := 0; first < matrix.Dim(0); first += size {
+		blocks = append(blocks, matrix.Narrow(0, first, size).Narrow(1, first, size))
+	}
+	return tensor.Cat(0, blocks...).Reshape(-1, size, size)
 }
 
 // chooseScales searches on H, and keeps what it finds if that helps on the held-out tokens.
@@ -108,7 +122,7 @@ func (s *search) chooseScales(task Task) ([]float32, error) {
 	for _, weight := range ranked {
 		if err := s.scope(func() error {
 			sample := weight.sample(trialOutputs)
-			with, without := s.try(sample, best, s.stages), s.try(sample, nil, s.stages)
+			without, with := s.try(sample, nil, s.stages), s.try(sample, best, s.stages)
 			if with != without {
 				gain += (without - with) / (without + with)
 			}
@@ -127,7 +141,7 @@ func (s *search) chooseScales(task Task) ([]float32, error) {
 func (s *search) round(w *tensor.Tensor, fold folding, stages Stages) (grid *evenGrid, errors *tensor.Tensor) {
 	var importance *tensor.Tensor
 	if stages.Range {
-		importance = s.importance(stages.Feedback)
+		importance = cmp.Or(s.blocks, s.importance(stages.Feedback))
 	}
 	grid = newGrid(s.Format, fold, w, importance)
 	if stages.Feedback {

@@ -1,0 +1,118 @@
+package calibrate
+
+import (
+	"encoding/binary"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/tensor"
+)
+
+func TestMemoryGrowsWithNeitherSamplesNorDepth(t *testing.T) {
+	peak := func(layers, batches int) int {
+		source := smallLlama(t, layers).Open(t)
+		return newRig(t, source, job.Encoding{}, randomWindows(t, source, 1, batches*batchWindows(16), 16)).finish().peak
+	}
+	if small, large := peak(2, 1), peak(3, 4); large > small+small/20 {
+		t.Errorf("the peak grows from %d to %d bytes", small, large)
+	}
+}
+
+// shapesOnly is a back end without memory or arithmetic. What it is asked to read shrinks each
+// time, so that whatever was tried last seems best, and every stage is kept.
+type shapesOnly struct {
+	tensor.Backend
+	reads int
+}
+
+type view = tensor.View
+
+func (*shapesOnly) Supports(tensor.DType) bool       { return true }
+func (*shapesOnly) Alloc(int) (tensor.Buffer, error) { return nil, nil }
+func (b *shapesOnly) Read(dst []byte, _ view) error {
+	b.reads++
+	binary.LittleEndian.PutUint32(dst, math.Float32bits(1+1/float32(b.reads)))
+	for filled := 4; filled < len(dst); filled *= 2 {
+		copy(dst[filled:], dst[:filled])
+	}
+	return nil
+}
+func (*shapesOnly) Free(tensor.Buffer)                                          {}
+func (*shapesOnly) Write(view, []byte)                                          {}
+func (*shapesOnly) Fill(view, float64)                                          {}
+func (*shapesOnly) Copy(_, _ view)                                              {}
+func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ view)                           {}
+func (*shapesOnly) Affine(_, _ view, _, _ float64)                              {}
+func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ view)                      {}
+func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ view)                         {}
+func (*shapesOnly) Gather(_, _, _ view)                                         {}
+func (*shapesOnly) MatMul(_, _, _ view, _ tensor.Precision)                     {}
+func (*shapesOnly) RMSNorm(_, _, _ view, _ float64)                             {}
+func (*shapesOnly) SwiGLU(_, _, _ view)                                         {}
+func (*shapesOnly) RoPE(_, _, _, _ view)                                        {}
+func (*shapesOnly) Attention(tensor.AttentionViews, view, tensor.AttentionSpec) {}
+func (*shapesOnly) AddGram(_, _ view)                                           {}
+func (*shapesOnly) CholeskyPanel(_, _ view)                                     {}
+func (*shapesOnly) GridErrors(_, _, _, _, _ view)                               {}
+func (*shapesOnly) RoundPanel(_, _, _, _, _, _ view)                            {}
+
+// allocated are weights that count towards a device's peak, as uploaded ones fill a card.
+type allocated struct{ *tensor.Device }
+
+func (d allocated) Vector(p model.Parameter) *tensor.Tensor { return d.Zeros(tensor.F32, p.Shape...) }
+
+func (d allocated) Matrix(p model.Parameter) model.Layer {
+	weight := d.Zeros(tensor.BF16, p.Shape...)
+	return model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.Linear(weight) })
+}
+
+func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
+	const windows, length, slab = 128, 512, 1024
+	config := Must(model.ParseConfig(Config(t, Keys{
+		"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 1,
+	})))(t)
+	dev, mappings := tensor.NewDevice(&shapesOnly{}), config.Mappings(0)
+	slices.Reverse(mappings)
+	var moments []*awq.Moments
+	for _, mapping := range mappings {
+		moments = append(moments, awq.NewMoments(dev, widthOf(mapping), windows*length))
+	}
+	steps := []func() error{func() error {
+		block := config.NewBlock(0, allocated{dev})
+		block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
+		block.Forward(dev.Zeros(tensor.F32, batchWindows(length), length, config.Hidden))
+		return nil
+	}}
+	for i, mapping := range mappings {
+		steps = append(steps, func() error {
+			task := awq.Task{
+				Format: awq.Format{GroupSize: 32, DType: tensor.BF16}, Stages: awq.Stages{Scales: true, Range: true, Feedback: true},
+				Fold: slices.Clone[[]float32], Emit: func(int, awq.Result) error { return nil },
+			}
+			for _, linear := range mapping.Consumers { // more outputs only make more slabs
+				rows := func(_, count int) *tensor.Tensor { return dev.Zeros(tensor.F32, count, linear.Inputs) }
+				task.Weights = append(task.Weights, awq.Weight{Outputs: slab, Inputs: linear.Inputs, Rows: rows})
+			}
+			scales, err := Must(moments[i].Finish(true))(t).Quantize(t.Context(), task)
+			if scales == nil {
+				t.Error("the scales were dropped, so their memory went uncounted")
+			}
+			return err
+		})
+	}
+	for _, step := range steps {
+		if err := dev.Scope(step); err != nil {
+			t.Fatal(err)
+		}
+	}
+	peak, planned := int64(dev.PeakBytes()), Memory(config, windows, length)
+	t.Logf("the peak is %v, and the plan says %v", job.ByteSize(peak), job.ByteSize(planned))
+	if peak > planned || planned > 16e9 {
+		t.Error("want the peak within the plan, and that well within 24 GB")
+	}
+}

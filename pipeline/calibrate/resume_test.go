@@ -1,0 +1,74 @@
+package calibrate
+
+import (
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/requant-project/requant/internal/fixture"
+	"github.com/requant-project/requant/job"
+	. "github.com/requant-project/requant/model/modeltest"
+)
+
+func TestTheBytesDependOnThePlanAlone(t *testing.T) {
+	source := smallLlama(t, 5).Open(t)
+	windows := randomWindows(t, source, 1, batchWindows(16)+3, 16)
+	want := newRig(t, source, job.Encoding{}, windows).finish().checksums()
+	// Each mishap comes after three blocks.
+	for name, mishap := range map[string]func(*testing.T, *rig){
+		"more threads":        func(_ *testing.T, r *rig) { r.cpu.Threads = 3 },
+		"a pass for each one": func(_ *testing.T, r *rig) { r.budget = 1 },
+		"a rerun without activations": func(t *testing.T, r *rig) {
+			for _, path := range r.spills() {
+				os.Remove(path)
+			}
+			r.draft.Units = r.draft.Units[:r.Plan.Calibration.FirstUnit]
+			if r.advance(); !r.draft.Units[len(r.draft.Units)-1].Reused {
+				t.Error("the first block was made again")
+			}
+		},
+		"a flipped bit in the last batch": func(t *testing.T, r *rig) {
+			path := slices.Max(r.spills())
+			data := Must(os.ReadFile(path))(t)
+			data[len(data)-100] ^= 1
+			os.WriteFile(path, data, 0o644)
+		},
+		"activations cut short": func(_ *testing.T, r *rig) { os.Truncate(slices.Max(r.spills()), 100) },
+		"a stalled twin wakes": func(t *testing.T, r *rig) {
+			needed := slices.Max(r.spills())
+			r.forget(1)
+			if twin := Must(r.attempt(1))(t); twin.Reused || twin.Checksum != want[r.Plan.Calibration.FirstUnit+1] {
+				t.Errorf("the twin made %+v", twin)
+			}
+			if !slices.Contains(r.spills(), needed) {
+				t.Error("the twin deleted the next block's input")
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, source, job.Encoding{}, windows)
+			for range 3 {
+				r.advance()
+			}
+			mishap(t, r)
+			for len(r.draft.Units) < len(r.Plan.Units) {
+				if r.advance(); len(r.spills()) > 2 {
+					t.Errorf("more than two blocks' activations are on disk: %v", r.spills())
+				}
+			}
+			if got := r.checksums(); !slices.Equal(got, want) || len(r.spills()) > 0 {
+				t.Errorf("got %v, want %v, and no files like %v", got, want, r.spills())
+			}
+		})
+	}
+}
+
+func TestExpertsMayTakeSeveralPasses(t *testing.T) {
+	source := openFixture(t, fixture.Spec{Family: "qwen3_moe"})
+	windows := randomWindows(t, source, 1, 16, 32)
+	whole, cut := newRig(t, source, job.Encoding{}, windows).finish(), newRig(t, source, job.Encoding{}, windows)
+	cut.budget = 1
+	if cut.finish(); !slices.Equal(cut.checksums(), whole.checksums()) || cut.peak >= whole.peak {
+		t.Errorf("got %v in %d bytes, and in one pass %v in %d", cut.checksums(), cut.peak, whole.checksums(), whole.peak)
+	}
+}

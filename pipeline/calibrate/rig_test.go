@@ -1,0 +1,165 @@
+package calibrate
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/internal/fixture"
+	"github.com/requant-project/requant/internal/simd"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/pipeline/convert"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/validate/forward"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
+	"github.com/requant-project/requant/tensor/cpu"
+)
+
+const sample = "../../testdata/tiny-llama-fp8"
+
+func noProgress(_, _ int64) {}
+
+func openFixture(t *testing.T, spec fixture.Spec) *codec.Model {
+	t.Helper()
+	folder := t.TempDir()
+	if err := spec.Write(folder); err != nil {
+		t.Fatal(err)
+	}
+	return OpenPath(t, folder)
+}
+
+// smallLlama is a model that a test may damage. Its widths take groups of 32.
+func smallLlama(t *testing.T, layers int) Checkpoint {
+	return New(t, Keys{"intermediate_size": 64, "num_hidden_layers": layers, "num_key_value_heads": 4, "vocab_size": 200})
+}
+
+func configOf(t *testing.T, source *codec.Model) *model.Config {
+	return Must(model.ParseConfig(source.Checkpoint.Config))(t)
+}
+
+func randomWindows(t *testing.T, source *codec.Model, seed uint64, count, length int) (windows [][]int32) {
+	for i := range uint64(count) {
+		windows = append(windows, Tokens(1000*seed+i, length, configOf(t, source).Vocabulary))
+	}
+	return windows
+}
+
+func newPlan(t *testing.T, source *codec.Model, encoding job.Encoding) *plan.Plan {
+	t.Helper()
+	encoding.To = job.ToAWQ
+	if err := encoding.Normalize(); err != nil {
+		t.Fatal(err)
+	}
+	return Must(plan.New(source, job.Location{Path: source.Checkpoint.Dir}, encoding))(t)
+}
+
+// rig makes a plan's units as the workflow would.
+type rig struct {
+	*work.Job
+	t      *testing.T
+	draft  job.Draft
+	budget int64
+	cpu    cpu.Options
+	// peak is the most device memory that a block has used.
+	peak int
+}
+
+func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows [][]int32) *rig {
+	t.Helper()
+	p, folder := newPlan(t, source, encoding), work.Folder{Store: storage.Disk{}, Path: t.TempDir()}
+	p.Calibration.Windows = windows
+	r := &rig{t: t, budget: statisticsBudget, cpu: cpu.Options{Threads: 1, Level: simd.Best}}
+	r.draft.Plan = Must(folder.Begin(t.Context(), p, job.Owner{}, func() error { return nil }))(t)
+	r.Job = Must(folder.Open(t.Context(), p))(t)
+	t.Cleanup(func() { r.Close() })
+	r.draft.Files = Must(convert.Files(t.Context(), r.Job))(t)
+	for index := range p.Calibration.FirstUnit {
+		r.draft.Units = append(r.draft.Units, Must(convert.Shard(t.Context(), r.Job, job.UnitTask{Draft: r.draft, Index: index}, noProgress))(t))
+	}
+	return r
+}
+
+func (r *rig) lend(use func(*tensor.Device) error) error {
+	dev := tensor.NewDevice(cpu.New(r.cpu))
+	defer dev.Close()
+	err := use(dev)
+	if r.peak = max(r.peak, dev.PeakBytes()); dev.LiveBuffers() != 0 {
+		r.t.Errorf("%d device buffers leaked", dev.LiveBuffers())
+	}
+	return err
+}
+
+func (r *rig) task(layer int) job.UnitTask {
+	index := r.Plan.Calibration.FirstUnit + layer
+	return job.UnitTask{Draft: r.draft, Index: index, Previous: &r.draft.Units[index-1]}
+}
+
+// attempt makes a block's unit without accepting it.
+func (r *rig) attempt(layer int) (job.Unit, error) {
+	return makeBlock(r.t.Context(), r.Job, r.task(layer), r.lend, noProgress, r.budget)
+}
+
+// advance makes the next block's unit.
+func (r *rig) advance() {
+	r.t.Helper()
+	unit := Must(r.attempt(len(r.draft.Units) - r.Plan.Calibration.FirstUnit))(r.t)
+	if unit.Fault != "" {
+		r.t.Fatal(unit.Fault)
+	}
+	r.draft.Units = append(r.draft.Units, unit)
+}
+
+func (r *rig) finish() *rig {
+	r.t.Helper()
+	for len(r.draft.Units) < len(r.Plan.Units) {
+		r.advance()
+	}
+	return r
+}
+
+func (r *rig) checksums() (sums []string) {
+	for _, unit := range r.draft.Units {
+		sums = append(sums, unit.Checksum)
+	}
+	return sums
+}
+
+func (r *rig) spills() []string {
+	return Must(filepath.Glob(filepath.Join(r.Units.Path, "*."+spillExtension)))(r.t)
+}
+
+// forget deletes the record of a block's unit, so that the next attempt has to make it again.
+func (r *rig) forget(layer int) {
+	records := Must(filepath.Glob(filepath.Join(r.Units.Path, "*.json")))(r.t)
+	if err := os.Remove(records[r.Plan.Calibration.FirstUnit+layer]); err != nil {
+		r.t.Fatal(err)
+	}
+}
+
+func (r *rig) output() *codec.Model {
+	output := Must(r.OpenDraft(r.t.Context(), r.draft))(r.t)
+	r.t.Cleanup(func() { output.Close() })
+	return output
+}
+
+func (r *rig) kl(windows [][]int32) float64 {
+	return Must(forward.Compare(r.t.Context(), Device(r.t), r.Source, r.output(), windows, noProgress))(r.t).KLMean
+}
+
+func (r *rig) report() *report.Report {
+	r.t.Helper()
+	skipped := job.Finding{Skipped: "not asked for"}
+	data := Must(validate.JudgeDraft(r.t.Context(), r.Job, job.Trial{Draft: &r.draft, Forward: skipped, Gradient: skipped}))(r.t)
+	verdict := Must(report.Parse(data))(r.t)
+	if !verdict.Passed {
+		r.t.Fatal(verdict.Failures)
+	}
+	return verdict
+}
