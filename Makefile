@@ -10,7 +10,7 @@ GOLANGCI := $(TOOLS)/golangci-lint-$(GOLANGCI_VERSION)/bin/golangci-lint
 # Every build tag of the project: code behind them is linted too.
 TAGS := cuda,cluster,browser
 
-.PHONY: build demo test install lint lint-go generate check-generated
+.PHONY: build demo test install tools lint lint-go generate check-generated
 
 build: ## Build bin/requant
 	$(GO) build -ldflags '$(LDFLAGS)' -o bin/requant ./cmd/requant
@@ -24,7 +24,9 @@ test: ## Run the tests that need only Go
 install: build ## Install bin/requant under PREFIX
 	install -D -m 755 bin/requant '$(DESTDIR)$(PREFIX)/bin/requant'
 
--include cuda/cuda.mk peers/peers.mk service.mk ui/ui.mk
+include cuda/cuda.mk peers/peers.mk service.mk ui/ui.mk
+
+tools: $(GOLANGCI) cuda-toolkit peers $(CLUSTER_TOOLS)/bin/temporal ## Download the tools that the checks need
 
 lint: lint-go lint-workflows lint-python ## Lint and type-check everything
 

@@ -158,7 +158,7 @@ func readIntegers(stored *safetensors.Tensor, count int) []int {
 		return nil
 	}
 	var values []int
-	for word := range slices.Chunk(stored.Data(), int(stored.Bytes())/count) {
+	for word := range slices.Chunk(stored.Copy(), int(stored.Bytes())/count) {
 		if stored.DType == safetensors.I32 {
 			values = append(values, int(int32(binary.LittleEndian.Uint32(word))))
 		} else {

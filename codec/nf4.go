@@ -46,14 +46,14 @@ func findNF4(codes *safetensors.Tensor, parts *claims) (*Weight, error) {
 		return nil, refuse(record, "is %d bytes long, and no NF4 state is", record.Bytes())
 	}
 	var state nf4Storage
-	decoder := json.NewDecoder(bytes.NewReader(record.Data()))
+	decoder := json.NewDecoder(bytes.NewReader(record.Copy()))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&state); err != nil {
 		return nil, refuse(record, "is not an NF4 state: %v", err)
 	}
 	dtype, known := torchDTypes[state.DType]
 	if !known || state.QuantType != FormatNF4 || state.BlockSize < 1 || state.NestedBlockSize < 0 || !fillsNibbles(state.Shape, codes.Bytes()) {
-		return nil, refuse(record, "does not describe %d bytes of NF4 codes: %q", codes.Bytes(), bytes.TrimSpace(record.Data()))
+		return nil, refuse(record, "does not describe %d bytes of NF4 codes: %q", codes.Bytes(), bytes.TrimSpace(record.Copy()))
 	}
 	weight := &Weight{Name: codes.Name, Shape: state.Shape, DType: dtype, Format: FormatNF4, Parts: []*safetensors.Tensor{codes}, storage: state}
 	for _, want := range state.tables(codes.Name) {

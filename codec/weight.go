@@ -24,6 +24,8 @@ type Weight struct {
 	storage storage
 	// interleavedHead is the size of the heads whose rows are stored in Mistral's order, or 0.
 	interleavedHead int
+	// bySpans leaves it to the caller to keep the first part in memory.
+	bySpans bool
 }
 
 // storage is what a format knows about one of its weights.
@@ -114,7 +116,7 @@ func (w *Weight) Span(first, count int) []byte {
 	if format, isScattered := w.storage.(scattering); isScattered && count > 0 {
 		from, to = format.span(w, first, count)
 	}
-	return w.codes()[from:to]
+	return w.Parts[0].View()[from:to]
 }
 
 // codes is the one way to the bytes of the first part. Rows that are stored out of order come as a copy.
@@ -122,7 +124,19 @@ func (w *Weight) codes() []byte {
 	if w.interleavedHead > 0 {
 		return deinterleaved(w.Parts[0].Data(), w.Shape[0], w.interleavedHead)
 	}
+	if w.bySpans {
+		return w.Parts[0].View()
+	}
 	return w.Parts[0].Data()
+}
+
+// SpanDecoder is Decoder for a caller that decodes each run between a Prefetch and a Release
+// of its Span. Of a remote weight, only those spans are then fetched, where the format allows.
+func (w *Weight) SpanDecoder() (Decoder, error) {
+	_, isScattered := w.storage.(scattering)
+	streamed := *w
+	streamed.bySpans = !isScattered
+	return streamed.Decoder()
 }
 
 // Release drops the weight's pages from resident memory. They return when next read.

@@ -12,7 +12,7 @@ REQUANT ?= bin/requant
 # Sections of the benchmarks to run (all by default), and their flags.
 BENCH ?=
 # A folder with WikiText-2's valid.txt and test.txt.
-WIKITEXT ?= ../shared/data/wikitext-2
+WIKITEXT ?= $(TOOLS)/wikitext-2
 
 PEERS_ENV := GO='$(GO)' TOOLS='$(abspath $(TOOLS))' REQUANT='$(abspath $(REQUANT))' \
 	HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 DISABLE_TELEMETRY=1 TOKENIZERS_PARALLELISM=false
@@ -31,6 +31,7 @@ $(PEERS_STAMP):
 	$(PEERS_PIP) --requirement peers/requirements.txt
 	$(PEERS_PIP) --no-deps --no-build-isolation --upgrade --target $(PEERS)/autoawq $(PEERS_AUTOAWQ)
 	$(PEERS_PIP) --no-deps --upgrade --target $(PEERS)/gptqmodel --requirement peers/requirements-gptqmodel.txt
+	$(PEERS_PIP) --no-deps --upgrade --target $(PEERS)/modelopt --requirement peers/requirements-modelopt.txt
 	touch $@
 
 lint-python: peers ## Lint and type-check the Python code

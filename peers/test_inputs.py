@@ -202,8 +202,7 @@ def test_mistrals_own_format(requant, source, tmp_path):
 @pytest.mark.parametrize(("tool", "count"), [("gptqmodel", 2), ("modelopt", 3)])
 def test_tools_that_need_a_process(requant, source, tmp_path, tool, count):
     installed = Path(sys.prefix) / tool
-    if not installed.exists():
-        pytest.skip(f"{tool} is not installed in {installed}")
+    assert installed.exists(), f"{tool} is not installed in {installed}"
     command = [sys.executable, ROOT / "peers" / "producers.py", tool, source, tmp_path]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
     results = list(tmp_path.glob("*.expected"))

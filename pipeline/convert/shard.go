@@ -49,7 +49,7 @@ func newWriter(attempt *Attempt, weight *codec.Weight, encoding codec.Encoding) 
 		return &repacker{out, codes}, err
 	}
 	streamed := encoding.(codec.Streamed)
-	decoder, err := weight.Decoder()
+	decoder, err := weight.SpanDecoder()
 	return &transcoder{out, decoder, streamed.NewEncoder(weight), streamed.Range(weight)}, err
 }
 

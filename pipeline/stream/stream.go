@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/safetensors"
 )
 
 const (
@@ -160,6 +161,8 @@ func Guard(work func() error) (err error) {
 	defer func() {
 		switch cause := recover().(type) {
 		case nil:
+		case safetensors.FetchError:
+			err = cause
 		case interface{ Addr() uintptr }:
 			err = ErrFault
 		default:

@@ -152,10 +152,10 @@ func newComparer(pair Pair, verdict *verdict) (stream.Handler, error) {
 		return c, nil
 	}
 	var err error
-	if c.source, err = pair.Source.Decoder(); err != nil {
+	if c.source, err = pair.Source.SpanDecoder(); err != nil {
 		return nil, err
 	}
-	c.candidate, err = pair.Candidate.Decoder()
+	c.candidate, err = pair.Candidate.SpanDecoder()
 	return c, err
 }
 
