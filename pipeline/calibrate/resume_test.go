@@ -16,7 +16,7 @@ func TestTheBytesDependOnThePlanAlone(t *testing.T) {
 	want := newRig(t, source, job.Encoding{}, windows).finish().checksums()
 	// Each mishap comes after three blocks.
 	for name, mishap := range map[string]func(*testing.T, *rig){
-		"more threads":        func(_ *testing.T, r *rig) { r.cpu.Threads = 3 },
+		"more threads":        func(_ *testing.T, r *rig) { r.open = onThreads(3) },
 		"a pass for each one": func(_ *testing.T, r *rig) { r.budget = 1 },
 		"a rerun without activations": func(t *testing.T, r *rig) {
 			for _, path := range r.spills() {

@@ -66,7 +66,7 @@ type rig struct {
 	t      *testing.T
 	draft  job.Draft
 	budget int64
-	cpu    cpu.Options
+	open   func() tensor.Backend
 	// peak is the most device memory that a block has used.
 	peak int
 }
@@ -75,7 +75,7 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 	t.Helper()
 	p, folder := newPlan(t, source, encoding), work.Folder{Store: storage.Disk{}, Path: t.TempDir()}
 	p.Calibration.Windows = windows
-	r := &rig{t: t, budget: statisticsBudget, cpu: cpu.Options{Threads: 1, Level: simd.Best}}
+	r := &rig{t: t, budget: statisticsBudget, open: onThreads(1)}
 	r.draft.Plan = Must(folder.Begin(t.Context(), p, job.Owner{}, func() error { return nil }))(t)
 	r.Job = Must(folder.Open(t.Context(), p))(t)
 	t.Cleanup(func() { r.Close() })
@@ -86,8 +86,12 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 	return r
 }
 
+func onThreads(threads int) func() tensor.Backend {
+	return func() tensor.Backend { return cpu.New(cpu.Options{Threads: threads, Level: simd.Best}) }
+}
+
 func (r *rig) lend(use func(*tensor.Device) error) error {
-	dev := tensor.NewDevice(cpu.New(r.cpu))
+	dev := tensor.NewDevice(r.open())
 	defer dev.Close()
 	err := use(dev)
 	if r.peak = max(r.peak, dev.PeakBytes()); dev.LiveBuffers() != 0 {
