@@ -124,6 +124,12 @@ func (s *sandbox) plainSource(name string, count, elements int) string {
 	return s.path(name)
 }
 
+// longText is enough for a forward pass of a minute or more.
+func (s *sandbox) longText() string {
+	writeFile(s.t, s.path("text.txt"), strings.Repeat("Once upon a time there was a model that wanted to be smaller. ", 200_000))
+	return s.path("text.txt")
+}
+
 // digests maps each file under a folder to a hash of its content.
 func digests(t testing.TB, dir string) map[string]string {
 	t.Helper()

@@ -215,3 +215,14 @@ func TestExitStatusesAndMessages(t *testing.T) {
 		t.Errorf("version --json prints %v", version)
 	}
 }
+
+func TestCalibratedAndFP8OutputsPassAnIndependentValidation(t *testing.T) {
+	s := newSandbox(t)
+	s.run(0, conversion(sample, "dense", "bf16")...)
+	for to, flags := range map[string][]string{job.ToAWQ: {"--calibration-samples", "4", "--seq-len", "64"}, job.ToFP8: nil} {
+		s.run(0, conversion("dense", to, to, flags...)...)
+		if verdict := decode[report.Report](s.run(0, briefly("validate", "dense", to, "--json")...)); !(verdict.KLMean < 0.05) {
+			t.Errorf("%s has a KL of %v", to, verdict.KLMean)
+		}
+	}
+}

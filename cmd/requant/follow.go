@@ -84,16 +84,23 @@ func follow(ctx context.Context, jobs *client.Client, ref client.Ref) (*job.Resu
 			case <-watchCtx.Done():
 			case <-time.After(pause):
 				lookCtx, cancel := context.WithTimeout(watchCtx, lookTimeout)
-				if snapshot, err := jobs.Status(lookCtx, ref); err == nil && snapshot.State == client.StateRunning {
+				switch snapshot, err := jobs.Status(lookCtx, ref); {
+				case err == nil && snapshot.State == client.StateRunning:
 					display.show(snapshot)
-				} else if err != nil && watchCtx.Err() == nil {
+				case err == nil:
+					stopWatching()
+				case watchCtx.Err() == nil:
 					display.sayOnce("Waiting: the server is not answering. The job goes on when it does.")
 				}
 				cancel()
 			}
 		}
 	}()
-	result, err := jobs.Wait(ctx, ref)
+	result, err := jobs.Wait(watchCtx, ref)
+	if err != nil && watchCtx.Err() != nil {
+		// A server can miss telling a waiting client of the end, which the watcher then sees first.
+		result, err = jobs.Wait(ctx, ref)
+	}
 	stopWatching()
 	<-watched
 	if result != nil {

@@ -294,3 +294,17 @@ func TestServeKeepsJobsAndRefusesAnotherSchema(t *testing.T) {
 		t.Error("the refused database was changed")
 	}
 }
+
+func TestCancelStopsARunningForwardPass(t *testing.T) {
+	s := newSandbox(t)
+	s.env["REQUANT_SIMD"] = "portable" // slow enough to be caught in the act
+	server := s.serve()
+	id := s.submit("convert", sample, "out", "--to", "nf4", "--text", s.longText(), "--samples", "64")
+	snapshot := s.await(client.New(s.connect()), id, func(s *client.Snapshot) bool { return s.Phase == job.PhaseForward && s.Total > 0 })
+	if snapshot.Units != string(job.UnitDone) || snapshot.Plan.To != job.ToNF4 {
+		t.Errorf("the status in the forward pass is %+v", snapshot.Status)
+	}
+	s.run(0, "cancel", id).says("was cancelled")
+	server.says(`"outcome":"interrupted"`)
+	absent(t, s.path("out"), workFolder(s.path("out")))
+}

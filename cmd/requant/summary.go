@@ -54,8 +54,8 @@ func printSummary(result *job.Result, r *report.Report) {
 	if r.Forward == nil {
 		t.row("  Forward pass\tnot run, so only the weights were checked: %s", r.ForwardSkipped)
 	} else {
-		t.row("  KL\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
-		t.row("  Top-1\t%.1f%% agreement", 100*r.Top1Agreement)
+		t.row("  KL divergence\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
+		t.row("  Top-1\t%.1f%% of the likeliest next tokens are the source's", 100*r.Top1Agreement)
 		t.row("  Perplexity\t%.5g -> %.5g", r.PerplexitySource, r.PerplexityCandidate)
 		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)", slices.Max(r.LayerErrors), r.Limits.LayerError)
 	}
