@@ -21,8 +21,8 @@ type forecast struct {
 	Plan    *planSummary `json:"plan,omitempty"`
 	// Skipped says why there is no plan for a request that may well be sound.
 	Skipped string `json:"skipped,omitempty"`
-	// Download is set if planning has to download the source, and was not asked to.
-	Download bool       `json:"download,omitempty"`
+	// Hub is set if planning has to ask the Hub, and was not told to. A half-typed path should not be sent there.
+	Hub      bool       `json:"hub,omitempty"`
 	Refusals []*problem `json:"refusals"`
 }
 
@@ -70,12 +70,12 @@ func (s *server) plan(r *http.Request) (any, error) {
 		case l.field == "output":
 			f.refuse(blame(l.field, s.checkOutput(r.Context(), *request.convert)))
 		case s.Cluster && l.onHub():
-			f.Skipped = "This server does not download from the Hub. A worker makes the plan when the job starts."
+			f.Skipped = "This server does not contact the Hub. A worker makes the plan when the job starts."
 		// A worker also follows links into its Hub cache, which is not this server's to read.
 		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(source.Folder(*l.name)) != nil):
 			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.", *l.name, errUnreadable)
-		case l.field == "source" && l.onHub() && r.URL.Query().Get("download") != "true":
-			f.Skipped, f.Download = fmt.Sprintf("%s is not a folder here, so it is taken for a model on the Hub. Planning downloads it into the cache, where the job will find it.", *l.name), true
+		case l.field == "source" && l.onHub() && r.URL.Query().Get("hub") != "true":
+			f.Skipped, f.Hub = fmt.Sprintf("%s is not a folder here, so it is taken for a model on the Hub. Planning reads only its headers and tokenizer.", *l.name), true
 		}
 	}
 	if f.Skipped == "" {
@@ -150,7 +150,7 @@ var flagName = regexp.MustCompile(`--[a-z][a-z-]*`)
 
 // fieldAtFault finds where a refusal belongs: at a source that does not open, a file or an option that it names, or else the format.
 func (s *server) fieldAtFault(ctx context.Context, conversion job.Convert, refusal error) string {
-	_, model, err := s.Opener.Fetch(ctx, conversion.Source, ignoreProgress)
+	_, model, err := s.Opener.Peek(ctx, conversion.Source)
 	if err != nil {
 		return "source"
 	}

@@ -170,14 +170,14 @@ func TestPlanKeepsToItsRoots(t *testing.T) {
 		source, more, want string
 	}{
 		{false, nil, model, "", `"tensors_converted":28`},
-		{false, nil, "some/model", "", `"download":true`},
+		{false, nil, "some/model", "", `"hub":true`},
 		{false, nil, model, `, "text": "/absent.txt"`, `"field":"text"`},
 		{false, nil, model, `, "seq-len": 1`, `"field":"seq_len"`},
 		{false, nil, model, fmt.Sprintf(`, "output": %q`, elsewhere), `"field":"output"`},
 		{false, []string{elsewhere}, model, "", `(--allow)","field":"source"`},
 		{false, []string{elsewhere}, filepath.Join(elsewhere, "link"), "", `(--allow)","field":"source"`},
 		{true, nil, model, fmt.Sprintf(`, "output": %q`, elsewhere), `job starts.","refusals":[]`},
-		{true, nil, "some/model", "", "does not download"},
+		{true, nil, "some/model", "", "does not contact"},
 		{true, nil, "model", "", "relative path"},
 		{true, []string{elsewhere}, filepath.Join(elsewhere, "link"), "", "There is no plan"},
 		{true, []string{model}, model, `, "text": "/absent.txt"`, "There is no plan for /absent.txt"},

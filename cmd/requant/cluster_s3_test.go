@@ -203,14 +203,17 @@ func sharesOnlyTheBucket(s *sandbox, o *objectStore) {
 	s.devServer()
 	workers := []*process{s.start("worker", "--allow", bucketURL).says("Worker started"), s.start("worker", "--allow", bucketURL).says("Worker started")}
 	s.run(1, conversion(source, s.path("elsewhere"), "nf4")...).says("--allow")
+	check(s.t, os.Mkdir(s.path("text"), 0o777))
+	writeFile(s.t, s.path("text", "prose.txt"), readFile(s.t, "../../docs/storage.md"))
+	text := o.upload(s.path("text"), "text") + "/prose.txt"
 	jobs := map[string][]string{
-		"nf4": briefly("convert", source, bucketURL+"/nf4", "--to", "nf4", "--max-shard-size=700KB"),
-		"awq": briefly("convert", source, bucketURL+"/awq", "--to", "awq", "--calibration-samples=8"),
+		"nf4": briefly("convert", source, bucketURL+"/nf4", "--to", "nf4", "--max-shard-size=700KB", "--text", text),
+		"awq": briefly("convert", source, bucketURL+"/awq", "--to", "awq", "--calibration-samples=8", "--calibration", text),
 	}
 	var seen string
 	for name, command := range jobs {
 		id := s.submit(command...)
-		seen += s.run(0, "status", "--wait", "--json", id).String() + s.historyJSON(id)
+		seen += s.run(0, "status", "--wait", "--json", id).String() + s.temporal(0, "workflow", "show", "--workflow-id", id, "--detailed").String()
 		o.mutex.Lock()
 		if last := lastWrite["/models/"+name]; last != "config.json" || refused == 0 {
 			s.t.Errorf("the last file to arrive was %q, after %d refusals", last, refused)
@@ -218,8 +221,8 @@ func sharesOnlyTheBucket(s *sandbox, o *objectStore) {
 		o.mutex.Unlock()
 	}
 	s.run(0, briefly("validate", source, bucketURL+"/nf4")...)
-	if seen += workers[0].String() + workers[1].String(); strings.Contains(seen, secretKey) || strings.Contains(seen, accessKey) {
-		s.t.Error("a credential reached a history, a log or a report")
+	if seen += workers[0].String() + workers[1].String(); strings.Contains(seen, secretKey) || strings.Contains(seen, accessKey) || !strings.Contains(seen, text) {
+		s.t.Error("a credential reached a history, a log or a report, or their payloads were not decoded")
 	}
 	for name, command := range jobs {
 		command[1], command[2] = sample, s.path("local-"+name)

@@ -10,13 +10,13 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/requant-project/requant/formats/internal/child"
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 const (
@@ -125,12 +125,12 @@ func serve(input *os.File, output io.Writer) error {
 func readSetup(dir string) (*setup, error) {
 	config := map[string]json.RawMessage{}
 	for _, name := range []string{configName, "special_tokens_map.json"} {
-		text, err := readIfPresent(filepath.Join(dir, name), maxConfigBytes)
+		text, err := readIfPresent(storage.Join(dir, name), maxConfigBytes)
 		if err != nil {
 			return nil, err
 		}
 		if text != "" && json.Unmarshal([]byte(text), &config) != nil {
-			return nil, job.Refuse("%s: not a JSON object", filepath.Join(dir, name))
+			return nil, job.Refuse("%s: not a JSON object", storage.Join(dir, name))
 		}
 		if config["added_tokens_decoder"] != nil {
 			break // a config this recent makes the map obsolete
@@ -138,8 +138,8 @@ func readSetup(dir string) (*setup, error) {
 	}
 	found := &setup{Tokens: specialTokens(config)}
 	var defaultErr, toolErr error
-	found.Default, defaultErr = readIfPresent(filepath.Join(dir, "chat_template.jinja"), maxTemplateBytes)
-	found.ToolUse, toolErr = readIfPresent(filepath.Join(dir, "additional_chat_templates", "tool_use.jinja"), maxTemplateBytes)
+	found.Default, defaultErr = readIfPresent(storage.Join(dir, "chat_template.jinja"), maxTemplateBytes)
+	found.ToolUse, toolErr = readIfPresent(storage.Join(dir, "additional_chat_templates", "tool_use.jinja"), maxTemplateBytes)
 	if err := errors.Join(defaultErr, toolErr); err != nil {
 		return nil, err
 	}
@@ -148,7 +148,7 @@ func readSetup(dir string) (*setup, error) {
 	}
 	var named []struct{ Name, Template string }
 	if raw := config["chat_template"]; raw != nil && json.Unmarshal(raw, &found.Default) != nil && json.Unmarshal(raw, &named) != nil {
-		return nil, job.Refuse("%s: chat_template is neither a string nor a list of named templates", filepath.Join(dir, configName))
+		return nil, job.Refuse("%s: chat_template is neither a string nor a list of named templates", storage.Join(dir, configName))
 	}
 	for _, entry := range named {
 		switch entry.Name {

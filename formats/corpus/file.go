@@ -34,16 +34,16 @@ func extension(path string) string {
 }
 
 func (r *reader) readFile(ctx context.Context, path string) error {
-	file, _, err := inputfile.Open(path)
+	file, err := inputfile.OpenAny(path)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	start := make([]byte, len(gzipMagic))
 	_, _ = file.ReadAt(start, 0) // a fault shows again in the reads that follow
-	var content io.Reader = file
+	content := file.Stream()
 	if string(start) == gzipMagic {
-		if content, err = gzip.NewReader(file); err != nil {
+		if content, err = gzip.NewReader(content); err != nil {
 			return fmt.Errorf("%s: %w", path, classify(err))
 		}
 	}

@@ -37,7 +37,7 @@ func New(ctx context.Context, opener source.Opener, request job.Convert, device 
 			return nil, err
 		}
 	}
-	location, model, err := opener.Fetch(ctx, request.Source, progress)
+	location, model, err := opener.Peek(ctx, request.Source)
 	if err != nil {
 		return nil, err
 	}

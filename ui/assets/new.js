@@ -52,14 +52,14 @@ function showRefusals(refusals) {
   return [...homeless];
 }
 
-function draw({ command, plan, skipped, download, refusals = [] }) {
+function draw({ command, plan, skipped, hub, refusals = [] }) {
   const parts = showRefusals(refusals).map(({ error }) => element("p", { className: "refusal" }, error));
   if (plan) parts.push(...describePlan(plan, plan.device));
   if (skipped) parts.push(note(skipped));
   if (!parts.length) parts.push(note("Correct the marked field to see the plan."));
   find("#plan").replaceChildren(...parts);
   find("#plan").ariaBusy = false;
-  find("#download").hidden = !download;
+  find("#hub").hidden = !hub;
   find("#equivalent").hidden = !command;
   show(find("#command"), command);
 }
@@ -67,7 +67,7 @@ function draw({ command, plan, skipped, download, refusals = [] }) {
 const refused = (error) => ({ refusals: [{ field: error.field, error: error.message }] });
 
 // plan returns what it drew, or nothing if a later plan has taken its place.
-async function plan(download) {
+async function plan(hub) {
   clearTimeout(timer);
   planning?.abort();
   const { signal } = planning = new AbortController();
@@ -76,7 +76,7 @@ async function plan(download) {
   try {
     const request = read();
     forecast = request.source && request.candidate !== ""
-      ? await call(`/api/plan?download=${download}`, request, signal)
+      ? await call(`/api/plan?hub=${hub}`, request, signal)
       : { skipped: "Fill in the form, and this shows what the job would do. Nothing is written until you start it." };
   } catch (error) {
     if (signal.aborted) return undefined;
@@ -106,9 +106,9 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   start();
 });
-find("#download").addEventListener("click", () => {
-  find("#download").hidden = true;
-  find("#plan").replaceChildren(note("Downloading. A large model takes a while, and you can start the job without waiting."));
+find("#hub").addEventListener("click", () => {
+  find("#hub").hidden = true;
+  find("#plan").replaceChildren(note("Asking the Hub."));
   plan(true);
 });
 

@@ -82,8 +82,12 @@ func OpenAny(path string) (File, error) {
 	return File{io.NewSectionReader(file, 0, info.Size()), file}, nil
 }
 
-// Stream reads the file from its start in large steps, since each step of a remote one is a request.
-func (f File) Stream() *bufio.Reader {
+// Stream reads the file from its start, once. A local file is its own stream; a remote one
+// is read in large steps, since each is a request.
+func (f File) Stream() io.Reader {
+	if local, isLocal := f.Closer.(*os.File); isLocal {
+		return local
+	}
 	return bufio.NewReaderSize(io.NewSectionReader(f, 0, f.Size()), int(min(f.Size()+1, 4<<20)))
 }
 
