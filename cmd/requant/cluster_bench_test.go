@@ -38,7 +38,7 @@ func BenchmarkClusterSecondWorker(b *testing.B) {
 	if runtime.NumCPU() < 2 {
 		b.Skip("this needs two cores")
 	}
-	const count = 12
+	const count = 24
 	s := newSandbox(b)
 	s.devServer()
 	jobs, checks := client.New(s.connect()), job.Checks{Text: s.longText(), Samples: 48}

@@ -159,10 +159,11 @@ func TestDiskThatFillsInMidJob(t *testing.T) {
 	command := conversion(s.plainSource("source", 60, 4096), output, "f32", oneTensorEach)
 	first := s.start(command...)
 	first.until("finish some units", func() bool { return len(finishedUnits(output)) >= 3 })
+	first.signal(syscall.SIGSTOP)
 	if os.WriteFile(filler, bytes.Repeat([]byte{1}, 4<<20), 0o644) == nil {
 		t.Fatal("the disk did not fill")
 	}
-	first.exits(exitFailed).says("no space left")
+	first.signal(syscall.SIGCONT).exits(exitFailed).says("no space left")
 	absent(t, output)
 	check(t, os.Remove(filler))
 	s.run(0, command...).says("from an earlier run")
