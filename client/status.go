@@ -90,13 +90,13 @@ func (c *Client) Status(ctx context.Context, ref Ref) (*Snapshot, error) {
 }
 
 func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
-	units := []byte(s.Units)
+	units, sizes := []byte(s.Units), s.workOfUnits()
 	var unitsDone, unitsTotal int64
 	for index, state := range units {
-		unitsTotal += s.Sizes[index]
+		unitsTotal += sizes[index]
 		switch state {
 		case job.UnitDone, job.UnitReused:
-			unitsDone += s.Sizes[index]
+			unitsDone += sizes[index]
 		case job.UnitRunning:
 			units[index] = job.UnitWaiting // until a worker has really started it
 		}
@@ -111,7 +111,7 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			step = fmt.Sprintf("shard %d", index+1)
 			if started && units[index] == job.UnitWaiting {
 				units[index] = job.UnitRunning
-				unitsDone += int64(float64(s.Sizes[index]) * float64(beat.Done) / float64(max(beat.Total, 1)))
+				unitsDone += int64(float64(sizes[index]) * float64(beat.Done) / float64(max(beat.Total, 1)))
 			}
 		} else if phaseOf[step] == s.Phase {
 			s.Done, s.Total = beat.Done, beat.Total
@@ -126,6 +126,15 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 	if s.Units = string(units); s.Phase == job.PhaseConvert {
 		s.Done, s.Total = unitsDone, unitsTotal
 	}
+}
+
+// workOfUnits shares the output's bytes out by the time that each unit takes. Calibration's
+// goes by layers: by its own bytes, copying the embeddings could pass for half the job.
+func (s *Snapshot) workOfUnits() []int64 {
+	if s.Plan == nil || s.Plan.To != job.ToAWQ || len(s.Sizes) == 0 {
+		return s.Sizes
+	}
+	return slices.Repeat([]int64{s.Plan.OutputBytes / int64(len(s.Sizes))}, len(s.Sizes))
 }
 
 func hasStarted(activity *workflowpb.PendingActivityInfo) bool {

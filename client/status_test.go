@@ -37,3 +37,13 @@ func TestProgressCountsFinishedUnitsAndHeartbeats(t *testing.T) {
 		t.Errorf("with none running: %+v", got)
 	}
 }
+
+func TestCalibrationProgressGoesByLayers(t *testing.T) {
+	for to, want := range map[string]int64{job.ToAWQ: 250, job.ToNF4: 700} {
+		plan := &job.Overview{To: to, OutputBytes: 1000}
+		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Plan: plan, Units: "d...", Sizes: []int64{700, 100, 100, 100}}}
+		if snapshot.addActivities(nil); snapshot.Done != want || snapshot.Total != 1000 {
+			t.Errorf("%s: %d of %d", to, snapshot.Done, snapshot.Total)
+		}
+	}
+}

@@ -90,26 +90,7 @@ func (s *server) find(ctx context.Context, ref client.Ref) (*client.Snapshot, er
 	if snapshot.Kind != job.WorkflowConvert && snapshot.Kind != job.WorkflowValidate {
 		return nil, fmt.Errorf("%w: %s", client.ErrNotFound, ref.ID)
 	}
-	if _, _, to := snapshot.Subject(); to == job.ToAWQ && snapshot.Phase == job.PhaseConvert {
-		weighUnitsAlike(snapshot)
-	}
 	return snapshot, nil
-}
-
-// weighUnitsAlike is for calibration, whose time goes by layers. By bytes, copying the embeddings could pass for half the job.
-func weighUnitsAlike(snapshot *client.Snapshot) {
-	var finished, running, runningBytes float64
-	partial := float64(snapshot.Done)
-	for index, state := range snapshot.Units {
-		switch size := float64(snapshot.Sizes[index]); state {
-		case job.UnitDone, job.UnitReused:
-			finished, partial = finished+1, partial-size
-		case job.UnitRunning:
-			running, runningBytes = running+1, runningBytes+size
-		}
-	}
-	units := finished + running*partial/max(runningBytes, 1)
-	snapshot.Done = int64(float64(snapshot.Total) * units / float64(max(len(snapshot.Units), 1)))
 }
 
 func (s *server) status(r *http.Request) (any, error) { return s.find(r.Context(), refOf(r)) }

@@ -150,16 +150,6 @@ func TestCancelOnlyOurRunningJob(t *testing.T) {
 	}
 }
 
-func TestCalibrationProgressGoesByLayers(t *testing.T) {
-	for to, want := range map[string]string{job.ToAWQ: `"done":375,`, job.ToNF4: `"done":750,`} {
-		jobs := &oneJob{snapshot: client.Snapshot{
-			Summary: client.Summary{Kind: job.WorkflowConvert, Request: fmt.Appendf(nil, `{"to": %q}`, to)},
-			Status:  job.Status{Phase: job.PhaseConvert, Units: "dr..", Sizes: []int64{700, 100, 100, 100}}, Done: 750, Total: 1000,
-		}}
-		expect(t, send(newUI(t, jobs, false), "/api/jobs/one", ""), 200, want)
-	}
-}
-
 func TestPlanKeepsToItsRoots(t *testing.T) {
 	model := must(filepath.Abs("../testdata/tiny-llama-fp8"))(t)
 	elsewhere := t.TempDir()
