@@ -79,6 +79,7 @@ type block struct {
 	attempt *convert.Attempt
 	layout  codec.Int4
 	stages  awq.Stages
+	doubt   awq.Doubt
 	// parts holds the unit's weights by name.
 	parts map[string]*part
 	// expertTokens counts the tokens that reached each routed expert.
@@ -99,6 +100,7 @@ func (b *block) open(dev *tensor.Device) (err error) {
 	if b.model, err = model.Open(dev, b.Source); err != nil {
 		return err
 	}
+	b.doubt = awq.DoubtOf(b.Plan.Calibration.Windows, b.model.Vocabulary)
 	return b.survey()
 }
 
@@ -181,7 +183,7 @@ func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err 
 		if mapping.Expert != model.AllTokens {
 			b.expertTokens[mapping.Expert] = moments.Tokens
 		}
-		if input, err = moments.Finish(b.stages.Feedback); errors.Is(err, awq.ErrNotFinite) {
+		if input, err = moments.Finish(b.stages.Feedback, b.doubt); errors.Is(err, awq.ErrNotFinite) {
 			return consumers[0].source.Refuse("cannot be calibrated: %v", err)
 		} else if err != nil {
 			return err

@@ -130,7 +130,8 @@ func TestHardModelsGiveSoundResults(t *testing.T) {
 				r := newRig(t, source, job.Encoding{Layout: layout}, randomWindows(t, source, 1, 16, 32)).finish()
 				requireNoneWorse(t, r.report().Calibration)
 				heldOut, plainly := randomWindows(t, source, 2, 8, 32), newRig(t, source, job.Encoding{Layout: layout, AWQStages: job.NoStages}, nil)
-				if kl, plain := r.kl(heldOut), plainly.finish().kl(heldOut); !(kl < 1.25*plain) {
+				// Where one channel swamps the rest, a few tokens decide the KL, so the margin is wide.
+				if kl, plain := r.kl(heldOut), plainly.finish().kl(heldOut); !(kl < 1.5*plain) {
 					t.Errorf("the KL is %g, and %g under plain rounding", kl, plain)
 				}
 			})

@@ -98,7 +98,7 @@ func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 				rows := func(_, count int) *tensor.Tensor { return dev.Zeros(tensor.F32, count, linear.Inputs) }
 				task.Weights = append(task.Weights, awq.Weight{Outputs: slab, Inputs: linear.Inputs, Rows: rows})
 			}
-			scales, err := Must(moments[i].Finish(true))(t).Quantize(t.Context(), task)
+			scales, err := Must(moments[i].Finish(true, 0))(t).Quantize(t.Context(), task)
 			if scales == nil {
 				t.Error("the scales were dropped, so their memory went uncounted")
 			}

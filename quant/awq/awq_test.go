@@ -83,7 +83,7 @@ func (l *layer) quantize(t *testing.T, format Format, stages Stages, x, divisors
 		for batch := range slices.Chunk(x, 300*l.inputs) {
 			moments.Observe(tensor.FromSlice(dev, batch, len(batch)/l.inputs, l.inputs))
 		}
-		input, err := moments.Finish(stages.Feedback)
+		input, err := moments.Finish(stages.Feedback, 0)
 		if err != nil {
 			return err
 		}
@@ -188,17 +188,17 @@ func gptq(w []float64, h [][]float64, order []int32, round func(channel int, x f
 }
 
 func TestFeedbackRoundsAsGPTQDoes(t *testing.T) {
-	const inputs, tokens, step = 2*tensor.PanelRows + 32, 400, 0.375
+	const inputs, tokens, step, doubt = 2*tensor.PanelRows + 32, 400, 0.375, Doubt(0.02)
 	l := newLayer(3, 1, inputs)
 	withDevice(t, func(dev *tensor.Device) error {
 		moments := NewMoments(dev, inputs, tokens)
 		moments.Observe(tensor.FromSlice(dev, l.tokens(tokens), tokens, inputs))
 		h := slices.Collect(slices.Chunk(moments.gram.Float64s(), inputs))
-		floor := float64(deadShare * typical(moments.gram.Copy().Diagonal().Float32s()))
+		floor := float64(doubt.floor() * typical(moments.gram.Copy().Diagonal().Float32s()))
 		for k := range h {
-			h[k][k] += floor + float64(damping(inputs, tokens))*(h[k][k]+floor)
+			h[k][k] += floor + float64(doubt.damping(inputs, tokens))*(h[k][k]+floor)
 		}
-		input, err := moments.Finish(true)
+		input, err := moments.Finish(true, doubt)
 		if err != nil {
 			return err
 		}

@@ -63,8 +63,8 @@ const (
 	// middleCode is the zero of a symmetric grid.
 	middleCode = (tensor.GridTop + 1) / 2
 	// The range search tries so many steps, from the plain one down, each shrinkBy of it less than the last.
-	shrinkCount = 12
-	shrinkBy    = 0.02
+	shrinkCount = 16
+	shrinkBy    = 0.0125
 )
 
 // newGrid spans each group's range, widened to hold zero. Given what errors cost, as errorsOf

@@ -33,7 +33,7 @@ func Cold(dev *tensor.Device, width int) *Input {
 }
 
 // Finish uses the moments up. With feedback it factors them.
-func (m *Moments) Finish(feedback bool) (*Input, error) {
+func (m *Moments) Finish(feedback bool, doubt Doubt) (*Input, error) {
 	dev := m.gram.Device()
 	defer m.gram.Free()
 	diagonal := m.gram.Diagonal()
@@ -46,8 +46,8 @@ func (m *Moments) Finish(feedback bool) (*Input, error) {
 	if m.Tokens < MinTokens || largest < tiny {
 		return Cold(dev, m.width), nil
 	}
-	// A channel that the calibration data left dead may wake on other text, so it still counts for a little.
-	floor := deadShare * typical(energy)
+	// A channel that the calibration data left weak or dead may wake on other text, so it still counts.
+	floor := doubt.floor() * typical(energy)
 	for channel := range energy {
 		energy[channel] += floor
 	}
@@ -60,11 +60,26 @@ func (m *Moments) Finish(feedback bool) (*Input, error) {
 		in.gram = m.gram.DivScalar(float64(largest))
 		return in, nil
 	}
-	return in, in.factorize(m, energy, floor)
+	return in, in.factorize(m.gram, energy, doubt.damping(m.width, m.Tokens), floor)
 }
 
-// deadShare is the least that a channel counts for, as a share of a typical one.
-const deadShare = 0.01
+// Doubt is how far other text may lie from the calibration text, from 0 to 1. Feedback moves error into
+// the directions that the calibration text leaves empty, so the more doubt, the less H is trusted.
+type Doubt float32
+
+// DoubtOf judges by the share of the vocabulary that the windows never use.
+func DoubtOf(windows [][]int32, vocabulary int) Doubt {
+	seen := map[int32]bool{}
+	for _, window := range windows {
+		for _, token := range window {
+			seen[token] = true
+		}
+	}
+	return Doubt(math.Pow(1-float64(len(seen))/float64(vocabulary), 4))
+}
+
+// floor is what every channel counts for beyond its own energy, as a share of a typical one's.
+func (d Doubt) floor() float32 { return 0.01 + 0.2*float32(d) }
 
 func isNotFinite(value float32) bool { return value-value != 0 }
 
@@ -82,13 +97,13 @@ func relative(dev *tensor.Device, values []float32, largest float32) *tensor.Ten
 
 // damping is the share of its diagonal that is added to H. The fewer tokens there are for
 // each channel, the more of H's correlations are chance.
-func damping(width, tokens int) float32 {
-	return 0.005 + 0.5*float32(width)/float32(tokens)
+func (d Doubt) damping(width, tokens int) float32 {
+	return 0.005 + 2*float32(d) + 0.5*float32(width)/float32(tokens)
 }
 
 // factorize orders the channels so that the strongest are rounded first, while the most others
 // are left to make up for them. An H that rounding has left indefinite gets more damping.
-func (in *Input) factorize(m *Moments, energy []float32, floor float32) error {
+func (in *Input) factorize(gram *tensor.Tensor, energy []float32, damping, floor float32) error {
 	order, inverse := make([]int32, in.width), make([]int32, in.width)
 	for channel := range order {
 		order[channel] = int32(channel)
@@ -98,11 +113,11 @@ func (in *Input) factorize(m *Moments, energy []float32, floor float32) error {
 		inverse[channel] = int32(position)
 	}
 	in.order, in.inverse = tensor.FromSlice(in.dev, order), tensor.FromSlice(in.dev, inverse)
-	ordered := reorder(m.gram, in.order)
+	ordered := reorder(gram, in.order)
 	defer ordered.Free()
 	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order)
 	for _, stiffness := range []float32{1, 30, 1000} {
-		factor := ordered.Cholesky(ridge.Affine(float64(stiffness*damping(in.width, m.Tokens)), float64(floor)))
+		factor := ordered.Cholesky(ridge.Affine(float64(stiffness*damping), float64(floor)))
 		diagonal := factor.Diagonal()
 		pivots := diagonal.Mul(diagonal).IndexSelect(0, in.inverse).Float32s()
 		diagonal.Free()
