@@ -31,9 +31,15 @@ func TestTheBytesDependOnThePlanAlone(t *testing.T) {
 			path := slices.Max(r.spills())
 			data := Must(os.ReadFile(path))(t)
 			data[len(data)-100] ^= 1
-			os.WriteFile(path, data, 0o644)
+			if err := os.WriteFile(path, data, 0o644); err != nil {
+				t.Fatal(err)
+			}
 		},
-		"activations cut short": func(_ *testing.T, r *rig) { os.Truncate(slices.Max(r.spills()), 100) },
+		"activations cut short": func(t *testing.T, r *rig) {
+			if err := os.Truncate(slices.Max(r.spills()), 100); err != nil {
+				t.Fatal(err)
+			}
+		},
 		"a stalled twin wakes": func(t *testing.T, r *rig) {
 			needed := slices.Max(r.spills())
 			r.forget(1)
