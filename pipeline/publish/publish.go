@@ -39,7 +39,7 @@ type intent struct {
 func (d *Destination) intent(ctx context.Context) (*intent, error) {
 	path := storage.Join(d.Work.Path, intentName)
 	found, err := readJSON[intent](ctx, d.Work.Store, path)
-	if found != nil && (found.Version != intentVersion || found.Draft.Check() != nil || !job.IsToken(found.Key)) {
+	if found != nil && (found.Version != intentVersion || found.Check() != nil || !job.IsToken(found.Key)) {
 		return nil, job.Refuse("%s is damaged, or was written by a newer requant", path)
 	}
 	return found, err
