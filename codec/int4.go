@@ -2,10 +2,8 @@ package codec
 
 import (
 	"encoding/binary"
-	"runtime"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
@@ -174,9 +172,7 @@ func (s int4Storage) decoder(w *Weight) (Decoder, error) {
 	if s.order == quant.ByRows {
 		return int4Decoder{matrix.DecodeWith}, nil
 	}
-	// Runs in flight are neighbours, so a few panels for each core are enough.
-	count := min(ceilDiv(w.Shape[0], quant.Int4Panel), 2*runtime.GOMAXPROCS(0))
-	return int4Decoder{(&panels{matrix, s.stored(matrix), make([]panel, count)}).decode}, nil
+	return int4Decoder{(&panels{matrix: matrix, stored: s.stored(matrix)}).decode}, nil
 }
 
 // span is empty for a transposed matrix, where any row touches every page.
@@ -198,51 +194,6 @@ func (d int4Decoder) Decode(k quant.Kernels, dst []float32, first int) { d.decod
 // Check only measures: clipping and error feedback leave no bound on a single element.
 func (int4Decoder) Check(k quant.Kernels, source, decoded []float32, _ int) (quant.Error, int) {
 	return k.Compare(source, decoded), k.FirstBeyond(decoded, tensor.F32)
-}
-
-// panels decodes a transposed matrix through a small cache of its rows.
-type panels struct {
-	matrix *quant.Int4
-	stored quant.Int4Codes
-	slots  []panel
-}
-
-// panel holds quant.Int4Panel rows in their own order, from firstRow on.
-type panel struct {
-	sync.Mutex
-	firstRow int
-	rows     *quant.Int4
-}
-
-func (p *panels) decode(k quant.Kernels, dst []float32, first int) {
-	rows, load := quant.Int4Panel, p.cached
-	if k != quant.Fast {
-		// A second opinion must not rest on what the vector code has transposed.
-		rows, load = codesPerWord, p.transpose
-	}
-	for size := rows * p.stored.Columns; len(dst) > 0; {
-		count := min(len(dst), size-first%size)
-		load(k, first/size*rows, rows).DecodeWith(k, dst[:count], first%size)
-		dst, first = dst[count:], first+count
-	}
-}
-
-// cached never reuses a panel's memory, so a reader keeps what it was given when the slot moves on.
-func (p *panels) cached(k quant.Kernels, firstRow, rows int) *quant.Int4 {
-	slot := &p.slots[firstRow/rows%len(p.slots)]
-	slot.Lock()
-	defer slot.Unlock()
-	if slot.rows == nil || slot.firstRow != firstRow {
-		slot.firstRow, slot.rows = firstRow, p.transpose(k, firstRow, rows)
-	}
-	return slot.rows
-}
-
-func (p *panels) transpose(k quant.Kernels, firstRow, rows int) *quant.Int4 {
-	part, rows, skipped := *p.matrix, min(rows, p.stored.Rows-firstRow), firstRow*p.matrix.GroupsPerRow()
-	part.Dims, part.Codes = []int{rows, p.stored.Columns}, p.stored.Window(k, nil, firstRow, rows, 0, p.stored.Columns).Data
-	part.Scales, part.Zeros = part.Scales[skipped:], part.Zeros[skipped:]
-	return &part
 }
 
 // transposed turns a row-major matrix with a number of columns into one with that many rows.

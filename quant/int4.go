@@ -70,17 +70,12 @@ func (w *Int4) DecodeWith(k Kernels, dst []float32, first int) {
 			k.decodeGroups(part, column, codes, scales, zeros, w.GroupSize, rounding)
 		} else {
 			k.decodeGroups(part, column, codes, []float32{1}, []byte{0}, columns, simd.ToF32)
-			for i, group := range w.Groups[column:][:len(part)] {
-				part[i] = (part[i] - smallIntegers[zeros[group]&15]) * scales[group]
-			}
+			k.level.ScaleByGroups(part, w.Groups[column:], scales, zeros)
 			k.level.RoundValues(part, rounding)
 		}
 		dst = dst[len(part):]
 	}
 }
-
-// smallIntegers is quicker to read than an integer is to convert.
-var smallIntegers = [16]float32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 
 // decodeGroups fills dst with part of a row, from any column on.
 func (k Kernels) decodeGroups(dst []float32, column int, codes []byte, scales []float32, zeros []byte, size int, rounding simd.Rounding) {

@@ -29,7 +29,7 @@ func Attention(query, key, value *Tensor, options AttentionOptions) *Tensor {
 		whole := func(t *Tensor) View { return t.dense(t.shape...) }
 		d.backend.Attention(AttentionViews{Q: whole(query), K: whole(key), V: whole(value), Out: whole(out)},
 			whole(logSumExp), AttentionSpec{Scale: options.Scale, Window: options.Window, Precision: d.precision})
-		saved := attentionTape{options, d.precision, tape.Save(query), tape.Save(key), tape.Save(value), tape.Save(out), tape.Save(logSumExp)}
+		saved := attentionTape{options, d.precision, tape.Save(query), tape.Save(key), tape.Save(value), tape.Save(logSumExp)}
 		return out, saved.backward
 	})
 }
@@ -51,22 +51,21 @@ func checkAttention(query, key, value *Tensor, options AttentionOptions) {
 }
 
 // queryTile is how many positions' scores the backward pass holds at a time.
-const queryTile = 64
+const queryTile = 32
 
 type attentionTape struct {
 	AttentionOptions
-	precision                         Precision
-	query, key, value, out, logSumExp *Tensor
+	precision                    Precision
+	query, key, value, logSumExp *Tensor
 }
 
 // backward recomputes the probabilities P for one tile of queries at a time, over only the keys
-// that the tile can see. With S the scores, dS = P * (dOut·Vᵀ - sum(dOut*out)).
+// that the tile can see. With S the scores, dP = dOut·Vᵀ and dS = P*dP - P*sum(P*dP).
 func (a attentionTape) backward(outGrad *Tensor) []*Tensor {
 	d, dtype := outGrad.device, a.query.dtype
 	tokens := a.query.shape[1]
 	query, key, value := a.grouped(a.query).MulScalar(a.Scale), a.grouped(a.key), a.grouped(a.value)
 	outGrad = outGrad.wide()
-	shift := a.grouped(rowDot(outGrad.emptyLike(), outGrad, a.out.wide()))
 	logSumExp := a.grouped(a.logSumExp.Transpose(1, 2).Unsqueeze(-1))
 	outGrad = a.grouped(outGrad)
 	queryGrad, keyGrad, valueGrad := d.empty(query.dtype, a.query.shape...), key.zerosLike(), value.zerosLike()
@@ -83,12 +82,13 @@ func (a attentionTape) backward(outGrad *Tensor) []*Tensor {
 
 		p := queries(query).MatMul(keys(key).Transpose(1, 2))
 		a.mask(p, future, start, count, first)
-		normalizer := queries(logSumExp)
 		if a.precision == Fast { // the forward pass rounded its scores, so its sums do not fit these
-			normalizer = p.LogSumExp().Unsqueeze(-1)
+			p = p.Softmax()
+		} else {
+			p.setUnary(OpExp, p.update(OpSub, queries(logSumExp)))
 		}
-		p.setUnary(OpExp, p.update(OpSub, normalizer))
-		scoreGrad := queries(outGrad).MatMul(keys(value).Transpose(1, 2)).update(OpSub, queries(shift)).update(OpMul, p)
+		scoreGrad := queries(outGrad).MatMul(keys(value).Transpose(1, 2))
+		scoreGrad.update(OpSub, rowDot(p.emptyLike(), p, scoreGrad)).update(OpMul, p)
 
 		keys(valueGrad).update(OpAdd, p.Transpose(1, 2).MatMul(queries(outGrad)))
 		keys(keyGrad).update(OpAdd, scoreGrad.Transpose(1, 2).MatMul(queries(query)))

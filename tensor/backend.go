@@ -97,7 +97,7 @@ const (
 // BinaryOp names a function of two floats or two I32s.
 type BinaryOp uint8
 
-// The binary functions. Min and max pass NaN on. Comparisons write Bool. I32 has no OpDiv.
+// The binary functions. Min and max pass NaN on. Comparisons write Bool. I32 has no OpDiv or OpSiLUSlope.
 const (
 	OpAdd BinaryOp = iota
 	OpSub
@@ -105,6 +105,7 @@ const (
 	OpDiv
 	OpMin
 	OpMax
+	OpSiLUSlope // a times the slope of SiLU at b, in one pass where its parts would take four
 	OpEqual
 	OpLess
 	OpLessEqual

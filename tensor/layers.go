@@ -52,7 +52,7 @@ func (t *Tensor) SwiGLU(up *Tensor) *Tensor {
 			upGrad := gate.SwiGLU(grad)
 			var gateGrad *Tensor
 			if tape.Needs(0) {
-				gateGrad = siluGradient(grad, gate, upGrad).update(OpMul, savedUp.wide()).Cast(t.dtype)
+				gateGrad = grad.Mul(savedUp.wide()).update(OpSiLUSlope, gate).Cast(t.dtype)
 			}
 			return []*Tensor{gateGrad, upGrad.Cast(t.dtype)}
 		}

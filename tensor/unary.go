@@ -72,13 +72,7 @@ func (t *Tensor) Sigmoid() *Tensor {
 
 // SiLU returns t * sigmoid(t).
 func (t *Tensor) SiLU() *Tensor {
-	return t.fromInput("SiLU", OpSiLU, func(grad, x *Tensor) *Tensor { return siluGradient(grad, x, x.SwiGLU(grad)) })
-}
-
-// siluGradient returns grad * silu'(x), given scaled = grad * silu(x):
-// silu' = silu + sigmoid * (1 - silu).
-func siluGradient(grad, x, scaled *Tensor) *Tensor {
-	return grad.Sub(scaled).update(OpMul, x.Sigmoid()).update(OpAdd, scaled)
+	return t.fromInput("SiLU", OpSiLU, func(grad, x *Tensor) *Tensor { return x.emptyLike().setBinary(OpSiLUSlope, grad, x) })
 }
 
 // GELU returns t times the standard normal distribution function of t: the exact form, not the tanh one.

@@ -124,7 +124,7 @@ template <int N> DEVICE void affine(const MapArgs &args) {
 WIDTHS(affine, MapArgs, affine, 4)
 
 // BinaryOp follows tensor.BinaryOp.
-enum class BinaryOp { Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual };
+enum class BinaryOp { Add, Sub, Mul, Div, Min, Max, SiLUSlope, Equal, Less, LessEqual };
 
 template <class T> DEVICE Word compare(BinaryOp op, T a, T b) {
     return op == BinaryOp::Equal ? a == b : op == BinaryOp::Less ? a < b : a <= b;
@@ -138,6 +138,10 @@ DEVICE Word apply_float(BinaryOp op, float a, float b) {
     case BinaryOp::Div: return as_bits(a / b);
     case BinaryOp::Min: return as_bits(a < b || is_nan(a) ? a : b);
     case BinaryOp::Max: return as_bits(a > b || is_nan(a) ? a : b);
+    case BinaryOp::SiLUSlope: {
+        const float sigmoid = apply_unary(UnaryOp::Sigmoid, b);
+        return as_bits(a * sigmoid * (1.0f + b * (1.0f - sigmoid)));
+    }
     default: return compare(op, a, b);
     }
 }

@@ -24,6 +24,25 @@ func (l Level) DecodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 	}
 }
 
+// ScaleByGroups sets values[i] to (values[i] - zeros[groups[i]]) * scales[groups[i]]. A zero point is a byte's low nibble.
+func (l Level) ScaleByGroups(values []float32, groups []int32, scales []float32, zeros []byte) {
+	const mostVectorized, widest = 256, 16
+	groups, zeros = groups[:len(values)], zeros[:len(scales)]
+	done := 0
+	if len(scales) <= mostVectorized {
+		var paddedScales, paddedZeros [mostVectorized]float32
+		copy(paddedScales[:], scales)
+		for group, zero := range zeros {
+			paddedZeros[group] = float32(zero & 15)
+		}
+		padded := widest * blockCount(len(scales), widest)
+		done = l.scaleByGroups(values, groups, paddedScales[:padded], paddedZeros[:padded])
+	}
+	for i, group := range groups[done:] {
+		values[done+i] = (values[done+i] - float32(zeros[group]&15)) * scales[group]
+	}
+}
+
 // TransposeWords transposes a matrix of 32-bit words, rows by columns. The strides are the bytes from one row to the next.
 func (l Level) TransposeWords(dst, src []byte, dstStride, srcStride, rows, columns int) {
 	const square = 8

@@ -117,6 +117,12 @@ func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte,
 func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
 
 //go:noescape
+func scaleByGroupsAVX2(values []float32, groups []int32, scales []float32, zeros []float32) int
+
+//go:noescape
+func scaleByGroupsAVX512(values []float32, groups []int32, scales []float32, zeros []float32) int
+
+//go:noescape
 func transposeWordsAVX2(dst []byte, src []byte, dstStride int, srcStride int, rows int) int
 
 //go:noescape

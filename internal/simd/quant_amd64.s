@@ -3189,6 +3189,112 @@ chosen214:
 	VZEROUPPER
 	RET
 
+// func scaleByGroupsAVX2(values []float32, groups []int32, scales []float32, zeros []float32) int
+// Requires: AVX, AVX2
+TEXT ·scaleByGroupsAVX2(SB), NOSPLIT, $0-104
+	MOVQ         values_base+0(FP), AX
+	MOVQ         groups_base+24(FP), CX
+	MOVQ         scales_base+48(FP), DX
+	MOVQ         zeros_base+72(FP), BX
+	MOVQ         scales_len+56(FP), SI
+	VBROADCASTSS table26<>+0(SB), Y0
+	VXORPS       Y1, Y1, Y1
+	XORQ         DI, DI
+	MOVQ         values_len+8(FP), R8
+	ANDQ         $-8, R8
+	CMPQ         DI, R8
+	JGE          done230
+
+loop229:
+	VMOVUPS   (CX)(DI*4), Y2
+	VXORPS    Y4, Y4, Y4
+	VXORPS    Y5, Y5, Y5
+	XORQ      R9, R9
+	VCVTDQ2PS Y2, Y3
+	CMPQ      R9, SI
+	JGE       done232
+
+loop231:
+	VCMPPS    $0x15, Y1, Y3, Y6
+	VPERMPS   (DX)(R9*4), Y2, Y7
+	VBLENDVPS Y6, Y7, Y4, Y4
+	VPERMPS   (BX)(R9*4), Y2, Y7
+	VBLENDVPS Y6, Y7, Y5, Y5
+	VSUBPS    Y0, Y3, Y3
+	ADDQ      $0x00000008, R9
+	CMPQ      R9, SI
+	JL        loop231
+
+done232:
+	VMOVUPS (AX)(DI*4), Y2
+	VSUBPS  Y5, Y2, Y2
+	VMULPS  Y4, Y2, Y2
+	VMOVUPS Y2, (AX)(DI*4)
+	ADDQ    $0x00000008, DI
+	CMPQ    DI, R8
+	JL      loop229
+
+done230:
+	MOVQ DI, ret+96(FP)
+	VZEROUPPER
+	RET
+
+DATA table26<>+0(SB)/4, $0x41000000
+GLOBL table26<>(SB), RODATA|NOPTR, $4
+
+// func scaleByGroupsAVX512(values []float32, groups []int32, scales []float32, zeros []float32) int
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·scaleByGroupsAVX512(SB), NOSPLIT, $0-104
+	MOVQ         values_base+0(FP), AX
+	MOVQ         groups_base+24(FP), CX
+	MOVQ         scales_base+48(FP), DX
+	MOVQ         zeros_base+72(FP), BX
+	MOVQ         scales_len+56(FP), SI
+	VBROADCASTSS table27<>+0(SB), Z0
+	VXORPS       Z1, Z1, Z1
+	XORQ         DI, DI
+	MOVQ         values_len+8(FP), R8
+	ANDQ         $-16, R8
+	CMPQ         DI, R8
+	JGE          done234
+
+loop233:
+	VMOVUPS   (CX)(DI*4), Z2
+	VXORPS    Z4, Z4, Z4
+	VXORPS    Z5, Z5, Z5
+	XORQ      R9, R9
+	VCVTDQ2PS Z2, Z3
+	CMPQ      R9, SI
+	JGE       done236
+
+loop235:
+	VCMPPS    $0x15, Z1, Z3, K1
+	VPERMPS   (DX)(R9*4), Z2, Z6
+	VBLENDMPS Z6, Z4, K1, Z4
+	VPERMPS   (BX)(R9*4), Z2, Z6
+	VBLENDMPS Z6, Z5, K1, Z5
+	VSUBPS    Z0, Z3, Z3
+	ADDQ      $0x00000010, R9
+	CMPQ      R9, SI
+	JL        loop235
+
+done236:
+	VMOVUPS (AX)(DI*4), Z2
+	VSUBPS  Z5, Z2, Z2
+	VMULPS  Z4, Z2, Z2
+	VMOVUPS Z2, (AX)(DI*4)
+	ADDQ    $0x00000010, DI
+	CMPQ    DI, R8
+	JL      loop233
+
+done234:
+	MOVQ DI, ret+96(FP)
+	VZEROUPPER
+	RET
+
+DATA table27<>+0(SB)/4, $0x41800000
+GLOBL table27<>(SB), RODATA|NOPTR, $4
+
 // func transposeWordsAVX2(dst []byte, src []byte, dstStride int, srcStride int, rows int) int
 // Requires: AVX
 TEXT ·transposeWordsAVX2(SB), NOSPLIT, $0-80
@@ -3200,9 +3306,9 @@ TEXT ·transposeWordsAVX2(SB), NOSPLIT, $0-80
 	XORQ DI, DI
 	ANDQ $-8, SI
 	CMPQ DI, SI
-	JGE  done230
+	JGE  done238
 
-loop229:
+loop237:
 	LEAQ        (AX)(DI*4), R8
 	VMOVUPS     (CX), X0
 	VINSERTF128 $0x01, (CX)(BX*4), Y0, Y0
@@ -3271,9 +3377,9 @@ loop229:
 	LEAQ        (CX)(BX*8), CX
 	ADDQ        $0x00000008, DI
 	CMPQ        DI, SI
-	JL          loop229
+	JL          loop237
 
-done230:
+done238:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3289,9 +3395,9 @@ TEXT ·transposeWordsAVX512(SB), NOSPLIT, $0-80
 	XORQ DI, DI
 	ANDQ $-8, SI
 	CMPQ DI, SI
-	JGE  done232
+	JGE  done240
 
-loop231:
+loop239:
 	LEAQ        (AX)(DI*4), R8
 	VMOVUPS     (CX), X0
 	VINSERTF128 $0x01, (CX)(BX*4), Y0, Y0
@@ -3360,9 +3466,9 @@ loop231:
 	LEAQ        (CX)(BX*8), CX
 	ADDQ        $0x00000008, DI
 	CMPQ        DI, SI
-	JL          loop231
+	JL          loop239
 
-done232:
+done240:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3372,14 +3478,14 @@ done232:
 TEXT ·transposeNibblesAVX2(SB), NOSPLIT, $0-16
 	MOVQ         lines+0(FP), AX
 	XORQ         DX, DX
-	VBROADCASTSS table26<>+0(SB), Y0
-	VBROADCASTSS table27<>+0(SB), Y1
-	VBROADCASTSS table28<>+0(SB), Y2
+	VBROADCASTSS table28<>+0(SB), Y0
+	VBROADCASTSS table29<>+0(SB), Y1
+	VBROADCASTSS table30<>+0(SB), Y2
 	MOVQ         $0x00000040, CX
 	CMPQ         DX, CX
-	JGE          done234
+	JGE          done242
 
-loop233:
+loop241:
 	VMOVUPS (AX)(DX*1), Y3
 	VMOVUPS 64(AX)(DX*1), Y4
 	VMOVUPS 128(AX)(DX*1), Y5
@@ -3470,35 +3576,35 @@ loop233:
 	VMOVUPS Y10, 448(AX)(DX*1)
 	ADDQ    $0x00000020, DX
 	CMPQ    DX, CX
-	JL      loop233
+	JL      loop241
 
-done234:
+done242:
 	MOVQ DX, ret+8(FP)
 	VZEROUPPER
 	RET
 
-DATA table26<>+0(SB)/4, $0x0000ffff
-GLOBL table26<>(SB), RODATA|NOPTR, $4
-
-DATA table27<>+0(SB)/4, $0x00ff00ff
-GLOBL table27<>(SB), RODATA|NOPTR, $4
-
-DATA table28<>+0(SB)/4, $0x0f0f0f0f
+DATA table28<>+0(SB)/4, $0x0000ffff
 GLOBL table28<>(SB), RODATA|NOPTR, $4
+
+DATA table29<>+0(SB)/4, $0x00ff00ff
+GLOBL table29<>(SB), RODATA|NOPTR, $4
+
+DATA table30<>+0(SB)/4, $0x0f0f0f0f
+GLOBL table30<>(SB), RODATA|NOPTR, $4
 
 // func transposeNibblesAVX512(lines *[8][64]byte) int
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·transposeNibblesAVX512(SB), NOSPLIT, $0-16
 	MOVQ         lines+0(FP), AX
 	XORQ         DX, DX
-	VBROADCASTSS table26<>+0(SB), Z0
-	VBROADCASTSS table27<>+0(SB), Z1
-	VBROADCASTSS table28<>+0(SB), Z2
+	VBROADCASTSS table28<>+0(SB), Z0
+	VBROADCASTSS table29<>+0(SB), Z1
+	VBROADCASTSS table30<>+0(SB), Z2
 	MOVQ         $0x00000040, CX
 	CMPQ         DX, CX
-	JGE          done236
+	JGE          done244
 
-loop235:
+loop243:
 	VMOVUPS (AX)(DX*1), Z3
 	VMOVUPS 64(AX)(DX*1), Z4
 	VMOVUPS 128(AX)(DX*1), Z5
@@ -3589,9 +3695,9 @@ loop235:
 	VMOVUPS Z10, 448(AX)(DX*1)
 	ADDQ    $0x00000040, DX
 	CMPQ    DX, CX
-	JL      loop235
+	JL      loop243
 
-done236:
+done244:
 	MOVQ DX, ret+8(FP)
 	VZEROUPPER
 	RET

@@ -192,6 +192,16 @@ func (l Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 	return 0
 }
 
+func (l Level) scaleByGroups(values []float32, groups []int32, scales, zeros []float32) int {
+	switch {
+	case l >= AVX512:
+		return scaleByGroupsAVX512(values, groups, scales, zeros)
+	case l == AVX2:
+		return scaleByGroupsAVX2(values, groups, scales, zeros)
+	}
+	return 0
+}
+
 func (l Level) transposeWords(dst, src []byte, dstStride, srcStride, rows int) int {
 	switch {
 	case l >= AVX512:

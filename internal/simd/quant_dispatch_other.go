@@ -80,6 +80,10 @@ func (Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros []b
 	return 0
 }
 
+func (Level) scaleByGroups(values []float32, groups []int32, scales, zeros []float32) int {
+	return 0
+}
+
 func (Level) transposeWords(dst, src []byte, dstStride, srcStride, rows int) int {
 	return 0
 }

@@ -59,7 +59,7 @@ def memory(bench: Bench) -> Iterator[Row]:
 
 
 def formats(bench: Bench) -> Iterator[Row]:
-    """Each decoder and FP8 output on the 1B model, against copying the files that they write."""
+    """Each decoder and FP8 output on the 1B model, against copying its BF16 files."""
     bf16 = cached_synthetic(bench, ONE_B)
     for encoding in QUANTIZED:
         source = scratch_synthetic(bench, ONE_B, encoding)
@@ -70,8 +70,7 @@ def formats(bench: Bench) -> Iterator[Row]:
 
     for scales in ("block", "channel"):
         job = partial(bench.convert, bf16, "--to", "fp8", "--scales", scales)
-        job()
-        ours, copy = bench.interleave(job, partial(bench.copy, bench.keep_output("fp8")))
+        ours, copy = bench.interleave(job, partial(bench.copy, bf16))
         yield against_copy(f"BF16 to {scales} FP8", ours, copy, at_most=2)
     yield from mixture_of_experts(bench)
 

@@ -48,11 +48,28 @@ func (e *engine[T]) binary(op tensor.BinaryOp, dst, a, b tensor.View) {
 	switch {
 	case op >= tensor.OpEqual:
 		e.compare(op, dst, a, b)
+	case op == tensor.OpSiLUSlope:
+		e.siluSlope(dst, a, b)
 	case a.DType == tensor.I32 && int(op) < len(wrapping):
 		e.mapTwo(dst, a, b, kernel.Pairwise(func(a, b T) T { return T(wrapping[op](int32(a), int32(b))) }))
 	default:
 		e.mapTwo(dst, a, b, e.Binary[op])
 	}
+}
+
+// siluSlope chains vector kernels on a run that stays in the first cache: silu'(x) = sigmoid * (1 + x*(1 - sigmoid)).
+func (e *engine[T]) siluSlope(dst, scale, points tensor.View) {
+	multiply := e.Binary[tensor.OpMul]
+	newWalk(dst, scale, points).visit(e.team, func(s *scratch, at *runs, n int) {
+		out, x, sigmoid, slope := e.target(s, at[0], n), e.load(s, at[2], n), take[T](s, n), take[T](s, n)
+		e.Unary[tensor.OpSigmoid](sigmoid, x)
+		e.Affine(slope, sigmoid, -1, 1)
+		multiply(slope, slope, x)
+		e.Affine(slope, slope, 1, 1)
+		multiply(slope, slope, sigmoid)
+		multiply(out, slope, e.load(s, at[1], n))
+		e.store(s, at[0], out)
+	})
 }
 
 func (e *engine[T]) compare(op tensor.BinaryOp, dst, a, b tensor.View) {

@@ -46,7 +46,7 @@ type product[T kernel.Float] struct {
 func (p *product[T]) cut() int {
 	steps := ceilDiv(p.k, p.by.Depth)
 	blocks := ceilDiv(steps, blockSteps)
-	if p.b.buffer.packed != nil && !p.b.columnMajor() {
+	if p.b.buffer.packed != nil && !p.b.columnMajor() && p.m <= fewRows {
 		blocks = ceilDiv(steps, blockSteps/4) // shallow blocks are wide, so Decode gets long runs
 	}
 	steps = roundUp(ceilDiv(steps, blocks), band)

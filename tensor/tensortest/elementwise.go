@@ -160,6 +160,7 @@ var binaryOps = []struct {
 	{"Div", tensor.OpDiv, func(a, b float64) float64 { return a / b }},
 	{"Min", tensor.OpMin, func(a, b float64) float64 { return min(a, b) }},
 	{"Max", tensor.OpMax, func(a, b float64) float64 { return max(a, b) }},
+	{"SiLUSlope", tensor.OpSiLUSlope, func(a, b float64) float64 { return a * (1 + (1+b)*math.Exp(-b)) / math.Pow(1+math.Exp(-b), 2) }},
 	{"Equal", tensor.OpEqual, func(a, b float64) float64 { return truth(a == b) }},
 	{"Less", tensor.OpLess, func(a, b float64) float64 { return truth(a < b) }},
 	{"LessEqual", tensor.OpLessEqual, func(a, b float64) float64 { return truth(a <= b) }},
@@ -172,7 +173,7 @@ func testBinary(r *rig, dtype tensor.DType) {
 		leftEdges, rightEdges = cycle(1<<24+1, -(1<<24+1), 3), cycle(1, 3)
 	}
 	for _, o := range binaryOps {
-		if dtype == tensor.I32 && o.op == tensor.OpDiv {
+		if dtype == tensor.I32 && (o.op == tensor.OpDiv || o.op == tensor.OpSiLUSlope) {
 			continue
 		}
 		result := dtype
@@ -189,7 +190,11 @@ func testBinary(r *rig, dtype tensor.DType) {
 			r.expect(fmt.Sprint(o.name, p), dst, run(dst, operand(p.a, p.shape...), operand(p.b, p.shape...)))
 		}
 		dst := r.output(result, dense, 41)
-		r.expectExactly(o.name+" of edge values", dst, run(dst, r.input(dtype, dense, leftEdges, 41), r.input(dtype, dense, rightEdges, 41)))
+		edges := rightEdges
+		if o.op == tensor.OpSiLUSlope {
+			edges = cycle(nan, -inf, 0, 200) // where the slope is exact
+		}
+		r.expectExactly(o.name+" of edge values", dst, run(dst, r.input(dtype, dense, leftEdges, 41), r.input(dtype, dense, edges, 41)))
 		if result == dtype {
 			a, b := operand(padded, 3, 21), operand(dense, 3, 21)
 			r.expect(o.name+" over a", a, run(a, a, operand(flatRows, 3, 21)))

@@ -10,6 +10,7 @@ import (
 
 var int4Kernels = []kernel{
 	{"decodeInt4", "dst []float32, codes []byte, scales []float32, zeros []byte, size, rounding int", decodeInt4},
+	{"scaleByGroups", "values []float32, groups []int32, scales, zeros []float32", scaleByGroups},
 	{"transposeWords", "dst, src []byte, dstStride, srcStride, rows int", transposeWords},
 	{"transposeNibbles", "lines *[8][64]byte", transposeNibbles},
 }
@@ -30,6 +31,29 @@ func decodeInt4(s isa.ISA) reg.Register {
 		build.NEGQ(window)
 		build.ADDQ(centre, window)
 		return window
+	})
+}
+
+// scaleByGroups looks groups up by permuting one vector of the tables after another, which beats a gather.
+// The tables' length is a multiple of every vector's.
+func scaleByGroups(s isa.ISA) reg.Register {
+	values, groups, scales, zeros, count := isa.Slice("values"), isa.Slice("groups"), isa.Slice("scales"), isa.Slice("zeros"), isa.Len("scales")
+	lanes, none := s.Float(float32(s.Lanes)), s.Zero()
+	return eachStep("values", s.Lanes, func(i cursor) {
+		group, ahead, scale, zero, first := s.Load(i.at(groups, 4)), s.Vector(), s.Zero(), s.Zero(), newCursor()
+		build.VCVTDQ2PS(group, ahead)
+		first.until(count, s.Lanes, func() {
+			reached, found := s.Compare(ahead, isa.NotLess, none), s.Vector()
+			build.VPERMPS(first.at(scales, 4), group, found)
+			s.Blend(reached, found, scale)
+			build.VPERMPS(first.at(zeros, 4), group, found)
+			s.Blend(reached, found, zero)
+			build.VSUBPS(lanes, ahead, ahead)
+		})
+		value := s.Load(i.at(values, 4))
+		build.VSUBPS(zero, value, value)
+		build.VMULPS(scale, value, value)
+		build.VMOVUPS(value, i.at(values, 4))
 	})
 }
 
