@@ -21,6 +21,8 @@ type Model struct {
 	Checkpoint *checkpoint.Checkpoint
 	// DType is the type that the model computes in: the config's, else that of most dense weights, else BF16.
 	DType tensor.DType
+	// Method is the quantization that loaders are told to expect, or empty.
+	Method string
 	// Dropped lists the tensors that mean nothing once the weights are decoded.
 	Dropped []report.LeftOut
 
@@ -37,7 +39,7 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 	if err != nil {
 		return nil, err
 	}
-	model := &Model{Checkpoint: source, DType: modelDType(source), byName: map[string]*Weight{}}
+	model := &Model{Checkpoint: source, DType: modelDType(source), Method: settings.Method, byName: map[string]*Weight{}}
 	parts := &claims{Checkpoint: source, owners: map[string]string{}}
 	packed, err := findAllPacked(parts, settings, model.DType)
 	if err != nil {

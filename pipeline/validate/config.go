@@ -33,6 +33,18 @@ func configFault(source, candidate *checkpoint.Config, ours bool) (string, error
 	return "config.json differs from the source's in " + strings.Join(keys, ", "), nil
 }
 
+// untruthfulConfig says how a config would make loaders expect other weights than there are.
+func untruthfulConfig(candidate *codec.Model) string {
+	holds := func(matches func(*codec.Weight) bool) bool { return slices.ContainsFunc(candidate.Weights(), matches) }
+	switch {
+	case candidate.Method != "" && !holds((*codec.Weight).IsPacked):
+		return "the candidate's config says that it is quantized with " + candidate.Method + ", but its weights are dense"
+	case candidate.Method != "bitsandbytes" && candidate.Checkpoint.Config != nil && holds(func(w *codec.Weight) bool { return w.Format == codec.FormatNF4 }):
+		return "the candidate's weights are NF4, but its config.json does not say so"
+	}
+	return ""
+}
+
 func differingKeys(source, candidate *checkpoint.Config, ours bool) ([]string, error) {
 	source, err := codec.WithoutStorageKeys(source)
 	if err != nil {

@@ -1,6 +1,7 @@
 package validate
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -52,7 +53,7 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 		if err != nil {
 			return nil, err
 		}
-		if fault != "" {
+		if fault = cmp.Or(fault, untruthfulConfig(candidate)); fault != "" {
 			r.Failures = append(r.Failures, fault)
 		}
 	}
