@@ -74,7 +74,7 @@ def awq_quality(bench: Bench) -> Iterator[Row]:
         scorer = Scorer(case.source, held_out)
         bench.convert(case.source, *case.flags(bench))
         ours = scorer(bench.output)
-        limits = {"AWQ": 0.75, "GPTQ": 1.05, "AWQ+GPTQ": 1.05, "GPTQ+MSE": None}
+        limits = {"AWQ": 0.75, "GPTQ": 1.05, "AWQ+GPTQ": 1.05}
         for method, at_most in limits.items():
             for kind, theirs in peer_scores(bench, case, method, scorer).items():
                 baseline = f"llm-compressor {method}: {theirs:.4f}"

@@ -19,7 +19,7 @@ from harness import load_exactly
 
 
 def recipe(method: str, group_size: int) -> list[Any]:
-    """A method names its steps: AWQ scales, GPTQ rounds, and MSE searches each group's range."""
+    """A method names its steps: AWQ scales, and GPTQ rounds."""
     steps = method.split("+")
     weights = {
         "num_bits": 4,
@@ -27,7 +27,7 @@ def recipe(method: str, group_size: int) -> list[Any]:
         "symmetric": False,
         "strategy": "group",
         "group_size": group_size,
-        "observer": "memoryless_mse" if "MSE" in steps else "memoryless_minmax",
+        "observer": "memoryless_minmax",
     }
     rounding = (GPTQModifier if "GPTQ" in steps else QuantizationModifier)(
         config_groups={"linears": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
