@@ -106,7 +106,7 @@ func (l location) resolveHere() (err error) {
 	if l.mayBeHub {
 		*l.name, err = source.Absolute(*l.name)
 	} else {
-		*l.name, err = source.AbsolutePath(*l.name)
+		*l.name, err = storage.Absolute(*l.name)
 	}
 	return err
 }
@@ -119,7 +119,7 @@ func (l location) resolveForCluster() (err error) {
 	if l.onHub() {
 		return fmt.Errorf("%s is a relative path: give the full path as the workers see it, or an s3:// URL", *l.name)
 	}
-	*l.name, err = source.AbsolutePath(*l.name)
+	*l.name, err = storage.Absolute(*l.name)
 	return err
 }
 

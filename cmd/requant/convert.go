@@ -9,6 +9,7 @@ import (
 	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/storage"
 )
 
 const sourceHelp = "SOURCE is a folder, a .safetensors file, a Hub name (ORG/NAME[@REVISION]) or an s3:// URL."
@@ -27,7 +28,7 @@ func (a *app) convertCommand() *cobra.Command {
 	detach := addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Output = args[0], args[1]
-		if err := cmp.Or(finishEncoding(), finishChecks(), absolute(source.Absolute, &request.Source), absolute(source.AbsolutePath, &request.Output), request.Normalize()); err != nil {
+		if err := cmp.Or(finishEncoding(), finishChecks(), absolute(source.Absolute, &request.Source), absolute(storage.Absolute, &request.Output), request.Normalize()); err != nil {
 			return err
 		}
 		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {

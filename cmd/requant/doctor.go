@@ -12,7 +12,6 @@ import (
 
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/worker"
 )
@@ -97,7 +96,7 @@ func (a *app) checkServer(ctx context.Context) (string, error) {
 }
 
 func checkStorage(ctx context.Context, place string) (string, error) {
-	place, err := source.AbsolutePath(place)
+	place, err := storage.Absolute(place)
 	if err != nil {
 		return "", err
 	}

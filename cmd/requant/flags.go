@@ -9,6 +9,7 @@ import (
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/storage"
 )
 
 // optional binds a flag to a pointer that stays nil unless the flag is given. Call the result after parsing.
@@ -64,7 +65,7 @@ func addCheckFlags(command *cobra.Command, checks *job.Checks) (finish func() er
 	complete(command, "validate", job.ValidateFull, job.ValidateWeights)
 	return func() error {
 		setMaxKL()
-		return cmp.Or(notZero("samples", checks.Samples), notZero("seq-len", checks.SeqLen), absolute(source.AbsolutePath, &checks.Text))
+		return cmp.Or(notZero("samples", checks.Samples), notZero("seq-len", checks.SeqLen), absolute(storage.Absolute, &checks.Text))
 	}
 }
 

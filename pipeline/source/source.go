@@ -30,11 +30,8 @@ func Absolute(name string) (string, error) {
 	if _, onHub := OnHub(name); onHub {
 		return name, nil
 	}
-	return AbsolutePath(name)
+	return storage.Absolute(name)
 }
-
-// AbsolutePath is Absolute for a name that is never on the Hub.
-func AbsolutePath(path string) (string, error) { return storage.Absolute(path) }
 
 // Folder is what a path stands for as a whole: the folder of a model.safetensors
 // that has a config beside it, and otherwise the path itself.
