@@ -11,19 +11,29 @@ import (
 	"time"
 )
 
+// unitsToFreezeIn keeps a job from ending before a busy test has caught it inside a unit.
+const unitsToFreezeIn = 200
+
 // freezeInMidUnit stops a worker while it is writing a shard, and returns the path that the unit's record will have.
 func freezeInMidUnit(working *process, output string) (record string) {
 	working.t.Helper()
-	working.until("get frozen in a unit", func() bool {
-		if len(finishedUnits(output)) < 2 {
-			return false
-		}
-		working.signal(syscall.SIGSTOP)
-		time.Sleep(20 * time.Millisecond) // for every thread to stop
+	inUnit := func() bool {
 		for _, shard := range must(filepath.Glob(filepath.Join(workFolder(output), "units-*", "*.safetensors")))(working.t) {
 			if record = filepath.Join(filepath.Dir(shard), filepath.Base(shard)[:5]+".json"); !exists(record) {
 				return true
 			}
+		}
+		return false
+	}
+	working.until("get frozen in a unit", func() bool {
+		// Looking before each stop keeps the tries many, and likely to hit.
+		if !inUnit() || len(finishedUnits(output)) < 2 {
+			return false
+		}
+		working.signal(syscall.SIGSTOP)
+		time.Sleep(20 * time.Millisecond) // for every thread to stop
+		if inUnit() {
+			return true
 		}
 		working.signal(syscall.SIGCONT)
 		return false
@@ -36,7 +46,7 @@ func TestClusterFrozenWorkerWakesHarmlessly(t *testing.T) {
 	for name, afterTheJob := range map[string]bool{"after its retry": false, "after the job": true} {
 		t.Run(name, func(t *testing.T) {
 			s := newSandbox(t)
-			source, output := s.plainSource("source", 30, 1<<16), s.path("out")
+			source, output := s.plainSource("source", unitsToFreezeIn, 1<<18), s.path("out")
 			s.run(0, conversion(source, "undisturbed", "f32", oneTensorEach)...)
 			s.devServer()
 			frozen := s.worker()
@@ -71,7 +81,7 @@ func TestClusterRefusesASourceThatChangesInMidJob(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newSandbox(t)
-			source, output := s.plainSource("source", 30, 1<<16), s.path("out")
+			source, output := s.plainSource("source", unitsToFreezeIn, 1<<18), s.path("out")
 			server := s.serve()
 			command := s.start(conversion(source, output, "f32", oneTensorEach)...)
 			freezeInMidUnit(server, output)
@@ -86,7 +96,7 @@ func TestClusterRefusesASourceThatChangesInMidJob(t *testing.T) {
 
 func TestClusterWorkerThatCannotSeeTheJobSaysSo(t *testing.T) {
 	s := newSandbox(t)
-	source, output := s.plainSource("source", 30, 1<<16), s.path("out")
+	source, output := s.plainSource("source", unitsToFreezeIn, 1<<18), s.path("out")
 	s.devServer()
 	first := s.worker()
 	command := conversion(source, output, "f32", oneTensorEach)
