@@ -32,17 +32,6 @@ const (
 	LayoutGEMM              = "gemm"
 )
 
-// The stages of AWQ, and the name for plain rounding.
-const (
-	StageScales   = "scales"
-	StageRange    = "range"
-	StageFeedback = "feedback"
-	NoStages      = "none"
-)
-
-// Stages lists the stages of AWQ in the order that they run.
-var Stages = []string{StageScales, StageRange, StageFeedback}
-
 // The kinds of FP8 scales.
 const (
 	ScalesBlock   = "block"
@@ -63,9 +52,6 @@ const (
 	DefaultMaxShardSize = ByteSize(1_000_000_000)
 	MaxSeqLen           = 1 << 17
 	MaxTokens           = 1 << 24
-
-	DefaultCalibrationSamples = 128
-	MaxCalibrationTokens      = 1 << 22
 )
 
 // Convert is the input of the Convert workflow. Its JSON keys mirror the command's flags.
@@ -92,6 +78,10 @@ type Encoding struct {
 	Layout    string `json:"layout,omitempty"`
 	GroupSize int    `json:"group_size,omitempty"`
 	Scales    string `json:"scales,omitempty"`
+	// Calibrated makes NF4 follow the activations, as AWQ always does.
+	Calibrated bool `json:"calibrated,omitempty"`
+	// Tune is how many steps of gradient descent each block gets after calibration.
+	Tune int `json:"tune,omitempty"`
 	// Calibration names the data, of which CalibrationSamples windows of the request's SeqLen are used.
 	Calibration        string `json:"calibration,omitempty"`
 	CalibrationSamples int    `json:"calibration_samples,omitempty"`
@@ -157,39 +147,6 @@ func (e *Encoding) Normalize() error {
 		}
 	}
 	return e.normalizeCalibration()
-}
-
-func (e *Encoding) normalizeCalibration() error {
-	if e.To == ToAWQ && e.AWQStages != NoStages {
-		named := strings.Split(cmp.Or(strings.ReplaceAll(e.AWQStages, " ", ""), strings.Join(Stages, ",")), ",")
-		if slices.ContainsFunc(named, func(stage string) bool { return !slices.Contains(Stages, stage) }) {
-			return misuse("awq-stages", "must be %s, or some of %s joined by commas, not %q", NoStages, strings.Join(Stages, ", "), e.AWQStages)
-		}
-		inOrder := slices.DeleteFunc(slices.Clone(Stages), func(stage string) bool { return !slices.Contains(named, stage) })
-		e.AWQStages, e.CalibrationSamples = strings.Join(inOrder, ","), cmp.Or(e.CalibrationSamples, DefaultCalibrationSamples)
-		if e.CalibrationSamples < 0 {
-			return misuse("calibration-samples", "must be more than zero")
-		}
-		return nil
-	}
-	const unused = "applies only to awq with at least one stage"
-	switch {
-	case e.To != ToAWQ && e.AWQStages != "":
-		return misuse("awq-stages", "applies to awq only")
-	case e.Calibration != "":
-		return misuse("calibration", unused)
-	case e.CalibrationSamples != 0:
-		return misuse("calibration-samples", unused)
-	}
-	return nil
-}
-
-// StagesOn lists the stages of a normalized encoding.
-func (e Encoding) StagesOn() []string {
-	if e.AWQStages == "" || e.AWQStages == NoStages {
-		return []string{}
-	}
-	return strings.Split(e.AWQStages, ",")
 }
 
 var deviceName = regexp.MustCompile(`^(auto|cpu|cuda(:\d{1,3})?)$`)
