@@ -9,6 +9,7 @@ import (
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/spill"
 	"github.com/requant-project/requant/quant/awq"
 	"github.com/requant-project/requant/tensor"
 )
@@ -50,7 +51,7 @@ func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*awq.Moments, 
 		err := b.run(b.layer, b.input, output, func(block *model.Block) {
 			block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
 		})
-		if replayed || !isFirst || !errors.Is(err, errSpillLost) {
+		if replayed || !isFirst || !errors.Is(err, spill.ErrLost) {
 			return moments, err
 		}
 		if err := b.replay(); err != nil {
@@ -84,13 +85,13 @@ func (b *block) run(layer int, input, output string, prepare func(*model.Block))
 	length := len(windows[0])
 	r := &runner{Stored: b.model, layer: layer, buffer: make([]byte, min(len(windows), batchWindows(length))*length*b.model.Hidden*spillType.Size())}
 	if layer > 0 {
-		if r.from, err = openSpill(b.ctx, b.Store, input); err != nil {
+		if r.from, err = spill.Open(b.ctx, b.Store, input); err != nil {
 			return err
 		}
 		defer r.from.Close()
 	}
 	if output != "" {
-		if r.to, err = createSpill(b.ctx, b.Store, output, spillSize(b.model.Config, len(windows), length)); err != nil {
+		if r.to, err = spill.Create(b.ctx, b.Store, output, spillSize(b.model.Config, len(windows), length)); err != nil {
 			return err
 		}
 	}
@@ -111,7 +112,7 @@ func (b *block) run(layer int, input, output string, prepare func(*model.Block))
 	case err != nil:
 		r.to.Close()
 	default:
-		b.saving.Go(r.to.finish) // the file reaches the disk while the block is rounded
+		b.saving.Go(r.to.Finish) // the file reaches the disk while the block is rounded
 	}
 	return err
 }
@@ -120,8 +121,8 @@ func (b *block) run(layer int, input, output string, prepare func(*model.Block))
 type runner struct {
 	*model.Stored
 	layer  int
-	from   *spillReader
-	to     *spillWriter
+	from   *spill.Reader
+	to     *spill.Writer
 	buffer []byte
 }
 
@@ -139,14 +140,14 @@ func (r *runner) step(block *model.Block, batch [][]int32) error {
 		return nil
 	}
 	hidden.ReadInto(data)
-	return r.to.add(data)
+	return r.to.Add(data)
 }
 
 func (r *runner) read(batch [][]int32, data []byte) (*tensor.Tensor, error) {
 	if r.from == nil {
 		return r.Embed(batch...)
 	}
-	if err := r.from.next(data); err != nil {
+	if err := r.from.Next(data); err != nil {
 		return nil, err
 	}
 	borrowed := r.Device.Borrow(data, spillType, len(batch), len(batch[0]), r.Hidden)
