@@ -5,8 +5,6 @@ package cuda
 import (
 	"fmt"
 
-	"gorgonia.org/cu"
-
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -19,14 +17,13 @@ const (
 // attentionArgs is the twin of AttentionArgs in kernels/attention.cuh.
 type attentionArgs struct {
 	q, k, v, out                                 array
-	lse                                          cu.DevicePtr
 	batch, tokens, heads, kvHeads, d, dv, window int
 	scale                                        float64
 }
 
-func (b *backend) Attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec) {
+func (b *backend) Attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
 	args := attentionArgs{
-		out: b.array(at.Out), lse: b.start(lse), scale: spec.Scale,
+		out: b.array(at.Out), scale: spec.Scale,
 		batch: at.Q.Shape[0], tokens: at.Q.Shape[1], heads: at.Q.Shape[2], kvHeads: at.K.Shape[2], d: at.Q.Shape[3], dv: at.V.Shape[3],
 	}
 	args.window = args.tokens
@@ -34,7 +31,7 @@ func (b *backend) Attention(at tensor.AttentionViews, lse tensor.View, spec tens
 		args.window = min(spec.Window, args.tokens)
 	}
 	k, threads := kernel{"attention", "attention_exact"}, blockThreads
-	if size, ok := flashHeadSize(args.d, args.dv); ok && spec.Precision == tensor.Fast && aligned(2, at.Out) {
+	if size, ok := flashHeadSize(args.d, args.dv); ok && spec.Precision != tensor.Exact && aligned(2, at.Out) {
 		dtype := at.Q.DType
 		if dtype == tensor.F32 {
 			dtype = tensor.BF16 // F16 could overflow

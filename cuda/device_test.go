@@ -82,15 +82,15 @@ type (
 	shiftedDecode struct{ tensor.Backend }
 )
 
-func (b narrowWindow) Attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec) {
+func (b narrowWindow) Attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
 	if spec.Precision == tensor.Fast {
 		spec.Window = attentionTile
 	}
-	b.Backend.Attention(at, lse, spec)
+	b.Backend.Attention(at, spec)
 }
 
-func (b nanAttention) Attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec) {
-	b.Backend.Attention(at, lse, spec)
+func (b nanAttention) Attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
+	b.Backend.Attention(at, spec)
 	b.Fill(reshaped(at.Out, 1), math.NaN())
 }
 

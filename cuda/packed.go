@@ -89,7 +89,7 @@ func (b *backend) Unpack(dst tensor.View, w tensor.Buffer, first int) {
 func (b *backend) PackedMatMul(dst, x tensor.View, w tensor.Buffer, backward bool, p tensor.Precision) {
 	weight := w.(*packedWeight)
 	outputs, inputs := weight.shape[0], weight.shape[1]
-	dtype := operandType(weight.rounding, p)
+	dtype := operandType(weight.rounding, min(p, tensor.Fast)) // Unpack cannot round twice
 	step := min(b.slabLines(inputs, dtype), outputs)
 
 	left, freeLeft := b.operand(reshaped(x, 1, x.Shape[0], x.Shape[1]), dtype)

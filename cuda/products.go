@@ -7,12 +7,9 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// operandType is the dtype in which both operands go to cuBLAS. It holds the right one exactly.
+// operandType is the dtype in which both operands go to cuBLAS.
 func operandType(right tensor.DType, p tensor.Precision) tensor.DType {
-	if p == tensor.Fast {
-		return right
-	}
-	return tensor.F32
+	return [...]tensor.DType{tensor.Exact: tensor.F32, tensor.Fast: right, tensor.Mixed: tensor.BF16}[p]
 }
 
 func (b *backend) MatMul(dst, left, right tensor.View, p tensor.Precision) {

@@ -116,7 +116,6 @@ func (t *trial) attention(dtype tensor.DType, precision tensor.Precision, d int)
 	k, kView := t.input(dtype, 1, tokens, 1, d)
 	v, vView := t.input(dtype, 1, tokens, 1, d)
 	views := tensor.AttentionViews{Q: qView, K: kView, V: vView, Out: t.output(dtype, 1, tokens, heads, d)}
-	lse := t.output(tensor.F32, 1, heads, tokens)
 	spec := tensor.AttentionSpec{Scale: 1 / math.Sqrt(float64(d)), Precision: precision}
 
 	var want []float32
@@ -137,7 +136,7 @@ func (t *trial) attention(dtype tensor.DType, precision tensor.Precision, d int)
 	if precision == tensor.Fast {
 		tolerance = flashTolerance
 	}
-	t.check(fmt.Sprintf("%v attention on heads of %d", dtype, d), func() { t.Attention(views, lse, spec) }, views.Out, want, tolerance)
+	t.check(fmt.Sprintf("%v attention on heads of %d", dtype, d), func() { t.Attention(views, spec) }, views.Out, want, tolerance)
 }
 
 func (t *trial) unpack(name string, w tensor.Packed) {

@@ -58,7 +58,7 @@ func (l *attentionLayout) mappings(norm Parameter) []Mapping {
 }
 
 func (l *attentionLayout) build(b *builder) Layer {
-	a := &Attention{HeadDim: b.HeadDim, Window: b.Windows[l.query.Layer], Rotary: b.rotary}
+	a := &Attention{HeadDim: b.HeadDim, Window: b.Windows[l.query.Layer], Rotary: LayerFunc(b.rotate)}
 	if b.QKNorm {
 		a.QueryNorm, a.KeyNorm = b.norm(l.queryNorm, b.NormEpsilon), b.norm(l.keyNorm, b.NormEpsilon)
 	}
@@ -69,14 +69,17 @@ func (l *attentionLayout) build(b *builder) Layer {
 	return a
 }
 
-// newRotary keeps the tables of the last window length, which nearly every call shares.
-func (c *Config) newRotary() Layer {
-	var cos, sin []float32
-	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
-		dev, tokens, pairs := x.Device(), x.Dim(1), x.Dim(3)/2
-		if len(cos) != tokens*pairs {
-			cos, sin = c.RoPE.Tables(tokens, 2*pairs)
-		}
-		return x.RoPE(tensor.FromSlice(dev, cos, tokens, pairs), tensor.FromSlice(dev, sin, tokens, pairs))
-	})
+// rotaryTables are the cosines and sines of a window's positions.
+type rotaryTables struct{ cos, sin []float32 }
+
+// rotate keeps the tables of the last window length, which nearly every call shares.
+func (c *Config) rotate(x *tensor.Tensor) *tensor.Tensor {
+	dev, tokens, pairs := x.Device(), x.Dim(1), x.Dim(3)/2
+	tables := c.lastTables.Load()
+	if tables == nil || len(tables.cos) != tokens*pairs {
+		tables = &rotaryTables{}
+		tables.cos, tables.sin = c.RoPE.Tables(tokens, 2*pairs)
+		c.lastTables.Store(tables)
+	}
+	return x.RoPE(tensor.FromSlice(dev, tables.cos, tokens, pairs), tensor.FromSlice(dev, tables.sin, tokens, pairs))
 }

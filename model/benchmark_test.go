@@ -1,6 +1,9 @@
 package model_test
 
 import (
+	"maps"
+	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/requant-project/requant/codec"
@@ -59,5 +62,38 @@ func benchmarkBlock(b *testing.B, m *codec.Model, backward bool) {
 	b.ReportMetric(tokensPerSecond, "tokens/s")
 	if !backward {
 		b.ReportMetric(tokensPerSecond*stored.FlopsPerToken(seqLen)/1e9, "GFLOP/s")
+	}
+}
+
+// BenchmarkTrainingStep times forward, backward and AdamW on a block of SmolLM2-135M whose weights
+// all need gradients, on one window of 512 tokens.
+func BenchmarkTrainingStep(b *testing.B) {
+	const seqLen = 512
+	config := Must(model.ParseConfig(Config(b, Keys{
+		"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1,
+	})))(b)
+	for _, dtype := range []tensor.DType{tensor.F32, tensor.BF16} {
+		b.Run(dtype.String(), func(b *testing.B) {
+			dev, random := tensor.NewDevice(benchmarkBackend(b)), rand.New(rand.NewPCG(1, 2))
+			defer dev.Close()
+			dev.SetPrecision(tensor.Fast)
+			variables, hidden := config.NewVariables(dev, random), dev.Normal(random, tensor.F32, 1, seqLen, config.Hidden)
+			optimizer := tensor.NewAdamW(slices.Collect(maps.Values(variables))...)
+			step := func() error {
+				weights := maps.Clone(variables)
+				for _, linear := range config.Linears() {
+					weights[linear.Module+".weight"] = variables[linear.Module+".weight"].Cast(dtype)
+				}
+				config.NewBlock(0, weights).Forward(hidden).BackwardWith(hidden)
+				optimizer.Step()
+				optimizer.ZeroGrad()
+				return dev.Sync()
+			}
+			for b.Loop() {
+				if err := dev.Scope(step); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
 	}
 }

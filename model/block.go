@@ -48,11 +48,7 @@ func (slots linearSlots) wrap(wrap func(Linear, Layer) Layer) {
 
 // NewBlock builds one of the model's blocks. It asks weights for a routed expert's each time that runs.
 func (c *Config) NewBlock(layer int, weights Weights) *Block {
-	return c.newBlock(layer, weights, c.newRotary())
-}
-
-func (c *Config) newBlock(layer int, weights Weights, rotary Layer) *Block {
-	b, halves := &builder{Config: c, weights: weights, rotary: rotary}, c.layout(layer)
+	b, halves := &builder{Config: c, weights: weights}, c.layout(layer)
 	build := func(h half) Residual { return Residual{b.norm(h.norm, c.NormEpsilon), h.branch.build(b)} }
 	block := &Block{Attention: build(halves[0]), MLP: build(halves[1])}
 	block.Mixture, _ = block.MLP.Branch.(*Mixture)
@@ -122,7 +118,6 @@ func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
 type builder struct {
 	*Config
 	weights Weights
-	rotary  Layer
 	slots   linearSlots
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/job"
@@ -39,6 +40,8 @@ type Config struct {
 	Latent *Latent
 	// Experts is nil unless some layer has them.
 	Experts *Experts
+
+	lastTables atomic.Pointer[rotaryTables]
 }
 
 // ParseConfig reads a config as transformers 4 or 5 writes it. An architecture or a setting

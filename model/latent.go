@@ -116,7 +116,7 @@ func (l *latentLayout) mappings(norm Parameter) []Mapping {
 }
 
 func (l *latentLayout) build(b *builder) Layer {
-	a := &LatentAttention{Latent: *b.Latent, KeyNorm: b.norm(l.keyNorm, latentNormEpsilon), Rotary: b.rotary}
+	a := &LatentAttention{Latent: *b.Latent, KeyNorm: b.norm(l.keyNorm, latentNormEpsilon), Rotary: LayerFunc(b.rotate)}
 	if a.QueryRank > 0 {
 		a.QueryNorm = b.norm(l.queryNorm, latentNormEpsilon)
 		b.linear(&a.QueryDown, l.queryDown)

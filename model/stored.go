@@ -18,7 +18,6 @@ type Stored struct {
 	Device *tensor.Device
 
 	weights *codec.Model
-	rotary  Layer
 }
 
 // Open parses a checkpoint's config and checks its weights against it. It reads no weight.
@@ -31,7 +30,7 @@ func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
 	if err := config.Check(m); err != nil {
 		return nil, err
 	}
-	return &Stored{Config: config, Device: dev, weights: m, rotary: config.newRotary()}, nil
+	return &Stored{Config: config, Device: dev, weights: m}, nil
 }
 
 // OpenPair opens two checkpoints whose hidden states and logits can be held against each other.
@@ -107,9 +106,7 @@ func (s *Stored) Places() []Place {
 // A visit runs in a scope of its own: Keep hands a tensor to the caller.
 func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error) error {
 	lender := func(i int) *Stored { return order[i].Model }
-	build := func(i int, weights Weights) *Block {
-		return lender(i).newBlock(order[i].Layer, weights, lender(i).rotary)
-	}
+	build := func(i int, weights Weights) *Block { return lender(i).NewBlock(order[i].Layer, weights) }
 	return lendInTurn(ctx, len(order), lender, build, func(i int, block *Block) error {
 		return lender(i).Device.Scope(func() error { return visit(order[i], block) })
 	})

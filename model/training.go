@@ -50,9 +50,9 @@ func (c *Config) NewVariables(dev *tensor.Device, random *rand.Rand) Tensors {
 
 // Logits runs the whole model on I32 tokens [batch, tokens] and returns [batch, tokens, vocabulary].
 func (c *Config) Logits(weights Tensors, tokens *tensor.Tensor) *tensor.Tensor {
-	hidden, rotary := weights[EmbeddingName].IndexSelect(0, tokens), c.newRotary()
+	hidden := weights[EmbeddingName].IndexSelect(0, tokens)
 	for layer := range c.Layers {
-		hidden = c.newBlock(layer, weights, rotary).Forward(hidden)
+		hidden = c.NewBlock(layer, weights).Forward(hidden)
 	}
 	return c.NewHead(weights).Forward(hidden)
 }

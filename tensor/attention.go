@@ -25,13 +25,17 @@ func Attention(query, key, value *Tensor, options AttentionOptions) *Tensor {
 	}
 	return Apply("Attention", []*Tensor{query, key, value}, func(tape *Tape) (*Tensor, Rule) {
 		out := d.empty(query.dtype, with(query.shape, 3, value.shape[3])...)
-		logSumExp := d.empty(wideType(query.dtype), query.shape[0], query.shape[2], query.shape[1])
-		whole := func(t *Tensor) View { return t.dense(t.shape...) }
-		d.backend.Attention(AttentionViews{Q: whole(query), K: whole(key), V: whole(value), Out: whole(out)},
-			whole(logSumExp), AttentionSpec{Scale: options.Scale, Window: options.Window, Precision: d.precision})
-		saved := attentionTape{options, d.precision, tape.Save(query), tape.Save(key), tape.Save(value), tape.Save(logSumExp)}
-		return out, saved.backward
+		d.backend.Attention(attentionViews(query, key, value, out), options.spec(d))
+		return out, attentionTape{options, tape.Save(query), tape.Save(key), tape.Save(value)}.backward
 	})
+}
+
+func (o AttentionOptions) spec(d *Device) AttentionSpec {
+	return AttentionSpec{Scale: o.Scale, Window: o.Window, Precision: d.precision}
+}
+
+func attentionViews(query, key, value, out *Tensor) AttentionViews {
+	return AttentionViews{Q: query.whole(), K: key.whole(), V: value.whole(), Out: out.whole()}
 }
 
 func checkAttention(query, key, value *Tensor, options AttentionOptions) {
@@ -50,23 +54,34 @@ func checkAttention(query, key, value *Tensor, options AttentionOptions) {
 	}
 }
 
-// queryTile is how many positions' scores the backward pass holds at a time.
-const queryTile = 32
-
+// attentionTape holds no statistic of the forward pass. A saved log-sum-exp of large scores is too
+// coarse to give probabilities that add up to one, so the backward pass takes each softmax again.
 type attentionTape struct {
 	AttentionOptions
-	precision                    Precision
-	query, key, value, logSumExp *Tensor
+	query, key, value *Tensor
 }
 
-// backward recomputes the probabilities P for one tile of queries at a time, over only the keys
-// that the tile can see. With S the scores, dP = dOut·Vᵀ and dS = P*dP - P*sum(P*dP).
 func (a attentionTape) backward(outGrad *Tensor) []*Tensor {
+	d := outGrad.device
+	fused, ok := d.backend.(AttentionGradients)
+	if !ok {
+		return a.composedBackward(outGrad)
+	}
+	queryGrad, keyGrad, valueGrad := a.query.emptyLike(), a.key.emptyLike(), a.value.emptyLike()
+	at := AttentionViews{Q: a.query.whole(), K: a.key.whole(), V: a.value.whole()}
+	fused.AttentionBackward(at, attentionViews(queryGrad, keyGrad, valueGrad, outGrad), a.spec(d))
+	return []*Tensor{queryGrad, keyGrad, valueGrad}
+}
+
+// queryTile is how many positions' scores composedBackward holds at a time.
+const queryTile = 32
+
+// composedBackward recomputes the probabilities P for one tile of queries at a time, over only the keys
+// that the tile can see. With S the scores, dP = dOut·Vᵀ and dS = P*dP - P*sum(P*dP).
+func (a attentionTape) composedBackward(outGrad *Tensor) []*Tensor {
 	d, dtype := outGrad.device, a.query.dtype
 	tokens := a.query.shape[1]
 	query, key, value := a.grouped(a.query).MulScalar(a.Scale), a.grouped(a.key), a.grouped(a.value)
-	outGrad = outGrad.wide()
-	logSumExp := a.grouped(a.logSumExp.Transpose(1, 2).Unsqueeze(-1))
 	outGrad = a.grouped(outGrad)
 	queryGrad, keyGrad, valueGrad := d.empty(query.dtype, a.query.shape...), key.zerosLike(), value.zerosLike()
 	future := futureMask(d, min(queryTile, tokens)).Cast(query.dtype)
@@ -82,11 +97,7 @@ func (a attentionTape) backward(outGrad *Tensor) []*Tensor {
 
 		p := queries(query).MatMul(keys(key).Transpose(1, 2))
 		a.mask(p, future, start, count, first)
-		if a.precision == Fast { // the forward pass rounded its scores, so its sums do not fit these
-			p = p.Softmax()
-		} else {
-			p.setUnary(OpExp, p.update(OpSub, queries(logSumExp)))
-		}
+		p = p.Softmax()
 		scoreGrad := queries(outGrad).MatMul(keys(value).Transpose(1, 2))
 		scoreGrad.update(OpSub, rowDot(p.emptyLike(), p, scoreGrad)).update(OpMul, p)
 

@@ -174,8 +174,19 @@ const (
 	// Fast may round the left operand to the right operand's dtype, and attention's
 	// operands to 16 bits, to use faster instructions. It never rounds the right
 	// operand of a matrix product, so a weight is always judged as it is stored.
+	// The products that make gradients are Mixed.
 	Fast
+	// Mixed is Fast, and may also round both operands of a product to BF16, as mixed-precision training does.
+	Mixed
 )
+
+// ofGradients is the precision of the products in a backward rule.
+func (p Precision) ofGradients() Precision {
+	if p == Exact {
+		return Exact
+	}
+	return Mixed
+}
 
 // Products are the matrix multiplications. Sums are kept in F32 or better.
 type Products interface {
@@ -224,7 +235,12 @@ type Layers interface {
 	// RoPE rotates x [batch, tokens, heads, d] by cos and sin [tokens, d/2], pairing
 	// element i with i + d/2: (a, b) becomes (a*cos - b*sin, b*cos + a*sin).
 	RoPE(dst, x, cos, sin View)
-	// Attention writes at.Out, and lse [batch, heads, tokens], the log-sum-exp of each
-	// query's scaled scores. It never holds the full score matrix.
-	Attention(at AttentionViews, lse View, spec AttentionSpec)
+	// Attention writes at.Out. It never holds the full score matrix.
+	Attention(at AttentionViews, spec AttentionSpec)
+}
+
+// AttentionGradients is a kernel that a back end may add. Without it, attention's backward pass is composed of the others.
+type AttentionGradients interface {
+	// AttentionBackward writes grads.Q, grads.K and grads.V, given grads.Out. at.Out is not set.
+	AttentionBackward(at, grads AttentionViews, spec AttentionSpec)
 }

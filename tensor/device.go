@@ -27,7 +27,7 @@ func (d *Device) Supports(dtype DType) bool { return dtype <= Bool && d.backend.
 // Precision is how much products may round their operands.
 func (d *Device) Precision() Precision { return d.precision }
 
-// SetPrecision applies to products from now on, those of backward passes included.
+// SetPrecision applies to products and attention from now on, in backward passes too.
 func (d *Device) SetPrecision(p Precision) { d.precision = p }
 
 // NoGrad runs body with recording off.

@@ -103,7 +103,7 @@ func (t *Tensor) RoPE(cos, sin *Tensor) *Tensor {
 	}
 	return t.applyUnary("RoPE", func(tape *Tape) (*Tensor, gradientOf) {
 		result, cos, sin := t.emptyLike(), cos.Cast(t.dtype), sin.Cast(t.dtype)
-		t.device.backend.RoPE(result.dense(t.shape...), t.dense(t.shape...), cos.dense(cos.shape...), sin.dense(sin.shape...))
+		t.device.backend.RoPE(result.whole(), t.whole(), cos.whole(), sin.whole())
 		cos, sin = tape.Save(cos), tape.Save(sin)
 		return result, func(grad *Tensor) *Tensor { return grad.RoPE(cos, sin.Neg()) }
 	})

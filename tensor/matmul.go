@@ -28,22 +28,26 @@ func (t *Tensor) MatMul(other *Tensor) *Tensor {
 	}
 	return Apply("MatMul", []*Tensor{t, other}, func(tape *Tape) (*Tensor, Rule) {
 		b, a := tape.SaveFor(0, other), tape.SaveFor(1, t)
-		return batchedProduct(batch, t, other), tape.each(
-			func(grad *Tensor) *Tensor { return grad.MatMul(b.Transpose(-1, -2)).sumTo(t.shape) },
+		return batchedProduct(batch, t, other, d.precision), tape.each(
+			func(grad *Tensor) *Tensor { return gradientProduct(batch, grad, b.Transpose(-1, -2)).sumTo(t.shape) },
 			func(grad *Tensor) *Tensor {
-				return batchedProduct(batch, a.Transpose(-1, -2), grad).sumTo(other.shape).Cast(other.dtype)
+				return gradientProduct(batch, a.Transpose(-1, -2), grad).sumTo(other.shape).Cast(other.dtype)
 			})
 	})
 }
 
-func batchedProduct(batch []int, a, b *Tensor) *Tensor {
+func gradientProduct(batch []int, a, b *Tensor) *Tensor {
+	return batchedProduct(batch, a, b, a.device.precision.ofGradients())
+}
+
+func batchedProduct(batch []int, a, b *Tensor, precision Precision) *Tensor {
 	d, count := a.device, product(batch)
 	m, k, n := a.Dim(-2), a.Dim(-1), b.Dim(-1)
 	operand := func(t *Tensor, rows, columns int) View {
 		return t.view(t.broadcast(slices.Concat(batch, []int{rows, columns}))).strided(count, rows, columns)
 	}
 	result := d.empty(a.dtype, slices.Concat(batch, []int{m, n})...)
-	d.backend.MatMul(result.dense(count, m, n), operand(a, m, k), operand(b, k, n), d.precision)
+	d.backend.MatMul(result.dense(count, m, n), operand(a, m, k), operand(b, k, n), precision)
 	return result
 }
 
@@ -64,12 +68,12 @@ func (t *Tensor) Linear(weight *Tensor) *Tensor {
 	return Apply("Linear", []*Tensor{t, weight}, func(tape *Tape) (*Tensor, Rule) {
 		flat := t.Reshape(-1, inputs)
 		w, x := tape.SaveFor(0, weight), tape.SaveFor(1, flat)
-		return batchedProduct(nil, flat, weight.Transpose(0, 1)).Reshape(shape...), tape.each(
+		return batchedProduct(nil, flat, weight.Transpose(0, 1), t.device.precision).Reshape(shape...), tape.each(
 			func(grad *Tensor) *Tensor {
-				return batchedProduct(nil, grad.Reshape(-1, outputs), w).Reshape(t.shape...)
+				return gradientProduct(nil, grad.Reshape(-1, outputs), w).Reshape(t.shape...)
 			},
 			func(grad *Tensor) *Tensor {
-				return batchedProduct(nil, grad.Reshape(-1, outputs).Transpose(0, 1), x).Cast(weight.dtype)
+				return gradientProduct(nil, grad.Reshape(-1, outputs).Transpose(0, 1), x).Cast(weight.dtype)
 			})
 	})
 }

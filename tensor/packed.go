@@ -89,7 +89,10 @@ func (t *Tensor) LinearPackedScaled(weight *PackedWeight, scale *Tensor) *Tensor
 
 func packedProduct(shape []int, x, bits *Tensor, backward bool) *Tensor {
 	d := x.device
-	result := d.empty(x.dtype, shape...)
-	d.backend.PackedMatMul(result.rows(), x.rows(), bits.storage.buffer, backward, d.precision)
+	result, precision := d.empty(x.dtype, shape...), d.precision
+	if backward {
+		precision = precision.ofGradients()
+	}
+	d.backend.PackedMatMul(result.rows(), x.rows(), bits.storage.buffer, backward, precision)
 	return result
 }

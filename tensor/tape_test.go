@@ -81,7 +81,7 @@ func TestBackwardUsesThePrecisionInForce(t *testing.T) {
 	loss := counting(d, 2, 2).Variable().Linear(counting(d, 2, 2)).Sum()
 	d.SetPrecision(tensor.Fast)
 	loss.Backward()
-	if want := []tensor.Precision{tensor.Exact, tensor.Fast}; !slices.Equal(spy.seen, want) || d.Precision() != tensor.Fast {
+	if want := []tensor.Precision{tensor.Exact, tensor.Mixed}; !slices.Equal(spy.seen, want) || d.Precision() != tensor.Fast {
 		t.Errorf("products ran at %v, want %v", spy.seen, want)
 	}
 }

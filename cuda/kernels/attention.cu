@@ -97,7 +97,6 @@ KERNEL(attention_exact, AttentionArgs, THREADS) {
             const int query = tile.first + row + i;
             const float total = across_lanes<SIDE>(totals[i], Sum());
             if (query >= args.tokens) continue;
-            if (column == 0) write(tile.lse(query), exp_base(largest[i]) + logf(total));
             UNROLLED(slice, SLICES) UNROLLED(j, SHARE) {
                 int dimension = slice * TILE + column + j * SIDE;
                 if (dimension < args.dv) store_float(args.out, tile.out(query) + dimension, sums[slice][i][j] / total);

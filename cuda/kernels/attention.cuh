@@ -9,7 +9,6 @@ constexpr int TILE = 64;
 // The window is between 1 and tokens.
 struct AttentionArgs {
     Array q, k, v, out;
-    float *lse;
     Index batch, tokens, heads, kv_heads, d, dv, window;
     double scale;
 };
@@ -38,6 +37,5 @@ struct QueryTile {
     DEVICE Index k(int token) const { return key_row(token) * args.d; }
     DEVICE Index v(int token) const { return key_row(token) * args.dv; }
     DEVICE Index out(int token) const { return query_row(token) * args.dv; }
-    DEVICE float *lse(int token) const { return args.lse + (sequence * args.heads + head) * args.tokens + token; }
     DEVICE bool sees(int query, int key) const { return key <= query && query - key < int(args.window); }
 };

@@ -7,7 +7,7 @@
 #include "attention.cuh"
 
 constexpr int FLASH_THREADS = TILE / 16 * WARP;
-constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f;
+constexpr float LOG2_E = 1.44269504f;
 
 // The padding moves each row on by four banks, so that load_matrices has no conflicts.
 template <int D> struct alignas(16) FlashTiles {
@@ -102,7 +102,6 @@ template <int D, bool bf16> struct FlashWarp {
             const int token = query + half * 8;
             const float total = across_lanes<4>(totals[half], Sum()), inverse = 1.0f / total;
             if (token >= tile.args.tokens) continue;
-            if (column == 0) write(tile.lse(token), exp_base(largest[half]) * LN_2 + logf(total));
             UNROLLED(j, D / 8) {
                 float pair[2] = {sums[j][2 * half] * inverse, sums[j][2 * half + 1] * inverse};
                 if (j * 8 < tile.args.dv) store(out, tile.out(token) + j * 8 + column, pair);

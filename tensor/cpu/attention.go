@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"cmp"
 	"math"
 
 	"github.com/requant-project/requant/tensor"
@@ -13,21 +14,55 @@ const (
 	keyBlock   = 512
 )
 
+// attentionShape is what attention's two passes share.
+type attentionShape[T kernel.Float] struct {
+	*engine[T]
+	tensor.AttentionViews
+	by                    *kernel.Multiplier[T]
+	scale                 T
+	batch, tokens, window int
+	heads, kvHeads, d, dv int
+	keySteps, valueSteps  int // words in a key and in a value
+}
+
+func (e *engine[T]) shapeOf(at tensor.AttentionViews, spec tensor.AttentionSpec) attentionShape[T] {
+	by, tokens, d, dv := e.multiplier(spec.Precision != tensor.Exact), at.Q.Shape[1], at.Q.Shape[3], at.V.Shape[3]
+	return attentionShape[T]{
+		engine: e, AttentionViews: at, by: by, scale: T(spec.Scale),
+		batch: at.Q.Shape[0], tokens: tokens, window: min(tokens, cmp.Or(spec.Window, tokens)),
+		heads: at.Q.Shape[2], kvHeads: at.K.Shape[2], d: d, dv: dv,
+		keySteps: ceilDiv(d, by.Depth), valueSteps: ceilDiv(dv, by.Depth),
+	}
+}
+
+func (a *attentionShape[T]) firstKey(query int) int { return max(0, query-a.window+1) }
+
+// keyHeadOf counts both kinds of head across the batch.
+func (a *attentionShape[T]) keyHeadOf(head int) int { return head / (a.heads / a.kvHeads) }
+
+func (a *attentionShape[T]) storeScaled(s *scratch, dst run, values []T, scale T) {
+	mark := s.used
+	row := a.target(s, dst, len(values))
+	a.Affine(row, values, scale, 0)
+	a.store(s, dst, row)
+	s.release(mark)
+}
+
+// keepOnly returns row[low:high], and zeroes the rest.
+func keepOnly[T any](row []T, low, high int) []T {
+	clear(row[:low])
+	clear(row[high:])
+	return row[low:high]
+}
+
 // attention is one call of causal attention. Keys and values are packed once, in blocks, for
 // all the query heads that share them; each task then folds the blocks that its queries can
 // see into a running softmax.
 type attention[T kernel.Float] struct {
-	*engine[T]
-	tensor.AttentionViews
-	by                     *kernel.Multiplier[T]
-	scale                  T
-	tokens, window         int
-	heads, kvHeads, d, dv  int
-	keySteps, valueColumns int // words in a key, and dv rounded up to whole panels
-
+	attentionShape[T]
+	valueColumns      int // dv, rounded up to whole panels
 	blocks, blockKeys int
 	packed            []T // [batch, kvHeads, blocks] of key panels followed by value panels
-	lse               []T
 }
 
 // queries is the running softmax of one task.
@@ -41,24 +76,16 @@ type queries[T kernel.Float] struct {
 	tile          kernel.Tile[T]
 }
 
-func (e *engine[T]) attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec) {
-	by, batch, tokens := e.multiplier(spec.Precision == tensor.Fast), at.Q.Shape[0], at.Q.Shape[1]
-	a := &attention[T]{
-		engine: e, AttentionViews: at, by: by, scale: T(spec.Scale), tokens: tokens, window: tokens,
-		heads: at.Q.Shape[2], kvHeads: at.K.Shape[2], d: at.Q.Shape[3], dv: at.V.Shape[3],
-		blocks: ceilDiv(tokens, keyBlock), blockKeys: min(keyBlock, roundUp(tokens, by.Width)),
-		lse: elements[T](flat(lse)),
-	}
-	if spec.Window > 0 {
-		a.window = spec.Window
-	}
-	a.keySteps, a.valueColumns = ceilDiv(a.d, by.Depth), roundUp(a.dv, by.Width)
-	packed, recycle := temporary[T](e.pool, batch*a.kvHeads*a.blocks*a.blockSize())
+func (e *engine[T]) attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
+	a := &attention[T]{attentionShape: e.shapeOf(at, spec)}
+	a.valueColumns = roundUp(a.dv, a.by.Width)
+	a.blocks, a.blockKeys = ceilDiv(a.tokens, keyBlock), min(keyBlock, roundUp(a.tokens, a.by.Width))
+	packed, recycle := temporary[T](e.pool, a.batch*a.kvHeads*a.blocks*a.blockSize())
 	defer recycle()
 	a.packed = packed
-	e.team.each(batch*a.kvHeads*a.blocks, a.packBlock)
-	tasksPerHead := ceilDiv(tokens, queryBlock)
-	e.team.each(batch*a.heads*tasksPerHead, func(s *scratch, task int) {
+	e.team.each(a.batch*a.kvHeads*a.blocks, a.packBlock)
+	tasksPerHead := ceilDiv(a.tokens, queryBlock)
+	e.team.each(a.batch*a.heads*tasksPerHead, func(s *scratch, task int) {
 		// Late queries see the most keys, so they go first.
 		a.attend(s, task/tasksPerHead, (tasksPerHead-1-task%tasksPerHead)*queryBlock)
 	})
@@ -92,23 +119,17 @@ func (a *attention[T]) packBlock(s *scratch, index int) {
 // attend computes the output of one block of one head's queries.
 func (a *attention[T]) attend(s *scratch, head, first int) {
 	q := a.newQueries(s, headOf(a.Q, head), first)
-	kvHead := head / (a.heads / a.kvHeads)
 	for block := a.firstKey(first) / keyBlock; block*keyBlock < first+q.count; block++ {
-		keys, values := a.block(kvHead*a.blocks + block)
+		keys, values := a.block(a.keyHeadOf(head)*a.blocks + block)
 		for top := 0; top < q.count; top += kernel.TileRows {
 			a.foldBlock(q, top, block*keyBlock, keys, values)
 		}
 	}
 	out := headOf(a.Out, head).at(first, 0)
 	for i, sum := range q.sum {
-		row := a.target(s, out.row(i), a.dv)
-		a.Affine(row, q.weighted[i*a.valueColumns:][:a.dv], 1/sum, 0)
-		a.store(s, out.row(i), row)
-		a.lse[head*a.tokens+first+i] = T(float64(shiftFor(q.maximum[i])) + math.Log(float64(sum)))
+		a.storeScaled(s, out.row(i), q.weighted[i*a.valueColumns:][:a.dv], 1/sum)
 	}
 }
-
-func (a *attention[T]) firstKey(query int) int { return max(0, query-a.window+1) }
 
 func (a *attention[T]) newQueries(s *scratch, src matrix, first int) *queries[T] {
 	n := min(queryBlock, a.tokens-first)
@@ -122,7 +143,7 @@ func (a *attention[T]) newQueries(s *scratch, src matrix, first int) *queries[T]
 	clear(q.weighted)
 	scaled := take[T](s, a.d)
 	for i := range n {
-		a.prefetchRows(src, first+i+rowsAhead, first+min(n, i+rowsAhead+1), a.d)
+		a.prefetchRow(src, first+i+rowsAhead, first+n, a.d)
 		a.Affine(scaled, a.load(s, src.row(first+i), a.d), a.scale, 0)
 		if a.by.Depth == 2 {
 			a.Pair(q.words[i*a.keySteps:], scaled)
@@ -152,10 +173,8 @@ func (a *attention[T]) foldBlock(q *queries[T], top, origin int, keys, values []
 		row := q.scores[i*keyBlock:][:n]
 		low := min(n, max(0, a.firstKey(query+i)-origin-from))
 		high := max(low, min(n, query+i+1-origin-from))
-		clear(row[:low])
-		clear(row[high:])
-		if low < high {
-			a.weigh(q, top+i, row[low:high])
+		if seen := keepOnly(row, low, high); len(seen) > 0 {
+			a.weigh(q, top+i, seen)
 		}
 		if a.by.Depth == 2 {
 			a.Pair(q.pairs[i*keyBlock:], row)

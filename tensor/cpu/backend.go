@@ -34,7 +34,10 @@ type Backend struct {
 	fault  error
 }
 
-var _ tensor.Backend = (*Backend)(nil)
+var (
+	_ tensor.Backend            = (*Backend)(nil)
+	_ tensor.AttentionGradients = (*Backend)(nil)
+)
 
 // engine runs the operations that compute in T.
 type engine[T kernel.Float] struct {

@@ -44,8 +44,12 @@ func (r *rig) workload() map[string]tensor.View {
 	r.AdamW(outputs["adamw"], y, x, r.integers(f32, 0, 9, 1, rows, columns), tensor.AdamWStep{
 		Beta1: 0.9, Beta2: 0.99, Epsilon: 1e-8, Decay: 0.99, StepSize: 0.1, RootCorrection: 0.5,
 	})
-	at, lse := r.attentionViews(f32, 1, 530, 2, 1, 8, 8)
-	r.Attention(at, lse, tensor.AttentionSpec{Scale: 0.3, Precision: tensor.Fast})
+	at := r.attentionViews(f32, 1, 530, 2, 1, 8, 8)
+	r.Attention(at, tensor.AttentionSpec{Scale: 0.3, Precision: tensor.Fast})
+	grads := tensor.AttentionViews{
+		Q: out("query gradient", f32, at.Q.Shape...), K: out("key gradient", f32, at.K.Shape...), V: out("value gradient", f32, at.V.Shape...), Out: at.Out,
+	}
+	r.AttentionBackward(at, grads, tensor.AttentionSpec{Scale: 0.3, Precision: tensor.Fast})
 	outputs["attention"] = at.Out
 	if err := r.Sync(); err != nil {
 		r.tb.Fatal(err)

@@ -88,9 +88,9 @@ func BenchmarkAttention(b *testing.B) {
 		for _, shape := range [][2]int{{512, 64}, {2048, 128}} {
 			tokens, d := shape[0], shape[1]
 			rate(b, fmt.Sprintf("%s/%dx%d", name, tokens, d), "GFLOP/s", func(r *rig) (int, func()) {
-				at, lse := r.attentionViews(tensor.F32, 1, tokens, 32, 8, d, d)
+				at := r.attentionViews(tensor.F32, 1, tokens, 32, 8, d, d)
 				spec := tensor.AttentionSpec{Scale: 0.1, Precision: tensor.Precision(precision)}
-				return 2 * 32 * tokens * tokens * d, func() { r.Attention(at, lse, spec) }
+				return 2 * 32 * tokens * tokens * d, func() { r.Attention(at, spec) }
 			})
 		}
 	}

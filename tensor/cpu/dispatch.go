@@ -21,7 +21,8 @@ type operations interface {
 	logSumExp(lse, x tensor.View)
 	kl(kl, p, q, lseP, lseQ tensor.View)
 	rope(dst, x, cos, sin tensor.View)
-	attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec)
+	attention(at tensor.AttentionViews, spec tensor.AttentionSpec)
+	attentionBackward(at, grads tensor.AttentionViews, spec tensor.AttentionSpec)
 }
 
 // on picks the narrowest engine that holds every value of the dtypes exactly.
@@ -173,7 +174,13 @@ func (b *Backend) RoPE(dst, x, cos, sin tensor.View) {
 }
 
 // Attention implements tensor.Layers.
-func (b *Backend) Attention(at tensor.AttentionViews, lse tensor.View, spec tensor.AttentionSpec) {
+func (b *Backend) Attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
 	defer b.keepFault("attention", trapFaults())
-	b.on(at.Q.DType).attention(at, lse, spec)
+	b.on(at.Q.DType).attention(at, spec)
+}
+
+// AttentionBackward implements tensor.AttentionGradients.
+func (b *Backend) AttentionBackward(at, grads tensor.AttentionViews, spec tensor.AttentionSpec) {
+	defer b.keepFault("attention backward", trapFaults())
+	b.on(at.Q.DType).attentionBackward(at, grads, spec)
 }

@@ -45,14 +45,16 @@ func shiftFor[T kernel.Float](maximum T) T {
 }
 
 func (e *engine[T]) softmax(dst, x tensor.View) {
-	e.mapRows(dst, x, func(_ *scratch, out, row []T) {
-		shift, sum := e.Max(row), 0.0
-		for from := 0; from < len(row); from += chunk {
-			to := min(len(row), from+chunk)
-			sum += float64(e.ExpSum(out[from:to], row[from:to], shift))
-		}
-		e.Affine(out, out, T(1/sum), 0)
-	})
+	e.mapRows(dst, x, func(_ *scratch, out, row []T) { e.softmaxRow(out, row) })
+}
+
+func (e *engine[T]) softmaxRow(out, row []T) {
+	shift, sum := e.Max(row), 0.0
+	for from := 0; from < len(row); from += chunk {
+		to := min(len(row), from+chunk)
+		sum += float64(e.ExpSum(out[from:to], row[from:to], shift))
+	}
+	e.Affine(out, out, T(1/sum), 0)
 }
 
 func (e *engine[T]) logSumExp(lse, x tensor.View) {

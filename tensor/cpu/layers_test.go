@@ -8,18 +8,18 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-func (r *rig) attentionViews(dtype tensor.DType, batch, tokens, heads, kvHeads, d, dv int) (tensor.AttentionViews, tensor.View) {
+func (r *rig) attentionViews(dtype tensor.DType, batch, tokens, heads, kvHeads, d, dv int) tensor.AttentionViews {
 	return tensor.AttentionViews{
 		Q: r.normal(dtype, batch, tokens, heads, d), K: r.normal(dtype, batch, tokens, kvHeads, d),
 		V: r.normal(dtype, batch, tokens, kvHeads, dv), Out: r.empty(dtype, batch, tokens, heads, dv),
-	}, r.empty(tensor.F32, batch, heads, tokens)
+	}
 }
 
-func (r *rig) naiveAttention(at tensor.AttentionViews, spec tensor.AttentionSpec) (out, lse []float64) {
+func (r *rig) naiveAttention(at tensor.AttentionViews, spec tensor.AttentionSpec) []float64 {
 	tokens, heads, kvHeads, d, dv := at.Q.Shape[1], at.Q.Shape[2], at.K.Shape[2], at.Q.Shape[3], at.V.Shape[3]
 	q, k, v := r.values(at.Q), r.values(at.K), r.values(at.V)
-	out, lse = make([]float64, count(at.Out)), make([]float64, count(at.Out)/dv)
-	for row := range lse {
+	out := make([]float64, count(at.Out))
+	for row := range len(out) / dv {
 		b, i, h := row/heads/tokens, row/heads%tokens, row%heads
 		var sum float64
 		for j := i; j >= 0 && (spec.Window == 0 || j > i-spec.Window); j-- {
@@ -36,9 +36,8 @@ func (r *rig) naiveAttention(at tensor.AttentionViews, spec tensor.AttentionSpec
 		for x := range dv {
 			out[row*dv+x] /= sum
 		}
-		lse[(b*heads+h)*tokens+i] = math.Log(sum)
 	}
-	return out, lse
+	return out
 }
 
 func TestAttentionAcrossBlocks(t *testing.T) {
@@ -48,14 +47,13 @@ func TestAttentionAcrossBlocks(t *testing.T) {
 			{1, 1, 1, 1, 1, 1, 0}, {2, 101, 4, 2, 33, 70, 0}, {1, 1101, 1, 1, 8, 5, 0},
 			{1, 1101, 2, 1, 6, 4, 3}, {1, 700, 1, 1, 16, 16, 150}, {1, 40, 1, 1, 256, 256, 1},
 		} {
-			at, lse := r.attentionViews(tensor.F32, c[0], c[1], c[2], c[3], c[4], c[5])
+			at := r.attentionViews(tensor.F32, c[0], c[1], c[2], c[3], c[4], c[5])
 			spec := tensor.AttentionSpec{Scale: 1 / math.Sqrt(float64(c[4])), Window: c[6]}
-			wantOut, wantLSE := r.naiveAttention(at, spec)
+			wantOut := r.naiveAttention(at, spec)
 			for precision, tolerance := range []float64{tensor.Exact: 5e-6, tensor.Fast: 4e-2} {
 				spec.Precision = tensor.Precision(precision)
-				r.Attention(at, lse, spec)
+				r.Attention(at, spec)
 				r.expect(fmt.Sprint("output ", c, spec), at.Out, wantOut, tolerance)
-				r.expect(fmt.Sprint("lse ", c, spec), lse, wantLSE, tolerance)
 			}
 		}
 	})

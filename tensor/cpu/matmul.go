@@ -33,7 +33,7 @@ func (e *engine[T]) multiplyBatch(dst []T, a, b tensor.View, precision tensor.Pr
 	if b.Strides[0] == 0 && a.Strides[0] == m*a.Strides[1] { // one weight for all: pack it once
 		batch, m = 1, batch*m
 	}
-	by := e.multiplier(precision == tensor.Fast && b.DType == tensor.BF16)
+	by := e.multiplier(precision == tensor.Mixed || precision == tensor.Fast && b.DType == tensor.BF16)
 	plan := product[T]{engine: e, by: by, m: m, n: n, k: k, b: matrixOf(b, 0)}
 	slabSize := plan.cut()
 	item := func(i int, slab []T) *product[T] {

@@ -54,7 +54,7 @@ func TestMatMulIsExactOnIntegersInAnyLayout(t *testing.T) {
 				for trial := range 4 {
 					batch, m, k, n := shape[0], shape[1], shape[2], shape[3]
 					a, b, dst := r.operand(dtypes[0], batch, m, k), r.operand(dtypes[1], batch, k, n), r.empty(dtypes[0], batch, m, n)
-					r.MatMul(dst, a, b, tensor.Precision(min(trial, 1)))
+					r.MatMul(dst, a, b, tensor.Precision(min(trial, int(tensor.Mixed))))
 					want := r.values(r.view(dst.DType, r.naiveProduct(a, b), dst.Shape...))
 					r.expect(fmt.Sprint(shape, dtypes, a.Strides, b.Strides), dst, want, 0)
 				}

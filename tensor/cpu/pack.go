@@ -33,6 +33,11 @@ func (m matrix) transposed() matrix {
 
 func (m matrix) columnMajor() bool { return m.rowStride == 1 && m.stride != 1 }
 
+// matrixOver views memory that belongs to no tensor as a row-major matrix.
+func (e *engine[T]) matrixOver(values []T, rowStride int) matrix {
+	return matrix{run{&buffer{data: reinterpret[byte](values)}, e.native, 0, 1}, rowStride}
+}
+
 // loadMatrix copies src to the row-major dst, reading along whichever axis is contiguous.
 func (e *engine[T]) loadMatrix(s *scratch, dst []T, dstStride int, src matrix, rows, columns int) {
 	if src.columnMajor() {
@@ -84,63 +89,72 @@ func paddedStride(words int) int { return roundUp(words, 16) | 16 }
 
 // packLeft writes a block of a left operand as rows of words.
 func (e *engine[T]) packLeft(s *scratch, by *kernel.Multiplier[T], dst []T, dstStride int, src matrix, rows, depth int) {
-	if by.Depth == 1 {
+	switch {
+	case by.Depth == 1:
 		e.loadMatrix(s, dst, dstStride, src, rows, depth)
-		return
-	}
-	for i := range rows {
-		e.loadWords(s, by, dst[i*dstStride:], src.row(i), depth)
+	case src.columnMajor(): // pairing first leaves half as many words to transpose
+		mark, steps := s.used, ceilDiv(depth, by.Depth)
+		panel := take[T](s, steps*by.Width)
+		for top := 0; top < rows; top += by.Width {
+			height := min(by.Width, rows-top)
+			e.packRight(s, by, panel, len(panel), src.at(top, 0).transposed(), depth, height)
+			e.Transpose(dst[top*dstStride:], dstStride, panel, by.Width, steps, height)
+		}
+		s.release(mark)
+	default:
+		for i := range rows {
+			e.loadWords(s, by, dst[i*dstStride:], src.row(i), depth)
+		}
 	}
 }
 
 // packRight writes a block of a right operand as panels of [steps, by.Width] words that
 // start panelStride apart. Columns past the last are zero.
 func (e *engine[T]) packRight(s *scratch, by *kernel.Multiplier[T], dst []T, panelStride int, src matrix, depth, columns int) {
-	width, steps, mark := by.Width, ceilDiv(depth, by.Depth), s.used
-	if columns%width != 0 {
-		clear(dst[columns/width*panelStride:][:steps*width])
-	}
+	width, whole := by.Width, columns/by.Width
 	switch {
 	case src.columnMajor():
+		if columns%width != 0 {
+			clear(dst[whole*panelStride:][:ceilDiv(depth, by.Depth)*width])
+		}
 		for left := 0; left < columns; left += width {
 			e.transposeWords(s, by, dst[left/width*panelStride:], width, src.at(0, left).transposed(), min(width, columns-left), depth)
 		}
-	case by.Depth == 1:
-		for step := range steps {
-			e.prefetchRows(src, step+rowsAhead, min(depth, step+rowsAhead+1), columns)
-			row := e.load(s, src.row(step), columns)
-			for left, at := 0, step*width; left < columns; left, at = left+width, at+panelStride {
-				copy(dst[at:at+width], row[left:])
-			}
-			s.release(mark)
+	case src.holds(e.native) && whole > 0 && depth >= by.Depth:
+		steps := depth / by.Depth
+		by.Spread(dst, panelStride, elements[T](src.run), src.rowStride, steps, whole)
+		if done := steps * by.Depth; done < depth {
+			e.spreadCopies(s, by, dst[steps*width:], panelStride, src.at(done, 0), depth-done, whole*width)
+		}
+		if done := whole * width; done < columns {
+			e.spreadCopies(s, by, dst[whole*panelStride:], panelStride, src.at(0, done), depth, columns-done)
 		}
 	default:
-		for step := range steps {
-			e.prefetchRows(src, 2*step+rowsAhead, min(depth, 2*step+rowsAhead+2), columns)
-			even, odd := e.halves(s, src, 2*step, depth, columns), e.halves(s, src, 2*step+1, depth, columns)
-			e.Interleave(dst[step*width:], panelStride, even, odd)
-			s.release(mark)
-		}
+		e.spreadCopies(s, by, dst, panelStride, src, depth, columns)
 	}
 }
 
-// prefetchRows starts fetching rows that will soon be read. The hardware cannot guess where they begin.
-func (e *engine[T]) prefetchRows(src matrix, from, to, columns int) {
-	for i := from; i < to && src.holds(src.dtype); i++ {
+// spreadCopies is packRight for rows that must first be converted, or padded to whole panels and words.
+func (e *engine[T]) spreadCopies(s *scratch, by *kernel.Multiplier[T], dst []T, panelStride int, src matrix, depth, columns int) {
+	mark, stride := s.used, roundUp(columns, by.Width)
+	steps := max(1, chunk/(stride*by.Depth))
+	rows := take[T](s, steps*by.Depth*stride)
+	clear(rows)
+	for top := 0; top < depth; top += steps * by.Depth {
+		height := min(steps*by.Depth, depth-top)
+		for i := range height {
+			e.prefetchRow(src, top+i+rowsAhead, depth, columns)
+			e.loadInto(s, rows[i*stride:][:columns], src.row(top+i))
+		}
+		clear(rows[height*stride : roundUp(height, by.Depth)*stride])
+		by.Spread(dst[top/by.Depth*by.Width:], panelStride, rows, stride, ceilDiv(height, by.Depth), stride/by.Width)
+	}
+	s.release(mark)
+}
+
+// prefetchRow starts fetching row i, if it is among so many. The hardware cannot guess where it begins.
+func (e *engine[T]) prefetchRow(src matrix, i, rows, columns int) {
+	if i < rows && src.holds(src.dtype) {
 		e.Prefetch(src.row(i).bytes()[:columns*src.dtype.Size()])
 	}
-}
-
-// halves returns row i of src in BF16, or zeros if src has no such row.
-func (e *engine[T]) halves(s *scratch, src matrix, i, rows, columns int) []uint16 {
-	if i < rows && src.holds(tensor.BF16) {
-		return elements[uint16](src.row(i))[:columns]
-	}
-	words := take[T](s, ceilDiv(columns, 2))
-	if i < rows {
-		e.loadWords(s, e.Paired, words, src.row(i), columns)
-	} else {
-		clear(words)
-	}
-	return reinterpret[uint16](words)[:columns]
 }

@@ -94,26 +94,22 @@ func testAttention(r *rig, dtype tensor.DType) {
 		k := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.kvHeads, s.d)
 		v := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.kvHeads, s.dv)
 		scale := 0.9 / math.Sqrt(float64(s.d))
-		wantOut, wantLSE := s.plain(q, k, v, scale)
-		for _, precision := range precisions {
+		want := s.plain(q, k, v, scale)
+		for _, precision := range []tensor.Precision{tensor.Exact, tensor.Fast} {
 			out := r.output(dtype, dense, s.batch, s.tokens, s.heads, s.dv)
-			lse := r.output(statisticType(dtype), dense, s.batch, s.heads, s.tokens)
-			r.backend.Attention(tensor.AttentionViews{Q: q.View, K: k.View, V: v.View, Out: out.View}, lse.View,
+			r.backend.Attention(tensor.AttentionViews{Q: q.View, K: k.View, V: v.View, Out: out.View},
 				tensor.AttentionSpec{Scale: scale, Window: s.window, Precision: precision})
 			var slack float64
 			if precision == tensor.Fast {
 				slack = fastTolerance
 			}
-			name := fmt.Sprintf("%s %+v", precisionNames[precision], s)
-			r.expectWithin(name, out, cycle(wantOut...), tolerance(dtype)+slack)
-			r.expectWithin(name+" lse", lse, cycle(wantLSE...), tolerance(lse.DType)+slack)
+			r.expectWithin(fmt.Sprintf("%s %+v", precisionNames[precision], s), out, cycle(want...), tolerance(dtype)+slack)
 		}
 	}
 }
 
-func (s attentionSize) plain(q, k, v array, scale float64) (out, lse []float64) {
-	lse = make([]float64, s.batch*s.heads*s.tokens)
-	for query := range lse {
+func (s attentionSize) plain(q, k, v array, scale float64) (out []float64) {
+	for query := range s.batch * s.tokens * s.heads {
 		batch, token, head := query/(s.tokens*s.heads), query/s.heads%s.tokens, query%s.heads
 		visible := token + 1
 		if s.window > 0 {
@@ -125,7 +121,6 @@ func (s attentionSize) plain(q, k, v array, scale float64) (out, lse []float64) 
 			return scale * sum(s.d, func(j int) float64 { return asked[j] * key[j] })
 		})
 		total := logSumExp(scores)
-		lse[(batch*s.heads+head)*s.tokens+token] = total
 		mixed := make([]float64, s.dv)
 		for back, score := range scores {
 			weight := math.Exp(score - total)
@@ -135,5 +130,5 @@ func (s attentionSize) plain(q, k, v array, scale float64) (out, lse []float64) 
 		}
 		out = append(out, mixed...)
 	}
-	return out, lse
+	return out
 }

@@ -35,6 +35,17 @@ func (l *ledger) Free(buffer tensor.Buffer) {
 	l.Backend.Free(buffer)
 }
 
+// audited returns the ledger as a back end that has the optional kernels of the one inside it.
+func (l *ledger) audited() tensor.Backend {
+	if gradients, ok := l.Backend.(tensor.AttentionGradients); ok {
+		return struct {
+			*ledger
+			tensor.AttentionGradients
+		}{l, gradients}
+	}
+	return l
+}
+
 // outcome is a case's result and then the gradient of each input.
 type outcome struct {
 	shape  []int
@@ -67,7 +78,7 @@ func evaluate(t *testing.T, d *tensor.Device, dtype tensor.DType, shapes [][]int
 // nothing leaks and that a second run gives the same bits.
 func testOps(t *testing.T, open Open, packed []tensor.Packed) {
 	backend := &ledger{Backend: open(t)}
-	d, oracle := tensor.NewDevice(backend), tensor.NewDevice(cpu.Default())
+	d, oracle := tensor.NewDevice(backend.audited()), tensor.NewDevice(cpu.Default())
 	defer func() { succeed(t, d.Close()) }()
 	defer oracle.Close()
 

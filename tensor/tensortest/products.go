@@ -38,6 +38,7 @@ func (r *rig) trials(dtype tensor.DType) []trial {
 		{"Exact", tensor.Exact, r.normal, tolerance(dtype)},
 		{"Fast", tensor.Fast, r.normal, fastTolerance},
 		{"Fast with a coarse left operand", tensor.Fast, r.coarse, tolerance(dtype)},
+		{"Mixed", tensor.Mixed, r.normal, fastTolerance},
 	}
 }
 

@@ -20,8 +20,8 @@ var (
 	floatTypes = []tensor.DType{tensor.F32, tensor.BF16, tensor.F16, tensor.F64}
 	allTypes   = []tensor.DType{tensor.F32, tensor.BF16, tensor.F16, tensor.F64, tensor.I32, tensor.Bool}
 
-	precisionNames = [...]string{tensor.Exact: "Exact", tensor.Fast: "Fast"}
-	precisions     = []tensor.Precision{tensor.Exact, tensor.Fast}
+	precisionNames = [...]string{tensor.Exact: "Exact", tensor.Fast: "Fast", tensor.Mixed: "Mixed"}
+	precisions     = []tensor.Precision{tensor.Exact, tensor.Fast, tensor.Mixed}
 )
 
 // Run tests a back end. Its packed kernels are tried on the given weights, each [outputs, inputs].

@@ -61,20 +61,19 @@ func pair() {
 	isa.Return()
 }
 
-func interleave() {
-	s := paired.ISA
-	s.Func("interleave", "func(panels []float32, panelStride int, even, odd []uint16)", "fills whole panels only.")
-	dst, stride, even, odd := isa.Slice("panels"), byteStride("panelStride"), isa.Slice("even"), isa.Slice("odd")
-	width := paired.vectors * s.Lanes
-	isa.Loop(isa.Len("even"), width, func() {
-		for v := range paired.vectors {
-			low := s.Vector()
-			build.VPMOVZXWD(even.Offset(v*s.Bytes()/2), low)
-			build.VMOVUPS(apply(s, build.VORPS, low, s.LoadBF16(odd.Offset(v*s.Bytes()/2))), dst.Offset(v*s.Bytes()))
-		}
-		isa.Advance(even, 2*width)
-		isa.Advance(odd, 2*width)
-		build.ADDQ(stride, dst.Base)
-	})
-	isa.Return()
+// pairRows returns an emitter of the words that hold a vector of one row in their low halves, and of another in their high ones.
+func pairRows() func(even, odd operand.Mem) reg.Physical {
+	lanes := uint32(paired.Lanes)
+	order := make([]uint32, lanes)
+	for i := range lanes {
+		order[i] = i | (i+lanes)<<16
+	}
+	build.VMOVUPS(isa.Table(order...), reg.Z2)
+	return func(even, odd operand.Mem) reg.Physical {
+		build.VMOVUPS(even, reg.Z0)
+		build.VMOVUPS(odd, reg.Z1)
+		narrowTwo(reg.Z0, reg.Z1, reg.Z0)
+		build.VPERMW(reg.Z0, reg.Z2, reg.Z0)
+		return reg.Z0
+	}
 }

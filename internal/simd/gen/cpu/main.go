@@ -3,6 +3,8 @@
 package main
 
 import (
+	"log"
+
 	"github.com/mmcloughlin/avo/build"
 
 	"github.com/requant-project/requant/internal/simd/gen/isa"
@@ -22,10 +24,13 @@ func main() {
 	}
 	for _, m := range multipliers {
 		m.multiply()
+		m.spread()
 		m.spin()
 	}
 	pair()
-	interleave()
 	prefetch()
 	isa.Generate()
+	if err := appendTables(); err != nil {
+		log.Fatal(err)
+	}
 }

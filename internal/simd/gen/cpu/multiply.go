@@ -17,12 +17,13 @@ type multiplier struct {
 	isa.ISA
 	kind        string
 	vectors     int
+	depth       int // elements in a word
 	multiplyAdd func(a, b, sum reg.Physical)
 }
 
 var (
-	paired      = multiplier{isa.AVX512, "Pairs", 4, dotPairs}
-	multipliers = []multiplier{{isa.AVX2, "", 2, fusedMultiplyAdd}, {isa.AVX512, "", 4, fusedMultiplyAdd}, paired}
+	paired      = multiplier{isa.AVX512, "Pairs", 4, 2, dotPairs}
+	multipliers = []multiplier{{isa.AVX2, "", 2, 1, fusedMultiplyAdd}, {isa.AVX512, "", 4, 1, fusedMultiplyAdd}, paired}
 )
 
 func fusedMultiplyAdd(a, b, sum reg.Physical) { build.VFMADD231PS(a, b, sum) }

@@ -17,6 +17,40 @@ func byteStride(name string) reg.Register {
 	return stride
 }
 
+// rowsAhead is how far spread's prefetching runs before its reading.
+const rowsAhead = 8
+
+func (m multiplier) spread() {
+	m.Func("spread"+m.kind, "func(panels *float32, panelStride int, rows *float32, rowStride, steps, count int)")
+	panels, panelStride, rows, rowStride := isa.Pointer("panels"), byteStride("panelStride"), isa.Pointer("rows"), byteStride("rowStride")
+	words := func(row, _ operand.Mem) reg.Physical {
+		build.VMOVUPS(row, m.register(0))
+		return m.register(0)
+	}
+	if m.depth == 2 {
+		words = pairRows()
+	}
+	isa.Loop(isa.Int("steps"), 1, func() {
+		dst, src, ahead := address(panels), address(rows), address(rows.Idx(rowStride, rowsAhead))
+		isa.Loop(isa.Int("count"), 1, func() {
+			for at := 0; at < m.vectors*m.Bytes(); at += m.Bytes() {
+				build.VMOVUPS(words(src.Offset(at), src.Idx(rowStride, 1).Offset(at)), dst.Offset(at))
+				if at%cacheLine == 0 {
+					for _, row := range []operand.Mem{ahead, ahead.Idx(rowStride, 1)}[:m.depth] {
+						build.PREFETCHT1(row.Offset(at))
+					}
+				}
+			}
+			isa.Advance(src, m.vectors*m.Bytes())
+			isa.Advance(ahead, m.vectors*m.Bytes())
+			build.ADDQ(panelStride, dst.Base)
+		})
+		isa.Advance(panels, m.vectors*m.Bytes())
+		build.LEAQ(rows.Idx(rowStride, uint8(m.depth)), rows.Base)
+	})
+	isa.Return()
+}
+
 func transposeBand(s isa.ISA) {
 	s.Func("transposeBand", "func(dst []float32, dstStride int, src []float32, srcStride, columns int)",
 		"transposes as many rows as a vector has lanes, for whole vectors of columns.")

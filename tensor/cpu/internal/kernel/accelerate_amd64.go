@@ -14,51 +14,32 @@ const (
 )
 
 func accelerate(set *Set[float32], level simd.Level) {
-	switch level {
-	case simd.AVX2:
-		useAVX2(set)
-	case simd.AVX512:
-		useAVX512(set)
-	case simd.AVX512BF16:
-		useAVX512(set)
-		set.Paired, set.Pair, set.Interleave = multiplierBy(2, widthAVX512, multiplyPairsAVX512), pair, interleave
+	switch {
+	case level >= simd.AVX512:
+		avx512.bind(set, widthAVX512)
+	case level == simd.AVX2:
+		avx2.bind(set, widthAVX2)
+	}
+	if level == simd.AVX512BF16 {
+		set.Paired, set.Pair = multiplierBy(2, widthAVX512, multiplyPairsAVX512, spreadPairsAVX512), pair
 	}
 }
 
-func useAVX2(set *Set[float32]) {
-	const lanes = 8
+func (k *assembly) bind(set *Set[float32], width int) {
 	u, b, c := &set.Unary, &set.Binary, &set.Compare
-	u[tensor.OpNeg], u[tensor.OpAbs], u[tensor.OpSqrt], u[tensor.OpRound] = negAVX2, absAVX2, sqrtAVX2, roundAVX2
-	u[tensor.OpExp], u[tensor.OpSigmoid], u[tensor.OpSiLU] = expAVX2, sigmoidAVX2, siluAVX2
-	b[tensor.OpAdd], b[tensor.OpSub], b[tensor.OpMul], b[tensor.OpDiv] = addAVX2, subAVX2, mulAVX2, divAVX2
-	b[tensor.OpMin], b[tensor.OpMax] = minimumAVX2, maximumAVX2
-	c[tensor.OpEqual] = compareBy(lanes, equalAVX2, c[tensor.OpEqual])
-	c[tensor.OpLess] = compareBy(lanes, lessAVX2, c[tensor.OpLess])
-	c[tensor.OpLessEqual] = compareBy(lanes, lessEqualAVX2, c[tensor.OpLessEqual])
-	set.Fill, set.Affine, set.Where, set.AdamW = fillAVX2, affineAVX2, whereBy(lanes, whereAVX2), adamWBy(adamWAVX2)
-	set.Sum, set.SumSquares, set.Min, set.Max = sumAVX2, sumSquaresAVX2, minAVX2, maxAVX2
-	set.Find, set.ExpSum, set.Divergence = findBy(skipUnequalAVX2), expSumAVX2, divergenceAVX2
-	set.ScaledProduct, set.SwiGLU, set.Rotate = scaledProductAVX2, swiGLUAVX2, rotateAVX2
-	set.Transpose, set.Prefetch = transposeBy(lanes, transposeBandAVX2), prefetch
-	set.Plain = multiplierBy(1, widthAVX2, multiplyAVX2)
-}
-
-func useAVX512(set *Set[float32]) {
-	const lanes = 16
-	u, b, c := &set.Unary, &set.Binary, &set.Compare
-	u[tensor.OpNeg], u[tensor.OpAbs], u[tensor.OpSqrt], u[tensor.OpRound] = negAVX512, absAVX512, sqrtAVX512, roundAVX512
-	u[tensor.OpExp], u[tensor.OpSigmoid], u[tensor.OpSiLU] = expAVX512, sigmoidAVX512, siluAVX512
-	b[tensor.OpAdd], b[tensor.OpSub], b[tensor.OpMul], b[tensor.OpDiv] = addAVX512, subAVX512, mulAVX512, divAVX512
-	b[tensor.OpMin], b[tensor.OpMax] = minimumAVX512, maximumAVX512
-	c[tensor.OpEqual] = compareBy(lanes, equalAVX512, c[tensor.OpEqual])
-	c[tensor.OpLess] = compareBy(lanes, lessAVX512, c[tensor.OpLess])
-	c[tensor.OpLessEqual] = compareBy(lanes, lessEqualAVX512, c[tensor.OpLessEqual])
-	set.Fill, set.Affine, set.Where, set.AdamW = fillAVX512, affineAVX512, whereBy(lanes, whereAVX512), adamWBy(adamWAVX512)
-	set.Sum, set.SumSquares, set.Min, set.Max = sumAVX512, sumSquaresAVX512, minAVX512, maxAVX512
-	set.Find, set.ExpSum, set.Divergence = findBy(skipUnequalAVX512), expSumAVX512, divergenceAVX512
-	set.ScaledProduct, set.SwiGLU, set.Rotate = scaledProductAVX512, swiGLUAVX512, rotateAVX512
-	set.Transpose, set.Prefetch = transposeBy(lanes, transposeBandAVX512), prefetch
-	set.Plain = multiplierBy(1, widthAVX512, multiplyAVX512)
+	u[tensor.OpNeg], u[tensor.OpAbs], u[tensor.OpSqrt], u[tensor.OpRound] = k.neg, k.abs, k.sqrt, k.round
+	u[tensor.OpExp], u[tensor.OpSigmoid], u[tensor.OpSiLU] = k.exp, k.sigmoid, k.silu
+	b[tensor.OpAdd], b[tensor.OpSub], b[tensor.OpMul], b[tensor.OpDiv] = k.add, k.sub, k.mul, k.div
+	b[tensor.OpMin], b[tensor.OpMax] = k.minimum, k.maximum
+	c[tensor.OpEqual] = compareBy(k.lanes, k.equal, c[tensor.OpEqual])
+	c[tensor.OpLess] = compareBy(k.lanes, k.less, c[tensor.OpLess])
+	c[tensor.OpLessEqual] = compareBy(k.lanes, k.lessEqual, c[tensor.OpLessEqual])
+	set.Fill, set.Affine, set.Where, set.AdamW = k.fill, k.affine, whereBy(k.lanes, k.where), adamWBy(k.adamW)
+	set.Sum, set.SumSquares, set.Min, set.Max = k.sum, k.sumSquares, k.min, k.max
+	set.Find, set.ExpSum, set.Divergence = findBy(k.skipUnequal), k.expSum, k.divergence
+	set.ScaledProduct, set.SwiGLU, set.Rotate = k.scaledProduct, k.swiGLU, k.rotate
+	set.Transpose, set.Prefetch = transposeBy(k.lanes, k.transposeBand), prefetch
+	set.Plain = multiplierBy(1, width, k.multiply, k.spread)
 }
 
 func compareBy(lanes int, vectors, rest func(dst []byte, a, b []float32)) func(dst []byte, a, b []float32) {
@@ -108,8 +89,13 @@ func transposeBy(lanes int, band func(dst []float32, dstStride int, src []float3
 	}
 }
 
-func multiplierBy(depth, width int, multiply func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, steps int, accumulate bool)) *Multiplier[float32] {
-	return &Multiplier[float32]{Depth: depth, Width: width, Multiply: func(t *Tile[float32]) {
+func multiplierBy(
+	depth, width int,
+	multiply func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, steps int, accumulate bool),
+	spread func(panels *float32, panelStride int, rows *float32, rowStride, steps, count int),
+) *Multiplier[float32] {
+	by := &Multiplier[float32]{Depth: depth, Width: width}
+	by.Multiply = func(t *Tile[float32]) {
 		last := t.Rows - 1
 		_, _, _ = t.C[last*t.CStride+width-1], t.A[last*t.AStride+t.Steps-1], t.B[t.Steps*width-1]
 		// Prefetching an unmapped address is harmless but slow, so there is always a real one.
@@ -118,19 +104,12 @@ func multiplierBy(depth, width int, multiply func(c, a, b *float32, ahead *byte,
 			ahead, aheadStride = &t.Ahead[0], t.AheadStride
 		}
 		multiply(&t.C[0], &t.A[0], &t.B[0], ahead, t.CStride, t.AStride, aheadStride, t.Rows, t.Steps, t.Accumulate)
-	}}
+	}
+	by.Spread = func(panels []float32, panelStride int, rows []float32, rowStride, steps, count int) {
+		_, _ = panels[(count-1)*panelStride+steps*width-1], rows[(steps*depth-1)*rowStride+count*width-1]
+		spread(&panels[0], panelStride, &rows[0], rowStride, steps, count)
+	}
+	return by
 }
 
 func pair(words, values []float32) { pairAVX512(words[:(len(values)+1)/2], values) }
-
-func interleave(panels []float32, panelStride int, even, odd []uint16) {
-	whole, rest := len(even)/widthAVX512, len(even)%widthAVX512
-	_, _ = odd[len(even)-1], panels[(len(even)-1)/widthAVX512*panelStride+widthAVX512-1]
-	interleaveAVX512(panels, panelStride, even, odd)
-	if rest > 0 {
-		var lastEven, lastOdd [widthAVX512]uint16
-		copy(lastEven[:], even[len(even)-rest:])
-		copy(lastOdd[:], odd[len(even)-rest:len(even)])
-		interleaveAVX512(panels[whole*panelStride:], panelStride, lastEven[:], lastOdd[:])
-	}
-}

@@ -48,10 +48,8 @@ type Set[T Float] struct {
 	// Plain multiplies in T. Paired multiplies BF16 pairs, and is nil where the CPU cannot.
 	Plain, Paired *Multiplier[T]
 	// Pair rounds values to BF16, two to a word, and pads half a word with zero. Like the dot
-	// product, it takes subnormals for zero. It and Interleave are set along with Paired.
+	// product, it takes subnormals for zero. It is set along with Paired.
 	Pair func(words, values []T)
-	// Interleave writes the BF16 pairs (even[j], odd[j]) to one step of consecutive panels.
-	Interleave func(panels []T, panelStride int, even, odd []uint16)
 }
 
 // AdamWStep is tensor.AdamWStep rounded to T. The rests are 1-Beta, taken before rounding.
@@ -69,6 +67,8 @@ type Multiplier[T Float] struct {
 	// Width is the number of columns in a tile.
 	Width    int
 	Multiply func(*Tile[T])
+	// Spread turns rows [steps*Depth, count*Width] into count panels of [steps, Width] words.
+	Spread func(panels []T, panelStride int, rows []T, rowStride, steps, count int)
 }
 
 // Tile is one call of a micro-kernel: C [Rows, Width] = A [Rows, Steps] x B [Steps, Width].

@@ -4238,6 +4238,51 @@ store206:
 shorter204:
 	RET
 
+// func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
+// Requires: AVX, MMX+
+TEXT ·spreadAVX2(SB), NOSPLIT, $0-48
+	MOVQ panels+0(FP), AX
+	MOVQ panelStride+8(FP), CX
+	SHLQ $0x02, CX
+	MOVQ rows+16(FP), DX
+	MOVQ rowStride+24(FP), BX
+	SHLQ $0x02, BX
+	MOVQ steps+32(FP), SI
+	CMPQ SI, $0x00000001
+	JL   done208
+
+loop207:
+	LEAQ (AX), DI
+	LEAQ (DX), R8
+	LEAQ (DX)(BX*8), R9
+	MOVQ count+40(FP), R10
+	CMPQ R10, $0x00000001
+	JL   done210
+
+loop209:
+	VMOVUPS    (R8), Y0
+	VMOVUPS    Y0, (DI)
+	PREFETCHT1 (R9)
+	VMOVUPS    32(R8), Y0
+	VMOVUPS    Y0, 32(DI)
+	ADDQ       $0x00000040, R8
+	ADDQ       $0x00000040, R9
+	ADDQ       CX, DI
+	SUBQ       $0x00000001, R10
+	CMPQ       R10, $0x00000001
+	JGE        loop209
+
+done210:
+	ADDQ $0x00000040, AX
+	LEAQ (DX)(BX*1), DX
+	SUBQ $0x00000001, SI
+	CMPQ SI, $0x00000001
+	JGE  loop207
+
+done208:
+	VZEROUPPER
+	RET
+
 // func spinAVX2(steps int)
 // Requires: AVX, FMA3
 TEXT ·spinAVX2(SB), NOSPLIT, $0-8
@@ -4259,9 +4304,9 @@ TEXT ·spinAVX2(SB), NOSPLIT, $0-8
 	VXORPS Y15, Y15, Y15
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done208
+	JL     done212
 
-loop207:
+loop211:
 	VFMADD231PS Y12, Y14, Y0
 	VFMADD231PS Y13, Y14, Y1
 	VFMADD231PS Y12, Y15, Y2
@@ -4276,9 +4321,9 @@ loop207:
 	VFMADD231PS Y13, Y15, Y11
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop207
+	JGE         loop211
 
-done208:
+done212:
 	VZEROUPPER
 	RET
 
@@ -4304,7 +4349,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
 	MOVQ       steps+64(FP), R13
 	MOVB       accumulate+72(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter209
+	JNE        shorter213
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4354,7 +4399,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step210:
+step214:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4397,9 +4442,9 @@ step210:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step210
+	JNZ          step214
 	TESTB        R14, R14
-	JZ           store211
+	JZ           store215
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4425,7 +4470,7 @@ step210:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store211:
+store215:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4453,9 +4498,9 @@ store211:
 	VZEROUPPER
 	RET
 
-shorter209:
+shorter213:
 	CMPQ       R12, $0x05
-	JNE        shorter212
+	JNE        shorter216
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4497,7 +4542,7 @@ shorter209:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step213:
+step217:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4535,9 +4580,9 @@ step213:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step213
+	JNZ          step217
 	TESTB        R14, R14
-	JZ           store214
+	JZ           store218
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4559,7 +4604,7 @@ step213:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store214:
+store218:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4583,9 +4628,9 @@ store214:
 	VZEROUPPER
 	RET
 
-shorter212:
+shorter216:
 	CMPQ       R12, $0x04
-	JNE        shorter215
+	JNE        shorter219
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4619,7 +4664,7 @@ shorter212:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step216:
+step220:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4652,9 +4697,9 @@ step216:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step216
+	JNZ          step220
 	TESTB        R14, R14
-	JZ           store217
+	JZ           store221
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4672,7 +4717,7 @@ step216:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store217:
+store221:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4692,9 +4737,9 @@ store217:
 	VZEROUPPER
 	RET
 
-shorter215:
+shorter219:
 	CMPQ       R12, $0x03
-	JNE        shorter218
+	JNE        shorter222
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4720,7 +4765,7 @@ shorter215:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step219:
+step223:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4748,9 +4793,9 @@ step219:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step219
+	JNZ          step223
 	TESTB        R14, R14
-	JZ           store220
+	JZ           store224
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4764,7 +4809,7 @@ step219:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store220:
+store224:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4780,9 +4825,9 @@ store220:
 	VZEROUPPER
 	RET
 
-shorter218:
+shorter222:
 	CMPQ       R12, $0x02
-	JNE        shorter221
+	JNE        shorter225
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4800,7 +4845,7 @@ shorter218:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step222:
+step226:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4823,9 +4868,9 @@ step222:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step222
+	JNZ          step226
 	TESTB        R14, R14
-	JZ           store223
+	JZ           store227
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4835,7 +4880,7 @@ step222:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store223:
+store227:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4847,9 +4892,9 @@ store223:
 	VZEROUPPER
 	RET
 
-shorter221:
+shorter225:
 	CMPQ       R12, $0x01
-	JNE        shorter224
+	JNE        shorter228
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4859,7 +4904,7 @@ shorter221:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step225:
+step229:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4877,15 +4922,15 @@ step225:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step225
+	JNZ          step229
 	TESTB        R14, R14
-	JZ           store226
+	JZ           store230
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store226:
+store230:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4893,7 +4938,59 @@ store226:
 	VZEROUPPER
 	RET
 
-shorter224:
+shorter228:
+	RET
+
+// func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·spreadAVX512(SB), NOSPLIT, $0-48
+	MOVQ panels+0(FP), AX
+	MOVQ panelStride+8(FP), CX
+	SHLQ $0x02, CX
+	MOVQ rows+16(FP), DX
+	MOVQ rowStride+24(FP), BX
+	SHLQ $0x02, BX
+	MOVQ steps+32(FP), SI
+	CMPQ SI, $0x00000001
+	JL   done232
+
+loop231:
+	LEAQ (AX), DI
+	LEAQ (DX), R8
+	LEAQ (DX)(BX*8), R9
+	MOVQ count+40(FP), R10
+	CMPQ R10, $0x00000001
+	JL   done234
+
+loop233:
+	VMOVUPS    (R8), Z0
+	VMOVUPS    Z0, (DI)
+	PREFETCHT1 (R9)
+	VMOVUPS    64(R8), Z0
+	VMOVUPS    Z0, 64(DI)
+	PREFETCHT1 64(R9)
+	VMOVUPS    128(R8), Z0
+	VMOVUPS    Z0, 128(DI)
+	PREFETCHT1 128(R9)
+	VMOVUPS    192(R8), Z0
+	VMOVUPS    Z0, 192(DI)
+	PREFETCHT1 192(R9)
+	ADDQ       $0x00000100, R8
+	ADDQ       $0x00000100, R9
+	ADDQ       CX, DI
+	SUBQ       $0x00000001, R10
+	CMPQ       R10, $0x00000001
+	JGE        loop233
+
+done234:
+	ADDQ $0x00000100, AX
+	LEAQ (DX)(BX*1), DX
+	SUBQ $0x00000001, SI
+	CMPQ SI, $0x00000001
+	JGE  loop231
+
+done232:
+	VZEROUPPER
 	RET
 
 // func spinAVX512(steps int)
@@ -4933,9 +5030,9 @@ TEXT ·spinAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done228
+	JL     done236
 
-loop227:
+loop235:
 	VFMADD231PS Z24, Z28, Z0
 	VFMADD231PS Z25, Z28, Z1
 	VFMADD231PS Z26, Z28, Z2
@@ -4962,9 +5059,9 @@ loop227:
 	VFMADD231PS Z27, Z29, Z23
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop227
+	JGE         loop235
 
-done228:
+done236:
 	VZEROUPPER
 	RET
 
@@ -4990,7 +5087,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
 	MOVQ       steps+64(FP), R13
 	MOVB       accumulate+72(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter229
+	JNE        shorter237
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5040,7 +5137,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step230:
+step238:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5107,9 +5204,9 @@ step230:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step230
+	JNZ          step238
 	TESTB        R14, R14
-	JZ           store231
+	JZ           store239
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5135,7 +5232,7 @@ step230:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store231:
+store239:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5163,9 +5260,9 @@ store231:
 	VZEROUPPER
 	RET
 
-shorter229:
+shorter237:
 	CMPQ       R12, $0x05
-	JNE        shorter232
+	JNE        shorter240
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5207,7 +5304,7 @@ shorter229:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step233:
+step241:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5265,9 +5362,9 @@ step233:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step233
+	JNZ          step241
 	TESTB        R14, R14
-	JZ           store234
+	JZ           store242
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5289,7 +5386,7 @@ step233:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store234:
+store242:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5313,9 +5410,9 @@ store234:
 	VZEROUPPER
 	RET
 
-shorter232:
+shorter240:
 	CMPQ       R12, $0x04
-	JNE        shorter235
+	JNE        shorter243
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5349,7 +5446,7 @@ shorter232:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step236:
+step244:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5398,9 +5495,9 @@ step236:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step236
+	JNZ          step244
 	TESTB        R14, R14
-	JZ           store237
+	JZ           store245
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5418,7 +5515,7 @@ step236:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store237:
+store245:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5438,9 +5535,9 @@ store237:
 	VZEROUPPER
 	RET
 
-shorter235:
+shorter243:
 	CMPQ       R12, $0x03
-	JNE        shorter238
+	JNE        shorter246
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5466,7 +5563,7 @@ shorter235:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step239:
+step247:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5506,9 +5603,9 @@ step239:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step239
+	JNZ          step247
 	TESTB        R14, R14
-	JZ           store240
+	JZ           store248
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5522,7 +5619,7 @@ step239:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store240:
+store248:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5538,9 +5635,9 @@ store240:
 	VZEROUPPER
 	RET
 
-shorter238:
+shorter246:
 	CMPQ       R12, $0x02
-	JNE        shorter241
+	JNE        shorter249
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5558,7 +5655,7 @@ shorter238:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step242:
+step250:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5589,9 +5686,9 @@ step242:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step242
+	JNZ          step250
 	TESTB        R14, R14
-	JZ           store243
+	JZ           store251
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5601,7 +5698,7 @@ step242:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store243:
+store251:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5613,9 +5710,9 @@ store243:
 	VZEROUPPER
 	RET
 
-shorter241:
+shorter249:
 	CMPQ       R12, $0x01
-	JNE        shorter244
+	JNE        shorter252
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5625,7 +5722,7 @@ shorter241:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step245:
+step253:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5647,15 +5744,15 @@ step245:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step245
+	JNZ          step253
 	TESTB        R14, R14
-	JZ           store246
+	JZ           store254
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store246:
+store254:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5663,8 +5760,99 @@ store246:
 	VZEROUPPER
 	RET
 
-shorter244:
+shorter252:
 	RET
+
+// func spreadPairsAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·spreadPairsAVX512(SB), NOSPLIT, $0-48
+	MOVQ    panels+0(FP), AX
+	MOVQ    panelStride+8(FP), CX
+	SHLQ    $0x02, CX
+	MOVQ    rows+16(FP), DX
+	MOVQ    rowStride+24(FP), BX
+	SHLQ    $0x02, BX
+	VMOVUPS table24<>+0(SB), Z2
+	MOVQ    steps+32(FP), SI
+	CMPQ    SI, $0x00000001
+	JL      done256
+
+loop255:
+	LEAQ (AX), DI
+	LEAQ (DX), R8
+	LEAQ (DX)(BX*8), R9
+	MOVQ count+40(FP), R10
+	CMPQ R10, $0x00000001
+	JL   done258
+
+loop257:
+	VMOVUPS    (R8), Z0
+	VMOVUPS    (R8)(BX*1), Z1
+	LONG       $0x4877f262
+	WORD       $0xc072
+	VPERMW     Z0, Z2, Z0
+	VMOVUPS    Z0, (DI)
+	PREFETCHT1 (R9)
+	PREFETCHT1 (R9)(BX*1)
+	VMOVUPS    64(R8), Z0
+	VMOVUPS    64(R8)(BX*1), Z1
+	LONG       $0x4877f262
+	WORD       $0xc072
+	VPERMW     Z0, Z2, Z0
+	VMOVUPS    Z0, 64(DI)
+	PREFETCHT1 64(R9)
+	PREFETCHT1 64(R9)(BX*1)
+	VMOVUPS    128(R8), Z0
+	VMOVUPS    128(R8)(BX*1), Z1
+	LONG       $0x4877f262
+	WORD       $0xc072
+	VPERMW     Z0, Z2, Z0
+	VMOVUPS    Z0, 128(DI)
+	PREFETCHT1 128(R9)
+	PREFETCHT1 128(R9)(BX*1)
+	VMOVUPS    192(R8), Z0
+	VMOVUPS    192(R8)(BX*1), Z1
+	LONG       $0x4877f262
+	WORD       $0xc072
+	VPERMW     Z0, Z2, Z0
+	VMOVUPS    Z0, 192(DI)
+	PREFETCHT1 192(R9)
+	PREFETCHT1 192(R9)(BX*1)
+	ADDQ       $0x00000100, R8
+	ADDQ       $0x00000100, R9
+	ADDQ       CX, DI
+	SUBQ       $0x00000001, R10
+	CMPQ       R10, $0x00000001
+	JGE        loop257
+
+done258:
+	ADDQ $0x00000100, AX
+	LEAQ (DX)(BX*2), DX
+	SUBQ $0x00000001, SI
+	CMPQ SI, $0x00000001
+	JGE  loop255
+
+done256:
+	VZEROUPPER
+	RET
+
+DATA table24<>+0(SB)/4, $0x00100000
+DATA table24<>+4(SB)/4, $0x00110001
+DATA table24<>+8(SB)/4, $0x00120002
+DATA table24<>+12(SB)/4, $0x00130003
+DATA table24<>+16(SB)/4, $0x00140004
+DATA table24<>+20(SB)/4, $0x00150005
+DATA table24<>+24(SB)/4, $0x00160006
+DATA table24<>+28(SB)/4, $0x00170007
+DATA table24<>+32(SB)/4, $0x00180008
+DATA table24<>+36(SB)/4, $0x00190009
+DATA table24<>+40(SB)/4, $0x001a000a
+DATA table24<>+44(SB)/4, $0x001b000b
+DATA table24<>+48(SB)/4, $0x001c000c
+DATA table24<>+52(SB)/4, $0x001d000d
+DATA table24<>+56(SB)/4, $0x001e000e
+DATA table24<>+60(SB)/4, $0x001f000f
+GLOBL table24<>(SB), RODATA|NOPTR, $64
 
 // func spinPairsAVX512(steps int)
 // Requires: AVX, AVX512DQ
@@ -5703,9 +5891,9 @@ TEXT ·spinPairsAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done248
+	JL     done260
 
-loop247:
+loop259:
 	LONG $0x401e9262
 	WORD $0xc052
 	LONG $0x401e9262
@@ -5756,9 +5944,9 @@ loop247:
 	WORD $0xfb52
 	SUBQ $0x00000001, AX
 	CMPQ AX, $0x00000001
-	JGE  loop247
+	JGE  loop259
 
-done248:
+done260:
 	VZEROUPPER
 	RET
 
@@ -5769,9 +5957,9 @@ TEXT ·pairAVX512(SB), NOSPLIT, $0-48
 	MOVQ values_base+24(FP), CX
 	MOVQ values_len+32(FP), DX
 	CMPQ DX, $0x00000020
-	JL   done251
+	JL   done263
 
-loop250:
+loop262:
 	VMOVUPS (CX), Z0
 	VMOVUPS 64(CX), Z1
 	LONG    $0x4877f262
@@ -5781,11 +5969,11 @@ loop250:
 	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000020, DX
 	CMPQ    DX, $0x00000020
-	JGE     loop250
+	JGE     loop262
 
-done251:
+done263:
 	TESTQ     DX, DX
-	JZ        done249
+	JZ        done261
 	XORQ      BX, BX
 	BTSQ      DX, BX
 	DECQ      BX
@@ -5803,51 +5991,7 @@ done251:
 	KMOVD     CX, K1
 	VMOVUPS   Z0, K1, (AX)
 
-done249:
-	VZEROUPPER
-	RET
-
-// func interleaveAVX512(panels []float32, panelStride int, even []uint16, odd []uint16)
-// Requires: AVX, AVX512DQ, AVX512F
-TEXT ·interleaveAVX512(SB), NOSPLIT, $0-80
-	MOVQ panels_base+0(FP), AX
-	MOVQ panelStride+24(FP), CX
-	SHLQ $0x02, CX
-	MOVQ even_base+32(FP), DX
-	MOVQ odd_base+56(FP), BX
-	MOVQ even_len+40(FP), SI
-	CMPQ SI, $0x00000040
-	JL   done253
-
-loop252:
-	VPMOVZXWD (DX), Z0
-	VPMOVZXWD (BX), Z1
-	VPSLLD    $0x10, Z1, Z1
-	VORPS     Z1, Z0, Z0
-	VMOVUPS   Z0, (AX)
-	VPMOVZXWD 32(DX), Z0
-	VPMOVZXWD 32(BX), Z1
-	VPSLLD    $0x10, Z1, Z1
-	VORPS     Z1, Z0, Z0
-	VMOVUPS   Z0, 64(AX)
-	VPMOVZXWD 64(DX), Z0
-	VPMOVZXWD 64(BX), Z1
-	VPSLLD    $0x10, Z1, Z1
-	VORPS     Z1, Z0, Z0
-	VMOVUPS   Z0, 128(AX)
-	VPMOVZXWD 96(DX), Z0
-	VPMOVZXWD 96(BX), Z1
-	VPSLLD    $0x10, Z1, Z1
-	VORPS     Z1, Z0, Z0
-	VMOVUPS   Z0, 192(AX)
-	ADDQ      $0x00000080, DX
-	ADDQ      $0x00000080, BX
-	ADDQ      CX, AX
-	SUBQ      $0x00000040, SI
-	CMPQ      SI, $0x00000040
-	JGE       loop252
-
-done253:
+done261:
 	VZEROUPPER
 	RET
 
@@ -5858,14 +6002,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done255
+	JL   done265
 
-loop254:
+loop264:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop254
+	JGE        loop264
 
-done255:
+done265:
 	RET
