@@ -109,7 +109,8 @@ func adamW[T Float](param, grad, mean, variance []T, step *AdamWStep[T]) {
 		mean[i] = step.Beta1*mean[i] + step.Rest1*g
 		variance[i] = step.Beta2*variance[i] + step.Rest2*g*g
 		root := T(math.Sqrt(float64(variance[i])))/step.RootCorrection + step.Epsilon
-		param[i] = param[i]*step.Decay - step.StepSize*mean[i]/root
+		// The conversion keeps arm64 from fusing the decay, which PyTorch rounds by itself.
+		param[i] = T(param[i]*step.Decay) - step.StepSize*mean[i]/root
 	}
 }
 
