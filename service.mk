@@ -1,4 +1,4 @@
-# Checks of the workflows and of a real cluster; docs/cluster.md describes them. The including Makefile sets GO and TOOLS.
+# Checks of the workflows and of a real cluster; docs/cluster.md describes them. The including Makefile sets GO, TOOLS and CONDA_CREATE.
 
 CLUSTER_TOOLS := $(TOOLS)/cluster
 CLUSTER_PACKAGES := temporalio-cli=1.7.0 seaweedfs=4.18
@@ -13,7 +13,7 @@ CLUSTER_TEST := PATH="$(CLUSTER_TOOLS)/bin:$$PATH" $(GO) test -tags cluster -ldf
 .PHONY: test-cluster bench-cluster record-histories lint-workflows
 
 $(CLUSTER_TOOLS)/bin/temporal:
-	micromamba create -y -q -p $(CLUSTER_TOOLS) -c conda-forge $(CLUSTER_PACKAGES)
+	$(CONDA_CREATE) $(CLUSTER_TOOLS) $(CLUSTER_PACKAGES)
 
 $(WORKFLOWCHECK):
 	GOBIN=$(@D) $(GO) install go.temporal.io/sdk/contrib/tools/workflowcheck@$(WORKFLOWCHECK_VERSION)

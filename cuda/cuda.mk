@@ -1,4 +1,4 @@
-# The CUDA build and its checks; docs/gpu.md describes them. The including Makefile sets GO, TOOLS and LDFLAGS.
+# The CUDA build and its checks; docs/gpu.md describes them. The including Makefile sets GO, GO_BUILD, TOOLS and CONDA_CREATE.
 
 CUDA_PINNED := $(TOOLS)/cuda-12.4.131
 CUDA_PINNED_PACKAGES := cuda-version=12.4 cuda-nvcc-tools=12.4.131 cuda-nvcc-dev_linux-64=12.4.131 \
@@ -13,7 +13,7 @@ CUDA_ROOT ?= $(firstword $(CUDA_INSTALLED:/include/cuda.h=) $(CUDA_PINNED_ROOT))
 
 # Go's build cache hashes CGO_CFLAGS but not these, so the CPU and CUDA builds share their packages.
 # gorgonia.org/cu passes -I for the two folders in C_INCLUDE_PATH. Naming them there moves them behind cuda/compat.
-CUDA_ENV := CPATH="$(CURDIR)/cuda/compat:$(CUDA_ROOT)/include" C_INCLUDE_PATH=/usr/local/cuda/include:/opt/cuda/include \
+CUDA_ENV := CGO_ENABLED=1 CPATH="$(CURDIR)/cuda/compat:$(CUDA_ROOT)/include" C_INCLUDE_PATH=/usr/local/cuda/include:/opt/cuda/include \
 	LIBRARY_PATH="$(CUDA_ROOT)/lib64/stubs:$(CUDA_ROOT)/lib/stubs"
 
 CUDA_KERNELS := $(wildcard cuda/kernels/*.cu)
@@ -28,14 +28,14 @@ CUDA_STANDIN_FLAGS := -std=c++17 -O2 -march=native -fPIC -ffp-contract=off -fno-
 .PHONY: cuda cuda-toolkit cuda-standin generate-cuda test-cuda test-cuda-ptx test-cuda-backend gpu-bundle
 
 cuda: cuda-toolkit ## Build bin/requant-cuda
-	$(CUDA_ENV) $(GO) build -tags cuda -ldflags '$(LDFLAGS)' -o bin/requant-cuda ./cmd/requant
+	$(CUDA_ENV) $(GO_BUILD) -tags cuda -o bin/requant-cuda ./cmd/requant
 
 cuda-toolkit: $(CUDA_ROOT)/include/cuda.h
 
 $(CUDA_PINNED_ROOT)/include/cuda.h:
-	@command -v micromamba >/dev/null || \
-		{ echo 'Install micromamba, to fetch the CUDA 12.4 tools. To build only, a toolkit in CUDA_HOME will do.' >&2; exit 1; }
-	micromamba create --quiet --yes --prefix $(CUDA_PINNED) --channel conda-forge $(CUDA_PINNED_PACKAGES)
+	@[ "$$(uname -m)" = x86_64 ] && command -v micromamba >/dev/null || \
+		{ echo 'Fetching the CUDA 12.4 tools needs micromamba on x86-64. To build only, set CUDA_HOME to a toolkit.' >&2; exit 1; }
+	$(CONDA_CREATE) $(CUDA_PINNED) $(CUDA_PINNED_PACKAGES)
 
 generate-cuda: $(CUDA_PINNED_ROOT)/include/cuda.h ## Compile the kernels to PTX
 	cuda/scripts/generate.sh $(CUDA_PINNED)
@@ -63,7 +63,7 @@ test-cuda-backend: cuda-toolkit cuda-standin
 	$(CUDA_ENV) $(CUDA_STANDIN_ENV) $(GO) test -tags cuda -count=1 -run OnACard ./pipeline/calibrate
 
 $(CUDA_SANITIZER)/compute-sanitizer:
-	micromamba create --quiet --yes --prefix $(CUDA_SANITIZER) --channel conda-forge cuda-version=12.4 cuda-sanitizer-api=12.4.127
+	$(CONDA_CREATE) $(CUDA_SANITIZER) cuda-version=12.4 cuda-sanitizer-api=12.4.127
 
 gpu-bundle: cuda $(CUDA_SANITIZER)/compute-sanitizer ## Pack the checks for a GPU host into dist/
 	$(CUDA_ENV) GO='$(GO)' cuda/scripts/bundle.sh $(CUDA_SANITIZER)/compute-sanitizer dist/requant-gpu-bundle.tar.xz

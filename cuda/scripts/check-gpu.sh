@@ -3,6 +3,7 @@
 # Runs the steps suite, convert, sanitizer and bench, or those named, on the first visible card.
 # It needs neither Go nor a network. Logs go to the folder $OUT, by default ./results.
 # --quick uses small sizes, and runs only the back end's benchmarks, once each.
+# shellcheck disable=SC2329 # The steps are called by their names.
 set -uo pipefail
 mkdir -p "${OUT:=results}" && logs=$(realpath "$OUT") && cd "$(dirname "$0")" || exit 1
 
