@@ -61,7 +61,8 @@ func selectCards(driver GPUDriver, choice string) (*cards, error) {
 			return nil, err
 		}
 		c := &card{ordinal: ordinal, choice: fmt.Sprintf("cuda:%d", ordinal)}
-		if c.name = fmt.Sprintf("%s (%s)", c.choice, name); c.suits(choice) {
+		c.name = fmt.Sprintf("%s (%s)", c.choice, name)
+		if c.suits(choice) {
 			found.all = append(found.all, c)
 		}
 	}

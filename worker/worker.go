@@ -78,7 +78,7 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 		connection: connection, cards: cards, metrics: newMetrics(cards),
 		host: &activities.Host{Store: options.Store, Roots: options.Roots, Cluster: cluster{connection, options.Private, cards.count() > 0}},
 	}
-	w.stopGPU = sync.OnceFunc(func() { stopAll(w.gpu...) })
+	w.stopGPU = sync.OnceFunc(func() { stopAll(w.gpu) })
 	cards.onPoisoned = func(err error) {
 		options.Logger.Error("A card has stopped working, so this worker takes no more GPU work until it is restarted", "error", err)
 		// A lone command that insists on a card must fail, since no other worker will come.
@@ -101,7 +101,11 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 }
 
 func (w *Worker) poller(queue string, slots int, devices activities.Devices, options Options) sdk.Worker {
-	hostname, _ := os.Hostname()
+	hostname, _ := os.Hostname() // without one, the process id still names the worker
+	interceptors := []interceptor.WorkerInterceptor{&observer{metrics: w.metrics, logger: options.Logger}}
+	if options.Private {
+		interceptors = append(interceptors, &neverLost{})
+	}
 	poller := sdk.New(w.connection.Client, queue, sdk.Options{
 		Identity:                           job.WorkerIdentity(fmt.Sprintf("%d@%s", os.Getpid(), hostname), w.Devices),
 		MaxConcurrentActivityExecutionSize: slots,
@@ -113,7 +117,7 @@ func (w *Worker) poller(queue string, slots int, devices activities.Devices, opt
 		StickyScheduleToStartTimeout: time.Second,
 		// Activities keep every core busy, so a workflow may wait for one.
 		DeadlockDetectionTimeout: 8 * time.Second,
-		Interceptors:             []interceptor.WorkerInterceptor{&observer{metrics: w.metrics, logger: options.Logger}},
+		Interceptors:             interceptors,
 		OnFatalError: func(err error) {
 			select {
 			case w.Failed <- err:
@@ -135,7 +139,7 @@ func (w *Worker) Stop() {
 	w.host.Close()
 }
 
-func stopAll(pollers ...sdk.Worker) {
+func stopAll(pollers []sdk.Worker) {
 	var stopping sync.WaitGroup
 	for _, poller := range pollers {
 		stopping.Go(poller.Stop)

@@ -84,7 +84,8 @@ func Start(options Options) (*Server, error) {
 
 // ClientOptions connects to the server.
 func (s *Server) ClientOptions() client.Options {
-	return client.Options{HostPort: s.Address, ConnectionOptions: client.ConnectionOptions{TLS: s.tls}}
+	// Workers' reports of themselves, which nothing here reads, cost requests at every start.
+	return client.Options{HostPort: s.Address, ConnectionOptions: client.ConnectionOptions{TLS: s.tls}, WorkerHeartbeatInterval: -1}
 }
 
 // Stop shuts the server down.

@@ -49,8 +49,12 @@ func (h Home) keyPath() string { return h.path("key.pem") }
 
 // Occupy makes the folder private and locks it for one server.
 func (h Home) Occupy(ctx context.Context) (io.Closer, error) {
-	if err := errors.Join(os.MkdirAll(string(h), 0o700), os.Chmod(string(h), 0o700)); err != nil {
-		return nil, err
+	err := os.MkdirAll(string(h), 0o700)
+	if err == nil {
+		err = os.Chmod(string(h), 0o700)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot keep jobs in %s: %w; set REQUANT_HOME to a folder that you can write to", filepath.Dir(string(h)), err)
 	}
 	// Commands hold the lock for an instant to see whether a server does.
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
