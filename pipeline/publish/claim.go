@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -88,7 +89,7 @@ func (d *Destination) lock(ctx context.Context) (*flock.Flock, error) {
 	const patience, pause = 500 * time.Millisecond, 10 * time.Millisecond
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(pause) {
 		if err := d.Work.Store.MakeDir(ctx, d.Work.Path); err != nil {
-			return nil, err
+			return nil, fmt.Errorf("the output %s needs a work folder, which cannot be made: %w", d.Path, err)
 		}
 		lock := flock.New(storage.Join(d.Work.Path, lockName), flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o666))
 		locked, err := lock.TryLock()
