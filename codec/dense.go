@@ -72,8 +72,7 @@ func (d denseDecoder) Check(k quant.Kernels, source, decoded []float32, _ int) (
 			return difference, bad
 		}
 	}
-	k.Round(source, atMostF32(d.dtype))
-	return difference, FirstDifferent(source, decoded)
+	return difference, k.FirstMisrounded(source, decoded, d.dtype)
 }
 
 // FirstDifferent returns the first index at which two runs differ in any bit, or -1.
@@ -81,11 +80,7 @@ func FirstDifferent(a, b []float32) int {
 	if bytes.Equal(floatBytes(a), floatBytes(b)) {
 		return -1
 	}
-	i := 0
-	for math.Float32bits(a[i]) == math.Float32bits(b[i]) {
-		i++
-	}
-	return i
+	return quant.Portable.FirstMisrounded(a, b, tensor.F32)
 }
 
 // floatBytes views floats as their bytes, which are little-endian on every platform that requant builds for.

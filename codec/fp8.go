@@ -152,7 +152,8 @@ func readScales(scale *safetensors.Tensor) ([]float32, error) {
 	return values, nil
 }
 
-func (s fp8Storage) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
+// grid reads the scales, and none of the codes.
+func (s fp8Storage) grid(w *Weight) (*quant.ScaleGrid, error) {
 	scales, err := readScales(w.Parts[1])
 	if err != nil {
 		return nil, err
@@ -163,6 +164,14 @@ func (s fp8Storage) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
 	grid, err := quant.NewScaleGrid(w.Shape, s.scaleShape, scales, s.block)
 	if err != nil {
 		return nil, w.Refuse("does not fit its scale: %v", err)
+	}
+	return grid, nil
+}
+
+func (s fp8Storage) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
+	grid, err := s.grid(w)
+	if err != nil {
+		return nil, err
 	}
 	return &quant.FP8{Format: s.format, Codes: w.codes(), Grid: grid, Dims: w.Shape, Rounding: rounding}, nil
 }

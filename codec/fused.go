@@ -60,7 +60,7 @@ func (n expertNames) split(whole *Weight) []*Weight {
 		return []*Weight{whole}
 	}
 	rows := whole.Shape[1] / len(projections)
-	load := sync.OnceValues(func() (*quant.FP8, error) { return fp8.load(whole, tensor.F32) })
+	grid := sync.OnceValues(func() (*quant.ScaleGrid, error) { return fp8.grid(whole) })
 	var weights []*Weight
 	for i := range whole.Shape[0] * len(projections) {
 		part := *whole
@@ -70,7 +70,7 @@ func (n expertNames) split(whole *Weight) []*Weight {
 			part.Parts = part.Parts[:1] // the scales are counted once
 		}
 		if isFP8 {
-			part.storage = fp8Rows{load, i * rows, fp8.tile(whole.Shape, rows)}
+			part.storage = fp8Rows{fp8.format, grid, i * rows, fp8.tile(whole.Shape, rows)}
 		}
 		weights = append(weights, &part)
 	}
@@ -100,13 +100,14 @@ func (s fp8Storage) tile(shape []int, rows int) []int {
 
 // fp8Rows is a run of rows of a fused FP8 weight.
 type fp8Rows struct {
-	whole    func() (*quant.FP8, error)
-	firstRow int
-	block    []int
+	format    quant.FP8Format
+	wholeGrid func() (*quant.ScaleGrid, error)
+	firstRow  int
+	block     []int
 }
 
 func (s fp8Rows) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
-	whole, err := s.whole()
+	whole, err := s.wholeGrid()
 	if err != nil {
 		return nil, err
 	}
@@ -115,10 +116,10 @@ func (s fp8Rows) load(w *Weight, rounding tensor.DType) (*quant.FP8, error) {
 	scales := slices.Repeat([]float32{1}, scaleShape[0]*scaleShape[1])
 	for i := range scales {
 		row, column := i/scaleShape[1]*s.block[0], i%scaleShape[1]*s.block[1]
-		whole.Grid.Apply((s.firstRow+row)*columns+column, scales[i:i+1])
+		whole.Apply((s.firstRow+row)*columns+column, scales[i:i+1])
 	}
 	grid, err := quant.NewScaleGrid(w.Shape, scaleShape, scales, s.block)
-	return &quant.FP8{Format: whole.Format, Codes: w.codes(), Grid: grid, Dims: w.Shape, Rounding: rounding}, err
+	return &quant.FP8{Format: s.format, Codes: w.codes(), Grid: grid, Dims: w.Shape, Rounding: rounding}, err
 }
 
 func (s fp8Rows) packed(w *Weight) (tensor.Packed, error) { return s.load(w, w.DType) }

@@ -101,6 +101,12 @@ func findInt4(codes *safetensors.Tensor, parts *claims, settings quantization) (
 	return settings.Int4.find(&companions{claims: parts, module: module, parts: []*safetensors.Tensor{codes}}, settings.Int4)
 }
 
+// IsInt4 reports whether a weight holds 4-bit integers, in any layout.
+func (w *Weight) IsInt4() bool {
+	_, isInt4 := w.storage.(int4Storage)
+	return isInt4
+}
+
 // Int4Groups describes the groups of a 4-bit integer weight. Its size is 0 for any other weight.
 func (w *Weight) Int4Groups() (size int, inOrder bool) {
 	storage, isInt4 := w.storage.(int4Storage)
@@ -221,15 +227,15 @@ type zeroWords struct {
 
 var nibblesInOrder = [codesPerWord]int{0, 1, 2, 3, 4, 5, 6, 7}
 
-// each visits every zero point with its index in [rows, groups], the offset of its word, and its shift.
-func (z zeroWords) each(visit func(index, offset, shift int)) {
-	for row := range z.rows {
-		offset, stride := row/codesPerWord*z.groups, 1
+// each visits every word with its offset, the index in [rows, groups] of its first zero point, and how many it holds.
+func (z zeroWords) each(visit func(offset, index, count int)) {
+	for row := 0; row < z.rows; row += codesPerWord {
+		word, stride := row/codesPerWord*z.groups, 1
 		if z.groupMajor {
-			offset, stride = row/codesPerWord, z.rows/codesPerWord
+			word, stride = row/codesPerWord, z.rows/codesPerWord
 		}
 		for group := range z.groups {
-			visit(row*z.groups+group, 4*(offset+group*stride), 4*z.nibbleOf[row%codesPerWord])
+			visit(4*(word+group*stride), row*z.groups+group, min(codesPerWord, z.rows-row))
 		}
 	}
 }
@@ -237,14 +243,23 @@ func (z zeroWords) each(visit func(index, offset, shift int)) {
 // unpack adds bias to each word first.
 func (z zeroWords) unpack(data []byte, bias uint32) []byte {
 	zeros := make([]byte, z.rows*z.groups)
-	z.each(func(index, offset, shift int) {
-		zeros[index] = byte((binary.LittleEndian.Uint32(data[offset:]) + bias) >> shift & 15)
+	z.each(func(offset, index, count int) {
+		word := binary.LittleEndian.Uint32(data[offset:]) + bias
+		for row, nibble := range z.nibbleOf[:count] {
+			zeros[index+row*z.groups] = byte(word >> (4 * nibble & 31) & 15)
+		}
 	})
 	return zeros
 }
 
 func (z zeroWords) pack(zeros []byte) []byte {
 	data := make([]byte, 4*ceilDiv(z.rows, codesPerWord)*z.groups)
-	z.each(func(index, offset, shift int) { data[offset+shift/8] |= zeros[index] << (shift % 8) })
+	z.each(func(offset, index, count int) {
+		var word uint32
+		for row, nibble := range z.nibbleOf[:count] {
+			word |= uint32(zeros[index+row*z.groups]) << (4 * nibble)
+		}
+		binary.LittleEndian.PutUint32(data[offset:], word)
+	})
 	return data
 }

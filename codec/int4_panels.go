@@ -27,7 +27,7 @@ type panel struct {
 func (p *panels) decode(k quant.Kernels, dst []float32, first int) {
 	height := quant.Int4Panel
 	if k != quant.Fast {
-		height = codesPerWord
+		height = 1
 	}
 	for size := height * p.stored.Columns; len(dst) > 0; {
 		count, firstRow := min(len(dst), size-first%size), first/size*height
@@ -37,7 +37,7 @@ func (p *panels) decode(k quant.Kernels, dst []float32, first int) {
 			p.release(held)
 		} else {
 			// A second opinion must not rest on what the vector code has transposed.
-			p.transpose(k, nil, firstRow, height).DecodeWith(k, dst[:count], first%size)
+			p.part(firstRow, 1, p.stored.Row(firstRow)).DecodeWith(k, dst[:count], first%size)
 		}
 		dst, first = dst[count:], first+count
 	}
@@ -58,8 +58,7 @@ func (p *panels) hold(firstRow int) *panel {
 			buffer = p.cached[idle].rows().Codes
 			p.cached = slices.Delete(p.cached, idle, idle+1)
 		}
-		transpose := func() *quant.Int4 { return p.transpose(quant.Fast, buffer, firstRow, quant.Int4Panel) }
-		held = &panel{firstRow: firstRow, rows: sync.OnceValue(transpose)}
+		held = &panel{firstRow: firstRow, rows: sync.OnceValue(func() *quant.Int4 { return p.transpose(buffer, firstRow) })}
 	}
 	held.readers++
 	p.cached = append(p.cached, held)
@@ -72,9 +71,15 @@ func (p *panels) release(held *panel) {
 	held.readers--
 }
 
-func (p *panels) transpose(k quant.Kernels, buffer []byte, firstRow, rows int) *quant.Int4 {
-	part, rows, skipped := *p.matrix, min(rows, p.stored.Rows-firstRow), firstRow*p.matrix.GroupsPerRow()
-	part.Dims, part.Codes = []int{rows, p.stored.Columns}, p.stored.Window(k, buffer, firstRow, rows, 0, p.stored.Columns).Data
+func (p *panels) transpose(buffer []byte, firstRow int) *quant.Int4 {
+	rows := min(quant.Int4Panel, p.stored.Rows-firstRow)
+	return p.part(firstRow, rows, p.stored.Window(quant.Fast, buffer, firstRow, rows, 0, p.stored.Columns).Data)
+}
+
+// part joins the codes of some rows to their scales and zero points.
+func (p *panels) part(firstRow, rows int, codes []byte) *quant.Int4 {
+	part, skipped := *p.matrix, firstRow*p.matrix.GroupsPerRow()
+	part.Dims, part.Codes = []int{rows, p.stored.Columns}, codes
 	part.Scales, part.Zeros = part.Scales[skipped:], part.Zeros[skipped:]
 	return &part
 }

@@ -1,5 +1,5 @@
-// Package codec reads and writes the stored formats of weights. Each format is one file
-// with its tensor names, its config, its decoder and, if requant writes it, its encoder.
+// Package codec reads and writes the stored formats of weights. Each format has files of its own
+// for its tensor names, its config, its decoder and, if requant writes it, its encoder.
 // Formats meet in the middle: any run of any weight decodes to floats.
 package codec
 
@@ -40,7 +40,7 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 		return nil, err
 	}
 	model := &Model{Checkpoint: source, DType: modelDType(source), Method: settings.Method, byName: map[string]*Weight{}}
-	parts := &claims{Checkpoint: source, owners: map[string]string{}}
+	parts := &claims{Checkpoint: source, owners: map[*safetensors.Tensor]string{}}
 	packed, err := findAllPacked(parts, settings, model.DType)
 	if err != nil {
 		return nil, err
@@ -50,7 +50,7 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 		weight := packed[stored]
 		switch {
 		case weight != nil:
-		case parts.owners[stored.Name] != "":
+		case parts.owners[stored] != "":
 			continue
 		case (len(packed) > 0 || settings.Method != "") && isActivationScale(stored.Name):
 			model.Dropped = append(model.Dropped, report.LeftOut{Name: stored.Name, Reason: "scales quantized activations or a quantized cache, which the output does not have"})
@@ -168,14 +168,14 @@ func findAllPacked(parts *claims, settings quantization, dtype tensor.DType) (ma
 // claims records which weight each companion tensor serves, so that none is used twice or forgotten.
 type claims struct {
 	*checkpoint.Checkpoint
-	owners map[string]string
+	owners map[*safetensors.Tensor]string
 }
 
 func (c *claims) claim(owner, part *safetensors.Tensor) error {
-	if other := c.owners[part.Name]; other != "" {
+	if other := c.owners[part]; other != "" {
 		return refuse(part, "belongs to both %s and %s", other, owner.Name)
 	}
-	c.owners[part.Name] = owner.Name
+	c.owners[part] = owner.Name
 	return nil
 }
 

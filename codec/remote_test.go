@@ -1,46 +1,51 @@
 package codec_test
 
 import (
-	"bytes"
 	"sync/atomic"
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/codectest"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/storage/storagetest"
 )
 
 func TestSpanDecoderFetchesOnlyWhatIsRead(t *testing.T) {
-	const elements = 48 << 20
-	var file bytes.Buffer
-	one := []byte{0x80, 0x3F}
-	tensors := []safetensors.Info{{Name: "huge", DType: safetensors.BF16, Shape: []int{elements}}}
-	if err := safetensors.Write(&file, tensors, func(safetensors.Info) []byte { return bytes.Repeat(one, elements) }); err != nil {
-		t.Fatal(err)
-	}
-	bucket := storagetest.NewBucket()
-	bucket.Put(bucket.URL+"/huge.safetensors", file.Bytes())
-	var fetched atomic.Int64
-	bucket.OnRead = func(_ string, length int) error {
-		fetched.Add(int64(length))
-		return nil
-	}
-	model, err := codec.OpenPath(bucket.URL + "/huge.safetensors")
-	if err != nil {
-		t.Fatal(err)
-	}
-	weight := model.Weights()[0]
-	decoder, err := weight.SpanDecoder()
-	if err != nil {
-		t.Fatal(err)
-	}
-	values := make([]float32, codec.RunAlignment)
-	span := weight.Span(elements/2, len(values))
-	safetensors.Prefetch(span)
-	decoder.Decode(quant.Fast, values, elements/2)
-	safetensors.Release(span)
-	if model.Close(); values[0] != 1 || fetched.Load() > weight.Bytes()/3 {
-		t.Errorf("decoded %v after fetching %d of %d bytes", values[0], fetched.Load(), weight.Bytes())
+	const side, experts = 8192, "model.layers.0.mlp.experts.down_proj"
+	zeros := codectest.Zeros
+	for name, c := range map[string]struct {
+		config  string
+		tensors codectest.Tensors
+	}{
+		"dense": {"{}", codectest.Tensors{"m.weight": zeros(safetensors.BF16, side, side)}},
+		"packed int4": {codectest.Packed.Config("", -1), codectest.Tensors{
+			"m.weight_packed": zeros(safetensors.I32, 4*side, side/8), "m.weight_shape": codectest.Integers(safetensors.I64, 4*side, side),
+			"m.weight_scale": zeros(safetensors.F16, 4*side, 1), "m.weight_zero_point": zeros(safetensors.I32, side/2, 1),
+		}},
+		"fused FP8 experts": {`{"model_type": "qwen3_moe"}`, codectest.Tensors{
+			experts: zeros(safetensors.F8E4M3, 16, side/8, side), experts + "_scale": zeros(safetensors.F32, 16),
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			bucket, file := storagetest.NewBucket(), c.tensors.File(t)
+			bucket.Put(bucket.URL+"/model/model.safetensors", file)
+			bucket.Put(bucket.URL+"/model/config.json", []byte(c.config))
+			var fetched atomic.Int64
+			bucket.OnRead = func(_ string, length int) error {
+				fetched.Add(int64(length))
+				return nil
+			}
+			model := must(codec.OpenPath(bucket.URL + "/model"))
+			weight := model.PerExpert().Weights()[0]
+			decoder, values := must(weight.SpanDecoder()), codectest.Normals(1, codec.RunAlignment, 1)
+			span := weight.Span(weight.Elements()/2, len(values))
+			safetensors.Prefetch(span)
+			decoder.Decode(quant.Fast, values, weight.Elements()/2)
+			safetensors.Release(span)
+			if model.Close(); values[0] != 0 || fetched.Load() > int64(len(file))/2 {
+				t.Errorf("decoded %v after fetching %d of %d bytes", values[0], fetched.Load(), len(file))
+			}
+		})
 	}
 }

@@ -133,9 +133,8 @@ func (w *Weight) codes() []byte {
 // SpanDecoder is Decoder for a caller that decodes each run between a Prefetch and a Release
 // of its Span. Of a remote weight, only those spans are then fetched, where the format allows.
 func (w *Weight) SpanDecoder() (Decoder, error) {
-	_, isScattered := w.storage.(scattering)
 	streamed := *w
-	streamed.bySpans = !isScattered
+	streamed.bySpans = len(w.Span(0, w.Elements())) > 0
 	return streamed.Decoder()
 }
 

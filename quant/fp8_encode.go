@@ -2,6 +2,7 @@ package quant
 
 import (
 	"math"
+	"slices"
 
 	"github.com/requant-project/requant/tensor"
 )
@@ -10,14 +11,28 @@ const (
 	e4m3Largest = 448
 	// peakFloor keeps a tiny block's scale and its reciprocal normal numbers.
 	peakFloor = 0x1p-100
+	// peakStep divides the size of any block whose peak the kernels find.
+	peakStep = 32
 )
 
 // RaisePeaks raises each of the grid's values to the largest magnitude that it covers in a run of a weight.
 // Runs that share a value must not be given at once.
 func (k Kernels) RaisePeaks(grid *ScaleGrid, values []float32, first int) {
 	grid.eachSpan(first, len(values), func(from, to int, peaks []float32, run int) {
-		for i := 0; from < to; i, from = i+1, from+run {
-			peaks[i] = max(peaks[i], k.Peak(values[from:min(from+run, to)]))
+		if run%peakStep != 0 || run > to-from {
+			for i := 0; from < to; i, from = i+1, from+run {
+				peaks[i] = max(peaks[i], k.Peak(values[from:min(from+run, to)]))
+			}
+			return
+		}
+		var buffer [32]float32
+		for part := range slices.Chunk(values[from:to], run*len(buffer)) {
+			found := buffer[:ceilDiv(len(part), run)]
+			k.level.BlockPeaks(found, part, run)
+			for i, peak := range found {
+				peaks[i] = max(peaks[i], peak)
+			}
+			peaks = peaks[len(found):]
 		}
 	})
 }
@@ -26,7 +41,7 @@ func (k Kernels) RaisePeaks(grid *ScaleGrid, values []float32, first int) {
 func (k Kernels) Peak(values []float32) float32 {
 	// One block of whole vectors, and perhaps a short one.
 	var peaks [2]float32
-	k.level.BlockPeaks(peaks[:], values, max(len(values)&^31, 32))
+	k.level.BlockPeaks(peaks[:], values, max(len(values)/peakStep, 1)*peakStep)
 	return max(peaks[0], peaks[1])
 }
 

@@ -2,6 +2,7 @@ package quant
 
 import (
 	"encoding/binary"
+	"slices"
 	"unsafe"
 )
 
@@ -79,6 +80,22 @@ func (c Int4Codes) Window(k Kernels, buffer []byte, row, rows, column, columns i
 	return Int4Codes{ByRows, rows, columns, dst.data}
 }
 
+// Row returns one row ByRows. It finds each code by itself, and so shares nothing with Window.
+func (c Int4Codes) Row(row int) []byte {
+	data, within := make([]byte, Int4RowBytes(c.Columns)), slices.Index(interleave[:], row%codesPerWord)
+	for column := range c.Columns {
+		word, nibble := row*len(data)/wordBytes+column/codesPerWord, column%codesPerWord
+		switch c.Order {
+		case ByColumns:
+			word = column/codesPerWord*c.Rows + row
+		case Interleaved:
+			word, nibble = (column*c.Rows+row)/codesPerWord, within
+		}
+		data[column/2] |= c.Data[word*wordBytes+nibble/2] >> (nibble % 2 * 4) & 15 << (column % 2 * 4)
+	}
+	return data
+}
+
 // Interleave turns a matrix that is ByRows into an Interleaved one, in buffer if that is large enough.
 func (c Int4Codes) Interleave(buffer []byte) Int4Codes {
 	dst := words{resized(buffer, c.Rows*c.Columns/2), c.Rows / 2}
@@ -109,18 +126,14 @@ type tile [lineWords][codesPerWord][lineBytes]byte
 func (t *tile) bytes() []byte { return unsafe.Slice(&t[0][0][0], unsafe.Sizeof(*t)) }
 
 // eachTile cuts src, rows by width words, into tiles. Line n of each eight comes from row order[n] of eight.
-func eachTile(src words, rows, width int, order *[codesPerWord]int, visit func(t *tile, row, rows, word, width int)) {
+func (k Kernels) eachTile(src words, rows, width int, order *[codesPerWord]int, visit func(t *tile, row, rows, word, width int)) {
 	var t tile
 	for row := 0; row < rows; row += Int4Panel {
 		for word := 0; word < width; word += lineWords {
 			high, wide := min(Int4Panel, rows-row), min(lineWords, width-word)
-			for i := range uint(high) {
-				eight, n := i/codesPerWord, i%codesPerWord
-				if line := src.from(row+int(i-n)+order[n], word); wide == lineWords {
-					t[eight][n] = [lineBytes]byte(line)
-				} else {
-					copy(t[eight][n][:], line[:wide*wordBytes])
-				}
+			for n := range min(codesPerWord, high) {
+				k.level.CopyLines(t.bytes()[n*lineBytes:], src.from(row+order[n], word),
+					codesPerWord*lineBytes, codesPerWord*src.stride, ceilDiv(high-n, codesPerWord), wide*wordBytes)
 			}
 			visit(&t, row, high, word, wide)
 		}
@@ -128,7 +141,7 @@ func eachTile(src words, rows, width int, order *[codesPerWord]int, visit func(t
 }
 
 func (k Kernels) transposeWords(dst, src words, rows, width int) {
-	eachTile(src, rows, width, &inOrder, func(t *tile, row, rows, word, width int) {
+	k.eachTile(src, rows, width, &inOrder, func(t *tile, row, rows, word, width int) {
 		k.level.TransposeWords(dst.from(word, row), t.bytes(), dst.stride, lineBytes, rows, width)
 	})
 }
@@ -136,7 +149,7 @@ func (k Kernels) transposeWords(dst, src words, rows, width int) {
 // transposeNibbles transposes a matrix of codes, eight by eight. Nibble n of a word of src goes to
 // row to[n] of eight in dst, and nibble n of a word of dst comes from row from[n] of eight in src.
 func (k Kernels) transposeNibbles(dst, src words, rows, width int, to, from *[codesPerWord]int) {
-	eachTile(src, rows, width, from, func(t *tile, row, rows, word, width int) {
+	k.eachTile(src, rows, width, from, func(t *tile, row, rows, word, width int) {
 		for eight := range rows / codesPerWord {
 			k.level.TransposeNibbles(&t[eight])
 		}

@@ -16,7 +16,7 @@ import (
 )
 
 // Kernels picks the instruction set that the work runs on. All give the same bits,
-// apart from the payloads of NaNs and the order in which an Error's sums are taken.
+// apart from the payloads of NaNs and the rounding of an Error's figures.
 type Kernels struct{ level simd.Level }
 
 var (
@@ -30,7 +30,7 @@ var (
 func (k Kernels) Widen(dst []float32, src []byte, dtype tensor.DType) {
 	switch dtype {
 	case tensor.F32:
-		copy(bytesOf(dst), src[:4*len(dst)])
+		k.level.WidenF32(dst, src)
 	case tensor.BF16:
 		k.level.WidenBF16(dst, src)
 	case tensor.F16:
@@ -61,6 +61,11 @@ func (k Kernels) Narrow(dst []byte, src []float32, dtype tensor.DType) {
 // Round replaces each value with the nearest that a float dtype holds, ties to even.
 func (k Kernels) Round(values []float32, dtype tensor.DType) {
 	k.level.RoundValues(values, precisions[dtype].rounding)
+}
+
+// FirstMisrounded returns the first index at which rounded is not, bit for bit, what Round makes of values, or -1.
+func (k Kernels) FirstMisrounded(values, rounded []float32, dtype tensor.DType) int {
+	return k.level.FirstMisrounded(values, rounded, precisions[dtype].rounding)
 }
 
 // FirstBeyond returns the index of the first value that is NaN, is infinite or would round

@@ -38,6 +38,15 @@ func (l Level) WidenF16(dst []float32, src []byte) {
 	}
 }
 
+// WidenF32 fills dst from the little-endian F32 values in src. It is copy, which some CPUs do
+// many times slower when src and dst are aligned differently.
+func (l Level) WidenF32(dst []float32, src []byte) {
+	src = src[:4*len(dst)]
+	for i := l.widenF32(dst, src); i < len(dst); i++ {
+		dst[i] = math.Float32frombits(binary.LittleEndian.Uint32(src[4*i:]))
+	}
+}
+
 // NarrowBF16 stores src as BF16: rounded to nearest even, subnormals kept, NaN still NaN.
 func (l Level) NarrowBF16(dst []byte, src []float32) {
 	dst = dst[:2*len(src)]
@@ -56,16 +65,33 @@ func (l Level) NarrowF16(dst []byte, src []float32) {
 
 // RoundValues rounds values in place, as narrowing and widening them would.
 func (l Level) RoundValues(values []float32, rounding Rounding) {
-	switch rounding {
-	case ToBF16:
-		for i := l.roundValues(values, int(rounding)); i < len(values); i++ {
-			values[i] = bf16Value(bf16Bits(values[i]))
-		}
-	case ToF16:
-		for i := l.roundValues(values, int(rounding)); i < len(values); i++ {
-			values[i] = float16.Fromfloat32(values[i]).Float32()
+	if rounding == ToF32 {
+		return
+	}
+	for i := l.roundValues(values, int(rounding)); i < len(values); i++ {
+		values[i] = rounding.apply(values[i])
+	}
+}
+
+// FirstMisrounded returns the first index at which rounded differs in any bit from the rounding of values, or -1.
+func (l Level) FirstMisrounded(values, rounded []float32, rounding Rounding) int {
+	rounded = rounded[:len(values)]
+	for i := l.skipRounded(values, rounded, int(rounding)); i < len(values); i++ {
+		if math.Float32bits(rounding.apply(values[i])) != math.Float32bits(rounded[i]) {
+			return i
 		}
 	}
+	return -1
+}
+
+func (r Rounding) apply(value float32) float32 {
+	switch r {
+	case ToBF16:
+		return bf16Value(bf16Bits(value))
+	case ToF16:
+		return float16.Fromfloat32(value).Float32()
+	}
+	return value
 }
 
 func bf16Value(bits uint16) float32 { return math.Float32frombits(uint32(bits) << 16) }

@@ -1,6 +1,9 @@
 package simd
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"math"
+)
 
 // DecodeInt4 sets dst[i] to (code - zeros[i/size]) * scales[i/size], and rounds it. The earlier of two codes
 // is in a byte's low nibble, as is a zero point. The last group may be short; size is even unless there is no other.
@@ -26,20 +29,39 @@ func (l Level) DecodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 
 // ScaleByGroups sets values[i] to (values[i] - zeros[groups[i]]) * scales[groups[i]]. A zero point is a byte's low nibble.
 func (l Level) ScaleByGroups(values []float32, groups []int32, scales []float32, zeros []byte) {
-	const mostVectorized, widest = 256, 16
 	groups, zeros = groups[:len(values)], zeros[:len(scales)]
+	// One look-up finds both: a scale that was stored in 16 bits leaves room for the zero point in its lowest four.
+	const mostForAVX2, mostForAVX512, widestPart = 128, 512, 32
 	done := 0
-	if len(scales) <= mostVectorized {
-		var paddedScales, paddedZeros [mostVectorized]float32
-		copy(paddedScales[:], scales)
-		for group, zero := range zeros {
-			paddedZeros[group] = float32(zero & 15)
+	if len(scales) <= mostForAVX2 || len(scales) <= mostForAVX512 && l >= AVX512 {
+		var table [mostForAVX512]uint32
+		var usedBits uint32
+		for group, scale := range scales {
+			bits := math.Float32bits(scale)
+			table[group], usedBits = bits|uint32(zeros[group]&15), usedBits|bits
 		}
-		padded := widest * blockCount(len(scales), widest)
-		done = l.scaleByGroups(values, groups, paddedScales[:padded], paddedZeros[:padded])
+		if usedBits&15 == 0 {
+			done = l.scaleByGroups(values, groups, table[:widestPart*blockCount(len(scales), widestPart)])
+		}
 	}
 	for i, group := range groups[done:] {
 		values[done+i] = (values[done+i] - float32(zeros[group]&15)) * scales[group]
+	}
+}
+
+// CopyLines copies count lines of a width. The strides are the bytes from one line to the next.
+func (l Level) CopyLines(dst, src []byte, dstStride, srcStride, count, width int) {
+	const cacheLine = 64
+	if count == 0 {
+		return
+	}
+	_, _ = dst[(count-1)*dstStride+width-1], src[(count-1)*srcStride+width-1]
+	done := 0
+	if width == cacheLine {
+		done = l.copyLines(dst, src, dstStride, srcStride, count)
+	}
+	for line := done; line < count; line++ {
+		copy(dst[line*dstStride:][:width], src[line*srcStride:])
 	}
 }
 

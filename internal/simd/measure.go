@@ -17,21 +17,30 @@ func (l Level) FirstNotBelow(values []float32, limit float32) int {
 	return -1
 }
 
-// Distance returns the sum of (a-b)², the sum of a² and the largest |a-b|. It works in
-// F64, where no square of an F32 overflows or vanishes. Levels differ only in the order of the sums.
+// Distance returns the sum of (a-b)², the sum of a² and the largest |a-b|, each right to five digits or more.
+// No square overflows or vanishes.
 func (l Level) Distance(a, b []float32) (differenceSquares, squares, largest float64) {
-	b = b[:len(a)]
-	var totals [3]float64
-	done := l.distance(&totals, a, b)
-	differenceSquares, squares, largest = totals[0], totals[1], totals[2]
-	for i := done; i < len(a); i++ {
-		value := float64(a[i])
-		difference := math.Abs(value - float64(b[i]))
-		differenceSquares += difference * difference
-		squares += value * value
-		if difference > largest {
-			largest = difference
+	// Vectors add up in F32, so they take a short run at a time. F64 takes over where F32 lacks the range.
+	const run, leastSquares, leastDifference = 4096, 0x1p-80, 0x1p-40
+	for b = b[:len(a)]; len(a) > 0; {
+		var totals [3]float32
+		count := min(len(a), run)
+		done := l.distance(&totals, a[:count], b)
+		if totals[0]+totals[1] <= math.MaxFloat32 && totals[1] >= leastSquares && (totals[2] >= leastDifference || totals[2] == 0) {
+			differenceSquares, squares, largest = differenceSquares+float64(totals[0]), squares+float64(totals[1]), max(largest, float64(totals[2]))
+		} else {
+			done = 0
 		}
+		for i := done; i < count; i++ {
+			value := float64(a[i])
+			difference := math.Abs(value - float64(b[i]))
+			differenceSquares += difference * difference
+			squares += value * value
+			if difference > largest {
+				largest = difference
+			}
+		}
+		a, b = a[count:], b[count:]
 	}
 	if math.IsNaN(differenceSquares) {
 		largest = math.NaN()

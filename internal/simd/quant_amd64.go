@@ -15,6 +15,12 @@ func widenF16AVX2(dst []float32, src []byte) int
 func widenF16AVX512(dst []float32, src []byte) int
 
 //go:noescape
+func widenF32AVX2(dst []float32, src []byte) int
+
+//go:noescape
+func widenF32AVX512(dst []float32, src []byte) int
+
+//go:noescape
 func narrowBF16AVX2(dst []byte, src []float32) int
 
 //go:noescape
@@ -33,16 +39,22 @@ func roundValuesAVX2(values []float32, rounding int) int
 func roundValuesAVX512(values []float32, rounding int) int
 
 //go:noescape
+func skipRoundedAVX2(values []float32, rounded []float32, rounding int) int
+
+//go:noescape
+func skipRoundedAVX512(values []float32, rounded []float32, rounding int) int
+
+//go:noescape
 func skipBelowAVX2(values []float32, limit float32) int
 
 //go:noescape
 func skipBelowAVX512(values []float32, limit float32) int
 
 //go:noescape
-func distanceAVX2(totals *[3]float64, a []float32, b []float32) int
+func distanceAVX2(totals *[3]float32, a []float32, b []float32) int
 
 //go:noescape
-func distanceAVX512(totals *[3]float64, a []float32, b []float32) int
+func distanceAVX512(totals *[3]float32, a []float32, b []float32) int
 
 //go:noescape
 func blockPeaksAVX2(peaks []float32, a []float32, size int) int
@@ -117,10 +129,16 @@ func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte,
 func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
 
 //go:noescape
-func scaleByGroupsAVX2(values []float32, groups []int32, scales []float32, zeros []float32) int
+func scaleByGroupsAVX2(values []float32, groups []int32, table []uint32) int
 
 //go:noescape
-func scaleByGroupsAVX512(values []float32, groups []int32, scales []float32, zeros []float32) int
+func scaleByGroupsAVX512(values []float32, groups []int32, table []uint32) int
+
+//go:noescape
+func copyLinesAVX2(dst []byte, src []byte, dstStride int, srcStride int, count int) int
+
+//go:noescape
+func copyLinesAVX512(dst []byte, src []byte, dstStride int, srcStride int, count int) int
 
 //go:noescape
 func transposeWordsAVX2(dst []byte, src []byte, dstStride int, srcStride int, rows int) int

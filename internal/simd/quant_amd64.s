@@ -3,23 +3,33 @@
 #include "textflag.h"
 
 // func widenBF16AVX2(dst []float32, src []byte) int
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·widenBF16AVX2(SB), NOSPLIT, $0-56
 	MOVQ dst_base+0(FP), AX
 	MOVQ src_base+24(FP), CX
 	XORQ DX, DX
 	MOVQ dst_len+8(FP), BX
-	ANDQ $-8, BX
+	ANDQ $-32, BX
 	CMPQ DX, BX
 	JGE  done2
 
 loop1:
-	VPMOVZXWD (CX)(DX*2), Y0
-	VPSLLD    $0x10, Y0, Y0
-	VMOVUPS   Y0, (AX)(DX*4)
-	ADDQ      $0x00000008, DX
-	CMPQ      DX, BX
-	JL        loop1
+	PREFETCHT0 8192(CX)(DX*2)
+	VPMOVZXWD  (CX)(DX*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, (AX)(DX*4)
+	VPMOVZXWD  16(CX)(DX*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 32(AX)(DX*4)
+	VPMOVZXWD  32(CX)(DX*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 64(AX)(DX*4)
+	VPMOVZXWD  48(CX)(DX*2), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMOVUPS    Y0, 96(AX)(DX*4)
+	ADDQ       $0x00000020, DX
+	CMPQ       DX, BX
+	JL         loop1
 
 done2:
 	MOVQ DX, ret+48(FP)
@@ -27,23 +37,27 @@ done2:
 	RET
 
 // func widenBF16AVX512(dst []float32, src []byte) int
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·widenBF16AVX512(SB), NOSPLIT, $0-56
 	MOVQ dst_base+0(FP), AX
 	MOVQ src_base+24(FP), CX
 	XORQ DX, DX
 	MOVQ dst_len+8(FP), BX
-	ANDQ $-16, BX
+	ANDQ $-32, BX
 	CMPQ DX, BX
 	JGE  done4
 
 loop3:
-	VPMOVZXWD (CX)(DX*2), Z0
-	VPSLLD    $0x10, Z0, Z0
-	VMOVUPS   Z0, (AX)(DX*4)
-	ADDQ      $0x00000010, DX
-	CMPQ      DX, BX
-	JL        loop3
+	PREFETCHT0 8192(CX)(DX*2)
+	VPMOVZXWD  (CX)(DX*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, (AX)(DX*4)
+	VPMOVZXWD  32(CX)(DX*2), Z0
+	VPSLLD     $0x10, Z0, Z0
+	VMOVUPS    Z0, 64(AX)(DX*4)
+	ADDQ       $0x00000020, DX
+	CMPQ       DX, BX
+	JL         loop3
 
 done4:
 	MOVQ DX, ret+48(FP)
@@ -51,22 +65,29 @@ done4:
 	RET
 
 // func widenF16AVX2(dst []float32, src []byte) int
-// Requires: AVX, F16C
+// Requires: AVX, F16C, MMX+
 TEXT ·widenF16AVX2(SB), NOSPLIT, $0-56
 	MOVQ dst_base+0(FP), AX
 	MOVQ src_base+24(FP), CX
 	XORQ DX, DX
 	MOVQ dst_len+8(FP), BX
-	ANDQ $-8, BX
+	ANDQ $-32, BX
 	CMPQ DX, BX
 	JGE  done6
 
 loop5:
-	VCVTPH2PS (CX)(DX*2), Y0
-	VMOVUPS   Y0, (AX)(DX*4)
-	ADDQ      $0x00000008, DX
-	CMPQ      DX, BX
-	JL        loop5
+	PREFETCHT0 8192(CX)(DX*2)
+	VCVTPH2PS  (CX)(DX*2), Y0
+	VMOVUPS    Y0, (AX)(DX*4)
+	VCVTPH2PS  16(CX)(DX*2), Y0
+	VMOVUPS    Y0, 32(AX)(DX*4)
+	VCVTPH2PS  32(CX)(DX*2), Y0
+	VMOVUPS    Y0, 64(AX)(DX*4)
+	VCVTPH2PS  48(CX)(DX*2), Y0
+	VMOVUPS    Y0, 96(AX)(DX*4)
+	ADDQ       $0x00000020, DX
+	CMPQ       DX, BX
+	JL         loop5
 
 done6:
 	MOVQ DX, ret+48(FP)
@@ -74,24 +95,77 @@ done6:
 	RET
 
 // func widenF16AVX512(dst []float32, src []byte) int
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·widenF16AVX512(SB), NOSPLIT, $0-56
+	MOVQ dst_base+0(FP), AX
+	MOVQ src_base+24(FP), CX
+	XORQ DX, DX
+	MOVQ dst_len+8(FP), BX
+	ANDQ $-32, BX
+	CMPQ DX, BX
+	JGE  done8
+
+loop7:
+	PREFETCHT0 8192(CX)(DX*2)
+	VCVTPH2PS  (CX)(DX*2), Z0
+	VMOVUPS    Z0, (AX)(DX*4)
+	VCVTPH2PS  32(CX)(DX*2), Z0
+	VMOVUPS    Z0, 64(AX)(DX*4)
+	ADDQ       $0x00000020, DX
+	CMPQ       DX, BX
+	JL         loop7
+
+done8:
+	MOVQ DX, ret+48(FP)
+	VZEROUPPER
+	RET
+
+// func widenF32AVX2(dst []float32, src []byte) int
+// Requires: AVX, MMX+
+TEXT ·widenF32AVX2(SB), NOSPLIT, $0-56
 	MOVQ dst_base+0(FP), AX
 	MOVQ src_base+24(FP), CX
 	XORQ DX, DX
 	MOVQ dst_len+8(FP), BX
 	ANDQ $-16, BX
 	CMPQ DX, BX
-	JGE  done8
+	JGE  done10
 
-loop7:
-	VCVTPH2PS (CX)(DX*2), Z0
-	VMOVUPS   Z0, (AX)(DX*4)
-	ADDQ      $0x00000010, DX
-	CMPQ      DX, BX
-	JL        loop7
+loop9:
+	PREFETCHT0 8192(CX)(DX*4)
+	VMOVUPS    (CX)(DX*4), Y0
+	VMOVUPS    Y0, (AX)(DX*4)
+	VMOVUPS    32(CX)(DX*4), Y0
+	VMOVUPS    Y0, 32(AX)(DX*4)
+	ADDQ       $0x00000010, DX
+	CMPQ       DX, BX
+	JL         loop9
 
-done8:
+done10:
+	MOVQ DX, ret+48(FP)
+	VZEROUPPER
+	RET
+
+// func widenF32AVX512(dst []float32, src []byte) int
+// Requires: AVX, AVX512F, MMX+
+TEXT ·widenF32AVX512(SB), NOSPLIT, $0-56
+	MOVQ dst_base+0(FP), AX
+	MOVQ src_base+24(FP), CX
+	XORQ DX, DX
+	MOVQ dst_len+8(FP), BX
+	ANDQ $-16, BX
+	CMPQ DX, BX
+	JGE  done12
+
+loop11:
+	PREFETCHT0 8192(CX)(DX*4)
+	VMOVUPS    (CX)(DX*4), Z0
+	VMOVUPS    Z0, (AX)(DX*4)
+	ADDQ       $0x00000010, DX
+	CMPQ       DX, BX
+	JL         loop11
+
+done12:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -108,9 +182,9 @@ TEXT ·narrowBF16AVX2(SB), NOSPLIT, $0-56
 	MOVQ         src_len+32(FP), BX
 	ANDQ         $-16, BX
 	CMPQ         DX, BX
-	JGE          done10
+	JGE          done14
 
-loop9:
+loop13:
 	VMOVUPS   (CX)(DX*4), Y3
 	VMOVUPS   32(CX)(DX*4), Y4
 	VCMPPS    $0x03, Y3, Y3, Y5
@@ -132,9 +206,9 @@ loop9:
 	VMOVUPS   Y3, (AX)(DX*2)
 	ADDQ      $0x00000010, DX
 	CMPQ      DX, BX
-	JL        loop9
+	JL        loop13
 
-done10:
+done14:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -161,9 +235,9 @@ TEXT ·narrowBF16AVX512(SB), NOSPLIT, $0-56
 	MOVQ         src_len+32(FP), BX
 	ANDQ         $-32, BX
 	CMPQ         DX, BX
-	JGE          done12
+	JGE          done16
 
-loop11:
+loop15:
 	VMOVUPS   (CX)(DX*4), Z4
 	VMOVUPS   64(CX)(DX*4), Z5
 	VCMPPS    $0x03, Z4, Z4, K1
@@ -185,9 +259,9 @@ loop11:
 	VMOVUPS   Z4, (AX)(DX*2)
 	ADDQ      $0x00000020, DX
 	CMPQ      DX, BX
-	JL        loop11
+	JL        loop15
 
-done12:
+done16:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -219,16 +293,16 @@ TEXT ·narrowF16AVX2(SB), NOSPLIT, $0-56
 	MOVQ src_len+32(FP), BX
 	ANDQ $-8, BX
 	CMPQ DX, BX
-	JGE  done14
+	JGE  done18
 
-loop13:
+loop17:
 	VMOVUPS   (CX)(DX*4), Y0
 	VCVTPS2PH $0x00, Y0, (AX)(DX*2)
 	ADDQ      $0x00000008, DX
 	CMPQ      DX, BX
-	JL        loop13
+	JL        loop17
 
-done14:
+done18:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -242,16 +316,16 @@ TEXT ·narrowF16AVX512(SB), NOSPLIT, $0-56
 	MOVQ src_len+32(FP), BX
 	ANDQ $-16, BX
 	CMPQ DX, BX
-	JGE  done16
+	JGE  done20
 
-loop15:
+loop19:
 	VMOVUPS   (CX)(DX*4), Z0
 	VCVTPS2PH $0x00, Z0, (AX)(DX*2)
 	ADDQ      $0x00000010, DX
 	CMPQ      DX, BX
-	JL        loop15
+	JL        loop19
 
-done16:
+done20:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -262,27 +336,27 @@ TEXT ·roundValuesAVX2(SB), NOSPLIT, $0-40
 	MOVQ values_base+0(FP), AX
 	MOVQ rounding+24(FP), CX
 	CMPQ CX, $0x00
-	JNE  otherwise18
+	JNE  otherwise22
 	XORQ CX, CX
 	MOVQ values_len+8(FP), DX
 	ANDQ $-8, DX
 	CMPQ CX, DX
-	JGE  done20
+	JGE  done24
 
-loop19:
+loop23:
 	VMOVUPS (AX)(CX*4), Y0
 	VMOVUPS Y0, (AX)(CX*4)
 	ADDQ    $0x00000008, CX
 	CMPQ    CX, DX
-	JL      loop19
+	JL      loop23
 
-done20:
+done24:
 	MOVQ CX, AX
-	JMP  chosen17
+	JMP  chosen21
 
-otherwise18:
+otherwise22:
 	CMPQ         CX, $0x01
-	JNE          otherwise21
+	JNE          otherwise25
 	VBROADCASTSS table0<>+0(SB), Y0
 	VBROADCASTSS table1<>+0(SB), Y1
 	VBROADCASTSS table2<>+0(SB), Y2
@@ -291,9 +365,9 @@ otherwise18:
 	MOVQ         values_len+8(FP), DX
 	ANDQ         $-8, DX
 	CMPQ         CX, DX
-	JGE          done23
+	JGE          done27
 
-loop22:
+loop26:
 	VMOVUPS   (AX)(CX*4), Y4
 	VCMPPS    $0x03, Y4, Y4, Y5
 	VPSRLD    $0x10, Y4, Y6
@@ -305,32 +379,32 @@ loop22:
 	VMOVUPS   Y4, (AX)(CX*4)
 	ADDQ      $0x00000008, CX
 	CMPQ      CX, DX
-	JL        loop22
+	JL        loop26
 
-done23:
+done27:
 	MOVQ CX, AX
-	JMP  chosen17
+	JMP  chosen21
 
-otherwise21:
+otherwise25:
 	XORQ CX, CX
 	MOVQ values_len+8(FP), DX
 	ANDQ $-8, DX
 	CMPQ CX, DX
-	JGE  done25
+	JGE  done29
 
-loop24:
+loop28:
 	VMOVUPS   (AX)(CX*4), Y0
 	VCVTPS2PH $0x00, Y0, X0
 	VCVTPH2PS X0, Y0
 	VMOVUPS   Y0, (AX)(CX*4)
 	ADDQ      $0x00000008, CX
 	CMPQ      CX, DX
-	JL        loop24
+	JL        loop28
 
-done25:
+done29:
 	MOVQ CX, AX
 
-chosen17:
+chosen21:
 	MOVQ AX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -344,27 +418,27 @@ TEXT ·roundValuesAVX512(SB), NOSPLIT, $0-40
 	MOVQ values_base+0(FP), AX
 	MOVQ rounding+24(FP), CX
 	CMPQ CX, $0x00
-	JNE  otherwise27
+	JNE  otherwise31
 	XORQ CX, CX
 	MOVQ values_len+8(FP), DX
 	ANDQ $-16, DX
 	CMPQ CX, DX
-	JGE  done29
+	JGE  done33
 
-loop28:
+loop32:
 	VMOVUPS (AX)(CX*4), Z0
 	VMOVUPS Z0, (AX)(CX*4)
 	ADDQ    $0x00000010, CX
 	CMPQ    CX, DX
-	JL      loop28
+	JL      loop32
 
-done29:
+done33:
 	MOVQ CX, AX
-	JMP  chosen26
+	JMP  chosen30
 
-otherwise27:
+otherwise31:
 	CMPQ         CX, $0x01
-	JNE          otherwise30
+	JNE          otherwise34
 	VBROADCASTSS table0<>+0(SB), Z0
 	VBROADCASTSS table1<>+0(SB), Z1
 	VBROADCASTSS table2<>+0(SB), Z2
@@ -373,9 +447,9 @@ otherwise27:
 	MOVQ         values_len+8(FP), DX
 	ANDQ         $-16, DX
 	CMPQ         CX, DX
-	JGE          done32
+	JGE          done36
 
-loop31:
+loop35:
 	VMOVUPS   (AX)(CX*4), Z4
 	VCMPPS    $0x03, Z4, Z4, K1
 	VPSRLD    $0x10, Z4, Z5
@@ -387,33 +461,211 @@ loop31:
 	VMOVUPS   Z4, (AX)(CX*4)
 	ADDQ      $0x00000010, CX
 	CMPQ      CX, DX
-	JL        loop31
+	JL        loop35
 
-done32:
+done36:
 	MOVQ CX, AX
-	JMP  chosen26
+	JMP  chosen30
 
-otherwise30:
+otherwise34:
 	XORQ CX, CX
 	MOVQ values_len+8(FP), DX
 	ANDQ $-16, DX
 	CMPQ CX, DX
-	JGE  done34
+	JGE  done38
 
-loop33:
+loop37:
 	VMOVUPS   (AX)(CX*4), Z0
 	VCVTPS2PH $0x00, Z0, Y0
 	VCVTPH2PS Y0, Z0
 	VMOVUPS   Z0, (AX)(CX*4)
 	ADDQ      $0x00000010, CX
 	CMPQ      CX, DX
-	JL        loop33
+	JL        loop37
 
-done34:
+done38:
 	MOVQ CX, AX
 
-chosen26:
+chosen30:
 	MOVQ AX, ret+32(FP)
+	VZEROUPPER
+	RET
+
+// func skipRoundedAVX2(values []float32, rounded []float32, rounding int) int
+// Requires: AVX, AVX2, F16C
+TEXT ·skipRoundedAVX2(SB), NOSPLIT, $0-64
+	MOVQ values_base+0(FP), AX
+	MOVQ rounded_base+24(FP), CX
+	MOVQ rounding+48(FP), DX
+	CMPQ DX, $0x00
+	JNE  otherwise40
+	XORQ DX, DX
+	MOVQ values_len+8(FP), BX
+	ANDQ $-8, BX
+	CMPQ DX, BX
+	JGE  done43
+
+loop42:
+	VMOVUPS (AX)(DX*4), Y0
+	VXORPS  (CX)(DX*4), Y0, Y0
+	VPTEST  Y0, Y0
+	JNZ     found41
+	ADDQ    $0x00000008, DX
+	CMPQ    DX, BX
+	JL      loop42
+
+done43:
+found41:
+	MOVQ DX, AX
+	JMP  chosen39
+
+otherwise40:
+	CMPQ         DX, $0x01
+	JNE          otherwise44
+	VBROADCASTSS table0<>+0(SB), Y0
+	VBROADCASTSS table1<>+0(SB), Y1
+	VBROADCASTSS table2<>+0(SB), Y2
+	VBROADCASTSS table4<>+0(SB), Y3
+	XORQ         DX, DX
+	MOVQ         values_len+8(FP), BX
+	ANDQ         $-8, BX
+	CMPQ         DX, BX
+	JGE          done47
+
+loop46:
+	VMOVUPS   (AX)(DX*4), Y4
+	VCMPPS    $0x03, Y4, Y4, Y5
+	VPSRLD    $0x10, Y4, Y6
+	VANDPS    Y0, Y6, Y6
+	VPADDD    Y1, Y4, Y4
+	VPADDD    Y6, Y4, Y4
+	VBLENDVPS Y5, Y2, Y4, Y4
+	VANDPS    Y3, Y4, Y4
+	VXORPS    (CX)(DX*4), Y4, Y4
+	VPTEST    Y4, Y4
+	JNZ       found45
+	ADDQ      $0x00000008, DX
+	CMPQ      DX, BX
+	JL        loop46
+
+done47:
+found45:
+	MOVQ DX, AX
+	JMP  chosen39
+
+otherwise44:
+	XORQ DX, DX
+	MOVQ values_len+8(FP), BX
+	ANDQ $-8, BX
+	CMPQ DX, BX
+	JGE  done50
+
+loop49:
+	VMOVUPS   (AX)(DX*4), Y0
+	VCVTPS2PH $0x00, Y0, X0
+	VCVTPH2PS X0, Y0
+	VXORPS    (CX)(DX*4), Y0, Y0
+	VPTEST    Y0, Y0
+	JNZ       found48
+	ADDQ      $0x00000008, DX
+	CMPQ      DX, BX
+	JL        loop49
+
+done50:
+found48:
+	MOVQ DX, AX
+
+chosen39:
+	MOVQ AX, ret+56(FP)
+	VZEROUPPER
+	RET
+
+// func skipRoundedAVX512(values []float32, rounded []float32, rounding int) int
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·skipRoundedAVX512(SB), NOSPLIT, $0-64
+	MOVQ values_base+0(FP), AX
+	MOVQ rounded_base+24(FP), CX
+	MOVQ rounding+48(FP), DX
+	CMPQ DX, $0x00
+	JNE  otherwise52
+	XORQ DX, DX
+	MOVQ values_len+8(FP), BX
+	ANDQ $-16, BX
+	CMPQ DX, BX
+	JGE  done55
+
+loop54:
+	VMOVUPS  (AX)(DX*4), Z0
+	VPCMPD   $0x04, (CX)(DX*4), Z0, K1
+	KORTESTW K1, K1
+	JNZ      found53
+	ADDQ     $0x00000010, DX
+	CMPQ     DX, BX
+	JL       loop54
+
+done55:
+found53:
+	MOVQ DX, AX
+	JMP  chosen51
+
+otherwise52:
+	CMPQ         DX, $0x01
+	JNE          otherwise56
+	VBROADCASTSS table0<>+0(SB), Z0
+	VBROADCASTSS table1<>+0(SB), Z1
+	VBROADCASTSS table2<>+0(SB), Z2
+	VBROADCASTSS table4<>+0(SB), Z3
+	XORQ         DX, DX
+	MOVQ         values_len+8(FP), BX
+	ANDQ         $-16, BX
+	CMPQ         DX, BX
+	JGE          done59
+
+loop58:
+	VMOVUPS   (AX)(DX*4), Z4
+	VCMPPS    $0x03, Z4, Z4, K1
+	VPSRLD    $0x10, Z4, Z5
+	VANDPS    Z0, Z5, Z5
+	VPADDD    Z1, Z4, Z4
+	VPADDD    Z5, Z4, Z4
+	VBLENDMPS Z2, Z4, K1, Z4
+	VANDPS    Z3, Z4, Z4
+	VPCMPD    $0x04, (CX)(DX*4), Z4, K1
+	KORTESTW  K1, K1
+	JNZ       found57
+	ADDQ      $0x00000010, DX
+	CMPQ      DX, BX
+	JL        loop58
+
+done59:
+found57:
+	MOVQ DX, AX
+	JMP  chosen51
+
+otherwise56:
+	XORQ DX, DX
+	MOVQ values_len+8(FP), BX
+	ANDQ $-16, BX
+	CMPQ DX, BX
+	JGE  done62
+
+loop61:
+	VMOVUPS   (AX)(DX*4), Z0
+	VCVTPS2PH $0x00, Z0, Y0
+	VCVTPH2PS Y0, Z0
+	VPCMPD    $0x04, (CX)(DX*4), Z0, K1
+	KORTESTW  K1, K1
+	JNZ       found60
+	ADDQ      $0x00000010, DX
+	CMPQ      DX, BX
+	JL        loop61
+
+done62:
+found60:
+	MOVQ DX, AX
+
+chosen51:
+	MOVQ AX, ret+56(FP)
 	VZEROUPPER
 	RET
 
@@ -427,9 +679,9 @@ TEXT ·skipBelowAVX2(SB), NOSPLIT, $0-40
 	MOVQ         values_len+8(FP), DX
 	ANDQ         $-32, DX
 	CMPQ         CX, DX
-	JGE          done37
+	JGE          done65
 
-loop36:
+loop64:
 	VMOVUPS (AX)(CX*4), Y2
 	VANDPS  Y1, Y2, Y2
 	VMOVUPS 32(AX)(CX*4), Y3
@@ -443,13 +695,13 @@ loop36:
 	VPMAXUD Y3, Y2, Y2
 	VCMPPS  $0x15, Y0, Y2, Y2
 	VTESTPS Y2, Y2
-	JNZ     found35
+	JNZ     found63
 	ADDQ    $0x00000020, CX
 	CMPQ    CX, DX
-	JL      loop36
+	JL      loop64
 
-done37:
-found35:
+done65:
+found63:
 	MOVQ CX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -467,9 +719,9 @@ TEXT ·skipBelowAVX512(SB), NOSPLIT, $0-40
 	MOVQ         values_len+8(FP), DX
 	ANDQ         $-64, DX
 	CMPQ         CX, DX
-	JGE          done40
+	JGE          done68
 
-loop39:
+loop67:
 	VMOVUPS  (AX)(CX*4), Z2
 	VANDPS   Z1, Z2, Z2
 	VMOVUPS  64(AX)(CX*4), Z3
@@ -483,23 +735,23 @@ loop39:
 	VPMAXUD  Z3, Z2, Z2
 	VCMPPS   $0x15, Z0, Z2, K1
 	KORTESTW K1, K1
-	JNZ      found38
+	JNZ      found66
 	ADDQ     $0x00000040, CX
 	CMPQ     CX, DX
-	JL       loop39
+	JL       loop67
 
-done40:
-found38:
+done68:
+found66:
 	MOVQ CX, ret+32(FP)
 	VZEROUPPER
 	RET
 
-// func distanceAVX2(totals *[3]float64, a []float32, b []float32) int
-// Requires: AVX, FMA3
+// func distanceAVX2(totals *[3]float32, a []float32, b []float32) int
+// Requires: AVX, AVX2, FMA3
 TEXT ·distanceAVX2(SB), NOSPLIT, $0-64
 	MOVQ         a_base+8(FP), AX
 	MOVQ         b_base+32(FP), CX
-	VBROADCASTSD table6<>+0(SB), Y0
+	VBROADCASTSS table5<>+0(SB), Y0
 	VXORPS       Y1, Y1, Y1
 	VXORPS       Y2, Y2, Y2
 	VXORPS       Y3, Y3, Y3
@@ -514,83 +766,81 @@ TEXT ·distanceAVX2(SB), NOSPLIT, $0-64
 	VXORPS       Y12, Y12, Y12
 	XORQ         DX, DX
 	MOVQ         a_len+16(FP), BX
-	ANDQ         $-16, BX
+	ANDQ         $-32, BX
 	CMPQ         DX, BX
-	JGE          done42
+	JGE          done70
 
-loop41:
-	VCVTPS2PD   (AX)(DX*4), Y13
-	VCVTPS2PD   (CX)(DX*4), Y14
-	VSUBPD      Y13, Y14, Y14
-	VFMADD231PD Y14, Y14, Y1
-	VFMADD231PD Y13, Y13, Y2
-	VANDPD      Y0, Y14, Y14
-	VMAXPD      Y14, Y3, Y3
-	VCVTPS2PD   16(AX)(DX*4), Y13
-	VCVTPS2PD   16(CX)(DX*4), Y14
-	VSUBPD      Y13, Y14, Y14
-	VFMADD231PD Y14, Y14, Y4
-	VFMADD231PD Y13, Y13, Y5
-	VANDPD      Y0, Y14, Y14
-	VMAXPD      Y14, Y6, Y6
-	VCVTPS2PD   32(AX)(DX*4), Y13
-	VCVTPS2PD   32(CX)(DX*4), Y14
-	VSUBPD      Y13, Y14, Y14
-	VFMADD231PD Y14, Y14, Y7
-	VFMADD231PD Y13, Y13, Y8
-	VANDPD      Y0, Y14, Y14
-	VMAXPD      Y14, Y9, Y9
-	VCVTPS2PD   48(AX)(DX*4), Y13
-	VCVTPS2PD   48(CX)(DX*4), Y14
-	VSUBPD      Y13, Y14, Y14
-	VFMADD231PD Y14, Y14, Y10
-	VFMADD231PD Y13, Y13, Y11
-	VANDPD      Y0, Y14, Y14
-	VMAXPD      Y14, Y12, Y12
-	ADDQ        $0x00000010, DX
+loop69:
+	VMOVUPS     (AX)(DX*4), Y13
+	VSUBPS      (CX)(DX*4), Y13, Y14
+	VFMADD231PS Y14, Y14, Y1
+	VFMADD231PS Y13, Y13, Y2
+	VANDPS      Y0, Y14, Y14
+	VPMAXUD     Y14, Y3, Y3
+	VMOVUPS     32(AX)(DX*4), Y13
+	VSUBPS      32(CX)(DX*4), Y13, Y14
+	VFMADD231PS Y14, Y14, Y4
+	VFMADD231PS Y13, Y13, Y5
+	VANDPS      Y0, Y14, Y14
+	VPMAXUD     Y14, Y6, Y6
+	VMOVUPS     64(AX)(DX*4), Y13
+	VSUBPS      64(CX)(DX*4), Y13, Y14
+	VFMADD231PS Y14, Y14, Y7
+	VFMADD231PS Y13, Y13, Y8
+	VANDPS      Y0, Y14, Y14
+	VPMAXUD     Y14, Y9, Y9
+	VMOVUPS     96(AX)(DX*4), Y13
+	VSUBPS      96(CX)(DX*4), Y13, Y14
+	VFMADD231PS Y14, Y14, Y10
+	VFMADD231PS Y13, Y13, Y11
+	VANDPS      Y0, Y14, Y14
+	VPMAXUD     Y14, Y12, Y12
+	ADDQ        $0x00000020, DX
 	CMPQ        DX, BX
-	JL          loop41
+	JL          loop69
 
-done42:
+done70:
 	MOVQ       totals+0(FP), AX
-	VADDPD     Y4, Y1, Y1
-	VADDPD     Y7, Y1, Y1
-	VADDPD     Y10, Y1, Y1
+	VADDPS     Y4, Y1, Y1
+	VADDPS     Y7, Y1, Y1
+	VADDPS     Y10, Y1, Y1
 	VPERM2F128 $0x01, Y1, Y1, Y0
-	VADDPD     Y0, Y1, Y1
+	VADDPS     Y0, Y1, Y1
 	VPERMILPS  $0x4e, Y1, Y0
-	VADDPD     Y0, Y1, Y1
-	VMOVSD     X1, (AX)
-	VADDPD     Y5, Y2, Y2
-	VADDPD     Y8, Y2, Y2
-	VADDPD     Y11, Y2, Y2
+	VADDPS     Y0, Y1, Y1
+	VPERMILPS  $0xb1, Y1, Y0
+	VADDPS     Y0, Y1, Y1
+	VMOVSS     X1, (AX)
+	VADDPS     Y5, Y2, Y2
+	VADDPS     Y8, Y2, Y2
+	VADDPS     Y11, Y2, Y2
 	VPERM2F128 $0x01, Y2, Y2, Y0
-	VADDPD     Y0, Y2, Y2
+	VADDPS     Y0, Y2, Y2
 	VPERMILPS  $0x4e, Y2, Y0
-	VADDPD     Y0, Y2, Y2
-	VMOVSD     X2, 8(AX)
-	VMAXPD     Y6, Y3, Y3
-	VMAXPD     Y9, Y3, Y3
-	VMAXPD     Y12, Y3, Y3
+	VADDPS     Y0, Y2, Y2
+	VPERMILPS  $0xb1, Y2, Y0
+	VADDPS     Y0, Y2, Y2
+	VMOVSS     X2, 4(AX)
+	VPMAXUD    Y6, Y3, Y3
+	VPMAXUD    Y9, Y3, Y3
+	VPMAXUD    Y12, Y3, Y3
 	VPERM2F128 $0x01, Y3, Y3, Y0
-	VMAXPD     Y0, Y3, Y3
+	VPMAXUD    Y0, Y3, Y3
 	VPERMILPS  $0x4e, Y3, Y0
-	VMAXPD     Y0, Y3, Y3
-	VMOVSD     X3, 16(AX)
+	VPMAXUD    Y0, Y3, Y3
+	VPERMILPS  $0xb1, Y3, Y0
+	VPMAXUD    Y0, Y3, Y3
+	VMOVSS     X3, 8(AX)
 	MOVQ       DX, ret+56(FP)
 	VZEROUPPER
 	RET
 
-DATA table6<>+0(SB)/4, $0xffffffff
-DATA table6<>+4(SB)/4, $0x7fffffff
-GLOBL table6<>(SB), RODATA|NOPTR, $8
-
-// func distanceAVX512(totals *[3]float64, a []float32, b []float32) int
+// func distanceAVX512(totals *[3]float32, a []float32, b []float32) int
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·distanceAVX512(SB), NOSPLIT, $0-64
 	MOVQ         a_base+8(FP), AX
 	MOVQ         b_base+32(FP), CX
-	VBROADCASTSD table6<>+0(SB), Z0
+	VBROADCASTSS table5<>+0(SB), Z0
 	VXORPS       Z1, Z1, Z1
 	VXORPS       Z2, Z2, Z2
 	VXORPS       Z3, Z3, Z3
@@ -605,75 +855,77 @@ TEXT ·distanceAVX512(SB), NOSPLIT, $0-64
 	VXORPS       Z12, Z12, Z12
 	XORQ         DX, DX
 	MOVQ         a_len+16(FP), BX
-	ANDQ         $-32, BX
+	ANDQ         $-64, BX
 	CMPQ         DX, BX
-	JGE          done44
+	JGE          done72
 
-loop43:
-	VCVTPS2PD   (AX)(DX*4), Z13
-	VCVTPS2PD   (CX)(DX*4), Z14
-	VSUBPD      Z13, Z14, Z14
-	VFMADD231PD Z14, Z14, Z1
-	VFMADD231PD Z13, Z13, Z2
-	VANDPD      Z0, Z14, Z14
-	VMAXPD      Z14, Z3, Z3
-	VCVTPS2PD   32(AX)(DX*4), Z13
-	VCVTPS2PD   32(CX)(DX*4), Z14
-	VSUBPD      Z13, Z14, Z14
-	VFMADD231PD Z14, Z14, Z4
-	VFMADD231PD Z13, Z13, Z5
-	VANDPD      Z0, Z14, Z14
-	VMAXPD      Z14, Z6, Z6
-	VCVTPS2PD   64(AX)(DX*4), Z13
-	VCVTPS2PD   64(CX)(DX*4), Z14
-	VSUBPD      Z13, Z14, Z14
-	VFMADD231PD Z14, Z14, Z7
-	VFMADD231PD Z13, Z13, Z8
-	VANDPD      Z0, Z14, Z14
-	VMAXPD      Z14, Z9, Z9
-	VCVTPS2PD   96(AX)(DX*4), Z13
-	VCVTPS2PD   96(CX)(DX*4), Z14
-	VSUBPD      Z13, Z14, Z14
-	VFMADD231PD Z14, Z14, Z10
-	VFMADD231PD Z13, Z13, Z11
-	VANDPD      Z0, Z14, Z14
-	VMAXPD      Z14, Z12, Z12
-	ADDQ        $0x00000020, DX
+loop71:
+	VMOVUPS     (AX)(DX*4), Z13
+	VSUBPS      (CX)(DX*4), Z13, Z14
+	VFMADD231PS Z14, Z14, Z1
+	VFMADD231PS Z13, Z13, Z2
+	VANDPS      Z0, Z14, Z14
+	VPMAXUD     Z14, Z3, Z3
+	VMOVUPS     64(AX)(DX*4), Z13
+	VSUBPS      64(CX)(DX*4), Z13, Z14
+	VFMADD231PS Z14, Z14, Z4
+	VFMADD231PS Z13, Z13, Z5
+	VANDPS      Z0, Z14, Z14
+	VPMAXUD     Z14, Z6, Z6
+	VMOVUPS     128(AX)(DX*4), Z13
+	VSUBPS      128(CX)(DX*4), Z13, Z14
+	VFMADD231PS Z14, Z14, Z7
+	VFMADD231PS Z13, Z13, Z8
+	VANDPS      Z0, Z14, Z14
+	VPMAXUD     Z14, Z9, Z9
+	VMOVUPS     192(AX)(DX*4), Z13
+	VSUBPS      192(CX)(DX*4), Z13, Z14
+	VFMADD231PS Z14, Z14, Z10
+	VFMADD231PS Z13, Z13, Z11
+	VANDPS      Z0, Z14, Z14
+	VPMAXUD     Z14, Z12, Z12
+	ADDQ        $0x00000040, DX
 	CMPQ        DX, BX
-	JL          loop43
+	JL          loop71
 
-done44:
+done72:
 	MOVQ       totals+0(FP), AX
-	VADDPD     Z4, Z1, Z1
-	VADDPD     Z7, Z1, Z1
-	VADDPD     Z10, Z1, Z1
+	VADDPS     Z4, Z1, Z1
+	VADDPS     Z7, Z1, Z1
+	VADDPS     Z10, Z1, Z1
 	VSHUFF32X4 $0x4e, Z1, Z1, Z0
-	VADDPD     Z0, Z1, Z1
+	VADDPS     Z0, Z1, Z1
 	VSHUFF32X4 $0xb1, Z1, Z1, Z0
-	VADDPD     Z0, Z1, Z1
+	VADDPS     Z0, Z1, Z1
 	VPERMILPS  $0x4e, Z1, Z0
-	VADDPD     Z0, Z1, Z1
-	VMOVSD     X1, (AX)
-	VADDPD     Z5, Z2, Z2
-	VADDPD     Z8, Z2, Z2
-	VADDPD     Z11, Z2, Z2
+	VADDPS     Z0, Z1, Z1
+	VPERMILPS  $0xb1, Z1, Z0
+	VADDPS     Z0, Z1, Z1
+	VMOVSS     X1, (AX)
+	VADDPS     Z5, Z2, Z2
+	VADDPS     Z8, Z2, Z2
+	VADDPS     Z11, Z2, Z2
 	VSHUFF32X4 $0x4e, Z2, Z2, Z0
-	VADDPD     Z0, Z2, Z2
+	VADDPS     Z0, Z2, Z2
 	VSHUFF32X4 $0xb1, Z2, Z2, Z0
-	VADDPD     Z0, Z2, Z2
+	VADDPS     Z0, Z2, Z2
 	VPERMILPS  $0x4e, Z2, Z0
-	VADDPD     Z0, Z2, Z2
-	VMOVSD     X2, 8(AX)
-	VMAXPD     Z6, Z3, Z3
-	VMAXPD     Z9, Z3, Z3
-	VMAXPD     Z12, Z3, Z3
+	VADDPS     Z0, Z2, Z2
+	VPERMILPS  $0xb1, Z2, Z0
+	VADDPS     Z0, Z2, Z2
+	VMOVSS     X2, 4(AX)
+	VPMAXUD    Z6, Z3, Z3
+	VPMAXUD    Z9, Z3, Z3
+	VPMAXUD    Z12, Z3, Z3
 	VSHUFF32X4 $0x4e, Z3, Z3, Z0
-	VMAXPD     Z0, Z3, Z3
+	VPMAXUD    Z0, Z3, Z3
 	VSHUFF32X4 $0xb1, Z3, Z3, Z0
-	VMAXPD     Z0, Z3, Z3
+	VPMAXUD    Z0, Z3, Z3
 	VPERMILPS  $0x4e, Z3, Z0
-	VMAXPD     Z0, Z3, Z3
-	VMOVSD     X3, 16(AX)
+	VPMAXUD    Z0, Z3, Z3
+	VPERMILPS  $0xb1, Z3, Z0
+	VPMAXUD    Z0, Z3, Z3
+	VMOVSS     X3, 8(AX)
 	MOVQ       DX, ret+56(FP)
 	VZEROUPPER
 	RET
@@ -690,15 +942,15 @@ TEXT ·blockPeaksAVX2(SB), NOSPLIT, $0-64
 	MOVQ         peaks_len+8(FP), DI
 	ANDQ         $-1, DI
 	CMPQ         SI, DI
-	JGE          done46
+	JGE          done74
 
-loop45:
+loop73:
 	VXORPS Y1, Y1, Y1
 	LEAQ   (DX)(BX*1), R8
 	CMPQ   BX, R8
-	JGE    done48
+	JGE    done76
 
-loop47:
+loop75:
 	VMOVUPS (AX)(BX*4), Y2
 	VANDPS  Y0, Y2, Y2
 	VMOVUPS 32(AX)(BX*4), Y3
@@ -713,9 +965,9 @@ loop47:
 	VPMAXUD Y2, Y1, Y1
 	ADDQ    $0x00000020, BX
 	CMPQ    BX, R8
-	JL      loop47
+	JL      loop75
 
-done48:
+done76:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VPMAXUD    Y2, Y1, Y1
 	VPERMILPS  $0x4e, Y1, Y2
@@ -725,9 +977,9 @@ done48:
 	VMOVSS     X1, (CX)(SI*4)
 	ADDQ       $0x00000001, SI
 	CMPQ       SI, DI
-	JL         loop45
+	JL         loop73
 
-done46:
+done74:
 	MOVQ SI, ret+56(FP)
 	VZEROUPPER
 	RET
@@ -744,15 +996,15 @@ TEXT ·blockPeaksAVX512(SB), NOSPLIT, $0-64
 	MOVQ         peaks_len+8(FP), DI
 	ANDQ         $-1, DI
 	CMPQ         SI, DI
-	JGE          done50
+	JGE          done78
 
-loop49:
+loop77:
 	VXORPS Z1, Z1, Z1
 	LEAQ   (DX)(BX*1), R8
 	CMPQ   BX, R8
-	JGE    done52
+	JGE    done80
 
-loop51:
+loop79:
 	VMOVUPS (AX)(BX*4), Z2
 	VANDPS  Z0, Z2, Z2
 	VMOVUPS 64(AX)(BX*4), Z3
@@ -761,9 +1013,9 @@ loop51:
 	VPMAXUD Z2, Z1, Z1
 	ADDQ    $0x00000020, BX
 	CMPQ    BX, R8
-	JL      loop51
+	JL      loop79
 
-done52:
+done80:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VPMAXUD    Z2, Z1, Z1
 	VSHUFF32X4 $0xb1, Z1, Z1, Z2
@@ -775,9 +1027,9 @@ done52:
 	VMOVSS     X1, (CX)(SI*4)
 	ADDQ       $0x00000001, SI
 	CMPQ       SI, DI
-	JL         loop49
+	JL         loop77
 
-done50:
+done78:
 	MOVQ SI, ret+56(FP)
 	VZEROUPPER
 	RET
@@ -795,15 +1047,15 @@ TEXT ·blockErrorsAVX2(SB), NOSPLIT, $0-88
 	MOVQ         peaks_len+8(FP), R8
 	ANDQ         $-1, R8
 	CMPQ         DI, R8
-	JGE          done54
+	JGE          done82
 
-loop53:
+loop81:
 	VXORPS Y1, Y1, Y1
 	LEAQ   (BX)(SI*1), R9
 	CMPQ   SI, R9
-	JGE    done56
+	JGE    done84
 
-loop55:
+loop83:
 	VMOVUPS (AX)(SI*4), Y2
 	VSUBPS  (CX)(SI*4), Y2, Y2
 	VANDPS  Y0, Y2, Y2
@@ -822,9 +1074,9 @@ loop55:
 	VPMAXUD Y2, Y1, Y1
 	ADDQ    $0x00000020, SI
 	CMPQ    SI, R9
-	JL      loop55
+	JL      loop83
 
-done56:
+done84:
 	VPERM2F128 $0x01, Y1, Y1, Y2
 	VPMAXUD    Y2, Y1, Y1
 	VPERMILPS  $0x4e, Y1, Y2
@@ -834,9 +1086,9 @@ done56:
 	VMOVSS     X1, (DX)(DI*4)
 	ADDQ       $0x00000001, DI
 	CMPQ       DI, R8
-	JL         loop53
+	JL         loop81
 
-done54:
+done82:
 	MOVQ DI, ret+80(FP)
 	VZEROUPPER
 	RET
@@ -854,15 +1106,15 @@ TEXT ·blockErrorsAVX512(SB), NOSPLIT, $0-88
 	MOVQ         peaks_len+8(FP), R8
 	ANDQ         $-1, R8
 	CMPQ         DI, R8
-	JGE          done58
+	JGE          done86
 
-loop57:
+loop85:
 	VXORPS Z1, Z1, Z1
 	LEAQ   (BX)(SI*1), R9
 	CMPQ   SI, R9
-	JGE    done60
+	JGE    done88
 
-loop59:
+loop87:
 	VMOVUPS (AX)(SI*4), Z2
 	VSUBPS  (CX)(SI*4), Z2, Z2
 	VANDPS  Z0, Z2, Z2
@@ -873,9 +1125,9 @@ loop59:
 	VPMAXUD Z2, Z1, Z1
 	ADDQ    $0x00000020, SI
 	CMPQ    SI, R9
-	JL      loop59
+	JL      loop87
 
-done60:
+done88:
 	VSHUFF32X4 $0x4e, Z1, Z1, Z2
 	VPMAXUD    Z2, Z1, Z1
 	VSHUFF32X4 $0xb1, Z1, Z1, Z2
@@ -887,9 +1139,9 @@ done60:
 	VMOVSS     X1, (DX)(DI*4)
 	ADDQ       $0x00000001, DI
 	CMPQ       DI, R8
-	JL         loop57
+	JL         loop85
 
-done58:
+done86:
 	MOVQ DI, ret+80(FP)
 	VZEROUPPER
 	RET
@@ -908,9 +1160,9 @@ TEXT ·skipBoundedAVX2(SB), NOSPLIT, $0-96
 	MOVQ         peaks_len+8(FP), SI
 	ANDQ         $-8, SI
 	CMPQ         BX, SI
-	JGE          done63
+	JGE          done91
 
-loop62:
+loop90:
 	VMOVUPS (AX)(BX*4), Y4
 	VMOVUPS (CX)(BX*4), Y5
 	VMULPS  Y0, Y4, Y6
@@ -919,19 +1171,19 @@ loop62:
 	VANDPS  Y3, Y5, Y5
 	VCMPPS  $0x15, Y6, Y5, Y5
 	VTESTPS Y5, Y5
-	JNZ     found61
+	JNZ     found89
 	VMULPS  Y2, Y4, Y4
 	VADDPS  Y4, Y6, Y6
 	VMOVUPS (DX)(BX*4), Y4
 	VCMPPS  $0x15, Y6, Y4, Y4
 	VTESTPS Y4, Y4
-	JNZ     found61
+	JNZ     found89
 	ADDQ    $0x00000008, BX
 	CMPQ    BX, SI
-	JL      loop62
+	JL      loop90
 
-done63:
-found61:
+done91:
+found89:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
@@ -950,9 +1202,9 @@ TEXT ·skipBoundedAVX512(SB), NOSPLIT, $0-96
 	MOVQ         peaks_len+8(FP), SI
 	ANDQ         $-16, SI
 	CMPQ         BX, SI
-	JGE          done66
+	JGE          done94
 
-loop65:
+loop93:
 	VMOVUPS  (AX)(BX*4), Z4
 	VMOVUPS  (CX)(BX*4), Z5
 	VMULPS   Z0, Z4, Z6
@@ -961,19 +1213,19 @@ loop65:
 	VANDPS   Z3, Z5, Z5
 	VCMPPS   $0x15, Z6, Z5, K1
 	KORTESTW K1, K1
-	JNZ      found64
+	JNZ      found92
 	VMULPS   Z2, Z4, Z4
 	VADDPS   Z4, Z6, Z6
 	VMOVUPS  (DX)(BX*4), Z4
 	VCMPPS   $0x15, Z6, Z4, K1
 	KORTESTW K1, K1
-	JNZ      found64
+	JNZ      found92
 	ADDQ     $0x00000010, BX
 	CMPQ     BX, SI
-	JL       loop65
+	JL       loop93
 
-done66:
-found64:
+done94:
+found92:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
@@ -987,17 +1239,17 @@ TEXT ·scaleEachAVX2(SB), NOSPLIT, $0-56
 	MOVQ values_len+8(FP), BX
 	ANDQ $-8, BX
 	CMPQ DX, BX
-	JGE  done68
+	JGE  done96
 
-loop67:
+loop95:
 	VMOVUPS (CX)(DX*4), Y0
 	VMULPS  (AX)(DX*4), Y0, Y0
 	VMOVUPS Y0, (AX)(DX*4)
 	ADDQ    $0x00000008, DX
 	CMPQ    DX, BX
-	JL      loop67
+	JL      loop95
 
-done68:
+done96:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -1011,17 +1263,17 @@ TEXT ·scaleEachAVX512(SB), NOSPLIT, $0-56
 	MOVQ values_len+8(FP), BX
 	ANDQ $-16, BX
 	CMPQ DX, BX
-	JGE  done70
+	JGE  done98
 
-loop69:
+loop97:
 	VMOVUPS (CX)(DX*4), Z0
 	VMULPS  (AX)(DX*4), Z0, Z0
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x00000010, DX
 	CMPQ    DX, BX
-	JL      loop69
+	JL      loop97
 
-done70:
+done98:
 	MOVQ DX, ret+48(FP)
 	VZEROUPPER
 	RET
@@ -1036,30 +1288,30 @@ TEXT ·scaleRunsAVX2(SB), NOSPLIT, $0-64
 	ANDQ $-8, BX
 	XORQ SI, SI
 	CMPQ SI, BX
-	JGE  done72
+	JGE  done100
 
-loop71:
+loop99:
 	VBROADCASTSS (CX), Y0
 	LEAQ         (DX)(SI*1), DI
 	ADDQ         $0x00000004, CX
 	CMPQ         DI, BX
 	CMOVQGT      BX, DI
 	CMPQ         SI, DI
-	JGE          done74
+	JGE          done102
 
-loop73:
+loop101:
 	VMULPS  (AX)(SI*4), Y0, Y1
 	VMOVUPS Y1, (AX)(SI*4)
 	ADDQ    $0x00000008, SI
 	CMPQ    SI, DI
-	JL      loop73
+	JL      loop101
 
-done74:
+done102:
 	ADDQ $0x00000000, SI
 	CMPQ SI, BX
-	JL   loop71
+	JL   loop99
 
-done72:
+done100:
 	MOVQ SI, ret+56(FP)
 	VZEROUPPER
 	RET
@@ -1074,91 +1326,92 @@ TEXT ·scaleRunsAVX512(SB), NOSPLIT, $0-64
 	ANDQ $-16, BX
 	XORQ SI, SI
 	CMPQ SI, BX
-	JGE  done76
+	JGE  done104
 
-loop75:
+loop103:
 	VBROADCASTSS (CX), Z0
 	LEAQ         (DX)(SI*1), DI
 	ADDQ         $0x00000004, CX
 	CMPQ         DI, BX
 	CMOVQGT      BX, DI
 	CMPQ         SI, DI
-	JGE          done78
+	JGE          done106
 
-loop77:
+loop105:
 	VMULPS  (AX)(SI*4), Z0, Z1
 	VMOVUPS Z1, (AX)(SI*4)
 	ADDQ    $0x00000010, SI
 	CMPQ    SI, DI
-	JL      loop77
+	JL      loop105
 
-done78:
+done106:
 	ADDQ $0x00000000, SI
 	CMPQ SI, BX
-	JL   loop75
+	JL   loop103
 
-done76:
+done104:
 	MOVQ SI, ret+56(FP)
 	VZEROUPPER
 	RET
 
 // func decodeFP8AVX2(dst []float32, codes []byte, scales []float32, run int, format int, rounding int) int
-// Requires: AVX, AVX2, CMOV, F16C
+// Requires: AVX, AVX2, CMOV, F16C, MMX+
 TEXT ·decodeFP8AVX2(SB), NOSPLIT, $0-104
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         format+80(FP), DX
 	CMPQ         DX, $0x00
-	JNE          otherwise80
-	VBROADCASTSS table7<>+0(SB), Y0
-	VBROADCASTSS table8<>+0(SB), Y1
-	VBROADCASTSS table9<>+0(SB), Y2
+	JNE          otherwise108
+	VBROADCASTSS table6<>+0(SB), Y0
+	VBROADCASTSS table7<>+0(SB), Y1
+	VBROADCASTSS table8<>+0(SB), Y2
 	MOVQ         rounding+88(FP), DX
 	CMPQ         DX, $0x00
-	JNE          otherwise82
+	JNE          otherwise110
 	MOVQ         scales_base+48(FP), DX
 	MOVQ         run+72(FP), BX
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-8, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done84
+	JGE          done112
 
-loop83:
+loop111:
 	VBROADCASTSS (DX), Y3
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done86
+	JGE          done114
 
-loop85:
-	VPMOVSXBW (CX)(DI*1), X4
-	VPSLLW    $0x07, X4, X4
-	VPADDW    X0, X4, X5
-	VANDPS    X1, X5, X5
-	VXORPS    X5, X4, X4
-	VCVTPH2PS X4, Y4
-	VMULPS    Y2, Y4, Y4
-	VMULPS    Y3, Y4, Y4
-	VMOVUPS   Y4, (AX)(DI*4)
-	ADDQ      $0x00000008, DI
-	CMPQ      DI, R8
-	JL        loop85
+loop113:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVSXBW  (CX)(DI*1), X4
+	VPSLLW     $0x07, X4, X4
+	VPADDW     X0, X4, X5
+	VANDPS     X1, X5, X5
+	VXORPS     X5, X4, X4
+	VCVTPH2PS  X4, Y4
+	VMULPS     Y2, Y4, Y4
+	VMULPS     Y3, Y4, Y4
+	VMOVUPS    Y4, (AX)(DI*4)
+	ADDQ       $0x00000008, DI
+	CMPQ       DI, R8
+	JL         loop113
 
-done86:
+done114:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop83
+	JL   loop111
 
-done84:
+done112:
 	MOVQ DI, AX
-	JMP  chosen81
+	JMP  chosen109
 
-otherwise82:
+otherwise110:
 	CMPQ         DX, $0x01
-	JNE          otherwise87
+	JNE          otherwise115
 	VBROADCASTSS table0<>+0(SB), Y3
 	VBROADCASTSS table1<>+0(SB), Y4
 	VBROADCASTSS table2<>+0(SB), Y5
@@ -1169,135 +1422,138 @@ otherwise82:
 	ANDQ         $-8, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done89
+	JGE          done117
 
-loop88:
+loop116:
 	VBROADCASTSS (DX), Y7
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done91
+	JGE          done119
 
-loop90:
-	VPMOVSXBW (CX)(DI*1), X8
-	VPSLLW    $0x07, X8, X8
-	VPADDW    X0, X8, X9
-	VANDPS    X1, X9, X9
-	VXORPS    X9, X8, X8
-	VCVTPH2PS X8, Y8
-	VMULPS    Y2, Y8, Y8
-	VMULPS    Y7, Y8, Y8
-	VCMPPS    $0x03, Y8, Y8, Y9
-	VPSRLD    $0x10, Y8, Y10
-	VANDPS    Y3, Y10, Y10
-	VPADDD    Y4, Y8, Y8
-	VPADDD    Y10, Y8, Y8
-	VBLENDVPS Y9, Y5, Y8, Y8
-	VANDPS    Y6, Y8, Y8
-	VMOVUPS   Y8, (AX)(DI*4)
-	ADDQ      $0x00000008, DI
-	CMPQ      DI, R8
-	JL        loop90
+loop118:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVSXBW  (CX)(DI*1), X8
+	VPSLLW     $0x07, X8, X8
+	VPADDW     X0, X8, X9
+	VANDPS     X1, X9, X9
+	VXORPS     X9, X8, X8
+	VCVTPH2PS  X8, Y8
+	VMULPS     Y2, Y8, Y8
+	VMULPS     Y7, Y8, Y8
+	VCMPPS     $0x03, Y8, Y8, Y9
+	VPSRLD     $0x10, Y8, Y10
+	VANDPS     Y3, Y10, Y10
+	VPADDD     Y4, Y8, Y8
+	VPADDD     Y10, Y8, Y8
+	VBLENDVPS  Y9, Y5, Y8, Y8
+	VANDPS     Y6, Y8, Y8
+	VMOVUPS    Y8, (AX)(DI*4)
+	ADDQ       $0x00000008, DI
+	CMPQ       DI, R8
+	JL         loop118
 
-done91:
+done119:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop88
+	JL   loop116
 
-done89:
+done117:
 	MOVQ DI, AX
-	JMP  chosen81
+	JMP  chosen109
 
-otherwise87:
+otherwise115:
 	MOVQ scales_base+48(FP), DX
 	MOVQ run+72(FP), BX
 	MOVQ dst_len+8(FP), SI
 	ANDQ $-8, SI
 	XORQ DI, DI
 	CMPQ DI, SI
-	JGE  done93
+	JGE  done121
 
-loop92:
+loop120:
 	VBROADCASTSS (DX), Y3
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done95
+	JGE          done123
 
-loop94:
-	VPMOVSXBW (CX)(DI*1), X4
-	VPSLLW    $0x07, X4, X4
-	VPADDW    X0, X4, X5
-	VANDPS    X1, X5, X5
-	VXORPS    X5, X4, X4
-	VCVTPH2PS X4, Y4
-	VMULPS    Y2, Y4, Y4
-	VMULPS    Y3, Y4, Y4
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VMOVUPS   Y4, (AX)(DI*4)
-	ADDQ      $0x00000008, DI
-	CMPQ      DI, R8
-	JL        loop94
+loop122:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVSXBW  (CX)(DI*1), X4
+	VPSLLW     $0x07, X4, X4
+	VPADDW     X0, X4, X5
+	VANDPS     X1, X5, X5
+	VXORPS     X5, X4, X4
+	VCVTPH2PS  X4, Y4
+	VMULPS     Y2, Y4, Y4
+	VMULPS     Y3, Y4, Y4
+	VCVTPS2PH  $0x00, Y4, X4
+	VCVTPH2PS  X4, Y4
+	VMOVUPS    Y4, (AX)(DI*4)
+	ADDQ       $0x00000008, DI
+	CMPQ       DI, R8
+	JL         loop122
 
-done95:
+done123:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop92
+	JL   loop120
 
-done93:
+done121:
 	MOVQ DI, AX
 
-chosen81:
-	JMP chosen79
+chosen109:
+	JMP chosen107
 
-otherwise80:
+otherwise108:
 	MOVQ rounding+88(FP), DX
 	CMPQ DX, $0x00
-	JNE  otherwise97
+	JNE  otherwise125
 	MOVQ scales_base+48(FP), DX
 	MOVQ run+72(FP), BX
 	MOVQ dst_len+8(FP), SI
 	ANDQ $-8, SI
 	XORQ DI, DI
 	CMPQ DI, SI
-	JGE  done99
+	JGE  done127
 
-loop98:
+loop126:
 	VBROADCASTSS (DX), Y0
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done101
+	JGE          done129
 
-loop100:
-	VPMOVZXBW (CX)(DI*1), X1
-	VPSLLW    $0x08, X1, X1
-	VCVTPH2PS X1, Y1
-	VMULPS    Y0, Y1, Y1
-	VMOVUPS   Y1, (AX)(DI*4)
-	ADDQ      $0x00000008, DI
-	CMPQ      DI, R8
-	JL        loop100
+loop128:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVZXBW  (CX)(DI*1), X1
+	VPSLLW     $0x08, X1, X1
+	VCVTPH2PS  X1, Y1
+	VMULPS     Y0, Y1, Y1
+	VMOVUPS    Y1, (AX)(DI*4)
+	ADDQ       $0x00000008, DI
+	CMPQ       DI, R8
+	JL         loop128
 
-done101:
+done129:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop98
+	JL   loop126
 
-done99:
+done127:
 	MOVQ DI, AX
-	JMP  chosen96
+	JMP  chosen124
 
-otherwise97:
+otherwise125:
 	CMPQ         DX, $0x01
-	JNE          otherwise102
+	JNE          otherwise130
 	VBROADCASTSS table0<>+0(SB), Y0
 	VBROADCASTSS table1<>+0(SB), Y1
 	VBROADCASTSS table2<>+0(SB), Y2
@@ -1308,153 +1564,156 @@ otherwise97:
 	ANDQ         $-8, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done104
+	JGE          done132
 
-loop103:
+loop131:
 	VBROADCASTSS (DX), Y4
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done106
+	JGE          done134
 
-loop105:
-	VPMOVZXBW (CX)(DI*1), X5
-	VPSLLW    $0x08, X5, X5
-	VCVTPH2PS X5, Y5
-	VMULPS    Y4, Y5, Y5
-	VCMPPS    $0x03, Y5, Y5, Y6
-	VPSRLD    $0x10, Y5, Y7
-	VANDPS    Y0, Y7, Y7
-	VPADDD    Y1, Y5, Y5
-	VPADDD    Y7, Y5, Y5
-	VBLENDVPS Y6, Y2, Y5, Y5
-	VANDPS    Y3, Y5, Y5
-	VMOVUPS   Y5, (AX)(DI*4)
-	ADDQ      $0x00000008, DI
-	CMPQ      DI, R8
-	JL        loop105
+loop133:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVZXBW  (CX)(DI*1), X5
+	VPSLLW     $0x08, X5, X5
+	VCVTPH2PS  X5, Y5
+	VMULPS     Y4, Y5, Y5
+	VCMPPS     $0x03, Y5, Y5, Y6
+	VPSRLD     $0x10, Y5, Y7
+	VANDPS     Y0, Y7, Y7
+	VPADDD     Y1, Y5, Y5
+	VPADDD     Y7, Y5, Y5
+	VBLENDVPS  Y6, Y2, Y5, Y5
+	VANDPS     Y3, Y5, Y5
+	VMOVUPS    Y5, (AX)(DI*4)
+	ADDQ       $0x00000008, DI
+	CMPQ       DI, R8
+	JL         loop133
 
-done106:
+done134:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop103
+	JL   loop131
 
-done104:
+done132:
 	MOVQ DI, AX
-	JMP  chosen96
+	JMP  chosen124
 
-otherwise102:
+otherwise130:
 	MOVQ scales_base+48(FP), DX
 	MOVQ run+72(FP), BX
 	MOVQ dst_len+8(FP), SI
 	ANDQ $-8, SI
 	XORQ DI, DI
 	CMPQ DI, SI
-	JGE  done108
+	JGE  done136
 
-loop107:
+loop135:
 	VBROADCASTSS (DX), Y0
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done110
+	JGE          done138
 
-loop109:
-	VPMOVZXBW (CX)(DI*1), X1
-	VPSLLW    $0x08, X1, X1
-	VCVTPH2PS X1, Y1
-	VMULPS    Y0, Y1, Y1
-	VCVTPS2PH $0x00, Y1, X1
-	VCVTPH2PS X1, Y1
-	VMOVUPS   Y1, (AX)(DI*4)
-	ADDQ      $0x00000008, DI
-	CMPQ      DI, R8
-	JL        loop109
+loop137:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVZXBW  (CX)(DI*1), X1
+	VPSLLW     $0x08, X1, X1
+	VCVTPH2PS  X1, Y1
+	VMULPS     Y0, Y1, Y1
+	VCVTPS2PH  $0x00, Y1, X1
+	VCVTPH2PS  X1, Y1
+	VMOVUPS    Y1, (AX)(DI*4)
+	ADDQ       $0x00000008, DI
+	CMPQ       DI, R8
+	JL         loop137
 
-done110:
+done138:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop107
+	JL   loop135
 
-done108:
+done136:
 	MOVQ DI, AX
 
-chosen96:
-chosen79:
+chosen124:
+chosen107:
 	MOVQ AX, ret+96(FP)
 	VZEROUPPER
 	RET
 
-DATA table7<>+0(SB)/4, $0x00800080
+DATA table6<>+0(SB)/4, $0x00800080
+GLOBL table6<>(SB), RODATA|NOPTR, $4
+
+DATA table7<>+0(SB)/4, $0x40004000
 GLOBL table7<>(SB), RODATA|NOPTR, $4
 
-DATA table8<>+0(SB)/4, $0x40004000
+DATA table8<>+0(SB)/4, $0x43800000
 GLOBL table8<>(SB), RODATA|NOPTR, $4
 
-DATA table9<>+0(SB)/4, $0x43800000
-GLOBL table9<>(SB), RODATA|NOPTR, $4
-
 // func decodeFP8AVX512(dst []float32, codes []byte, scales []float32, run int, format int, rounding int) int
-// Requires: AVX, AVX2, AVX512DQ, AVX512F, CMOV
+// Requires: AVX, AVX2, AVX512DQ, AVX512F, CMOV, MMX+
 TEXT ·decodeFP8AVX512(SB), NOSPLIT, $0-104
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         format+80(FP), DX
 	CMPQ         DX, $0x00
-	JNE          otherwise112
-	VBROADCASTSS table7<>+0(SB), Z0
-	VBROADCASTSS table8<>+0(SB), Z1
-	VBROADCASTSS table9<>+0(SB), Z2
+	JNE          otherwise140
+	VBROADCASTSS table6<>+0(SB), Z0
+	VBROADCASTSS table7<>+0(SB), Z1
+	VBROADCASTSS table8<>+0(SB), Z2
 	MOVQ         rounding+88(FP), DX
 	CMPQ         DX, $0x00
-	JNE          otherwise114
+	JNE          otherwise142
 	MOVQ         scales_base+48(FP), DX
 	MOVQ         run+72(FP), BX
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-16, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done116
+	JGE          done144
 
-loop115:
+loop143:
 	VBROADCASTSS (DX), Z3
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done118
+	JGE          done146
 
-loop117:
-	VPMOVSXBW (CX)(DI*1), Y4
-	VPSLLW    $0x07, Y4, Y4
-	VPADDW    Y0, Y4, Y5
-	VANDPS    Y1, Y5, Y5
-	VXORPS    Y5, Y4, Y4
-	VCVTPH2PS Y4, Z4
-	VMULPS    Z2, Z4, Z4
-	VMULPS    Z3, Z4, Z4
-	VMOVUPS   Z4, (AX)(DI*4)
-	ADDQ      $0x00000010, DI
-	CMPQ      DI, R8
-	JL        loop117
+loop145:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVSXBW  (CX)(DI*1), Y4
+	VPSLLW     $0x07, Y4, Y4
+	VPADDW     Y0, Y4, Y5
+	VANDPS     Y1, Y5, Y5
+	VXORPS     Y5, Y4, Y4
+	VCVTPH2PS  Y4, Z4
+	VMULPS     Z2, Z4, Z4
+	VMULPS     Z3, Z4, Z4
+	VMOVUPS    Z4, (AX)(DI*4)
+	ADDQ       $0x00000010, DI
+	CMPQ       DI, R8
+	JL         loop145
 
-done118:
+done146:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop115
+	JL   loop143
 
-done116:
+done144:
 	MOVQ DI, AX
-	JMP  chosen113
+	JMP  chosen141
 
-otherwise114:
+otherwise142:
 	CMPQ         DX, $0x01
-	JNE          otherwise119
+	JNE          otherwise147
 	VBROADCASTSS table0<>+0(SB), Z3
 	VBROADCASTSS table1<>+0(SB), Z4
 	VBROADCASTSS table2<>+0(SB), Z5
@@ -1465,135 +1724,138 @@ otherwise114:
 	ANDQ         $-16, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done121
+	JGE          done149
 
-loop120:
+loop148:
 	VBROADCASTSS (DX), Z7
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done123
+	JGE          done151
 
-loop122:
-	VPMOVSXBW (CX)(DI*1), Y8
-	VPSLLW    $0x07, Y8, Y8
-	VPADDW    Y0, Y8, Y9
-	VANDPS    Y1, Y9, Y9
-	VXORPS    Y9, Y8, Y8
-	VCVTPH2PS Y8, Z8
-	VMULPS    Z2, Z8, Z8
-	VMULPS    Z7, Z8, Z8
-	VCMPPS    $0x03, Z8, Z8, K1
-	VPSRLD    $0x10, Z8, Z9
-	VANDPS    Z3, Z9, Z9
-	VPADDD    Z4, Z8, Z8
-	VPADDD    Z9, Z8, Z8
-	VBLENDMPS Z5, Z8, K1, Z8
-	VANDPS    Z6, Z8, Z8
-	VMOVUPS   Z8, (AX)(DI*4)
-	ADDQ      $0x00000010, DI
-	CMPQ      DI, R8
-	JL        loop122
+loop150:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVSXBW  (CX)(DI*1), Y8
+	VPSLLW     $0x07, Y8, Y8
+	VPADDW     Y0, Y8, Y9
+	VANDPS     Y1, Y9, Y9
+	VXORPS     Y9, Y8, Y8
+	VCVTPH2PS  Y8, Z8
+	VMULPS     Z2, Z8, Z8
+	VMULPS     Z7, Z8, Z8
+	VCMPPS     $0x03, Z8, Z8, K1
+	VPSRLD     $0x10, Z8, Z9
+	VANDPS     Z3, Z9, Z9
+	VPADDD     Z4, Z8, Z8
+	VPADDD     Z9, Z8, Z8
+	VBLENDMPS  Z5, Z8, K1, Z8
+	VANDPS     Z6, Z8, Z8
+	VMOVUPS    Z8, (AX)(DI*4)
+	ADDQ       $0x00000010, DI
+	CMPQ       DI, R8
+	JL         loop150
 
-done123:
+done151:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop120
+	JL   loop148
 
-done121:
+done149:
 	MOVQ DI, AX
-	JMP  chosen113
+	JMP  chosen141
 
-otherwise119:
+otherwise147:
 	MOVQ scales_base+48(FP), DX
 	MOVQ run+72(FP), BX
 	MOVQ dst_len+8(FP), SI
 	ANDQ $-16, SI
 	XORQ DI, DI
 	CMPQ DI, SI
-	JGE  done125
+	JGE  done153
 
-loop124:
+loop152:
 	VBROADCASTSS (DX), Z3
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done127
+	JGE          done155
 
-loop126:
-	VPMOVSXBW (CX)(DI*1), Y4
-	VPSLLW    $0x07, Y4, Y4
-	VPADDW    Y0, Y4, Y5
-	VANDPS    Y1, Y5, Y5
-	VXORPS    Y5, Y4, Y4
-	VCVTPH2PS Y4, Z4
-	VMULPS    Z2, Z4, Z4
-	VMULPS    Z3, Z4, Z4
-	VCVTPS2PH $0x00, Z4, Y4
-	VCVTPH2PS Y4, Z4
-	VMOVUPS   Z4, (AX)(DI*4)
-	ADDQ      $0x00000010, DI
-	CMPQ      DI, R8
-	JL        loop126
+loop154:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVSXBW  (CX)(DI*1), Y4
+	VPSLLW     $0x07, Y4, Y4
+	VPADDW     Y0, Y4, Y5
+	VANDPS     Y1, Y5, Y5
+	VXORPS     Y5, Y4, Y4
+	VCVTPH2PS  Y4, Z4
+	VMULPS     Z2, Z4, Z4
+	VMULPS     Z3, Z4, Z4
+	VCVTPS2PH  $0x00, Z4, Y4
+	VCVTPH2PS  Y4, Z4
+	VMOVUPS    Z4, (AX)(DI*4)
+	ADDQ       $0x00000010, DI
+	CMPQ       DI, R8
+	JL         loop154
 
-done127:
+done155:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop124
+	JL   loop152
 
-done125:
+done153:
 	MOVQ DI, AX
 
-chosen113:
-	JMP chosen111
+chosen141:
+	JMP chosen139
 
-otherwise112:
+otherwise140:
 	MOVQ rounding+88(FP), DX
 	CMPQ DX, $0x00
-	JNE  otherwise129
+	JNE  otherwise157
 	MOVQ scales_base+48(FP), DX
 	MOVQ run+72(FP), BX
 	MOVQ dst_len+8(FP), SI
 	ANDQ $-16, SI
 	XORQ DI, DI
 	CMPQ DI, SI
-	JGE  done131
+	JGE  done159
 
-loop130:
+loop158:
 	VBROADCASTSS (DX), Z0
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done133
+	JGE          done161
 
-loop132:
-	VPMOVZXBW (CX)(DI*1), Y1
-	VPSLLW    $0x08, Y1, Y1
-	VCVTPH2PS Y1, Z1
-	VMULPS    Z0, Z1, Z1
-	VMOVUPS   Z1, (AX)(DI*4)
-	ADDQ      $0x00000010, DI
-	CMPQ      DI, R8
-	JL        loop132
+loop160:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVZXBW  (CX)(DI*1), Y1
+	VPSLLW     $0x08, Y1, Y1
+	VCVTPH2PS  Y1, Z1
+	VMULPS     Z0, Z1, Z1
+	VMOVUPS    Z1, (AX)(DI*4)
+	ADDQ       $0x00000010, DI
+	CMPQ       DI, R8
+	JL         loop160
 
-done133:
+done161:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop130
+	JL   loop158
 
-done131:
+done159:
 	MOVQ DI, AX
-	JMP  chosen128
+	JMP  chosen156
 
-otherwise129:
+otherwise157:
 	CMPQ         DX, $0x01
-	JNE          otherwise134
+	JNE          otherwise162
 	VBROADCASTSS table0<>+0(SB), Z0
 	VBROADCASTSS table1<>+0(SB), Z1
 	VBROADCASTSS table2<>+0(SB), Z2
@@ -1604,83 +1866,85 @@ otherwise129:
 	ANDQ         $-16, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done136
+	JGE          done164
 
-loop135:
+loop163:
 	VBROADCASTSS (DX), Z4
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done138
+	JGE          done166
 
-loop137:
-	VPMOVZXBW (CX)(DI*1), Y5
-	VPSLLW    $0x08, Y5, Y5
-	VCVTPH2PS Y5, Z5
-	VMULPS    Z4, Z5, Z5
-	VCMPPS    $0x03, Z5, Z5, K1
-	VPSRLD    $0x10, Z5, Z6
-	VANDPS    Z0, Z6, Z6
-	VPADDD    Z1, Z5, Z5
-	VPADDD    Z6, Z5, Z5
-	VBLENDMPS Z2, Z5, K1, Z5
-	VANDPS    Z3, Z5, Z5
-	VMOVUPS   Z5, (AX)(DI*4)
-	ADDQ      $0x00000010, DI
-	CMPQ      DI, R8
-	JL        loop137
+loop165:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVZXBW  (CX)(DI*1), Y5
+	VPSLLW     $0x08, Y5, Y5
+	VCVTPH2PS  Y5, Z5
+	VMULPS     Z4, Z5, Z5
+	VCMPPS     $0x03, Z5, Z5, K1
+	VPSRLD     $0x10, Z5, Z6
+	VANDPS     Z0, Z6, Z6
+	VPADDD     Z1, Z5, Z5
+	VPADDD     Z6, Z5, Z5
+	VBLENDMPS  Z2, Z5, K1, Z5
+	VANDPS     Z3, Z5, Z5
+	VMOVUPS    Z5, (AX)(DI*4)
+	ADDQ       $0x00000010, DI
+	CMPQ       DI, R8
+	JL         loop165
 
-done138:
+done166:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop135
+	JL   loop163
 
-done136:
+done164:
 	MOVQ DI, AX
-	JMP  chosen128
+	JMP  chosen156
 
-otherwise134:
+otherwise162:
 	MOVQ scales_base+48(FP), DX
 	MOVQ run+72(FP), BX
 	MOVQ dst_len+8(FP), SI
 	ANDQ $-16, SI
 	XORQ DI, DI
 	CMPQ DI, SI
-	JGE  done140
+	JGE  done168
 
-loop139:
+loop167:
 	VBROADCASTSS (DX), Z0
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done142
+	JGE          done170
 
-loop141:
-	VPMOVZXBW (CX)(DI*1), Y1
-	VPSLLW    $0x08, Y1, Y1
-	VCVTPH2PS Y1, Z1
-	VMULPS    Z0, Z1, Z1
-	VCVTPS2PH $0x00, Z1, Y1
-	VCVTPH2PS Y1, Z1
-	VMOVUPS   Z1, (AX)(DI*4)
-	ADDQ      $0x00000010, DI
-	CMPQ      DI, R8
-	JL        loop141
+loop169:
+	PREFETCHT0 8192(CX)(DI*1)
+	VPMOVZXBW  (CX)(DI*1), Y1
+	VPSLLW     $0x08, Y1, Y1
+	VCVTPH2PS  Y1, Z1
+	VMULPS     Z0, Z1, Z1
+	VCVTPS2PH  $0x00, Z1, Y1
+	VCVTPH2PS  Y1, Z1
+	VMOVUPS    Z1, (AX)(DI*4)
+	ADDQ       $0x00000010, DI
+	CMPQ       DI, R8
+	JL         loop169
 
-done142:
+done170:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop139
+	JL   loop167
 
-done140:
+done168:
 	MOVQ DI, AX
 
-chosen128:
-chosen111:
+chosen156:
+chosen139:
 	MOVQ AX, ret+96(FP)
 	VZEROUPPER
 	RET
@@ -1691,28 +1955,28 @@ TEXT ·encodeE4M3AVX2(SB), NOSPLIT, $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         values_base+24(FP), CX
 	VBROADCASTSS table5<>+0(SB), Y0
-	VBROADCASTSS table10<>+0(SB), Y1
-	VBROADCASTSS table11<>+0(SB), Y2
-	VBROADCASTSS table12<>+0(SB), Y3
-	VBROADCASTSS table13<>+0(SB), Y4
+	VBROADCASTSS table9<>+0(SB), Y1
+	VBROADCASTSS table10<>+0(SB), Y2
+	VBROADCASTSS table11<>+0(SB), Y3
+	VBROADCASTSS table12<>+0(SB), Y4
 	MOVQ         scales_base+48(FP), DX
 	MOVQ         run+72(FP), BX
 	MOVQ         values_len+32(FP), SI
 	ANDQ         $-8, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done144
+	JGE          done172
 
-loop143:
+loop171:
 	VBROADCASTSS (DX), Y5
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done146
+	JGE          done174
 
-loop145:
+loop173:
 	VMULPS       (CX)(DI*4), Y5, Y6
 	VANDNPS      Y6, Y0, Y7
 	VANDPS       Y0, Y6, Y6
@@ -1733,29 +1997,29 @@ loop145:
 	VMOVQ        X7, (AX)(DI*1)
 	ADDQ         $0x00000008, DI
 	CMPQ         DI, R8
-	JL           loop145
+	JL           loop173
 
-done146:
+done174:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop143
+	JL   loop171
 
-done144:
+done172:
 	MOVQ DI, ret+80(FP)
 	VZEROUPPER
 	RET
 
-DATA table10<>+0(SB)/4, $0x43e00000
+DATA table9<>+0(SB)/4, $0x43e00000
+GLOBL table9<>(SB), RODATA|NOPTR, $4
+
+DATA table10<>+0(SB)/4, $0x7f800000
 GLOBL table10<>(SB), RODATA|NOPTR, $4
 
-DATA table11<>+0(SB)/4, $0x7f800000
+DATA table11<>+0(SB)/4, $0x3c800000
 GLOBL table11<>(SB), RODATA|NOPTR, $4
 
-DATA table12<>+0(SB)/4, $0x3c800000
+DATA table12<>+0(SB)/4, $0x0a000000
 GLOBL table12<>(SB), RODATA|NOPTR, $4
-
-DATA table13<>+0(SB)/4, $0x0a000000
-GLOBL table13<>(SB), RODATA|NOPTR, $4
 
 // func encodeE4M3AVX512(codes []byte, values []float32, scales []float32, run int) int
 // Requires: AVX, AVX512DQ, AVX512F, CMOV
@@ -1763,28 +2027,28 @@ TEXT ·encodeE4M3AVX512(SB), NOSPLIT, $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         values_base+24(FP), CX
 	VBROADCASTSS table5<>+0(SB), Z0
-	VBROADCASTSS table10<>+0(SB), Z1
-	VBROADCASTSS table11<>+0(SB), Z2
-	VBROADCASTSS table12<>+0(SB), Z3
-	VBROADCASTSS table13<>+0(SB), Z4
+	VBROADCASTSS table9<>+0(SB), Z1
+	VBROADCASTSS table10<>+0(SB), Z2
+	VBROADCASTSS table11<>+0(SB), Z3
+	VBROADCASTSS table12<>+0(SB), Z4
 	MOVQ         scales_base+48(FP), DX
 	MOVQ         run+72(FP), BX
 	MOVQ         values_len+32(FP), SI
 	ANDQ         $-16, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done148
+	JGE          done176
 
-loop147:
+loop175:
 	VBROADCASTSS (DX), Z5
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done150
+	JGE          done178
 
-loop149:
+loop177:
 	VMULPS  (CX)(DI*4), Z5, Z6
 	VANDNPS Z6, Z0, Z7
 	VANDPS  Z0, Z6, Z6
@@ -1803,14 +2067,14 @@ loop149:
 	VMOVUPS X6, (AX)(DI*1)
 	ADDQ    $0x00000010, DI
 	CMPQ    DI, R8
-	JL      loop149
+	JL      loop177
 
-done150:
+done178:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop147
+	JL   loop175
 
-done148:
+done176:
 	MOVQ DI, ret+80(FP)
 	VZEROUPPER
 	RET
@@ -1829,18 +2093,18 @@ TEXT ·skipNearAVX2(SB), NOSPLIT, $0-96
 	ANDQ         $-8, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done153
+	JGE          done181
 
-loop152:
+loop180:
 	VBROADCASTSS (DX), Y3
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done155
+	JGE          done183
 
-loop154:
+loop182:
 	VMOVUPS (AX)(DI*4), Y4
 	VSUBPS  (CX)(DI*4), Y4, Y5
 	VMULPS  Y0, Y4, Y4
@@ -1851,18 +2115,18 @@ loop154:
 	VPMAXUD Y6, Y4, Y4
 	VCMPPS  $0x16, Y4, Y5, Y4
 	VTESTPS Y4, Y4
-	JNZ     found151
+	JNZ     found179
 	ADDQ    $0x00000008, DI
 	CMPQ    DI, R8
-	JL      loop154
+	JL      loop182
 
-done155:
+done183:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop152
+	JL   loop180
 
-done153:
-found151:
+done181:
+found179:
 	MOVQ DI, ret+88(FP)
 	VZEROUPPER
 	RET
@@ -1881,18 +2145,18 @@ TEXT ·skipNearAVX512(SB), NOSPLIT, $0-96
 	ANDQ         $-16, SI
 	XORQ         DI, DI
 	CMPQ         DI, SI
-	JGE          done158
+	JGE          done186
 
-loop157:
+loop185:
 	VBROADCASTSS (DX), Z3
 	LEAQ         (BX)(DI*1), R8
 	ADDQ         $0x00000004, DX
 	CMPQ         R8, SI
 	CMOVQGT      SI, R8
 	CMPQ         DI, R8
-	JGE          done160
+	JGE          done188
 
-loop159:
+loop187:
 	VMOVUPS  (AX)(DI*4), Z4
 	VSUBPS   (CX)(DI*4), Z4, Z5
 	VMULPS   Z0, Z4, Z4
@@ -1903,51 +2167,52 @@ loop159:
 	VPMAXUD  Z6, Z4, Z4
 	VCMPPS   $0x16, Z4, Z5, K1
 	KORTESTW K1, K1
-	JNZ      found156
+	JNZ      found184
 	ADDQ     $0x00000010, DI
 	CMPQ     DI, R8
-	JL       loop159
+	JL       loop187
 
-done160:
+done188:
 	ADDQ $0x00000000, DI
 	CMPQ DI, SI
-	JL   loop157
+	JL   loop185
 
-done158:
-found156:
+done186:
+found184:
 	MOVQ DI, ret+88(FP)
 	VZEROUPPER
 	RET
 
 // func decodeNibblesAVX2(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·decodeNibblesAVX2(SB), NOSPLIT, $0-104
 	MOVQ    codebook+48(FP), AX
 	MOVQ    dst_base+0(FP), CX
 	MOVQ    codes_base+24(FP), DX
 	MOVQ    scales_base+56(FP), BX
 	MOVQ    size+80(FP), SI
-	VMOVUPS table14<>+0(SB), Y0
+	VMOVUPS table13<>+0(SB), Y0
 	SHRQ    $0x01, SI
 	MOVQ    rounding+88(FP), DI
 	CMPQ    DI, $0x00
-	JNE     otherwise162
+	JNE     otherwise190
 	XORQ    DI, DI
 	XORQ    R8, R8
 	MOVQ    scales_len+64(FP), R9
 	ANDQ    $-1, R9
 	CMPQ    R8, R9
-	JGE     done164
+	JGE     done192
 
-loop163:
+loop191:
 	VBROADCASTSS (BX)(R8*4), Y1
+	PREFETCHT0   8192(DX)(DI*1)
 	VMULPS       (AX), Y1, Y2
 	VMULPS       32(AX), Y1, Y1
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done166
+	JGE          done194
 
-loop165:
+loop193:
 	VBROADCASTSS (DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
@@ -1978,20 +2243,20 @@ loop165:
 	VMOVUPS      Y4, 96(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop165
+	JL           loop193
 
-done166:
+done194:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop163
+	JL   loop191
 
-done164:
+done192:
 	MOVQ R8, AX
-	JMP  chosen161
+	JMP  chosen189
 
-otherwise162:
+otherwise190:
 	CMPQ         DI, $0x01
-	JNE          otherwise167
+	JNE          otherwise195
 	VBROADCASTSS table0<>+0(SB), Y1
 	VBROADCASTSS table1<>+0(SB), Y2
 	VBROADCASTSS table2<>+0(SB), Y3
@@ -2001,10 +2266,11 @@ otherwise162:
 	MOVQ         scales_len+64(FP), R9
 	ANDQ         $-1, R9
 	CMPQ         R8, R9
-	JGE          done169
+	JGE          done197
 
-loop168:
+loop196:
 	VBROADCASTSS (BX)(R8*4), Y5
+	PREFETCHT0   8192(DX)(DI*1)
 	VMULPS       (AX), Y5, Y6
 	VCMPPS       $0x03, Y6, Y6, Y7
 	VPSRLD       $0x10, Y6, Y8
@@ -2023,9 +2289,9 @@ loop168:
 	VANDPS       Y4, Y5, Y5
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done171
+	JGE          done199
 
-loop170:
+loop198:
 	VBROADCASTSS (DX)(DI*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
@@ -2056,27 +2322,28 @@ loop170:
 	VMOVUPS      Y8, 96(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop170
+	JL           loop198
 
-done171:
+done199:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop168
+	JL   loop196
 
-done169:
+done197:
 	MOVQ R8, AX
-	JMP  chosen161
+	JMP  chosen189
 
-otherwise167:
+otherwise195:
 	XORQ DI, DI
 	XORQ R8, R8
 	MOVQ scales_len+64(FP), R9
 	ANDQ $-1, R9
 	CMPQ R8, R9
-	JGE  done173
+	JGE  done201
 
-loop172:
+loop200:
 	VBROADCASTSS (BX)(R8*4), Y1
+	PREFETCHT0   8192(DX)(DI*1)
 	VMULPS       (AX), Y1, Y2
 	VCVTPS2PH    $0x00, Y2, X2
 	VCVTPH2PS    X2, Y2
@@ -2085,9 +2352,9 @@ loop172:
 	VCVTPH2PS    X1, Y1
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done175
+	JGE          done203
 
-loop174:
+loop202:
 	VBROADCASTSS (DX)(DI*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
@@ -2118,68 +2385,69 @@ loop174:
 	VMOVUPS      Y4, 96(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop174
+	JL           loop202
 
-done175:
+done203:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop172
+	JL   loop200
 
-done173:
+done201:
 	MOVQ R8, AX
 
-chosen161:
+chosen189:
 	MOVQ AX, ret+96(FP)
 	VZEROUPPER
 	RET
 
-DATA table14<>+0(SB)/4, $0x00000004
-DATA table14<>+4(SB)/4, $0x00000000
-DATA table14<>+8(SB)/4, $0x0000000c
-DATA table14<>+12(SB)/4, $0x00000008
-DATA table14<>+16(SB)/4, $0x00000014
-DATA table14<>+20(SB)/4, $0x00000010
-DATA table14<>+24(SB)/4, $0x0000001c
-DATA table14<>+28(SB)/4, $0x00000018
-DATA table14<>+32(SB)/4, $0x00000004
-DATA table14<>+36(SB)/4, $0x00000000
-DATA table14<>+40(SB)/4, $0x0000000c
-DATA table14<>+44(SB)/4, $0x00000008
-DATA table14<>+48(SB)/4, $0x00000014
-DATA table14<>+52(SB)/4, $0x00000010
-DATA table14<>+56(SB)/4, $0x0000001c
-DATA table14<>+60(SB)/4, $0x00000018
-GLOBL table14<>(SB), RODATA|NOPTR, $64
+DATA table13<>+0(SB)/4, $0x00000004
+DATA table13<>+4(SB)/4, $0x00000000
+DATA table13<>+8(SB)/4, $0x0000000c
+DATA table13<>+12(SB)/4, $0x00000008
+DATA table13<>+16(SB)/4, $0x00000014
+DATA table13<>+20(SB)/4, $0x00000010
+DATA table13<>+24(SB)/4, $0x0000001c
+DATA table13<>+28(SB)/4, $0x00000018
+DATA table13<>+32(SB)/4, $0x00000004
+DATA table13<>+36(SB)/4, $0x00000000
+DATA table13<>+40(SB)/4, $0x0000000c
+DATA table13<>+44(SB)/4, $0x00000008
+DATA table13<>+48(SB)/4, $0x00000014
+DATA table13<>+52(SB)/4, $0x00000010
+DATA table13<>+56(SB)/4, $0x0000001c
+DATA table13<>+60(SB)/4, $0x00000018
+GLOBL table13<>(SB), RODATA|NOPTR, $64
 
 // func decodeNibblesAVX512(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·decodeNibblesAVX512(SB), NOSPLIT, $0-104
 	MOVQ    codebook+48(FP), AX
 	MOVQ    dst_base+0(FP), CX
 	MOVQ    codes_base+24(FP), DX
 	MOVQ    scales_base+56(FP), BX
 	MOVQ    size+80(FP), SI
-	VMOVUPS table14<>+0(SB), Z0
-	VMOVUPS table15<>+0(SB), Z1
+	VMOVUPS table13<>+0(SB), Z0
+	VMOVUPS table14<>+0(SB), Z1
 	SHRQ    $0x01, SI
 	MOVQ    rounding+88(FP), DI
 	CMPQ    DI, $0x00
-	JNE     otherwise177
+	JNE     otherwise205
 	XORQ    DI, DI
 	XORQ    R8, R8
 	MOVQ    scales_len+64(FP), R9
 	ANDQ    $-1, R9
 	CMPQ    R8, R9
-	JGE     done179
+	JGE     done207
 
-loop178:
+loop206:
 	VBROADCASTSS (BX)(R8*4), Z2
+	PREFETCHT0   8192(DX)(DI*1)
 	VMULPS       (AX), Z2, Z2
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done181
+	JGE          done209
 
-loop180:
+loop208:
 	VPBROADCASTQ (DX)(DI*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
@@ -2192,20 +2460,20 @@ loop180:
 	VMOVUPS      Z3, 64(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop180
+	JL           loop208
 
-done181:
+done209:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop178
+	JL   loop206
 
-done179:
+done207:
 	MOVQ R8, AX
-	JMP  chosen176
+	JMP  chosen204
 
-otherwise177:
+otherwise205:
 	CMPQ         DI, $0x01
-	JNE          otherwise182
+	JNE          otherwise210
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS table1<>+0(SB), Z3
 	VBROADCASTSS table2<>+0(SB), Z4
@@ -2215,10 +2483,11 @@ otherwise177:
 	MOVQ         scales_len+64(FP), R9
 	ANDQ         $-1, R9
 	CMPQ         R8, R9
-	JGE          done184
+	JGE          done212
 
-loop183:
+loop211:
 	VBROADCASTSS (BX)(R8*4), Z6
+	PREFETCHT0   8192(DX)(DI*1)
 	VMULPS       (AX), Z6, Z6
 	VCMPPS       $0x03, Z6, Z6, K1
 	VPSRLD       $0x10, Z6, Z7
@@ -2229,9 +2498,9 @@ loop183:
 	VANDPS       Z5, Z6, Z6
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done186
+	JGE          done214
 
-loop185:
+loop213:
 	VPBROADCASTQ (DX)(DI*1), Z7
 	VPERMILPS    Z1, Z7, Z7
 	VPSRLVD      Z0, Z7, Z7
@@ -2244,35 +2513,36 @@ loop185:
 	VMOVUPS      Z7, 64(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop185
+	JL           loop213
 
-done186:
+done214:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop183
+	JL   loop211
 
-done184:
+done212:
 	MOVQ R8, AX
-	JMP  chosen176
+	JMP  chosen204
 
-otherwise182:
+otherwise210:
 	XORQ DI, DI
 	XORQ R8, R8
 	MOVQ scales_len+64(FP), R9
 	ANDQ $-1, R9
 	CMPQ R8, R9
-	JGE  done188
+	JGE  done216
 
-loop187:
+loop215:
 	VBROADCASTSS (BX)(R8*4), Z2
+	PREFETCHT0   8192(DX)(DI*1)
 	VMULPS       (AX), Z2, Z2
 	VCVTPS2PH    $0x00, Z2, Y2
 	VCVTPH2PS    Y2, Z2
 	LEAQ         (SI)(DI*1), R10
 	CMPQ         DI, R10
-	JGE          done190
+	JGE          done218
 
-loop189:
+loop217:
 	VPBROADCASTQ (DX)(DI*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
@@ -2285,38 +2555,38 @@ loop189:
 	VMOVUPS      Z3, 64(CX)(DI*8)
 	ADDQ         $0x00000010, DI
 	CMPQ         DI, R10
-	JL           loop189
+	JL           loop217
 
-done190:
+done218:
 	ADDQ $0x00000001, R8
 	CMPQ R8, R9
-	JL   loop187
+	JL   loop215
 
-done188:
+done216:
 	MOVQ R8, AX
 
-chosen176:
+chosen204:
 	MOVQ AX, ret+96(FP)
 	VZEROUPPER
 	RET
 
-DATA table15<>+0(SB)/4, $0x00000000
-DATA table15<>+4(SB)/4, $0x00000000
-DATA table15<>+8(SB)/4, $0x00000000
-DATA table15<>+12(SB)/4, $0x00000000
-DATA table15<>+16(SB)/4, $0x00000000
-DATA table15<>+20(SB)/4, $0x00000000
-DATA table15<>+24(SB)/4, $0x00000000
-DATA table15<>+28(SB)/4, $0x00000000
-DATA table15<>+32(SB)/4, $0x00000001
-DATA table15<>+36(SB)/4, $0x00000001
-DATA table15<>+40(SB)/4, $0x00000001
-DATA table15<>+44(SB)/4, $0x00000001
-DATA table15<>+48(SB)/4, $0x00000001
-DATA table15<>+52(SB)/4, $0x00000001
-DATA table15<>+56(SB)/4, $0x00000001
-DATA table15<>+60(SB)/4, $0x00000001
-GLOBL table15<>(SB), RODATA|NOPTR, $64
+DATA table14<>+0(SB)/4, $0x00000000
+DATA table14<>+4(SB)/4, $0x00000000
+DATA table14<>+8(SB)/4, $0x00000000
+DATA table14<>+12(SB)/4, $0x00000000
+DATA table14<>+16(SB)/4, $0x00000000
+DATA table14<>+20(SB)/4, $0x00000000
+DATA table14<>+24(SB)/4, $0x00000000
+DATA table14<>+28(SB)/4, $0x00000000
+DATA table14<>+32(SB)/4, $0x00000001
+DATA table14<>+36(SB)/4, $0x00000001
+DATA table14<>+40(SB)/4, $0x00000001
+DATA table14<>+44(SB)/4, $0x00000001
+DATA table14<>+48(SB)/4, $0x00000001
+DATA table14<>+52(SB)/4, $0x00000001
+DATA table14<>+56(SB)/4, $0x00000001
+DATA table14<>+60(SB)/4, $0x00000001
+GLOBL table14<>(SB), RODATA|NOPTR, $64
 
 // func encodeNibblesAVX2(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX2
@@ -2325,22 +2595,22 @@ TEXT ·encodeNibblesAVX2(SB), NOSPLIT, $0-96
 	MOVQ         values_base+24(FP), CX
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Y0
-	VBROADCASTSS table16<>+0(SB), Y1
+	VBROADCASTSS table15<>+0(SB), Y1
 	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Y2
 	VBROADCASTSS 4(BX), Y2
 	VMOVUPS      8(BX), Y3
 	VMOVUPS      16(BX), Y4
 	VMOVUPS      32(BX), Y5
-	VMOVUPS      table17<>+0(SB), Y6
-	VBROADCASTSS table18<>+0(SB), Y7
+	VMOVUPS      table16<>+0(SB), Y6
+	VBROADCASTSS table17<>+0(SB), Y7
 	XORQ         BX, BX
 	MOVQ         peaks_len+56(FP), SI
 	ANDQ         $-1, SI
 	CMPQ         BX, SI
-	JGE          done192
+	JGE          done220
 
-loop191:
+loop219:
 	VMAXSS       (DX)(BX*4), X0, X8
 	VDIVSS       X8, X1, X8
 	VBROADCASTSS X8, Y8
@@ -2494,28 +2764,28 @@ loop191:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000001, BX
 	CMPQ         BX, SI
-	JL           loop191
+	JL           loop219
 
-done192:
+done220:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
 
-DATA table16<>+0(SB)/4, $0x3f800000
-GLOBL table16<>(SB), RODATA|NOPTR, $4
+DATA table15<>+0(SB)/4, $0x3f800000
+GLOBL table15<>(SB), RODATA|NOPTR, $4
 
-DATA table17<>+0(SB)/4, $0x00000000
-DATA table17<>+4(SB)/4, $0x00000004
-DATA table17<>+8(SB)/4, $0x00000001
-DATA table17<>+12(SB)/4, $0x00000005
-DATA table17<>+16(SB)/4, $0x00000002
-DATA table17<>+20(SB)/4, $0x00000006
-DATA table17<>+24(SB)/4, $0x00000003
-DATA table17<>+28(SB)/4, $0x00000007
-GLOBL table17<>(SB), RODATA|NOPTR, $32
+DATA table16<>+0(SB)/4, $0x00000000
+DATA table16<>+4(SB)/4, $0x00000004
+DATA table16<>+8(SB)/4, $0x00000001
+DATA table16<>+12(SB)/4, $0x00000005
+DATA table16<>+16(SB)/4, $0x00000002
+DATA table16<>+20(SB)/4, $0x00000006
+DATA table16<>+24(SB)/4, $0x00000003
+DATA table16<>+28(SB)/4, $0x00000007
+GLOBL table16<>(SB), RODATA|NOPTR, $32
 
-DATA table18<>+0(SB)/4, $0x01100110
-GLOBL table18<>(SB), RODATA|NOPTR, $4
+DATA table17<>+0(SB)/4, $0x01100110
+GLOBL table17<>(SB), RODATA|NOPTR, $4
 
 // func encodeNibblesAVX512(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
@@ -2524,22 +2794,22 @@ TEXT ·encodeNibblesAVX512(SB), NOSPLIT, $0-96
 	MOVQ         values_base+24(FP), CX
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Z0
-	VBROADCASTSS table16<>+0(SB), Z1
+	VBROADCASTSS table15<>+0(SB), Z1
 	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS 4(BX), Z3
 	VMOVUPS      8(BX), Y4
 	VMOVUPS      16(BX), Y5
 	VMOVUPS      32(BX), Y6
-	VMOVUPS      table19<>+0(SB), Z7
-	VBROADCASTSS table18<>+0(SB), Z8
+	VMOVUPS      table18<>+0(SB), Z7
+	VBROADCASTSS table17<>+0(SB), Z8
 	XORQ         BX, BX
 	MOVQ         peaks_len+56(FP), SI
 	ANDQ         $-1, SI
 	CMPQ         BX, SI
-	JGE          done194
+	JGE          done222
 
-loop193:
+loop221:
 	VMAXSS       (DX)(BX*4), X0, X9
 	VDIVSS       X9, X1, X9
 	VBROADCASTSS X9, Z9
@@ -2618,30 +2888,30 @@ loop193:
 	ADDQ         $0x00000020, AX
 	ADDQ         $0x00000001, BX
 	CMPQ         BX, SI
-	JL           loop193
+	JL           loop221
 
-done194:
+done222:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
 
-DATA table19<>+0(SB)/4, $0x00000000
-DATA table19<>+4(SB)/4, $0x00000004
-DATA table19<>+8(SB)/4, $0x00000008
-DATA table19<>+12(SB)/4, $0x0000000c
-DATA table19<>+16(SB)/4, $0x00000001
-DATA table19<>+20(SB)/4, $0x00000005
-DATA table19<>+24(SB)/4, $0x00000009
-DATA table19<>+28(SB)/4, $0x0000000d
-DATA table19<>+32(SB)/4, $0x00000002
-DATA table19<>+36(SB)/4, $0x00000006
-DATA table19<>+40(SB)/4, $0x0000000a
-DATA table19<>+44(SB)/4, $0x0000000e
-DATA table19<>+48(SB)/4, $0x00000003
-DATA table19<>+52(SB)/4, $0x00000007
-DATA table19<>+56(SB)/4, $0x0000000b
-DATA table19<>+60(SB)/4, $0x0000000f
-GLOBL table19<>(SB), RODATA|NOPTR, $64
+DATA table18<>+0(SB)/4, $0x00000000
+DATA table18<>+4(SB)/4, $0x00000004
+DATA table18<>+8(SB)/4, $0x00000008
+DATA table18<>+12(SB)/4, $0x0000000c
+DATA table18<>+16(SB)/4, $0x00000001
+DATA table18<>+20(SB)/4, $0x00000005
+DATA table18<>+24(SB)/4, $0x00000009
+DATA table18<>+28(SB)/4, $0x0000000d
+DATA table18<>+32(SB)/4, $0x00000002
+DATA table18<>+36(SB)/4, $0x00000006
+DATA table18<>+40(SB)/4, $0x0000000a
+DATA table18<>+44(SB)/4, $0x0000000e
+DATA table18<>+48(SB)/4, $0x00000003
+DATA table18<>+52(SB)/4, $0x00000007
+DATA table18<>+56(SB)/4, $0x0000000b
+DATA table18<>+60(SB)/4, $0x0000000f
+GLOBL table18<>(SB), RODATA|NOPTR, $64
 
 // func decodeBytesAVX2(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
 // Requires: AVX, AVX2
@@ -2655,27 +2925,27 @@ TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-8, SI
 	CMPQ         BX, SI
-	JGE          done196
+	JGE          done224
 
-loop195:
+loop223:
 	VPMOVZXBD    (CX)(BX*1), Y2
 	VXORPS       Y3, Y3, Y3
-	VBROADCASTSS table20<>+0(SB), Y4
+	VBROADCASTSS table19<>+0(SB), Y4
 	VGATHERDPS   Y4, (DX)(Y2*4), Y3
 	VMULPS       Y0, Y3, Y3
 	VADDPS       Y1, Y3, Y3
 	VMOVUPS      Y3, (AX)(BX*4)
 	ADDQ         $0x00000008, BX
 	CMPQ         BX, SI
-	JL           loop195
+	JL           loop223
 
-done196:
+done224:
 	MOVQ BX, ret+64(FP)
 	VZEROUPPER
 	RET
 
-DATA table20<>+0(SB)/4, $0xffffffff
-GLOBL table20<>(SB), RODATA|NOPTR, $4
+DATA table19<>+0(SB)/4, $0xffffffff
+GLOBL table19<>(SB), RODATA|NOPTR, $4
 
 // func decodeBytesAVX512(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
 // Requires: AVX, AVX512F
@@ -2683,18 +2953,18 @@ TEXT ·decodeBytesAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         codebook+48(FP), DX
-	VBROADCASTSS table21<>+0(SB), Z0
-	VBROADCASTSS table22<>+0(SB), Z1
-	VBROADCASTSS table23<>+0(SB), Z2
+	VBROADCASTSS table20<>+0(SB), Z0
+	VBROADCASTSS table21<>+0(SB), Z1
+	VBROADCASTSS table22<>+0(SB), Z2
 	VBROADCASTSS scale+56(FP), Z3
 	VBROADCASTSS offset+60(FP), Z4
 	XORQ         BX, BX
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-16, SI
 	CMPQ         BX, SI
-	JGE          done198
+	JGE          done226
 
-loop197:
+loop225:
 	VPMOVZXBD (CX)(BX*1), Z5
 	VMOVUPS   (DX), Z6
 	VPERMT2PS 64(DX), Z5, Z6
@@ -2727,57 +2997,58 @@ loop197:
 	VMOVUPS   Z6, (AX)(BX*4)
 	ADDQ      $0x00000010, BX
 	CMPQ      BX, SI
-	JL        loop197
+	JL        loop225
 
-done198:
+done226:
 	MOVQ BX, ret+64(FP)
 	VZEROUPPER
 	RET
 
-DATA table21<>+0(SB)/4, $0x00000020
+DATA table20<>+0(SB)/4, $0x00000020
+GLOBL table20<>(SB), RODATA|NOPTR, $4
+
+DATA table21<>+0(SB)/4, $0x00000040
 GLOBL table21<>(SB), RODATA|NOPTR, $4
 
-DATA table22<>+0(SB)/4, $0x00000040
+DATA table22<>+0(SB)/4, $0x00000080
 GLOBL table22<>(SB), RODATA|NOPTR, $4
 
-DATA table23<>+0(SB)/4, $0x00000080
-GLOBL table23<>(SB), RODATA|NOPTR, $4
-
 // func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·decodeInt4AVX2(SB), NOSPLIT, $0-120
 	MOVQ    zeros_base+72(FP), AX
-	LEAQ    table24<>+60(SB), CX
+	LEAQ    table23<>+60(SB), CX
 	MOVQ    dst_base+0(FP), DX
 	MOVQ    codes_base+24(FP), BX
 	MOVQ    scales_base+48(FP), SI
 	MOVQ    size+96(FP), DI
-	VMOVUPS table25<>+0(SB), Y0
+	VMOVUPS table24<>+0(SB), Y0
 	SHRQ    $0x01, DI
 	MOVQ    rounding+104(FP), R8
 	CMPQ    R8, $0x00
-	JNE     otherwise200
+	JNE     otherwise228
 	XORQ    R8, R8
 	XORQ    R9, R9
 	MOVQ    scales_len+56(FP), R10
 	ANDQ    $-1, R10
 	CMPQ    R9, R10
-	JGE     done202
+	JGE     done230
 
-loop201:
+loop229:
 	VBROADCASTSS (SI)(R9*4), Y1
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
 	SHLQ         $0x02, R11
 	NEGQ         R11
 	ADDQ         CX, R11
+	PREFETCHT0   8192(BX)(R8*1)
 	VMULPS       (R11), Y1, Y2
 	VMULPS       32(R11), Y1, Y1
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done204
+	JGE          done232
 
-loop203:
+loop231:
 	VBROADCASTSS (BX)(R8*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
@@ -2808,20 +3079,20 @@ loop203:
 	VMOVUPS      Y4, 96(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop203
+	JL           loop231
 
-done204:
+done232:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop201
+	JL   loop229
 
-done202:
+done230:
 	MOVQ R9, AX
-	JMP  chosen199
+	JMP  chosen227
 
-otherwise200:
+otherwise228:
 	CMPQ         R8, $0x01
-	JNE          otherwise205
+	JNE          otherwise233
 	VBROADCASTSS table0<>+0(SB), Y1
 	VBROADCASTSS table1<>+0(SB), Y2
 	VBROADCASTSS table2<>+0(SB), Y3
@@ -2831,15 +3102,16 @@ otherwise200:
 	MOVQ         scales_len+56(FP), R10
 	ANDQ         $-1, R10
 	CMPQ         R9, R10
-	JGE          done207
+	JGE          done235
 
-loop206:
+loop234:
 	VBROADCASTSS (SI)(R9*4), Y5
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
 	SHLQ         $0x02, R11
 	NEGQ         R11
 	ADDQ         CX, R11
+	PREFETCHT0   8192(BX)(R8*1)
 	VMULPS       (R11), Y5, Y6
 	VCMPPS       $0x03, Y6, Y6, Y7
 	VPSRLD       $0x10, Y6, Y8
@@ -2858,9 +3130,9 @@ loop206:
 	VANDPS       Y4, Y5, Y5
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done209
+	JGE          done237
 
-loop208:
+loop236:
 	VBROADCASTSS (BX)(R8*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
@@ -2891,32 +3163,33 @@ loop208:
 	VMOVUPS      Y8, 96(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop208
+	JL           loop236
 
-done209:
+done237:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop206
+	JL   loop234
 
-done207:
+done235:
 	MOVQ R9, AX
-	JMP  chosen199
+	JMP  chosen227
 
-otherwise205:
+otherwise233:
 	XORQ R8, R8
 	XORQ R9, R9
 	MOVQ scales_len+56(FP), R10
 	ANDQ $-1, R10
 	CMPQ R9, R10
-	JGE  done211
+	JGE  done239
 
-loop210:
+loop238:
 	VBROADCASTSS (SI)(R9*4), Y1
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
 	SHLQ         $0x02, R11
 	NEGQ         R11
 	ADDQ         CX, R11
+	PREFETCHT0   8192(BX)(R8*1)
 	VMULPS       (R11), Y1, Y2
 	VCVTPS2PH    $0x00, Y2, X2
 	VCVTPH2PS    X2, Y2
@@ -2925,9 +3198,9 @@ loop210:
 	VCVTPH2PS    X1, Y1
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done213
+	JGE          done241
 
-loop212:
+loop240:
 	VBROADCASTSS (BX)(R8*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
@@ -2958,107 +3231,108 @@ loop212:
 	VMOVUPS      Y4, 96(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop212
+	JL           loop240
 
-done213:
+done241:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop210
+	JL   loop238
 
-done211:
+done239:
 	MOVQ R9, AX
 
-chosen199:
+chosen227:
 	MOVQ AX, ret+112(FP)
 	VZEROUPPER
 	RET
 
-DATA table24<>+0(SB)/4, $0xc1700000
-DATA table24<>+4(SB)/4, $0xc1600000
-DATA table24<>+8(SB)/4, $0xc1500000
-DATA table24<>+12(SB)/4, $0xc1400000
-DATA table24<>+16(SB)/4, $0xc1300000
-DATA table24<>+20(SB)/4, $0xc1200000
-DATA table24<>+24(SB)/4, $0xc1100000
-DATA table24<>+28(SB)/4, $0xc1000000
-DATA table24<>+32(SB)/4, $0xc0e00000
-DATA table24<>+36(SB)/4, $0xc0c00000
-DATA table24<>+40(SB)/4, $0xc0a00000
-DATA table24<>+44(SB)/4, $0xc0800000
-DATA table24<>+48(SB)/4, $0xc0400000
-DATA table24<>+52(SB)/4, $0xc0000000
-DATA table24<>+56(SB)/4, $0xbf800000
-DATA table24<>+60(SB)/4, $0x00000000
-DATA table24<>+64(SB)/4, $0x3f800000
-DATA table24<>+68(SB)/4, $0x40000000
-DATA table24<>+72(SB)/4, $0x40400000
-DATA table24<>+76(SB)/4, $0x40800000
-DATA table24<>+80(SB)/4, $0x40a00000
-DATA table24<>+84(SB)/4, $0x40c00000
-DATA table24<>+88(SB)/4, $0x40e00000
-DATA table24<>+92(SB)/4, $0x41000000
-DATA table24<>+96(SB)/4, $0x41100000
-DATA table24<>+100(SB)/4, $0x41200000
-DATA table24<>+104(SB)/4, $0x41300000
-DATA table24<>+108(SB)/4, $0x41400000
-DATA table24<>+112(SB)/4, $0x41500000
-DATA table24<>+116(SB)/4, $0x41600000
-DATA table24<>+120(SB)/4, $0x41700000
-GLOBL table24<>(SB), RODATA|NOPTR, $124
+DATA table23<>+0(SB)/4, $0xc1700000
+DATA table23<>+4(SB)/4, $0xc1600000
+DATA table23<>+8(SB)/4, $0xc1500000
+DATA table23<>+12(SB)/4, $0xc1400000
+DATA table23<>+16(SB)/4, $0xc1300000
+DATA table23<>+20(SB)/4, $0xc1200000
+DATA table23<>+24(SB)/4, $0xc1100000
+DATA table23<>+28(SB)/4, $0xc1000000
+DATA table23<>+32(SB)/4, $0xc0e00000
+DATA table23<>+36(SB)/4, $0xc0c00000
+DATA table23<>+40(SB)/4, $0xc0a00000
+DATA table23<>+44(SB)/4, $0xc0800000
+DATA table23<>+48(SB)/4, $0xc0400000
+DATA table23<>+52(SB)/4, $0xc0000000
+DATA table23<>+56(SB)/4, $0xbf800000
+DATA table23<>+60(SB)/4, $0x00000000
+DATA table23<>+64(SB)/4, $0x3f800000
+DATA table23<>+68(SB)/4, $0x40000000
+DATA table23<>+72(SB)/4, $0x40400000
+DATA table23<>+76(SB)/4, $0x40800000
+DATA table23<>+80(SB)/4, $0x40a00000
+DATA table23<>+84(SB)/4, $0x40c00000
+DATA table23<>+88(SB)/4, $0x40e00000
+DATA table23<>+92(SB)/4, $0x41000000
+DATA table23<>+96(SB)/4, $0x41100000
+DATA table23<>+100(SB)/4, $0x41200000
+DATA table23<>+104(SB)/4, $0x41300000
+DATA table23<>+108(SB)/4, $0x41400000
+DATA table23<>+112(SB)/4, $0x41500000
+DATA table23<>+116(SB)/4, $0x41600000
+DATA table23<>+120(SB)/4, $0x41700000
+GLOBL table23<>(SB), RODATA|NOPTR, $124
 
-DATA table25<>+0(SB)/4, $0x00000000
-DATA table25<>+4(SB)/4, $0x00000004
-DATA table25<>+8(SB)/4, $0x00000008
-DATA table25<>+12(SB)/4, $0x0000000c
-DATA table25<>+16(SB)/4, $0x00000010
-DATA table25<>+20(SB)/4, $0x00000014
-DATA table25<>+24(SB)/4, $0x00000018
-DATA table25<>+28(SB)/4, $0x0000001c
-DATA table25<>+32(SB)/4, $0x00000000
-DATA table25<>+36(SB)/4, $0x00000004
-DATA table25<>+40(SB)/4, $0x00000008
-DATA table25<>+44(SB)/4, $0x0000000c
-DATA table25<>+48(SB)/4, $0x00000010
-DATA table25<>+52(SB)/4, $0x00000014
-DATA table25<>+56(SB)/4, $0x00000018
-DATA table25<>+60(SB)/4, $0x0000001c
-GLOBL table25<>(SB), RODATA|NOPTR, $64
+DATA table24<>+0(SB)/4, $0x00000000
+DATA table24<>+4(SB)/4, $0x00000004
+DATA table24<>+8(SB)/4, $0x00000008
+DATA table24<>+12(SB)/4, $0x0000000c
+DATA table24<>+16(SB)/4, $0x00000010
+DATA table24<>+20(SB)/4, $0x00000014
+DATA table24<>+24(SB)/4, $0x00000018
+DATA table24<>+28(SB)/4, $0x0000001c
+DATA table24<>+32(SB)/4, $0x00000000
+DATA table24<>+36(SB)/4, $0x00000004
+DATA table24<>+40(SB)/4, $0x00000008
+DATA table24<>+44(SB)/4, $0x0000000c
+DATA table24<>+48(SB)/4, $0x00000010
+DATA table24<>+52(SB)/4, $0x00000014
+DATA table24<>+56(SB)/4, $0x00000018
+DATA table24<>+60(SB)/4, $0x0000001c
+GLOBL table24<>(SB), RODATA|NOPTR, $64
 
 // func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·decodeInt4AVX512(SB), NOSPLIT, $0-120
 	MOVQ    zeros_base+72(FP), AX
-	LEAQ    table24<>+60(SB), CX
+	LEAQ    table23<>+60(SB), CX
 	MOVQ    dst_base+0(FP), DX
 	MOVQ    codes_base+24(FP), BX
 	MOVQ    scales_base+48(FP), SI
 	MOVQ    size+96(FP), DI
-	VMOVUPS table25<>+0(SB), Z0
-	VMOVUPS table15<>+0(SB), Z1
+	VMOVUPS table24<>+0(SB), Z0
+	VMOVUPS table14<>+0(SB), Z1
 	SHRQ    $0x01, DI
 	MOVQ    rounding+104(FP), R8
 	CMPQ    R8, $0x00
-	JNE     otherwise215
+	JNE     otherwise243
 	XORQ    R8, R8
 	XORQ    R9, R9
 	MOVQ    scales_len+56(FP), R10
 	ANDQ    $-1, R10
 	CMPQ    R9, R10
-	JGE     done217
+	JGE     done245
 
-loop216:
+loop244:
 	VBROADCASTSS (SI)(R9*4), Z2
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
 	SHLQ         $0x02, R11
 	NEGQ         R11
 	ADDQ         CX, R11
+	PREFETCHT0   8192(BX)(R8*1)
 	VMULPS       (R11), Z2, Z2
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done219
+	JGE          done247
 
-loop218:
+loop246:
 	VPBROADCASTQ (BX)(R8*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
@@ -3071,20 +3345,20 @@ loop218:
 	VMOVUPS      Z3, 64(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop218
+	JL           loop246
 
-done219:
+done247:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop216
+	JL   loop244
 
-done217:
+done245:
 	MOVQ R9, AX
-	JMP  chosen214
+	JMP  chosen242
 
-otherwise215:
+otherwise243:
 	CMPQ         R8, $0x01
-	JNE          otherwise220
+	JNE          otherwise248
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS table1<>+0(SB), Z3
 	VBROADCASTSS table2<>+0(SB), Z4
@@ -3094,15 +3368,16 @@ otherwise215:
 	MOVQ         scales_len+56(FP), R10
 	ANDQ         $-1, R10
 	CMPQ         R9, R10
-	JGE          done222
+	JGE          done250
 
-loop221:
+loop249:
 	VBROADCASTSS (SI)(R9*4), Z6
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
 	SHLQ         $0x02, R11
 	NEGQ         R11
 	ADDQ         CX, R11
+	PREFETCHT0   8192(BX)(R8*1)
 	VMULPS       (R11), Z6, Z6
 	VCMPPS       $0x03, Z6, Z6, K1
 	VPSRLD       $0x10, Z6, Z7
@@ -3113,9 +3388,9 @@ loop221:
 	VANDPS       Z5, Z6, Z6
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done224
+	JGE          done252
 
-loop223:
+loop251:
 	VPBROADCASTQ (BX)(R8*1), Z7
 	VPERMILPS    Z1, Z7, Z7
 	VPSRLVD      Z0, Z7, Z7
@@ -3128,40 +3403,41 @@ loop223:
 	VMOVUPS      Z7, 64(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop223
+	JL           loop251
 
-done224:
+done252:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop221
+	JL   loop249
 
-done222:
+done250:
 	MOVQ R9, AX
-	JMP  chosen214
+	JMP  chosen242
 
-otherwise220:
+otherwise248:
 	XORQ R8, R8
 	XORQ R9, R9
 	MOVQ scales_len+56(FP), R10
 	ANDQ $-1, R10
 	CMPQ R9, R10
-	JGE  done226
+	JGE  done254
 
-loop225:
+loop253:
 	VBROADCASTSS (SI)(R9*4), Z2
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
 	SHLQ         $0x02, R11
 	NEGQ         R11
 	ADDQ         CX, R11
+	PREFETCHT0   8192(BX)(R8*1)
 	VMULPS       (R11), Z2, Z2
 	VCVTPS2PH    $0x00, Z2, Y2
 	VCVTPH2PS    Y2, Z2
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done228
+	JGE          done256
 
-loop227:
+loop255:
 	VPBROADCASTQ (BX)(R8*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
@@ -3174,126 +3450,183 @@ loop227:
 	VMOVUPS      Z3, 64(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop227
+	JL           loop255
 
-done228:
+done256:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop225
+	JL   loop253
 
-done226:
+done254:
 	MOVQ R9, AX
 
-chosen214:
+chosen242:
 	MOVQ AX, ret+112(FP)
 	VZEROUPPER
 	RET
 
-// func scaleByGroupsAVX2(values []float32, groups []int32, scales []float32, zeros []float32) int
+// func scaleByGroupsAVX2(values []float32, groups []int32, table []uint32) int
 // Requires: AVX, AVX2
-TEXT ·scaleByGroupsAVX2(SB), NOSPLIT, $0-104
+TEXT ·scaleByGroupsAVX2(SB), NOSPLIT, $0-80
 	MOVQ         values_base+0(FP), AX
 	MOVQ         groups_base+24(FP), CX
-	MOVQ         scales_base+48(FP), DX
-	MOVQ         zeros_base+72(FP), BX
-	MOVQ         scales_len+56(FP), SI
-	VBROADCASTSS table26<>+0(SB), Y0
-	VXORPS       Y1, Y1, Y1
-	XORQ         DI, DI
-	MOVQ         values_len+8(FP), R8
-	ANDQ         $-8, R8
-	CMPQ         DI, R8
-	JGE          done230
+	MOVQ         table_base+48(FP), DX
+	MOVQ         table_len+56(FP), BX
+	VBROADCASTSS table25<>+0(SB), Y0
+	VBROADCASTSS table26<>+0(SB), Y1
+	XORQ         SI, SI
+	MOVQ         values_len+8(FP), DI
+	ANDQ         $-8, DI
+	CMPQ         SI, DI
+	JGE          done258
 
-loop229:
-	VMOVUPS   (CX)(DI*4), Y2
-	VXORPS    Y4, Y4, Y4
-	VXORPS    Y5, Y5, Y5
-	XORQ      R9, R9
-	VCVTDQ2PS Y2, Y3
-	CMPQ      R9, SI
-	JGE       done232
+loop257:
+	VMOVUPS (CX)(SI*4), Y2
+	VXORPS  Y3, Y3, Y3
+	XORQ    R8, R8
+	CMPQ    R8, BX
+	JGE     done260
 
-loop231:
-	VCMPPS    $0x15, Y1, Y3, Y6
-	VPERMPS   (DX)(R9*4), Y2, Y7
-	VBLENDVPS Y6, Y7, Y4, Y4
-	VPERMPS   (BX)(R9*4), Y2, Y7
-	VBLENDVPS Y6, Y7, Y5, Y5
-	VSUBPS    Y0, Y3, Y3
-	ADDQ      $0x00000008, R9
-	CMPQ      R9, SI
-	JL        loop231
+loop259:
+	VMOVUPS   (DX)(R8*4), Y4
+	VPERMPS   Y4, Y2, Y4
+	VBLENDVPS Y2, Y3, Y4, Y3
+	VPSUBD    Y0, Y2, Y2
+	ADDQ      $0x00000008, R8
+	CMPQ      R8, BX
+	JL        loop259
 
-done232:
-	VMOVUPS (AX)(DI*4), Y2
-	VSUBPS  Y5, Y2, Y2
-	VMULPS  Y4, Y2, Y2
-	VMOVUPS Y2, (AX)(DI*4)
-	ADDQ    $0x00000008, DI
-	CMPQ    DI, R8
-	JL      loop229
+done260:
+	VMOVUPS   (AX)(SI*4), Y4
+	VANDPS    Y1, Y3, Y2
+	VXORPS    Y2, Y3, Y3
+	VCVTDQ2PS Y2, Y2
+	VSUBPS    Y2, Y4, Y4
+	VMULPS    Y3, Y4, Y4
+	VMOVUPS   Y4, (AX)(SI*4)
+	ADDQ      $0x00000008, SI
+	CMPQ      SI, DI
+	JL        loop257
 
-done230:
-	MOVQ DI, ret+96(FP)
+done258:
+	MOVQ SI, ret+72(FP)
 	VZEROUPPER
 	RET
 
-DATA table26<>+0(SB)/4, $0x41000000
+DATA table25<>+0(SB)/4, $0x00000008
+GLOBL table25<>(SB), RODATA|NOPTR, $4
+
+DATA table26<>+0(SB)/4, $0x0000000f
 GLOBL table26<>(SB), RODATA|NOPTR, $4
 
-// func scaleByGroupsAVX512(values []float32, groups []int32, scales []float32, zeros []float32) int
+// func scaleByGroupsAVX512(values []float32, groups []int32, table []uint32) int
 // Requires: AVX, AVX512DQ, AVX512F
-TEXT ·scaleByGroupsAVX512(SB), NOSPLIT, $0-104
+TEXT ·scaleByGroupsAVX512(SB), NOSPLIT, $0-80
 	MOVQ         values_base+0(FP), AX
 	MOVQ         groups_base+24(FP), CX
-	MOVQ         scales_base+48(FP), DX
-	MOVQ         zeros_base+72(FP), BX
-	MOVQ         scales_len+56(FP), SI
-	VBROADCASTSS table27<>+0(SB), Z0
-	VXORPS       Z1, Z1, Z1
-	XORQ         DI, DI
-	MOVQ         values_len+8(FP), R8
-	ANDQ         $-16, R8
-	CMPQ         DI, R8
-	JGE          done234
+	MOVQ         table_base+48(FP), DX
+	MOVQ         table_len+56(FP), BX
+	VBROADCASTSS table20<>+0(SB), Z0
+	VBROADCASTSS table26<>+0(SB), Z1
+	XORQ         SI, SI
+	MOVQ         values_len+8(FP), DI
+	ANDQ         $-16, DI
+	CMPQ         SI, DI
+	JGE          done262
 
-loop233:
-	VMOVUPS   (CX)(DI*4), Z2
-	VXORPS    Z4, Z4, Z4
-	VXORPS    Z5, Z5, Z5
-	XORQ      R9, R9
-	VCVTDQ2PS Z2, Z3
-	CMPQ      R9, SI
-	JGE       done236
+loop261:
+	VMOVUPS (CX)(SI*4), Z2
+	VXORPS  Z3, Z3, Z3
+	XORQ    R8, R8
+	CMPQ    R8, BX
+	JGE     done264
 
-loop235:
-	VCMPPS    $0x15, Z1, Z3, K1
-	VPERMPS   (DX)(R9*4), Z2, Z6
-	VBLENDMPS Z6, Z4, K1, Z4
-	VPERMPS   (BX)(R9*4), Z2, Z6
-	VBLENDMPS Z6, Z5, K1, Z5
-	VSUBPS    Z0, Z3, Z3
-	ADDQ      $0x00000010, R9
-	CMPQ      R9, SI
-	JL        loop235
+loop263:
+	VMOVUPS   (DX)(R8*4), Z4
+	VPERMT2PS 64(DX)(R8*4), Z2, Z4
+	VPCMPUD   $0x01, Z0, Z2, K1
+	VBLENDMPS Z4, Z3, K1, Z3
+	VPSUBD    Z0, Z2, Z2
+	ADDQ      $0x00000020, R8
+	CMPQ      R8, BX
+	JL        loop263
 
-done236:
-	VMOVUPS (AX)(DI*4), Z2
-	VSUBPS  Z5, Z2, Z2
-	VMULPS  Z4, Z2, Z2
-	VMOVUPS Z2, (AX)(DI*4)
-	ADDQ    $0x00000010, DI
-	CMPQ    DI, R8
-	JL      loop233
+done264:
+	VMOVUPS   (AX)(SI*4), Z4
+	VANDPS    Z1, Z3, Z2
+	VXORPS    Z2, Z3, Z3
+	VCVTDQ2PS Z2, Z2
+	VSUBPS    Z2, Z4, Z4
+	VMULPS    Z3, Z4, Z4
+	VMOVUPS   Z4, (AX)(SI*4)
+	ADDQ      $0x00000010, SI
+	CMPQ      SI, DI
+	JL        loop261
 
-done234:
-	MOVQ DI, ret+96(FP)
+done262:
+	MOVQ SI, ret+72(FP)
 	VZEROUPPER
 	RET
 
-DATA table27<>+0(SB)/4, $0x41800000
-GLOBL table27<>(SB), RODATA|NOPTR, $4
+// func copyLinesAVX2(dst []byte, src []byte, dstStride int, srcStride int, count int) int
+// Requires: AVX, MMX+
+TEXT ·copyLinesAVX2(SB), NOSPLIT, $0-80
+	MOVQ  dst_base+0(FP), AX
+	MOVQ  src_base+24(FP), CX
+	MOVQ  dstStride+48(FP), DX
+	MOVQ  srcStride+56(FP), BX
+	MOVQ  count+64(FP), SI
+	XORQ  DI, DI
+	MOVQ  count+64(FP), R8
+	IMULQ BX, R8
+	CMPQ  DI, SI
+	JGE   done266
+
+loop265:
+	PREFETCHT1 63(CX)(R8*1)
+	VMOVUPS    (CX), Y0
+	VMOVUPS    Y0, (AX)
+	VMOVUPS    32(CX), Y0
+	VMOVUPS    Y0, 32(AX)
+	ADDQ       BX, CX
+	ADDQ       DX, AX
+	ADDQ       $0x00000001, DI
+	CMPQ       DI, SI
+	JL         loop265
+
+done266:
+	MOVQ DI, ret+72(FP)
+	VZEROUPPER
+	RET
+
+// func copyLinesAVX512(dst []byte, src []byte, dstStride int, srcStride int, count int) int
+// Requires: AVX, AVX512F, MMX+
+TEXT ·copyLinesAVX512(SB), NOSPLIT, $0-80
+	MOVQ  dst_base+0(FP), AX
+	MOVQ  src_base+24(FP), CX
+	MOVQ  dstStride+48(FP), DX
+	MOVQ  srcStride+56(FP), BX
+	MOVQ  count+64(FP), SI
+	XORQ  DI, DI
+	MOVQ  count+64(FP), R8
+	IMULQ BX, R8
+	CMPQ  DI, SI
+	JGE   done268
+
+loop267:
+	PREFETCHT1 63(CX)(R8*1)
+	VMOVUPS    (CX), Z0
+	VMOVUPS    Z0, (AX)
+	ADDQ       BX, CX
+	ADDQ       DX, AX
+	ADDQ       $0x00000001, DI
+	CMPQ       DI, SI
+	JL         loop267
+
+done268:
+	MOVQ DI, ret+72(FP)
+	VZEROUPPER
+	RET
 
 // func transposeWordsAVX2(dst []byte, src []byte, dstStride int, srcStride int, rows int) int
 // Requires: AVX
@@ -3306,9 +3639,9 @@ TEXT ·transposeWordsAVX2(SB), NOSPLIT, $0-80
 	XORQ DI, DI
 	ANDQ $-8, SI
 	CMPQ DI, SI
-	JGE  done238
+	JGE  done270
 
-loop237:
+loop269:
 	LEAQ        (AX)(DI*4), R8
 	VMOVUPS     (CX), X0
 	VINSERTF128 $0x01, (CX)(BX*4), Y0, Y0
@@ -3377,9 +3710,9 @@ loop237:
 	LEAQ        (CX)(BX*8), CX
 	ADDQ        $0x00000008, DI
 	CMPQ        DI, SI
-	JL          loop237
+	JL          loop269
 
-done238:
+done270:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3395,9 +3728,9 @@ TEXT ·transposeWordsAVX512(SB), NOSPLIT, $0-80
 	XORQ DI, DI
 	ANDQ $-8, SI
 	CMPQ DI, SI
-	JGE  done240
+	JGE  done272
 
-loop239:
+loop271:
 	LEAQ        (AX)(DI*4), R8
 	VMOVUPS     (CX), X0
 	VINSERTF128 $0x01, (CX)(BX*4), Y0, Y0
@@ -3466,9 +3799,9 @@ loop239:
 	LEAQ        (CX)(BX*8), CX
 	ADDQ        $0x00000008, DI
 	CMPQ        DI, SI
-	JL          loop239
+	JL          loop271
 
-done240:
+done272:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3478,14 +3811,14 @@ done240:
 TEXT ·transposeNibblesAVX2(SB), NOSPLIT, $0-16
 	MOVQ         lines+0(FP), AX
 	XORQ         DX, DX
-	VBROADCASTSS table28<>+0(SB), Y0
-	VBROADCASTSS table29<>+0(SB), Y1
-	VBROADCASTSS table30<>+0(SB), Y2
+	VBROADCASTSS table27<>+0(SB), Y0
+	VBROADCASTSS table28<>+0(SB), Y1
+	VBROADCASTSS table29<>+0(SB), Y2
 	MOVQ         $0x00000040, CX
 	CMPQ         DX, CX
-	JGE          done242
+	JGE          done274
 
-loop241:
+loop273:
 	VMOVUPS (AX)(DX*1), Y3
 	VMOVUPS 64(AX)(DX*1), Y4
 	VMOVUPS 128(AX)(DX*1), Y5
@@ -3576,35 +3909,35 @@ loop241:
 	VMOVUPS Y10, 448(AX)(DX*1)
 	ADDQ    $0x00000020, DX
 	CMPQ    DX, CX
-	JL      loop241
+	JL      loop273
 
-done242:
+done274:
 	MOVQ DX, ret+8(FP)
 	VZEROUPPER
 	RET
 
-DATA table28<>+0(SB)/4, $0x0000ffff
+DATA table27<>+0(SB)/4, $0x0000ffff
+GLOBL table27<>(SB), RODATA|NOPTR, $4
+
+DATA table28<>+0(SB)/4, $0x00ff00ff
 GLOBL table28<>(SB), RODATA|NOPTR, $4
 
-DATA table29<>+0(SB)/4, $0x00ff00ff
+DATA table29<>+0(SB)/4, $0x0f0f0f0f
 GLOBL table29<>(SB), RODATA|NOPTR, $4
-
-DATA table30<>+0(SB)/4, $0x0f0f0f0f
-GLOBL table30<>(SB), RODATA|NOPTR, $4
 
 // func transposeNibblesAVX512(lines *[8][64]byte) int
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·transposeNibblesAVX512(SB), NOSPLIT, $0-16
 	MOVQ         lines+0(FP), AX
 	XORQ         DX, DX
-	VBROADCASTSS table28<>+0(SB), Z0
-	VBROADCASTSS table29<>+0(SB), Z1
-	VBROADCASTSS table30<>+0(SB), Z2
+	VBROADCASTSS table27<>+0(SB), Z0
+	VBROADCASTSS table28<>+0(SB), Z1
+	VBROADCASTSS table29<>+0(SB), Z2
 	MOVQ         $0x00000040, CX
 	CMPQ         DX, CX
-	JGE          done244
+	JGE          done276
 
-loop243:
+loop275:
 	VMOVUPS (AX)(DX*1), Z3
 	VMOVUPS 64(AX)(DX*1), Z4
 	VMOVUPS 128(AX)(DX*1), Z5
@@ -3695,9 +4028,9 @@ loop243:
 	VMOVUPS Z10, 448(AX)(DX*1)
 	ADDQ    $0x00000040, DX
 	CMPQ    DX, CX
-	JL      loop243
+	JL      loop275
 
-done244:
+done276:
 	MOVQ DX, ret+8(FP)
 	VZEROUPPER
 	RET

@@ -22,6 +22,16 @@ func (l Level) widenF16(dst []float32, src []byte) int {
 	return 0
 }
 
+func (l Level) widenF32(dst []float32, src []byte) int {
+	switch {
+	case l >= AVX512:
+		return widenF32AVX512(dst, src)
+	case l == AVX2:
+		return widenF32AVX2(dst, src)
+	}
+	return 0
+}
+
 func (l Level) narrowBF16(dst []byte, src []float32) int {
 	switch {
 	case l >= AVX512:
@@ -52,6 +62,16 @@ func (l Level) roundValues(values []float32, rounding int) int {
 	return 0
 }
 
+func (l Level) skipRounded(values, rounded []float32, rounding int) int {
+	switch {
+	case l >= AVX512:
+		return skipRoundedAVX512(values, rounded, rounding)
+	case l == AVX2:
+		return skipRoundedAVX2(values, rounded, rounding)
+	}
+	return 0
+}
+
 func (l Level) skipBelow(values []float32, limit float32) int {
 	switch {
 	case l >= AVX512:
@@ -62,7 +82,7 @@ func (l Level) skipBelow(values []float32, limit float32) int {
 	return 0
 }
 
-func (l Level) distance(totals *[3]float64, a, b []float32) int {
+func (l Level) distance(totals *[3]float32, a, b []float32) int {
 	switch {
 	case l >= AVX512:
 		return distanceAVX512(totals, a, b)
@@ -192,12 +212,22 @@ func (l Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 	return 0
 }
 
-func (l Level) scaleByGroups(values []float32, groups []int32, scales, zeros []float32) int {
+func (l Level) scaleByGroups(values []float32, groups []int32, table []uint32) int {
 	switch {
 	case l >= AVX512:
-		return scaleByGroupsAVX512(values, groups, scales, zeros)
+		return scaleByGroupsAVX512(values, groups, table)
 	case l == AVX2:
-		return scaleByGroupsAVX2(values, groups, scales, zeros)
+		return scaleByGroupsAVX2(values, groups, table)
+	}
+	return 0
+}
+
+func (l Level) copyLines(dst, src []byte, dstStride, srcStride, count int) int {
+	switch {
+	case l >= AVX512:
+		return copyLinesAVX512(dst, src, dstStride, srcStride, count)
+	case l == AVX2:
+		return copyLinesAVX2(dst, src, dstStride, srcStride, count)
 	}
 	return 0
 }

@@ -12,6 +12,10 @@ func (Level) widenF16(dst []float32, src []byte) int {
 	return 0
 }
 
+func (Level) widenF32(dst []float32, src []byte) int {
+	return 0
+}
+
 func (Level) narrowBF16(dst []byte, src []float32) int {
 	return 0
 }
@@ -24,11 +28,15 @@ func (Level) roundValues(values []float32, rounding int) int {
 	return 0
 }
 
+func (Level) skipRounded(values, rounded []float32, rounding int) int {
+	return 0
+}
+
 func (Level) skipBelow(values []float32, limit float32) int {
 	return 0
 }
 
-func (Level) distance(totals *[3]float64, a, b []float32) int {
+func (Level) distance(totals *[3]float32, a, b []float32) int {
 	return 0
 }
 
@@ -80,7 +88,11 @@ func (Level) decodeInt4(dst []float32, codes []byte, scales []float32, zeros []b
 	return 0
 }
 
-func (Level) scaleByGroups(values []float32, groups []int32, scales, zeros []float32) int {
+func (Level) scaleByGroups(values []float32, groups []int32, table []uint32) int {
+	return 0
+}
+
+func (Level) copyLines(dst, src []byte, dstStride, srcStride, count int) int {
 	return 0
 }
 

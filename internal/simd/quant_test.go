@@ -100,9 +100,31 @@ var quantKernels = map[string]func(l Level, r trial) []float32{
 	"FirstNotBelow": func(l Level, r trial) []float32 {
 		return []float32{float32(l.FirstNotBelow(r.floats(r.count, 0.01), float32(math.Exp(r.Float64()*100))))}
 	},
-	"Distance": func(l Level, r trial) []float32 {
-		differences, squares, largest := l.Distance(r.floats(r.count, 0.002), r.floats(r.count, 0.002))
-		return []float32{float32(math.Sqrt(differences)), float32(math.Sqrt(squares)), float32(largest)}
+	"FirstMisrounded": func(l Level, r trial) []float32 {
+		values, rounding := r.floats(r.count, 0), r.rounding()
+		rounded := slices.Clone(values)
+		Portable.RoundValues(rounded, rounding)
+		wrong := r.IntN(2*r.count + 1)
+		if wrong < r.count {
+			rounded[wrong] = math.Float32frombits(math.Float32bits(rounded[wrong]) ^ 1<<r.IntN(32))
+		} else {
+			wrong = -1
+		}
+		if got := l.FirstMisrounded(values, rounded, rounding); got != wrong {
+			r.t.Errorf("%v blames element %d, want %d", l, got, wrong)
+		}
+		return nil
+	},
+	"WidenF32": func(l Level, r trial) []float32 {
+		dst := r.floats(r.count, 0)
+		l.WidenF32(dst, r.bytes(4*r.count + 3)[3:])
+		return dst
+	},
+	"CopyLines": func(l Level, r trial) []float32 {
+		count, width := 1+r.count%20, r.pick(4, 60, 64)
+		dst := r.bytes((count-1)*72 + width)
+		l.CopyLines(dst, r.bytes((count-1)*100+width), 72, 100, count, width)
+		return asFloats(dst)
 	},
 	"BlockPeaks and BlockErrors": func(l Level, r trial) []float32 {
 		size, a := r.pick(32, 64, 256), r.floats(r.count, 0.01)
@@ -194,6 +216,30 @@ func TestQuantKernelsMatchPortable(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestDistanceHoldsAtEveryMagnitude(t *testing.T) {
+	for exponent := -149; exponent < 126; exponent += 2 {
+		r := trial{rand.New(rand.NewPCG(uint64(exponent), 2)), t, 0}
+		a := r.floats(r.pick(63, 4096, 9001), 0)
+		b, gap := slices.Clone(a), r.pick(0, 3, 20)
+		var want [3]float64
+		for i := range a {
+			a[i] = float32(math.Ldexp(float64(a[i]), exponent))
+			b[i] = a[i] + float32(math.Ldexp(r.Float64(), exponent-gap))
+			difference := math.Abs(float64(a[i]) - float64(b[i]))
+			want = [3]float64{want[0] + difference*difference, want[1] + float64(a[i])*float64(a[i]), max(want[2], difference)}
+		}
+		for _, level := range Levels() {
+			var got [3]float64
+			got[0], got[1], got[2] = level.Distance(a, b)
+			for n := range got {
+				if !(math.Abs(got[n]-want[n]) <= 1e-5*want[n]) {
+					t.Fatalf("%v, values near 2^%d: got %v, want %v", level, exponent, got, want)
+				}
+			}
+		}
 	}
 }
 

@@ -17,7 +17,7 @@ import (
 func isCalibrated(pairs []Pair, verdicts []verdict) bool {
 	packed, outside := 0, 0
 	for i, pair := range pairs {
-		if isInt4(pair.Candidate) && !isInt4(pair.Source) {
+		if pair.Candidate.IsInt4() && !pair.Source.IsInt4() {
 			return true
 		}
 		if pair.Candidate.IsPacked() {

@@ -119,11 +119,6 @@ func (p Pair) release() {
 	p.Candidate.Release()
 }
 
-func isInt4(weight *codec.Weight) bool {
-	size, _ := weight.Int4Groups()
-	return size > 0
-}
-
 // reading keeps a run of some weights in memory while use reads it.
 func reading(first, count int, use func(), weights ...*codec.Weight) {
 	for _, weight := range weights {
@@ -145,7 +140,7 @@ type comparer struct {
 
 func newComparer(pair Pair, verdict *verdict) (stream.Handler, error) {
 	c := &comparer{
-		Pair: pair, isRepacked: isInt4(pair.Source) && isInt4(pair.Candidate),
+		Pair: pair, isRepacked: pair.Source.IsInt4() && pair.Candidate.IsInt4(),
 		outcomes: make([]outcome, stream.Chunks(pair.Source.Elements())), verdict: verdict,
 	}
 	if !pair.Source.IsFloat() {

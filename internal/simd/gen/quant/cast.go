@@ -9,20 +9,29 @@ import (
 )
 
 var castKernels = []kernel{
-	{"widenBF16", "dst []float32, src []byte", widen(isa.ISA.LoadBF16)},
-	{"widenF16", "dst []float32, src []byte", widen(isa.ISA.LoadF16)},
+	{"widenBF16", "dst []float32, src []byte", widen(isa.ISA.LoadBF16, 2)},
+	{"widenF16", "dst []float32, src []byte", widen(isa.ISA.LoadF16, 2)},
+	{"widenF32", "dst []float32, src []byte", widen(isa.ISA.Load, 4)},
 	{"narrowBF16", "dst []byte, src []float32", narrowBF16},
 	{"narrowF16", "dst []byte, src []float32", narrowF16},
 	{"roundValues", "values []float32, rounding int", roundValues},
+	{"skipRounded", "values, rounded []float32, rounding int", skipRounded},
 }
 
 // nearestEven is the rounding operand of VCVTPS2PH.
 const nearestEven = operand.U8(0)
 
-func widen(load func(isa.ISA, operand.Op) reg.VecVirtual) func(isa.ISA) reg.Register {
+// widen takes a cache line of values of a size at each step.
+func widen(load func(isa.ISA, operand.Op) reg.VecVirtual, size int) func(isa.ISA) reg.Register {
 	return func(s isa.ISA) reg.Register {
-		dst, src := isa.Slice("dst"), isa.Slice("src")
-		return eachStep("dst", s.Lanes, func(i cursor) { build.VMOVUPS(load(s, i.at(src, 2)), i.at(dst, 4)) })
+		dst, src, step := isa.Slice("dst"), isa.Slice("src"), lineBytes/size
+		return eachStep("dst", step, func(i cursor) {
+			line := i.at(src, uint8(size))
+			fetchAhead(line)
+			for n := 0; n < step; n += s.Lanes {
+				build.VMOVUPS(load(s, line.Offset(size*n)), i.at(dst, 4).Offset(4*n))
+			}
+		})
 	}
 }
 
@@ -98,5 +107,28 @@ func roundValues(s isa.ISA) reg.Register {
 			round(v)
 			build.VMOVUPS(v, i.at(values, 4))
 		})
+	})
+}
+
+// skipRounded stops at the first vector in which rounding the values gives other bits than rounded holds.
+func skipRounded(s isa.ISA) reg.Register {
+	values, rounded := isa.Slice("values"), isa.Slice("rounded")
+	return withRounding(s, func(round func(reg.VecVirtual)) reg.Register {
+		found := isa.NewLabel("found")
+		done := eachStep("values", s.Lanes, func(i cursor) {
+			v := s.Load(i.at(values, 4))
+			round(v)
+			if s == isa.AVX512 {
+				differs := build.K()
+				build.VPCMPD(operand.U8(4), i.at(rounded, 4), v, differs) // not equal
+				s.JumpIfAny(differs, found)
+				return
+			}
+			build.VXORPS(i.at(rounded, 4), v, v)
+			build.VPTEST(v, v)
+			build.JNZ(operand.LabelRef(found))
+		})
+		build.Label(found)
+		return done
 	})
 }

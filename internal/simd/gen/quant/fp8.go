@@ -56,6 +56,7 @@ func decodeFP8(s isa.ISA) reg.Register {
 		load := loaders[format](s)
 		return withRounding(s, func(round func(reg.VecVirtual)) reg.Register {
 			return eachScaledVector(s, "dst", func(i cursor, scale reg.Register) {
+				fetchAhead(i.at(codes, 1))
 				v := load(i.at(codes, 1))
 				build.VMULPS(scale, v, v)
 				round(v)

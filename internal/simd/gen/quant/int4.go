@@ -10,7 +10,8 @@ import (
 
 var int4Kernels = []kernel{
 	{"decodeInt4", "dst []float32, codes []byte, scales []float32, zeros []byte, size, rounding int", decodeInt4},
-	{"scaleByGroups", "values []float32, groups []int32, scales, zeros []float32", scaleByGroups},
+	{"scaleByGroups", "values []float32, groups []int32, table []uint32", scaleByGroups},
+	{"copyLines", "dst, src []byte, dstStride, srcStride, count int", copyLines},
 	{"transposeWords", "dst, src []byte, dstStride, srcStride, rows int", transposeWords},
 	{"transposeNibbles", "lines *[8][64]byte", transposeNibbles},
 }
@@ -34,27 +35,62 @@ func decodeInt4(s isa.ISA) reg.Register {
 	})
 }
 
-// scaleByGroups looks groups up by permuting one vector of the tables after another, which beats a gather.
-// The tables' length is a multiple of every vector's.
+// scaleByGroups takes a table of scales, each with its zero point in the low four bits. 32 divides its length.
 func scaleByGroups(s isa.ISA) reg.Register {
-	values, groups, scales, zeros, count := isa.Slice("values"), isa.Slice("groups"), isa.Slice("scales"), isa.Slice("zeros"), isa.Len("scales")
-	lanes, none := s.Float(float32(s.Lanes)), s.Zero()
+	values, groups, lookUp, nibble := isa.Slice("values"), isa.Slice("groups"), groupLookup(s), s.Bits(15)
 	return eachStep("values", s.Lanes, func(i cursor) {
-		group, ahead, scale, zero, first := s.Load(i.at(groups, 4)), s.Vector(), s.Zero(), s.Zero(), newCursor()
-		build.VCVTDQ2PS(group, ahead)
-		first.until(count, s.Lanes, func() {
-			reached, found := s.Compare(ahead, isa.NotLess, none), s.Vector()
-			build.VPERMPS(first.at(scales, 4), group, found)
-			s.Blend(reached, found, scale)
-			build.VPERMPS(first.at(zeros, 4), group, found)
-			s.Blend(reached, found, zero)
-			build.VSUBPS(lanes, ahead, ahead)
-		})
-		value := s.Load(i.at(values, 4))
+		scale, zero, value := lookUp(s.Load(i.at(groups, 4))), s.Vector(), s.Load(i.at(values, 4))
+		build.VANDPS(nibble, scale, zero)
+		build.VXORPS(zero, scale, scale)
+		build.VCVTDQ2PS(zero, zero)
 		build.VSUBPS(zero, value, value)
 		build.VMULPS(scale, value, value)
 		build.VMOVUPS(value, i.at(values, 4))
 	})
+}
+
+// groupLookup returns the step that reads scaleByGroups' table. It permutes one part
+// of the table after another, which beats a gather while the parts are few.
+func groupLookup(s isa.ISA) func(group reg.VecVirtual) reg.VecVirtual {
+	partSize := s.Lanes
+	if s == isa.AVX512 {
+		partSize *= 2
+	}
+	table, count, step := isa.Slice("table"), isa.Len("table"), s.Bits(uint32(partSize))
+	return func(group reg.VecVirtual) reg.VecVirtual {
+		entry, first := s.Zero(), newCursor()
+		// group counts from the part in hand, so it is negative once its own has passed.
+		first.until(count, partSize, func() {
+			found := s.Load(first.at(table, 4))
+			if s == isa.AVX512 {
+				isHere := build.K()
+				build.VPERMT2PS(first.at(table, 4).Offset(s.Bytes()), group, found)
+				build.VPCMPUD(operand.U8(1), step, group, isHere) // less than
+				s.Blend(isHere, found, entry)
+			} else {
+				build.VPERMPS(found, group, found)
+				build.VBLENDVPS(group, entry, found, entry)
+			}
+			build.VPSUBD(step, group, group)
+		})
+		return entry
+	}
+}
+
+// copyLines also asks for the count lines that follow, which no prefetcher would find so far apart.
+func copyLines(s isa.ISA) reg.Register {
+	dst, src, dstStride, srcStride, count, i := isa.Slice("dst"), isa.Slice("src"), isa.Int("dstStride"), isa.Int("srcStride"), isa.Int("count"), newCursor()
+	ahead := isa.Int("count")
+	build.IMULQ(srcStride, ahead)
+	i.until(count, 1, func() {
+		build.PREFETCHT1(src.Idx(ahead, 1).Offset(lineBytes - 1))
+		for offset := 0; offset < lineBytes; offset += s.Bytes() {
+			build.VMOVUPS(s.Load(src.Offset(offset)), dst.Offset(offset))
+		}
+		build.ADDQ(srcStride, src.Base)
+		build.ADDQ(dstStride, dst.Base)
+	})
+	return i.GPVirtual
 }
 
 // transposeWords turns eight columns into eight rows, a square at a time. It is bound by memory, so both sets use 256 bits.
@@ -90,7 +126,6 @@ func transposeWords(isa.ISA) reg.Register {
 
 // transposeNibbles follows its portable twin, with a word to each lane. It returns the bytes of each line that it did.
 func transposeNibbles(s isa.ISA) reg.Register {
-	const lineBytes = 64
 	lines, end, i := isa.Pointer("lines"), build.GP64(), newCursor()
 	masks := map[int]reg.VecVirtual{4: s.Bits(0x0000FFFF), 2: s.Bits(0x00FF00FF), 1: s.Bits(0x0F0F0F0F)}
 	build.MOVQ(operand.U32(lineBytes), end)

@@ -16,6 +16,8 @@ import (
 	"github.com/requant-project/requant/internal/simd/gen/isa"
 )
 
+const lineBytes = 64
+
 type kernel struct {
 	name, params string
 	// emit writes the body and returns the register that holds the result.
@@ -82,6 +84,13 @@ func eachStep(slice string, step int, body func(i cursor)) reg.Register {
 	i := newCursor()
 	i.until(wholeSteps(slice, step), step, func() { body(i) })
 	return i.GPVirtual
+}
+
+// fetchAhead asks for stored bytes that a later call will read. The CPU's own prefetcher stops at the end
+// of each page, and is idle while the caller works on a tile. No address makes the instruction fault.
+func fetchAhead(stored operand.Mem) {
+	const distance = 8192
+	build.PREFETCHT0(stored.Offset(distance))
 }
 
 // choose emits one copy of body for each value of an int parameter, and returns the result of the one that ran.

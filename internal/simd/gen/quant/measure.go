@@ -10,7 +10,7 @@ import (
 
 var measureKernels = []kernel{
 	{"skipBelow", "values []float32, limit float32", skipBelow},
-	{"distance", "totals *[3]float64, a, b []float32", distance},
+	{"distance", "totals *[3]float32, a, b []float32", distance},
 	{"blockPeaks", "peaks, a []float32, size int", blockPeaks},
 	{"blockErrors", "peaks, a, b []float32, size int", blockErrors},
 	{"skipBounded", "peaks, scales, errors []float32, relative, absolute, step float32", skipBounded},
@@ -47,33 +47,29 @@ func skipBelow(s isa.ISA) reg.Register {
 
 // distance keeps several sets of totals, so that an addition need not wait for the last.
 func distance(s isa.ISA) reg.Register {
-	a, b := isa.Slice("a"), isa.Slice("b")
-	magnitude := s.Vector()
-	build.VBROADCASTSD(isa.Table(0xFFFFFFFF, magnitudeBits), magnitude)
+	a, b, magnitude := isa.Slice("a"), isa.Slice("b"), s.Bits(magnitudeBits)
 	sets := make([][3]reg.VecVirtual, 4)
 	for n := range sets {
 		sets[n] = [3]reg.VecVirtual{s.Zero(), s.Zero(), s.Zero()}
 	}
-	done := eachStep("a", len(sets)*s.Lanes/2, func(i cursor) {
+	done := eachStep("a", len(sets)*s.Lanes, func(i cursor) {
 		for n, totals := range sets {
-			value, difference := s.Vector(), s.Vector()
-			build.VCVTPS2PD(i.at(a, 4).Offset(n*s.Bytes()/2), value)
-			build.VCVTPS2PD(i.at(b, 4).Offset(n*s.Bytes()/2), difference)
-			build.VSUBPD(value, difference, difference)
-			build.VFMADD231PD(difference, difference, totals[0])
-			build.VFMADD231PD(value, value, totals[1])
-			build.VANDPD(magnitude, difference, difference)
-			build.VMAXPD(difference, totals[2], totals[2])
+			value, difference := s.Load(i.at(a, 4).Offset(n*s.Bytes())), s.Vector()
+			build.VSUBPS(i.at(b, 4).Offset(n*s.Bytes()), value, difference)
+			build.VFMADD231PS(difference, difference, totals[0])
+			build.VFMADD231PS(value, value, totals[1])
+			build.VANDPS(magnitude, difference, difference)
+			build.VPMAXUD(difference, totals[2], totals[2])
 		}
 	})
 	totals := isa.Pointer("totals")
-	for n, fold := range []func(...operand.Op){build.VADDPD, build.VADDPD, build.VMAXPD} {
+	for n, fold := range []func(...operand.Op){build.VADDPS, build.VADDPS, build.VPMAXUD} {
 		total := sets[0][n]
 		for _, set := range sets[1:] {
 			fold(set[n], total, total)
 		}
-		s.ReduceDoubles(fold, total)
-		build.VMOVSD(total.AsX(), totals.Offset(8*n))
+		s.Reduce(fold, total)
+		build.VMOVSS(total.AsX(), totals.Offset(4*n))
 	}
 	return done
 }

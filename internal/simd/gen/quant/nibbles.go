@@ -32,6 +32,7 @@ func lookUpBlocks(s isa.ISA, order []uint32, codebookOf func(block cursor) reg.R
 		return eachStep("scales", 1, func(block cursor) {
 			scale, table := s.Broadcast(block.at(scales, 4)), make([]reg.VecVirtual, 16/s.Lanes)
 			codebook := operand.Mem{Base: codebookOf(block)}
+			fetchAhead(i.at(codes, 1))
 			for n := range table {
 				table[n] = s.Vector()
 				build.VMULPS(codebook.Offset(n*s.Bytes()), scale, table[n])
