@@ -157,7 +157,7 @@ func (t *Tensor) Copy() []byte {
 // Warm starts a local tensor's pages on their way into memory. It needs no Release of its own, and never fails.
 func (t *Tensor) Warm() {
 	if local, isLocal := t.file.memory.(mapping); isLocal && t.Bytes() > 0 {
-		local.hold(int(t.Offset), int(t.Bytes()))
+		populatePages(local.pages(int(t.Offset), int(t.Bytes())))
 	}
 }
 
@@ -171,7 +171,9 @@ func (t *Tensor) View() []byte {
 func (t *Tensor) Release() {
 	t.pinning.Lock()
 	defer t.pinning.Unlock()
-	if _, isLocal := t.file.memory.(mapping); isLocal || t.pinned {
+	if local, isLocal := t.file.memory.(mapping); isLocal {
+		local.releaseAround(int(t.Offset), int(t.Bytes()))
+	} else if t.pinned {
 		Release(t.View())
 	}
 	t.pinned = false

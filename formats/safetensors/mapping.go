@@ -23,7 +23,8 @@ func (m mapping) pages(start, length int) []byte {
 	return m[start-start%os.Getpagesize() : start+length]
 }
 
-func (m mapping) hold(start, length int) { populatePages(m.pages(start, length)) }
+// hold leaves the pages to their faults: each maps many, and populating would also visit every one.
+func (mapping) hold(_, _ int) {}
 
 func (m mapping) release(start, length int) { dropPages(m.pages(start, length)) }
 
@@ -49,9 +50,8 @@ var open struct {
 	files []*File
 }
 
-// Prefetch makes part of an open file ready to read: a local file's pages with one call
-// instead of a fault each, a remote file's bytes by fetching them. Each call is paired with
-// one of Release. It ignores memory that belongs to no open file.
+// Prefetch makes part of an open file ready to read, by fetching it if the file is remote.
+// Each call is paired with one of Release. It ignores memory that belongs to no open file.
 func Prefetch(data []byte) {
 	if file, start := owner(data); file != nil {
 		file.memory.hold(start, len(data))
