@@ -14,13 +14,17 @@ import (
 // repack plans AWQ for a source that holds 4-bit integers already: its codes move into the layout
 // unchanged, with no calibration. It reports false for any other source.
 func repack(model *codec.Model, encoding job.Encoding, skipped map[string]bool) (*fates, bool, error) {
-	if !slices.ContainsFunc(model.Weights(), isInt4) {
+	if !slices.ContainsFunc(model.Weights(), (*codec.Weight).IsInt4) {
 		return nil, false, nil
 	}
+	if flag := calibrationFlag(encoding); flag != "" {
+		return nil, true, job.Refuse("it holds 4-bit integers already, which are kept as they are: for %s, convert the original model", flag)
+	}
+	encoding.AWQStages, encoding.CalibrationSamples = job.NoStages, 0
 	// What the source left dense stays so.
 	dense := map[string]bool{}
 	for _, weight := range model.Weights() {
-		dense[weight.Name] = skipped[weight.Name] || !isInt4(weight)
+		dense[weight.Name] = skipped[weight.Name] || !weight.IsInt4()
 	}
 	linears, err := chooseLinears(model, dense)
 	if err != nil {
@@ -33,14 +37,15 @@ func repack(model *codec.Model, encoding job.Encoding, skipped map[string]bool) 
 	}
 	encoding.Layout, encoding.GroupSize = layout.Layout, layout.GroupSize
 	result := &fates{encoding: encoding, dtype: model.DType, notes: linears.notes}
-	symmetric := layout.Layout != job.LayoutGEMM && !slices.ContainsFunc(moved, func(w *codec.Weight) bool { return !w.IsSymmetricInt4() })
-	if err := linears.describeRepacked(result, layout, symmetric); err != nil {
+	isSourceSymmetric := !slices.ContainsFunc(moved, func(w *codec.Weight) bool { return !w.IsSymmetricInt4() })
+	symmetric, err := linears.describeRepacked(result, layout, isSourceSymmetric)
+	if err != nil {
 		return nil, true, err
 	}
 	for _, weight := range model.Weights() {
 		entry := Entry{Name: weight.Name, From: weight.Format, To: layout.Format(), Symmetric: symmetric}
-		if !weight.IsPacked() {
-			entry = keep(weight, "is dense in the source")
+		if !weight.IsInt4() {
+			entry = keep(weight, "is not 4-bit in the source")
 		} else if reason := linears.whyDense(weight); reason != "" {
 			entry = keep(weight, reason)
 		}
@@ -50,28 +55,43 @@ func repack(model *codec.Model, encoding job.Encoding, skipped map[string]bool) 
 	if scale := layout.ScaleDType(moved[0]); scale != model.DType {
 		result.notes = append(result.notes, fmt.Sprintf("The scales are %v and the model's dtype is %v. A loader that computes in %[2]v converts them.", scale, model.DType))
 	}
-	return result, true, linears.checkExperts(result, "4-bit integers with zero points", "--to awq on the original model")
+	return result, true, nil
+}
+
+// calibrationFlag names an option that asks for other than the default calibration, or gives "".
+func calibrationFlag(encoding job.Encoding) string {
+	switch stages := len(encoding.StagesOn()); {
+	case encoding.Tune > 0:
+		return "--tune"
+	case encoding.Calibration != "":
+		return "--calibration"
+	case encoding.CalibrationSamples != 0 && encoding.CalibrationSamples != job.DefaultCalibrationSamples:
+		return "--calibration-samples"
+	case stages != 0 && stages != len(job.Stages):
+		return "--awq-stages"
+	}
+	return ""
 }
 
 // describeRepacked sets the quantization_config, and holds back an output that loaders would misread.
-func (c *linearChoice) describeRepacked(result *fates, layout codec.Int4, symmetric bool) error {
-	dense := slices.Concat(c.denseModules, c.denseFused)
-	if symmetric {
+// It reports whether the output stores no zero points.
+func (c *linearChoice) describeRepacked(result *fates, layout codec.Int4, isSourceSymmetric bool) (symmetric bool, err error) {
+	dense, isGEMM := slices.Concat(c.denseModules, c.denseFused), layout.Layout == job.LayoutGEMM
+	if isSourceSymmetric && !isGEMM {
 		result.quantization = codec.SymmetricInt4{Int4: layout}.Config(dense)
-		return nil
+		return true, nil
 	}
 	result.quantization = layout.Config(dense)
-	if layout.Layout == job.LayoutGEMM {
+	if isGEMM {
 		if err := checkSkipList(dense, c.quantized); err != nil {
-			return err
+			return false, err
 		}
 	}
-	return c.checkExperts(result, "4-bit integers with zero points", "the original model")
-}
-
-func isInt4(weight *codec.Weight) bool {
-	size, _ := weight.Int4Groups()
-	return size > 0
+	instead := "--to awq on the original model"
+	if isSourceSymmetric {
+		instead = "--layout " + job.LayoutCompressedTensors
+	}
+	return false, c.checkExperts(result, "4-bit integers with zero points", instead)
 }
 
 // largestGroup returns the largest size that loaders take and that every weight's groups can be cut into.
