@@ -1,8 +1,11 @@
 package plan
 
 import (
+	"strings"
+
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 )
 
 // View returns a source as the plans for a target see it. Casts keep fused experts as they are, but
@@ -26,6 +29,17 @@ func (c *linearChoice) checkExperts(result *fates, format, instead string) error
 	}
 	return job.Refuse("transformers 5 cannot run a mixture's experts as %s, and leaving them dense would save little: "+
 		"use %s, or add --pack-experts for an output that only vLLM loads", format, instead)
+}
+
+// checkNF4Experts is checkExperts for NF4, in which no skip list keeps vLLM's experts dense.
+func (c *linearChoice) checkNF4Experts(result *fates) error {
+	for name := range c.reasons {
+		if strings.HasSuffix(model.FusedModule(name), ".experts") {
+			result.notes = append(result.notes, "vLLM quantizes dense experts to plain NF4 as it loads them, so only transformers runs the model that is validated.")
+			break
+		}
+	}
+	return c.checkExperts(result, "NF4", "AWQ (--to awq)")
 }
 
 // suitExperts makes a plan for AWQ one whose experts load, or refuses it.

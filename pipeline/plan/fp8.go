@@ -8,17 +8,18 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 )
 
-func quantizeFP8(model *codec.Model, encoding job.Encoding, skipped map[string]bool) (*fates, error) {
-	linears, err := chooseLinears(model, skipped)
+func quantizeFP8(source *codec.Model, encoding job.Encoding, skipped map[string]bool) (*fates, error) {
+	linears, err := chooseLinears(source, skipped)
 	if err != nil {
 		return nil, err
 	}
-	result := &fates{dtype: model.DType, notes: linears.notes}
+	result := &fates{dtype: source.DType, notes: linears.notes}
 	var ragged []*codec.Weight
 	quantizedAs := ""
-	for _, weight := range model.Weights() {
+	for _, weight := range source.Weights() {
 		if reason := linears.whyDense(weight); reason != "" {
 			result.entries = append(result.entries, keep(weight, reason))
 			continue
@@ -46,6 +47,9 @@ func quantizeFP8(model *codec.Model, encoding job.Encoding, skipped map[string]b
 	if encoding.Scales == job.ScalesBlock {
 		if err := checkSkipList(dense, linears.quantized); err != nil {
 			return nil, err
+		}
+		if config, err := model.ParseConfig(source.Checkpoint.Config); err == nil { // else the architecture is unknown
+			result.notes = append(result.notes, linears.serving(config).fp8BlockNote())
 		}
 	}
 	result.encoding, result.quantization = encoding, codec.FP8{PerChannel: encoding.Scales == job.ScalesChannel}.Config(dense)
