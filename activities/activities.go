@@ -70,3 +70,10 @@ func (a *Activities) DescribeDevice(ctx context.Context, choice string) (job.Dev
 	device, err := a.devices.Describe(choice)
 	return device, classify(ctx, err, 0)
 }
+
+// addDevices tells the workflow where a job's tensor work could run.
+func (a *Activities) addDevices(ctx context.Context, choice string, checks *job.Prepared) (err error) {
+	checks.GPUSeen = choice == job.DefaultDevice && a.host.Cluster.GPUSeen(ctx)
+	checks.CPU, err = a.devices.Describe(choice)
+	return err
+}

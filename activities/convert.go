@@ -3,13 +3,10 @@ package activities
 import (
 	"context"
 
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/convert"
-	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/prepare"
 	"github.com/requant-project/requant/pipeline/stream"
-	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/pipeline/work"
 )
 
@@ -31,34 +28,17 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 		if err := keepApart(destination, model, location); err != nil {
 			return planned, err
 		}
-		p, err := plan.New(model, location, task.Request.Encoding)
+		p, checks, err := prepare.Preparer{Roots: a.host.Roots, Progress: progress}.Conversion(ctx, model, location, task.Request)
 		if err != nil {
 			return planned, err
 		}
-		if planned.Checks, err = a.prepare(ctx, model, task.Request.Checks); err != nil {
+		planned = job.Planned{Stages: p.Stages(), Summary: p.Overview, Checks: checks}
+		if err := a.addDevices(ctx, task.Request.Device, &planned.Checks); err != nil {
 			return planned, err
 		}
-		calibration := calibrate.Preparation{Plan: p, Source: model, SeqLen: task.Request.SeqLen, Roots: a.host.Roots, Progress: progress}
-		if err := calibration.Prepare(ctx, &planned.Checks); err != nil {
-			return planned, err
-		}
-		planned.Stages, planned.Summary = p.Stages(), p.Overview
 		planned.Digest, err = destination.Begin(ctx, p, task.Owner)
 		return planned, err
 	})
-}
-
-func (a *Activities) prepare(ctx context.Context, source *codec.Model, checks job.Checks) (job.Prepared, error) {
-	if err := a.host.allowText(checks); err != nil {
-		return job.Prepared{}, err
-	}
-	prepared, err := validate.Prepare(source, checks)
-	if err != nil {
-		return prepared, err
-	}
-	prepared.GPUSeen = checks.Device == job.DefaultDevice && a.host.Cluster.GPUSeen(ctx)
-	prepared.CPU, err = a.devices.Describe(checks.Device)
-	return prepared, err
 }
 
 // CopyFiles writes the output's config, index and other files, and returns the attempt's name.

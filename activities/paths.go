@@ -5,6 +5,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/prepare"
 	"github.com/requant-project/requant/pipeline/publish"
 	"github.com/requant-project/requant/pipeline/source"
 )
@@ -22,12 +23,7 @@ func (h *Host) destination(output string) (*publish.Destination, error) {
 	return destination, h.Roots.Allow(destination.Work.Path)
 }
 
-func (h *Host) allowText(checks job.Checks) error {
-	if checks.Text == "" {
-		return nil
-	}
-	return h.Roots.AllowTree(checks.Text)
-}
+func (h *Host) preparer() prepare.Preparer { return prepare.Preparer{Roots: h.Roots} }
 
 func (h *Host) sources() source.Opener { return source.Opener{Store: h.Store, Roots: h.Roots} }
 

@@ -25,7 +25,10 @@ func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair
 			return pair, err
 		}
 		defer candidate.Close()
-		pair.Checks, err = a.prepare(ctx, source, request.Checks)
+		if pair.Checks, err = a.host.preparer().Checks(source, request.Checks); err != nil {
+			return pair, err
+		}
+		err = a.addDevices(ctx, request.Device, &pair.Checks)
 		return pair, err
 	})
 }
@@ -59,7 +62,7 @@ type check func(*validate.Exam, context.Context, *tensor.Device, *codec.Model, s
 
 func (a *Activities) examine(ctx context.Context, trial job.Trial, check check) (job.Finding, error) {
 	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
-		if err := a.host.allowText(trial.Checks); err != nil {
+		if err := a.host.preparer().AllowText(trial.Checks); err != nil {
 			return job.Finding{}, err
 		}
 		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (finding job.Finding, err error) {

@@ -55,12 +55,15 @@ func (e *Encoding) normalizeCalibration() error {
 	return nil
 }
 
-// refuseCalibration is for an encoding that reads no text.
+// refuseCalibration is for an encoding that has no stages.
 func (e *Encoding) refuseCalibration() error {
-	const unused = "applies only to calibrated nf4, and to awq with at least one stage"
+	const unused = "applies only to calibrated nf4, to awq with at least one stage, and with a target-kl"
 	switch {
 	case e.Tune > 0:
 		return misuse("tune", "applies only to nf4, and to awq with at least one stage")
+	case e.TargetKL != nil && e.CalibrationSamples >= 0: // the search reads the text
+	case e.CalibrationSamples < 0:
+		return misuse("calibration-samples", "must be more than zero")
 	case e.Calibration != "":
 		return misuse("calibration", unused)
 	case e.CalibrationSamples != 0:

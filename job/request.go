@@ -87,6 +87,8 @@ type Encoding struct {
 	CalibrationSamples int    `json:"calibration_samples,omitempty"`
 	// AWQStages is some of Stages, joined by commas, or NoStages.
 	AWQStages string `json:"awq_stages,omitempty"`
+	// TargetKL keeps dense the fewest bytes that bring the mean KL under it.
+	TargetKL *float64 `json:"target_kl,omitempty"`
 	// PackExperts quantizes routed experts even where only vLLM can then load the output.
 	PackExperts  bool     `json:"pack_experts,omitempty"`
 	Skip         []string `json:"skip,omitempty"`
@@ -106,7 +108,7 @@ type Checks struct {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Convert) Normalize() error {
-	err := cmp.Or(required("source", r.Source), required("output", r.Output), r.Encoding.Normalize(), r.Checks.Normalize())
+	err := cmp.Or(required("source", r.Source), required("output", r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget())
 	if err == nil && r.CalibrationSamples > MaxCalibrationTokens/r.SeqLen {
 		return misuse("calibration-samples", "must be at most %d at this seq-len", MaxCalibrationTokens/r.SeqLen)
 	}

@@ -5,10 +5,11 @@ import "time"
 // Phase is what a job is doing.
 type Phase string
 
-// The phases, in order.
+// The phases, in order. After PhaseSearch a job goes back to PhaseConvert, for what the search has changed.
 const (
 	PhasePlan     Phase = "plan"
 	PhaseConvert  Phase = "convert"
+	PhaseSearch   Phase = "search"
 	PhaseWeights  Phase = "weights"
 	PhaseForward  Phase = "forward"
 	PhaseGradient Phase = "gradient"
@@ -26,6 +27,10 @@ type Status struct {
 	Units string `json:"units,omitempty"`
 	// Sizes holds the bytes of each unit.
 	Sizes []int64 `json:"sizes,omitempty"`
+	// Chosen is the Note of the search's latest Choice.
+	Chosen string `json:"chosen,omitempty"`
+	// Sequential says of each unit whether its Stage is.
+	Sequential []bool `json:"sequential,omitempty"`
 }
 
 // The states of a unit in Status.Units.
@@ -52,6 +57,8 @@ type Overview struct {
 	Parameters   int64  `json:"parameters"`
 	SourceBytes  int64  `json:"source_bytes"`
 	OutputBytes  int64  `json:"output_bytes"`
+	// LargestOutputBytes is set until a search has chosen: the output will then have from OutputBytes to about this many.
+	LargestOutputBytes int64 `json:"largest_output_bytes,omitempty"`
 	// BitsPerWeight counts scales and the weights that stay dense.
 	BitsPerWeight float64 `json:"bits_per_weight"`
 	Converted     int     `json:"tensors_converted"`

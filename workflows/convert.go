@@ -1,6 +1,7 @@
 package workflows
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"slices"
@@ -17,7 +18,8 @@ type Progress struct {
 	Placement Placement   `json:"placement"`
 	Files     string      `json:"files"`
 	// Units holds the finished units, in order.
-	Units []job.Unit `json:"units"`
+	Units  []job.Unit `json:"units"`
+	Search Search     `json:"search,omitzero"`
 }
 
 type conversion struct {
@@ -77,22 +79,17 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 			return nil, err
 		}
 	}
-	c.phase = job.PhaseConvert
-	if err := c.makeUnits(ctx); err != nil {
+	trial, err := c.makeCandidate(ctx)
+	if err != nil {
 		return nil, err
 	}
-	skipped := c.Planned.Checks.ForwardSkipped
-	if slices.ContainsFunc(c.Units, isFaulty) {
-		skipped = "a shard did not match its source"
-	}
-	draft := c.draft()
-	draft.Units = c.Units
-	result, err := judge(ctx, job.Trial{Draft: &draft, Checks: c.task.Request.Checks}, skipped, &c.Placement, &c.phase)
+	result, err := judge(ctx, trial, &c.Placement, &c.phase)
 	if err != nil {
 		return nil, err
 	}
 	result.Plan, result.Device = &c.Planned.Summary, c.Placement.device()
-	for _, unit := range c.Units {
+	// A revision also reuses the baseline's units, which no earlier run need have made.
+	for _, unit := range cmp.Or(c.Search.Baseline, trial.Draft).Units {
 		if unit.Reused {
 			result.ReusedUnits++
 		}
@@ -106,7 +103,41 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 	// From here on a cancellation comes too late: half a publication is worse than a whole one.
 	c.phase = job.PhasePublish
 	unstoppable, _ := workflow.NewDisconnectedContext(ctx)
-	return result, call(unstoppable, job.ActivityPublish, draft, nil)
+	return result, call(unstoppable, job.ActivityPublish, trial.Draft, nil)
+}
+
+// makeCandidate makes the units and runs the forward pass. With a target, it does so for one choice after another until one meets it.
+func (c *conversion) makeCandidate(ctx workflow.Context) (trial job.Trial, err error) {
+	for {
+		c.phase = job.PhaseConvert
+		if err := c.makeUnits(ctx); err != nil {
+			return trial, err
+		}
+		var missed *job.Miss
+		if !c.hasUnsearchedBaseline() {
+			trial = job.Trial{Draft: new(c.wholeDraft()), Checks: c.task.Request.Checks}
+			if err := compareForward(ctx, &trial, c.whyNotRun(), &c.Placement, &c.phase); err != nil {
+				return trial, err
+			}
+			if missed = c.missOf(trial.Forward); missed == nil {
+				return trial, nil
+			}
+		}
+		if err := c.choose(ctx, missed); err != nil {
+			return trial, err
+		}
+	}
+}
+
+// whyNotRun returns "" for a candidate that the forward pass should run.
+func (c *conversion) whyNotRun() string {
+	switch {
+	case slices.ContainsFunc(c.Units, isFaulty):
+		return "a shard did not match its source"
+	case c.Search.OutOfReach:
+		return "the target is out of reach"
+	}
+	return c.Planned.Checks.ForwardSkipped
 }
 
 func (c *conversion) plan(ctx workflow.Context) (err error) {
@@ -124,13 +155,20 @@ func (c *conversion) draft() job.Draft {
 	return job.Draft{Task: c.task, Plan: c.Planned.Digest, Files: c.Files}
 }
 
+func (c *conversion) wholeDraft() job.Draft {
+	draft := c.draft()
+	draft.Units = c.Units
+	return draft
+}
+
 func (c *conversion) status() (job.Status, error) {
-	status := job.Status{Phase: c.phase, Units: string(c.states)}
+	status := job.Status{Phase: c.phase, Units: string(c.states), Chosen: c.Search.Note}
 	if c.Placement.Choice != "" {
 		status.Plan, status.Device = &c.Planned.Summary, c.Placement.device()
 	}
 	for _, stage := range c.Planned.Stages {
 		status.Sizes = append(status.Sizes, stage.Sizes...)
+		status.Sequential = append(status.Sequential, slices.Repeat([]bool{stage.Sequential}, len(stage.Sizes))...)
 	}
 	return status, nil
 }

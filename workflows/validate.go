@@ -40,25 +40,33 @@ func compare(ctx workflow.Context, request job.Validate, status *job.Status) (*j
 	if err := call(ctx, job.ActivityCompareWeights, trial, &trial.Weights); err != nil {
 		return nil, err
 	}
-	return judge(ctx, trial, trial.Pair.Checks.ForwardSkipped, &placement, &status.Phase)
+	if err := compareForward(ctx, &trial, trial.Pair.Checks.ForwardSkipped, &placement, &status.Phase); err != nil {
+		return nil, err
+	}
+	return judge(ctx, trial, &placement, &status.Phase)
 }
 
-// judge runs the model's checks, unless skipped gives a reason not to, and gets the verdict.
-func judge(ctx workflow.Context, trial job.Trial, skipped string, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
+// compareForward adds the forward pass to a trial, unless skipped gives a reason not to run the model.
+func compareForward(ctx workflow.Context, trial *job.Trial, skipped string, placement *Placement, phase *job.Phase) error {
 	trial.Run = workflow.GetInfo(ctx).FirstRunID
-	trial.Forward, trial.Gradient = job.Finding{Skipped: skipped}, job.Finding{Skipped: skipped}
-	if skipped == "" {
-		*phase = job.PhaseForward
-		if err := placement.call(ctx, "", job.ActivityCompareForward, trial, &trial.Forward); err != nil {
+	if skipped != "" {
+		trial.Forward.Skipped, trial.Gradient.Skipped = skipped, skipped
+		return nil
+	}
+	*phase = job.PhaseForward
+	err := placement.call(ctx, "", job.ActivityCompareForward, *trial, &trial.Forward)
+	if trial.Forward.Figures == nil {
+		trial.Gradient.Skipped = "the forward pass did not finish"
+	}
+	return err
+}
+
+// judge follows compareForward with the gradient check, and gets the verdict.
+func judge(ctx workflow.Context, trial job.Trial, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
+	if trial.Gradient.Skipped == "" {
+		*phase = job.PhaseGradient
+		if err := placement.call(ctx, "", job.ActivityCheckGradient, trial, &trial.Gradient); err != nil {
 			return nil, err
-		}
-		if trial.Forward.Figures == nil {
-			trial.Gradient.Skipped = "the forward pass did not finish"
-		} else {
-			*phase = job.PhaseGradient
-			if err := placement.call(ctx, "", job.ActivityCheckGradient, trial, &trial.Gradient); err != nil {
-				return nil, err
-			}
 		}
 	}
 	err = call(ctx, job.ActivityJudge, trial, &result)

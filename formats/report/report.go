@@ -14,6 +14,8 @@ const Version = 1
 const (
 	FileName  = "requant-report.json"
 	TableName = "requant-tensors.parquet"
+	// PageName is the web page, which package htmlreport renders.
+	PageName = "requant-report.html"
 )
 
 // Report is the verdict on a candidate checkpoint and the figures behind it.
@@ -41,6 +43,8 @@ type Report struct {
 
 	// Calibration is nil unless the candidate was made by a calibrated conversion.
 	Calibration *Calibration `json:"calibration,omitempty"`
+	// Search is nil unless the conversion had a target for its KL.
+	Search *Search `json:"search,omitempty"`
 
 	// LeftOut lists files and tensors that the source holds and the output does not, and
 	// LeftOutCount counts them. A long list is cut; `requant plan --json` has all of it.

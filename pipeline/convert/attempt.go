@@ -37,7 +37,7 @@ func NewAttempt(ctx context.Context, j *work.Job, task job.UnitTask) (*Attempt, 
 		return nil, err
 	}
 	a := &Attempt{job: j, task: task, name: storage.UniqueName(), layout: layout}
-	if a.file, err = j.Store.Create(ctx, a.Path("safetensors"), layout.Size); err != nil {
+	if a.file, err = j.Store.Create(ctx, a.Path(work.ShardExtension), layout.Size); err != nil {
 		return nil, err
 	}
 	if _, err := a.file.WriteAt(layout.Header, 0); err != nil {

@@ -34,6 +34,8 @@ type Plan struct {
 	Units    []Unit       `json:"units"`
 	// Calibration is nil unless the last units are decoder blocks.
 	Calibration *Calibration `json:"calibration,omitempty"`
+	// Search is nil unless the encoding has a TargetKL. Package search adds it.
+	Search *Search `json:"search,omitempty"`
 	// Config is the text of the output's config.json, and empty if the source has none.
 	Config   string             `json:"config,omitempty"`
 	Files    []checkpoint.Extra `json:"files"`
@@ -95,7 +97,7 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 		return nil, err
 	}
 	plan.summarize(model, fates.notes)
-	return plan, nil
+	return plan, plan.checkSearchable()
 }
 
 // cutIntoUnits fills shards in order. A weight's tensors stay together, as loaders of NF4 expect.
@@ -103,10 +105,7 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 func (p *Plan) cutIntoUnits(model *codec.Model, fates *fates) error {
 	entries, blocks := fates.entries, make([]Unit, fates.blocks)
 	for i, weight := range model.Weights() {
-		var size int64
-		for _, stored := range p.Tensors(weight, entries[i]) {
-			size += stored.Bytes()
-		}
+		size := p.size(weight, entries[i])
 		if layer, isCalibrated := fates.blockOf[weight.Name]; isCalibrated {
 			blocks[layer] = Unit{append(blocks[layer].Weights, entries[i]), blocks[layer].Bytes + size}
 			continue
@@ -190,6 +189,13 @@ func (p *Plan) Tensors(weight *codec.Weight, entry Entry) []safetensors.Info {
 	return []safetensors.Info{weight.Parts[0].Info}
 }
 
+func (p *Plan) size(weight *codec.Weight, entry Entry) (bytes int64) {
+	for _, stored := range p.Tensors(weight, entry) {
+		bytes += stored.Bytes()
+	}
+	return bytes
+}
+
 // Stages lists the runs of units that the workflow makes.
 func (p *Plan) Stages() []job.Stage {
 	var sizes []int64
@@ -205,11 +211,17 @@ func (p *Plan) Stages() []job.Stage {
 	}
 }
 
-// Key is equal for two plans exactly when they may share finished units.
+// Key is equal for two plans exactly when they may share finished units. A target changes no
+// byte of its baseline, and the key of a mixed revision starts with its search's ChoicesKey.
 func (p *Plan) Key() string {
-	parts := []any{p.Version, p.EncoderVersion, p.Source.Path, p.Identity, p.Encoding, p.Units}
+	encoding := p.Encoding
+	encoding.TargetKL = nil
+	parts := []any{p.Version, p.EncoderVersion, p.Source.Path, p.Identity, encoding, p.Units}
 	if p.Calibration != nil {
 		parts = append(parts, p.Calibration.Windows)
+	}
+	if p.Search != nil && p.Search.IsMixed {
+		return p.Search.ChoicesKey + Digest(mustMarshal(parts))
 	}
 	return Digest(mustMarshal(parts))
 }

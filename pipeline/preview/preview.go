@@ -7,11 +7,10 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/prepare"
 	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
-	"github.com/requant-project/requant/pipeline/validate"
 )
 
 // Preview is a plan as people and their scripts read it.
@@ -32,26 +31,13 @@ func New(ctx context.Context, opener source.Opener, request job.Convert, device 
 	if err := request.Normalize(); err != nil {
 		return nil, err
 	}
-	if request.Text != "" {
-		if err := opener.Roots.Allow(request.Text); err != nil {
-			return nil, err
-		}
-	}
 	location, model, err := opener.Peek(ctx, request.Source)
 	if err != nil {
 		return nil, err
 	}
 	defer model.Close()
-	p, err := plan.New(model, location, request.Encoding)
+	p, checks, err := prepare.Preparer{Roots: opener.Roots, Offline: true, Progress: progress}.Conversion(ctx, model, location, request)
 	if err != nil {
-		return nil, err
-	}
-	checks, err := validate.Prepare(model, request.Checks)
-	if err != nil {
-		return nil, err
-	}
-	calibration := calibrate.Preparation{Plan: p, Source: model, SeqLen: request.SeqLen, Roots: opener.Roots, Offline: true, Progress: progress}
-	if err := calibration.Prepare(ctx, &checks); err != nil {
 		return nil, err
 	}
 	preview := &Preview{Version: plan.Version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped, Files: p.Files, LeftOut: p.LeftOut}

@@ -1,7 +1,9 @@
 package validate
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"path"
 
 	"github.com/requant-project/requant/codec"
@@ -37,6 +39,7 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 		}
 		defer candidate.Close()
 	}
+	trial.Checks.MaxKL = cmp.Or(j.Plan.Encoding.TargetKL, trial.Checks.MaxKL)
 	verdict, err := Judge(j.Source, candidate, trial)
 	if err != nil {
 		return nil, err
@@ -47,11 +50,30 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 	if err := addCalibration(ctx, j, draft.Units, verdict); err != nil {
 		return nil, err
 	}
+	if j.Plan.Search != nil {
+		addSearch(j.Plan.Search.Found, verdict)
+	}
 	dir := j.Path
 	if verdict.Passed {
 		dir = j.Files(draft.Files)
 	}
 	return save(ctx, j.Store, dir, verdict, readBack.Tensors)
+}
+
+// addSearch fails a conversion whose target is out of reach. found is nil if the job stopped before its search.
+func addSearch(found *report.Search, verdict *report.Report) {
+	if verdict.Search = found; found == nil || found.Chosen != nil {
+		return
+	}
+	last := found.Curve[len(found.Curve)-1]
+	evidence := fmt.Sprintf("with %.0f%% dense it is %.3g on the search text", 100*last.DenseShare, last.KL)
+	for _, point := range found.Curve {
+		if point.MissedKL > 0 {
+			evidence = fmt.Sprintf("with %.0f%% dense it was %.3g on the validation text", 100*point.DenseShare, point.MissedKL)
+		}
+	}
+	verdict.Passed, verdict.Failures = false, append(verdict.Failures, fmt.Sprintf(
+		"a mean KL of %g needs more than half of the weights dense (%s), so FP8 is the better choice: use --to fp8, or raise --target-kl", found.TargetKL, evidence))
 }
 
 // gatherUnits collects what each unit's read-back found.

@@ -17,9 +17,8 @@ import (
 // room for the rest of it, and saves it. It returns the plan's digest. checkHeld fails if
 // the run no longer has the folder.
 func (f Folder) Begin(ctx context.Context, p *plan.Plan, owner job.Owner, checkHeld func() error) (string, error) {
-	units, data := f.Units(p.Key()), p.Marshal()
-	digest, marker := plan.Digest(data), storage.Join(f.Path, begunPrefix+plan.Digest([]byte(owner.Workflow+owner.Run)))
-	stale, kept, err := f.survey(ctx, units, f.planPath(digest))
+	marker := storage.Join(f.Path, begunPrefix+plan.Digest([]byte(owner.Workflow+owner.Run)))
+	stale, kept, err := f.survey(ctx, p)
 	if err != nil {
 		return "", err
 	}
@@ -47,31 +46,43 @@ func (f Folder) Begin(ctx context.Context, p *plan.Plan, owner job.Owner, checkH
 	if err := storage.WriteFile(ctx, f.Store, marker, nil); err != nil {
 		return "", err
 	}
-	if err := f.Store.MakeDir(ctx, units.Path); err != nil {
-		return "", err
-	}
-	return digest, storage.WriteFile(ctx, f.Store, f.planPath(digest), data)
+	return f.SavePlan(ctx, p)
 }
 
-// survey returns the paths that are of no use to a plan, and the size of its finished units.
-func (f Folder) survey(ctx context.Context, units Units, planPath string) (stale []string, kept int64, err error) {
+// survey returns the paths that are of no use to a plan or its revisions, and the size of their finished units.
+func (f Folder) survey(ctx context.Context, p *plan.Plan) (stale []string, kept int64, err error) {
 	entries, err := f.Store.List(ctx, f.Path)
 	if err != nil {
 		return nil, 0, err
 	}
+	unitsPath, planPath := f.Units(p.Key()).Path, f.planPath(plan.Digest(p.Marshal()))
 	for _, entry := range entries {
-		if path := storage.Join(f.Path, entry.Name); isPerRun(entry.Name) && path != units.Path && path != planPath {
+		switch path := storage.Join(f.Path, entry.Name); {
+		case path == unitsPath, p.Search != nil && strings.HasPrefix(entry.Name, unitsPrefix+p.Search.ChoicesKey):
+			unfinished, size, err := Units{Store: f.Store, Path: path}.survey(ctx)
+			if err != nil {
+				return nil, 0, err
+			}
+			stale, kept = append(stale, unfinished...), kept+size
+		case path == planPath, p.Search != nil && path == f.Measures(p.Search):
+		case isPerRun(entry.Name):
 			stale = append(stale, path)
 		}
 	}
-	if entries, err = f.Store.List(ctx, units.Path); err != nil {
+	return stale, kept, nil
+}
+
+// survey returns the files of attempts that did not finish, and the size of the others.
+func (u Units) survey(ctx context.Context) (stale []string, kept int64, err error) {
+	entries, err := u.Store.List(ctx, u.Path)
+	if err != nil {
 		return nil, 0, err
 	}
 	finished := map[string]bool{}
 	for _, entry := range entries {
 		number, isRecord := strings.CutSuffix(entry.Name, ".json")
 		if index, notNumber := strconv.Atoi(number); isRecord && notNumber == nil {
-			unit, found, err := units.Recorded(ctx, index)
+			unit, found, err := u.Recorded(ctx, index)
 			if err != nil {
 				return nil, 0, err
 			}
@@ -82,14 +93,14 @@ func (f Folder) survey(ctx context.Context, units Units, planPath string) (stale
 		if parts := strings.SplitN(entry.Name, ".", 3); len(parts) > 1 && finished[parts[0]+"."+parts[1]] {
 			kept += entry.Size
 		} else {
-			stale = append(stale, storage.Join(units.Path, entry.Name))
+			stale = append(stale, storage.Join(u.Path, entry.Name))
 		}
 	}
 	return stale, kept, nil
 }
 
 func isPerRun(name string) bool {
-	for _, prefix := range []string{begunPrefix, planPrefix, unitsPrefix, filesPrefix, "requant-report.", report.TableName} {
+	for _, prefix := range []string{begunPrefix, planPrefix, unitsPrefix, filesPrefix, searchPrefix, "requant-report.", report.TableName} {
 		if strings.HasPrefix(name, prefix) {
 			return true
 		}

@@ -4,6 +4,7 @@
 //	plan-DIGEST.json, begun-RUN
 //	units-KEY/00007.ATTEMPT.safetensors, .parquet
 //	units-KEY/00007.json              the finished attempt, for a later run to reuse
+//	search-KEY/                       what the search for a target KL has measured
 //	files-ATTEMPT/                    the output folder to be
 //	publishing.json                   written once the output has passed
 //	requant-report.json               the report of a job that the gate stopped
@@ -13,9 +14,7 @@ package work
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"strings"
 
@@ -26,10 +25,11 @@ import (
 )
 
 const (
-	begunPrefix = "begun-"
-	planPrefix  = "plan-"
-	unitsPrefix = "units-"
-	filesPrefix = "files-"
+	begunPrefix  = "begun-"
+	planPrefix   = "plan-"
+	unitsPrefix  = "units-"
+	filesPrefix  = "files-"
+	searchPrefix = "search-"
 )
 
 // Folder is a work folder.
@@ -50,7 +50,22 @@ func (f Folder) Units(key string) Units {
 	return Units{Store: f.Store, Path: storage.Join(f.Path, unitsPrefix+key)}
 }
 
-// ReadPlan returns the plan that Begin saved.
+// Measures is the folder of a search's measurements.
+func (f Folder) Measures(search *plan.Search) string {
+	return storage.Join(f.Path, searchPrefix+search.MeasuresKey)
+}
+
+// SavePlan writes a plan beside the folder for its units, and returns its digest.
+func (f Folder) SavePlan(ctx context.Context, p *plan.Plan) (string, error) {
+	if err := f.Store.MakeDir(ctx, f.Units(p.Key()).Path); err != nil {
+		return "", err
+	}
+	data := p.Marshal()
+	digest := plan.Digest(data)
+	return digest, storage.WriteFile(ctx, f.Store, f.planPath(digest), data)
+}
+
+// ReadPlan returns a plan that SavePlan wrote.
 func (f Folder) ReadPlan(ctx context.Context, digest string) (*plan.Plan, error) {
 	data, err := storage.ReadFile(ctx, f.Store, f.planPath(digest))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -83,43 +98,4 @@ func (f Folder) WorthKeeping(ctx context.Context) (bool, error) {
 		}
 	}
 	return false, nil
-}
-
-// Units is the folder of one plan's units.
-type Units struct {
-	Store storage.Store
-	Path  string
-}
-
-// File is the path of one of an attempt's files.
-func (u Units) File(index int, attempt, extension string) string {
-	return storage.Join(u.Path, fmt.Sprintf("%05d.%s.%s", index, attempt, extension))
-}
-
-// Shard is the path of an attempt's weights.
-func (u Units) Shard(index int, attempt string) string { return u.File(index, attempt, "safetensors") }
-
-// Table is the path of an attempt's per-tensor figures.
-func (u Units) Table(index int, attempt string) string { return u.File(index, attempt, "parquet") }
-
-func (u Units) recordPath(index int) string {
-	return storage.Join(u.Path, fmt.Sprintf("%05d.json", index))
-}
-
-// Record notes a finished unit for later runs.
-func (u Units) Record(ctx context.Context, index int, unit job.Unit) error {
-	data, err := json.Marshal(unit)
-	if err != nil {
-		return err
-	}
-	return storage.WriteFile(ctx, u.Store, u.recordPath(index), data)
-}
-
-// Recorded returns the unit that an earlier attempt finished. A damaged record counts as none.
-func (u Units) Recorded(ctx context.Context, index int) (unit job.Unit, found bool, err error) {
-	data, err := storage.ReadFile(ctx, u.Store, u.recordPath(index))
-	if errors.Is(err, fs.ErrNotExist) {
-		return unit, false, nil
-	}
-	return unit, err == nil && json.Unmarshal(data, &unit) == nil && job.IsToken(unit.Attempt), err
 }

@@ -20,6 +20,8 @@ type chart struct {
 	XTitle string
 	labels []string
 	series [][]float64
+	// marks are drawn large, and are NaN where there is none.
+	marks  []float64
 	format func(float64) string
 	isBars bool
 	// floats lets the axis start above zero.
@@ -166,7 +168,11 @@ func (c *chart) SVG() (template.HTML, error) {
 			Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListBar(series), CategoryAxis: x, ValueAxis: y, BarSize: 0.85, BarMargin: new(0.0),
 		})
 	} else {
-		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListLine(series), XAxis: x, YAxis: y})
+		list := charts.NewSeriesListLine(series)
+		if c.marks != nil {
+			list = append(list, charts.LineSeries{Values: axis.inSteps([][]float64{c.marks})[0], Symbol: charts.Symbol{Shape: charts.SymbolSquare, Size: 4}})
+		}
+		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: list, XAxis: x, YAxis: y})
 	}
 	if err != nil {
 		return "", err

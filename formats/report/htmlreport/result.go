@@ -21,6 +21,7 @@ type resultView struct {
 	Cosines, Adapter *chart
 	Experts          *expertLoad
 	Calibrated       *calibrationView
+	Searched         *searchView
 }
 
 // metric is a headline figure.
@@ -30,7 +31,7 @@ type metric struct {
 }
 
 func newResultView(result Result) *resultView {
-	view := &resultView{Result: result, Calibrated: newCalibrationView(result.Calibration)}
+	view := &resultView{Result: result, Calibrated: newCalibrationView(result.Calibration), Searched: newSearchView(result.Search)}
 	if grids := weightMaps(largestStack(result.Tensors)); grids != nil {
 		view.WeightMap = grids[0]
 	}

@@ -1,0 +1,47 @@
+package job
+
+import "math"
+
+// checkTarget holds TargetKL against the rest of a normalized request.
+func (r *Convert) checkTarget() error {
+	switch {
+	case r.TargetKL == nil:
+		return nil
+	case r.To != ToNF4 && r.To != ToAWQ:
+		return misuse("target-kl", "applies to nf4 and awq only")
+	case !(*r.TargetKL > 0 && *r.TargetKL <= math.MaxFloat64):
+		return misuse("target-kl", "must be a finite number above zero")
+	case r.Validate == ValidateWeights:
+		return misuse("target-kl", "needs the forward pass, which validate=weights leaves out")
+	case r.MaxKL != nil && *r.MaxKL < *r.TargetKL:
+		return misuse("max-kl", "would stop an output that meets target-kl: leave it out, as the target is the gate's limit")
+	}
+	return nil
+}
+
+// SearchTask is the input of the activity that chooses which modules stay dense.
+type SearchTask struct {
+	// Baseline is the finished draft in which none does.
+	Baseline Draft `json:"baseline"`
+	// Missed is the previous choice, if there was one.
+	Missed *Miss `json:"missed,omitempty"`
+}
+
+// Miss is a choice whose mean KL on the validation text was above the target.
+type Miss struct {
+	Point int     `json:"point"`
+	KL    float64 `json:"kl"`
+}
+
+// Choice is the result of a search: a point on the curve of size against KL, and the plan for it.
+type Choice struct {
+	// Point counts the modules that stay dense. At 0, the plan's units are the baseline's.
+	Point   int      `json:"point"`
+	Digest  string   `json:"digest"`
+	Stages  []Stage  `json:"stages"`
+	Summary Overview `json:"summary"`
+	// OutOfReach says that no point meets the target. The plan is then only for the report.
+	OutOfReach bool `json:"out_of_reach,omitempty"`
+	// Note tells those who follow the job what was chosen.
+	Note string `json:"note,omitempty"`
+}

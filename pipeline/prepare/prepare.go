@@ -1,0 +1,64 @@
+// Package prepare turns a request into a complete plan: the fates of the tensors, the tokens that
+// calibration and a search will read, and what all of it will cost.
+package prepare
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/calibrate"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/search"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/storage"
+)
+
+// Preparer reads text within some roots.
+type Preparer struct {
+	Roots *storage.Roots
+	// Offline leaves a Hub data set where it is. A plan is then only for show.
+	Offline  bool
+	Progress stream.Progress
+}
+
+// Conversion plans a normalized request, whose source is open.
+func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location job.Location, request job.Convert) (*plan.Plan, job.Prepared, error) {
+	searchWindows := request.Samples
+	if len(request.StagesOn()) == 0 { // the calibration text is then the search's alone
+		searchWindows, request.CalibrationSamples = cmp.Or(request.CalibrationSamples, searchWindows), 0
+	}
+	planned, err := plan.New(source, location, request.Encoding)
+	if err != nil {
+		return nil, job.Prepared{}, err
+	}
+	checks, err := p.Checks(source, request.Checks)
+	if err != nil {
+		return nil, checks, err
+	}
+	calibrating := calibrate.Preparation{Plan: planned, Source: source, SeqLen: request.SeqLen, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
+	if err := calibrating.Prepare(ctx, &checks); err != nil {
+		return nil, checks, err
+	}
+	searching := search.Preparation{Plan: planned, Source: source, Checks: request.Checks, Windows: searchWindows, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
+	err = searching.Prepare(ctx, &checks)
+	return planned, checks, err
+}
+
+// Checks says which checks will run on a source, and what they cost.
+func (p Preparer) Checks(source *codec.Model, checks job.Checks) (job.Prepared, error) {
+	if err := p.AllowText(checks); err != nil {
+		return job.Prepared{}, err
+	}
+	return validate.Prepare(source, checks)
+}
+
+// AllowText refuses validation text with any part outside the roots.
+func (p Preparer) AllowText(checks job.Checks) error {
+	if checks.Text == "" {
+		return nil
+	}
+	return p.Roots.AllowTree(checks.Text)
+}

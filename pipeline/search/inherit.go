@@ -1,0 +1,67 @@
+package search
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
+)
+
+// blockFiles are the extensions of a calibrated block's results.
+var blockFiles = []string{work.ShardExtension, work.TableExtension, validate.CalibrationExtension}
+
+// transfer moves or copies a file.
+type transfer func(ctx context.Context, from, to string) error
+
+// inherit gives a mixed plan the blocks that it shares with another, as if an earlier run had made them.
+// They are checked when they are reused, and one that is missing here is made again.
+func inherit(ctx context.Context, folder work.Folder, heir, other *plan.Plan, transfer transfer) error {
+	if !heir.Search.IsMixed {
+		return nil
+	}
+	ours, theirs := folder.Units(heir.Key()), folder.Units(other.Key())
+	if err := folder.Store.MakeDir(ctx, ours.Path); err != nil {
+		return err
+	}
+	for index, theirIndex := range heir.SharedBlocks(other) {
+		if err := inheritUnit(ctx, ours, index, theirs, theirIndex, transfer); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+func inheritUnit(ctx context.Context, ours work.Units, index int, theirs work.Units, theirIndex int, transfer transfer) error {
+	if _, found, err := ours.Recorded(ctx, index); found || err != nil {
+		return err
+	}
+	unit, found, err := theirs.Recorded(ctx, theirIndex)
+	if !found {
+		return err
+	}
+	for _, extension := range blockFiles {
+		if err := transfer(ctx, theirs.File(theirIndex, unit.Attempt, extension), ours.File(index, unit.Attempt, extension)); err != nil {
+			return err
+		}
+	}
+	return ours.Record(ctx, index, unit)
+}
+
+func copier(store storage.Store) transfer {
+	return func(ctx context.Context, from, to string) error {
+		entry, err := store.Stat(ctx, from)
+		if err != nil {
+			return err
+		}
+		original, err := store.Open(ctx, from)
+		if err != nil {
+			return err
+		}
+		defer original.Close()
+		return replace(ctx, store, to, func(temporary string) error { return storage.Write(ctx, store, temporary, original, entry.Size) })
+	}
+}

@@ -1,0 +1,111 @@
+package search
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/corpus"
+	"github.com/requant-project/requant/formats/tokenizer"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/storage"
+)
+
+// maxTokens bounds the search text, whose hidden states are held whole. A longer window goes alone.
+const maxTokens = 1 << 14
+
+// Preparation completes the plan of a conversion, if that has a target. It follows that of calibration.
+type Preparation struct {
+	Plan   *plan.Plan
+	Source *codec.Model
+	Checks job.Checks
+	// Windows is how many the search should read.
+	Windows int
+	Roots   *storage.Roots
+	// Offline leaves a Hub data set where it is. The plan is then only for show.
+	Offline  bool
+	Progress stream.Progress
+}
+
+// Prepare puts the search text in the plan, and adds what the search costs to its overview and to checks.
+func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
+	if p.Plan.Encoding.TargetKL == nil {
+		return nil
+	}
+	exam, skipped, err := validate.NewExam(p.Source, p.Checks)
+	if err != nil {
+		return err
+	}
+	if exam == nil {
+		return job.Refuse("--target-kl needs a forward pass, but %s", skipped)
+	}
+	count := max(1, min(p.Windows, maxTokens/p.Checks.SeqLen))
+	var windows [][]int32
+	if _, onHub := source.OnHub(p.Plan.Encoding.Calibration); !onHub || !p.Offline {
+		if windows, err = p.read(ctx, exam.Config, count, onHub); err != nil {
+			return err
+		}
+	}
+	p.Plan.AddSearch(windows, exam.Windows)
+	p.addCosts(exam.Config, count*p.Checks.SeqLen, checks)
+	return nil
+}
+
+// read takes the windows that follow those of calibration, or the last that there are.
+func (p Preparation) read(ctx context.Context, config *model.Config, count int, onHub bool) ([][]int32, error) {
+	name, calibrated := p.Plan.Encoding.Calibration, p.Plan.Encoding.CalibrationSamples
+	if name != "" && !onHub {
+		if err := p.Roots.AllowTree(name); err != nil {
+			return nil, err
+		}
+	}
+	path, _ := p.Source.Checkpoint.TokenizerPath() // the exam has used it
+	words, err := tokenizer.Load(path)
+	if err != nil {
+		return nil, err
+	}
+	all, _, err := corpus.Calibration(ctx, corpus.Request{
+		Name: name, Tokenizer: words, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
+		Count: calibrated + count, Length: p.Checks.SeqLen, Progress: p.Progress,
+	})
+	if err != nil {
+		return nil, err
+	}
+	windows := all[max(0, len(all)-count):]
+	if fresh := max(0, len(all)-calibrated); fresh < count && name != "" {
+		p.Plan.Overview.Notes = append(p.Plan.Overview.Notes, fmt.Sprintf(
+			"The calibration data has only %d of the %d windows that the search wants for itself, so the gate is more likely to find a miss.", fresh, count))
+	}
+	return windows, config.CheckTokens(slices.Concat(windows...))
+}
+
+// addCosts counts the disk for the largest output that the search may choose, beside the baseline.
+func (p Preparation) addCosts(config *model.Config, tokens int, checks *job.Prepared) {
+	overview := &p.Plan.Overview
+	var all int64
+	for _, module := range p.Plan.Modules(plan.View(p.Source, p.Plan.Encoding.To), config) {
+		all += module.Bytes
+	}
+	overview.LargestOutputBytes = overview.OutputBytes + all/2
+	const passingStates = 3
+	overview.DiskBytes += overview.LargestOutputBytes + int64(config.Layers+passingStates)*stateSize(tokens, config.Hidden)
+
+	if p.Plan.Calibration != nil {
+		checks.Flops *= 1.5 // some blocks are calibrated again
+	}
+	checks.Flops += expectedPasses * float64(tokens) * config.FlopsPerToken(p.Checks.SeqLen)
+	batch := batchTokens
+	if config.Experts != nil {
+		batch = mixtureBatchTokens
+	}
+	// The pass back holds a batch's tape and a few states, or else the head and a few slices of logits.
+	tape := 2 * int64(max(p.Checks.SeqLen, min(tokens, batch))) * config.ActivationElements()
+	head := int64(config.Vocabulary)*int64(config.Hidden)/2 + 8*int64(min(logitsAtOnce, tokens*config.Vocabulary))
+	checks.MemoryBytes = max(checks.MemoryBytes, 4*max(config.HeldElements()+tape, head)+5*stateSize(tokens, config.Hidden))
+}

@@ -1,0 +1,57 @@
+package work
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
+)
+
+// The extensions of the files that every unit has.
+const (
+	ShardExtension = "safetensors"
+	TableExtension = "parquet"
+)
+
+// Units is the folder of one plan's units.
+type Units struct {
+	Store storage.Store
+	Path  string
+}
+
+// File is the path of one of an attempt's files.
+func (u Units) File(index int, attempt, extension string) string {
+	return storage.Join(u.Path, fmt.Sprintf("%05d.%s.%s", index, attempt, extension))
+}
+
+// Shard is the path of an attempt's weights.
+func (u Units) Shard(index int, attempt string) string { return u.File(index, attempt, ShardExtension) }
+
+// Table is the path of an attempt's per-tensor figures.
+func (u Units) Table(index int, attempt string) string { return u.File(index, attempt, TableExtension) }
+
+func (u Units) recordPath(index int) string {
+	return storage.Join(u.Path, fmt.Sprintf("%05d.json", index))
+}
+
+// Record notes a finished unit for later runs.
+func (u Units) Record(ctx context.Context, index int, unit job.Unit) error {
+	data, err := json.Marshal(unit)
+	if err != nil {
+		return err
+	}
+	return storage.WriteFile(ctx, u.Store, u.recordPath(index), data)
+}
+
+// Recorded returns the unit that an earlier attempt finished. A damaged record counts as none.
+func (u Units) Recorded(ctx context.Context, index int) (unit job.Unit, found bool, err error) {
+	data, err := storage.ReadFile(ctx, u.Store, u.recordPath(index))
+	if errors.Is(err, fs.ErrNotExist) {
+		return unit, false, nil
+	}
+	return unit, err == nil && json.Unmarshal(data, &unit) == nil && job.IsToken(unit.Attempt), err
+}
