@@ -23,8 +23,10 @@ require (
 	github.com/nikolalohinski/gonja/v2 v2.9.1
 	github.com/prometheus/client_golang v1.21.0
 	github.com/spf13/cobra v1.10.2
+	github.com/spf13/pflag v1.0.10
 	github.com/vbauerster/mpb/v8 v8.17.1
 	github.com/x448/float16 v0.8.4
+	github.com/yuin/goldmark v1.4.13
 	github.com/zeebo/xxh3 v1.0.2
 	go.temporal.io/api v1.64.0
 	go.temporal.io/sdk v1.50.0
@@ -38,6 +40,7 @@ require (
 	google.golang.org/protobuf v1.36.11
 	gorgonia.org/cu v0.9.6
 	modernc.org/sqlite v1.51.0
+	mvdan.cc/sh/v3 v3.13.1
 )
 
 require (
@@ -182,7 +185,6 @@ require (
 	github.com/sirupsen/logrus v1.9.4 // indirect
 	github.com/sony/gobreaker v1.0.0 // indirect
 	github.com/spf13/cast v1.10.0 // indirect
-	github.com/spf13/pflag v1.0.10 // indirect
 	github.com/spiffe/go-spiffe/v2 v2.7.0 // indirect
 	github.com/stretchr/objx v0.5.3 // indirect
 	github.com/stretchr/testify v1.12.1 // indirect
