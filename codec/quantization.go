@@ -149,7 +149,7 @@ func parseSection(source *checkpoint.Checkpoint, where string, data []byte) (*ch
 // readSideFile returns the JSON object in a file of the model's folder, or nil if there is no such file.
 func readSideFile(source *checkpoint.Checkpoint, name string) (*checkpoint.Config, error) {
 	const limit = 64 << 20
-	if source.Dir == "" {
+	if !source.Has(name) {
 		return nil, nil
 	}
 	ctx, path := context.Background(), files.Join(source.Dir, name)

@@ -9,7 +9,6 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -36,8 +35,8 @@ type Checkpoint struct {
 	Dir    string
 	Config *Config // nil if there is none
 
-	// remote holds the names in a remote Dir, so that looking for one costs no request.
-	remote  map[string]bool
+	// remote holds what is in a remote Dir, by name, so that looking for a file costs no request.
+	remote  map[string]storage.Entry
 	index   string // relative to Dir; empty if none was used
 	shards  []*safetensors.File
 	tensors []*safetensors.Tensor
@@ -47,12 +46,20 @@ type Checkpoint struct {
 // Open opens a model folder or one safetensors file, by path or URL. The files beside a single file count only if it is
 // called model.safetensors.
 func Open(path string) (*Checkpoint, error) {
+	if storage.IsURL(path) && !strings.HasSuffix(path, shardSuffix) {
+		// One request tells both that this is a folder and what it holds.
+		if listing, err := listRemote(path); err != nil {
+			return nil, err
+		} else if len(listing) > 0 {
+			return open(&Checkpoint{Dir: path, remote: listing}, (*Checkpoint).addFolder)
+		}
+	}
 	entry, err := storage.Any{}.Stat(context.Background(), path)
 	switch {
 	case err != nil:
 		return nil, inputfile.Classify(path, err)
 	case entry.IsDir:
-		return open(path, (*Checkpoint).addFolder)
+		return open(&Checkpoint{Dir: path}, (*Checkpoint).addFolder)
 	case filepath.Base(path) == singleName:
 		return OpenFiles(storage.Dir(path), []string{path})
 	case filepath.Base(path) == ConfigName, filepath.Base(path) == IndexName:
@@ -66,12 +73,13 @@ func Open(path string) (*Checkpoint, error) {
 
 // OpenFiles opens exactly the given shards, wherever they lie, with the config and other files of dir.
 func OpenFiles(dir string, shardPaths []string) (*Checkpoint, error) {
-	return open(dir, func(c *Checkpoint) error { return c.addShards(shardPaths) })
+	return open(&Checkpoint{Dir: dir}, func(c *Checkpoint) error { return c.addShards(shardPaths) })
 }
 
-func open(dir string, addTensors func(*Checkpoint) error) (*Checkpoint, error) {
-	c := &Checkpoint{Dir: dir, byName: map[string]*safetensors.Tensor{}}
-	err := c.listRemote()
+func open(c *Checkpoint, addTensors func(*Checkpoint) error) (_ *Checkpoint, err error) {
+	if c.remote == nil && storage.IsURL(c.Dir) {
+		c.remote, err = listRemote(c.Dir)
+	}
 	if err == nil {
 		err = c.readConfig()
 	}
@@ -79,7 +87,7 @@ func open(dir string, addTensors func(*Checkpoint) error) (*Checkpoint, error) {
 		err = addTensors(c)
 	}
 	if err == nil && len(c.byName) == 0 {
-		where := dir
+		where := c.Dir
 		if len(c.shards) > 0 {
 			where = c.shards[0].Path()
 		}
@@ -89,12 +97,12 @@ func open(dir string, addTensors func(*Checkpoint) error) (*Checkpoint, error) {
 		_ = c.Close() // the first error matters more
 		return nil, err
 	}
-	c.tensors = slices.SortedFunc(maps.Values(c.byName), func(a, b *safetensors.Tensor) int { return compareNaturally(a.Name, b.Name) })
+	sortNaturally(c.tensors, func(tensor *safetensors.Tensor) string { return tensor.Name })
 	return c, nil
 }
 
 func (c *Checkpoint) readConfig() error {
-	if c.Dir == "" || !c.has(ConfigName) {
+	if !c.Has(ConfigName) {
 		return nil
 	}
 	text, err := inputfile.ReadText(c.path(ConfigName), maxConfigBytes)
@@ -114,11 +122,16 @@ func (c *Checkpoint) path(name string) string {
 	return filepath.Join(c.Dir, name)
 }
 
-// has counts a broken link, or a name that cannot be examined, as present: reading it then gives the cause.
-func (c *Checkpoint) has(name string) bool {
+// Has reports whether the folder holds a file, at the cost of no request. It counts a broken link, or a name
+// that cannot be examined, as present: reading it then gives the cause.
+func (c *Checkpoint) Has(name string) bool {
+	if c.Dir == "" {
+		return false
+	}
 	if c.remote != nil {
 		top, _, _ := strings.Cut(path.Clean(name), "/")
-		return c.remote[top]
+		_, found := c.remote[top]
+		return found
 	}
 	_, err := os.Lstat(c.path(name))
 	return !errors.Is(err, os.ErrNotExist)
@@ -137,6 +150,11 @@ func (c *Checkpoint) openShards(paths []string) error {
 	}
 	_ = group.Wait() // failures has the errors
 	c.shards = slices.DeleteFunc(shards, func(shard *safetensors.File) bool { return shard == nil })
+	count := 0
+	for _, shard := range c.shards {
+		count += len(shard.Tensors())
+	}
+	c.byName = make(map[string]*safetensors.Tensor, count)
 	return cmp.Or(failures...)
 }
 
@@ -160,6 +178,7 @@ func (c *Checkpoint) addTensor(tensor *safetensors.Tensor) error {
 			tensor.File().Path(), tensor.Name, filepath.Base(earlier.File().Path()))
 	}
 	c.byName[tensor.Name] = tensor
+	c.tensors = append(c.tensors, tensor)
 	return nil
 }
 
@@ -177,7 +196,7 @@ func (c *Checkpoint) Shards() []*safetensors.File { return c.shards }
 
 // TokenizerPath returns the path of the model's tokenizer.json, if it has one.
 func (c *Checkpoint) TokenizerPath() (path string, found bool) {
-	if c.Dir == "" || !c.has(tokenizerName) {
+	if !c.Has(tokenizerName) {
 		return "", false
 	}
 	return c.path(tokenizerName), true
@@ -211,27 +230,4 @@ func (c *Checkpoint) Identity() (string, error) {
 	}
 	digest.Write(c.Config.Bytes())
 	return hex.EncodeToString(digest.Sum(nil)), nil
-}
-
-// compareNaturally orders runs of digits by length and then by text, which is by value unless they have leading zeros.
-func compareNaturally(a, b string) int {
-	same := 0
-	for same < min(len(a), len(b)) && a[same] == b[same] {
-		same++
-	}
-	a, b, insideNumber := a[same:], b[same:], same > 0 && isDigit(a[same-1])
-	if digitsA, digitsB := countDigits(a), countDigits(b); insideNumber || digitsA > 0 && digitsB > 0 {
-		return cmp.Or(cmp.Compare(digitsA, digitsB), strings.Compare(a, b))
-	}
-	return strings.Compare(a, b)
-}
-
-func isDigit(character byte) bool { return '0' <= character && character <= '9' }
-
-func countDigits(text string) int {
-	count := 0
-	for count < len(text) && isDigit(text[count]) {
-		count++
-	}
-	return count
 }

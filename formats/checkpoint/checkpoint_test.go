@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -223,8 +224,8 @@ func FuzzParseIndex(f *testing.F) {
 	f.Add([]byte(indexOf(first, "sub/../x")))
 	f.Add([]byte(indexOf("../x", "")))
 	f.Fuzz(func(t *testing.T, text []byte) {
-		weightMap, _ := parseIndex(text)
-		for _, name := range weightMap {
+		listed, _ := parseIndex(text)
+		for _, name := range listed.shards {
 			if !strings.HasPrefix(filepath.Join("/model", name)+"/", "/model/") {
 				t.Errorf("%q leaves the folder", name)
 			}
@@ -232,13 +233,26 @@ func FuzzParseIndex(f *testing.F) {
 	})
 }
 
-func FuzzCompareNaturally(f *testing.F) {
-	f.Add("a10", "a2.", "a02")
-	f.Add("1a", "10", "1.")
-	f.Fuzz(func(t *testing.T, a, b, c string) {
-		ab, bc := compareNaturally(a, b), compareNaturally(b, c)
-		if ab != -compareNaturally(b, a) || (ab == 0) != (a == b) || ab == bc && compareNaturally(a, c) != ab {
-			t.Error("not a total order")
+func TestNaturalOrder(t *testing.T) {
+	want := []string{"", "1", "1.", "1a", "2", "02", "10", "a", "a.9.b", "a.10", "a.10.b", "a2", "a10", "a_1"}
+	names := slices.Clone(want)
+	slices.Reverse(names)
+	if diff := cmp.Diff(want, sortNames(names)); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestIndexIsWhatEncodingJSONWrites(t *testing.T) {
+	shards, weightMap := manyTensors(30), map[string]string{}
+	shards["q\"uote"] = []safetensors.Info{{Name: "\u00e9\n", DType: safetensors.F64}}
+	for shard, tensors := range shards {
+		for _, tensor := range tensors {
+			weightMap[tensor.Name] = shard
 		}
-	})
+	}
+	want, err := json.MarshalIndent(map[string]any{"metadata": map[string]int{"total_size": 31 * 8}, "weight_map": weightMap}, "", "  ")
+	must(t, err)
+	if diff := cmp.Diff(string(want)+"\n", string(Index(shards))); diff != "" {
+		t.Error(diff)
+	}
 }

@@ -2,7 +2,9 @@ package checkpoint
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"math/big"
@@ -24,7 +26,7 @@ type Config struct {
 
 // ParseConfig reads a JSON object as Python does: a repeated key keeps its first place and its last value.
 func ParseConfig(data []byte) (*Config, error) {
-	if err := jsontext.CheckObject(standardJSON(data)); err != nil {
+	if err := jsontext.CheckObject(jsontext.Standard(data)); err != nil {
 		return nil, job.Refuse("%w", err)
 	}
 	config := &Config{}
@@ -40,14 +42,40 @@ func (c *Config) Get(key string, into any) (found bool, err error) {
 	if jsontext.IsNull(value) {
 		return false, nil
 	}
-	if number, ok := into.(*float64); ok && isNonFinite(value) {
+	if number, ok := into.(*float64); ok && jsontext.IsNonFinite(value) {
 		*number, err = strconv.ParseFloat(string(value), 64)
 		return true, err
 	}
-	if err := json.Unmarshal(standardJSON(value), into); err != nil {
-		return true, job.Refuse("%s: key %q: %s", ConfigName, key, strings.TrimPrefix(err.Error(), "json: "))
+	if err := json.Unmarshal(jsontext.Standard(value), into); err != nil {
+		return true, job.Refuse("%s: key %q: %s", ConfigName, key, explainMismatch(err))
 	}
 	return true, nil
+}
+
+// explainMismatch words an error of encoding/json for someone who edits the file.
+func explainMismatch(err error) string {
+	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
+	if !ok {
+		return err.Error()
+	}
+	wanted := "a number"
+	switch kind := mismatch.Type.Kind(); {
+	case kind == reflect.Bool:
+		wanted = "true or false"
+	case kind == reflect.String:
+		wanted = "a string"
+	case kind == reflect.Slice || kind == reflect.Array:
+		wanted = "a list"
+	case kind == reflect.Struct || kind == reflect.Map:
+		wanted = "an object"
+	case reflect.Int <= kind && kind <= reflect.Uint64:
+		wanted = "a whole number"
+	}
+	found := strings.NewReplacer(
+		"number "+jsontext.Overflowing, "NaN or Infinity", "number ", "", "number", "a number", "string", "a string",
+		"bool", "true or false", "array", "a list", "object", "an object",
+	).Replace(mismatch.Value)
+	return fmt.Sprintf("%s must be %s, not %s", cmp.Or(mismatch.Field, "it"), wanted, found)
 }
 
 // Raw returns the text of a key's value, even if that is null. The caller must not change it.
@@ -76,7 +104,7 @@ func (c *Config) Set(key string, value any) (err error) {
 		text = value.Bytes()
 	case json.RawMessage:
 		text = bytes.Clone(value)
-		_, err = jsontext.Encode(json.RawMessage(standardJSON(value)))
+		_, err = jsontext.Encode(json.RawMessage(jsontext.Standard(value)))
 	default:
 		text, err = jsontext.Encode(value)
 	}
@@ -121,8 +149,7 @@ func (c *Config) Bytes() []byte {
 		if i > 0 {
 			flat = append(flat, ',')
 		}
-		quoted, _ := jsontext.Encode(key) // a string always encodes
-		flat = fmt.Appendf(flat, "%s:%s", quoted, c.values[key])
+		flat = fmt.Appendf(jsontext.AppendQuoted(flat, key), ":%s", c.values[key])
 	}
 	return indent(append(flat, '}'))
 }
@@ -174,24 +201,6 @@ func meaning(value []byte) any {
 		}
 	}
 	return json.Number(value)
-}
-
-func isNonFinite(token []byte) bool {
-	return string(token) == "Infinity" || string(token) == "-Infinity" || string(token) == "NaN"
-}
-
-// standardJSON replaces Python's non-finite numbers with one that is valid JSON but fits no Go type, so they
-// can be skipped over and never misread.
-func standardJSON(text []byte) []byte {
-	var standard []byte
-	copied := 0
-	for offset, token := range jsontext.Tokens(text) {
-		if isNonFinite(token) {
-			standard = append(append(standard, text[copied:offset]...), "1e999"...)
-			copied = offset + len(token)
-		}
-	}
-	return append(standard, text[copied:]...)
 }
 
 // indent does the work of json.Indent, which would reject non-finite numbers.

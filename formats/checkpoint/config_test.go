@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/requant-project/requant/job"
@@ -69,8 +70,16 @@ func TestConfigGet(t *testing.T) {
 			t.Errorf("%s: %v, %v", key, found, err)
 		}
 	}
-	if _, err := config.Get("text", &number); !job.IsRefusal(err) {
-		t.Errorf("a string read as a number: %v", err)
+	for value, cause := range map[string]string{
+		`{"size":256.0}`: "size must be a whole number, not 256.0", `{"size":"3"}`: "size must be a whole number, not a string",
+		`{"size":NaN}`: "not NaN or Infinity", `7`: "it must be an object, not a number",
+	} {
+		var sized struct {
+			Size int `json:"size"`
+		}
+		if _, err := mustParse(t, `{"a":`+value+`}`).Get("a", &sized); !job.IsRefusal(err) || !strings.HasSuffix(err.Error(), cause) {
+			t.Errorf("%s: want a refusal with %q, got %v", value, cause, err)
+		}
 	}
 }
 

@@ -3,7 +3,6 @@ package checkpoint
 import (
 	"bytes"
 	"context"
-	"maps"
 	"path"
 	"path/filepath"
 	"regexp"
@@ -45,42 +44,43 @@ func (c *Checkpoint) addFolder() error {
 		return c.addIndexed(path.Clean(named))
 	case named != "":
 		return c.addShards([]string{c.path(named)})
-	case c.has(IndexName) && c.has(singleName):
+	case c.Has(IndexName) && c.Has(singleName):
 		return c.addSingleAndIndexed()
-	case c.has(IndexName):
+	case c.Has(IndexName):
 		return c.addIndexed(IndexName)
-	case c.has(singleName):
+	case c.Has(singleName):
 		return c.addShards([]string{c.path(singleName)})
 	}
 	return c.addUnconventional()
 }
 
-func (c *Checkpoint) readIndex(name string) (weightMap map[string]string, shards []string, err error) {
+func (c *Checkpoint) readIndex(name string) (index, error) {
 	text, err := inputfile.ReadText(c.path(name), maxIndexBytes)
 	if err != nil {
-		return nil, nil, err
+		return index{}, err
 	}
-	if weightMap, err = parseIndex(text); err != nil {
-		return nil, nil, job.Refuse("%s: %w", c.path(name), err)
+	listed, err := parseIndex(text)
+	if err != nil {
+		return index{}, job.Refuse("%s: %w", c.path(name), err)
 	}
 	c.index = name
-	return weightMap, slices.Compact(slices.SortedFunc(maps.Values(weightMap), compareNaturally)), nil
+	return listed, nil
 }
 
-func (c *Checkpoint) addIndexed(index string) error {
-	weightMap, shards, err := c.readIndex(index)
+func (c *Checkpoint) addIndexed(name string) error {
+	listed, err := c.readIndex(name)
 	if err != nil {
 		return err
 	}
-	return c.addListed(weightMap, shards)
+	return c.addListed(listed)
 }
 
 // addListed lets the index decide between copies of a tensor. A tensor that the index forgets is kept,
 // since the loaders read whole shards.
-func (c *Checkpoint) addListed(weightMap map[string]string, shards []string) error {
+func (c *Checkpoint) addListed(listed index) error {
 	var paths []string
-	for _, name := range shards {
-		if !c.has(name) {
+	for _, name := range listed.shards {
+		if !c.Has(name) {
 			return job.Refuse("%s: missing, though %s lists it; the download or copy is incomplete", c.path(name), c.index)
 		}
 		paths = append(paths, c.path(name))
@@ -88,9 +88,12 @@ func (c *Checkpoint) addListed(weightMap map[string]string, shards []string) err
 	if err := c.openShards(paths); err != nil {
 		return err
 	}
+	found := 0
 	for i, shard := range c.shards {
 		for _, tensor := range shard.Tensors() {
-			if home, listed := weightMap[tensor.Name]; listed && home != shards[i] {
+			if home, isListed := listed.homes[tensor.Name]; home == listed.shards[i] {
+				found++
+			} else if isListed {
 				continue
 			}
 			if err := c.addTensor(tensor); err != nil {
@@ -98,31 +101,31 @@ func (c *Checkpoint) addListed(weightMap map[string]string, shards []string) err
 			}
 		}
 	}
+	if found == len(listed.homes) {
+		return nil
+	}
 	var missing []string
-	for tensor := range weightMap {
+	for tensor := range listed.homes {
 		if c.byName[tensor] == nil {
 			missing = append(missing, tensor)
 		}
 	}
-	if len(missing) > 0 {
-		first := slices.MinFunc(missing, compareNaturally)
-		return job.Refuse("%s: tensor %q is not in %s, where the index puts it", c.path(c.index), first, weightMap[first])
-	}
-	return nil
+	first := sortNames(missing)[0]
+	return job.Refuse("%s: tensor %q is not in %s, where the index puts it", c.path(c.index), first, listed.homes[first])
 }
 
 // addSingleAndIndexed handles a folder with both model.safetensors and an index. transformers would read
 // the first and vLLM the second, so the two must be the same model.
 func (c *Checkpoint) addSingleAndIndexed() error {
-	weightMap, shards, err := c.readIndex(IndexName)
+	listed, err := c.readIndex(IndexName)
 	if err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(shards, c.has) {
+	if !slices.ContainsFunc(listed.shards, c.Has) {
 		// The index outlived its shards, so there is only one set of weights.
 		return c.addShards([]string{c.path(singleName)})
 	}
-	if err := c.addListed(weightMap, shards); err != nil || slices.Contains(shards, singleName) {
+	if err := c.addListed(listed); err != nil || slices.Contains(listed.shards, singleName) {
 		return err
 	}
 	single, err := safetensors.Open(c.path(singleName))
@@ -176,8 +179,8 @@ func (c *Checkpoint) addUnconventional() error {
 		return job.Refuse("%s: %s", c.Dir, explainNoWeights(names))
 	}
 	first, numbered := parseShardName(candidates[0])
-	if index := first.stem + shardSuffix + indexSuffix; numbered && c.has(index) {
-		return c.addIndexed(index)
+	if name := first.stem + shardSuffix + indexSuffix; numbered && c.Has(name) {
+		return c.addIndexed(name)
 	}
 	if err := c.checkSeries(candidates); err != nil {
 		return err
@@ -265,6 +268,5 @@ func listNames(dir string) ([]string, error) {
 	for i, entry := range entries {
 		names[i] = entry.Name
 	}
-	slices.SortFunc(names, compareNaturally)
-	return names, nil
+	return sortNames(names), nil
 }

@@ -1,11 +1,15 @@
 package checkpoint
 
 import (
-	"encoding/json"
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"path"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
 	"github.com/requant-project/requant/formats/safetensors"
@@ -31,48 +35,74 @@ func ShardName(i, count int) string {
 }
 
 // Index returns the content of an index file for shards, which maps file names to their tensors.
+// No two tensors may share a name.
 func Index(shards map[string][]safetensors.Info) []byte {
+	type entry struct{ tensor, shard string }
+	var entries []entry
 	var size int64
-	weightMap := map[string]string{}
 	for shard, tensors := range shards {
 		for _, tensor := range tensors {
-			weightMap[tensor.Name] = shard
+			entries = append(entries, entry{tensor.Name, shard})
 			size += tensor.Bytes()
 		}
 	}
-	index := map[string]any{"metadata": map[string]int64{"total_size": size}, "weight_map": weightMap}
-	text, _ := json.MarshalIndent(index, "", "  ") // strings and integers always encode
-	return append(text, '\n')
+	slices.SortFunc(entries, func(a, b entry) int { return strings.Compare(a.tensor, b.tensor) })
+	var text bytes.Buffer
+	fmt.Fprintf(&text, "{\n  \"metadata\": {\n    \"total_size\": %d\n  },\n  \"weight_map\": {", size)
+	separator := ""
+	var line []byte
+	for _, entry := range entries {
+		line = jsontext.AppendQuoted(append(append(line[:0], separator...), "\n    "...), entry.tensor)
+		line = jsontext.AppendQuoted(append(line, ": "...), entry.shard)
+		text.Write(line)
+		separator = ","
+	}
+	text.WriteString("\n  }\n}\n")
+	return text.Bytes()
 }
 
-// parseIndex returns the file of each tensor, as a clean slash-separated path inside the folder.
-func parseIndex(text []byte) (map[string]string, error) {
-	if err := jsontext.CheckObject(text); err != nil {
-		return nil, err
-	}
-	var weightMap []byte
-	for key, value := range jsontext.Members(text) {
-		if key == "weight_map" {
-			weightMap = value
+// index says which shard holds each tensor.
+type index struct {
+	shards []string          // clean slash-separated paths inside the folder, in natural order
+	homes  map[string]string // by tensor name
+}
+
+func parseIndex(text []byte) (index, error) {
+	var parsed index
+	var err error
+	reader := jsontext.NewReader(text)
+	for key := range reader.Members() {
+		if string(key) != "weight_map" {
+			reader.Value()
+		} else if parsed, err = readWeightMap(reader); err != nil {
+			break
 		}
 	}
-	shards := map[string]string{}
-	for tensor, value := range jsontext.Members(weightMap) {
-		shard, ok := jsontext.String(value)
+	if err = cmp.Or(reader.Finish(), err); err == nil && len(parsed.homes) == 0 {
+		err = errors.New("weight_map is missing or lists no tensors")
+	}
+	return parsed, err
+}
+
+func readWeightMap(reader *jsontext.Reader) (index, error) {
+	homes, cleaned := map[string]string{}, map[string]string{}
+	for tensor := range reader.Members() {
+		written, ok := jsontext.Unquote(reader.Value())
 		if !ok {
-			return nil, fmt.Errorf("tensor %q: its file name is not a string", tensor)
+			return index{}, fmt.Errorf("tensor %q: its file name is not a string", tensor)
 		}
-		if !filepath.IsLocal(shard) {
-			return nil, fmt.Errorf("tensor %q: file %q is outside the model's folder", tensor, shard)
+		shard, isKnown := cleaned[string(written)]
+		if !isKnown {
+			if !filepath.IsLocal(string(written)) {
+				return index{}, fmt.Errorf("tensor %q: file %q is outside the model's folder", tensor, written)
+			}
+			shard = path.Clean(string(written))
+			cleaned[string(written)] = shard
 		}
-		shard = path.Clean(shard)
-		if earlier, found := shards[tensor]; found && earlier != shard {
-			return nil, fmt.Errorf("tensor %q is listed twice, in %s and in %s", tensor, earlier, shard)
+		if earlier, found := homes[string(tensor)]; found && earlier != shard {
+			return index{}, fmt.Errorf("tensor %q is listed twice, in %s and in %s", tensor, earlier, shard)
 		}
-		shards[tensor] = shard
+		homes[string(tensor)] = shard
 	}
-	if len(shards) == 0 {
-		return nil, errors.New("weight_map is missing or lists no tensors")
-	}
-	return shards, nil
+	return index{shards: slices.Compact(sortNames(slices.Collect(maps.Values(cleaned)))), homes: homes}, nil
 }

@@ -3,30 +3,35 @@ package checkpoint
 import (
 	"context"
 	"io/fs"
+	"maps"
 	"path"
 	"slices"
-	"strings"
 
+	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/storage"
 )
 
-func (c *Checkpoint) listRemote() error {
-	if !storage.IsURL(c.Dir) {
-		return nil
+// listRemote returns what a remote folder holds, by name.
+func listRemote(dir string) (map[string]storage.Entry, error) {
+	entries, err := storage.Any{}.List(context.Background(), dir)
+	if err != nil {
+		return nil, inputfile.Classify(dir, err)
 	}
-	names, err := listNames(c.Dir)
-	c.remote = map[string]bool{}
-	for _, name := range names {
-		c.remote[name] = true
+	listing := make(map[string]storage.Entry, len(entries))
+	for _, entry := range entries {
+		listing[entry.Name] = entry
 	}
-	return err
+	return listing, nil
 }
 
 // remoteExtras is Extras for one folder of a store that has no links, but any text for a name.
 func (c *Checkpoint) remoteExtras(folder string, own map[string]bool) (copied []Extra, leftOut []LeftOut, err error) {
-	entries, err := storage.Any{}.List(context.Background(), strings.TrimSuffix(c.path(folder), "/."))
-	slices.SortFunc(entries, func(a, b storage.Entry) int { return strings.Compare(a.Name, b.Name) })
-	for _, entry := range entries {
+	listing := c.remote
+	if folder != "." {
+		listing, err = listRemote(c.path(folder))
+	}
+	for _, name := range slices.Sorted(maps.Keys(listing)) {
+		entry := listing[name]
 		relative := path.Join(folder, entry.Name)
 		switch reason := reasonForEntry(relative); {
 		case !fs.ValidPath(entry.Name) || entry.Name == ".":

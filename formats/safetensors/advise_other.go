@@ -5,3 +5,5 @@ package safetensors
 func populatePages([]byte) {}
 
 func dropPages([]byte) {}
+
+func readInLargeSteps([]byte) {}

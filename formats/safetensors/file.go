@@ -4,8 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"slices"
-	"sync"
 
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
@@ -25,16 +23,6 @@ type File struct {
 	metadata map[string]string
 }
 
-// Tensor is one tensor of a File.
-type Tensor struct {
-	Info
-	Offset int64 // from the start of the file
-	file   *File
-	// pinned is set while Data keeps a remote tensor in memory.
-	pinned  bool
-	pinning sync.Mutex
-}
-
 // Open checks the header of a file or URL. It maps a local file read-only, keeping no
 // descriptor open, and fetches a remote one's tensors as they are needed.
 func Open(path string) (*File, error) {
@@ -51,7 +39,7 @@ func Open(path string) (*File, error) {
 		return nil, job.Refuse("%s: %w", path, err)
 	}
 	register(file)
-	if local, isLocal := file.memory.(mapping); isLocal {
+	if local, isLocal := file.memory.(*mapping); isLocal {
 		local.release(0, prefixBytes+len(file.header))
 	}
 	return file, nil
@@ -63,11 +51,11 @@ func locateLocal(path string) (file *File, head []byte, err error) {
 		return nil, nil, err
 	}
 	defer handle.Close()
-	content, err := mapFile(handle, info.Size())
+	mapped, err := mapFile(handle, info.Size())
 	if err != nil {
 		return nil, nil, fmt.Errorf("%s: mapping into memory: %w", path, err)
 	}
-	return &File{path: path, stamp: storage.Stamp(info), content: content, memory: content}, content, nil
+	return &File{path: path, stamp: storage.Stamp(info), content: mapped.content, memory: mapped}, mapped.content, nil
 }
 
 // locateRemote fetches the start of a file, as far as the end of its header.
@@ -80,8 +68,8 @@ func locateRemote(url string) (file *File, head []byte, err error) {
 	head = make([]byte, min(usualHead, remote.Size))
 	if _, err = remote.ReadAt(head, 0); err == nil && len(head) == usualHead {
 		if length := binary.LittleEndian.Uint64(head); length > usualHead-prefixBytes && length <= maxHeaderBytes {
-			head = make([]byte, min(prefixBytes+int64(length), remote.Size))
-			_, err = remote.ReadAt(head, 0)
+			head = append(head, make([]byte, min(prefixBytes+int64(length), remote.Size)-usualHead)...)
+			_, err = remote.ReadAt(head[usualHead:], usualHead)
 		}
 	}
 	if err != nil {
@@ -126,86 +114,4 @@ func (f *File) Close() error {
 	unregister(f)
 	f.content, f.header = nil, nil
 	return f.memory.close()
-}
-
-// File returns the file that holds the tensor.
-func (t *Tensor) File() *File { return t.file }
-
-// Data returns the tensor's bytes without copying. The format does not promise that they are aligned.
-// A remote tensor is fetched whole, and stays in memory until Release.
-func (t *Tensor) Data() []byte {
-	if _, isRemote := t.file.memory.(*window); isRemote {
-		t.pinning.Lock()
-		defer t.pinning.Unlock()
-		if !t.pinned {
-			Prefetch(t.View())
-			t.pinned = true
-		}
-	}
-	return t.View()
-}
-
-// Copy returns a small tensor's bytes in memory of their own, which leaves nothing of a remote file held.
-func (t *Tensor) Copy() []byte {
-	if _, isRemote := t.file.memory.(*window); isRemote {
-		Prefetch(t.View())
-		defer Release(t.View())
-	}
-	return slices.Clone(t.View())
-}
-
-// Warm starts a local tensor's pages on their way into memory. It needs no Release of its own, and never fails.
-func (t *Tensor) Warm() {
-	if local, isLocal := t.file.memory.(mapping); isLocal && t.Bytes() > 0 {
-		populatePages(local.pages(int(t.Offset), int(t.Bytes())))
-	}
-}
-
-// View is Data for streaming: any part of it is read between Prefetch and Release of that part.
-func (t *Tensor) View() []byte {
-	end := t.Offset + t.Bytes()
-	return t.file.content[t.Offset:end:end]
-}
-
-// Release takes the tensor out of resident memory. Call Data again before reading it again.
-func (t *Tensor) Release() {
-	t.pinning.Lock()
-	defer t.pinning.Unlock()
-	if local, isLocal := t.file.memory.(mapping); isLocal {
-		local.releaseAround(int(t.Offset), int(t.Bytes()))
-	} else if t.pinned {
-		Release(t.View())
-	}
-	t.pinned = false
-}
-
-// Shard returns the part of the tensor that one of several tensor-parallel ranks holds. Along axis 0 the
-// bytes are a view of the mapping; along axis 1 they are gathered into a new slice.
-func (t *Tensor) Shard(axis, rank, ranks int) (Info, []byte, error) {
-	refuse := func(format string, args ...any) (Info, []byte, error) {
-		return Info{}, nil, job.Refuse("%s: tensor %q: %s", t.file.path, t.Name, fmt.Sprintf(format, args...))
-	}
-	switch {
-	case axis < 0 || axis > 1 || axis >= len(t.Shape):
-		return refuse("shape %v cannot be split along axis %d", t.Shape, axis)
-	case rank < 0 || rank >= ranks:
-		return refuse("there is no rank %d among %d", rank, ranks)
-	case t.Shape[axis]%ranks != 0:
-		return refuse("axis %d of shape %v does not divide among %d ranks", axis, t.Shape, ranks)
-	}
-	part := Info{Name: t.Name, DType: t.DType, Shape: slices.Clone(t.Shape)}
-	part.Shape[axis] /= ranks
-	run := Info{DType: t.DType, Shape: part.Shape[axis:]}
-	if err := run.check(); err != nil {
-		return refuse("a rank's part: %v", err)
-	}
-	data, runBytes := t.Data(), int(run.Bytes())
-	if axis == 0 {
-		return part, slices.Clip(data[rank*runBytes:][:runBytes]), nil
-	}
-	gathered := make([]byte, 0, part.Bytes())
-	for start := rank * runBytes; start < len(data); start += ranks * runBytes {
-		gathered = append(gathered, data[start:][:runBytes]...)
-	}
-	return part, gathered, nil
 }

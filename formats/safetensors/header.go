@@ -26,29 +26,42 @@ func (f *File) parse(head []byte) error {
 	if err != nil {
 		return err
 	}
-	if err := jsontext.CheckObject(header); err != nil {
-		return fmt.Errorf("the header is %w", err)
+	reader := jsontext.NewReader(header)
+	err = f.readEntries(reader)
+	if malformed := reader.Finish(); malformed != nil {
+		return fmt.Errorf("the header is %w", malformed)
 	}
-	f.header, f.byName = header, map[string]*Tensor{}
-	for name, entry := range jsontext.Members(header) {
-		if f.byName[name] != nil || name == metadataKey && f.metadata != nil {
-			return fmt.Errorf("%q appears twice in the header", name)
+	if err != nil {
+		return err
+	}
+	f.header, f.byName = header, make(map[string]*Tensor, len(f.tensors))
+	for i, tensor := range f.tensors {
+		if f.byName[tensor.Name] = tensor; len(f.byName) <= i {
+			return fmt.Errorf("%q appears twice in the header", tensor.Name)
 		}
-		if name == metadataKey {
-			if f.metadata, err = parseMetadata(entry); err != nil {
+	}
+	return placeTensors(f.tensors, int64(prefixBytes+len(header)), int64(len(f.content)))
+}
+
+func (f *File) readEntries(reader *jsontext.Reader) (err error) {
+	for name := range reader.Members() {
+		if string(name) == metadataKey {
+			if f.metadata != nil {
+				return fmt.Errorf("%q appears twice in the header", name)
+			}
+			if f.metadata, err = parseMetadata(reader.Value()); err != nil {
 				return err
 			}
 			continue
 		}
-		tensor, err := parseTensor(name, entry)
+		tensor, err := readTensor(string(name), reader)
 		if err != nil {
 			return fmt.Errorf("tensor %q: %w", name, err)
 		}
 		tensor.file = f
-		f.byName[name] = tensor
 		f.tensors = append(f.tensors, tensor)
 	}
-	return placeTensors(f.tensors, int64(prefixBytes+len(header)), int64(len(f.content)))
+	return nil
 }
 
 func cutHeader(content []byte) ([]byte, error) {
@@ -94,12 +107,13 @@ func parseMetadata(object []byte) (map[string]string, error) {
 	return metadata, nil
 }
 
-// parseTensor reads one entry. The offset that it returns still counts from the start of the data.
-func parseTensor(name string, entry []byte) (*Tensor, error) {
+// readTensor reads one entry. The offset that it returns still counts from the start of the data.
+func readTensor(name string, reader *jsontext.Reader) (*Tensor, error) {
 	var dtypeText, shapeText, offsetsText []byte
-	for key, value := range jsontext.Members(entry) {
+	for key := range reader.Members() {
+		value := reader.Value()
 		var field *[]byte
-		switch key {
+		switch string(key) {
 		case "dtype":
 			field = &dtypeText
 		case "shape":

@@ -17,30 +17,53 @@ type memory interface {
 	close() error
 }
 
-type mapping mmap.MMap
+type mapping struct {
+	content mmap.MMap
+	// Large reads are asked for only once weights are wanted, so that headers alone stay cheap on a cold disk.
+	largeReads sync.Once
+}
 
-func (m mapping) pages(start, length int) []byte {
-	return m[start-start%os.Getpagesize() : start+length]
+func (m *mapping) pages(start, length int) []byte {
+	return m.content[start-start%os.Getpagesize() : start+length]
 }
 
 // hold leaves the pages to their faults: each maps many, and populating would also visit every one.
-func (mapping) hold(_, _ int) {}
+func (m *mapping) hold(_, _ int) { m.largeReads.Do(func() { readInLargeSteps(m.content) }) }
 
-func (m mapping) release(start, length int) { dropPages(m.pages(start, length)) }
-
-func (m mapping) close() error {
-	if len(m) == 0 {
-		return nil
-	}
-	return (*mmap.MMap)(&m).Unmap()
+func (m *mapping) populate(start, length int) {
+	m.hold(start, length)
+	populatePages(m.pages(start, length))
 }
 
-func mapFile(file *os.File, size int64) (mapping, error) {
-	if size == 0 {
-		return nil, nil
+func (m *mapping) release(start, length int) { dropPages(m.pages(start, length)) }
+
+// releaseAround drops a range with the neighbours that reading it may have mapped: a fault maps any cached
+// pages nearby that share its page table. Left alone, those add up with the number of tensors.
+func (m *mapping) releaseAround(start, length int) {
+	if length == 0 {
+		return
 	}
-	mapped, err := mmap.Map(file, mmap.RDONLY, 0)
-	return mapping(mapped), err
+	const entryBytes = 8
+	reach := os.Getpagesize() / entryBytes * os.Getpagesize()
+	into := func(offset int) int { return int((address(m.content) + uintptr(offset)) % uintptr(reach)) }
+	last := start + length - 1
+	from, to := max(start-into(start), 0), min(last-into(last)+reach, len(m.content))
+	m.release(from, to-from)
+}
+
+func (m *mapping) close() error {
+	if len(m.content) == 0 {
+		return nil
+	}
+	return m.content.Unmap()
+}
+
+func mapFile(file *os.File, size int64) (*mapping, error) {
+	if size == 0 {
+		return &mapping{}, nil
+	}
+	content, err := mmap.Map(file, mmap.RDONLY, 0)
+	return &mapping{content: content}, err
 }
 
 // open lists the open files by address. Releasing any other memory would zero it, so

@@ -11,10 +11,10 @@ import (
 const (
 	// pieceBytes is what one range request fetches.
 	pieceBytes = 4 << 20
-	// readAhead is how many pieces are fetched beyond what a reader has asked for, and how many at once for one request.
-	readAhead = 4
+	// readAhead is the most pieces that are fetched beyond the one that a reader waits for.
+	readAhead = 8
 	// idlePieces is how many pieces that nobody holds stay in memory, over all files.
-	idlePieces = 24
+	idlePieces = 32
 )
 
 // FetchError is what a read of a remote file panics with when it fails, as a read of a
@@ -30,6 +30,7 @@ type window struct {
 	source  io.ReaderAt
 	content []byte
 	pieces  []piece
+	records records
 	closed  bool
 	// fetching counts the requests that write into content.
 	fetching sync.WaitGroup
@@ -40,6 +41,8 @@ type piece struct {
 	data   []byte
 	offset int64
 	holds  int
+	// isUsed says that a reader has asked for the piece since it was fetched.
+	isUsed bool
 	// fetch waits for the piece's bytes. It is nil while the piece is absent.
 	fetch func() error
 	idle  *list.Element
@@ -52,7 +55,7 @@ var residents struct {
 }
 
 func newWindow(source io.ReaderAt, size int64) (*window, error) {
-	w := &window{source: source}
+	w := &window{source: source, records: records{source: source, data: map[*Tensor][]byte{}}}
 	if size == 0 {
 		return w, nil
 	}
@@ -70,13 +73,17 @@ func (w *window) covering(start, length int) []piece {
 	return w.pieces[start/pieceBytes : (start+length-1)/pieceBytes+1]
 }
 
-// hold makes a range readable until release, and starts on the pieces after it.
+// hold makes a range readable until release. After a short one, which may be a step of a stream, it starts on
+// as many pieces as the reader has come through in a row: few for a jump, and readAhead once it is under way.
 func (w *window) hold(start, length int) {
 	wanted := w.covering(start, length)
 	for i := range wanted {
-		next := start/pieceBytes + i + 1
-		for ahead := next; ahead < min(next+readAhead, len(w.pieces)); ahead++ {
-			w.pieces[ahead].prefetch()
+		index, ahead := start/pieceBytes+i, len(wanted)-1-i
+		if streak := w.use(index); len(wanted) <= readAhead/2 {
+			ahead = max(ahead, streak)
+		}
+		for next := index + 1; next <= min(index+ahead, index+readAhead, len(w.pieces)-1); next++ {
+			w.pieces[next].prefetch()
 		}
 		if err := wanted[i].hold()(); err != nil {
 			for held := range wanted[:i+1] {
@@ -85,6 +92,17 @@ func (w *window) hold(start, length int) {
 			panic(FetchError{err})
 		}
 	}
+}
+
+// use marks a piece, and counts the marked ones just before it, up to readAhead.
+func (w *window) use(index int) (streak int) {
+	residents.Lock()
+	defer residents.Unlock()
+	w.pieces[index].isUsed = true
+	for streak < min(index, readAhead) && w.pieces[index-streak-1].isUsed {
+		streak++
+	}
+	return streak
 }
 
 func (w *window) release(start, length int) {
@@ -155,7 +173,7 @@ func (p *piece) evict() {
 	if unix.Mprotect(p.data, unix.PROT_NONE) == nil {
 		dropPages(p.data)
 	}
-	p.fetch = nil
+	p.fetch, p.isUsed = nil, false
 }
 
 func (w *window) close() error {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -101,5 +102,56 @@ func TestRemoteFile(t *testing.T) {
 	bucket.Put(file.Path(), bytes.Clone(content))
 	if cause, _ := recovered(func() { large.Data() }).(FetchError); !errors.Is(cause, storage.ErrChanged) {
 		t.Errorf("a replaced file gave %v", cause.error)
+	}
+}
+
+func countFetched(bucket *storagetest.Bucket) *atomic.Int64 {
+	fetched := new(atomic.Int64)
+	bucket.OnRead = func(_ string, length int) error {
+		fetched.Add(int64(length))
+		return nil
+	}
+	return fetched
+}
+
+func TestScatteredReadsFetchLittle(t *testing.T) {
+	const weights = 8
+	var tensors []Info
+	for i := range weights {
+		tensors = append(tensors, Info{fmt.Sprint(i), U8, []int{pieceBytes}}, Info{fmt.Sprint(i, ".a"), U8, []int{9}}, Info{fmt.Sprint(i, ".bc"), U8, []int{80}})
+	}
+	bucket := storagetest.NewBucket()
+	bucket.Put(bucket.URL+"/a", encode(t, tensors...))
+	file := mustOpen(t, bucket.URL+"/a")
+	fetched := countFetched(bucket)
+	for _, tensor := range file.Tensors() {
+		if tensor.Bytes() < pieceBytes && !bytes.Equal(tensor.Copy(), counting(tensor.Info)) {
+			t.Errorf("%s differs", tensor.Name)
+		}
+	}
+	if got := fetched.Swap(0); got != weights*(9+80) {
+		t.Errorf("fetched %d bytes for the records", got)
+	}
+	for _, piece := range []int{5, 0, 3} {
+		span := file.Bytes()[piece*pieceBytes:][:100]
+		Prefetch(span)
+		Release(span)
+	}
+	if file.Close(); fetched.Load() != 3*pieceBytes {
+		t.Errorf("fetched %d pieces for three jumps", fetched.Load()/pieceBytes)
+	}
+}
+
+func TestAStreamIsReadAhead(t *testing.T) {
+	bucket := storagetest.NewBucket()
+	bucket.Put(bucket.URL+"/a", container(`{"a":{"dtype":"U8","shape":[50000000],"data_offsets":[0,50000000]}}`, 50_000_000))
+	file := mustOpen(t, bucket.URL+"/a")
+	fetched := countFetched(bucket)
+	for span := range slices.Chunk(file.Bytes()[:5*pieceBytes], pieceBytes/2) {
+		Prefetch(span)
+		Release(span)
+	}
+	if file.Close(); fetched.Load() != 9*pieceBytes {
+		t.Errorf("fetched %d pieces, not the 5 that were read and 4 more", fetched.Load()/pieceBytes)
 	}
 }

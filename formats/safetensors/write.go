@@ -10,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/requant-project/requant/formats/internal/jsontext"
 )
 
 // Layout fixes where everything in a new file goes, so that tensors can be written in any order.
@@ -21,8 +23,9 @@ type Layout struct {
 
 // NewLayout lays tensors out byte for byte as the reference writer does with the metadata {"format":"pt"}.
 func NewLayout(tensors []Info) (*Layout, error) {
+	const usualEntryBytes = 128
 	offsets := make(map[string]int64, len(tensors))
-	header := append(make([]byte, prefixBytes), `{"`+metadataKey+`":{"format":"pt"}`...)
+	header := append(make([]byte, prefixBytes, (len(tensors)+1)*usualEntryBytes), `{"`+metadataKey+`":{"format":"pt"}`...)
 	var end int64
 	for _, tensor := range inDataOrder(tensors) {
 		if err := tensor.check(); err != nil {
@@ -75,38 +78,28 @@ func Write(w io.Writer, tensors []Info, data func(Info) []byte) error {
 }
 
 func inDataOrder(tensors []Info) []Info {
-	return slices.SortedFunc(slices.Values(tensors), func(a, b Info) int {
+	sorted := slices.Clone(tensors)
+	slices.SortFunc(sorted, func(a, b Info) int {
 		if a.DType == b.DType {
 			return strings.Compare(a.Name, b.Name)
 		}
 		return cmp.Compare(slices.Index(writeOrder, a.DType), slices.Index(writeOrder, b.DType))
 	})
+	return sorted
 }
 
 func appendEntry(header []byte, tensor Info, offset int64) []byte {
-	header = appendQuoted(append(header, ','), tensor.Name)
-	header = fmt.Appendf(header, `:{"dtype":"%s","shape":[`, tensor.DType)
+	header = jsontext.AppendQuoted(append(header, ','), tensor.Name)
+	header = append(header, `:{"dtype":"`...)
+	header = append(header, tensor.DType...)
+	header = append(header, `","shape":[`...)
 	for axis, length := range tensor.Shape {
 		if axis > 0 {
 			header = append(header, ',')
 		}
 		header = strconv.AppendInt(header, int64(length), 10)
 	}
-	return fmt.Appendf(header, `],"data_offsets":[%d,%d]}`, offset, offset+tensor.Bytes())
-}
-
-// appendQuoted escapes only what JSON requires, as the reference writer does. encoding/json escapes more.
-func appendQuoted(header []byte, name string) []byte {
-	const special, letters = "\"\\\b\f\n\r\t", `"\bfnrt`
-	header = append(header, '"')
-	for _, character := range []byte(name) {
-		if i := strings.IndexByte(special, character); i >= 0 {
-			header = append(header, '\\', letters[i])
-		} else if character < ' ' {
-			header = fmt.Appendf(header, `\u%04x`, character)
-		} else {
-			header = append(header, character)
-		}
-	}
-	return append(header, '"')
+	header = strconv.AppendInt(append(header, `],"data_offsets":[`...), offset, 10)
+	header = strconv.AppendInt(append(header, ','), offset+tensor.Bytes(), 10)
+	return append(header, "]}"...)
 }

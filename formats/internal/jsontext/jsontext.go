@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"iter"
 	"unicode/utf8"
+
+	syntax "github.com/go-json-experiment/json/jsontext"
 )
 
 // Space holds the characters that JSON allows between tokens.
@@ -21,8 +23,8 @@ func CheckObject(text []byte) error {
 	}
 	if !json.Valid(text) {
 		err := json.Unmarshal(text, new(struct{}))
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			return fmt.Errorf("not valid JSON at line %d: %w", 1+bytes.Count(text[:syntax.Offset], []byte("\n")), err)
+		if invalid, ok := errors.AsType[*json.SyntaxError](err); ok {
+			return fmt.Errorf("not valid JSON at line %d: %w", 1+bytes.Count(text[:invalid.Offset], []byte("\n")), err)
 		}
 		return fmt.Errorf("not valid JSON: %w", err)
 	}
@@ -71,17 +73,28 @@ func Elements(array []byte) iter.Seq[[]byte] {
 	}
 }
 
-// String decodes a valid value, if it is a string.
-func String(value []byte) (text string, ok bool) {
+// Unquote decodes a valid value, if it is a string. The result may share the value's memory.
+func Unquote(value []byte) (text []byte, ok bool) {
 	if len(value) < 2 || value[0] != '"' {
-		return "", false
+		return nil, false
 	}
 	if bytes.IndexByte(value, '\\') < 0 {
-		return string(value[1 : len(value)-1]), true
+		return value[1 : len(value)-1], true
 	}
-	var unescaped string
-	err := json.Unmarshal(value, &unescaped)
-	return unescaped, err == nil
+	text, _ = syntax.AppendUnquote(make([]byte, 0, len(value)), value) // half of a surrogate pair becomes U+FFFD
+	return text, true
+}
+
+// String is Unquote into a string.
+func String(value []byte) (text string, ok bool) {
+	unquoted, ok := Unquote(value)
+	return string(unquoted), ok
+}
+
+// AppendQuoted escapes only what JSON requires. Invalid UTF-8 becomes U+FFFD.
+func AppendQuoted(text []byte, value string) []byte {
+	text, _ = syntax.AppendQuote(text, value)
+	return text
 }
 
 // Encode returns compact JSON that leaves <, > and & as they are.

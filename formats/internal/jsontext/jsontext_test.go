@@ -4,12 +4,19 @@ import (
 	"bytes"
 	"encoding/json"
 	"maps"
+	"strings"
 	"testing"
+	"testing/iotest"
 )
+
+var seeds = []string{
+	`{}`, ` {"a" : [1, {"b":"]\\"}, []] ,"\u00e9\"":null,"":-1e5,"a":{}} `, `{"a":"\`, `[1]`, "{\n\"a\":,}",
+	``, `{}{}`, `{} x`, `{"a":1,}`, `{"a":1]`, `{"\ud800":1}`, "{\"\xff\":1}",
+}
 
 // FuzzMembers holds the scanner against encoding/json.
 func FuzzMembers(f *testing.F) {
-	for _, seed := range []string{`{}`, ` {"a" : [1, {"b":"]\\"}, []] ,"\u00e9\"":null,"":-1e5,"a":{}} `, `{"a":"\`, `[1]`, "{\n\"a\":,}"} {
+	for _, seed := range seeds {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
@@ -25,4 +32,35 @@ func FuzzMembers(f *testing.F) {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	})
+}
+
+// FuzzReader holds the verdict of a single pass against encoding/json's, and its members against the scanner's.
+func FuzzReader(f *testing.F) {
+	for _, seed := range seeds {
+		f.Add([]byte(seed))
+	}
+	f.Fuzz(func(t *testing.T, text []byte) {
+		reader, got := NewReader(text), map[string][]byte{}
+		for key := range reader.Members() {
+			got[string(key)] = reader.Value()
+		}
+		err := reader.Finish()
+		if err != nil && CheckObject(text) == nil && !strings.Contains(err.Error(), "surrogate") {
+			t.Errorf("refused valid JSON: %v", err)
+		}
+		if err == nil && (CheckObject(text) != nil || !maps.EqualFunc(got, maps.Collect(Members(text)), bytes.Equal)) {
+			t.Errorf("read %q", got)
+		}
+		if unread := NewReader(text).Finish(); (unread == nil) != (CheckObject(text) == nil) {
+			t.Errorf("without reading, got %v", unread)
+		}
+	})
+}
+
+func TestNonFiniteAsNull(t *testing.T) {
+	const text = `["NaN\" NaN\\",NaN,-Infinity,-1,"é"] Infinity`
+	const want = `["NaN\" NaN\\",null,null,-1,"é"] null`
+	if err := iotest.TestReader(NonFiniteAsNull(iotest.OneByteReader(strings.NewReader(text))), []byte(want)); err != nil {
+		t.Error(err)
+	}
 }

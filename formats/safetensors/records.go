@@ -1,0 +1,82 @@
+package safetensors
+
+import (
+	"io"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	// maxRecordBytes is the size up to which a tensor counts as a record: a description of another tensor, say.
+	maxRecordBytes = 512
+	// maxRecordGap is how many unwanted bytes are cheaper to fetch than one more request.
+	maxRecordGap = 256 << 10
+	// parallelRecordFetches is high, since each is nearly all waiting.
+	parallelRecordFetches = 32
+)
+
+// records holds a remote file's tiny tensors. Opening a quantized model reads one for each weight, and they
+// lie between the weights, so fetching them by pieces would download the model.
+type records struct {
+	source io.ReaderAt
+	mutex  sync.Mutex
+	data   map[*Tensor][]byte
+}
+
+// get returns a record's bytes, or nil for any other tensor. Whoever wants one wants the rest of its dtype, so
+// they are fetched together.
+func (r *records) get(wanted *Tensor) []byte {
+	if !isRecord(wanted) {
+		return nil
+	}
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	if r.data[wanted] == nil {
+		kin := slices.DeleteFunc(slices.Clone(wanted.file.tensors), func(other *Tensor) bool {
+			return other.DType != wanted.DType || !isRecord(other) || r.data[other] != nil
+		})
+		if err := r.fetch(kin); err != nil {
+			panic(FetchError{err})
+		}
+	}
+	return r.data[wanted]
+}
+
+func isRecord(t *Tensor) bool { return t.Bytes() > 0 && t.Bytes() <= maxRecordBytes }
+
+// fetch takes tensors in data order.
+func (r *records) fetch(tensors []*Tensor) error {
+	fetched := make([][]byte, len(tensors))
+	var group errgroup.Group
+	group.SetLimit(parallelRecordFetches)
+	for first := 0; first < len(tensors); {
+		run, into := firstRun(tensors[first:]), fetched[first:]
+		first += len(run)
+		group.Go(func() error {
+			data := make([]byte, run[len(run)-1].end()-run[0].Offset)
+			_, err := r.source.ReadAt(data, run[0].Offset)
+			for i, tensor := range run {
+				into[i] = slices.Clone(data[tensor.Offset-run[0].Offset:][:tensor.Bytes()])
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	for i, tensor := range tensors {
+		r.data[tensor] = fetched[i]
+	}
+	return nil
+}
+
+// firstRun returns as many of the first tensors as one request should fetch.
+func firstRun(tensors []*Tensor) []*Tensor {
+	count := 1
+	for count < len(tensors) && tensors[count].Offset-tensors[count-1].end() <= maxRecordGap && tensors[count].end()-tensors[0].Offset <= pieceBytes/2 {
+		count++
+	}
+	return tensors[:count]
+}
