@@ -30,7 +30,7 @@ type edge struct {
 // registerAdded numbers tokens as the reference does, whatever ids the file states: a token keeps its id in
 // the model's vocabulary, or takes the next free one.
 func (t *Tokenizer) registerAdded(tokens []addedToken) {
-	next := int32(len(t.model.vocabulary))
+	next := int32(t.model.vocabulary.size)
 	assigned := map[string]int32{}
 	for _, token := range tokens {
 		if token.Content == "" {
@@ -38,7 +38,7 @@ func (t *Tokenizer) registerAdded(tokens []addedToken) {
 		}
 		id, known := assigned[token.Content]
 		if !known {
-			if id, known = t.model.vocabulary[token.Content]; !known {
+			if id = t.model.id([]byte(token.Content)); id == noToken {
 				id = next
 				next++
 			}

@@ -1,29 +1,38 @@
 package tokenizer
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
-// maxRemembered bounds the words that one encoding remembers. Common words come early in any text.
-const maxRemembered = 1 << 17
+// An encoder remembers a bounded number of words, none very long. Common words come early in any text.
+const (
+	maxRemembered      = 1 << 16
+	maxRememberedBytes = 24
+)
 
-// encoder gathers the ids of one text.
+// encoder gathers the ids of one text at a time.
 type encoder struct {
-	model *bpe
-	ids   []int32
-	seen  map[string]span // where in ids each word was first encoded
+	model   *bpe
+	addText sink // takes normalized text without added tokens
+	ids     []int32
 
-	// Scratch space for one word.
+	seen    map[string]span // of seenIDs
+	seenIDs []int32
+
 	spelling []byte
-	links    []link
-	queue    mergeQueue
+	merger   merger
 }
 
-type span struct{ start, end int }
+type span struct{ start, end int32 }
 
-// link holds the positions of a token's living neighbours.
-type link struct{ previous, next int32 }
-
-func newEncoder(model *bpe, textBytes int) *encoder {
-	return &encoder{model: model, ids: make([]int32, 0, textBytes/3), seen: map[string]span{}}
+func newEncoder(model *bpe, preTokenizers []preTokenizer) *encoder {
+	e := &encoder{model: model, seen: map[string]span{}, merger: merger{table: &model.merges}}
+	e.addText = func(piece string, _ bool) { e.addPiece(piece) }
+	for _, stage := range slices.Backward(preTokenizers) {
+		e.addText = stage(e.addText)
+	}
+	return e
 }
 
 func (e *encoder) addID(id int32) { e.ids = append(e.ids, id) }
@@ -45,97 +54,49 @@ func (e *encoder) addPiece(piece string) {
 
 func (e *encoder) addWord(word string) {
 	if earlier, found := e.seen[word]; found {
-		e.ids = append(e.ids, e.ids[earlier.start:earlier.end]...)
+		e.ids = append(e.ids, e.seenIDs[earlier.start:earlier.end]...)
 		return
 	}
+	start := len(e.ids)
+	e.addNewWord(word)
+	if len(e.seen) < maxRemembered && len(word) <= maxRememberedBytes {
+		first := len(e.seenIDs)
+		e.seenIDs = append(e.seenIDs, e.ids[start:]...)
+		e.seen[strings.Clone(word)] = span{int32(first), int32(len(e.seenIDs))}
+	}
+}
+
+func (e *encoder) addNewWord(word string) {
+	if e.model.ignoreMerges {
+		if whole := e.model.id(e.spell(word)); whole != noToken {
+			e.addID(whole)
+			return
+		}
+	}
+	start := 0
+	if e.model.takesBytes {
+		for end := 1; end < len(word); end++ {
+			if !e.model.joins[word[end-1]][word[end]] {
+				e.addMerged(word[start:end])
+				start = end
+			}
+		}
+	}
+	e.addMerged(word[start:])
+}
+
+func (e *encoder) addMerged(word string) {
+	start := len(e.ids)
+	e.ids = e.model.appendCharacters(e.ids, e.spell(word))
+	e.ids = e.ids[:start+e.merger.apply(e.ids[start:])]
+}
+
+// spell returns a word as the vocabulary writes it, valid until the next call.
+func (e *encoder) spell(word string) []byte {
 	if e.model.takesBytes {
 		e.spelling = appendByteLevel(e.spelling[:0], word)
 	} else {
 		e.spelling = append(e.spelling[:0], word...)
 	}
-	start, whole := len(e.ids), int32(noToken)
-	if e.model.ignoreMerges {
-		whole = e.model.id(string(e.spelling))
-	}
-	if whole != noToken {
-		e.addID(whole)
-	} else {
-		e.ids = e.model.appendCharacters(e.ids, e.spelling)
-		e.ids = e.ids[:start+e.merge(e.ids[start:])]
-	}
-	if len(e.seen) < maxRemembered {
-		e.seen[word] = span{start, len(e.ids)}
-	}
-}
-
-// merge applies the model's merges to tokens in place, lowest rank first and leftmost on a tie, and returns
-// how many are left. It takes O(n log n) steps.
-func (e *encoder) merge(tokens []int32) int {
-	count := int32(len(tokens))
-	e.links = e.links[:0]
-	for position := range count {
-		e.links = append(e.links, link{position - 1, position + 1})
-	}
-	rankAt := func(position int32) (rank int32, found bool) {
-		if position >= 0 && tokens[position] != noToken && e.links[position].next < count {
-			rank, found = e.model.ranks[pair{tokens[position], tokens[e.links[position].next]}]
-		}
-		return rank, found
-	}
-	offer := func(position int32) {
-		if rank, found := rankAt(position); found {
-			e.queue.push(rank, position)
-		}
-	}
-	for position := range count - 1 {
-		offer(position)
-	}
-	for len(e.queue) > 0 {
-		offered, position := e.queue.pop()
-		// As in the reference, an offer stands while the pair at its position still makes the same token.
-		if rank, found := rankAt(position); !found || e.model.results[rank] != e.model.results[offered] {
-			continue
-		}
-		absorbed := e.links[position].next
-		tokens[position], tokens[absorbed] = e.model.results[offered], noToken
-		next := e.links[absorbed].next
-		if e.links[position].next = next; next < count {
-			e.links[next].previous = position
-		}
-		offer(e.links[position].previous)
-		offer(position)
-	}
-	left := 0
-	for position := int32(0); position < count; position = e.links[position].next {
-		tokens[left] = tokens[position]
-		left++
-	}
-	return left
-}
-
-// mergeQueue is a binary min-heap of rank<<32 | position. container/heap would allocate for every entry.
-type mergeQueue []int64
-
-func (q *mergeQueue) push(rank, position int32) {
-	heap := append(*q, int64(rank)<<32|int64(position))
-	for child := len(heap) - 1; child > 0 && heap[child] < heap[(child-1)/2]; child = (child - 1) / 2 {
-		heap[child], heap[(child-1)/2] = heap[(child-1)/2], heap[child]
-	}
-	*q = heap
-}
-
-func (q *mergeQueue) pop() (rank, position int32) {
-	heap, last := *q, len(*q)-1
-	top := heap[0]
-	heap[0], *q = heap[last], heap[:last]
-	for parent, child := 0, 1; child < last; parent, child = child, 2*child+1 {
-		if child+1 < last && heap[child+1] < heap[child] {
-			child++
-		}
-		if heap[parent] <= heap[child] {
-			break
-		}
-		heap[parent], heap[child] = heap[child], heap[parent]
-	}
-	return int32(top >> 32), int32(top)
+	return e.spelling
 }

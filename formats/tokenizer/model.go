@@ -1,13 +1,9 @@
 package tokenizer
 
 import (
-	"errors"
+	"bytes"
 	"fmt"
-	"strconv"
-	"strings"
 	"unicode/utf8"
-
-	"github.com/requant-project/requant/formats/internal/jsontext"
 )
 
 const (
@@ -17,139 +13,90 @@ const (
 
 // bpe is a byte-pair-encoding model.
 type bpe struct {
-	vocabulary   map[string]int32
-	commonIDs    [0x180]int32 // of the characters that include the byte-level alphabet
-	fallbackIDs  [256]int32   // of <0xHH>; all noToken without byte_fallback
+	vocabulary
+	commonIDs    [alphabetEnd]int32 // of the characters that include the byte-level alphabet
+	fallbackIDs  [256]int32         // of <0xHH>; all noToken without byte_fallback
 	unknownID    int32
-	ranks        map[pair]int32
-	results      []int32 // the token that each rank's merge makes
+	merges       mergeTable
 	fuseUnknown  bool
 	ignoreMerges bool
 	takesBytes   bool // pieces arrive as raw bytes, not yet in the byte-level alphabet
 	// keepsWordsApart says that no merge joins a word mark to a word before it. A text that arrives as one
 	// piece can then be encoded word by word, with the same result.
 	keepsWordsApart bool
+	// joins[a][b] says whether a token can span the raw bytes a and b. Where none can, a long word is cut.
+	joins [256][256]bool
 }
 
-type pair struct{ left, right int32 }
-
-func parseModel(text []byte) (*bpe, error) {
-	if !jsontext.IsObject(text) {
-		return nil, errors.New("there is no model; this is not a tokenizer.json")
-	}
-	var (
-		model                = &bpe{}
-		kind, prefix, suffix string
-		unknown              *string
-		dropout              float64
-		byteFallback         bool
-		vocabulary, merges   []byte
-	)
-	err := decodeMembers(text, map[string]any{
-		"type": &kind, "vocab": &vocabulary, "merges": &merges, "unk_token": &unknown, "dropout": &dropout,
-		"continuing_subword_prefix": &prefix, "end_of_word_suffix": &suffix,
-		"fuse_unk": &model.fuseUnknown, "byte_fallback": &byteFallback, "ignore_merges": &model.ignoreMerges,
-	})
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("model: %w", err)
-	case kind == "" && merges == nil: // early files name no type
-		return nil, unsupported("a model other than BPE")
-	case kind != "" && kind != "BPE":
-		return nil, unsupported("model %q", kind)
-	case dropout != 0:
-		return nil, unsupported("BPE dropout")
-	case prefix != "" || suffix != "":
-		return nil, unsupported("a subword prefix or end-of-word suffix")
-	}
-	if err := model.readVocabulary(vocabulary, unknown, byteFallback); err != nil {
+func newBPE(section *modelSection) (*bpe, error) {
+	if err := section.check(); err != nil {
 		return nil, err
 	}
-	return model, model.readMerges(merges)
+	m := &bpe{fuseUnknown: section.fuseUnknown, ignoreMerges: section.ignoreMerges}
+	if err := m.setVocabulary(section); err != nil {
+		return nil, err
+	}
+	return m, m.setMerges(section)
 }
 
-func (m *bpe) readVocabulary(object []byte, unknown *string, byteFallback bool) error {
-	m.vocabulary = map[string]int32{}
-	for token, value := range jsontext.Members(object) {
-		id, err := strconv.ParseUint(string(value), 10, 31)
-		if err != nil {
-			return fmt.Errorf("token %q has the invalid id %.40q", token, value)
-		}
-		m.vocabulary[token] = int32(id)
-	}
-	if len(m.vocabulary) == 0 {
-		return errors.New("the vocabulary is missing or empty")
-	}
+func (m *bpe) setVocabulary(section *modelSection) error {
+	m.vocabulary = section.vocabulary
+	m.index()
 	for character := range m.commonIDs {
-		m.commonIDs[character] = m.id(string(rune(character)))
+		m.commonIDs[character] = m.id(utf8.AppendRune(nil, rune(character)))
 	}
 	dropsNothing := true
 	for value := range m.fallbackIDs {
 		m.fallbackIDs[value] = noToken
-		if byteFallback {
-			m.fallbackIDs[value] = m.id(fmt.Sprintf("<0x%02X>", value))
+		if section.byteFallback {
+			m.fallbackIDs[value] = m.id(fmt.Appendf(nil, "<0x%02X>", value))
 		}
 		dropsNothing = dropsNothing && m.fallbackIDs[value] != noToken
 	}
-	if m.unknownID = noToken; unknown != nil {
-		if m.unknownID = m.id(*unknown); m.unknownID == noToken && !dropsNothing {
+	m.unknownID = noToken
+	if unknown := section.unknown; unknown != nil {
+		if m.unknownID = m.id([]byte(*unknown)); m.unknownID == noToken && !dropsNothing {
 			return fmt.Errorf("unk_token %q is not in the vocabulary", *unknown)
 		}
 		dropsNothing = true
 	}
 	// A dropped character would make neighbours of two word marks.
-	m.keepsWordsApart = dropsNothing && !m.ignoreMerges && m.id(wordMark) != noToken
+	m.keepsWordsApart = dropsNothing && !m.ignoreMerges && m.id([]byte(wordMark)) != noToken
 	return nil
 }
 
-func (m *bpe) readMerges(array []byte) error {
-	if !jsontext.IsArray(array) {
-		return errors.New("merges is missing or not a list")
-	}
-	m.ranks = make(map[pair]int32, len(m.vocabulary))
-	for merge := range jsontext.Elements(array) {
-		if line, _ := jsontext.String(merge); strings.HasPrefix(line, "#version") {
-			continue
-		}
-		left, right, ok := parseMerge(merge)
-		if !ok {
-			return fmt.Errorf("merge %d is not a pair of tokens", len(m.results))
-		}
-		parts, result := pair{m.id(left), m.id(right)}, m.id(left+right)
-		if parts.left == noToken || parts.right == noToken || result == noToken {
+func (m *bpe) setMerges(section *modelSection) error {
+	parts := &section.merges
+	m.merges = newMergeTable(len(parts.ends) / 2)
+	for rank := range len(parts.ends) / 2 {
+		left, right := parts.joined(2*rank, 1), parts.joined(2*rank+1, 1)
+		leftID, rightID, result := m.id(left), m.id(right), m.id(parts.joined(2*rank, 2))
+		if leftID == noToken || rightID == noToken || result == noToken {
 			return fmt.Errorf("the merge of %q and %q uses a token that is not in the vocabulary", left, right)
 		}
-		m.ranks[parts] = int32(len(m.results))
-		m.results = append(m.results, result)
-		if strings.HasPrefix(right, wordMark) && !strings.HasSuffix(left, wordMark) {
-			m.keepsWordsApart = false
+		m.merges.put(leftID, rightID, newMerge(int32(rank), result))
+		m.noteJoin(left, right)
+	}
+	// A byte without a token of its own is dropped or replaced, which changes what its neighbours meet.
+	for value, character := range byteCharacters {
+		if m.commonIDs[character] == noToken {
+			for other := range m.joins {
+				m.joins[value][other], m.joins[other][value] = true, true
+			}
 		}
 	}
 	return nil
 }
 
-// parseMerge reads "a b" or ["a", "b"].
-func parseMerge(merge []byte) (left, right string, ok bool) {
-	if line, isString := jsontext.String(merge); isString {
-		left, right, ok = strings.Cut(line, " ")
-		return left, right, ok && !strings.Contains(right, " ")
+func (m *bpe) noteJoin(left, right []byte) {
+	last, _ := utf8.DecodeLastRune(left)
+	first, _ := utf8.DecodeRune(right)
+	if int(max(last, first)) < len(characterBytes) {
+		m.joins[characterBytes[last]][characterBytes[first]] = true
 	}
-	count := 0
-	for element := range jsontext.Elements(merge) {
-		left = right
-		if right, ok = jsontext.String(element); !ok {
-			break
-		}
-		count++
+	if bytes.HasPrefix(right, []byte(wordMark)) && !bytes.HasSuffix(left, []byte(wordMark)) {
+		m.keepsWordsApart = false
 	}
-	return left, right, ok && count == 2
-}
-
-func (m *bpe) id(token string) int32 {
-	if id, found := m.vocabulary[token]; found {
-		return id
-	}
-	return noToken
 }
 
 // appendCharacters appends the tokens that a word starts as, before any merge.
@@ -164,7 +111,7 @@ func (m *bpe) appendCharacters(ids []int32, word []byte) []int32 {
 		if int(character) < len(m.commonIDs) {
 			id = m.commonIDs[character]
 		} else {
-			id = m.id(string(encoded))
+			id = m.id(encoded)
 		}
 		if id == noToken && m.hasFallback(encoded) {
 			for _, value := range encoded {

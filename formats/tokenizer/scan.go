@@ -43,6 +43,8 @@ const (
 
 func classify(character rune) class {
 	switch {
+	case 0x4E00 <= character && character <= 0x9FFF: // ideographs, spared four searches of the tables
+		return letter | notLower | notUpper
 	case unicode.IsLetter(character):
 		if unicode.IsLower(character) {
 			return letter | notUpper

@@ -114,6 +114,74 @@ func TestOneLongPiece(t *testing.T) {
 	}
 }
 
+func TestLoadSeesAChangedFile(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "tokenizer.json")
+	for _, id := range []int32{7, 1000} {
+		must(t, os.WriteFile(path, fmt.Appendf(nil, `{"model":{"merges":[],"vocab":{"a":%d}}}`, id), 0o644))
+		first, err := Load(path)
+		must(t, err)
+		if again, _ := Load(path); again != first || !slices.Equal(first.Encode("a"), []int32{id}) {
+			t.Errorf("got %v, want %d from one tokenizer", first.Encode("a"), id)
+		}
+	}
+}
+
+// mergePlainly is BPE by its definition, over tokens of one letter to start with.
+func mergePlainly(word string, merges [][2]string) []string {
+	tokens := strings.Split(word, "")
+	for {
+		best, at := len(merges), -1
+		for i := range len(tokens) - 1 {
+			if rank := slices.Index(merges[:best], [2]string{tokens[i], tokens[i+1]}); rank >= 0 {
+				best, at = rank, i
+			}
+		}
+		if at < 0 {
+			return tokens
+		}
+		tokens = slices.Replace(tokens, at, at+2, tokens[at]+tokens[at+1])
+	}
+}
+
+// Short and long words take different paths, and so do those with a place that no merge spans, or a dropped byte.
+func TestRandomModelsMergeByTheDefinition(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for range 60 {
+		tokens := []string{"a", "b", "c", "d"}
+		var merges [][2]string
+		for range 1 + random.IntN(60) {
+			pair := [2]string{tokens[random.IntN(len(tokens))], tokens[random.IntN(4+random.IntN(len(tokens)-3))]}
+			if !slices.Contains(merges, pair) {
+				merges, tokens = append(merges, pair), append(tokens, pair[0]+pair[1])
+			}
+		}
+		random.Shuffle(len(merges), func(i, j int) { merges[i], merges[j] = merges[j], merges[i] })
+		ids := map[string]int32{}
+		for id, token := range tokens {
+			ids[token] = int32(id)
+		}
+		file, err := json.Marshal(map[string]any{
+			"model": map[string]any{"vocab": ids, "merges": merges}, "pre_tokenizer": map[string]any{"type": "ByteLevel", "add_prefix_space": false},
+		})
+		must(t, err)
+		tokenizer, err := parse(file)
+		must(t, err)
+		for _, length := range []int{1, 2, 9, 9, maxScanned, 3 * maxScanned} {
+			word := make([]byte, length)
+			for i := range word {
+				word[i] = "aaabbcdx"[random.IntN(8)]
+			}
+			var want []int32
+			for _, token := range mergePlainly(strings.ReplaceAll(string(word), "x", ""), merges) {
+				want = append(want, ids[token])
+			}
+			if got := tokenizer.Encode(string(word)); !slices.Equal(got, want) {
+				t.Fatalf("%s with %v: got %v, want %v", word, merges, got, want)
+			}
+		}
+	}
+}
+
 // FuzzScanners holds each hand-written scanner against its pattern.
 func FuzzScanners(f *testing.F) {
 	alphabet := []rune("aAsStrevVmlLd''  \n\r\t19/.\u0301\u01c5\u02b0\u00e9\u00c9\u4eca\u00b2\u00a0\u0085\U0001f44d")
@@ -151,8 +219,8 @@ func FuzzEncode(f *testing.F) {
 	tokenizer, err := Load(samplePath)
 	must(f, err)
 	spellings := map[int32]string{}
-	for token, id := range tokenizer.model.vocabulary {
-		spellings[id] = token
+	for position, id := range tokenizer.model.ids {
+		spellings[id] = string(tokenizer.model.tokens.joined(position, 1))
 	}
 	f.Add("It's <|bos|>12345 \r\n\n caf\u00e9 \xff\x00 the the")
 	f.Fuzz(func(t *testing.T, text string) {

@@ -1,0 +1,140 @@
+package tokenizer
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+
+	"github.com/requant-project/requant/formats/internal/jsontext"
+)
+
+// component is any normalizer, pre-tokenizer or post-processor: its type says which fields count.
+type component struct {
+	Type          string      `json:"type"`
+	Normalizers   []component `json:"normalizers"`
+	PreTokenizers []component `json:"pretokenizers"`
+	Processors    []component `json:"processors"`
+
+	Pattern struct {
+		String *string `json:"String"`
+		Regex  *string `json:"Regex"`
+	} `json:"pattern"`
+	Content          string `json:"content"`
+	Prepend          string `json:"prepend"`
+	Behavior         string `json:"behavior"`
+	Invert           bool   `json:"invert"`
+	IndividualDigits bool   `json:"individual_digits"`
+	AddPrefixSpace   *bool  `json:"add_prefix_space"`
+	UseRegex         *bool  `json:"use_regex"`
+	Replacement      string `json:"replacement"`
+	PrependScheme    string `json:"prepend_scheme"`
+	Split            *bool  `json:"split"`
+
+	Single []struct {
+		SpecialToken *struct {
+			ID string `json:"id"`
+		} `json:"SpecialToken"`
+	} `json:"single"`
+	SpecialTokens map[string]struct {
+		IDs []int32 `json:"ids"`
+	} `json:"special_tokens"`
+}
+
+// steps lists a component's steps in order, with sequences unrolled.
+func (c *component) steps() []component {
+	if c == nil {
+		return nil
+	}
+	if c.Type != "Sequence" {
+		return []component{*c}
+	}
+	var steps []component
+	for _, children := range [][]component{c.Normalizers, c.PreTokenizers, c.Processors} {
+		for i := range children {
+			steps = append(steps, children[i].steps()...)
+		}
+	}
+	return steps
+}
+
+func unlessFalse(option *bool) bool { return option == nil || *option }
+
+func unsupported(format string, args ...any) error {
+	return fmt.Errorf("%s is %w", fmt.Sprintf(format, args...), ErrUnsupported)
+}
+
+func parse(text []byte) (*Tokenizer, error) {
+	var (
+		added                                   []addedToken
+		normalizer, preTokenizer, postprocessor *component
+		model                                   modelSection
+	)
+	reader := jsontext.NewReader(text)
+	err := decodeMembers(reader, map[string]any{
+		"added_tokens": &added, "normalizer": &normalizer, "pre_tokenizer": &preTokenizer,
+		"post_processor": &postprocessor, "model": model.read,
+	})
+	if err = cmp.Or(reader.Finish(), err); err != nil {
+		return nil, err
+	}
+	t := &Tokenizer{}
+	if t.model, err = newBPE(&model); err != nil {
+		return nil, err
+	}
+	if t.normalizers, err = newNormalizers(normalizer.steps()); err != nil {
+		return nil, err
+	}
+	if t.preTokenizers, t.model.takesBytes, err = newPreTokenizers(preTokenizer.steps()); err != nil {
+		return nil, err
+	}
+	if t.prefix, err = findPrefix(postprocessor.steps()); err != nil {
+		return nil, err
+	}
+	t.registerAdded(added)
+	return t, nil
+}
+
+// decodeMembers decodes the named members of an object. A target that is a function reads its member itself.
+func decodeMembers(reader *jsontext.Reader, targets map[string]any) error {
+	for key := range reader.Members() {
+		var err error
+		switch target := targets[string(key)].(type) {
+		case nil:
+			reader.Value()
+		case func(*jsontext.Reader) error:
+			err = target(reader)
+		default:
+			err = json.Unmarshal(reader.Value(), target)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
+}
+
+func findPrefix(processors []component) ([]int32, error) {
+	var prefix []int32
+	for _, processor := range processors {
+		if processor.Type != "TemplateProcessing" && processor.Type != "ByteLevel" {
+			return nil, unsupported("post-processor %q", processor.Type)
+		}
+		for _, item := range processor.Single {
+			if item.SpecialToken == nil {
+				break
+			}
+			token, found := processor.SpecialTokens[item.SpecialToken.ID]
+			if !found {
+				return nil, fmt.Errorf("the post-processor uses token %q without defining it", item.SpecialToken.ID)
+			}
+			prefix = append(prefix, token.IDs...)
+		}
+	}
+	if len(prefix) > 1 {
+		return nil, unsupported("a post-processor that puts %d tokens before the text", len(prefix))
+	}
+	if len(prefix) == 1 && prefix[0] < 0 {
+		return nil, fmt.Errorf("the post-processor uses the negative id %d", prefix[0])
+	}
+	return prefix, nil
+}
