@@ -67,7 +67,7 @@ func TestMessages(t *testing.T) {
 			t.Errorf("%s: got %s, %v", messages, got, err)
 		}
 	}
-	for messages, cause := range map[string]string{`{}`: "not a list", `[1]`: "message 1 is not an object", `[{"role":"a","text":"b"}]`: "has the keys ['role', 'text']"} {
+	for messages, cause := range map[string]string{`{}`: "not a list", `[1]`: "message 1 is not an object", `[{"role":"a","text":"b"}]`: "values only for ['role', 'text']"} {
 		if _, err := render(t.Context(), t, only("a"), messages, "[]"); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
@@ -82,6 +82,7 @@ func TestFindsTheTemplate(t *testing.T) {
 	}{
 		{map[string]string{configName: `{"chat_template":"{{bos_token}}{{eos_token}}","bos_token":"<","eos_token":{"content":">"}}`}, "null", "<>"},
 		{map[string]string{configName: `{"chat_template":"{{bos_token}}"}`, "special_tokens_map.json": `{"bos_token":"<"}`}, "null", "<"},
+		{map[string]string{configName: `{"model_max_length":Infinity,"chat_template":"NaN"}`}, "null", "NaN"},
 		{map[string]string{configName: named}, `""`, "plain"},
 		{map[string]string{configName: named}, `"[{}]"`, "tools"},
 		{map[string]string{configName: named, "chat_template.jinja": "\uFEFFfile\r\n"}, "[{}]", "file"},

@@ -41,7 +41,7 @@ func parseMessages(raw json.RawMessage) ([]any, error) {
 			message.Pairs = append(message.Pairs, &exec.Pair{Key: exec.AsValue("content"), Value: exec.AsValue("")})
 		}
 		if !field(message, "role").IsString() || field(message, "content").IsNil() {
-			return nil, fmt.Errorf("message %d has the keys %s, not role and content, or from and value", i+1, message.Keys())
+			return nil, fmt.Errorf("message %d needs a role and a content (or from and value), but has values only for %s", i+1, message.Keys())
 		}
 	}
 	return messages, nil

@@ -2,7 +2,6 @@ package chat
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"slices"
 	"strings"
@@ -10,6 +9,8 @@ import (
 
 	"github.com/nikolalohinski/gonja/v2/builtins"
 	"github.com/nikolalohinski/gonja/v2/exec"
+
+	"github.com/requant-project/requant/formats/internal/jsontext"
 )
 
 // This file replaces the built-ins whose results differ from Python's in ways that chat templates meet.
@@ -154,11 +155,7 @@ func (s jsonStyle) dump(value *exec.Value, lineStart string) string {
 	}
 	switch {
 	case value.IsString():
-		var text strings.Builder
-		encoder := json.NewEncoder(&text)
-		encoder.SetEscapeHTML(false)
-		_ = encoder.Encode(value.String()) // a string always encodes
-		return strings.TrimSuffix(text.String(), "\n")
+		return string(jsontext.AppendQuoted(nil, value.String()))
 	case value.IsList():
 		return enclose("[", collect(value, func(element, _ *exec.Value) string { return s.dump(element, inner) }), "]")
 	case value.IsDict():

@@ -8,25 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/requant-project/requant/formats/internal/child"
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/storage"
 )
-
-const (
-	maxTemplateBytes = 1 << 20
-	maxConfigBytes   = 64 << 20
-	configName       = "tokenizer_config.json"
-)
-
-// ErrNoTemplate marks a model without a chat template.
-var ErrNoTemplate = errors.New("the model has no chat template")
 
 var rendering = child.Task{Name: "chat", Run: serve, Memory: 512 << 20, Time: 3 * time.Second}
 
@@ -36,11 +23,6 @@ func init() { rendering.Serve() }
 type request struct {
 	Setup *setup
 	Conversation
-}
-
-type setup struct {
-	Default, ToolUse string
-	Tokens           map[string]string // bos_token and its kin
 }
 
 // Conversation is one row of a chat data set.
@@ -119,67 +101,4 @@ func serve(input *os.File, output io.Writer) error {
 		}
 	}
 	return nil
-}
-
-// readSetup follows transformers: template files win over the templates in the tokenizer's config.
-func readSetup(dir string) (*setup, error) {
-	config := map[string]json.RawMessage{}
-	for _, name := range []string{configName, "special_tokens_map.json"} {
-		text, err := readIfPresent(storage.Join(dir, name), maxConfigBytes)
-		if err != nil {
-			return nil, err
-		}
-		if text != "" && json.Unmarshal([]byte(text), &config) != nil {
-			return nil, job.Refuse("%s: not a JSON object", storage.Join(dir, name))
-		}
-		if config["added_tokens_decoder"] != nil {
-			break // a config this recent makes the map obsolete
-		}
-	}
-	found := &setup{Tokens: specialTokens(config)}
-	var defaultErr, toolErr error
-	found.Default, defaultErr = readIfPresent(storage.Join(dir, "chat_template.jinja"), maxTemplateBytes)
-	found.ToolUse, toolErr = readIfPresent(storage.Join(dir, "additional_chat_templates", "tool_use.jinja"), maxTemplateBytes)
-	if err := errors.Join(defaultErr, toolErr); err != nil {
-		return nil, err
-	}
-	if found.Default != "" {
-		return found, nil
-	}
-	var named []struct{ Name, Template string }
-	if raw := config["chat_template"]; raw != nil && json.Unmarshal(raw, &found.Default) != nil && json.Unmarshal(raw, &named) != nil {
-		return nil, job.Refuse("%s: chat_template is neither a string nor a list of named templates", storage.Join(dir, configName))
-	}
-	for _, entry := range named {
-		switch entry.Name {
-		case "default":
-			found.Default = entry.Template
-		case "tool_use":
-			found.ToolUse = entry.Template
-		}
-	}
-	if found.Default == "" {
-		return nil, job.Refuse("%w in chat_template.jinja, nor a default one in %s", ErrNoTemplate, configName)
-	}
-	return found, nil
-}
-
-func readIfPresent(path string, limit int64) (string, error) {
-	text, err := inputfile.ReadText(path, limit)
-	if errors.Is(err, fs.ErrNotExist) {
-		return "", nil
-	}
-	return string(text), err
-}
-
-// specialTokens collects the *_token entries, each of which is a string or an object with the string as its content.
-func specialTokens(config map[string]json.RawMessage) map[string]string {
-	tokens := map[string]string{}
-	for name, raw := range config {
-		var token struct{ Content string }
-		if strings.HasSuffix(name, "_token") && (json.Unmarshal(raw, &token.Content) == nil || json.Unmarshal(raw, &token) == nil) {
-			tokens[name] = token.Content
-		}
-	}
-	return tokens
 }

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -39,29 +38,35 @@ func (r *reader) readFile(ctx context.Context, path string) error {
 		return err
 	}
 	defer file.Close()
-	start := make([]byte, len(gzipMagic))
-	_, _ = file.ReadAt(start, 0) // a fault shows again in the reads that follow
-	content := file.Stream()
-	if string(start) == gzipMagic {
-		if content, err = gzip.NewReader(content); err != nil {
-			return fmt.Errorf("%s: %w", path, classify(err))
-		}
-	}
-	if err := r.readContent(ctx, content, extension(path)); err != nil {
+	if err := r.readContent(ctx, file, extension(path)); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	return nil
 }
 
-// readContent knows tables by their first bytes, and JSON by its extension. Anything else is plain text.
-func (r *reader) readContent(ctx context.Context, content io.Reader, extension string) error {
-	buffered := bufio.NewReader(content)
-	start, err := buffered.Peek(64)
+// readContent knows gzip and tables by their first bytes, and JSON by its extension. Anything else is plain text.
+func (r *reader) readContent(ctx context.Context, file inputfile.File, extension string) error {
+	const telling = 64
+	buffered := file.Stream()
+	start, err := buffered.Peek(telling)
+	isGzipped := bytes.HasPrefix(start, []byte(gzipMagic))
+	if isGzipped {
+		var content io.Reader
+		if content, err = gzip.NewReader(buffered); err != nil {
+			return classify(err)
+		}
+		buffered = bufio.NewReader(content)
+		start, err = buffered.Peek(telling)
+	}
 	switch cause := inputfile.FailedDownload(start); {
 	case err != nil && !errors.Is(err, io.EOF):
 		return classify(err)
+	case isTable(start) && isGzipped:
+		return r.readTable(ctx, classifiedReader{buffered})
+	case isTable(start) && file.Local() != nil:
+		return r.readTable(ctx, file.Local())
 	case isTable(start):
-		return r.readTable(ctx, content, buffered)
+		return r.readRemoteTable(ctx, file.SectionReader)
 	case inputfile.IsLFSPointer(start), len(start) > 0 && cause != "" && slices.Contains(rowExtensions(), extension):
 		return job.Refuse("%s", cause)
 	case slices.Contains(tableExtensions, extension):
@@ -74,9 +79,9 @@ func (r *reader) readContent(ctx context.Context, content io.Reader, extension s
 
 func rowExtensions() []string { return slices.Concat(jsonExtensions, tableExtensions) }
 
-// classify makes a refusal of a reader's error, unless the cause is the disk.
+// classify makes a refusal of a reader's error, unless the cause is the disk or the network.
 func classify(err error) error {
-	if _, isFault := errors.AsType[*fs.PathError](err); isFault || err == nil || job.IsRefusal(err) {
+	if err == nil || inputfile.IsFault(err) || job.IsRefusal(err) {
 		return err
 	}
 	return job.Refuse("the file is damaged or cut short: %w", err)

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/requant-project/requant/formats/internal/jsontext"
 	"github.com/requant-project/requant/job"
 )
 
@@ -38,7 +39,7 @@ func (l *rowLimiter) Read(buffer []byte) (read int, err error) {
 
 // readJSON reads a list of rows, or else rows one after another, which covers JSON Lines. Neither is held as a whole.
 func (r *reader) readJSON(ctx context.Context, source io.Reader) error {
-	buffered := bufio.NewReader(source)
+	buffered := bufio.NewReader(jsontext.NonFiniteAsNull(source))
 	start, err := buffered.Peek(buffered.Size())
 	if err != nil && !errors.Is(err, io.EOF) {
 		return classify(err)
@@ -107,22 +108,12 @@ type member struct {
 
 // members returns what a valid JSON object or list holds, in order. The items of a list have no names.
 func members(container json.RawMessage) []member {
-	if len(container) == 0 || container[0] != '[' && container[0] != '{' {
-		return nil
-	}
-	decoder := json.NewDecoder(bytes.NewReader(container))
-	_, _ = decoder.Token()
 	var all []member
-	for decoder.More() {
-		var next member
-		if container[0] == '{' {
-			name, _ := decoder.Token()
-			next.name, _ = name.(string)
-		}
-		if decoder.Decode(&next.value) != nil {
-			break
-		}
-		all = append(all, next)
+	for name, value := range jsontext.Members(container) {
+		all = append(all, member{name, value})
+	}
+	for value := range jsontext.Elements(container) {
+		all = append(all, member{value: value})
 	}
 	return all
 }

@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/requant-project/requant/formats/chat"
+	"github.com/requant-project/requant/formats/internal/jsontext"
 	"github.com/requant-project/requant/job"
 )
 
@@ -164,9 +165,9 @@ func unquote(quoted json.RawMessage) json.RawMessage {
 }
 
 func (r *reader) addString(quoted json.RawMessage) error {
-	var text string
-	if err := json.Unmarshal(quoted, &text); err != nil || strings.TrimSpace(text) == "" {
-		return err
+	text, _ := jsontext.String(quoted)
+	if strings.TrimSpace(text) == "" {
+		return nil
 	}
 	r.idleRows = 0
 	return r.tape.addDocument(lineEndings.Replace(text))

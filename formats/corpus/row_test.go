@@ -40,6 +40,7 @@ func TestShapesOfJSON(t *testing.T) {
 		"as Windows saves":  "\uFEFF\r\n" + strings.ReplaceAll(lines, "\n", "\r\n\r\n"),
 		"gzip":              gzipped(lines),
 		"list":              ` [ {"text":"ab"}, {"text":null}, {"text":" "}, {}, {"text":"cd"} ] `,
+		"Python's numbers":  `{"text":"ab","a":"\\\" NaN \\","b":-Infinity}{"text":NaN}{"text":"cd","b":[Infinity]}`,
 		"strings":           `["ab","cd"]`,
 		"wrapped":           `{"version":"1","data":[{"text":"ab"},{"text":"cd"}]}`,
 		"columns":           `{"id":[1,2],"Text":["ab","cd"]}`,

@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"syscall"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -73,7 +74,7 @@ func OpenAny(path string) (File, error) {
 		if err != nil {
 			return File{}, Classify(path, err)
 		}
-		return File{io.NewSectionReader(remote, 0, remote.Size), io.NopCloser(nil)}, nil
+		return File{io.NewSectionReader(faultMarker{remote}, 0, remote.Size), io.NopCloser(nil)}, nil
 	}
 	file, info, err := Open(path)
 	if err != nil {
@@ -82,13 +83,41 @@ func OpenAny(path string) (File, error) {
 	return File{io.NewSectionReader(file, 0, info.Size()), file}, nil
 }
 
-// Stream reads the file from its start, once. A local file is its own stream; a remote one
-// is read in large steps, since each is a request.
-func (f File) Stream() io.Reader {
-	if local, isLocal := f.Closer.(*os.File); isLocal {
-		return local
+// Local returns the file if it is on a local disk, and otherwise nil.
+func (f File) Local() *os.File {
+	local, _ := f.Closer.(*os.File)
+	return local
+}
+
+// Stream reads the file from its start, in steps of a size that suits a remote one, where each is a request.
+func (f File) Stream() *bufio.Reader {
+	step := int64(1 << 20)
+	if f.Local() != nil {
+		step = 64 << 10
 	}
-	return bufio.NewReaderSize(io.NewSectionReader(f, 0, f.Size()), int(min(f.Size()+1, 4<<20)))
+	return bufio.NewReaderSize(io.NewSectionReader(f, 0, f.Size()), int(step))
+}
+
+// remoteFault is a failed request.
+type remoteFault struct{ error }
+
+func (f remoteFault) Unwrap() error { return f.error }
+
+type faultMarker struct{ source io.ReaderAt }
+
+func (m faultMarker) ReadAt(buffer []byte, offset int64) (int, error) {
+	read, err := m.source.ReadAt(buffer, offset)
+	if err != nil && err != io.EOF {
+		err = remoteFault{err}
+	}
+	return read, err
+}
+
+// IsFault reports whether an error from reading a File is the disk's or the network's, and so says nothing about the content.
+func IsFault(err error) bool {
+	_, isLocal := errors.AsType[*fs.PathError](err)
+	_, isRemote := errors.AsType[remoteFault](err)
+	return isLocal || isRemote
 }
 
 // Text removes a byte order mark from source, and decodes UTF-16 where the mark announces it.
@@ -107,14 +136,19 @@ func ReadText(path string, limit int64) ([]byte, error) {
 	if file.Size() > limit {
 		return nil, job.Refuse("%s: %d bytes is over the limit of %d", path, file.Size(), limit)
 	}
-	text := bytes.NewBuffer(make([]byte, 0, file.Size()+bytes.MinRead))
-	if _, err := text.ReadFrom(Text(file.Stream())); err != nil {
+	text := make([]byte, file.Size())
+	if _, err := io.ReadFull(file, text); err != nil {
 		return nil, Classify(path, err)
 	}
-	if cause := FailedDownload(text.Bytes()); cause != "" {
+	if len(text) > 0 && text[0] >= utf8.RuneSelf { // only then can there be a mark, and large files are spared a copy
+		if text, err = io.ReadAll(Text(bytes.NewReader(text))); err != nil {
+			return nil, Classify(path, err)
+		}
+	}
+	if cause := FailedDownload(text); cause != "" {
 		return nil, job.Refuse("%s: %s", path, cause)
 	}
-	return text.Bytes(), nil
+	return text, nil
 }
 
 // FailedDownload recognizes what a failed download leaves in a file's place. It returns "" for anything else.
