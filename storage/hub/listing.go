@@ -110,7 +110,7 @@ var nextLink = regexp.MustCompile(`<([^>]+)>\s*;\s*rel="?next"?`)
 // getJSON decodes one reply, and returns the address of the next page if there is one.
 func (c *Client) getJSON(ctx context.Context, address string, into any, attempts int) (next string, err error) {
 	err = c.retry(ctx, attempts, func() (bool, error) {
-		return false, c.get(ctx, address, 0, func(response *http.Response, body io.Reader) error {
+		return false, c.get(ctx, address, "", func(response *http.Response, body io.Reader) error {
 			if err := json.NewDecoder(io.LimitReader(body, maxReplyBytes)).Decode(into); err != nil {
 				return fmt.Errorf("reading the Hub's reply: %w", err)
 			}

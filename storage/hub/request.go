@@ -39,9 +39,9 @@ func (t tokenTransport) RoundTrip(request *http.Request) (*http.Response, error)
 	return http.DefaultTransport.RoundTrip(request)
 }
 
-// get requests address from offset on and hands a successful response to read. It gives up when nothing
-// arrives for StallTimeout. Its errors name no address in full, since signed ones are credentials too.
-func (c *Client) get(ctx context.Context, address string, offset int64, read func(response *http.Response, body io.Reader) error) error {
+// get requests address, or a range of it such as "100-", and hands a successful response to read. It gives up
+// when nothing arrives for StallTimeout. Its errors name no address in full, since signed ones are credentials too.
+func (c *Client) get(ctx context.Context, address, byteRange string, read func(response *http.Response, body io.Reader) error) error {
 	hub, err := url.Parse(c.Endpoint)
 	if err != nil || hub.Host == "" || hub.Scheme != "http" && hub.Scheme != "https" {
 		return job.Refuse("HF_ENDPOINT is not an http:// or https:// address")
@@ -60,8 +60,8 @@ func (c *Client) get(ctx context.Context, address string, offset int64, read fun
 	}
 	request.Header.Set("User-Agent", "requant")
 	request.Header.Set("Accept-Encoding", "identity") // offsets count the file's own bytes
-	if offset > 0 {
-		request.Header.Set("Range", fmt.Sprintf("bytes=%d-", offset))
+	if byteRange != "" {
+		request.Header.Set("Range", "bytes="+byteRange)
 	}
 	response, err := (&http.Client{Transport: tokenTransport{hub: hub, token: c.Token}}).Do(request)
 	if err != nil {

@@ -110,7 +110,11 @@ func (t *transfer) fetchRest(ctx context.Context) error {
 		if t.held >= t.file.Size {
 			return false, nil
 		}
-		err = t.client.get(ctx, t.address, t.held, func(response *http.Response, body io.Reader) error {
+		rest := ""
+		if t.held > 0 {
+			rest = fmt.Sprintf("%d-", t.held)
+		}
+		err = t.client.get(ctx, t.address, rest, func(response *http.Response, body io.Reader) error {
 			if response.StatusCode == http.StatusOK { // the server sends the whole file, whatever was asked
 				if err := t.restart(); err != nil {
 					return err

@@ -116,8 +116,9 @@ func (viewer) ReadAt(ctx context.Context, url, _ string, dst []byte, offset int6
 	if err != nil {
 		return err
 	}
+	address, byteRange := v.client.fileAddress(v.repo, v.commit, relative), fmt.Sprintf("%d-%d", offset, offset+int64(len(dst))-1)
 	return v.client.retry(ctx, maxAttempts, func() (bool, error) {
-		return false, v.client.get(ctx, v.client.fileAddress(v.repo, v.commit, relative), offset, func(response *http.Response, body io.Reader) error {
+		return false, v.client.get(ctx, address, byteRange, func(response *http.Response, body io.Reader) error {
 			if response.StatusCode != http.StatusPartialContent { // a mirror may ignore the range
 				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
 					return err

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"net/url"
 	"strings"
+	"sync"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
@@ -105,22 +106,31 @@ func (s *Store) copyInParts(ctx context.Context, source *string, to string, entr
 
 // RemoveAll implements storage.Store. It also frees the uploads that killed workers left under a folder.
 func (s *Store) RemoveAll(ctx context.Context, path string) error {
+	var freeing sync.WaitGroup
+	freeing.Go(func() { s.abortUploads(ctx, path) })
 	err := s.eachBelow(ctx, path, func(ctx context.Context, below storage.Entry) error {
 		return s.remove(ctx, storage.Join(path, below.Name))
 	})
-	if err != nil {
+	if freeing.Wait(); err != nil {
 		return err
 	}
-	bucket, keys := prefix(path)
-	// Listing uploads takes a permission of its own. Without it, a lifecycle rule has to free them.
-	if unfinished, err := s.client.ListMultipartUploads(ctx, &s3.ListMultipartUploadsInput{Bucket: bucket, Prefix: keys}); err == nil {
-		for _, left := range unfinished.Uploads {
-			if strings.HasPrefix(aws.ToString(left.Key), *keys) {
-				_ = (&multipart{store: s, url: path, bucket: bucket, key: left.Key, id: left.UploadId}).abort(ctx)
-			}
+	return s.remove(ctx, path)
+}
+
+// abortUploads does what it can. Listing uploads takes a permission of its own; without it, a lifecycle rule has to free them.
+func (s *Store) abortUploads(ctx context.Context, dir string) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	bucket, keys := prefix(dir)
+	unfinished, err := s.client.ListMultipartUploads(ctx, &s3.ListMultipartUploadsInput{Bucket: bucket, Prefix: keys})
+	if err != nil {
+		return
+	}
+	for _, left := range unfinished.Uploads {
+		if strings.HasPrefix(aws.ToString(left.Key), *keys) {
+			_ = (&multipart{store: s, url: dir, bucket: bucket, key: left.Key, id: left.UploadId}).abort(ctx)
 		}
 	}
-	return s.remove(ctx, path)
 }
 
 func (s *Store) remove(ctx context.Context, url string) error {

@@ -36,6 +36,8 @@ const (
 	requestTimeout = 5 * time.Minute
 	// parallelRequests is how many requests one operation has in flight.
 	parallelRequests = 8
+	// idleConnections covers all the readers and writers of a job. The SDK keeps 10, and would shake hands again and again.
+	idleConnections = 64
 )
 
 func init() {
@@ -47,7 +49,8 @@ type Store struct{ client *s3.Client }
 
 // FromEnvironment configures a Store as the aws command would be.
 func FromEnvironment(ctx context.Context) (*Store, error) {
-	settings, err := config.LoadDefaultConfig(ctx, config.WithLogger(logging.Nop{}))
+	client := awshttp.NewBuildableClient().WithTransportOptions(func(transport *http.Transport) { transport.MaxIdleConnsPerHost = idleConnections })
+	settings, err := config.LoadDefaultConfig(ctx, config.WithLogger(logging.Nop{}), config.WithHTTPClient(client))
 	if err != nil {
 		return nil, job.Refuse("the AWS settings cannot be read: %w", err)
 	}

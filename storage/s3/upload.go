@@ -28,6 +28,8 @@ type multipart struct {
 }
 
 func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*multipart, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
 	m := &multipart{store: s, url: url, parts: make([]types.CompletedPart, parts)}
 	m.bucket, m.key = split(url)
 	begun, err := s.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{Bucket: m.bucket, Key: m.key})
@@ -41,6 +43,8 @@ func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*mul
 func partNumber(index int) *int32 { return new(int32(index + 1)) }
 
 func (m *multipart) complete(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
 	_, err := m.store.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
 		Bucket: m.bucket, Key: m.key, UploadId: m.id, MultipartUpload: &types.CompletedMultipartUpload{Parts: m.parts},
 	})
