@@ -7,9 +7,12 @@ shift 2
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
+# The jobs must run in this program, not on the user's server or cluster.
+unset "${!TEMPORAL_@}"
+export REQUANT_HOME=$work/home TEMPORAL_CONFIG_FILE=/dev/null
+
 for device in cuda cpu; do
-	REQUANT_HOME=$work/home env -u TEMPORAL_ADDRESS \
-		"$requant" convert "$source" "$work/$device" --to nf4 --device "$device" --json "$@" >"$work/$device.json"
+	"$requant" convert "$source" "$work/$device" --to nf4 --device "$device" --json "$@" >"$work/$device.json"
 done
 grep -q '"cuda:0' "$work/cuda.json" || { echo 'the job did not run on the card' >&2; exit 1; }
 for shard in "$work"/cpu/*.safetensors; do
