@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "testdata" / "tiny-llama-fp8"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VALIDATION_TEXT = ROOT / "formats" / "corpus" / "passage.txt"
 TOOLS = Path(os.environ.get("TOOLS", Path.home() / ".cache" / "requant-tools"))
 PASSAGE = (
     "The bridge was opened in 1894 , after eight years of work , and carried the main road to the "
@@ -29,7 +30,7 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Requant:
-    """The program that $REQUANT names, kept apart from the user's own jobs and servers."""
+    """The program that $REQUANT names, kept apart from the user's own jobs, servers and buckets."""
 
     home: Path
 
@@ -38,7 +39,8 @@ class Requant:
         return [str(word) for word in (program, *arguments)]
 
     def environment(self) -> dict[str, str]:
-        kept = {key: value for key, value in os.environ.items() if not key.startswith("TEMPORAL_")}
+        remote = "TEMPORAL_", "AWS_"
+        kept = {key: value for key, value in os.environ.items() if not key.startswith(remote)}
         return kept | {"REQUANT_HOME": str(self.home)}
 
     def run(self, *arguments: object) -> subprocess.CompletedProcess[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -11,19 +12,41 @@ from pathlib import Path
 
 from cpuinfo import get_cpu_info
 
-from bench import awq, compute, gpu, streaming, table
+from bench import (
+    awq,
+    bucket,
+    compute,
+    gpu,
+    interfaces,
+    odd,
+    scale,
+    startup,
+    streaming,
+    table,
+    tokenizer,
+    validation,
+)
 from bench.measure import Bench
 from bench.texts import CACHE
 
 SECTIONS = {
     "convert": streaming.convert,
+    "large": scale.large,
+    "odd": odd.odd,
     "memory": streaming.memory,
+    "validation": validation.validation,
+    "growth": scale.growth,
     "forward": compute.forward,
     "backward": compute.backward,
     "awq-time": awq.awq_time,
     "awq-quality": awq.awq_quality,
     "formats": streaming.formats,
     "kernels": compute.kernels,
+    "tokenizer": tokenizer.tokenizer,
+    "startup": startup.startup,
+    "interfaces": interfaces.interfaces,
+    "packages": interfaces.packages,
+    "s3": bucket.s3,
     "gpu": gpu.gpu,
 }
 PEERS = ["torch", "transformers", "bitsandbytes", "compressed-tensors", "llmcompressor"]
@@ -69,7 +92,7 @@ def main() -> int:
     for name in arguments.sections or SECTIONS:
         try:
             run_section(name, arguments, machine)
-        except (OSError, RuntimeError):
+        except (OSError, RuntimeError, subprocess.SubprocessError):
             traceback.print_exc()
             failed.append(name)
     if failed:

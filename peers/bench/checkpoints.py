@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 from bench.measure import Bench
 from bench.stored import BF16, Encoding
 from bench.texts import CACHE, digest
-from harness import SAMPLE, Tensors, copy_tokenizer
+from harness import SAMPLE, Tensors, copy_tokenizer, write_checkpoint
 
 BLOCKS_PER_SHARD = 4
 HEAD_COUNT, KV_HEAD_COUNT = 32, 8
@@ -20,7 +21,7 @@ HEAD_COUNT, KV_HEAD_COUNT = 32, 8
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama or, with experts, a Mixtral. The vocabulary is that of the sample's tokenizer."""
+    """A Llama or, with experts, a Mixtral. It gets the sample's tokenizer, of 2048 tokens."""
 
     layers: int
     hidden: int
@@ -32,7 +33,8 @@ class Shape:
     def scaled(self, bench: Bench) -> "Shape":
         if not bench.tiny:
             return self
-        return replace(self, layers=min(self.layers, 2), hidden=512, mlp=256, vocabulary=2048)
+        largest = {"layers": 2, "hidden": 512, "mlp": 256, "experts": 32}
+        return replace(self, **{key: min(getattr(self, key), largest[key]) for key in largest})
 
     def config(self) -> dict[str, Any]:
         config = {
@@ -56,10 +58,8 @@ class Shape:
         return config | mixture if self.experts else config
 
     def linears(self) -> dict[str, tuple[int, int]]:
-        square, kv = (
-            (self.hidden, self.hidden),
-            (self.hidden * KV_HEAD_COUNT // HEAD_COUNT, self.hidden),
-        )
+        square = self.hidden, self.hidden
+        kv = self.hidden * KV_HEAD_COUNT // HEAD_COUNT, self.hidden
         up, down = (self.mlp, self.hidden), (self.hidden, self.mlp)
         attention = {"q": square, "k": kv, "v": kv, "o": square}
         linears = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
@@ -75,6 +75,10 @@ class Shape:
 ONE_B = Shape(layers=16, hidden=2048, mlp=8192)
 EIGHT_B = Shape(layers=32, hidden=4096, mlp=14336, vocabulary=128256)
 TEN_B = Shape(layers=46, hidden=4096, mlp=14336)
+TWO_BLOCKS = replace(ONE_B, layers=2)
+# As in DeepSeek-V3, 45,000 weights, which in FP8 make 90,000 tensors.
+MANY_EXPERTS = Shape(layers=60, hidden=128, mlp=32, experts=250, active_experts=8)
+LARGE_VOCABULARY = 151936
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -110,19 +114,41 @@ def write_synthetic(folder: Path, shape: Shape, encoding: Encoding) -> Path:
         save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
     index = {"metadata": {}, "weight_map": weight_map}
-    quantization = {"quantization_config": encoding.config} if encoding.config else {}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps(shape.config() | quantization))
+    (folder / "config.json").write_text(json.dumps(encoding.describe(shape.config())))
     copy_tokenizer(folder)
     return folder
 
 
+def cached(bench: Bench, name: str, write: Callable[[Path], Path]) -> Path:
+    """Return an input that is kept between runs. `write` gets a free path, and returns its own."""
+    if not (CACHE / name).exists():
+        write(bench.scratch / "partial").rename(CACHE / name)
+    return CACHE / name
+
+
 def cached_synthetic(bench: Bench, shape: Shape, encoding: Encoding = BF16) -> Path:
     shape = shape.scaled(bench)
-    folder = CACHE / f"synthetic-{digest(shape, encoding.name)}"
-    if not folder.exists():
-        write_synthetic(bench.scratch / "partial", shape, encoding).rename(folder)
-    return folder
+    name = f"synthetic-{digest(shape, encoding.name)}"
+    return cached(bench, name, lambda folder: write_synthetic(folder, shape, encoding))
+
+
+def cached_single_weight(bench: Bench, size: tuple[int, int], encoding: Encoding) -> Path:
+    """Return a checkpoint of one linear weight, which repeats a band of random rows."""
+    band_rows = 128
+    rows, columns = (band_rows, size[1]) if bench.tiny else size
+
+    def write(folder: Path) -> Path:
+        torch.manual_seed(0)
+        tensors = {
+            f"model.layers.0.mlp.up_proj.{name}": band.repeat(rows // band_rows, 1)
+            for name, band in encoding.encode(normal(band_rows, columns)).items()
+        }
+        # Without an embedding, requant would not take it for a model that it may quantize.
+        tensors["model.embed_tokens.weight"] = normal(1, columns)
+        return write_checkpoint(folder, tensors, encoding.describe({"dtype": "bfloat16"}))
+
+    return cached(bench, f"weight-{digest(rows, columns, encoding.name)}", write)
 
 
 def scratch_synthetic(bench: Bench, shape: Shape, encoding: Encoding = BF16) -> Path:
@@ -131,8 +157,10 @@ def scratch_synthetic(bench: Bench, shape: Shape, encoding: Encoding = BF16) -> 
 
 
 def bf16_sample(bench: Bench) -> Path:
-    folder = CACHE / "sample-bf16"
-    if not folder.exists():
-        bench.convert(SAMPLE, "--to", "bf16")
-        bench.output.rename(folder)
-    return folder
+    return cached(bench, "sample-bf16", lambda _: converted(bench, SAMPLE, "bf16"))
+
+
+def converted(bench: Bench, source: Path, target: str) -> Path:
+    """Return requant's conversion of a model, in place of the last one to that format."""
+    bench.convert(source, "--to", target)
+    return bench.keep_output(target)

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from bench import texts
-from bench.checkpoints import ONE_B, cached_synthetic
-from bench.measure import Bench, fastest
+from bench.checkpoints import ONE_B, TWO_BLOCKS, cached_synthetic, converted
+from bench.measure import AVX2_ONLY, Bench, fastest
 from bench.table import Row, rate
 from harness import SMOLLM2, download, load_exactly, read_config
 
 WINDOWS, REPEATS = 4, 2
 TOKENS = WINDOWS * texts.WINDOW
+SHARE_OF_PEAK = 0.85
 
 
 def probe_rate(bench: Bench, command: str, checkpoint: Path, *flags: object) -> float:
@@ -42,9 +42,8 @@ def forward_rate(bench: Bench, name: str, folder: Path, at_least: float | None) 
 
 def backward(bench: Bench) -> Iterator[Row]:
     """Forward and back to the input of frozen NF4 blocks, and the gradient check's share."""
-    two_blocks = replace(ONE_B, layers=2)
-    packed = nf4_copy(bench, cached_synthetic(bench, two_blocks))
-    ours = probe_rate(bench, "backward", packed, "-blocks", two_blocks.layers)
+    packed = converted(bench, cached_synthetic(bench, TWO_BLOCKS), "nf4")
+    ours = probe_rate(bench, "backward", packed, "-blocks", TWO_BLOCKS.layers)
     theirs = TOKENS / bitsandbytes_backward_seconds(packed)
     work = "2 NF4 blocks of 1B width, 4x512 tokens"
     yield rate(work, "tokens/s", ours, "PyTorch + bitsandbytes", theirs, at_least=1.5)
@@ -52,11 +51,6 @@ def backward(bench: Bench) -> Iterator[Row]:
     yield gradient_check_share(bench, "1B", cached_synthetic(bench, ONE_B))
     if not bench.tiny:
         yield gradient_check_share(bench, "SmolLM2-135M", download(SMOLLM2))
-
-
-def nf4_copy(bench: Bench, source: Path) -> Path:
-    bench.convert(source, "--to", "nf4")
-    return bench.keep_output("nf4")
 
 
 def bitsandbytes_backward_seconds(packed: Path) -> float:
@@ -74,7 +68,7 @@ def bitsandbytes_backward_seconds(packed: Path) -> float:
 
 
 def gradient_check_share(bench: Bench, name: str, source: Path) -> Row:
-    candidate, windows_file = nf4_copy(bench, source), bench.scratch / "windows.json"
+    candidate, windows_file = converted(bench, source, "nf4"), bench.scratch / "windows.json"
     windows = texts.held_out(source, bench.wikitext, 1 if bench.tiny else 8)["WikiText-2"]
     seconds = {}
     for command, tokens in {"compare": windows, "check": windows[:1, :128]}.items():
@@ -90,8 +84,7 @@ def kernels(bench: Bench) -> Iterator[Row]:
     """A linear layer's product, against PyTorch and the cores' arithmetic on registers alone."""
     peaks = bench.go_rates("./tensor/cpu/internal/kernel", "Peak", "GFLOP/s")
     sizes = ["512x576x1536"] if bench.tiny else ["2048x4096x4096", "512x2048x8192", "512x576x1536"]
-    pattern = f"Linear/^(forward|exact)$/^({'|'.join(sizes)})$"
-    ours = bench.go_rates("./tensor/cpu", pattern, "best-GFLOP/s")
+    ours = linear_rates(bench, "forward|exact", sizes)
     for label, kind, dtype in [
         ("BF16", "forward", torch.bfloat16),
         ("F32", "exact", torch.float32),
@@ -100,7 +93,17 @@ def kernels(bench: Bench) -> Iterator[Row]:
         for size in sizes:
             work, flops = f"{size}, {label}", ours[f"{kind}/{size}"]
             yield rate(work, "GFLOP/s", flops, "PyTorch", torch_gigaflops(size, dtype))
-            yield rate(work, "GFLOP/s", flops, "peak", peak)
+            yield rate(work, "GFLOP/s", flops, "peak", peak, SHARE_OF_PEAK)
+
+    narrow = linear_rates(bench.using(AVX2_ONLY), "forward", sizes)
+    for size in sizes:
+        work, flops = f"{size}, BF16 on AVX2", narrow[f"forward/{size}"]
+        yield rate(work, "GFLOP/s", flops, "peak", peaks["F32/avx2"], SHARE_OF_PEAK)
+
+
+def linear_rates(bench: Bench, kinds: str, sizes: list[str]) -> dict[str, float]:
+    pattern = f"Linear/^({kinds})$/^({'|'.join(sizes)})$"
+    return bench.go_rates("./tensor/cpu", pattern, "best-GFLOP/s", "-benchtime=0.4s")
 
 
 def torch_gigaflops(size: str, dtype: torch.dtype) -> float:

@@ -10,7 +10,7 @@ from bench.awq import Case
 from bench.checkpoints import EIGHT_B, scratch_synthetic
 from bench.compute import TOKENS, WINDOWS
 from bench.measure import Bench, fastest, output_of
-from bench.table import Row, cost, rate
+from bench.table import Row, against_limit, rate
 from harness import ROOT, load_exactly
 
 AWQ_LIMIT_SECONDS = 120
@@ -37,8 +37,7 @@ def gpu(bench: Bench) -> Iterator[Row]:
     case = Case("8B", scratch_synthetic(bench, EIGHT_B), 2 if bench.tiny else 256, 128)
     flags = [*case.flags(bench), "--device", "cuda", "--validate", "weights"]
     run = bench.process(ROOT / "bin" / "requant-cuda", "convert", case.source, bench.output, *flags)
-    limit, ratio = f"limit: {AWQ_LIMIT_SECONDS} s", run.seconds / AWQ_LIMIT_SECONDS
-    yield Row(f"{card}: AWQ of {case}", cost(run), limit, ratio, "the limit", at_most=1)
+    yield against_limit(f"{card}: AWQ of {case}", run, AWQ_LIMIT_SECONDS)
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:

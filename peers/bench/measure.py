@@ -8,11 +8,21 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from harness import ROOT, Requant, build_probe
+
+# Jobs shorter than this are repeated, since they vary the most and cost the least.
+QUICK_SECONDS = 2
+# What holds requant, PyTorch and the libraries under it to AVX2.
+AVX2_ONLY = {
+    "REQUANT_SIMD": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Bench:
     scratch: Path
     wikitext: Path
     tiny: bool
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def output(self) -> Path:
@@ -42,16 +53,29 @@ class Bench:
     def probe(self) -> Path:
         return build_probe("llama", self.scratch)
 
-    def process(self, *command: object) -> Run:
-        """Time a process, once the disk has nothing left to write for the one before it."""
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.requant.environment() | self.variables
+
+    def using(self, variables: dict[str, str]) -> "Bench":
+        """Return a bench whose processes get further environment variables."""
+        return replace(self, variables=self.variables | variables)
+
+    def settle(self) -> None:
+        """Delete the last job's output, and wait until the disk has nothing left to write."""
         shutil.rmtree(self.output, ignore_errors=True)
         os.sync()
+
+    def process(self, *command: object) -> Run:
+        self.settle()
         meter = [sys.executable, "-I", "-S", str(Path(__file__).with_name("meter.py"))]
-        return Run(**json.loads(output_of([*meter, *command], self.requant.environment())))
+        return Run(**json.loads(output_of([*meter, *command], self.environment)))
+
+    def command(self, *arguments: object) -> Run:
+        return self.process(*self.requant.command(*arguments))
 
     def convert(self, source: Path, *flags: object) -> Run:
-        arguments = ["convert", source, self.output, "--validate", "weights", *flags]
-        return self.process(*self.requant.command(*arguments))
+        return self.command("convert", source, self.output, "--validate", "weights", *flags)
 
     def keep_output(self, name: str) -> Path:
         """Move the last job's output out of the next one's way."""
@@ -68,8 +92,10 @@ class Bench:
         return replace(run, seconds=float(run.output.splitlines()[-1]))
 
     def interleave(self, *jobs: Callable[[], Run]) -> list[Run]:
-        """Run jobs in turn, three times over: each one's median time and largest memory."""
-        rounds = [[job() for job in jobs] for _ in range(1 if self.tiny else 3)]
+        """Run jobs in turn, thrice if all are quick: each one's median time and most memory."""
+        rounds = [[job() for job in jobs]]
+        if not self.tiny and all(run.seconds < QUICK_SECONDS for run in rounds[0]):
+            rounds += [[job() for job in jobs] for _ in range(2)]
         return [
             Run(statistics.median(r.seconds for r in runs), max(r.peak_bytes for r in runs), "")
             for runs in zip(*rounds, strict=True)
@@ -80,7 +106,8 @@ class Bench:
         effort = ["-benchtime=1x"] if self.tiny else ["-count=3"]
         command = [os.environ.get("GO", "go"), "-C", ROOT, "test", *flags, package]
         rates: dict[str, float] = {}
-        for line in output_of([*command, "-run=^$", f"-bench={pattern}", *effort]).splitlines():
+        printed = output_of([*command, "-run=^$", f"-bench={pattern}", *effort], self.environment)
+        for line in printed.splitlines():
             if unit in (words := line.split()):
                 name = words[0].split("/", 1)[1].rsplit("-", 1)[0]
                 rates[name] = max(rates.get(name, 0), float(words[words.index(unit) - 1]))

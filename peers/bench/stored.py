@@ -24,6 +24,10 @@ class Encoding:
     encode: Callable[[torch.Tensor], Tensors]
     config: dict[str, Any] | None = None
 
+    def describe(self, model_config: dict[str, Any]) -> dict[str, Any]:
+        """Return the config of a model whose weights are stored this way."""
+        return model_config | {"quantization_config": self.config} if self.config else model_config
+
 
 def fp8(
     scale_name: str,
@@ -34,14 +38,17 @@ def fp8(
 
     def encode(weight: torch.Tensor) -> Tensors:
         rows, columns = block[0] or weight.shape[0], block[1] or weight.shape[1]
-        blocks = weight.float().unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+        padding = 0, -weight.shape[1] % columns, 0, -weight.shape[0] % rows
+        padded = torch.nn.functional.pad(weight.float(), padding)
+        blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
         scale = blocks.abs().amax((1, 3), keepdim=True) / E4M3_LARGEST
         if scale_dtype.itemsize == 1:
             scale = scale.log2().ceil().exp2()
             stored = scale.to(torch.float8_e8m0fnu).view(scale_dtype)
         else:
             stored = scale.to(scale_dtype)
-        codes = (blocks / scale).to(torch.float8_e4m3fn).reshape(weight.shape)
+        codes = (blocks / scale).to(torch.float8_e4m3fn).reshape(padded.shape)
+        codes = codes[: weight.shape[0], : weight.shape[1]].contiguous()
         grid = stored.squeeze() if block == (None, None) else stored[:, 0, :, 0]
         return {"weight": codes, scale_name: grid}
 

@@ -6,13 +6,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bench.checkpoints import ONE_B, TEN_B, Shape, bf16_sample, cached_synthetic, scratch_synthetic
+from bench.checkpoints import (
+    ONE_B,
+    TEN_B,
+    Shape,
+    bf16_sample,
+    cached_synthetic,
+    converted,
+    scratch_synthetic,
+)
 from bench.measure import Bench
 from bench.stored import BLOCK_FP8, QUANTIZED
-from bench.table import MIB, Row, against_copy, speedup
+from bench.table import MIB, Row, against_copy, against_time, speedup
 from harness import SAMPLE, SMOLLM2, download
 
-PEER_NAMES = {"bf16": "compressed-tensors", "nf4": "transformers + bitsandbytes"}
+PEER_NAMES = {
+    "bf16": "compressed-tensors",
+    "fp8": "llm-compressor",
+    "nf4": "transformers + bitsandbytes",
+    "nf4-by-tensor": "bitsandbytes",
+}
 MEMORY_LIMIT_MIB = 512
 
 
@@ -22,6 +35,7 @@ def convert(bench: Bench) -> Iterator[Row]:
     for work, source, target, at_least in [
         ("1B, block FP8 to BF16", fp8, "bf16", 4),
         ("1B, BF16 to NF4", bf16, "nf4", 15),
+        ("1B, BF16 to block FP8", bf16, "fp8", None),
     ]:
         ours, copy = bench.interleave(
             partial(bench.convert, source, "--to", target), partial(bench.copy, bf16)
@@ -84,14 +98,11 @@ def mixture_of_experts(bench: Bench) -> Iterator[Row]:
     }.items():
         theirs = forward_and_gradient_seconds(bench, scratch_synthetic(bench, shape))
         work = "Forward and gradient validation, 4 of 32 experts active"
-        yield Row(
-            work, f"{seconds:.2f} s", f"{baseline}: {theirs:.2f} s", seconds / theirs, "the time"
-        )
+        yield against_time(work, seconds, baseline, theirs)
 
 
 def forward_and_gradient_seconds(bench: Bench, source: Path) -> float:
     """Return what full validation of an FP8 copy takes beyond reading its weights back."""
-    bench.convert(source, "--to", "fp8")
-    command = bench.requant.command("validate", source, bench.keep_output("candidate"))
-    full = bench.process(*command, *(["--samples", 1] if bench.tiny else []))
-    return full.seconds - bench.process(*command, "--validate", "weights").seconds
+    validate = partial(bench.command, "validate", source, converted(bench, source, "fp8"))
+    full = validate(*(["--samples", 1] if bench.tiny else []))
+    return full.seconds - validate("--validate", "weights").seconds

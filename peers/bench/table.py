@@ -1,11 +1,14 @@
 """The rows of a benchmark's Markdown table."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bench.measure import Run
 
 HEADER = "| Work | requant | Baseline | Measured | Target | Met |\n" + "| --- " * 6 + "|"
 MIB = 2**20
+# For ten times the work: linear time and level memory, with room for noise.
+TIME_GROWTH, MEMORY_GROWTH = 11, 1.25
 
 
 @dataclass(frozen=True)
@@ -21,14 +24,11 @@ class Row:
     at_most: float | None = None
 
     def __str__(self) -> str:
-        target, met = "", ""
+        target, met, verdicts = "", "", {True: "yes", False: "**no**"}
         if self.at_least is not None:
-            target, met = (
-                f"≥ {self.at_least:g}x",
-                "yes" if self.ratio >= self.at_least else "**no**",
-            )
+            target, met = f"≥ {self.at_least:g}x", verdicts[self.ratio >= self.at_least]
         if self.at_most is not None:
-            target, met = f"≤ {self.at_most:g}x", "yes" if self.ratio <= self.at_most else "**no**"
+            target, met = f"≤ {self.at_most:g}x", verdicts[self.ratio <= self.at_most]
         measured = f"{self.ratio:.2f}x {self.meaning}"
         return f"| {self.work} | {self.ours} | {self.baseline} | {measured} | {target} | {met} |"
 
@@ -45,6 +45,22 @@ def speedup(work: str, ours: Run, peer: str, theirs: Run, at_least: float | None
 def against_copy(work: str, ours: Run, copy: Run, at_most: float | None) -> Row:
     baseline, ratio = f"cp + sync: {copy.seconds:.2f} s", ours.seconds / copy.seconds
     return Row(work, cost(ours), baseline, ratio, "the time", at_most=at_most)
+
+
+def against_limit(work: str, ours: Run, seconds: float) -> Row:
+    ratio = ours.seconds / seconds
+    return Row(work, cost(ours), f"limit: {seconds:g} s", ratio, "the limit", at_most=1)
+
+
+def against_time(work: str, ours: float, baseline: str, theirs: float) -> Row:
+    """Compare seconds alone, where the work is not that of one measured process."""
+    return Row(work, f"{ours:.3f} s", f"{baseline}: {theirs:.3f} s", ours / theirs, "the time")
+
+
+def tenfold(work: str, large: Run, small: Run) -> Iterator[Row]:
+    cells = work, cost(large), f"a tenth: {cost(small)}"
+    yield Row(*cells, large.seconds / small.seconds, "the time", at_most=TIME_GROWTH)
+    yield Row(*cells, large.peak_bytes / small.peak_bytes, "the memory", at_most=MEMORY_GROWTH)
 
 
 def rate(

@@ -1,5 +1,5 @@
-// Command tokenize lets the conformance tests compare our tokenizer with Hugging Face's. It takes the path
-// of a tokenizer.json and a JSON list of texts on standard input, and prints their ids and the BOS id as JSON.
+// Command tokenize lets the conformance tests and the benchmarks compare our tokenizer with Hugging Face's. It takes the path
+// of a tokenizer.json and a JSON list of texts on standard input, and prints their ids, the BOS id and the time taken as JSON.
 package main
 
 import (
@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/requant-project/requant/formats/tokenizer"
 )
@@ -22,23 +23,29 @@ func run() error {
 	if len(os.Args) != 2 {
 		return errors.New("usage: tokenize TOKENIZER.json <TEXTS.json")
 	}
-	tok, err := tokenizer.Load(os.Args[1])
-	if err != nil {
-		return err
-	}
 	var texts []string
 	if err := json.NewDecoder(os.Stdin).Decode(&texts); err != nil {
 		return err
 	}
 	var result struct {
-		BOS *int32    `json:"bos"`
-		IDs [][]int32 `json:"ids"`
+		BOS           *int32    `json:"bos"`
+		IDs           [][]int32 `json:"ids"`
+		LoadSeconds   float64   `json:"load_seconds"`
+		EncodeSeconds float64   `json:"encode_seconds"`
 	}
+	start := time.Now()
+	tok, err := tokenizer.Load(os.Args[1])
+	if err != nil {
+		return err
+	}
+	result.LoadSeconds = time.Since(start).Seconds()
 	if id, ok := tok.BOS(); ok {
 		result.BOS = &id
 	}
+	start = time.Now()
 	for _, text := range texts {
 		result.IDs = append(result.IDs, tok.Encode(text))
 	}
+	result.EncodeSeconds = time.Since(start).Seconds()
 	return json.NewEncoder(os.Stdout).Encode(result)
 }
