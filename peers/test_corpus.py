@@ -13,11 +13,10 @@ from pyarrow import feather
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from harness import ROOT, build_probe
+from harness import VALIDATION_TEXT, build_probe
 
 COUNT, LENGTH = 24, 128
-PARAGRAPHS = (ROOT / "formats/corpus/passage.txt").read_text(encoding="utf-8").split("\n\n")
-TEXTS = [line for text in PARAGRAPHS for line in text.splitlines() if line.strip()]
+TEXTS = [line for line in VALIDATION_TEXT.read_text(encoding="utf-8").splitlines() if line.strip()]
 
 
 def parquet(**options):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import subprocess
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from goldens.llama import hashed_weight
-from harness import build_probe, load_exactly, read_config, read_tensors, write_checkpoint
+from harness import load_exactly, read_config, read_tensors, write_checkpoint
 
 SMALL = {
     "vocab_size": 2048,
@@ -61,13 +60,11 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def our_logits(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("probe")
-    probe, windows, out = build_probe("llama", folder), folder / "windows", folder / "logits"
-    windows.write_text(json.dumps(TOKENS))
+def our_logits(llama_probe, tmp_path_factory):
+    out = tmp_path_factory.mktemp("logits") / "logits"
 
     def run(checkpoint):
-        subprocess.run([probe, "logits", checkpoint, windows, out], check=True, capture_output=True)
+        llama_probe("logits", checkpoint, windows=TOKENS, out=out)
         return load_file(out)["logits"].clone()
 
     return run

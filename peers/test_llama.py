@@ -1,21 +1,14 @@
 """Each family's forward pass, gradients and validation figures against transformers in F32."""
 
-import json
-import shutil
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from goldens.llama import CASES, TOKENS, load, stored_gradients, write_case
+from harness import SAMPLE, read_config, read_tensors, write_checkpoint
 
-ROOT = Path(__file__).resolve().parents[1]
-SAMPLE = ROOT / "testdata" / "tiny-llama-fp8"
 TOLERANCE = 1e-4
 NOISE = 1e-7
 TEXT = """The harbour froze in the winter of that year, and for six weeks the mail came over the ice
@@ -27,56 +20,29 @@ museum, open on weekdays, which holds the keeper's diaries, a model of the fort 
 
 
 @pytest.fixture(scope="module")
-def probe(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("probe")
-    binary, windows_file = folder / "llama", folder / "windows.json"
-    subprocess.run(["go", "build", "-o", binary, "./peers/probe/llama"], cwd=ROOT, check=True)
-
-    def run(command, *checkpoints, windows, out=None):
-        windows_file.write_text(json.dumps(windows))
-        arguments = [binary, command, *checkpoints, windows_file, *([out] if out else [])]
-        return json.loads(subprocess.run(arguments, check=True, stdout=subprocess.PIPE).stdout)
-
-    return run
-
-
-@pytest.fixture(scope="module")
 def dense_sample(tmp_path_factory):
     """The FP8 sample, decoded here to BF16 so that transformers can load it on a CPU."""
-    folder = tmp_path_factory.mktemp("dense")
-    weights = {}
-    for shard in SAMPLE.glob("*.safetensors"):
-        weights |= load_file(shard)
+    weights = read_tensors(SAMPLE)
     for name in [name for name in weights if name.endswith("_scale_inv")]:
         scale = weights.pop(name).repeat_interleave(128, 0).repeat_interleave(128, 1)
         owner = name.removesuffix("_scale_inv")
         rows, columns = weights[owner].shape
         weights[owner] = (weights[owner].float() * scale[:rows, :columns]).bfloat16()
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    config = json.loads((SAMPLE / "config.json").read_text())
+    config = read_config(SAMPLE)
     del config["quantization_config"]
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return write_checkpoint(tmp_path_factory.mktemp("dense") / "model", weights, config)
 
 
 @pytest.fixture(scope="module")
 def rounded_sample(dense_sample, tmp_path_factory):
     """The sample with its linear weights rounded to 15 levels a row."""
-    folder = tmp_path_factory.mktemp("rounded")
-    weights = load_file(dense_sample / "model.safetensors")
+    weights = read_tensors(dense_sample)
     for name, weight in weights.items():
         if "_proj" in name:
             step = weight.abs().amax(1, keepdim=True) / 7
             weights[name] = (weight / step).round() * step
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    shutil.copy(dense_sample / "config.json", folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def smollm2():
-    patterns = ["config.json", "tokenizer.json", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    folder = tmp_path_factory.mktemp("rounded") / "model"
+    return write_checkpoint(folder, weights, read_config(dense_sample))
 
 
 def text_windows(folder, count, length):
@@ -116,25 +82,27 @@ def assert_gradients_match(probe, folder, model, windows, out):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_family_rope_kind_and_spelling(probe, tmp_path, case):
+def test_each_family_rope_kind_and_spelling(llama_probe, tmp_path, case):
     folder = tmp_path / "model"
     folder.mkdir()
     write_case(folder, case)
     windows = [TOKENS * 4, TOKENS[::-1] * 4]
-    assert_logits_match(probe, folder, load(folder), windows, tmp_path / "logits")
-    assert_gradients_match(probe, folder, load(folder), windows, tmp_path / "gradients")
+    assert_logits_match(llama_probe, folder, load(folder), windows, tmp_path / "logits")
+    assert_gradients_match(llama_probe, folder, load(folder), windows, tmp_path / "gradients")
 
 
-def test_fp8_sample(probe, dense_sample, tmp_path):
+def test_fp8_sample(llama_probe, dense_sample, tmp_path):
     model = load(dense_sample)
-    assert_logits_match(probe, SAMPLE, model, text_windows(SAMPLE, 2, 512), tmp_path / "logits")
-    assert_gradients_match(probe, SAMPLE, model, text_windows(SAMPLE, 2, 128), tmp_path / "grads")
+    long, short = text_windows(SAMPLE, 2, 512), text_windows(SAMPLE, 2, 128)
+    assert_logits_match(llama_probe, SAMPLE, model, long, tmp_path / "logits")
+    assert_gradients_match(llama_probe, SAMPLE, model, short, tmp_path / "grads")
 
 
-def test_smollm2(probe, smollm2, tmp_path):
+def test_smollm2(llama_probe, smollm2, tmp_path):
     model = load(smollm2)
-    assert_logits_match(probe, smollm2, model, text_windows(smollm2, 1, 512), tmp_path / "logits")
-    assert_gradients_match(probe, smollm2, model, text_windows(smollm2, 1, 64), tmp_path / "grads")
+    long, short = text_windows(smollm2, 1, 512), text_windows(smollm2, 1, 64)
+    assert_logits_match(llama_probe, smollm2, model, long, tmp_path / "logits")
+    assert_gradients_match(llama_probe, smollm2, model, short, tmp_path / "grads")
 
 
 def run_blocks(folder, tokens):
@@ -151,7 +119,7 @@ def run_blocks(folder, tokens):
 
 
 @torch.no_grad()
-def test_comparison_figures(probe, dense_sample, rounded_sample):
+def test_comparison_figures(llama_probe, dense_sample, rounded_sample):
     windows = text_windows(SAMPLE, 5, 100)
     source, _, source_states = run_blocks(dense_sample, torch.tensor(windows))
     candidate, _, candidate_states = run_blocks(rounded_sample, torch.tensor(windows))
@@ -171,7 +139,7 @@ def test_comparison_figures(probe, dense_sample, rounded_sample):
 
     source_error, candidate_error = (np.exp(x.mean()) * standard_error(x) for x in losses)
 
-    result = probe("compare", SAMPLE, rounded_sample, windows=windows)
+    result = llama_probe("compare", SAMPLE, rounded_sample, windows=windows)
     histogram = result.pop("kl_histogram")
     counts, _ = np.histogram(kl, [-np.inf, *histogram["edges"]])
     assert [histogram["below"], *histogram["counts"]] == pytest.approx(counts, abs=1)
@@ -195,7 +163,7 @@ def test_comparison_figures(probe, dense_sample, rounded_sample):
     )
 
 
-def test_gradient_check_figures(probe, dense_sample, rounded_sample):
+def test_gradient_check_figures(llama_probe, dense_sample, rounded_sample):
     windows = text_windows(SAMPLE, 1, 128)
     gradients = []
     for folder in (dense_sample, rounded_sample):
@@ -203,7 +171,7 @@ def test_gradient_check_figures(probe, dense_sample, rounded_sample):
         gradients.append(torch.stack(torch.autograd.grad(output.loss, inputs)).flatten(1).double())
     cosines = torch.cosine_similarity(*gradients).tolist()
 
-    result = probe("check", SAMPLE, rounded_sample, windows=windows)
+    result = llama_probe("check", SAMPLE, rounded_sample, windows=windows)
     assert result["passed"]
     assert [block["cosine"] for block in result["blocks"]] == pytest.approx(cosines, abs=1e-5)
     assert result["adapter_loss"][0] == pytest.approx(output.loss.item(), rel=TOLERANCE)

@@ -4,22 +4,17 @@ import json
 import random
 import subprocess
 import unicodedata
-from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from goldens import tokenizer as recipes
-
-ROOT = Path(__file__).resolve().parents[1]
+from harness import SAMPLE, VALIDATION_TEXT, build_probe
 
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    program = tmp_path_factory.mktemp("probe") / "tokenize"
-    subprocess.run(["go", "build", "-o", program, "./peers/probe/tokenize"], cwd=ROOT, check=True)
-    return program
+    return build_probe("tokenize", tmp_path_factory.mktemp("probe"))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +35,7 @@ def texts():
         "".join(rng.choice(rng.choice([known[:2000], known, recipes.FRAGMENTS])) for _ in range(40))
         for _ in range(500)
     ]
-    passage = (ROOT / "formats/corpus/passage.txt").read_text(encoding="utf-8")
+    passage = VALIDATION_TEXT.read_text(encoding="utf-8")
     long_runs = [unit * 3000 for unit in ["a", " ", "\n", "7", "the", "\u4eca", " \n", "A"]]
     return [*recipes.TEXTS, passage, *long_runs, *recipes.random_texts(3, 2000), *anything]
 
@@ -65,9 +60,8 @@ def test_kind(name, probe, trained, texts, tmp_path):
 
 
 def test_sample_checkpoint(probe, texts):
-    assert_same_ids(probe, ROOT / "testdata/tiny-llama-fp8/tokenizer.json", texts)
+    assert_same_ids(probe, SAMPLE / "tokenizer.json", texts)
 
 
-def test_smollm2(probe, texts):
-    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    assert_same_ids(probe, path, texts)
+def test_smollm2(probe, smollm2, texts):
+    assert_same_ids(probe, smollm2 / "tokenizer.json", texts)
