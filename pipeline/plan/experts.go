@@ -31,21 +31,42 @@ func (c *linearChoice) checkExperts(result *fates, format, instead string) error
 		"use %s, or add --pack-experts for an output that only vLLM loads", format, instead)
 }
 
-// checkNF4Experts is checkExperts for NF4, in which no skip list keeps vLLM's experts dense.
-func (c *linearChoice) checkNF4Experts(result *fates) error {
+// leavesExpertsDense reports whether the routed experts of some decoder block stay dense.
+func (c *linearChoice) leavesExpertsDense() bool {
 	for name := range c.reasons {
 		if strings.HasSuffix(model.FusedModule(name), ".experts") {
-			result.notes = append(result.notes, "vLLM quantizes dense experts to plain NF4 as it loads them, so only transformers runs the model that is validated.")
-			break
+			return true
 		}
+	}
+	return false
+}
+
+// checkNF4Experts is checkExperts for NF4, in which no skip list keeps vLLM's experts dense.
+func (c *linearChoice) checkNF4Experts(result *fates) error {
+	if c.leavesExpertsDense() {
+		result.notes = append(result.notes, "vLLM quantizes dense experts to plain NF4 as it loads them, so it does not run the model that is validated.")
 	}
 	return c.checkExperts(result, "NF4", "AWQ (--to awq)")
 }
 
+// checkDenseExperts holds back dense experts in compressed-tensors' 4-bit layout. transformers 5
+// looks only for packed ones there, and runs on random weights in their place.
+func (c *linearChoice) checkDenseExperts(result *fates, layout codec.Int4) error {
+	switch {
+	case layout.Layout != job.LayoutCompressedTensors || !c.leavesExpertsDense():
+		return nil
+	case result.encoding.PackExperts:
+		result.notes = append(result.notes, "Some routed experts stay dense, which only vLLM loads in this layout: transformers 5 puts random weights in their place.")
+		return nil
+	}
+	return job.Refuse("transformers 5 does not load dense experts in the %s layout, and would run on random weights: "+
+		"quantize them all, use --to fp8, or add --pack-experts for an output that only vLLM loads", layout.Layout)
+}
+
 // suitExperts makes a plan for AWQ one whose experts load, or refuses it.
 func (c *linearChoice) suitExperts(result *fates, layout codec.Int4, dense []string) error {
-	if !c.packsExperts {
-		return nil
+	if err := c.checkDenseExperts(result, layout); err != nil || !c.packsExperts {
+		return err
 	}
 	if layout.Layout == job.LayoutGEMM {
 		return c.checkExperts(result, "AWQ GEMM", "--layout "+job.LayoutCompressedTensors)

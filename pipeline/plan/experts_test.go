@@ -19,7 +19,7 @@ func TestAWQExpertsHaveNoZeroPoints(t *testing.T) {
 		symmetric bool
 	}{{"qwen3", nil, false}, {"qwen3_moe", []string{"experts"}, false}, {"qwen3_moe", nil, true}, {"deepseek_v3", nil, true}} {
 		source := openFixture(t, fixture.Spec{Family: test.family})
-		got := modeltest.Must(plan.New(source, job.Location{}, job.Encoding{To: job.ToAWQ, Skip: test.skip, MaxShardSize: 1 << 30}))(t)
+		got := modeltest.Must(plan.New(source, job.Location{}, job.Encoding{To: job.ToAWQ, Skip: test.skip, PackExperts: test.skip != nil, MaxShardSize: 1 << 30}))(t)
 		var stored []safetensors.Info
 		for _, unit := range got.Units {
 			for _, entry := range unit.Weights {
@@ -41,4 +41,16 @@ func TestGEMMExpertsHaveToBeAskedFor(t *testing.T) {
 	requireRefusal(t, err, "--layout compressed-tensors", "--pack-experts")
 	encoding.PackExperts = true
 	modeltest.Must(plan.New(source, job.Location{}, encoding))(t)
+}
+
+func TestDenseExpertsHaveToBeAskedForInCompressedTensors(t *testing.T) {
+	source := openFixture(t, fixture.Spec{Family: "qwen3_moe"})
+	for _, skip := range []string{"experts", "model.layers.1.mlp.experts"} {
+		encoding := job.Encoding{To: job.ToAWQ, Skip: []string{skip}, MaxShardSize: 1 << 30}
+		_, err := plan.New(source, job.Location{}, encoding)
+		requireRefusal(t, err, "random weights", "--pack-experts")
+	}
+	modeltest.Must(plan.New(source, job.Location{}, job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM, Skip: []string{"experts"}, MaxShardSize: 1 << 30}))(t)
+	_, err := planRepacking(t, gptqMixture(t, true), job.Encoding{Skip: []string{"model.layers.1.block_sparse_moe"}})
+	requireRefusal(t, err, "random weights")
 }

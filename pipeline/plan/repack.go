@@ -76,6 +76,9 @@ func calibrationFlag(encoding job.Encoding) string {
 // describeRepacked sets the quantization_config, and holds back an output that loaders would misread.
 // It reports whether the output stores no zero points.
 func (c *linearChoice) describeRepacked(result *fates, layout codec.Int4, isSourceSymmetric bool) (symmetric bool, err error) {
+	if err := c.checkDenseExperts(result, layout); err != nil {
+		return false, err
+	}
 	dense, isGEMM := slices.Concat(c.denseModules, c.denseFused), layout.Layout == job.LayoutGEMM
 	if isSourceSymmetric && !isGEMM {
 		result.quantization = codec.SymmetricInt4{Int4: layout}.Config(dense)
