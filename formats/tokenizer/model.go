@@ -40,8 +40,7 @@ func newBPE(section *modelSection) (*bpe, error) {
 }
 
 func (m *bpe) setVocabulary(section *modelSection) error {
-	m.vocabulary = section.vocabulary
-	m.index()
+	m.vocabulary = newVocabulary(&section.tokens, section.ids)
 	for character := range m.commonIDs {
 		m.commonIDs[character] = m.id(utf8.AppendRune(nil, rune(character)))
 	}
@@ -66,16 +65,12 @@ func (m *bpe) setVocabulary(section *modelSection) error {
 }
 
 func (m *bpe) setMerges(section *modelSection) error {
-	parts := &section.merges
-	m.merges = newMergeTable(len(parts.ends) / 2)
-	for rank := range len(parts.ends) / 2 {
-		left, right := parts.joined(2*rank, 1), parts.joined(2*rank+1, 1)
-		leftID, rightID, result := m.id(left), m.id(right), m.id(parts.joined(2*rank, 2))
-		if leftID == noToken || rightID == noToken || result == noToken {
-			return fmt.Errorf("the merge of %q and %q uses a token that is not in the vocabulary", left, right)
+	count := len(section.merges.ends) / 2
+	m.merges = newMergeTable(count)
+	for first := 0; first < count; first += lookupBatch {
+		if err := m.addMerges(&section.merges, first, min(lookupBatch, count-first)); err != nil {
+			return err
 		}
-		m.merges.put(leftID, rightID, newMerge(int32(rank), result))
-		m.noteJoin(left, right)
 	}
 	// A byte without a token of its own is dropped or replaced, which changes what its neighbours meet.
 	for value, character := range byteCharacters {
@@ -84,6 +79,29 @@ func (m *bpe) setMerges(section *modelSection) error {
 				m.joins[value][other], m.joins[other][value] = true, true
 			}
 		}
+	}
+	return nil
+}
+
+// addMerges adds at most lookupBatch merges, from the first rank on.
+func (m *bpe) addMerges(parts *spellings, first, count int) error {
+	var batch [lookupBatch]struct{ left, right, result vocabularySlot }
+	merges := batch[:count]
+	for i := range merges {
+		merge, at := &merges[i], 2*(first+i)
+		left, right := parts.joined(at, 1), parts.joined(at+1, 1)
+		merge.left, merge.right, merge.result = m.hash(left), m.hash(right), m.hash(parts.joined(at, 2))
+		m.noteJoin(left, right)
+	}
+	for i := range merges {
+		merge := &merges[i]
+		merge.left.id, merge.right.id, merge.result.id = m.idOfHash(merge.left), m.idOfHash(merge.right), m.idOfHash(merge.result)
+	}
+	for i, merge := range merges {
+		if at := 2 * (first + i); min(merge.left.id, merge.right.id, merge.result.id) == noToken {
+			return fmt.Errorf("the merge of %q and %q uses a token that is not in the vocabulary", parts.joined(at, 1), parts.joined(at+1, 1))
+		}
+		m.merges.put(merge.left.id, merge.right.id, newMerge(int32(first+i), merge.result.id))
 	}
 	return nil
 }

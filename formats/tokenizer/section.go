@@ -17,8 +17,9 @@ type modelSection struct {
 	dropout                                 float64
 	byteFallback, fuseUnknown, ignoreMerges bool
 
-	vocabulary vocabulary
-	merges     spellings // the left and the right part of each
+	tokens spellings
+	ids    []int32   // of tokens
+	merges spellings // the left and the right part of each
 }
 
 func (s *modelSection) read(reader *jsontext.Reader) error {
@@ -37,7 +38,8 @@ func (s *modelSection) readVocabulary(reader *jsontext.Reader) error {
 		if err != nil {
 			return fmt.Errorf("token %q has the invalid id %.40q", token, value)
 		}
-		s.vocabulary.add(token, int32(id))
+		s.tokens.add(token)
+		s.ids = append(roomFor(s.ids, 1), int32(id))
 	}
 	return nil
 }
@@ -94,7 +96,7 @@ func (s *modelSection) check() error {
 		return unsupported("BPE dropout")
 	case s.prefix != "" || s.suffix != "":
 		return unsupported("a subword prefix or end-of-word suffix")
-	case len(s.vocabulary.ids) == 0:
+	case len(s.ids) == 0:
 		return errors.New("the vocabulary is missing or empty")
 	case !s.hasMerges:
 		return errors.New("merges is missing or not a list")

@@ -219,8 +219,13 @@ func FuzzEncode(f *testing.F) {
 	tokenizer, err := Load(samplePath)
 	must(f, err)
 	spellings := map[int32]string{}
-	for position, id := range tokenizer.model.ids {
-		spellings[id] = string(tokenizer.model.tokens.joined(position, 1))
+	var file struct {
+		Model struct{ Vocab map[string]int32 }
+	}
+	content, err := os.ReadFile(samplePath)
+	must(f, errors.Join(err, json.Unmarshal(content, &file)))
+	for token, id := range file.Model.Vocab {
+		spellings[id] = token
 	}
 	f.Add("It's <|bos|>12345 \r\n\n caf\u00e9 \xff\x00 the the")
 	f.Fuzz(func(t *testing.T, text string) {

@@ -1,79 +1,70 @@
 package tokenizer
 
 import (
-	"bytes"
-	"hash/maphash"
-	"slices"
+	"math/rand/v2"
+
+	"github.com/zeebo/xxh3"
 )
 
-// spellings is a list of strings that lie end to end, which spares an allocation for each.
-type spellings struct {
-	text []byte
-	ends []int32
-}
+// lookupBatch is how many spellings are hashed before any is looked up. Loading a file is mostly waiting for
+// the tables' memory, and look-ups in a row wait together.
+const lookupBatch = 256
 
-func (s *spellings) add(spelling []byte) {
-	s.text = append(roomFor(s.text, len(spelling)), spelling...)
-	s.ends = append(roomFor(s.ends, 1), int32(len(s.text)))
-}
-
-// roomFor doubles a slice that is too full, where append would grow a large one in many small steps.
-func roomFor[T any](items []T, count int) []T {
-	if cap(items)-len(items) < count {
-		return slices.Grow(items, len(items)+count)
-	}
-	return items
-}
-
-// joined returns count strings from the first on, as one.
-func (s *spellings) joined(first, count int) []byte {
-	var start int32
-	if first > 0 {
-		start = s.ends[first-1]
-	}
-	return s.text[start:s.ends[first+count-1]]
-}
-
-// vocabulary finds a token's id by its spelling. It is a fraction of a map's size, and loading a file is mostly
-// waiting for this table's memory.
+// vocabulary finds a token's id by a 96-bit hash of its spelling, in one cache line where a map takes three.
+// The hash is seeded at random, and two of a million tokens share one with a chance of 1 in 10^17.
 type vocabulary struct {
-	tokens spellings
-	ids    []int32 // of tokens
-	size   int     // the number of distinct tokens
-	slots  []int32 // 1 + a position in tokens, or 0 in a free slot
-	seed   maphash.Seed
+	slots []vocabularySlot
+	seed  uint64
+	size  int // the number of distinct tokens
 }
 
-func (v *vocabulary) add(token []byte, id int32) {
-	v.tokens.add(token)
-	v.ids = append(roomFor(v.ids, 1), id)
+type vocabularySlot struct {
+	high uint64 // 0 in a free slot
+	low  uint32
+	id   int32
 }
 
-// index ends the adding. Of a repeated token, the last id counts.
-func (v *vocabulary) index() {
-	v.slots, v.seed = make([]int32, 3*len(v.ids)+1), maphash.MakeSeed()
-	for position := range v.ids {
-		slot := v.find(v.tokens.joined(position, 1))
-		if *slot == 0 {
-			v.size++
+// newVocabulary lets the last id of a repeated token count.
+func newVocabulary(tokens *spellings, ids []int32) vocabulary {
+	v := vocabulary{slots: make([]vocabularySlot, 2*len(ids)+1), seed: rand.Uint64()}
+	var batch [lookupBatch]vocabularySlot
+	for first := 0; first < len(ids); first += lookupBatch {
+		entries := batch[:min(lookupBatch, len(ids)-first)]
+		for i := range entries {
+			entries[i] = v.hash(tokens.joined(first+i, 1))
+			entries[i].id = ids[first+i]
 		}
-		*slot = int32(position + 1)
+		for _, entry := range entries {
+			slot := v.find(entry)
+			if slot.high == 0 {
+				v.size++
+			}
+			*slot = entry
+		}
+	}
+	return v
+}
+
+func (v *vocabulary) hash(token []byte) vocabularySlot {
+	hash := xxh3.Hash128Seed(token, v.seed)
+	return vocabularySlot{high: hash.Hi | 1, low: uint32(hash.Lo)}
+}
+
+// find returns the slot that a hash has, or else the one that it would get.
+func (v *vocabulary) find(hash vocabularySlot) *vocabularySlot {
+	for index := scale(hash.high, len(v.slots)); ; index = following(index, len(v.slots)) {
+		if slot := &v.slots[index]; slot.high == hash.high && slot.low == hash.low || slot.high == 0 {
+			return slot
+		}
 	}
 }
 
-// find returns the slot that a token has, or else the one that it would get.
-func (v *vocabulary) find(token []byte) *int32 {
-	index := scale(maphash.Bytes(v.seed, token), len(v.slots))
-	for v.slots[index] != 0 && !bytes.Equal(v.tokens.joined(int(v.slots[index]-1), 1), token) {
-		index = following(index, len(v.slots))
-	}
-	return &v.slots[index]
-}
-
-// id returns noToken for a spelling that is no token.
-func (v *vocabulary) id(token []byte) int32 {
-	if slot := *v.find(token); slot != 0 {
-		return v.ids[slot-1]
+func (v *vocabulary) idOfHash(hash vocabularySlot) int32 {
+	if slot := v.find(hash); slot.high != 0 {
+		return slot.id
 	}
 	return noToken
 }
+
+// id returns noToken for a spelling that is no token.
+func (v *vocabulary) id(token []byte) int32 { return v.idOfHash(v.hash(token)) }
