@@ -72,19 +72,15 @@ func BenchmarkTrainingStep(b *testing.B) {
 	config := Must(model.ParseConfig(Config(b, Keys{
 		"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1,
 	})))(b)
-	for _, dtype := range []tensor.DType{tensor.F32, tensor.BF16} {
-		b.Run(dtype.String(), func(b *testing.B) {
+	for precision, name := range []string{tensor.Exact: "Exact", tensor.Fast: "Fast", tensor.Mixed: "Mixed"} {
+		b.Run(name, func(b *testing.B) {
 			dev, random := tensor.NewDevice(benchmarkBackend(b)), rand.New(rand.NewPCG(1, 2))
 			defer dev.Close()
-			dev.SetPrecision(tensor.Fast)
+			dev.SetPrecision(tensor.Precision(precision))
 			variables, hidden := config.NewVariables(dev, random), dev.Normal(random, tensor.F32, 1, seqLen, config.Hidden)
 			optimizer := tensor.NewAdamW(slices.Collect(maps.Values(variables))...)
 			step := func() error {
-				weights := maps.Clone(variables)
-				for _, linear := range config.Linears() {
-					weights[linear.Module+".weight"] = variables[linear.Module+".weight"].Cast(dtype)
-				}
-				config.NewBlock(0, weights).Forward(hidden).BackwardWith(hidden)
+				config.NewBlock(0, variables).Forward(hidden).BackwardWith(hidden)
 				optimizer.Step()
 				optimizer.ZeroGrad()
 				return dev.Sync()

@@ -48,13 +48,6 @@ func (a *attentionShape[T]) storeScaled(s *scratch, dst run, values []T, scale T
 	s.release(mark)
 }
 
-// keepOnly returns row[low:high], and zeroes the rest.
-func keepOnly[T any](row []T, low, high int) []T {
-	clear(row[:low])
-	clear(row[high:])
-	return row[low:high]
-}
-
 // attention is one call of causal attention. Keys and values are packed once, in blocks, for
 // all the query heads that share them; each task then folds the blocks that its queries can
 // see into a running softmax.
@@ -69,11 +62,11 @@ type attention[T kernel.Float] struct {
 type queries[T kernel.Float] struct {
 	first, count int
 	words        []T // [count, keySteps], already scaled
-	maximum, sum []T
-	weighted     []T // [count, valueColumns]: the sum of exp(score-maximum) * value
+	shift, sum   []T // shift is a score that is at or near the largest so far
+	weighted     []T // [count, valueColumns]: the sum of exp(score-shift) * value
 
-	scores, pairs []T // [TileRows, keyBlock]
-	tile          kernel.Tile[T]
+	scores, weights []T // [TileRows, keyBlock], the weights as words
+	tile            kernel.Tile[T]
 }
 
 func (e *engine[T]) attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
@@ -135,10 +128,10 @@ func (a *attention[T]) newQueries(s *scratch, src matrix, first int) *queries[T]
 	n := min(queryBlock, a.tokens-first)
 	q := &queries[T]{
 		first: first, count: n, words: take[T](s, n*a.keySteps),
-		maximum: take[T](s, n), sum: take[T](s, n), weighted: take[T](s, n*a.valueColumns),
-		scores: take[T](s, kernel.TileRows*keyBlock), pairs: take[T](s, kernel.TileRows*keyBlock),
+		shift: take[T](s, n), sum: take[T](s, n), weighted: take[T](s, n*a.valueColumns),
+		scores: take[T](s, kernel.TileRows*keyBlock), weights: take[T](s, kernel.TileRows*keyBlock),
 	}
-	a.Fill(q.maximum, T(math.Inf(-1)))
+	a.Fill(q.shift, T(math.Inf(-1)))
 	clear(q.sum)
 	clear(q.weighted)
 	scaled := take[T](s, a.d)
@@ -165,40 +158,49 @@ func (a *attention[T]) foldBlock(q *queries[T], top, origin int, keys, values []
 	tile := &q.tile
 	*tile = kernel.Tile[T]{A: q.words[top*a.keySteps:], AStride: a.keySteps, CStride: keyBlock, Rows: rows, Steps: a.keySteps}
 	for key := from; key < to; key += width {
-		tile.B, tile.C = keys[key*a.keySteps:], q.scores[key-from:]
+		tile.B, tile.C, tile.Spare = keys[key*a.keySteps:], q.scores[key-from:], max(0, key+width-to)
 		a.by.Multiply(tile)
 	}
 	n := to - from
 	for i := range rows {
-		row := q.scores[i*keyBlock:][:n]
+		row := q.scores[i*keyBlock:][:roundUp(n, kernel.ExpRun)]
 		low := min(n, max(0, a.firstKey(query+i)-origin-from))
 		high := max(low, min(n, query+i+1-origin-from))
-		if seen := keepOnly(row, low, high); len(seen) > 0 {
-			a.weigh(q, top+i, seen)
-		}
-		if a.by.Depth == 2 {
-			a.Pair(q.pairs[i*keyBlock:], row)
-		}
+		a.hide(row[:low])
+		a.hide(row[high:])
+		a.weigh(q, top+i, q.weights[i*keyBlock:][:len(row)/a.by.Depth], row)
 	}
-	*tile = kernel.Tile[T]{A: q.scores, AStride: keyBlock, CStride: a.valueColumns, Rows: rows, Steps: ceilDiv(n, a.by.Depth), Accumulate: true}
-	if a.by.Depth == 2 {
-		tile.A = q.pairs
-	}
+	*tile = kernel.Tile[T]{A: q.weights, AStride: keyBlock, CStride: a.valueColumns, Rows: rows, Steps: ceilDiv(n, a.by.Depth), Accumulate: true}
 	for left := 0; left < a.valueColumns; left += width {
 		tile.B, tile.C = values[left/width*a.valuePanelSize()+from/a.by.Depth*width:], q.weighted[top*a.valueColumns+left:]
+		tile.Spare = max(0, left+width-a.dv)
 		a.by.Multiply(tile)
 	}
 }
 
-// weigh turns query i's scores into weights, and rescales its sums if the maximum has moved.
-func (a *attention[T]) weigh(q *queries[T], i int, scores []T) {
-	maximum := max(q.maximum[i], a.Max(scores))
-	if q.sum[i] != 0 && maximum != q.maximum[i] {
-		decay := T(math.Exp(float64(q.maximum[i] - maximum)))
+func (a *attention[T]) hide(scores []T) {
+	if len(scores) > 0 {
+		a.Fill(scores, T(math.Inf(-1)))
+	}
+}
+
+// weigh turns query i's scores into weights. The shift of its earlier blocks nearly always serves
+// again, which spares finding the largest score and rescaling the sums.
+func (a *attention[T]) weigh(q *queries[T], i int, weights, scores []T) {
+	const largestSum = 8 * keyBlock
+	if q.sum[i] > 0 {
+		if sum := a.by.ExpWords(weights, scores, q.shift[i]); sum <= largestSum {
+			q.sum[i] += sum
+			return
+		}
+	}
+	shift := max(q.shift[i], a.Max(scores))
+	if q.sum[i] != 0 {
+		decay := T(math.Exp(float64(q.shift[i] - shift)))
 		weighted := q.weighted[i*a.valueColumns:][:a.dv]
 		a.Affine(weighted, weighted, decay, 0)
 		q.sum[i] *= decay
 	}
-	q.maximum[i] = maximum
-	q.sum[i] += a.ExpSum(scores, scores, shiftFor(maximum))
+	q.shift[i] = shift
+	q.sum[i] += a.by.ExpWords(weights, scores, shiftFor(shift))
 }

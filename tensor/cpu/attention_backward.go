@@ -135,6 +135,13 @@ func (a *attentionBackward[T]) differentiateSoftmax(s *scratch, b *scoreBlock[T]
 	}
 }
 
+// keepOnly returns row[low:high], and zeroes the rest.
+func keepOnly[T any](row []T, low, high int) []T {
+	clear(row[:low])
+	clear(row[high:])
+	return row[low:high]
+}
+
 func (a *attentionBackward[T]) storeQueryGrad(s *scratch, b *scoreBlock[T], slopes matrix, keysDown []T) {
 	width, depth := a.by.Width, a.by.Depth
 	columns, wordStride := roundUp(a.d, width), paddedStride(keyBlock/depth)
@@ -144,6 +151,7 @@ func (a *attentionBackward[T]) storeQueryGrad(s *scratch, b *scoreBlock[T], slop
 		a.packLeft(s, a.by, words, wordStride, slopes.at(0, key-b.from), b.count, keys)
 		b.tile = kernel.Tile[T]{AStride: wordStride, CStride: columns, Steps: ceilDiv(keys, depth), Accumulate: key > b.from}
 		for left := 0; left < columns; left += width {
+			b.tile.Spare = max(0, left+width-a.d)
 			a.multiplyPanel(&b.tile, sums[left:], words, keysDown[(left*a.padded+key*width)/depth:], b.count)
 		}
 	}

@@ -59,6 +59,24 @@ func TestAttentionAcrossBlocks(t *testing.T) {
 	})
 }
 
+// Scores that climb by 40 from block to block outgrow any earlier shift.
+func TestAttentionFollowsRisingScores(t *testing.T) {
+	const tokens = 3*keyBlock + 9
+	eachLevel(t, func(t *testing.T, r *rig) {
+		at, keys := r.attentionViews(tensor.F32, 1, tokens, 1, 1, 1, 3), make([]float64, tokens)
+		for i := range keys {
+			keys[i] = float64(i/keyBlock*40 + i%4)
+		}
+		r.Fill(at.Q, 1)
+		at.K = r.view(tensor.F32, keys, at.K.Shape...)
+		want := r.naiveAttention(at, tensor.AttentionSpec{Scale: 1})
+		for precision, tolerance := range []float64{tensor.Exact: 5e-6, tensor.Fast: 2e-2} {
+			r.Attention(at, tensor.AttentionSpec{Scale: 1, Precision: tensor.Precision(precision)})
+			r.expect(fmt.Sprint("precision ", precision), at.Out, want, tolerance)
+		}
+	})
+}
+
 // An F32 log-sum-exp is off by about 1e-6, so a plain sum of P*log(P/Q) would be all noise here.
 func TestKLIsAccurateWhenTiny(t *testing.T) {
 	const n = 150_001

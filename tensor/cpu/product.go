@@ -46,8 +46,8 @@ type product[T kernel.Float] struct {
 func (p *product[T]) cut() int {
 	steps := ceilDiv(p.k, p.by.Depth)
 	blocks := ceilDiv(steps, blockSteps)
-	if p.b.buffer.packed != nil && !p.b.columnMajor() && p.m <= fewRows {
-		blocks = ceilDiv(steps, blockSteps/4) // shallow blocks are wide, so Decode gets long runs
+	if !p.b.columnMajor() && p.m <= fewRows {
+		blocks = ceilDiv(steps, blockSteps/4) // shallow blocks are wide, so rows are read in long runs
 	}
 	steps = roundUp(ceilDiv(steps, blocks), band)
 	p.blockDepth, p.stride = steps*p.by.Depth, paddedStride(steps)
@@ -200,8 +200,9 @@ func (p *product[T]) multiplyEdge(tile *kernel.Tile[T], edge []T, columns int) {
 			copy(edge[i*width:], c[i*p.n:][:columns])
 		}
 	}
-	tile.C, tile.CStride = edge, width
+	tile.C, tile.CStride, tile.Spare = edge, width, width-columns
 	p.by.Multiply(tile)
+	tile.Spare = 0
 	for i := range tile.Rows {
 		copy(c[i*p.n:][:columns], edge[i*width:])
 	}

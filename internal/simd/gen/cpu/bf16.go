@@ -1,6 +1,8 @@
 package main
 
 import (
+	"math"
+
 	"github.com/mmcloughlin/avo/build"
 	"github.com/mmcloughlin/avo/ir"
 	"github.com/mmcloughlin/avo/operand"
@@ -76,4 +78,34 @@ func pairRows() func(even, odd operand.Mem) reg.Physical {
 		build.VPERMW(reg.Z0, reg.Z2, reg.Z0)
 		return reg.Z0
 	}
+}
+
+// expPairs needs only BF16's accuracy: 2^x is 2^floor(x) times a cubic in x's fraction, good to one part in 10,000.
+func expPairs() {
+	const keepFraction, halfStep = operand.U8(9), 0x8000
+	s := paired.ISA
+	s.Func("expPairs", "func(words, values []float32, shift float32) float32", "takes whole pairs of vectors.")
+	words, values, shift := isa.Slice("words"), isa.Slice("values"), s.BroadcastParam("shift")
+	log2e, rounding, total := s.Float(math.Log2E), s.Bits(halfStep), s.Zero()
+	cubic := polynomial(s, 0.07706834, 0.22764358, 0.6951171, 1)
+	highHalves := make([]uint32, s.Lanes)
+	for i := range uint32(s.Lanes) {
+		highHalves[i] = (4*i + 1) | (4*i+3)<<16
+	}
+	order := s.Load(isa.Table(highHalves...))
+	exp := func(at operand.Mem) vector {
+		x, fraction := apply(s, build.VMULPS, apply(s, build.VSUBPS, s.Load(at), shift), log2e), s.Vector()
+		build.VREDUCEPS(keepFraction, x, fraction)
+		return apply(s, build.VSCALEFPS, cubic(fraction), x)
+	}
+	isa.Loop(isa.Len("values"), 2*s.Lanes, func() {
+		low, high := exp(values), exp(values.Offset(s.Bytes()))
+		build.VADDPS(apply(s, build.VADDPS, low, high), total, total)
+		pairs := apply(s, build.VPADDD, low, rounding)
+		build.VPERMT2W(apply(s, build.VPADDD, high, rounding), order, pairs)
+		build.VMOVUPS(pairs, words)
+		isa.Advance(values, 2*s.Bytes())
+		isa.Advance(words, s.Bytes())
+	})
+	returnFolded(s, build.VADDPS, total)
 }

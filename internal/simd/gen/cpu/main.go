@@ -28,6 +28,7 @@ func main() {
 		m.spin()
 	}
 	pair()
+	expPairs()
 	prefetch()
 	isa.Generate()
 	if err := appendTables(); err != nil {

@@ -71,38 +71,52 @@ func (s strided) row(i int) operand.Mem {
 }
 
 func (m multiplier) multiply() {
-	m.Func("multiply"+m.kind, "func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, steps int, accumulate bool)")
+	m.Func("multiply"+m.kind, "func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, columns, steps int, accumulate bool)")
 	c, a, b := rowsOf("c", "cStride"), rowsOf("a", "aStride"), isa.Pointer("b")
 	below := address(a.middle.Idx(a.stride, 2))
 	build.ADDQ(a.stride, below.Base)
 	ahead, aheadStride := isa.Pointer("ahead"), isa.Int("aheadStride")
 	height, steps := isa.Int("rows"), isa.Int("steps")
 	accumulate := build.Load(build.Param("accumulate"), build.GP8())
-	for rows := tileRows; rows > 0; rows-- {
-		shorter := isa.NewLabel("shorter")
-		build.CMPQ(height, operand.U8(rows))
-		build.JNE(operand.LabelRef(shorter))
-		m.eachSum(rows, func(row, v int) {
-			m.zero(row, v)
+	// tile emits the code for so many rows, of the vectors that part has.
+	tile := func(part multiplier, rows int) {
+		part.eachSum(rows, func(row, v int) {
+			part.zero(row, v)
 			if v*m.Bytes()%cacheLine == 0 {
 				build.PREFETCHT0(c.row(row).Offset(v * m.Bytes()))
 			}
 		})
-		m.sumSteps(rows, a, b, steps, func() {
+		part.sumSteps(rows, a, b, steps, func() {
 			// The rows below this tile's come next, and they follow it in memory.
 			build.PREFETCHT1(below)
 			isa.Advance(below, 4*tileRows)
 			build.PREFETCHT1(ahead)
 			build.ADDQ(aheadStride, ahead.Base)
+			isa.Advance(b, m.vectors*m.Bytes())
 		})
-		m.storeSums(rows, c, accumulate)
+		part.storeSums(rows, c, accumulate)
 		isa.Return()
+	}
+	for rows := tileRows; rows > 0; rows-- {
+		shorter := isa.NewLabel("shorter")
+		build.CMPQ(height, operand.U8(rows))
+		build.JNE(operand.LabelRef(shorter))
+		// A tile that is both short and narrow is too rare to be worth code of its own.
+		for vectors := 1; rows == tileRows && vectors < m.vectors; vectors++ {
+			narrow, wider := m, isa.NewLabel("wider")
+			narrow.vectors = vectors
+			build.CMPQ(isa.Int("columns"), operand.U8(vectors*m.Lanes))
+			build.JG(operand.LabelRef(wider))
+			tile(narrow, rows)
+			build.Label(wider)
+		}
+		tile(m, rows)
 		build.Label(shorter)
 	}
 	build.RET()
 }
 
-func (m multiplier) sumSteps(rows int, a strided, b operand.Mem, steps reg.Register, prefetch func()) {
+func (m multiplier) sumSteps(rows int, a strided, b operand.Mem, steps reg.Register, advance func()) {
 	top := isa.NewLabel("step")
 	build.Label(top)
 	for v := range m.vectors {
@@ -114,10 +128,9 @@ func (m multiplier) sumSteps(rows int, a strided, b operand.Mem, steps reg.Regis
 		}
 		m.multiplyAdd(m.right(v), m.left(row), m.sum(row, v))
 	})
-	prefetch()
+	advance()
 	isa.Advance(a.top, 4)
 	isa.Advance(a.middle, 4)
-	isa.Advance(b, m.vectors*m.Bytes())
 	build.DECQ(steps)
 	build.JNZ(operand.LabelRef(top))
 }

@@ -22,6 +22,7 @@ func accelerate(set *Set[float32], level simd.Level) {
 	}
 	if level == simd.AVX512BF16 {
 		set.Paired, set.Pair = multiplierBy(2, widthAVX512, multiplyPairsAVX512, spreadPairsAVX512), pair
+		set.Paired.ExpWords = expPairs
 	}
 }
 
@@ -40,6 +41,7 @@ func (k *assembly) bind(set *Set[float32], width int) {
 	set.ScaledProduct, set.SwiGLU, set.Rotate = k.scaledProduct, k.swiGLU, k.rotate
 	set.Transpose, set.Prefetch = transposeBy(k.lanes, k.transposeBand), prefetch
 	set.Plain = multiplierBy(1, width, k.multiply, k.spread)
+	set.Plain.ExpWords = k.expSum
 }
 
 func compareBy(lanes int, vectors, rest func(dst []byte, a, b []float32)) func(dst []byte, a, b []float32) {
@@ -91,7 +93,7 @@ func transposeBy(lanes int, band func(dst []float32, dstStride int, src []float3
 
 func multiplierBy(
 	depth, width int,
-	multiply func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, steps int, accumulate bool),
+	multiply func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, columns, steps int, accumulate bool),
 	spread func(panels *float32, panelStride int, rows *float32, rowStride, steps, count int),
 ) *Multiplier[float32] {
 	by := &Multiplier[float32]{Depth: depth, Width: width}
@@ -103,7 +105,7 @@ func multiplierBy(
 		if len(t.Ahead) > 0 {
 			ahead, aheadStride = &t.Ahead[0], t.AheadStride
 		}
-		multiply(&t.C[0], &t.A[0], &t.B[0], ahead, t.CStride, t.AStride, aheadStride, t.Rows, t.Steps, t.Accumulate)
+		multiply(&t.C[0], &t.A[0], &t.B[0], ahead, t.CStride, t.AStride, aheadStride, t.Rows, width-t.Spare, t.Steps, t.Accumulate)
 	}
 	by.Spread = func(panels []float32, panelStride int, rows []float32, rowStride, steps, count int) {
 		_, _ = panels[(count-1)*panelStride+steps*width-1], rows[(steps*depth-1)*rowStride+count*width-1]
@@ -113,3 +115,7 @@ func multiplierBy(
 }
 
 func pair(words, values []float32) { pairAVX512(words[:(len(values)+1)/2], values) }
+
+func expPairs(words, values []float32, shift float32) float32 {
+	return expPairsAVX512(words[:len(values)/2], values, shift)
+}

@@ -231,3 +231,25 @@ func TestPairRoundsAsThePortableCastDoes(t *testing.T) {
 		}
 	}
 }
+
+func TestExpWordsAreAsAccurateAsBF16(t *testing.T) {
+	by := For(simd.Best).Paired
+	if by == nil {
+		t.Skip("this CPU has no BF16 instructions")
+	}
+	values := append(normal(rand.New(rand.NewPCG(9, 10)), 20*ExpRun-3, 10), -inf, -3e38, 2)
+	words, wantSum := make([]float32, len(values)/2), 0.0
+	gotSum := by.ExpWords(words, values, 2)
+	for i, value := range values {
+		got, want := math.Float32frombits(math.Float32bits(words[i/2])>>(i%2*16)<<16), math.Exp(float64(value)-2)
+		if wantSum += want; !(math.Abs(float64(got)-want) <= (0x1p-8+1e-4)*want) {
+			t.Errorf("exp(%g - 2) = %g, want %g", value, got, want)
+		}
+	}
+	if !agree(gotSum, float32(wantSum), 1e-4) {
+		t.Errorf("the sum is %g, want %g", gotSum, wantSum)
+	}
+	if values[5] = nan; !math.IsNaN(float64(by.ExpWords(words, values, 2))) {
+		t.Error("the sum hides a NaN")
+	}
+}

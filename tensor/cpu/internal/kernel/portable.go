@@ -14,7 +14,7 @@ func Portable[T Float]() *Set[T] {
 		Sum: sum[T], SumSquares: sumSquares[T], Min: slices.Min[[]T], Max: slices.Max[[]T], Find: find[T],
 		ScaledProduct: scaledProduct[T], SwiGLU: swiGLU[T], Rotate: rotate[T],
 		ExpSum: expSum[T], Divergence: divergence[T], Transpose: transpose[T], Prefetch: func([]byte) {},
-		Plain: &Multiplier[T]{Depth: 1, Width: portableWidth, Multiply: multiply[T], Spread: spread[T]},
+		Plain: &Multiplier[T]{Depth: 1, Width: portableWidth, Multiply: multiply[T], Spread: spread[T], ExpWords: expSum[T]},
 	}
 	for op, f := range unaryFunctions {
 		set.Unary[op] = func(dst, src []T) {

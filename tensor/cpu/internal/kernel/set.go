@@ -60,6 +60,9 @@ type AdamWStep[T Float] struct {
 // TileRows is the most rows in a tile of a product.
 const TileRows = 6
 
+// ExpRun divides the number of values that ExpWords takes.
+const ExpRun = 32
+
 // Multiplier is the micro-kernel of the matrix product. It reads words the size of a T,
 // each holding Depth neighbours along the summed axis; one word of each row is a step.
 type Multiplier[T Float] struct {
@@ -69,6 +72,9 @@ type Multiplier[T Float] struct {
 	Multiply func(*Tile[T])
 	// Spread turns rows [steps*Depth, count*Width] into count panels of [steps, Width] words.
 	Spread func(panels []T, panelStride int, rows []T, rowStride, steps, count int)
+	// ExpWords writes exp(values-shift) as words, to their accuracy, and returns its sum. There are
+	// Depth values for each word, and a multiple of ExpRun in all.
+	ExpWords func(words, values []T, shift T) T
 }
 
 // Tile is one call of a micro-kernel: C [Rows, Width] = A [Rows, Steps] x B [Steps, Width].
@@ -76,6 +82,8 @@ type Tile[T Float] struct {
 	C, A, B          []T
 	CStride, AStride int
 	Rows, Steps      int
+	// Spare is how many of C's last columns nobody reads. They may or may not be written.
+	Spare int
 	// Accumulate adds the product to C instead of replacing it.
 	Accumulate bool
 	// Ahead is memory that is needed later. Each step may prefetch AheadStride more bytes of it.

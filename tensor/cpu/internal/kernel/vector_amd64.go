@@ -211,7 +211,7 @@ func roundShiftedAVX512(dst []float32, w []float32, step []float32, zero []float
 func transposeBandAVX512(dst []float32, dstStride int, src []float32, srcStride int, columns int)
 
 //go:noescape
-func multiplyAVX2(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+func multiplyAVX2(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 
 //go:noescape
 func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -222,7 +222,7 @@ func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, 
 func spinAVX2(steps int)
 
 //go:noescape
-func multiplyAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+func multiplyAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 
 //go:noescape
 func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -233,7 +233,7 @@ func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int
 func spinAVX512(steps int)
 
 //go:noescape
-func multiplyPairsAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+func multiplyPairsAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 
 //go:noescape
 func spreadPairsAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -245,6 +245,11 @@ func spinPairsAVX512(steps int)
 
 //go:noescape
 func pairAVX512(words []float32, values []float32)
+
+// expPairsAVX512 takes whole pairs of vectors.
+//
+//go:noescape
+func expPairsAVX512(words []float32, values []float32, shift float32) float32
 
 //go:noescape
 func prefetch(memory []byte)
@@ -285,7 +290,7 @@ type assembly struct {
 	addError      func(dst []float32, w []float32, step []float32, zero []float32, importance float32)
 	roundShifted  func(dst []float32, w []float32, step []float32, zero []float32, scale float32)
 	transposeBand func(dst []float32, dstStride int, src []float32, srcStride int, columns int)
-	multiply      func(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+	multiply      func(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 	spread        func(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
 	spin          func(steps int)
 }

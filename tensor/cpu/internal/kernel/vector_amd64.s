@@ -3867,9 +3867,9 @@ done188:
 	VZEROUPPER
 	RET
 
-// func multiplyAVX2(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+// func multiplyAVX2(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 // Requires: AVX, FMA3, MMX+
-TEXT ·multiplyAVX2(SB), NOSPLIT, $0-73
+TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	MOVQ       c+0(FP), AX
 	MOVQ       cStride+32(FP), CX
 	SHLQ       $0x02, CX
@@ -3886,10 +3886,69 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-73
 	MOVQ       ahead+24(FP), R10
 	MOVQ       aheadStride+48(FP), R11
 	MOVQ       rows+56(FP), R12
-	MOVQ       steps+64(FP), R13
-	MOVB       accumulate+72(FP), R14
+	MOVQ       steps+72(FP), R13
+	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
 	JNE        shorter189
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x08
+	JG         wider190
+	VXORPS     Y0, Y0, Y0
+	PREFETCHT0 (AX)
+	VXORPS     Y1, Y1, Y1
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Y3, Y3, Y3
+	PREFETCHT0 (DX)
+	VXORPS     Y4, Y4, Y4
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Y5, Y5, Y5
+	PREFETCHT0 (DX)(CX*2)
+
+step191:
+	VMOVUPS      (R8), Y6
+	VBROADCASTSS (BX), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS (BX)(SI*1), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS (BX)(SI*2), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS (DI), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS (DI)(SI*1), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	VBROADCASTSS (DI)(SI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step191
+	TESTB        R14, R14
+	JZ           store192
+	VADDPS       (AX), Y0, Y0
+	VADDPS       (AX)(CX*1), Y1, Y1
+	VADDPS       (AX)(CX*2), Y2, Y2
+	VADDPS       (DX), Y3, Y3
+	VADDPS       (DX)(CX*1), Y4, Y4
+	VADDPS       (DX)(CX*2), Y5, Y5
+
+store192:
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, (AX)(CX*1)
+	VMOVUPS Y2, (AX)(CX*2)
+	VMOVUPS Y3, (DX)
+	VMOVUPS Y4, (DX)(CX*1)
+	VMOVUPS Y5, (DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider190:
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3909,7 +3968,7 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-73
 	PREFETCHT0 (DX)(CX*2)
 	VXORPS     Y11, Y11, Y11
 
-step190:
+step193:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3934,13 +3993,13 @@ step190:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step190
+	JNZ          step193
 	TESTB        R14, R14
-	JZ           store191
+	JZ           store194
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -3954,7 +4013,7 @@ step190:
 	VADDPS       (DX)(CX*2), Y10, Y10
 	VADDPS       32(DX)(CX*2), Y11, Y11
 
-store191:
+store194:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -3972,7 +4031,7 @@ store191:
 
 shorter189:
 	CMPQ       R12, $0x05
-	JNE        shorter192
+	JNE        shorter195
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3989,7 +4048,7 @@ shorter189:
 	PREFETCHT0 (DX)(CX*1)
 	VXORPS     Y9, Y9, Y9
 
-step193:
+step196:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4011,13 +4070,13 @@ step193:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step193
+	JNZ          step196
 	TESTB        R14, R14
-	JZ           store194
+	JZ           store197
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4029,7 +4088,7 @@ step193:
 	VADDPS       (DX)(CX*1), Y8, Y8
 	VADDPS       32(DX)(CX*1), Y9, Y9
 
-store194:
+store197:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4043,9 +4102,9 @@ store194:
 	VZEROUPPER
 	RET
 
-shorter192:
+shorter195:
 	CMPQ       R12, $0x04
-	JNE        shorter195
+	JNE        shorter198
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4059,7 +4118,7 @@ shorter192:
 	PREFETCHT0 (DX)
 	VXORPS     Y7, Y7, Y7
 
-step196:
+step199:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4078,13 +4137,13 @@ step196:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step196
+	JNZ          step199
 	TESTB        R14, R14
-	JZ           store197
+	JZ           store200
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4094,7 +4153,7 @@ step196:
 	VADDPS       (DX), Y6, Y6
 	VADDPS       32(DX), Y7, Y7
 
-store197:
+store200:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4106,9 +4165,9 @@ store197:
 	VZEROUPPER
 	RET
 
-shorter195:
+shorter198:
 	CMPQ       R12, $0x03
-	JNE        shorter198
+	JNE        shorter201
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4119,7 +4178,7 @@ shorter195:
 	PREFETCHT0 (AX)(CX*2)
 	VXORPS     Y5, Y5, Y5
 
-step199:
+step202:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4135,13 +4194,13 @@ step199:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step199
+	JNZ          step202
 	TESTB        R14, R14
-	JZ           store200
+	JZ           store203
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4149,7 +4208,7 @@ step199:
 	VADDPS       (AX)(CX*2), Y4, Y4
 	VADDPS       32(AX)(CX*2), Y5, Y5
 
-store200:
+store203:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4159,9 +4218,9 @@ store200:
 	VZEROUPPER
 	RET
 
-shorter198:
+shorter201:
 	CMPQ       R12, $0x02
-	JNE        shorter201
+	JNE        shorter204
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4169,7 +4228,7 @@ shorter198:
 	PREFETCHT0 (AX)(CX*1)
 	VXORPS     Y3, Y3, Y3
 
-step202:
+step205:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4182,19 +4241,19 @@ step202:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step202
+	JNZ          step205
 	TESTB        R14, R14
-	JZ           store203
+	JZ           store206
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
 	VADDPS       32(AX)(CX*1), Y3, Y3
 
-store203:
+store206:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4202,14 +4261,14 @@ store203:
 	VZEROUPPER
 	RET
 
-shorter201:
+shorter204:
 	CMPQ       R12, $0x01
-	JNE        shorter204
+	JNE        shorter207
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
 
-step205:
+step208:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4219,23 +4278,23 @@ step205:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000040, R8
 	DECQ         R13
-	JNZ          step205
+	JNZ          step208
 	TESTB        R14, R14
-	JZ           store206
+	JZ           store209
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 
-store206:
+store209:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VZEROUPPER
 	RET
 
-shorter204:
+shorter207:
 	RET
 
 // func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -4249,17 +4308,17 @@ TEXT ·spreadAVX2(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done208
+	JL   done211
 
-loop207:
+loop210:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done210
+	JL   done213
 
-loop209:
+loop212:
 	VMOVUPS    (R8), Y0
 	VMOVUPS    Y0, (DI)
 	PREFETCHT1 (R9)
@@ -4270,16 +4329,16 @@ loop209:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop209
+	JGE        loop212
 
-done210:
+done213:
 	ADDQ $0x00000040, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop207
+	JGE  loop210
 
-done208:
+done211:
 	VZEROUPPER
 	RET
 
@@ -4304,9 +4363,9 @@ TEXT ·spinAVX2(SB), NOSPLIT, $0-8
 	VXORPS Y15, Y15, Y15
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done212
+	JL     done215
 
-loop211:
+loop214:
 	VFMADD231PS Y12, Y14, Y0
 	VFMADD231PS Y13, Y14, Y1
 	VFMADD231PS Y12, Y15, Y2
@@ -4321,15 +4380,15 @@ loop211:
 	VFMADD231PS Y13, Y15, Y11
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop211
+	JGE         loop214
 
-done212:
+done215:
 	VZEROUPPER
 	RET
 
-// func multiplyAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+// func multiplyAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
+TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	MOVQ       c+0(FP), AX
 	MOVQ       cStride+32(FP), CX
 	SHLQ       $0x02, CX
@@ -4346,10 +4405,280 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
 	MOVQ       ahead+24(FP), R10
 	MOVQ       aheadStride+48(FP), R11
 	MOVQ       rows+56(FP), R12
-	MOVQ       steps+64(FP), R13
-	MOVB       accumulate+72(FP), R14
+	MOVQ       steps+72(FP), R13
+	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter213
+	JNE        shorter216
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x10
+	JG         wider217
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 (AX)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 (DX)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 (DX)(CX*2)
+
+step218:
+	VMOVUPS      (R8), Z6
+	VBROADCASTSS (BX), Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS (BX)(SI*1), Z7
+	VFMADD231PS  Z6, Z7, Z1
+	VBROADCASTSS (BX)(SI*2), Z7
+	VFMADD231PS  Z6, Z7, Z2
+	VBROADCASTSS (DI), Z7
+	VFMADD231PS  Z6, Z7, Z3
+	VBROADCASTSS (DI)(SI*1), Z7
+	VFMADD231PS  Z6, Z7, Z4
+	VBROADCASTSS (DI)(SI*2), Z7
+	VFMADD231PS  Z6, Z7, Z5
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step218
+	TESTB        R14, R14
+	JZ           store219
+	VADDPS       (AX), Z0, Z0
+	VADDPS       (AX)(CX*1), Z1, Z1
+	VADDPS       (AX)(CX*2), Z2, Z2
+	VADDPS       (DX), Z3, Z3
+	VADDPS       (DX)(CX*1), Z4, Z4
+	VADDPS       (DX)(CX*2), Z5, Z5
+
+store219:
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, (AX)(CX*1)
+	VMOVUPS Z2, (AX)(CX*2)
+	VMOVUPS Z3, (DX)
+	VMOVUPS Z4, (DX)(CX*1)
+	VMOVUPS Z5, (DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider217:
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x20
+	JG         wider220
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 (AX)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 64(AX)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 (DX)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 64(DX)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 64(DX)(CX*2)
+
+step221:
+	VMOVUPS      (R8), Z12
+	VMOVUPS      64(R8), Z13
+	VBROADCASTSS (BX), Z14
+	VFMADD231PS  Z12, Z14, Z0
+	VFMADD231PS  Z13, Z14, Z1
+	VBROADCASTSS (BX)(SI*1), Z15
+	VFMADD231PS  Z12, Z15, Z2
+	VFMADD231PS  Z13, Z15, Z3
+	VBROADCASTSS (BX)(SI*2), Z14
+	VFMADD231PS  Z12, Z14, Z4
+	VFMADD231PS  Z13, Z14, Z5
+	VBROADCASTSS (DI), Z15
+	VFMADD231PS  Z12, Z15, Z6
+	VFMADD231PS  Z13, Z15, Z7
+	VBROADCASTSS (DI)(SI*1), Z14
+	VFMADD231PS  Z12, Z14, Z8
+	VFMADD231PS  Z13, Z14, Z9
+	VBROADCASTSS (DI)(SI*2), Z15
+	VFMADD231PS  Z12, Z15, Z10
+	VFMADD231PS  Z13, Z15, Z11
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step221
+	TESTB        R14, R14
+	JZ           store222
+	VADDPS       (AX), Z0, Z0
+	VADDPS       64(AX), Z1, Z1
+	VADDPS       (AX)(CX*1), Z2, Z2
+	VADDPS       64(AX)(CX*1), Z3, Z3
+	VADDPS       (AX)(CX*2), Z4, Z4
+	VADDPS       64(AX)(CX*2), Z5, Z5
+	VADDPS       (DX), Z6, Z6
+	VADDPS       64(DX), Z7, Z7
+	VADDPS       (DX)(CX*1), Z8, Z8
+	VADDPS       64(DX)(CX*1), Z9, Z9
+	VADDPS       (DX)(CX*2), Z10, Z10
+	VADDPS       64(DX)(CX*2), Z11, Z11
+
+store222:
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, (AX)(CX*1)
+	VMOVUPS Z3, 64(AX)(CX*1)
+	VMOVUPS Z4, (AX)(CX*2)
+	VMOVUPS Z5, 64(AX)(CX*2)
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	VMOVUPS Z8, (DX)(CX*1)
+	VMOVUPS Z9, 64(DX)(CX*1)
+	VMOVUPS Z10, (DX)(CX*2)
+	VMOVUPS Z11, 64(DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider220:
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x30
+	JG         wider223
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 (AX)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 64(AX)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 128(AX)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 (DX)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 64(DX)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 128(DX)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 128(DX)(CX*2)
+
+step224:
+	VMOVUPS      (R8), Z18
+	VMOVUPS      64(R8), Z19
+	VMOVUPS      128(R8), Z20
+	VBROADCASTSS (BX), Z21
+	VFMADD231PS  Z18, Z21, Z0
+	VFMADD231PS  Z19, Z21, Z1
+	VFMADD231PS  Z20, Z21, Z2
+	VBROADCASTSS (BX)(SI*1), Z22
+	VFMADD231PS  Z18, Z22, Z3
+	VFMADD231PS  Z19, Z22, Z4
+	VFMADD231PS  Z20, Z22, Z5
+	VBROADCASTSS (BX)(SI*2), Z23
+	VFMADD231PS  Z18, Z23, Z6
+	VFMADD231PS  Z19, Z23, Z7
+	VFMADD231PS  Z20, Z23, Z8
+	VBROADCASTSS (DI), Z21
+	VFMADD231PS  Z18, Z21, Z9
+	VFMADD231PS  Z19, Z21, Z10
+	VFMADD231PS  Z20, Z21, Z11
+	VBROADCASTSS (DI)(SI*1), Z22
+	VFMADD231PS  Z18, Z22, Z12
+	VFMADD231PS  Z19, Z22, Z13
+	VFMADD231PS  Z20, Z22, Z14
+	VBROADCASTSS (DI)(SI*2), Z23
+	VFMADD231PS  Z18, Z23, Z15
+	VFMADD231PS  Z19, Z23, Z16
+	VFMADD231PS  Z20, Z23, Z17
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step224
+	TESTB        R14, R14
+	JZ           store225
+	VADDPS       (AX), Z0, Z0
+	VADDPS       64(AX), Z1, Z1
+	VADDPS       128(AX), Z2, Z2
+	VADDPS       (AX)(CX*1), Z3, Z3
+	VADDPS       64(AX)(CX*1), Z4, Z4
+	VADDPS       128(AX)(CX*1), Z5, Z5
+	VADDPS       (AX)(CX*2), Z6, Z6
+	VADDPS       64(AX)(CX*2), Z7, Z7
+	VADDPS       128(AX)(CX*2), Z8, Z8
+	VADDPS       (DX), Z9, Z9
+	VADDPS       64(DX), Z10, Z10
+	VADDPS       128(DX), Z11, Z11
+	VADDPS       (DX)(CX*1), Z12, Z12
+	VADDPS       64(DX)(CX*1), Z13, Z13
+	VADDPS       128(DX)(CX*1), Z14, Z14
+	VADDPS       (DX)(CX*2), Z15, Z15
+	VADDPS       64(DX)(CX*2), Z16, Z16
+	VADDPS       128(DX)(CX*2), Z17, Z17
+
+store225:
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, (AX)(CX*1)
+	VMOVUPS Z4, 64(AX)(CX*1)
+	VMOVUPS Z5, 128(AX)(CX*1)
+	VMOVUPS Z6, (AX)(CX*2)
+	VMOVUPS Z7, 64(AX)(CX*2)
+	VMOVUPS Z8, 128(AX)(CX*2)
+	VMOVUPS Z9, (DX)
+	VMOVUPS Z10, 64(DX)
+	VMOVUPS Z11, 128(DX)
+	VMOVUPS Z12, (DX)(CX*1)
+	VMOVUPS Z13, 64(DX)(CX*1)
+	VMOVUPS Z14, 128(DX)(CX*1)
+	VMOVUPS Z15, (DX)(CX*2)
+	VMOVUPS Z16, 64(DX)(CX*2)
+	VMOVUPS Z17, 128(DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider223:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4399,7 +4728,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-73
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step214:
+step226:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4438,13 +4767,13 @@ step214:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step214
+	JNZ          step226
 	TESTB        R14, R14
-	JZ           store215
+	JZ           store227
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4470,7 +4799,7 @@ step214:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store215:
+store227:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4498,9 +4827,9 @@ store215:
 	VZEROUPPER
 	RET
 
-shorter213:
+shorter216:
 	CMPQ       R12, $0x05
-	JNE        shorter216
+	JNE        shorter228
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4542,7 +4871,7 @@ shorter213:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step217:
+step229:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4576,13 +4905,13 @@ step217:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step217
+	JNZ          step229
 	TESTB        R14, R14
-	JZ           store218
+	JZ           store230
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4604,7 +4933,7 @@ step217:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store218:
+store230:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4628,9 +4957,9 @@ store218:
 	VZEROUPPER
 	RET
 
-shorter216:
+shorter228:
 	CMPQ       R12, $0x04
-	JNE        shorter219
+	JNE        shorter231
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4664,7 +4993,7 @@ shorter216:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step220:
+step232:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4693,13 +5022,13 @@ step220:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step220
+	JNZ          step232
 	TESTB        R14, R14
-	JZ           store221
+	JZ           store233
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4717,7 +5046,7 @@ step220:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store221:
+store233:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4737,9 +5066,9 @@ store221:
 	VZEROUPPER
 	RET
 
-shorter219:
+shorter231:
 	CMPQ       R12, $0x03
-	JNE        shorter222
+	JNE        shorter234
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4765,7 +5094,7 @@ shorter219:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step223:
+step235:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4789,13 +5118,13 @@ step223:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step223
+	JNZ          step235
 	TESTB        R14, R14
-	JZ           store224
+	JZ           store236
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4809,7 +5138,7 @@ step223:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store224:
+store236:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4825,9 +5154,9 @@ store224:
 	VZEROUPPER
 	RET
 
-shorter222:
+shorter234:
 	CMPQ       R12, $0x02
-	JNE        shorter225
+	JNE        shorter237
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4845,7 +5174,7 @@ shorter222:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step226:
+step238:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4864,13 +5193,13 @@ step226:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step226
+	JNZ          step238
 	TESTB        R14, R14
-	JZ           store227
+	JZ           store239
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4880,7 +5209,7 @@ step226:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store227:
+store239:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4892,9 +5221,9 @@ store227:
 	VZEROUPPER
 	RET
 
-shorter225:
+shorter237:
 	CMPQ       R12, $0x01
-	JNE        shorter228
+	JNE        shorter240
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4904,7 +5233,7 @@ shorter225:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step229:
+step241:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4918,19 +5247,19 @@ step229:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step229
+	JNZ          step241
 	TESTB        R14, R14
-	JZ           store230
+	JZ           store242
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store230:
+store242:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4938,7 +5267,7 @@ store230:
 	VZEROUPPER
 	RET
 
-shorter228:
+shorter240:
 	RET
 
 // func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -4952,17 +5281,17 @@ TEXT ·spreadAVX512(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done232
+	JL   done244
 
-loop231:
+loop243:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done234
+	JL   done246
 
-loop233:
+loop245:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    Z0, (DI)
 	PREFETCHT1 (R9)
@@ -4980,16 +5309,16 @@ loop233:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop233
+	JGE        loop245
 
-done234:
+done246:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop231
+	JGE  loop243
 
-done232:
+done244:
 	VZEROUPPER
 	RET
 
@@ -5030,9 +5359,9 @@ TEXT ·spinAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done236
+	JL     done248
 
-loop235:
+loop247:
 	VFMADD231PS Z24, Z28, Z0
 	VFMADD231PS Z25, Z28, Z1
 	VFMADD231PS Z26, Z28, Z2
@@ -5059,15 +5388,15 @@ loop235:
 	VFMADD231PS Z27, Z29, Z23
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop235
+	JGE         loop247
 
-done236:
+done248:
 	VZEROUPPER
 	RET
 
-// func multiplyPairsAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, steps int, accumulate bool)
+// func multiplyPairsAVX512(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
+TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	MOVQ       c+0(FP), AX
 	MOVQ       cStride+32(FP), CX
 	SHLQ       $0x02, CX
@@ -5084,10 +5413,316 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
 	MOVQ       ahead+24(FP), R10
 	MOVQ       aheadStride+48(FP), R11
 	MOVQ       rows+56(FP), R12
-	MOVQ       steps+64(FP), R13
-	MOVB       accumulate+72(FP), R14
+	MOVQ       steps+72(FP), R13
+	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter237
+	JNE        shorter249
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x10
+	JG         wider250
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 (AX)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 (DX)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 (DX)(CX*2)
+
+step251:
+	VMOVUPS      (R8), Z6
+	VBROADCASTSS (BX), Z7
+	LONG         $0x4846f262
+	WORD         $0xc652
+	VBROADCASTSS (BX)(SI*1), Z7
+	LONG         $0x4846f262
+	WORD         $0xce52
+	VBROADCASTSS (BX)(SI*2), Z7
+	LONG         $0x4846f262
+	WORD         $0xd652
+	VBROADCASTSS (DI), Z7
+	LONG         $0x4846f262
+	WORD         $0xde52
+	VBROADCASTSS (DI)(SI*1), Z7
+	LONG         $0x4846f262
+	WORD         $0xe652
+	VBROADCASTSS (DI)(SI*2), Z7
+	LONG         $0x4846f262
+	WORD         $0xee52
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step251
+	TESTB        R14, R14
+	JZ           store252
+	VADDPS       (AX), Z0, Z0
+	VADDPS       (AX)(CX*1), Z1, Z1
+	VADDPS       (AX)(CX*2), Z2, Z2
+	VADDPS       (DX), Z3, Z3
+	VADDPS       (DX)(CX*1), Z4, Z4
+	VADDPS       (DX)(CX*2), Z5, Z5
+
+store252:
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, (AX)(CX*1)
+	VMOVUPS Z2, (AX)(CX*2)
+	VMOVUPS Z3, (DX)
+	VMOVUPS Z4, (DX)(CX*1)
+	VMOVUPS Z5, (DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider250:
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x20
+	JG         wider253
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 (AX)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 64(AX)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 (DX)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 64(DX)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 64(DX)(CX*2)
+
+step254:
+	VMOVUPS      (R8), Z12
+	VMOVUPS      64(R8), Z13
+	VBROADCASTSS (BX), Z14
+	LONG         $0x480ed262
+	WORD         $0xc452
+	LONG         $0x480ed262
+	WORD         $0xcd52
+	VBROADCASTSS (BX)(SI*1), Z15
+	LONG         $0x4806d262
+	WORD         $0xd452
+	LONG         $0x4806d262
+	WORD         $0xdd52
+	VBROADCASTSS (BX)(SI*2), Z14
+	LONG         $0x480ed262
+	WORD         $0xe452
+	LONG         $0x480ed262
+	WORD         $0xed52
+	VBROADCASTSS (DI), Z15
+	LONG         $0x4806d262
+	WORD         $0xf452
+	LONG         $0x4806d262
+	WORD         $0xfd52
+	VBROADCASTSS (DI)(SI*1), Z14
+	LONG         $0x480e5262
+	WORD         $0xc452
+	LONG         $0x480e5262
+	WORD         $0xcd52
+	VBROADCASTSS (DI)(SI*2), Z15
+	LONG         $0x48065262
+	WORD         $0xd452
+	LONG         $0x48065262
+	WORD         $0xdd52
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step254
+	TESTB        R14, R14
+	JZ           store255
+	VADDPS       (AX), Z0, Z0
+	VADDPS       64(AX), Z1, Z1
+	VADDPS       (AX)(CX*1), Z2, Z2
+	VADDPS       64(AX)(CX*1), Z3, Z3
+	VADDPS       (AX)(CX*2), Z4, Z4
+	VADDPS       64(AX)(CX*2), Z5, Z5
+	VADDPS       (DX), Z6, Z6
+	VADDPS       64(DX), Z7, Z7
+	VADDPS       (DX)(CX*1), Z8, Z8
+	VADDPS       64(DX)(CX*1), Z9, Z9
+	VADDPS       (DX)(CX*2), Z10, Z10
+	VADDPS       64(DX)(CX*2), Z11, Z11
+
+store255:
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, (AX)(CX*1)
+	VMOVUPS Z3, 64(AX)(CX*1)
+	VMOVUPS Z4, (AX)(CX*2)
+	VMOVUPS Z5, 64(AX)(CX*2)
+	VMOVUPS Z6, (DX)
+	VMOVUPS Z7, 64(DX)
+	VMOVUPS Z8, (DX)(CX*1)
+	VMOVUPS Z9, 64(DX)(CX*1)
+	VMOVUPS Z10, (DX)(CX*2)
+	VMOVUPS Z11, 64(DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider253:
+	MOVQ       columns+64(FP), R12
+	CMPQ       R12, $0x30
+	JG         wider256
+	VXORPS     Z0, Z0, Z0
+	PREFETCHT0 (AX)
+	VXORPS     Z1, Z1, Z1
+	PREFETCHT0 64(AX)
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 128(AX)
+	VXORPS     Z3, Z3, Z3
+	PREFETCHT0 (AX)(CX*1)
+	VXORPS     Z4, Z4, Z4
+	PREFETCHT0 64(AX)(CX*1)
+	VXORPS     Z5, Z5, Z5
+	PREFETCHT0 128(AX)(CX*1)
+	VXORPS     Z6, Z6, Z6
+	PREFETCHT0 (AX)(CX*2)
+	VXORPS     Z7, Z7, Z7
+	PREFETCHT0 64(AX)(CX*2)
+	VXORPS     Z8, Z8, Z8
+	PREFETCHT0 128(AX)(CX*2)
+	VXORPS     Z9, Z9, Z9
+	PREFETCHT0 (DX)
+	VXORPS     Z10, Z10, Z10
+	PREFETCHT0 64(DX)
+	VXORPS     Z11, Z11, Z11
+	PREFETCHT0 128(DX)
+	VXORPS     Z12, Z12, Z12
+	PREFETCHT0 (DX)(CX*1)
+	VXORPS     Z13, Z13, Z13
+	PREFETCHT0 64(DX)(CX*1)
+	VXORPS     Z14, Z14, Z14
+	PREFETCHT0 128(DX)(CX*1)
+	VXORPS     Z15, Z15, Z15
+	PREFETCHT0 (DX)(CX*2)
+	VXORPS     Z16, Z16, Z16
+	PREFETCHT0 64(DX)(CX*2)
+	VXORPS     Z17, Z17, Z17
+	PREFETCHT0 128(DX)(CX*2)
+
+step257:
+	VMOVUPS      (R8), Z18
+	VMOVUPS      64(R8), Z19
+	VMOVUPS      128(R8), Z20
+	VBROADCASTSS (BX), Z21
+	LONG         $0x4056b262
+	WORD         $0xc252
+	LONG         $0x4056b262
+	WORD         $0xcb52
+	LONG         $0x4056b262
+	WORD         $0xd452
+	VBROADCASTSS (BX)(SI*1), Z22
+	LONG         $0x404eb262
+	WORD         $0xda52
+	LONG         $0x404eb262
+	WORD         $0xe352
+	LONG         $0x404eb262
+	WORD         $0xec52
+	VBROADCASTSS (BX)(SI*2), Z23
+	LONG         $0x4046b262
+	WORD         $0xf252
+	LONG         $0x4046b262
+	WORD         $0xfb52
+	LONG         $0x40463262
+	WORD         $0xc452
+	VBROADCASTSS (DI), Z21
+	LONG         $0x40563262
+	WORD         $0xca52
+	LONG         $0x40563262
+	WORD         $0xd352
+	LONG         $0x40563262
+	WORD         $0xdc52
+	VBROADCASTSS (DI)(SI*1), Z22
+	LONG         $0x404e3262
+	WORD         $0xe252
+	LONG         $0x404e3262
+	WORD         $0xeb52
+	LONG         $0x404e3262
+	WORD         $0xf452
+	VBROADCASTSS (DI)(SI*2), Z23
+	LONG         $0x40463262
+	WORD         $0xfa52
+	LONG         $0x4046a262
+	WORD         $0xc352
+	LONG         $0x4046a262
+	WORD         $0xcc52
+	PREFETCHT1   (R9)
+	ADDQ         $0x00000018, R9
+	PREFETCHT1   (R10)
+	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000004, BX
+	ADDQ         $0x00000004, DI
+	DECQ         R13
+	JNZ          step257
+	TESTB        R14, R14
+	JZ           store258
+	VADDPS       (AX), Z0, Z0
+	VADDPS       64(AX), Z1, Z1
+	VADDPS       128(AX), Z2, Z2
+	VADDPS       (AX)(CX*1), Z3, Z3
+	VADDPS       64(AX)(CX*1), Z4, Z4
+	VADDPS       128(AX)(CX*1), Z5, Z5
+	VADDPS       (AX)(CX*2), Z6, Z6
+	VADDPS       64(AX)(CX*2), Z7, Z7
+	VADDPS       128(AX)(CX*2), Z8, Z8
+	VADDPS       (DX), Z9, Z9
+	VADDPS       64(DX), Z10, Z10
+	VADDPS       128(DX), Z11, Z11
+	VADDPS       (DX)(CX*1), Z12, Z12
+	VADDPS       64(DX)(CX*1), Z13, Z13
+	VADDPS       128(DX)(CX*1), Z14, Z14
+	VADDPS       (DX)(CX*2), Z15, Z15
+	VADDPS       64(DX)(CX*2), Z16, Z16
+	VADDPS       128(DX)(CX*2), Z17, Z17
+
+store258:
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VMOVUPS Z2, 128(AX)
+	VMOVUPS Z3, (AX)(CX*1)
+	VMOVUPS Z4, 64(AX)(CX*1)
+	VMOVUPS Z5, 128(AX)(CX*1)
+	VMOVUPS Z6, (AX)(CX*2)
+	VMOVUPS Z7, 64(AX)(CX*2)
+	VMOVUPS Z8, 128(AX)(CX*2)
+	VMOVUPS Z9, (DX)
+	VMOVUPS Z10, 64(DX)
+	VMOVUPS Z11, 128(DX)
+	VMOVUPS Z12, (DX)(CX*1)
+	VMOVUPS Z13, 64(DX)(CX*1)
+	VMOVUPS Z14, 128(DX)(CX*1)
+	VMOVUPS Z15, (DX)(CX*2)
+	VMOVUPS Z16, 64(DX)(CX*2)
+	VMOVUPS Z17, 128(DX)(CX*2)
+	VZEROUPPER
+	RET
+
+wider256:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5137,7 +5772,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-73
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step238:
+step259:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5200,13 +5835,13 @@ step238:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step238
+	JNZ          step259
 	TESTB        R14, R14
-	JZ           store239
+	JZ           store260
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5232,7 +5867,7 @@ step238:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store239:
+store260:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5260,9 +5895,9 @@ store239:
 	VZEROUPPER
 	RET
 
-shorter237:
+shorter249:
 	CMPQ       R12, $0x05
-	JNE        shorter240
+	JNE        shorter261
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5304,7 +5939,7 @@ shorter237:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step241:
+step262:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5358,13 +5993,13 @@ step241:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step241
+	JNZ          step262
 	TESTB        R14, R14
-	JZ           store242
+	JZ           store263
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5386,7 +6021,7 @@ step241:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store242:
+store263:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5410,9 +6045,9 @@ store242:
 	VZEROUPPER
 	RET
 
-shorter240:
+shorter261:
 	CMPQ       R12, $0x04
-	JNE        shorter243
+	JNE        shorter264
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5446,7 +6081,7 @@ shorter240:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step244:
+step265:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5491,13 +6126,13 @@ step244:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step244
+	JNZ          step265
 	TESTB        R14, R14
-	JZ           store245
+	JZ           store266
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5515,7 +6150,7 @@ step244:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store245:
+store266:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5535,9 +6170,9 @@ store245:
 	VZEROUPPER
 	RET
 
-shorter243:
+shorter264:
 	CMPQ       R12, $0x03
-	JNE        shorter246
+	JNE        shorter267
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5563,7 +6198,7 @@ shorter243:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step247:
+step268:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5599,13 +6234,13 @@ step247:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step247
+	JNZ          step268
 	TESTB        R14, R14
-	JZ           store248
+	JZ           store269
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5619,7 +6254,7 @@ step247:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store248:
+store269:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5635,9 +6270,9 @@ store248:
 	VZEROUPPER
 	RET
 
-shorter246:
+shorter267:
 	CMPQ       R12, $0x02
-	JNE        shorter249
+	JNE        shorter270
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5655,7 +6290,7 @@ shorter246:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step250:
+step271:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5682,13 +6317,13 @@ step250:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step250
+	JNZ          step271
 	TESTB        R14, R14
-	JZ           store251
+	JZ           store272
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5698,7 +6333,7 @@ step250:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store251:
+store272:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5710,9 +6345,9 @@ store251:
 	VZEROUPPER
 	RET
 
-shorter249:
+shorter270:
 	CMPQ       R12, $0x01
-	JNE        shorter252
+	JNE        shorter273
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5722,7 +6357,7 @@ shorter249:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step253:
+step274:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5740,19 +6375,19 @@ step253:
 	ADDQ         $0x00000018, R9
 	PREFETCHT1   (R10)
 	ADDQ         R11, R10
+	ADDQ         $0x00000100, R8
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
-	ADDQ         $0x00000100, R8
 	DECQ         R13
-	JNZ          step253
+	JNZ          step274
 	TESTB        R14, R14
-	JZ           store254
+	JZ           store275
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store254:
+store275:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5760,7 +6395,7 @@ store254:
 	VZEROUPPER
 	RET
 
-shorter252:
+shorter273:
 	RET
 
 // func spreadPairsAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -5775,17 +6410,17 @@ TEXT ·spreadPairsAVX512(SB), NOSPLIT, $0-48
 	VMOVUPS table24<>+0(SB), Z2
 	MOVQ    steps+32(FP), SI
 	CMPQ    SI, $0x00000001
-	JL      done256
+	JL      done277
 
-loop255:
+loop276:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done258
+	JL   done279
 
-loop257:
+loop278:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    (R8)(BX*1), Z1
 	LONG       $0x4877f262
@@ -5823,16 +6458,16 @@ loop257:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop257
+	JGE        loop278
 
-done258:
+done279:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*2), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop255
+	JGE  loop276
 
-done256:
+done277:
 	VZEROUPPER
 	RET
 
@@ -5891,9 +6526,9 @@ TEXT ·spinPairsAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done260
+	JL     done281
 
-loop259:
+loop280:
 	LONG $0x401e9262
 	WORD $0xc052
 	LONG $0x401e9262
@@ -5944,9 +6579,9 @@ loop259:
 	WORD $0xfb52
 	SUBQ $0x00000001, AX
 	CMPQ AX, $0x00000001
-	JGE  loop259
+	JGE  loop280
 
-done260:
+done281:
 	VZEROUPPER
 	RET
 
@@ -5957,9 +6592,9 @@ TEXT ·pairAVX512(SB), NOSPLIT, $0-48
 	MOVQ values_base+24(FP), CX
 	MOVQ values_len+32(FP), DX
 	CMPQ DX, $0x00000020
-	JL   done263
+	JL   done284
 
-loop262:
+loop283:
 	VMOVUPS (CX), Z0
 	VMOVUPS 64(CX), Z1
 	LONG    $0x4877f262
@@ -5969,11 +6604,11 @@ loop262:
 	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000020, DX
 	CMPQ    DX, $0x00000020
-	JGE     loop262
+	JGE     loop283
 
-done263:
+done284:
 	TESTQ     DX, DX
-	JZ        done261
+	JZ        done282
 	XORQ      BX, BX
 	BTSQ      DX, BX
 	DECQ      BX
@@ -5991,9 +6626,100 @@ done263:
 	KMOVD     CX, K1
 	VMOVUPS   Z0, K1, (AX)
 
-done261:
+done282:
 	VZEROUPPER
 	RET
+
+// func expPairsAVX512(words []float32, values []float32, shift float32) float32
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·expPairsAVX512(SB), NOSPLIT, $0-60
+	MOVQ         words_base+0(FP), AX
+	MOVQ         values_base+24(FP), CX
+	VBROADCASTSS shift+48(FP), Z0
+	VBROADCASTSS table5<>+0(SB), Z1
+	VBROADCASTSS table25<>+0(SB), Z2
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table26<>+0(SB), Z4
+	VBROADCASTSS table27<>+0(SB), Z5
+	VBROADCASTSS table14<>+0(SB), Z6
+	VMOVUPS      table28<>+0(SB), Z7
+	MOVQ         values_len+32(FP), DX
+	CMPQ         DX, $0x00000020
+	JL           done286
+
+loop285:
+	VMOVUPS      (CX), Z8
+	VSUBPS       Z0, Z8, Z8
+	VMULPS       Z1, Z8, Z8
+	VREDUCEPS    $0x09, Z8, Z9
+	VBROADCASTSS table29<>+0(SB), Z10
+	VFMADD213PS  Z4, Z9, Z10
+	VFMADD213PS  Z5, Z9, Z10
+	VFMADD213PS  Z6, Z9, Z10
+	VSCALEFPS    Z8, Z10, Z8
+	VMOVUPS      64(CX), Z9
+	VSUBPS       Z0, Z9, Z9
+	VMULPS       Z1, Z9, Z9
+	VREDUCEPS    $0x09, Z9, Z10
+	VBROADCASTSS table29<>+0(SB), Z11
+	VFMADD213PS  Z4, Z10, Z11
+	VFMADD213PS  Z5, Z10, Z11
+	VFMADD213PS  Z6, Z10, Z11
+	VSCALEFPS    Z9, Z11, Z9
+	VADDPS       Z9, Z8, Z10
+	VADDPS       Z10, Z3, Z3
+	VPADDD       Z2, Z8, Z8
+	VPADDD       Z2, Z9, Z9
+	VPERMT2W     Z9, Z7, Z8
+	VMOVUPS      Z8, (AX)
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000040, AX
+	SUBQ         $0x00000020, DX
+	CMPQ         DX, $0x00000020
+	JGE          loop285
+
+done286:
+	VSHUFF32X4 $0x4e, Z3, Z3, Z0
+	VADDPS     Z0, Z3, Z3
+	VSHUFF32X4 $0xb1, Z3, Z3, Z0
+	VADDPS     Z0, Z3, Z3
+	VPERMILPS  $0x4e, Z3, Z0
+	VADDPS     Z0, Z3, Z3
+	VPERMILPS  $0xb1, Z3, Z0
+	VADDPS     Z0, Z3, Z3
+	VMOVSS     X3, ret+56(FP)
+	VZEROUPPER
+	RET
+
+DATA table25<>+0(SB)/4, $0x00008000
+GLOBL table25<>(SB), RODATA|NOPTR, $4
+
+DATA table26<>+0(SB)/4, $0x3e691b66
+GLOBL table26<>(SB), RODATA|NOPTR, $4
+
+DATA table27<>+0(SB)/4, $0x3f31f332
+GLOBL table27<>(SB), RODATA|NOPTR, $4
+
+DATA table28<>+0(SB)/4, $0x00030001
+DATA table28<>+4(SB)/4, $0x00070005
+DATA table28<>+8(SB)/4, $0x000b0009
+DATA table28<>+12(SB)/4, $0x000f000d
+DATA table28<>+16(SB)/4, $0x00130011
+DATA table28<>+20(SB)/4, $0x00170015
+DATA table28<>+24(SB)/4, $0x001b0019
+DATA table28<>+28(SB)/4, $0x001f001d
+DATA table28<>+32(SB)/4, $0x00230021
+DATA table28<>+36(SB)/4, $0x00270025
+DATA table28<>+40(SB)/4, $0x002b0029
+DATA table28<>+44(SB)/4, $0x002f002d
+DATA table28<>+48(SB)/4, $0x00330031
+DATA table28<>+52(SB)/4, $0x00370035
+DATA table28<>+56(SB)/4, $0x003b0039
+DATA table28<>+60(SB)/4, $0x003f003d
+GLOBL table28<>(SB), RODATA|NOPTR, $64
+
+DATA table29<>+0(SB)/4, $0x3d9dd601
+GLOBL table29<>(SB), RODATA|NOPTR, $4
 
 // func prefetch(memory []byte)
 // Requires: MMX+
@@ -6002,14 +6728,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done265
+	JL   done288
 
-loop264:
+loop287:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop264
+	JGE        loop287
 
-done265:
+done288:
 	RET
