@@ -95,25 +95,6 @@ func (r Residual) Update(x *tensor.Tensor) *tensor.Tensor {
 	return r.Branch.Forward(r.Norm.Forward(x))
 }
 
-// Head turns the last block's hidden states into logits.
-type Head struct {
-	Norm, Output Layer
-}
-
-// NewHead builds the final norm and the projection onto the vocabulary.
-func (c *Config) NewHead(weights Weights) *Head {
-	b := &builder{Config: c, weights: weights}
-	return &Head{
-		Norm:   b.norm(Parameter{FinalNormName, []int{c.Hidden}}, c.NormEpsilon),
-		Output: weights.Matrix(Parameter{HeadName, []int{c.Vocabulary, c.Hidden}}),
-	}
-}
-
-// Forward maps [..., hidden] to [..., vocabulary].
-func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
-	return h.Output.Forward(h.Norm.Forward(x))
-}
-
 // builder makes layers of weights, and remembers where the linear ones went.
 type builder struct {
 	*Config

@@ -112,17 +112,6 @@ func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error)
 	})
 }
 
-// WithHead lends the final norm and the head for the length of a visit, which runs in a scope of its own.
-func (s *Stored) WithHead(visit func(*Head) error) error {
-	lent := &loan{model: s}
-	defer lent.end()
-	head := s.NewHead(lent)
-	if lent.err != nil {
-		return lent.err
-	}
-	return s.Device.Scope(func() error { return visit(head) })
-}
-
 // Run takes windows of one length through every block, and returns the head's input.
 func (s *Stored) Run(ctx context.Context, windows ...[]int32) (*tensor.Tensor, error) {
 	hidden, err := s.Embed(windows...)

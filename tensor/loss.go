@@ -25,6 +25,9 @@ func (c Categorical) Free() {
 	c.logSumExp.Free()
 }
 
+// LogSumExp returns each row's log-sum-exp, as a constant.
+func (c Categorical) LogSumExp() *Tensor { return c.logSumExp.Detach() }
+
 func (c Categorical) save(tape *Tape) Categorical {
 	return Categorical{tape.Save(c.logits), tape.Save(c.logSumExp)}
 }

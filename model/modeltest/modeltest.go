@@ -104,11 +104,19 @@ func (c Checkpoint) Open(t testing.TB) *codec.Model {
 func Convert(t testing.TB, m *codec.Model, encoding codec.Streamed) *codec.Model {
 	t.Helper()
 	linears := Must(model.ParseConfig(m.Checkpoint.Config))(t).Linears()
+	return ConvertWhere(t, m, encoding, func(name string) bool {
+		return slices.ContainsFunc(linears, func(l model.Linear) bool { return l.Module+".weight" == name })
+	})
+}
+
+// ConvertWhere is Convert for the weights that have the wanted names.
+func ConvertWhere(t testing.TB, m *codec.Model, encoding codec.Streamed, wanted func(name string) bool) *codec.Model {
+	t.Helper()
 	var infos []safetensors.Info
 	data := map[string][]byte{}
 	for _, weight := range m.Weights() {
 		chosen := codec.Streamed(codec.Dense{DType: weight.DType})
-		if slices.ContainsFunc(linears, func(l model.Linear) bool { return l.Module+".weight" == weight.Name }) {
+		if wanted(weight.Name) {
 			chosen = encoding
 		}
 		values := make([]float32, weight.Elements())

@@ -50,11 +50,16 @@ type limits struct {
 	// expertTokens is how many an expert should get, on average, each time that it is read.
 	// A mixture's batches grow to that end, up to half a pass.
 	expertTokens int
-	// logits is how many of one model's logits exist at once.
-	logits int
+	// ids is how much of the vocabulary goes through the head at once.
+	ids int
 }
 
-var defaultLimits = limits{passTokens: 8192, batchTokens: 1024, expertTokens: 128, logits: 1 << 25}
+var defaultLimits = limits{passTokens: 8192, batchTokens: 1024, expertTokens: 128, ids: 2048}
+
+// inBatches cuts hidden states [windows, tokens, hidden] into even runs of at most a batch of each window's tokens.
+func (l limits) inBatches(hidden *tensor.Tensor) []*tensor.Tensor {
+	return hidden.Chunk(1, 1+(hidden.Dim(1)-1)/l.batchTokens)
+}
 
 // Compare runs each model under its own config, at the device's precision. Memory is bounded
 // whatever the depth and the vocabulary; more windows add only 16 bytes a token, for the
@@ -154,9 +159,11 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	err = model.Stream(ctx, order, func(place model.Place, block *model.Block) error {
 		side := Side(slices.Index(c.models[:], place.Model))
 		for _, b := range batches {
-			before := b.hidden[side]
-			b.hidden[side] = block.Forward(before).Keep()
-			before.Free()
+			output, err := c.runBlock(block, b.hidden[side])
+			if err != nil {
+				return err
+			}
+			b.hidden[side] = output.Keep()
 			if block.Mixture != nil {
 				b.routings[side] = block.Mixture.Routing
 			}
@@ -172,16 +179,31 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	if err != nil {
 		return err
 	}
-	return c.models[Source].WithHead(func(source *model.Head) error {
-		return c.models[Candidate].WithHead(func(candidate *model.Head) error {
-			for _, b := range batches {
-				if err := c.compareLogits(ctx, [2]*model.Head{source, candidate}, b); err != nil {
-					return err
-				}
-			}
-			return nil
+	return c.models[Source].WithSlicedHead(func(source *model.SlicedHead) error {
+		return c.models[Candidate].WithSlicedHead(func(candidate *model.SlicedHead) error {
+			return c.compareLogits(ctx, [2]*model.SlicedHead{source, candidate}, batches)
 		})
 	})
+}
+
+// runBlock frees hidden and returns the block's output. Only attention needs a long window whole, so an
+// MLP takes it a batch at a time. A mixture does not, since its experts would be read again each time.
+func (c *comparison) runBlock(block *model.Block, hidden *tensor.Tensor) (output *tensor.Tensor, err error) {
+	err = hidden.Device().Scope(func() error {
+		attended := block.Attention.Forward(hidden)
+		hidden.Free()
+		if block.Mixture != nil || attended.Dim(1) <= c.limits.batchTokens {
+			output = block.MLP.Forward(attended).Keep()
+			return nil
+		}
+		var outputs []*tensor.Tensor
+		for _, part := range c.limits.inBatches(attended) {
+			outputs = append(outputs, block.MLP.Forward(part))
+		}
+		output = tensor.Cat(1, outputs...).Keep()
+		return nil
+	})
+	return output, err
 }
 
 func (c *comparison) embed(windows [][]int32) (batches []*batch, err error) {
@@ -226,65 +248,6 @@ func squaredLengths(hidden *tensor.Tensor) []float32 {
 	sums := squares.Sum(-1)
 	defer sums.Free()
 	return sums.Float32s()
-}
-
-// noTarget stands for the token after a window's last.
-const noTarget = -1
-
-func (c *comparison) compareLogits(ctx context.Context, heads [2]*model.Head, b *batch) error {
-	var targets []int32
-	for _, window := range b.windows {
-		targets = append(append(targets, window[1:]...), noTarget)
-	}
-	stored := c.models[Source]
-	// Slices of even size keep the last one from reading the whole head for a few rows.
-	count := 1 + (len(targets)-1)/max(c.limits.logits/stored.Vocabulary, 1)
-	for i := range count {
-		first, end := i*len(targets)/count, (i+1)*len(targets)/count
-		err := stored.Device.Scope(func() error {
-			var logits [2]*tensor.Tensor
-			for side, head := range heads {
-				logits[side] = head.Forward(b.hidden[side].Reshape(-1, stored.Hidden).Narrow(0, first, end-first))
-			}
-			return c.score(logits, targets[first:end])
-		})
-		if err != nil {
-			return err
-		}
-		if err := c.advance(ctx, float64(end-first)*c.headShare); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (c *comparison) score(logits [2]*tensor.Tensor, targets []int32) error {
-	stored := c.models[Source]
-	rows := make([]int32, len(targets))
-	for i, target := range targets {
-		rows[i] = max(target, 0)
-	}
-	index := tensor.FromSlice(stored.Device, rows)
-	scored := predictions{targets: targets}
-	var distributions [2]tensor.Categorical
-	for side := range logits {
-		distributions[side] = logits[side].Categorical()
-		scored.favourites[side] = logits[side].ArgMax(-1).Int32s()
-		scored.losses[side] = distributions[side].NLL(index).Float32s()
-		if !finite(scored.losses[side]) {
-			return &NonFiniteError{Side: Side(side), Layer: stored.Layers, Logits: true}
-		}
-	}
-	scored.divergences = distributions[Source].KL(distributions[Candidate]).Float32s()
-	if !finite(scored.divergences) {
-		side := Candidate
-		if !finite(logits[Source].Min(-1).Float32s()) {
-			side = Source
-		}
-		return &NonFiniteError{Side: side, Layer: stored.Layers, Logits: true}
-	}
-	c.tally.addPredictions(scored)
-	return nil
 }
 
 // advance reports work worth a number of tokens, and returns the context's error.

@@ -84,7 +84,7 @@ func TestFiguresMatchTheirDefinitionsUnderAnyLimits(t *testing.T) {
 	slices.Sort(divergences)
 	want.KLP99, want.KLMax = divergences[99], divergences[100]
 
-	for i, limits := range []limits{defaultLimits, {1, 1, 1, 1}, {60, 40, 1, 300}} {
+	for i, limits := range []limits{defaultLimits, {1, 1, 1, 1}, {60, 40, 1, 7}, {60, 8, 1, 39}} {
 		got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits))(t)
 		if i == 0 {
 			// Each of these has a test of its own.
@@ -99,7 +99,7 @@ func TestFiguresMatchTheirDefinitionsUnderAnyLimits(t *testing.T) {
 }
 
 func TestAModelEqualsItself(t *testing.T) {
-	m := New(t, nil).Open(t)
+	m := New(t, Keys{"vocab_size": 5000}).Open(t)
 	got := Must(run(t, m, m, randomWindows(9)))(t)
 	want := &report.Forward{
 		Tokens: 9, Windows: 1, Top1Agreement: 1, LayerErrors: []float64{0, 0},
@@ -109,6 +109,36 @@ func TestAModelEqualsItself(t *testing.T) {
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
+	}
+}
+
+func TestATinyDivergenceSurvivesSlicing(t *testing.T) {
+	keys, windows := Keys{"vocab_size": 3000}, randomWindows(8)
+	nudged := New(t, keys)
+	nudged.Weights[model.HeadName].Scale(1.0001)
+	source, candidate := New(t, keys).Open(t), nudged.Open(t)
+	p, q, want := logProbabilities(t, source, windows[0]), logProbabilities(t, candidate, windows[0]), 0.0
+	for i := range p {
+		for id := range p[i] {
+			want += math.Exp(p[i][id]) * (p[i][id] - q[i][id]) / float64(len(p))
+		}
+	}
+	got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits{64, 64, 1, 500}))(t).KLMean
+	if !(want < 1e-7 && math.Abs(got/want-1) < 0.01) {
+		t.Errorf("the mean KL is %g, want %g", got, want)
+	}
+}
+
+func TestAQuantizedHeadIsSlicedToo(t *testing.T) {
+	source, windows := New(t, nil).Open(t), randomWindows(12)
+	candidate := ConvertWhere(t, source, codec.NF4{}, func(name string) bool { return name == model.HeadName })
+	rows, loss := logProbabilities(t, candidate, windows[0]), 0.0
+	for i, target := range windows[0][1:] {
+		loss -= rows[i][target] / 11
+	}
+	got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits{64, 64, 1, 7}))(t)
+	if !(got.KLMean > 1e-4 && math.Abs(math.Log(got.PerplexityCandidate)-loss) < 1e-5) {
+		t.Errorf("got %+v, want a perplexity of %v", got, math.Exp(loss))
 	}
 }
 
@@ -209,7 +239,7 @@ func TestRefusals(t *testing.T) {
 func TestMemoryIsBounded(t *testing.T) {
 	peak := func(layers, vocabulary, windows int) int {
 		m, dev := New(t, Keys{"num_hidden_layers": layers, "vocab_size": vocabulary}).Open(t), Device(t)
-		Must(compare(t.Context(), dev, m, m, randomWindows(slices.Repeat([]int{32}, windows)...), nil, limits{128, 64, 1, 4000}))(t)
+		Must(compare(t.Context(), dev, m, m, randomWindows(slices.Repeat([]int{32}, windows)...), nil, limits{128, 64, 1, 100}))(t)
 		return dev.PeakBytes()
 	}
 	base := peak(2, 200, 4)

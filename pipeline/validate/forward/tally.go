@@ -7,14 +7,6 @@ import (
 	"github.com/requant-project/requant/formats/report"
 )
 
-// predictions are both models' results on a run of positions.
-type predictions struct {
-	targets     []int32
-	divergences []float32
-	losses      [2][]float32
-	favourites  [2][]int32
-}
-
 // tally gathers the figures in F64, token by token in the order of the text.
 type tally struct {
 	layerSquares []float64
@@ -38,17 +30,17 @@ func (t *tally) addHidden(layer int, sizes, errors []float32) {
 	}
 }
 
-func (t *tally) addPredictions(p predictions) {
-	for i, target := range p.targets {
-		t.divergences = append(t.divergences, max(p.divergences[i], 0)) // rounding can dip below zero
+func (t *tally) addPredictions(predictions []prediction) {
+	for _, p := range predictions {
+		t.divergences = append(t.divergences, float32(max(p.divergence(), 0))) // rounding can dip below zero
 		var agreement float32
-		if p.favourites[Source][i] == p.favourites[Candidate][i] {
+		if p.sides[Source].favourite == p.sides[Candidate].favourite {
 			agreement = 1
 		}
 		t.agreements = append(t.agreements, agreement)
-		if target != noTarget {
-			for side, losses := range p.losses {
-				t.losses[side] = append(t.losses[side], losses[i])
+		if p.target != noTarget {
+			for side := range t.losses {
+				t.losses[side] = append(t.losses[side], float32(p.loss(Side(side))))
 			}
 		}
 	}

@@ -1,0 +1,149 @@
+package forward
+
+import (
+	"context"
+	"math"
+
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/tensor"
+)
+
+// noTarget stands for the token after a window's last.
+const noTarget = -1
+
+// prediction is what both models expect after one token, over the ids that have been seen so far.
+type prediction struct {
+	target int32
+	sides  [2]distribution
+	// excess is the mean, under the source's distribution, of its logit less the candidate's.
+	excess float64
+}
+
+// distribution sums up one model's logits over some ids.
+type distribution struct {
+	logSumExp                   float64
+	favourite                   int32
+	favouriteLogit, targetLogit float32
+}
+
+func (p *prediction) divergence() float64 {
+	return p.excess - (p.sides[Source].logSumExp - p.sides[Candidate].logSumExp)
+}
+
+func (p *prediction) loss(side Side) float64 {
+	return p.sides[side].logSumExp - float64(p.sides[side].targetLogit)
+}
+
+// add takes in the ids from first on, among which alone the two models have that divergence.
+// By the chain rule, the whole is the divergence between the slices' shares plus the mean of their own.
+func (p *prediction) add(first int32, sides [2]distribution, divergence float32) {
+	excess := float64(divergence) + (sides[Source].logSumExp - sides[Candidate].logSumExp)
+	if first == 0 {
+		p.sides, p.excess = sides, excess
+		return
+	}
+	for side, slice := range sides {
+		whole := &p.sides[side]
+		high, low := max(whole.logSumExp, slice.logSumExp), min(whole.logSumExp, slice.logSumExp)
+		whole.logSumExp = high + math.Log1p(math.Exp(low-high))
+		if slice.favouriteLogit > whole.favouriteLogit {
+			whole.favourite, whole.favouriteLogit = slice.favourite, slice.favouriteLogit
+		}
+		if p.target >= first {
+			whole.targetLogit = slice.targetLogit
+		}
+	}
+	p.excess += (excess - p.excess) * math.Exp(sides[Source].logSumExp-p.sides[Source].logSumExp)
+}
+
+// stretch is a run of positions whose logits are computed together.
+type stretch struct {
+	normalized  [2]*tensor.Tensor
+	predictions []prediction
+}
+
+// compareLogits reads each head once, a slice of the vocabulary at a time, so that logits stay in the cache.
+func (c *comparison) compareLogits(ctx context.Context, heads [2]*model.SlicedHead, batches []*batch) error {
+	var stretches []stretch
+	for _, b := range batches {
+		stretches = append(stretches, c.stretchesOf(b, heads)...)
+	}
+	stored := c.models[Source]
+	for first := 0; first < stored.Vocabulary; first += c.limits.ids {
+		count := min(c.limits.ids, stored.Vocabulary-first)
+		outputs := [2]model.Layer{heads[Source].Slice(first, count), heads[Candidate].Slice(first, count)}
+		for _, s := range stretches {
+			if err := stored.Device.Scope(func() error { return c.score(s, outputs, int32(first)) }); err != nil {
+				return err
+			}
+			if err := c.advance(ctx, float64(len(s.predictions)*count)/float64(stored.Vocabulary)*c.headShare); err != nil {
+				return err
+			}
+		}
+	}
+	for _, s := range stretches {
+		c.tally.addPredictions(s.predictions)
+	}
+	return nil
+}
+
+// stretchesOf uses up a batch's hidden states.
+func (c *comparison) stretchesOf(b *batch, heads [2]*model.SlicedHead) []stretch {
+	var predictions []prediction
+	for _, window := range b.windows {
+		for _, target := range window[1:] {
+			predictions = append(predictions, prediction{target: target})
+		}
+		predictions = append(predictions, prediction{target: noTarget})
+	}
+	var parts [2][]*tensor.Tensor
+	for side, head := range heads {
+		parts[side] = c.limits.inBatches(head.Norm.Forward(b.hidden[side]).Reshape(1, b.tokens(), -1))
+		b.hidden[side].Free()
+	}
+	stretches := make([]stretch, len(parts[Source]))
+	for i, part := range parts[Source] {
+		stretches[i] = stretch{[2]*tensor.Tensor{part, parts[Candidate][i]}, predictions[:part.Dim(1)]}
+		predictions = predictions[part.Dim(1):]
+	}
+	return stretches
+}
+
+// score adds one slice of the vocabulary to a stretch's predictions.
+func (c *comparison) score(s stretch, outputs [2]model.Layer, first int32) error {
+	summaries := make([][2]distribution, len(s.predictions))
+	var categoricals [2]tensor.Categorical
+	for side, output := range outputs {
+		logits := output.Forward(s.normalized[side]).Squeeze(0)
+		categoricals[side] = logits.Categorical()
+		targets := make([]int32, len(s.predictions))
+		for i, p := range s.predictions {
+			targets[i] = min(max(p.target-first, 0), int32(logits.Dim(1)-1)) // any id will do for a target elsewhere
+		}
+		logitsAt := func(ids *tensor.Tensor) []float32 { return logits.Gather(1, ids.Unsqueeze(1)).Float32s() }
+		favourites := logits.ArgMax(1)
+		ids, favouriteLogits, targetLogits := favourites.Int32s(), logitsAt(favourites), logitsAt(tensor.FromSlice(logits.Device(), targets))
+		logSumExps := categoricals[side].LogSumExp().Float32s()
+		if !finite(logSumExps) || !finite(targetLogits) {
+			return c.nonFiniteLogits(Side(side))
+		}
+		for i := range summaries {
+			summaries[i][side] = distribution{float64(logSumExps[i]), first + ids[i], favouriteLogits[i], targetLogits[i]}
+		}
+	}
+	divergences := categoricals[Source].KL(categoricals[Candidate]).Float32s()
+	if !finite(divergences) {
+		if !finite(outputs[Source].Forward(s.normalized[Source]).Min().Float32s()) {
+			return c.nonFiniteLogits(Source)
+		}
+		return c.nonFiniteLogits(Candidate)
+	}
+	for i := range s.predictions {
+		s.predictions[i].add(first, summaries[i], divergences[i])
+	}
+	return nil
+}
+
+func (c *comparison) nonFiniteLogits(side Side) error {
+	return &NonFiniteError{Side: side, Layer: c.models[side].Layers, Logits: true}
+}
