@@ -103,12 +103,12 @@ func (e *Exam) flops() float64 {
 	return 2 * 1.5 * float64(len(e.Windows)*length) * e.Config.FlopsPerToken(length)
 }
 
-// memory is roughly the bytes that the checks hold: a few blocks, and a batch of activations.
+// memory is roughly the bytes that the checks hold: a few blocks, a batch of activations, and the
+// gradient check's head with three copies of its logits.
 func (e *Exam) memory() int64 {
 	c := e.Config
-	block := c.HeldElements()
 	tokens := int64(max(len(e.Windows[0]), min(len(e.Windows)*len(e.Windows[0]), 4096)))
-	return 3*2*block + 4*tokens*c.ActivationElements() + 2*int64(c.Vocabulary)*int64(2*c.Hidden+4*256)
+	return 3*2*c.HeldElements() + 4*tokens*c.ActivationElements() + int64(c.Vocabulary)*int64(2*c.Hidden+3*4*gradient.MaxTokens)
 }
 
 // Forward runs source and candidate side by side.

@@ -27,7 +27,7 @@ func (m meter) PackedMatMul(dst, x tensor.View, w tensor.Buffer, backward bool, 
 	m.Backend.PackedMatMul(dst, x, w, backward, p)
 }
 
-func TestTheCheckIsExactAndCostsLessThanTheComparison(t *testing.T) {
+func TestTheCheckCostsLessThanTheComparison(t *testing.T) {
 	for name, keys := range map[string]Keys{
 		"mostly blocks": {"num_hidden_layers": 4, "intermediate_size": 256},
 		"mostly head":   {"num_hidden_layers": 1, "vocab_size": 2048},
@@ -38,19 +38,26 @@ func TestTheCheckIsExactAndCostsLessThanTheComparison(t *testing.T) {
 		defer dev.Close()
 		dev.SetPrecision(tensor.Fast)
 		Must(Check(t.Context(), dev, source, candidate, window, 1, nil))(t)
-		if backend.work[tensor.Fast] != 0 {
-			t.Errorf("%s: the check used rounded products", name)
-		}
+		// An exact product takes twice as long as a rounded one.
+		cost := 2*backend.work[tensor.Exact] + backend.work[tensor.Fast] + backend.work[tensor.Mixed]
+		clear(backend.work)
 		Must(forward.Compare(t.Context(), dev, source, candidate, slices.Repeat([][]int32{window}, 8), nil))(t)
-		// An exact product takes twice as long as a fast one.
-		if share := 2 * float64(backend.work[tensor.Exact]) / float64(backend.work[tensor.Fast]); !(share > 0 && share < 1) {
+		if share := float64(cost) / float64(backend.work[tensor.Fast]); !(share > 0 && share < 1) {
 			t.Errorf("%s: the check costs %.2f of the comparison", name, share)
 		}
 	}
 }
 
+func TestDerivativesAreExactWhateverTheDevicesPrecision(t *testing.T) {
+	source, window := OpenPath(t, sample), Tokens(1, 16, 2048)
+	exact := Must(Check(t.Context(), Device(t), source, source, window, 1, nil))(t)
+	if fast := check(t, source, source, window, 1); !slices.Equal(fast.Blocks, exact.Blocks) {
+		t.Errorf("got %v under Fast, and %v under Exact", fast.Blocks, exact.Blocks)
+	}
+}
+
 // wrongSoftmax spoils a kernel that only the loss's backward rule calls.
-type wrongSoftmax struct{ tensor.Backend }
+type wrongSoftmax struct{ *cpu.Backend }
 
 func (b wrongSoftmax) Softmax(dst, x tensor.View) {
 	b.Backend.Softmax(dst, x)

@@ -17,7 +17,7 @@ type pass struct {
 	// verify holds each step against central differences.
 	verify bool
 	// gradient receives the loss's gradient at each block's input, last block first.
-	gradient func(layer int, gradient []float32)
+	gradient func(layer int, gradient []float32) error
 }
 
 func (p pass) requireFinite(values []float32, what string, layer int, part string) error {
@@ -27,21 +27,28 @@ func (p pass) requireFinite(values []float32, what string, layer int, part strin
 	return nonFinite(fmt.Sprintf("block %d, %s: the %s's %s is not finite", layer, part, p.name, what))
 }
 
-// backpropagate keeps only the blocks' inputs, on the host, and recomputes each block on the way
-// back, so the device holds no more for a deep model than for a shallow one. It returns the last block's input.
-func (c *checker) backpropagate(ctx context.Context, p pass) ([]float32, error) {
-	states, err := c.hiddenStates(ctx, p)
+// backpropagate keeps only the blocks' inputs, on a shelf, and recomputes each block on the way
+// back, so a deep model takes no more memory than a shallow one. It returns the last block's input.
+func (c *checker) backpropagate(ctx context.Context, p pass) (lastInput []float32, err error) {
+	inputs, err := c.newShelf()
+	if err != nil {
+		return nil, err
+	}
+	defer inputs.close()
+	headInput, err := c.runForward(ctx, p, inputs)
 	if err != nil {
 		return nil, err
 	}
 	last := p.model.Layers - 1
-	lastInput := states[last]
+	if lastInput, err = inputs.get(last); err != nil {
+		return nil, err
+	}
 
 	var gradient []float32
 	err = p.model.WithHead(func(head *model.Head) (err error) {
 		loss := c.nextTokenLosses(head)
 		mean := slices.Repeat([]float32{1 / float32(len(c.targets))}, len(c.targets))
-		gradient, err = c.backward(ctx, p, c.newStep(last, "the head after it", loss, nil, states[last+1]), mean)
+		gradient, err = c.backward(ctx, p, c.newStep(last, "the head after it", loss, nil, headInput), mean)
 		c.advance()
 		return err
 	})
@@ -51,13 +58,17 @@ func (c *checker) backpropagate(ctx context.Context, p pass) ([]float32, error) 
 
 	order := p.model.Places()
 	slices.Reverse(order)
-	return lastInput, model.Stream(ctx, order, func(place model.Place, block *model.Block) (err error) {
+	return lastInput, model.Stream(ctx, order, func(place model.Place, block *model.Block) error {
 		layer := place.Layer
+		input, err := inputs.get(layer)
+		if err != nil {
+			return err
+		}
 		if p.verify {
 			c.prepare(layer, block)
 		}
 		// Each half is checked alone, so that a fault in one is not diluted by the other.
-		attention := c.newStep(layer, "attention", block.Attention, block.Attention.Update, states[layer])
+		attention := c.newStep(layer, "attention", block.Attention, block.Attention.Update, input)
 		mlp := c.newStep(layer, "MLP", block.MLP, block.MLP.Update, attention.output.Float32s())
 		freezeRouting(block)
 		for _, half := range []step{mlp, attention} {
@@ -65,10 +76,8 @@ func (c *checker) backpropagate(ctx context.Context, p pass) ([]float32, error) 
 				return err
 			}
 		}
-		states[layer+1] = nil
-		p.gradient(layer, gradient)
 		c.advance()
-		return nil
+		return p.gradient(layer, gradient)
 	})
 }
 
@@ -80,22 +89,25 @@ func freezeRouting(block *model.Block) {
 	}
 }
 
-// hiddenStates returns the input of each block, and then that of the head.
-func (c *checker) hiddenStates(ctx context.Context, p pass) ([][]float32, error) {
-	hidden, err := p.model.Embed(c.inputs)
+func (c *checker) newShelf() (*shelf, error) { return newShelf(len(c.inputs) * c.candidate.Hidden) }
+
+// runForward shelves the input of each block, and returns that of the head.
+func (c *checker) runForward(ctx context.Context, p pass, inputs *shelf) ([]float32, error) {
+	embedded, err := p.model.Embed(c.inputs)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { hidden.Free() }()
-	states := [][]float32{hidden.Float32s()}
+	state := embedded.Float32s()
+	embedded.Free()
 	err = model.Stream(ctx, p.model.Places(), func(place model.Place, block *model.Block) error {
-		defer hidden.Free()
-		hidden = block.Forward(hidden).Keep()
-		states = append(states, hidden.Float32s())
+		if err := inputs.put(place.Layer, state); err != nil {
+			return err
+		}
+		state = block.Forward(c.upload(state)).Float32s()
 		c.advance()
-		return p.requireFinite(states[place.Layer+1], "output", place.Layer, "forward pass")
+		return p.requireFinite(state, "output", place.Layer, "forward pass")
 	})
-	return states, err
+	return state, err
 }
 
 // nextTokenLosses maps the head's input to each position's loss.

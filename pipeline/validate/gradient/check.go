@@ -30,7 +30,8 @@ const (
 //
 // The work is that of eight forward passes over the window: for each model one to save the
 // blocks' inputs, one to recompute and one backward, and two for the candidate's differences.
-// The adapter adds nine over the last block and the head. Routed experts are on no tape, and run once more in each backward pass.
+// The adapter adds nine over the last block and the head, at the device's own precision.
+// Routed experts are on no tape, and run once more in each backward pass.
 func Check(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, window []int32, seed uint64, progress func(done, total int64)) (*report.GradientCheck, error) {
 	c, err := newChecker(dev, source, candidate, window, seed)
 	if err != nil {
@@ -87,9 +88,6 @@ type nonFinite string
 func (n nonFinite) Error() string { return string(n) }
 
 func (c *checker) run(ctx context.Context) (*report.GradientCheck, error) {
-	defer c.dev.SetPrecision(c.dev.Precision())
-	c.dev.SetPrecision(tensor.Exact)
-
 	err := c.dev.Scope(func() error {
 		lastInput, err := c.compareGradients(ctx)
 		if err != nil {
@@ -109,19 +107,24 @@ func (c *checker) run(ctx context.Context) (*report.GradientCheck, error) {
 
 // compareGradients fills in the blocks' figures, and returns the input of the candidate's last block.
 func (c *checker) compareGradients(ctx context.Context) ([]float32, error) {
-	sourceGradients := make([][]float32, c.source.Layers)
-	_, err := c.backpropagate(ctx, pass{
-		name: "source", model: c.source,
-		gradient: func(layer int, gradient []float32) { sourceGradients[layer] = gradient },
-	})
+	defer c.dev.SetPrecision(c.dev.Precision())
+	c.dev.SetPrecision(tensor.Exact)
+	sourceGradients, err := c.newShelf()
 	if err != nil {
+		return nil, err
+	}
+	defer sourceGradients.close()
+	if _, err := c.backpropagate(ctx, pass{name: "source", model: c.source, gradient: sourceGradients.put}); err != nil {
 		return nil, err
 	}
 	return c.backpropagate(ctx, pass{
 		name: "candidate", model: c.candidate, verify: true,
-		gradient: func(layer int, gradient []float32) {
-			c.result.Blocks[layer].Cosine = cosine(sourceGradients[layer], gradient)
-			sourceGradients[layer] = nil
+		gradient: func(layer int, gradient []float32) error {
+			sourceGradient, err := sourceGradients.get(layer)
+			if err == nil {
+				c.result.Blocks[layer].Cosine = cosine(sourceGradient, gradient)
+			}
+			return err
 		},
 	})
 }

@@ -3,7 +3,10 @@ package gradient
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"math"
+	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -106,6 +109,34 @@ func TestUnusualModelsPass(t *testing.T) {
 	}
 }
 
+func TestAttentionNearAHardMaximumPassesAndStillShowsAFault(t *testing.T) {
+	for _, factor := range []float32{20, 30, 100, 1000} {
+		m := edited(t, Keys{"num_hidden_layers": 1}, map[string]float32{"q_proj": factor, "k_proj": factor}).Open(t)
+		const trials = 6
+		caught := 0
+		for seed := range uint64(trials) {
+			window := Tokens(seed, 20+10*int(seed), 40)
+			if result := check(t, m, m, window, seed); !result.Passed {
+				t.Errorf("weights times %v, seed %d: %s", factor, seed, result.Reason)
+			}
+			if !checkWithFault(t, m, window, func(_ int, block *model.Block) { scaled(&attentionOf(block).Output, 0.9) }).Passed {
+				caught++
+			}
+		}
+		if t.Logf("weights times %v: %d of %d faults caught", factor, caught, trials); caught < trials*2/3 {
+			t.Errorf("weights times %v: the check is nearly blind", factor)
+		}
+	}
+}
+
+func TestNoiseThatAgreesByChanceIsNoFailure(t *testing.T) {
+	// On the CPU where this case was found, three steps along the first direction agree on a gap of 0.3%.
+	source := edited(t, Keys{"num_hidden_layers": 1}, map[string]float32{"q_proj": 20, "k_proj": 20}).Open(t)
+	if result := check(t, source, packed(t, source), Tokens(63, 62, 40), 63); !result.Passed {
+		t.Error(result.Reason)
+	}
+}
+
 func TestTrainedModel(t *testing.T) {
 	source := OpenPath(t, sample)
 	result := check(t, source, packed(t, source), Tokens(1, 512, 2048), 1)
@@ -128,7 +159,7 @@ func TestTrainedModel(t *testing.T) {
 func TestCosinesAreThoseOfTheWholeModelsGradients(t *testing.T) {
 	source, window := New(t, nil).Open(t), Tokens(3, 16, 40)
 	candidate := packed(t, source)
-	got := check(t, source, candidate, window, 1)
+	got := Must(Check(t.Context(), Device(t), source, candidate, window, 1, nil))(t)
 	for layer, block := range got.Blocks {
 		a, _ := gradientAt(t, source, window, layer)
 		b, loss := gradientAt(t, candidate, window, layer)
@@ -139,7 +170,7 @@ func TestCosinesAreThoseOfTheWholeModelsGradients(t *testing.T) {
 			t.Errorf("the adapter starts at a loss of %v, want %v", got.AdapterLoss[0], loss)
 		}
 	}
-	if diff := cmp.Diff(got, check(t, source, candidate, window, 1)); diff != "" {
+	if diff := cmp.Diff(got, Must(Check(t.Context(), Device(t), source, candidate, window, 1, nil))(t)); diff != "" {
 		t.Errorf("the same seed gives another result:\n%s", diff)
 	}
 }
@@ -194,6 +225,36 @@ func TestDeviceMemoryDoesNotGrowWithDepth(t *testing.T) {
 	}
 	if shallow, deep := peak(2), peak(12); deep > shallow {
 		t.Errorf("2 blocks take %d bytes, and 12 take %d", shallow, deep)
+	}
+}
+
+func TestHostMemoryDoesNotGrowWithDepth(t *testing.T) {
+	const hidden, extraLayers = 512, 16
+	peak := func(layers int) (most int) {
+		m := New(t, Keys{"num_hidden_layers": layers, "hidden_size": hidden, "head_dim": 8}).Open(t)
+		dev := Device(t)
+		defer dev.Close()
+		Must(Check(t.Context(), dev, m, m, Tokens(1, MaxTokens, 40), 1, func(done, _ int64) {
+			if done == int64(3*layers+1) { // the candidate has reached its head
+				var stats runtime.MemStats
+				runtime.GC()
+				runtime.ReadMemStats(&stats)
+				most = int(stats.HeapAlloc)
+			}
+		}))(t)
+		return most
+	}
+	const state = 4 * hidden * MaxTokens
+	if shallow, deep := peak(2), peak(2+extraLayers); shallow == 0 || deep-shallow > extraLayers*state/2 {
+		t.Errorf("the heap holds %d bytes for 2 blocks, and %d for %d", shallow, deep, 2+extraLayers)
+	}
+}
+
+func TestAnUnusableTemporaryFolderIsNamed(t *testing.T) {
+	m := New(t, nil).Open(t)
+	t.Setenv("TMPDIR", filepath.Join(t.TempDir(), "absent"))
+	if _, err := Check(t.Context(), Device(t), m, m, Tokens(1, 8, 40), 1, nil); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "TMPDIR") {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -9,7 +9,7 @@ import (
 // Steps are shares of each token's own size. usualStep nearly always agrees; stepLadder is for when it does not.
 const usualStep = 0x1p-9
 
-var stepLadder = [...]float64{0x1p-3, 0x1p-5, 0x1p-7, 0x1p-9, 0x1p-11, 0x1p-13, 0x1p-15, 0x1p-17}
+var stepLadder = [...]float64{0x1p-3, 0x1p-5, 0x1p-7, 0x1p-9, 0x1p-11, 0x1p-13, 0x1p-15, 0x1p-17, 0x1p-19, 0x1p-21}
 
 const (
 	// roundoff is the largest relative error of one F32 operation.
@@ -52,32 +52,57 @@ func (d derivative) relativeError() float64 {
 	return math.Abs(d.gap()) / max(math.Abs(d.backpropagated), math.Abs(d.measured), d.uncertainty/Tolerance)
 }
 
-// verify measures the derivative along one direction.
-//
-// Curvature spoils large steps and rounding small ones, and where attention scores run to
-// thousands, no step is clear of both. Such errors change from step to step, while a wrong
-// gradient is wrong alike at all of them. So a doubtful result is judged at the three neighbouring
-// steps that agree best with each other, and is excused in proportion to how they differ.
-func (c claim) verify(random *rand.Rand, normEpsilon float64) (best derivative, err error) {
-	direction := c.direction(random, normEpsilon)
-	if best, err = c.differentiate(direction, usualStep); err != nil || best.relativeError() <= Tolerance/4 {
-		return best, err
+// verify measures the derivative along a random direction. Noisy measurements can agree by chance
+// on a small gap, so a narrow failure among them has to show along a second direction too.
+func (c claim) verify(random *rand.Rand, normEpsilon float64) (derivative, error) {
+	d, err := c.measure(c.direction(random, normEpsilon))
+	if noisy := d.uncertainty > math.Abs(d.gap())/spreadMargin; err == nil && noisy && d.relativeError() > Tolerance {
+		return c.measure(c.direction(random, normEpsilon))
+	}
+	return d, err
+}
+
+// measure takes the usual step and, if that leaves doubt, every step of the ladder.
+func (c claim) measure(direction []float32) (derivative, error) {
+	usual, err := c.differentiate(direction, usualStep)
+	if err != nil || usual.relativeError() <= Tolerance/4 {
+		return usual, err
 	}
 	var ladder [len(stepLadder)]derivative
 	for i, size := range stepLadder {
 		if ladder[i], err = c.differentiate(direction, size); err != nil {
-			return best, err
+			return usual, err
 		}
 	}
-	best.uncertainty = math.Inf(1)
-	for i := 1; i < len(ladder)-1; i++ {
+	return steadiest(ladder[:]), nil
+}
+
+// steadiest picks the measurement to judge by.
+//
+// Curvature spoils large steps and rounding small ones, and where attention scores run to
+// thousands, no step is clear of both. Such errors change from step to step, while a wrong
+// gradient is wrong alike at all of them. So a result is judged at the three neighbouring
+// steps that agree best with each other, and is excused in proportion to how they differ.
+//
+// A softmax that is nearly a hard maximum is a staircase, and large steps agree on its mean slope,
+// not on that of the stair at hand. So whatever smaller steps see beyond their own noise counts as a difference too.
+func steadiest(ladder []derivative) derivative {
+	// Noise grows as steps shrink, and is all that the last two differ by.
+	last := len(ladder) - 1
+	noise := math.Abs(ladder[last].gap()-ladder[last-1].gap()) * stepLadder[last]
+	best := derivative{uncertainty: math.Inf(1)}
+	for i := 1; i < last; i++ {
 		larger, middle, smaller := ladder[i-1].gap(), ladder[i].gap(), ladder[i+1].gap()
 		spread := max(larger, middle, smaller) - min(larger, middle, smaller)
+		spread = max(spread, noise/stepLadder[i])
+		for j := i + 2; j <= last; j++ {
+			spread = max(spread, math.Abs(ladder[j].gap()-middle)-max(ladder[j].uncertainty, spreadMargin*noise/stepLadder[j]))
+		}
 		if uncertainty := max(ladder[i].uncertainty, spreadMargin*spread); uncertainty < best.uncertainty {
 			best = derivative{ladder[i].backpropagated, ladder[i].measured, uncertainty}
 		}
 	}
-	return best, nil
+	return best
 }
 
 func (c claim) gradient(i int) float64 {

@@ -1,0 +1,53 @@
+package gradient
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/tensor"
+)
+
+// shelf holds one hidden state for each block in a temporary file, so that memory does not grow with depth.
+type shelf struct {
+	file   *os.File
+	record []byte
+}
+
+func newShelf(elements int) (*shelf, error) {
+	file, err := os.CreateTemp("", "requant-gradient-*")
+	if err != nil {
+		return nil, shelfError(err)
+	}
+	// Without a name, the file cannot outlive the process.
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, shelfError(errors.Join(err, file.Close()))
+	}
+	return &shelf{file, make([]byte, elements*tensor.F32.Size())}, nil
+}
+
+func (s *shelf) put(layer int, values []float32) error {
+	quant.Fast.Narrow(s.record, values, tensor.F32)
+	_, err := s.file.WriteAt(s.record, int64(layer)*int64(len(s.record)))
+	return shelfError(err)
+}
+
+func (s *shelf) get(layer int) ([]float32, error) {
+	if _, err := s.file.ReadAt(s.record, int64(layer)*int64(len(s.record))); err != nil {
+		return nil, shelfError(err)
+	}
+	values := make([]float32, len(s.record)/tensor.F32.Size())
+	quant.Fast.Widen(values, s.record, tensor.F32)
+	return values, nil
+}
+
+// close has nothing to report, since nothing on the shelf is wanted afterwards.
+func (s *shelf) close() { _ = s.file.Close() }
+
+func shelfError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("the gradient check keeps hidden states in TMPDIR: %w", err)
+}
