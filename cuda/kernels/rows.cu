@@ -68,6 +68,15 @@ template <int N> DEVICE void log_sum_exp(const RowArgs &args) {
 }
 WIDTHS(log_sum_exp, RowArgs, log_sum_exp, 4)
 
+// divergence_term is P*log(P/Q) - P + Q. Over a row the last two cancel, but with them no term is
+// negative, and the rounding of the log-sum-exps matters only in the second order.
+OUT_OF_LINE float divergence_term(float log_p, float log_q, float log_ratio) {
+    const float mass = expf(log_p);
+    if (mass == 0.0f) return expf(log_q);
+    if (fabsf(log_ratio) < 1.0f) return mass * (expm1f(-log_ratio) + log_ratio);
+    return mass * log_ratio - mass + expf(log_q);
+}
+
 template <int N> DEVICE void kl(const RowArgs &args) {
     EACH_BLOCK(row, args.rows) {
         const float lse_p = read(args.lse_x + row), lse_q = read(args.lse_other + row);
@@ -78,8 +87,7 @@ template <int N> DEVICE void kl(const RowArgs &args) {
             load(q, args.other, row * args.n + j);
             UNROLLED(i, N) {
                 // Differences of near neighbours are exact, which keeps a small divergence accurate.
-                float log_ratio = (p[i] - q[i]) - (lse_p - lse_q);
-                if (p[i] != -INFINITY) total += expf(p[i] - lse_p) * log_ratio;
+                total += divergence_term(p[i] - lse_p, q[i] - lse_q, (p[i] - q[i]) - (lse_p - lse_q));
             }
         }
         total = across_block(total, Sum());

@@ -23,7 +23,7 @@ func testRows(r *rig, dtype tensor.DType) {
 		r.backend.SwiGLU(dst.View, x.View, other.View)
 		r.expect("SwiGLU", dst, func(i int) float64 { return x.at(i) * sigmoid(x.at(i)) * other.at(i) })
 
-		testDistributions(r, x, other)
+		testDistributions(r, x, other, tolerance(statisticType(dtype)))
 		// Logits that overflow a naive exp, behind a masked first class.
 		large := func(i int) float64 {
 			if n > 1 && i%n == 0 {
@@ -47,19 +47,27 @@ func testSoftmax(r *rig, x array) (array, []float64) {
 	return lse, want
 }
 
-func testDistributions(r *rig, p, q array) {
+func testDistributions(r *rig, p, q array, tolerance float64) {
 	lseP, wantP := testSoftmax(r, p)
 	lseQ, wantQ := testSoftmax(r, q)
 	kl := r.output(lseP.DType, dense, lseP.Shape...)
 	r.backend.KL(kl.View, p.View, q.View, lseP.View, lseQ.View)
-	r.expect("KL", kl, func(row int) float64 {
+	r.expectWithin("KL", kl, func(row int) float64 {
 		return sum(p.Shape[1], func(j int) float64 {
 			logP, logQ := p.row(row)[j]-wantP[row], q.row(row)[j]-wantQ[row]
 			return math.Exp(logP) * (logP - logQ)
 		})
-	})
+	}, tolerance)
 	r.backend.KL(kl.View, p.View, p.View, lseP.View, lseP.View)
 	r.expectExactly("KL of equal rows", kl, cycle(0))
+}
+
+// An F32 log-sum-exp is off by about 1e-6, which is all that a plain sum of P*log(P/Q) would give here.
+func testTinyDivergence(r *rig, dtype tensor.DType) {
+	const rows, n = 4, 1000
+	p := r.input(dtype, dense, func(i int) float64 { return 20 + r.normal(i) }, rows, n)
+	q := r.input(dtype, dense, func(i int) float64 { return p.at(i) + 1e-3*r.normal(i) }, rows, n)
+	testDistributions(r, p, q, 1e-3)
 }
 
 func testRoPE(r *rig, dtype tensor.DType) {

@@ -46,6 +46,7 @@ func Run(t *testing.T, open Open, packed ...tensor.Packed) {
 		{"MatMul", floatTypes, testMatMul},
 		{"Packed", floatTypes, func(r *rig, dtype tensor.DType) { testPacked(r, dtype, packed) }},
 		{"Rows", floatTypes, testRows},
+		{"TinyDivergence", floatTypes[:1], testTinyDivergence},
 		{"RoPE", floatTypes, testRoPE},
 		{"Attention", floatTypes, testAttention},
 		{"Rounding", floatTypes[:1], testRounding},
