@@ -2,7 +2,6 @@ package quant
 
 import (
 	"math"
-	"slices"
 
 	"github.com/requant-project/requant/tensor"
 )
@@ -19,20 +18,22 @@ const (
 // Runs that share a value must not be given at once.
 func (k Kernels) RaisePeaks(grid *ScaleGrid, values []float32, first int) {
 	grid.eachSpan(first, len(values), func(from, to int, peaks []float32, run int) {
-		if run%peakStep != 0 || run > to-from {
-			for i := 0; from < to; i, from = i+1, from+run {
-				peaks[i] = max(peaks[i], k.Peak(values[from:min(from+run, to)]))
+		var found [32]float32
+		for from < to {
+			end, blocks := min(from+run, to), 1
+			if run%peakStep == 0 {
+				end = min(from+run*len(found), to)
+				blocks = ceilDiv(end-from, run)
 			}
-			return
-		}
-		var buffer [32]float32
-		for part := range slices.Chunk(values[from:to], run*len(buffer)) {
-			found := buffer[:ceilDiv(len(part), run)]
-			k.level.BlockPeaks(found, part, run)
-			for i, peak := range found {
+			if blocks == 1 {
+				found[0] = k.Peak(values[from:end])
+			} else {
+				k.level.BlockPeaks(found[:], values[from:end], run)
+			}
+			for i, peak := range found[:blocks] {
 				peaks[i] = max(peaks[i], peak)
 			}
-			peaks = peaks[len(found):]
+			from, peaks = end, peaks[blocks:]
 		}
 	})
 }

@@ -38,8 +38,7 @@ func (l Level) WidenF16(dst []float32, src []byte) {
 	}
 }
 
-// WidenF32 fills dst from the little-endian F32 values in src. It is copy, which some CPUs do
-// many times slower when src and dst are aligned differently.
+// WidenF32 fills dst from the little-endian F32 values in src. Unlike copy, it fetches what follows src ahead.
 func (l Level) WidenF32(dst []float32, src []byte) {
 	src = src[:4*len(dst)]
 	for i := l.widenF32(dst, src); i < len(dst); i++ {
