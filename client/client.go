@@ -92,6 +92,8 @@ func (c *Client) submit(ctx context.Context, workflow, id string, request any) (
 		ID: id, TaskQueue: job.Queue, Memo: map[string]any{job.MemoRequest: request}, WorkflowExecutionErrorWhenAlreadyStarted: true,
 		// A worker that dies holding a workflow task delays the job this long.
 		WorkflowTaskTimeout: 5 * time.Second,
+		// A worker in this process gets the first task in the reply.
+		EnableEagerStart: true,
 	}, workflow, request)
 	started, isRunning := errors.AsType[*serviceerror.WorkflowExecutionAlreadyStarted](err)
 	if !isRunning {

@@ -51,7 +51,15 @@ type cursor struct {
 	Skip int    `json:"skip,omitempty"`
 }
 
-// Search is List for the jobs that a filter picks. Where matches are rare, a page may be short and still have a Next.
+// Page is a part of the list of jobs: running ones first, then the most recently ended.
+type Page struct {
+	Jobs []Summary
+	// Next fetches the page after, if there is one, with the same filter and size.
+	Next []byte
+}
+
+// Search returns up to size of the jobs that a filter picks, from the Next of the page before.
+// Where matches are rare, a page may be short and still have a Next.
 func (c *Client) Search(ctx context.Context, filter Filter, size int, next []byte) (Page, error) {
 	status, known := statuses[filter.State]
 	if !known {
@@ -86,11 +94,13 @@ func (c *Client) Search(ctx context.Context, filter Filter, size int, next []byt
 				page.Next, err = json.Marshal(cursor{Page: at.Page, Skip: matched})
 				return page, err
 			}
-			if matched++; matched > at.Skip {
+			matched++
+			if matched > at.Skip {
 				page.Jobs = append(page.Jobs, summary)
 			}
 		}
-		if at = (cursor{Page: found.GetNextPageToken()}); len(at.Page) == 0 {
+		at = cursor{Page: found.GetNextPageToken()}
+		if len(at.Page) == 0 {
 			return page, nil
 		}
 	}

@@ -20,11 +20,15 @@ import (
 // patience is how long a job goes unserved before its status says that no worker is there.
 const patience = 3 * time.Second
 
-// Snapshot is a job as it stands.
+// WorkOfLayer is what a calibrated layer counts for in a Snapshot's Done and Total.
+const WorkOfLayer = 1000
+
+// Snapshot is a job as it stands. Its Status is empty if no worker gave one in time.
 type Snapshot struct {
 	Summary
 	job.Status
-	// Done and Total measure the current phase: in bytes when downloading or converting. Total is 0 if unknown.
+	// Done and Total measure the current phase: in bytes when downloading or converting, unless
+	// the job calibrates. Total is 0 if unknown.
 	Done  int64 `json:"done"`
 	Total int64 `json:"total"`
 	// Waiting says what a job that cannot go on is waiting for.
@@ -45,7 +49,9 @@ type Retry struct {
 // describe follows a job to its latest run, since it starts a new one when its history grows long.
 func (c *Client) describe(ctx context.Context, ref Ref) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
 	described, err := c.temporal.DescribeWorkflowExecution(ctx, ref.ID, ref.Run)
-	if errors.As(err, new(*serviceerror.NotFound)) {
+	// Other programs' workflows may share the namespace.
+	kind := described.GetWorkflowExecutionInfo().GetType().GetName()
+	if errors.As(err, new(*serviceerror.NotFound)) || err == nil && kind != job.WorkflowConvert && kind != job.WorkflowValidate {
 		return nil, fmt.Errorf("%w: %s", ErrNotFound, ref.ID)
 	}
 	if err != nil || described.GetWorkflowExecutionInfo().GetStatus() != enumspb.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW {
@@ -76,9 +82,8 @@ func (c *Client) Status(ctx context.Context, ref Ref) (*Snapshot, error) {
 	defer cancel()
 	answer, err := c.temporal.QueryWorkflow(queryCtx, snapshot.ID, snapshot.Run, job.QueryStatus)
 	if err != nil {
-		snapshot.Waiting = fmt.Sprintf("no worker is polling the task queue %q: start one with `requant worker`", job.Queue)
-		if workers, _ := c.Workers(ctx); len(workers) > 0 {
-			snapshot.Waiting = fmt.Sprintf("no worker is answering on the task queue %q: those that polled lately are overloaded or gone", job.Queue)
+		if !isBeingServed(described) {
+			snapshot.Waiting = c.explainSilence(ctx)
 		}
 		return snapshot, ctx.Err()
 	}
@@ -87,6 +92,19 @@ func (c *Client) Status(ctx context.Context, ref Ref) (*Snapshot, error) {
 	}
 	snapshot.addActivities(described.GetPendingActivities())
 	return snapshot, nil
+}
+
+// isBeingServed reports whether a worker holds a task of the job. The server takes a dead one's away within seconds.
+func isBeingServed(described *workflowservice.DescribeWorkflowExecutionResponse) bool {
+	return described.GetPendingWorkflowTask().GetState() == enumspb.PENDING_WORKFLOW_TASK_STATE_STARTED ||
+		slices.ContainsFunc(described.GetPendingActivities(), hasStarted)
+}
+
+func (c *Client) explainSilence(ctx context.Context) string {
+	if workers, _ := c.Workers(ctx); len(workers) > 0 {
+		return fmt.Sprintf("no worker is answering on the task queue %q: those that polled lately are overloaded or gone", job.Queue)
+	}
+	return fmt.Sprintf("no worker is polling the task queue %q: start one with `requant worker`", job.Queue)
 }
 
 func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
@@ -123,18 +141,28 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			s.noteWait(activity)
 		}
 	}
-	if s.Units = string(units); s.Phase == job.PhaseConvert {
+	s.Units = string(units)
+	if s.Phase == job.PhaseConvert {
 		s.Done, s.Total = unitsDone, unitsTotal
 	}
 }
 
-// workOfUnits shares the output's bytes out by the time that each unit takes. Calibration's
-// goes by layers: by its own bytes, copying the embeddings could pass for half the job.
+// Calibrates reports whether the job has units that run the model, one after another.
+func (s *Snapshot) Calibrates() bool { return slices.Contains(s.Sequential, true) }
+
+// workOfUnits weighs each unit by the time that it takes. That follows its bytes, but for a job
+// that calibrates: there, copying the embeddings could pass for half the work.
 func (s *Snapshot) workOfUnits() []int64 {
-	if s.Plan == nil || s.Plan.To != job.ToAWQ || len(s.Sizes) == 0 {
+	if !s.Calibrates() {
 		return s.Sizes
 	}
-	return slices.Repeat([]int64{s.Plan.OutputBytes / int64(len(s.Sizes))}, len(s.Sizes))
+	work := make([]int64, len(s.Sizes))
+	for index, sequential := range s.Sequential {
+		if sequential {
+			work[index] = WorkOfLayer
+		}
+	}
+	return work
 }
 
 func hasStarted(activity *workflowpb.PendingActivityInfo) bool {
@@ -142,7 +170,7 @@ func hasStarted(activity *workflowpb.PendingActivityInfo) bool {
 }
 
 var phaseOf = map[string]job.Phase{
-	job.ActivityPlan: job.PhasePlan, job.ActivityLocate: job.PhasePlan, job.ActivityCompareWeights: job.PhaseWeights,
+	job.ActivityPlan: job.PhasePlan, job.ActivityLocate: job.PhasePlan, job.ActivitySearch: job.PhaseSearch, job.ActivityCompareWeights: job.PhaseWeights,
 	job.ActivityCompareForward: job.PhaseForward, job.ActivityCheckGradient: job.PhaseGradient,
 }
 

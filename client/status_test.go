@@ -1,13 +1,18 @@
 package client
 
 import (
+	"context"
+	"errors"
 	"strings"
 	"testing"
 	"time"
 
+	commonpb "go.temporal.io/api/common/v1"
 	enumspb "go.temporal.io/api/enums/v1"
 	failurepb "go.temporal.io/api/failure/v1"
 	workflowpb "go.temporal.io/api/workflow/v1"
+	"go.temporal.io/api/workflowservice/v1"
+	temporalclient "go.temporal.io/sdk/client"
 	"go.temporal.io/sdk/converter"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -39,11 +44,54 @@ func TestProgressCountsFinishedUnitsAndHeartbeats(t *testing.T) {
 }
 
 func TestCalibrationProgressGoesByLayers(t *testing.T) {
-	for to, want := range map[string]int64{job.ToAWQ: 250, job.ToNF4: 700} {
-		plan := &job.Overview{To: to, OutputBytes: 1000}
-		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Plan: plan, Units: "d...", Sizes: []int64{700, 100, 100, 100}}}
-		if snapshot.addActivities(nil); snapshot.Done != want || snapshot.Total != 1000 {
-			t.Errorf("%s: %d of %d", to, snapshot.Done, snapshot.Total)
+	for _, c := range []struct {
+		sequential  []bool
+		done, total int64
+	}{{[]bool{false, false, false, false}, 790, 1000}, {[]bool{false, true, true, true}, WorkOfLayer, 3 * WorkOfLayer}} {
+		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "dd..", Sizes: []int64{700, 90, 100, 110}, Sequential: c.sequential}}
+		snapshot.addActivities(nil)
+		if snapshot.Done != c.done || snapshot.Total != c.total {
+			t.Errorf("%v: %d of %d", c.sequential, snapshot.Done, snapshot.Total)
 		}
+	}
+}
+
+// mute is a server on which one workflow runs, and no worker answers a query.
+type mute struct {
+	temporalclient.Client
+	kind    string
+	pending []*workflowpb.PendingActivityInfo
+}
+
+func (m mute) DescribeWorkflowExecution(context.Context, string, string) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
+	info := &workflowpb.WorkflowExecutionInfo{Type: &commonpb.WorkflowType{Name: m.kind}, Status: enumspb.WORKFLOW_EXECUTION_STATUS_RUNNING}
+	return &workflowservice.DescribeWorkflowExecutionResponse{WorkflowExecutionInfo: info, PendingActivities: m.pending}, nil
+}
+
+func (mute) QueryWorkflow(context.Context, string, string, string, ...any) (converter.EncodedValue, error) {
+	return nil, context.DeadlineExceeded
+}
+
+func (mute) DescribeTaskQueue(context.Context, string, enumspb.TaskQueueType) (*workflowservice.DescribeTaskQueueResponse, error) {
+	return nil, nil
+}
+
+func TestWorkerThatIsBusyWithTheJobIsNotCalledMissing(t *testing.T) {
+	for state, missing := range map[enumspb.PendingActivityState]bool{enumspb.PENDING_ACTIVITY_STATE_STARTED: false, enumspb.PENDING_ACTIVITY_STATE_SCHEDULED: true} {
+		server := mute{kind: job.WorkflowConvert, pending: []*workflowpb.PendingActivityInfo{{State: state}}}
+		snapshot, err := New(server).Status(t.Context(), Ref{ID: "one"})
+		if err != nil || strings.Contains(snapshot.Waiting, "no worker") != missing {
+			t.Errorf("with an activity that is %v: %+v, %v", state, snapshot, err)
+		}
+	}
+}
+
+func TestOtherProgramsWorkflowsAreNoJobs(t *testing.T) {
+	jobs := New(mute{kind: "Payroll"})
+	if _, err := jobs.Status(t.Context(), Ref{ID: "one"}); !errors.Is(err, ErrNotFound) {
+		t.Errorf("its status gives %v", err)
+	}
+	if err := jobs.Cancel(t.Context(), "one"); !errors.Is(err, ErrNotFound) {
+		t.Errorf("cancelling it gives %v", err)
 	}
 }

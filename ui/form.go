@@ -15,7 +15,8 @@ type field struct {
 	// Default is shown in an empty control. A checkbox is ticked if it is "true".
 	Default string
 	Choices []string
-	// For lists the formats, or the kinds of job, that have the option. Empty means all.
+	// For lists the formats, or the kinds of job, that have the option. Empty means all,
+	// and "calibrating" the conversions that read calibration data.
 	For string
 }
 
@@ -47,8 +48,9 @@ func newForm() form {
 			{Key: "double_quant", Label: "Quantize the scales too", Type: "checkbox", Default: "true", For: "nf4", Help: "Saves 0.37 bits per weight."},
 			{Key: "calibrated", Label: "Calibrate", Type: "checkbox", For: "nf4", Help: "Slower, and much closer to the source."},
 			{Key: "tune", Label: "Tuning steps", Type: "number", Default: "none", For: "nf4 awq", Help: "Trains each block towards the source's after calibrating. Try 100."},
-			{Key: "calibration", Label: "Calibration data", Type: "text", Default: "a built-in text", For: "nf4 awq", Help: "A file of text, JSON, Parquet or Arrow, a folder, or a Hub data set."},
-			{Key: "calibration_samples", Label: "Windows to calibrate on", Type: "number", Default: strconv.Itoa(job.DefaultCalibrationSamples), For: "nf4 awq", Help: "Fewer are quicker. Their length is under Validation options."},
+			{Key: "target_kl", Label: "Target for the mean KL", Type: "number", Default: "none", For: "nf4 awq", Help: "Keeps dense the fewest bytes that bring the output under it."},
+			{Key: "calibration", Label: "Calibration data", Type: "text", Default: "a built-in text", For: "calibrating", Help: "A file of text, JSON, Parquet or Arrow, a folder, or a Hub data set."},
+			{Key: "calibration_samples", Label: "Windows to calibrate on", Type: "number", Default: strconv.Itoa(job.DefaultCalibrationSamples), For: "calibrating", Help: "Fewer are quicker. Their length is under Validation options."},
 			{Key: "awq_stages", Label: "Stages", Type: "text", Default: strings.Join(job.Stages, ","), For: "awq", Help: "Some of the three, or none for plain rounding."},
 			{Key: "layout", Label: "Layout", Type: "select", Default: "automatic", Choices: []string{job.LayoutCompressedTensors, job.LayoutGEMM}, For: "awq"},
 			{Key: "group_size", Label: "Group size", Type: "number", Default: "automatic", For: "awq", Help: "Weights that share a scale: 32, 64 or 128."},

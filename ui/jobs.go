@@ -63,11 +63,12 @@ func (s *server) withProgress(ctx context.Context, summaries []client.Summary) [
 	asking.SetLimit(8)
 	rows := make([]listed, len(summaries))
 	for i, summary := range summaries {
-		if rows[i].Summary = summary; summary.State != client.StateRunning {
+		rows[i].Summary = summary
+		if summary.State != client.StateRunning {
 			continue
 		}
 		asking.Go(func() error {
-			if now, err := s.find(ctx, summary.Ref); err == nil {
+			if now, err := s.Jobs.Status(ctx, summary.Ref); err == nil && (now.Phase != "" || now.Waiting != "") {
 				rows[i].Progress = &progress{Phase: now.Phase, Done: now.Done, Total: now.Total, Waiting: now.Waiting}
 			}
 			return nil
@@ -81,19 +82,7 @@ func refOf(r *http.Request) client.Ref {
 	return client.Ref{ID: r.PathValue("id"), Run: r.URL.Query().Get("run")}
 }
 
-// find returns a job, and not another workflow that shares the namespace.
-func (s *server) find(ctx context.Context, ref client.Ref) (*client.Snapshot, error) {
-	snapshot, err := s.Jobs.Status(ctx, ref)
-	if err != nil {
-		return nil, err
-	}
-	if snapshot.Kind != job.WorkflowConvert && snapshot.Kind != job.WorkflowValidate {
-		return nil, fmt.Errorf("%w: %s", client.ErrNotFound, ref.ID)
-	}
-	return snapshot, nil
-}
-
-func (s *server) status(r *http.Request) (any, error) { return s.find(r.Context(), refOf(r)) }
+func (s *server) status(r *http.Request) (any, error) { return s.Jobs.Status(r.Context(), refOf(r)) }
 
 func (s *server) submit(r *http.Request) (any, error) {
 	request, err := readRequest(r)
@@ -117,7 +106,7 @@ func (s *server) submit(r *http.Request) (any, error) {
 
 // cancel checks the run, since a page left open may show an earlier job with the same id.
 func (s *server) cancel(r *http.Request) (any, error) {
-	snapshot, err := s.find(r.Context(), refOf(r))
+	snapshot, err := s.Jobs.Status(r.Context(), refOf(r))
 	if err != nil {
 		return nil, err
 	}

@@ -95,7 +95,7 @@ func (s *server) jobsPage(*http.Request) (*view, error) {
 func (s *server) newPage(r *http.Request) (*view, error) {
 	var values map[string]any
 	if key := r.URL.Query().Get("from"); key != "" {
-		earlier, err := s.find(r.Context(), refOfKey(key))
+		earlier, err := s.Jobs.Status(r.Context(), refOfKey(key))
 		if err != nil {
 			return nil, err
 		}
@@ -120,7 +120,7 @@ func (v *jobView) Took() time.Duration {
 }
 
 func (s *server) jobPage(r *http.Request) (*view, error) {
-	snapshot, err := s.find(r.Context(), refOf(r))
+	snapshot, err := s.Jobs.Status(r.Context(), refOf(r))
 	if err != nil {
 		return nil, err
 	}
@@ -162,7 +162,7 @@ func (s *server) comparePage(r *http.Request) (*view, error) {
 		if key == "" {
 			continue
 		}
-		snapshot, err := s.find(r.Context(), refOfKey(key))
+		snapshot, err := s.Jobs.Status(r.Context(), refOfKey(key))
 		if err != nil {
 			return nil, err
 		}

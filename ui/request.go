@@ -146,6 +146,7 @@ func (r request) chosen() map[string]any {
 	}
 	_ = plain.value().Normalize() // it lacks its paths, and gets its defaults all the same
 	keys, defaults := keysOf(r.value()), keysOf(plain.value())
+	defaults["calibration_samples"] = json.Number(fmt.Sprint(job.DefaultCalibrationSamples)) // wherever it applies
 	maps.DeleteFunc(keys, func(key string, value any) bool { return key != "to" && reflect.DeepEqual(value, defaults[key]) })
 	return keys
 }

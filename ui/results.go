@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"net/http"
 
 	"github.com/requant-project/requant/client"
@@ -30,7 +31,8 @@ func (s *server) result(ctx context.Context, snapshot *client.Snapshot) (htmlrep
 	}
 	result := htmlreport.Result{Report: verdict}
 	if snapshot.Kind == job.WorkflowValidate {
-		if result.NoTensors = "A validation writes no files, so it keeps no figures for each tensor."; verdict.Passed {
+		result.NoTensors = "A validation writes no files, so it keeps no figures for each tensor."
+		if verdict.Passed {
 			_, result.Location, _ = snapshot.Subject()
 		}
 		return result, nil
@@ -82,16 +84,8 @@ func (s *server) readSaved(ctx context.Context, path string) ([]byte, error) {
 	return storage.ReadFile(ctx, s.Opener.Store, path)
 }
 
-func (s *server) findResult(ctx context.Context, ref client.Ref) (htmlreport.Result, error) {
-	snapshot, err := s.find(ctx, ref)
-	if err != nil {
-		return htmlreport.Result{}, err
-	}
-	return s.result(ctx, snapshot)
-}
-
 func (s *server) report(r *http.Request) (any, error) {
-	snapshot, err := s.find(r.Context(), refOf(r))
+	snapshot, err := s.Jobs.Status(r.Context(), refOf(r))
 	if err != nil {
 		return nil, err
 	}
@@ -103,17 +97,21 @@ func (s *server) report(r *http.Request) (any, error) {
 
 // tensorRow has the columns of the Parquet table.
 type tensorRow struct {
-	Name          string  `json:"name"`
-	SourceFormat  string  `json:"source_format"`
-	Format        string  `json:"format"`
-	Elements      int64   `json:"elements"`
-	Bytes         int64   `json:"bytes"`
-	RelativeError float64 `json:"relative_error"`
-	MaxError      float64 `json:"max_error"`
+	Name          string   `json:"name"`
+	SourceFormat  string   `json:"source_format"`
+	Format        string   `json:"format"`
+	Elements      int64    `json:"elements"`
+	Bytes         int64    `json:"bytes"`
+	RelativeError *float64 `json:"relative_error"`
+	MaxError      *float64 `json:"max_error"`
 }
 
 func (s *server) tensors(r *http.Request) (any, error) {
-	result, err := s.findResult(r.Context(), refOf(r))
+	snapshot, err := s.Jobs.Status(r.Context(), refOf(r))
+	if err != nil {
+		return nil, err
+	}
+	result, err := s.result(r.Context(), snapshot)
 	if err != nil {
 		return nil, err
 	}
@@ -122,7 +120,15 @@ func (s *server) tensors(r *http.Request) (any, error) {
 	}
 	rows := make([]tensorRow, len(result.Tensors))
 	for i, t := range result.Tensors {
-		rows[i] = tensorRow{t.Name, t.SourceFormat, t.Format, t.Elements, t.Bytes, t.RelativeError, t.MaxError}
+		rows[i] = tensorRow{t.Name, t.SourceFormat, t.Format, t.Elements, t.Bytes, finite(t.RelativeError), finite(t.MaxError)}
 	}
 	return map[string]any{"tensors": rows}, nil
+}
+
+// finite gives null for the error of a weight that is not a number, which JSON cannot hold.
+func finite(value float64) *float64 {
+	if math.IsNaN(value) || math.IsInf(value, 0) {
+		return nil
+	}
+	return &value
 }

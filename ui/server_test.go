@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -47,7 +48,7 @@ func (o *oneJob) Cancel(context.Context, string) error {
 	return nil
 }
 
-func newUI(t *testing.T, jobs *oneJob, cluster bool, allow ...string) http.Handler {
+func newUI(t testing.TB, jobs *oneJob, cluster bool, allow ...string) http.Handler {
 	options := Options{Jobs: jobs, Token: token, Cluster: cluster, Hosts: []string{"box.test"}, Opener: source.Opener{Store: storage.Disk{}}}
 	if len(allow) > 0 {
 		options.Opener.Roots = must(storage.NewRoots(allow...))(t)
@@ -55,15 +56,15 @@ func newUI(t *testing.T, jobs *oneJob, cluster bool, allow ...string) http.Handl
 	return New(options)
 }
 
-func must[T any](value T, err error) func(*testing.T) T {
-	return func(t *testing.T) T {
+func must[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
 		t.Helper()
 		check(t, err)
 		return value
 	}
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -87,7 +88,7 @@ func send(handler http.Handler, path, body string, headers ...string) *httptest.
 	return response
 }
 
-func expect(t *testing.T, response *httptest.ResponseRecorder, status int, text string) {
+func expect(t testing.TB, response *httptest.ResponseRecorder, status int, text string) {
 	t.Helper()
 	if response.Code != status || !strings.Contains(response.Body.String(), text) {
 		t.Errorf("got %d %.600s, want %d and %q", response.Code, response.Body, status, text)
@@ -137,13 +138,12 @@ func TestSignIn(t *testing.T) {
 	}
 }
 
-func TestCancelOnlyOurRunningJob(t *testing.T) {
+func TestCancelOnlyARunningJob(t *testing.T) {
 	for _, c := range []struct {
-		kind   string
 		state  client.State
 		status int
-	}{{job.WorkflowConvert, client.StateRunning, 200}, {job.WorkflowConvert, client.StatePassed, 409}, {"Payroll", client.StateRunning, 404}} {
-		jobs := &oneJob{snapshot: client.Snapshot{Summary: client.Summary{Kind: c.kind, State: c.state}}}
+	}{{client.StateRunning, 200}, {client.StatePassed, 409}} {
+		jobs := &oneJob{snapshot: client.Snapshot{Summary: client.Summary{State: c.state}}}
 		if response := send(newUI(t, jobs, false), "/api/jobs/one/cancel", "{}"); response.Code != c.status || (len(jobs.actions) == 1) != (c.status == 200) {
 			t.Errorf("%+v: got %d and did %q", c, response.Code, jobs.actions)
 		}
@@ -178,17 +178,41 @@ func TestPlanKeepsToItsRoots(t *testing.T) {
 	}
 }
 
-func TestTensorsBelongToTheRun(t *testing.T) {
-	folder := t.TempDir()
-	verdict, tensors := sample.Result(2, 0)
-	save := func(name string, data []byte) { check(t, os.WriteFile(filepath.Join(folder, name), data, 0o644)) }
+// finishedJob saves a result in a folder, and returns a Temporal that knows of it.
+func finishedJob(t testing.TB, folder string, verdict *report.Report, tensors []report.Tensor) *oneJob {
 	saved := must(verdict.Marshal())(t)
-	save(report.FileName, saved)
-	save(report.TableName, must(report.MarshalTable(tensors))(t))
-	jobs := &oneJob{snapshot: client.Snapshot{
+	check(t, os.WriteFile(filepath.Join(folder, report.FileName), saved, 0o644))
+	check(t, os.WriteFile(filepath.Join(folder, report.TableName), must(report.MarshalTable(tensors))(t), 0o644))
+	return &oneJob{snapshot: client.Snapshot{
 		Summary: client.Summary{Kind: job.WorkflowConvert, State: client.StatePassed},
 		Result:  &job.Result{Report: saved, Output: folder, ReportPath: filepath.Join(folder, report.FileName)},
 	}}
+}
+
+func BenchmarkResultOfNinetyThousandTensors(b *testing.B) {
+	verdict, tensors := sample.Result(118, 256)
+	handler := newUI(b, finishedJob(b, b.TempDir(), verdict, tensors), false)
+	for name, path := range map[string]string{"page": "/jobs/one", "table": "/api/jobs/one/tensors"} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				expect(b, send(handler, path, ""), 200, tensors[3].Name)
+			}
+		})
+	}
+}
+
+func TestErrorsThatAreNotFiniteAreNull(t *testing.T) {
+	verdict, tensors := sample.Result(2, 0)
+	tensors[3].RelativeError, tensors[3].MaxError = math.NaN(), math.Inf(1)
+	handler := newUI(t, finishedJob(t, t.TempDir(), verdict, tensors), false)
+	expect(t, send(handler, "/api/jobs/one/tensors", ""), 200, `"relative_error":null,"max_error":null`)
+}
+
+func TestTensorsBelongToTheRun(t *testing.T) {
+	folder := t.TempDir()
+	verdict, tensors := sample.Result(2, 0)
+	jobs := finishedJob(t, folder, verdict, tensors)
+	save := func(name string, data []byte) { check(t, os.WriteFile(filepath.Join(folder, name), data, 0o644)) }
 	missing := func(handler http.Handler, why string) {
 		t.Helper()
 		expect(t, send(handler, "/api/jobs/one/tensors", ""), 404, why)
@@ -212,6 +236,7 @@ func TestTensorsBelongToTheRun(t *testing.T) {
 func TestCommand(t *testing.T) {
 	for body, want := range map[string]string{
 		`{"source": "a/b", "output": "/my out", "to": "nf4", "samples": 8}`: `requant convert a/b '/my out' --to nf4`,
+		`{"source": "/a", "output": "/b", "to": "nf4", "calibrated": true}`: `requant convert /a /b --to nf4 --calibrated`,
 		`{"source": "/a", "candidate": "/b", "max_kl": 0}`:                  `requant validate /a /b --max-kl 0`,
 		`{"source": "/a", "output": "/$b", "to": "nf4", "double_quant": false, "skip": ["*.x", "y"], "max_shard_size": "5GB", "overwrite": true}`: `requant convert /a /\$b --to nf4 ` +
 			`--double-quant=false --max-shard-size 5000000000 --overwrite --skip \*.x --skip y`,

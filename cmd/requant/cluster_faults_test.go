@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/requant-project/requant/workflows"
 )
 
 // unitsToFreezeIn keeps a job from ending before a busy test has caught it inside a unit.
@@ -137,5 +139,21 @@ func TestClusterStallOfTheServerCostsNoRetry(t *testing.T) {
 	hub.release()
 	if command.exits(0); strings.Contains(working.stderr.String(), `"outcome":"interrupted"`) {
 		t.Errorf("the stall stopped an activity: %v", working)
+	}
+}
+
+func TestClusterSuspendedCommandLosesNoWork(t *testing.T) {
+	s := newSandbox(t)
+	hub := s.heldHub()
+	command := s.start(conversion(hubModel, "out", "nf4", "--json", "--verbose")...)
+	hub.holds(command)
+	time.Sleep(workflows.HeartbeatTimeout + time.Second) // by then the server has the timeout's timer in memory
+	command.signal(syscall.SIGSTOP)
+	time.Sleep(workflows.HeartbeatTimeout + time.Second)
+	command.signal(syscall.SIGCONT)
+	time.Sleep(2 * time.Second) // for the server to notice, if it is going to
+	hub.release()
+	if command.exits(0); strings.Contains(command.stderr.String(), `"attempt":2`) {
+		t.Errorf("Ctrl-Z cost a retry: %v", command)
 	}
 }

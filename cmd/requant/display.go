@@ -16,7 +16,7 @@ import (
 )
 
 var phaseLabels = map[job.Phase]string{
-	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseWeights: "Comparing weights",
+	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseSearch: "Searching", job.PhaseWeights: "Comparing weights",
 	job.PhaseForward: "Forward pass", job.PhaseGradient: "Gradient check",
 }
 
@@ -28,6 +28,8 @@ type display struct {
 	out  io.Writer
 	bars *mpb.Progress
 	said map[string]bool
+	// private is set if the server and the worker are in this process, and so cannot be missing.
+	private bool
 
 	phase    job.Phase
 	bar      *mpb.Bar
@@ -38,29 +40,40 @@ type display struct {
 
 func newDisplay(out *os.File) *display {
 	d := &display{out: out, said: map[string]bool{}}
-	if term.IsTerminal(int(out.Fd())) && os.Getenv("TERM") != "dumb" {
+	// A terminal that gives no size, as some containers' do, would be drawn no bars.
+	if _, rows, err := term.GetSize(int(out.Fd())); err == nil && rows > 1 && os.Getenv("TERM") != "dumb" {
 		d.bars = mpb.New(mpb.WithOutput(out), mpb.WithWidth(30))
 		d.out = d.bars
 	}
 	return d
 }
 
+// interval is how often the display is worth bringing up to date.
+func (d *display) interval() time.Duration {
+	if d.bars != nil {
+		return 500 * time.Millisecond
+	}
+	return firstLineDelay
+}
+
 func (d *display) show(snapshot *client.Snapshot) {
 	d.showPlan(snapshot.Plan, snapshot.Device)
-	if snapshot.Waiting != "" {
-		d.sayOnce("Waiting: " + snapshot.Waiting + ".")
-	}
+	d.sayOnce(snapshot.Chosen)
+	d.showWait(snapshot.Waiting)
 	for _, retry := range snapshot.Retries {
 		d.sayOnce(fmt.Sprintf("Trying %s again (attempt %d): %s.", retry.Step, retry.Attempt, retry.Cause))
 	}
-	label := phaseLabels[snapshot.Phase]
+	label, inBytes := phaseLabels[snapshot.Phase], snapshot.Phase == job.PhasePlan || snapshot.Phase == job.PhaseConvert
+	if snapshot.Phase == job.PhaseConvert && snapshot.Calibrates() {
+		label, inBytes = "Calibrating", false
+	}
 	if label == "" || snapshot.Total == 0 {
 		return
 	}
 	if snapshot.Phase != d.phase {
 		d.begin(snapshot.Phase, label)
 	}
-	share, inBytes := float64(snapshot.Done)/float64(snapshot.Total), d.phase == job.PhasePlan || d.phase == job.PhaseConvert
+	share := float64(snapshot.Done) / float64(snapshot.Total)
 	caption := d.meter.describe(time.Now(), snapshot.Done, snapshot.Total, inBytes)
 	if d.bar != nil {
 		d.caption.Store(caption)
@@ -68,6 +81,12 @@ func (d *display) show(snapshot *client.Snapshot) {
 	} else if time.Now().After(d.nextLine) {
 		d.nextLine = time.Now().Add(lineInterval)
 		fmt.Fprintf(d.out, "%s: %.0f%%%s\n", label, 100*share, caption)
+	}
+}
+
+func (d *display) showWait(reason string) {
+	if reason != "" && !d.private {
+		d.sayOnce("Waiting: " + reason + ".")
 	}
 }
 
@@ -124,6 +143,10 @@ type reading struct {
 }
 
 func (m *meter) describe(now time.Time, done, total int64, inBytes bool) string {
+	// A retry takes progress back, which starts the measurement again.
+	if len(m.samples) > 0 && done < m.samples[len(m.samples)-1].done {
+		m.samples = nil
+	}
 	m.samples = append(m.samples, reading{now, done})
 	for len(m.samples) > 2 && now.Sub(m.samples[1].at) > 30*time.Second && m.samples[1].done < done {
 		m.samples = m.samples[1:]

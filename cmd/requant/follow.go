@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 type submitter func(context.Context, *client.Client) (ref client.Ref, attached bool, err error)
@@ -35,14 +37,16 @@ func (a *app) runJob(ctx context.Context, device string, detach bool, submit sub
 		fmt.Fprintf(os.Stderr, "Submitted job %s to %s.\n", ref.ID, server.Address)
 	}
 	if server.private {
-		return a.conclude(follow(ctx, server.jobs, ref))
+		display := newDisplay(os.Stderr)
+		display.private = true
+		return a.conclude(follow(ctx, server.jobs, ref, display))
 	}
 	return a.followShared(ctx, server.jobs, ref)
 }
 
 // followShared follows a job that outlives this command.
 func (a *app) followShared(ctx context.Context, jobs *client.Client, ref client.Ref) error {
-	result, err := follow(ctx, jobs, ref)
+	result, err := follow(ctx, jobs, ref, newDisplay(os.Stderr))
 	if ctx.Err() != nil && result == nil {
 		return stillRunning{ref.ID}
 	}
@@ -65,47 +69,58 @@ func (a *app) conclude(result *job.Result, err error) error {
 	}
 	message := "validation failed: " + result.Failures[0]
 	if result.ReportPath != "" {
-		message += "; nothing was published"
+		message += "; nothing was published, and the work is kept in " + storage.Dir(result.ReportPath)
 	}
 	return &client.Failure{Type: job.ErrorGate, Message: message}
 }
 
-// lookTimeout is how long the server may take to say how a job stands.
-const lookTimeout = 8 * time.Second
-
 // follow shows a job's progress until it ends.
-func follow(ctx context.Context, jobs *client.Client, ref client.Ref) (*job.Result, error) {
+func follow(ctx context.Context, jobs *client.Client, ref client.Ref, display *display) (*job.Result, error) {
 	watchCtx, stopWatching := context.WithCancel(ctx)
-	display, watched := newDisplay(os.Stderr), make(chan struct{})
-	go func() {
-		defer close(watched)
-		for pause := 100 * time.Millisecond; watchCtx.Err() == nil; pause = min(2*pause, 400*time.Millisecond) {
-			select {
-			case <-watchCtx.Done():
-			case <-time.After(pause):
-				lookCtx, cancel := context.WithTimeout(watchCtx, lookTimeout)
-				switch snapshot, err := jobs.Status(lookCtx, ref); {
-				case err == nil && snapshot.State == client.StateRunning:
-					display.show(snapshot)
-				case err == nil:
-					stopWatching()
-				case watchCtx.Err() == nil:
-					display.sayOnce("Waiting: the server is not answering. The job goes on when it does.")
-				}
-				cancel()
-			}
-		}
-	}()
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		defer stopWatching()
+		watch(watchCtx, jobs, ref, display)
+	})
 	result, err := jobs.Wait(watchCtx, ref)
 	if err != nil && watchCtx.Err() != nil {
 		// A server can miss telling a waiting client of the end, which the watcher then sees first.
 		result, err = jobs.Wait(ctx, ref)
 	}
 	stopWatching()
-	<-watched
+	watching.Wait()
 	if result != nil {
 		display.showPlan(result.Plan, result.Device)
 	}
 	display.close(result != nil)
 	return result, err
+}
+
+const (
+	// firstLook leaves the smallest jobs alone, since each look costs the server and the worker a little.
+	firstLook = 200 * time.Millisecond
+	// lookTimeout is how long the server may take to say how a job stands.
+	lookTimeout = 8 * time.Second
+)
+
+// watch looks at a job again and again, until it or ctx ends.
+func watch(ctx context.Context, jobs *client.Client, ref client.Ref, display *display) {
+	for pause := firstLook; ; pause = min(2*pause, display.interval()) {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		lookCtx, cancel := context.WithTimeout(ctx, lookTimeout)
+		snapshot, err := jobs.Status(lookCtx, ref)
+		cancel()
+		switch {
+		case err == nil && snapshot.State != client.StateRunning, ctx.Err() != nil:
+			return
+		case err == nil:
+			display.show(snapshot)
+		default:
+			display.showWait("the server is not answering. The job goes on when it does")
+		}
+	}
 }

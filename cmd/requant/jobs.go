@@ -44,12 +44,13 @@ func listJobs(ctx context.Context, jobs *client.Client, limit int) ([]client.Sum
 	if limit < 1 {
 		return nil, &job.UsageError{Flag: "limit", Problem: "must be more than zero"}
 	}
-	const pageSize = 500
+	const largestPage = 500
 	all := []client.Summary{}
 	for next := []byte(nil); ; {
-		page, err := jobs.List(ctx, min(limit-len(all), pageSize), next)
-		if all, next = append(all, page.Jobs...), page.Next; err != nil || len(next) == 0 || len(all) >= limit {
-			return all, err
+		page, err := jobs.Search(ctx, client.Filter{}, min(limit, largestPage), next)
+		all, next = append(all, page.Jobs...), page.Next
+		if err != nil || len(next) == 0 || len(all) >= limit {
+			return all[:min(len(all), limit)], err
 		}
 	}
 }
@@ -107,6 +108,9 @@ func printStatus(s *client.Snapshot) {
 	if s.Units != "" {
 		running := strings.Count(s.Units, string(job.UnitRunning))
 		t.row("Shards\t%d of %d done, %d running", len(s.Units)-running-strings.Count(s.Units, string(job.UnitWaiting)), len(s.Units), running)
+	}
+	if s.Chosen != "" {
+		t.row("Chosen\t%s", s.Chosen)
 	}
 	if s.Waiting != "" {
 		t.row("Waiting\t%s", s.Waiting)

@@ -121,7 +121,7 @@ func TestOtherClientsGetTheSameChecksAndClaims(t *testing.T) {
 	s.submitRaw(connection, "first", request("nf4", "validate", "weights"))
 	hub.holds(server)
 	fails(s.submitRaw(connection, "second", request("bf16", "validate", "weights")), job.ErrorRefused, "claimed by job first")
-	server.until("list the request", func() bool { return len(must(jobs.List(t.Context(), 1, nil))(t).Jobs[0].Request) > 0 })
+	server.until("list the request", func() bool { return len(must(listJobs(t.Context(), jobs, 1))(t)[0].Request) > 0 })
 	follower := s.start(conversion(hubModel, "out", "nf4")...).says("Following job first")
 
 	// A terminated job cleans nothing up, so the next one has to take its claim over.

@@ -54,6 +54,7 @@ export const jobAddress = ({ id, run }) => `/jobs/${encodeURIComponent(id)}?run=
 export const phases = {
   plan: ["Plan", "Fetching the source and planning"],
   convert: ["Convert", "Converting the weights and reading them back"],
+  search: ["Search", "Finding the fewest weights to keep dense"],
   weights: ["Compare weights", "Comparing every weight with the source"],
   forward: ["Forward pass", "Comparing the two models' predictions"],
   gradient: ["Gradient check", "Checking gradients"],
@@ -93,6 +94,7 @@ export function describePlan(plan, device) {
     facts([
       ["Model", `${scaled(plan.parameters, ["", "K", "M", "B", "T"])} parameters in ${plan.source_format}`],
       ["Result", `${plan.to}, ${plan.bits_per_weight.toFixed(2)} bits per weight, ${plural(plan.shards, "shard")}`],
+      ["Target", plan.largest_output_bytes && `the search may keep up to half of the weights dense, for at most about ${size(plan.largest_output_bytes)}`],
       ["Stays dense", dense?.length && element("div", {}, ...dense)],
       ["Left out", plan.left_out && `${plan.left_out} of the source's files and tensors`],
       ["Needs", `about ${size(plan.memory_bytes)} of memory and ${size(plan.disk_bytes)} of disk`],

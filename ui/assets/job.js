@@ -1,24 +1,28 @@
 import { call, describePlan, duration, element, find, phases, plural, poll, secondsSince, show, size } from "./common.js";
 
-const { api, query, kind, to } = find("#job").dataset;
+const { api, query, kind } = find("#job").dataset;
 const unitStates = { ".": "waiting", r: "active", d: "done", k: "reused" };
-const rateSeconds = to === "awq" ? 600 : 30;
 // samples holds the recent progress of the current phase.
 let samples = [];
 
-function drawStages({ phase, request }) {
+const isCalibrating = ({ phase, sequential = [] }) => phase === "convert" && sequential.includes(true);
+
+function drawStages(job) {
+  const { phase, request } = job;
   const checks = request?.validate === "weights" ? [] : ["forward", "gradient"];
-  const stages = kind === "Validate" ? ["plan", "weights", ...checks] : ["plan", "convert", ...checks, "publish"];
+  const search = request?.target_kl ? ["search"] : [];
+  const stages = kind === "Validate" ? ["plan", "weights", ...checks] : ["plan", "convert", ...search, ...checks, "publish"];
   const order = Object.keys(phases);
   find("#stages").replaceChildren(...stages.map((stage) => element("li", {
     className: order.indexOf(stage) < order.indexOf(phase) ? "past" : "",
     ariaCurrent: stage === phase ? "step" : null,
   }, phases[stage][0])));
-  const isCalibrating = phase === "convert" && to === "awq" && request?.awq_stages !== "none";
-  show(find("#doing"), isCalibrating ? "Calibrating and quantizing, a layer to a shard" : phases[phase]?.[1] ?? "Waiting to start");
+  show(find("#doing"), isCalibrating(job) ? "Calibrating and quantizing, a layer to a shard" : phases[phase]?.[1] ?? "Waiting to start");
 }
 
-function drawProgress({ phase, done, total, started, units }) {
+function drawProgress(job) {
+  const { phase, done, total, started, sequential } = job;
+  const rateSeconds = isCalibrating(job) ? 600 : 30;
   const now = performance.now() / 1000;
   // A retry can take progress back, which starts the measurement again.
   samples = samples.filter((sample) => sample.phase === phase && sample.done <= done && now - sample.time < rateSeconds);
@@ -28,7 +32,7 @@ function drawProgress({ phase, done, total, started, units }) {
   if (total) {
     Object.assign(find("progress"), { max: total, value: done });
     parts.push(`${Math.floor(100 * done / total)}%`);
-    if (rate > 0 && phase === "convert" && to === "awq") parts.push(`${duration(total / units.length / rate)} a layer`);
+    if (rate > 0 && isCalibrating(job)) parts.push(`${duration(total / sequential.filter(Boolean).length / rate)} a layer`);
     else if (rate > 0 && ["plan", "convert", "weights"].includes(phase)) parts.push(`${size(rate)}/s`);
     if (rate > 0) parts.push(`about ${duration((total - done) / rate)} left in this stage`);
   } else {
@@ -47,7 +51,7 @@ function drawUnits({ units = "", sizes }) {
 
 const steps = {
   Plan: "Planning", Locate: "Fetching the checkpoints", CopyFiles: "Copying the tokenizer and other files", DescribeDevice: "Looking for a GPU",
-  CompareWeights: "Comparing the weights", CompareForward: "The forward pass", CheckGradient: "The gradient check", Judge: "Writing the report", Publish: "Publishing",
+  Search: "The search", CompareWeights: "Comparing the weights", CompareForward: "The forward pass", CheckGradient: "The gradient check", Judge: "Writing the report", Publish: "Publishing",
 };
 
 function drawRetries({ retries = [] }) {
@@ -60,6 +64,9 @@ poll(750, async (signal) => {
   const job = await call(api + query, null, signal);
   if (job.state !== "running") return location.reload();
   show(find("#waiting"), job.waiting);
+  // A busy worker may miss a turn, and its last word then stands.
+  if (!job.phase && samples.at(-1)?.phase) return;
+  show(find("#chosen"), job.chosen);
   drawStages(job);
   drawProgress(job);
   drawUnits(job);

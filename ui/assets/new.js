@@ -7,8 +7,15 @@ const inUse = (field) => !field.closest("[hidden]");
 const note = (text) => element("p", { className: "muted" }, text);
 let planning, timer;
 
+function calibrates() {
+  const { to, calibrated, tune, target_kl: target, awq_stages: stages } = form.elements;
+  const hasTarget = Boolean(target.value.trim());
+  if (to.value === "nf4") return calibrated.checked || Number(tune.value) > 0 || hasTarget;
+  return to.value === "awq" && (stages.value.trim() !== "none" || hasTarget);
+}
+
 function showApplicable() {
-  const chosen = form.elements.kind.value === "validate" ? ["validate"] : ["convert", form.elements.to.value];
+  const chosen = form.elements.kind.value === "validate" ? ["validate"] : ["convert", form.elements.to.value, calibrates() && "calibrating"];
   for (const part of form.querySelectorAll("[data-for]")) part.hidden = !part.dataset.for.split(" ").some((name) => chosen.includes(name));
 }
 

@@ -65,6 +65,20 @@ func TestJourney(t *testing.T) {
 		b.look("refused")
 	})
 
+	step("NF4 asks for calibration data only when it reads some", func(b *tab) {
+		hidden := "!" + query("[name=calibration]") + ".checkVisibility()"
+		b.open(s.base + "/new")
+		b.click("details[data-for] summary")
+		b.until(hidden)
+		b.click("[name=calibrated]")
+		b.see("[data-key=calibration]", "Calibration data")
+		b.click("[name=calibrated]")
+		b.until(hidden)
+		b.enter("[name=tune]", "10")
+		b.see("[data-key=calibration]", "Calibration data")
+		b.look("calibrated")
+	})
+
 	var first string
 	step("submit and read the result", func(b *tab) {
 		b.open(s.base + "/new")
