@@ -21,6 +21,8 @@ func (a *app) convertCommand() *cobra.Command {
 		Short: "Convert a checkpoint, validate the result, and publish it if it passes",
 		Long: "Convert a checkpoint, validate the result, and publish it if it passes.\n\n" + sourceHelp + "\n" +
 			"OUTPUT appears only when all of it has passed. After an interruption, the same command resumes.",
+		Example: "  requant convert HuggingFaceTB/SmolLM2-135M-Instruct out --to nf4\n" +
+			"  requant convert ./model ./model-awq --to awq --calibration chats.jsonl",
 		Args: arguments("SOURCE", "OUTPUT"),
 	}
 	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
@@ -28,7 +30,13 @@ func (a *app) convertCommand() *cobra.Command {
 	detach := addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Output = args[0], args[1]
-		if err := cmp.Or(finishEncoding(), finishChecks(), absolute(source.Absolute, &request.Source), absolute(storage.Absolute, &request.Output), request.Normalize()); err != nil {
+		if err := cmp.Or(finishEncoding(), finishChecks()); err != nil {
+			return err
+		}
+		if err := cmp.Or(absolute(source.Absolute, &request.Source), absolute(storage.Absolute, &request.Output)); err != nil {
+			return err
+		}
+		if err := request.Normalize(); err != nil {
 			return err
 		}
 		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
@@ -48,7 +56,10 @@ func (a *app) validateCommand() *cobra.Command {
 	finishChecks, detach := addCheckFlags(command, &request.Checks), addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Candidate = args[0], args[1]
-		if err := cmp.Or(finishChecks(), absolute(source.Absolute, &request.Source, &request.Candidate), request.Normalize()); err != nil {
+		if err := cmp.Or(finishChecks(), absolute(source.Absolute, &request.Source, &request.Candidate)); err != nil {
+			return err
+		}
+		if err := request.Normalize(); err != nil {
 			return err
 		}
 		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {

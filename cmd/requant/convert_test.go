@@ -27,7 +27,7 @@ func TestConvertPrintsThePlanAndASummary(t *testing.T) {
 	writeFile(t, s.path("source", "pytorch_model.bin"), "a second copy")
 	before := digests(t, source)
 	done := s.run(0, briefly("convert", "source", "out", "--to", "nf4")...)
-	done.says("Passed, and published "+s.path("out"), "KL", "Top-1", "Perplexity", "Gradients", "pytorch_model.bin")
+	done.says("Passed, and published "+s.path("out"), "KL", "Top-1", "Perplexity", "Gradients", "pytorch_model.bin", s.path("out", report.PageName))
 	if plan := done.stderr.String(); strings.Count(plan, "3.67M parameters") != 1 || !strings.Contains(plan, "on cpu") {
 		t.Errorf("want one plan line that names the device: %v", done)
 	}
@@ -187,16 +187,21 @@ func TestExitStatusesAndMessages(t *testing.T) {
 		{0, "version", "requant "},
 		{0, "--help", "convert"},
 		{0, "doctor", "each command starts its own"},
-		{exitFailed, "doctor empty.json", "FAIL"},
+		{exitFailed, "doctor empty.json", "empty.json cannot be written"},
 		{exitUsage, "quantize", "unknown command"},
 		{exitUsage, "convert a --to nf4", "takes SOURCE and OUTPUT"},
-		{exitUsage, "convert a b", `"to" not set`},
+		{exitUsage, "convert a b", "--to is required: one of bf16"},
+		{exitUsage, "convert a b -to nf4", "no flag -to; did you mean --to?"},
+		{exitUsage, "convert a b --to nf4 --sampels 2", "did you mean --samples?"},
+		{exitUsage, "convert a b --to nf4 --force", "did you mean --overwrite?"},
+		{exitUsage, "convert a b --to nf4 --seq_len x", `--seq-len must be a whole number, not "x"`},
+		{exitUsage, "convert a b --to nf4 --double-quant false", "got a b false; a switch"},
 		{exitUsage, "convert a b --to int3", "--to must be one of"},
 		{exitUsage, "convert a b --to bf16 --double-quant", "--double-quant applies"},
 		{exitUsage, "convert a b --to nf4 --samples 0", "--samples"},
 		{exitUsage, "validate a b --max-kl NaN", "--max-kl"},
 		{exitUsage, "plan a --to int3", "--to must be one of"},
-		{exitUsage, "worker", `"allow" not set`},
+		{exitUsage, "worker", "--allow is required"},
 		{exitUsage, "worker --allow . --device tpu", "--device"},
 		{exitFailed, "worker --allow .", "needs a server"},
 		{exitFailed, "convert a b --to nf4 --detach", "needs a server"},

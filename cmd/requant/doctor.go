@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"strings"
 	"time"
@@ -62,7 +63,11 @@ func (a *app) printDiagnoses(found []diagnosis) error {
 		t := newTable()
 		defer t.Flush()
 		for _, d := range found {
-			t.row("%s\t%s\t%s", map[bool]string{true: "ok", false: "FAIL"}[d.Passed], d.Subject, d.Detail)
+			mark := "FAIL"
+			if d.Passed {
+				mark = "ok"
+			}
+			t.row("%s\t%s\t%s", mark, d.Subject, d.Detail)
 		}
 	})
 	if err == nil && !passed {
@@ -103,7 +108,10 @@ func checkStorage(ctx context.Context, place string) (string, error) {
 	store, content := opener.Store, storage.UniqueName()
 	probe := storage.Join(place, ".requant-doctor-"+content)
 	if err := storage.WriteFile(ctx, store, probe, []byte(content)); err != nil {
-		return "", err
+		if onDisk, found := errors.AsType[*fs.PathError](err); found {
+			err = onDisk.Err // the probe's name would only distract
+		}
+		return "", fmt.Errorf("%s cannot be written: %w", place, err)
 	}
 	read, err := storage.ReadFile(ctx, store, probe)
 	if err := errors.Join(err, store.RemoveAll(ctx, probe)); err != nil {

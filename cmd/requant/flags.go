@@ -30,6 +30,7 @@ func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish fu
 	flags.IntVar(&encoding.GroupSize, "group-size", 0, "for awq: weights that share a scale: 32, 64 or 128 (default: the largest that divides every width)")
 	flags.BoolVar(&encoding.Calibrated, "calibrated", false, "for nf4: choose the codes by the model's activations, which is slower and much closer to the source")
 	flags.IntVar(&encoding.Tune, "tune", 0, "for nf4 and awq: after calibrating, train each block towards the source's for so many `steps`, such as 100")
+	targetKL := flags.Float64("target-kl", 0, "for nf4 and awq: keep dense the fewest bytes that bring the mean KL under `X`")
 	flags.StringVar(&encoding.Calibration, "calibration", "", "what to calibrate on: a `file` (text, JSON, JSON Lines, Parquet, Arrow), a folder or a Hub data set (default: a built-in text)")
 	flags.IntVar(&encoding.CalibrationSamples, "calibration-samples", 0, fmt.Sprintf("how many windows of --seq-len tokens to calibrate on (default %d)", job.DefaultCalibrationSamples))
 	flags.StringVar(&encoding.AWQStages, "awq-stages", "", "for awq: some of "+strings.Join(job.Stages, ",")+" (default: all), or none for plain rounding")
@@ -38,14 +39,18 @@ func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish fu
 	flags.StringArrayVar(&encoding.Skip, "skip", nil, "leave tensors unquantized: a `pattern` of whole name parts with * and ?, or re:REGEXP (repeatable)")
 	encoding.MaxShardSize = job.DefaultMaxShardSize
 	flags.Var(&encoding.MaxShardSize, "max-shard-size", "the largest shard, unless one tensor is larger")
-	cobra.CheckErr(command.MarkFlagRequired("to"))
 	complete(command, "to", job.Targets...)
 	complete(command, "layout", job.LayoutCompressedTensors, job.LayoutGEMM)
 	complete(command, "scales", job.ScalesBlock, job.ScalesChannel)
 	complete(command, "awq-stages", strings.Join(job.Stages, ","), job.StageScales+","+job.StageRange, job.NoStages)
 	setDoubleQuant := optional(command, "double-quant", doubleQuant, &encoding.DoubleQuant)
+	setTargetKL := optional(command, "target-kl", targetKL, &encoding.TargetKL)
 	return func() error {
+		if encoding.To == "" {
+			return &job.UsageError{Flag: "to", Problem: "is required: one of " + strings.Join(job.Targets, ", ")}
+		}
 		setDoubleQuant()
+		setTargetKL()
 		if flags.Changed("calibration-samples") {
 			if err := notZero("calibration-samples", encoding.CalibrationSamples); err != nil {
 				return err

@@ -4,19 +4,16 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/requant-project/requant/client"
+	_ "github.com/requant-project/requant/cmd/requant/internal/lategc" // makes short commands start sooner
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
 )
@@ -90,14 +87,10 @@ func (a *app) rootCommand() *cobra.Command {
 		Short: "Convert and quantize LLM checkpoints, and check the result before publishing it",
 		Example: "  requant convert HuggingFaceTB/SmolLM2-135M-Instruct out --to nf4\n" +
 			"  requant convert ./model-fp8 ./model-bf16 --to bf16",
-		Version:       build.Version(),
-		SilenceUsage:  true,
-		SilenceErrors: true,
-		PersistentPreRunE: func(command *cobra.Command, _ []string) error {
-			err := command.ValidateRequiredFlags()
-			a.started = err == nil
-			return err
-		},
+		Version:          build.Version(),
+		SilenceUsage:     true,
+		SilenceErrors:    true,
+		PersistentPreRun: func(*cobra.Command, []string) { a.started = true },
 	}
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON document on stdout")
 	root.PersistentFlags().BoolVarP(&a.verbose, "verbose", "v", false, "log what Temporal and the worker are doing")
@@ -105,6 +98,11 @@ func (a *app) rootCommand() *cobra.Command {
 	root.AddCommand(a.convertCommand(), a.planCommand(), a.validateCommand(), a.inspectCommand(),
 		a.serveCommand(), a.workerCommand(), a.jobsCommand(), a.statusCommand(), a.cancelCommand(), a.replayCommand(),
 		a.doctorCommand(), a.versionCommand())
+	root.SetGlobalNormalizationFunc(dashesForUnderscores)
+	root.SetFlagErrorFunc(explainFlag)
+	for _, command := range root.Commands() {
+		command.Flags().SortFlags = false
+	}
 	return root
 }
 
@@ -115,56 +113,4 @@ func (a *app) versionCommand() *cobra.Command {
 			return a.print(map[string]string{"version": build.Version()}, func() { fmt.Println("requant", build.Version()) })
 		},
 	}
-}
-
-// arguments wants exactly the named arguments.
-func arguments(names ...string) cobra.PositionalArgs {
-	return func(command *cobra.Command, args []string) error {
-		if len(args) != len(names) {
-			return fmt.Errorf("%s takes %s, but got %s", command.Name(), strings.Join(names, " and "), plural(len(args), "argument"))
-		}
-		return nil
-	}
-}
-
-// print writes a command's result: the document with --json, and otherwise whatever text writes.
-func (a *app) print(document any, text func()) error {
-	if a.json {
-		return a.printJSON(document)
-	}
-	text()
-	return nil
-}
-
-func (a *app) printJSON(document any) error {
-	a.printed = true
-	encoder := json.NewEncoder(os.Stdout)
-	encoder.SetIndent("", "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(document)
-}
-
-// logger writes to stderr from a level on, or everything with --verbose.
-func (a *app) logger(level slog.Level) *slog.Logger {
-	if a.verbose {
-		level = slog.LevelDebug
-	}
-	options := &slog.HandlerOptions{Level: level}
-	if a.json {
-		return slog.New(slog.NewJSONHandler(os.Stderr, options))
-	}
-	return slog.New(slog.NewTextHandler(os.Stderr, options))
-}
-
-// silent is above every level. A command that follows one job reports its failures in its own words.
-const silent = slog.LevelError + 1
-
-// printable keeps names from a checkpoint from acting as terminal controls.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) && r != '\n' && r != '\t' {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
 }

@@ -51,6 +51,9 @@ func printPlan(p *preview.Preview) {
 	defer t.Flush()
 	t.row("Source\t%s: %s parameters, %v, %s", p.Source, count(p.Parameters), job.ByteSize(p.SourceBytes), p.SourceFormat)
 	t.row("Output\t%v of %s in %s, %.2f bits per weight", job.ByteSize(p.OutputBytes), p.To, plural(p.Shards, "shard"), p.BitsPerWeight)
+	if p.LargestOutputBytes > 0 {
+		t.row("Target\tthe search may keep up to half of the weights dense, for %s", describeSize(p.Overview))
+	}
 	t.row("Tensors\t%d converted, %d copied", p.Converted, p.Copied)
 	reasons := map[string][]string{}
 	for _, entry := range p.Tensors {

@@ -1,32 +1,19 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"log/slog"
 	"net"
-	"net/http"
-	"net/url"
-	"os"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/ui"
 	"github.com/requant-project/requant/worker"
 	"github.com/requant-project/requant/worker/embedded"
 	"github.com/requant-project/requant/worker/local"
-)
-
-const (
-	usualListen    = "127.0.0.1:8642"
-	minTokenLength = 16
 )
 
 func (a *app) serveCommand() *cobra.Command {
@@ -64,7 +51,7 @@ func (a *app) serveCommand() *cobra.Command {
 				return &job.UsageError{Flag: flag, Problem: "is for a worker, and serve runs none for the cluster at " + cluster.HostPort + ": give it to `requant worker`"}
 			}
 		}
-		connection, err := worker.Connect(command.Context(), cluster, a.logger(slog.LevelInfo))
+		connection, err := worker.Connect(command.Context(), cluster, a.logger(slog.LevelWarn))
 		if err != nil {
 			return err
 		}
@@ -72,45 +59,6 @@ func (a *app) serveCommand() *cobra.Command {
 		return a.serveCluster(command.Context(), connection, web)
 	}
 	return command
-}
-
-// webUI is the UI's options and its socket, which is taken first so that a wrong --listen fails at once.
-type webUI struct {
-	ui.Options
-	listener net.Listener
-	// address is what to open, token and all.
-	address string
-}
-
-func (w *webUI) listen(address string) error {
-	if w.Token = cmp.Or(os.Getenv("REQUANT_TOKEN"), rand.Text()); len(w.Token) < minTokenLength || url.QueryEscape(w.Token) != w.Token {
-		return fmt.Errorf("REQUANT_TOKEN must be %d or more letters, digits, dashes and underscores", minTokenLength)
-	}
-	host, _, err := net.SplitHostPort(cmp.Or(address, usualListen))
-	if err != nil {
-		return &job.UsageError{Flag: "listen", Problem: fmt.Sprintf("must be HOST:PORT, such as %s, not %q", usualListen, address)}
-	}
-	if w.listener, err = net.Listen("tcp", cmp.Or(address, usualListen)); err != nil && address == "" {
-		w.listener, err = net.Listen("tcp", net.JoinHostPort(host, "0"))
-	}
-	if err != nil {
-		return fmt.Errorf("serving the UI: %w", err)
-	}
-	bound := w.listener.Addr().(*net.TCPAddr)
-	if bound.IP.IsUnspecified() {
-		name, _ := os.Hostname() // without one, the UI still answers to its addresses
-		host, w.Hosts = "localhost", append(w.Hosts, name)
-	}
-	w.Hosts = append(w.Hosts, host)
-	w.address = "http://" + net.JoinHostPort(host, strconv.Itoa(bound.Port)) + "/?token=" + w.Token
-	return nil
-}
-
-// start serves until the listener closes.
-func (w *webUI) start(connection *worker.Connection) {
-	w.Jobs = client.New(connection)
-	server := &http.Server{Handler: ui.New(w.Options), ReadTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10}
-	go server.Serve(w.listener) //nolint:errcheck // it returns only when the listener closes
 }
 
 // isOwnStoppedServer recognizes a shell that still has the variables which an earlier serve printed.
@@ -149,13 +97,12 @@ func (a *app) serve(ctx context.Context, flags *workerFlags, web *webUI) error {
 	if err != nil {
 		return err
 	}
-	temporal, err := embedded.Start(embedded.Options{Database: home.Database(), Port: portIfFree(home.Address()), Identity: identity, LogLevel: a.serverLogLevel("fatal")})
+	temporal, err := embedded.Start(embedded.Options{Database: home.Database(), Port: portIfFree(home.Address()), Identity: identity, LogLevel: a.serverLogLevel()})
 	if err != nil {
 		return err
 	}
 	defer temporal.Stop() //nolint:errcheck // every commit is already in the database
-	logger := a.logger(slog.LevelInfo)
-	connection, err := worker.Connect(ctx, temporal.ClientOptions(), logger)
+	connection, err := worker.Connect(ctx, temporal.ClientOptions(), a.logger(slog.LevelWarn))
 	if err != nil {
 		return err
 	}
@@ -170,7 +117,7 @@ func (a *app) serve(ctx context.Context, flags *workerFlags, web *webUI) error {
 		return worker.DescribeDevice(choice)
 	}
 	web.start(connection)
-	return flags.work(ctx, connection, logger, func() error { return a.printConnection(home, web.address) })
+	return flags.work(ctx, connection, a.logger(slog.LevelInfo), func() error { return a.printConnection(home, web.address) })
 }
 
 // portIfFree keeps the server's last port, so that its clients and workers find it again.

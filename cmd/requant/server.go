@@ -44,7 +44,7 @@ func (a *app) privateServer(ctx context.Context, device string) (*server, error)
 	if err != nil {
 		return nil, err
 	}
-	temporal, err := embedded.Start(embedded.Options{Identity: identity, LogLevel: a.serverLogLevel("fatal")})
+	temporal, err := embedded.Start(embedded.Options{Identity: identity, LogLevel: a.serverLogLevel()})
 	if err != nil {
 		return nil, err
 	}
@@ -60,9 +60,9 @@ func (a *app) privateServer(ctx context.Context, device string) (*server, error)
 	return &server{Connection: connection, jobs: client.New(connection), private: true, close: func() {}}, nil
 }
 
-func (a *app) serverLogLevel(quiet string) string {
+func (a *app) serverLogLevel() string {
 	if a.verbose {
 		return "warn"
 	}
-	return quiet
+	return "fatal"
 }

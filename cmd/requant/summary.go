@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 // table aligns rows on stdout.
@@ -50,11 +52,14 @@ func printSummary(result *job.Result, r *report.Report) {
 		t.row("  Size\t%v %s -> %v %s, %.2f bits per weight", job.ByteSize(r.Source.Bytes), r.Source.Format,
 			job.ByteSize(r.Candidate.Bytes), r.Candidate.Format, r.Candidate.BitsPerWeight())
 	}
+	if r.Search != nil {
+		t.row("  Target\t%s", describeSearch(r.Search))
+	}
 	t.row("  Weights\t%s", describeWeights(r.Weights))
 	if r.Forward == nil {
 		t.row("  Forward pass\tnot run, so only the weights were checked: %s", r.ForwardSkipped)
 	} else {
-		t.row("  KL divergence\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
+		t.row("  KL divergence\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, 2*r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
 		t.row("  Top-1\t%.1f%% of the likeliest next tokens are the source's", 100*r.Top1Agreement)
 		t.row("  Perplexity\t%.5g -> %.5g", r.PerplexitySource, r.PerplexityCandidate)
 		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)", slices.Max(r.LayerErrors), r.Limits.LayerError)
@@ -69,7 +74,7 @@ func printSummary(result *job.Result, r *report.Report) {
 		t.row("  Left out\t%s", describeLeftOut(r.LeftOut, r.LeftOutCount))
 	}
 	if result.ReportPath != "" {
-		t.row("  Report\t%s", result.ReportPath)
+		t.row("  Report\t%s, and %s beside it", storage.Join(storage.Dir(result.ReportPath), report.PageName), report.FileName)
 	}
 	for _, note := range r.Notes {
 		t.row("Note: %s", note)
@@ -99,12 +104,14 @@ func describeLeftOut(listed []report.LeftOut, count int) string {
 
 func describePlan(plan job.Overview, device job.Device) string {
 	return fmt.Sprintf("%s: %s parameters, %v %s -> %v %s in %s, on %s; about %s.", plan.Source, count(plan.Parameters),
-		job.ByteSize(plan.SourceBytes), plan.SourceFormat, job.ByteSize(plan.OutputBytes), plan.To, plural(plan.Shards, "shard"), device.Name, roughly(plan.Seconds))
+		job.ByteSize(plan.SourceBytes), plan.SourceFormat, describeSize(plan), plan.To, plural(plan.Shards, "shard"), device.Name, roughly(plan.Seconds))
 }
 
 // count writes a number of parameters as the field does: 135M, 8.03B.
 func count(parameters int64) string {
-	value, prefix := humanize.ComputeSI(float64(parameters))
+	// Rounding first makes 999.6 million 1B.
+	rounded, _ := strconv.ParseFloat(fmt.Sprintf("%.3g", float64(parameters)), 64)
+	value, prefix := humanize.ComputeSI(rounded)
 	return fmt.Sprintf("%.3g%s", value, strings.Replace(prefix, "G", "B", 1))
 }
 

@@ -93,8 +93,10 @@ func (a *app) workerCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 	}
 	flags := addWorkerFlags(command)
-	cobra.CheckErr(command.MarkFlagRequired("allow"))
 	command.RunE = func(command *cobra.Command, _ []string) error {
+		if len(flags.allow) == 0 {
+			return &job.UsageError{Flag: "allow", Problem: "is required: name a folder or s3:// prefix under which jobs may read and write"}
+		}
 		if err := flags.check(); err != nil {
 			return err
 		}
@@ -102,13 +104,12 @@ func (a *app) workerCommand() *cobra.Command {
 		if !found {
 			return cmp.Or(err, errNoServer)
 		}
-		logger := a.logger(slog.LevelInfo)
-		connection, err := worker.Connect(command.Context(), options, logger)
+		connection, err := worker.Connect(command.Context(), options, a.logger(slog.LevelWarn))
 		if err != nil {
 			return err
 		}
 		defer connection.Close()
-		return flags.work(command.Context(), connection, logger, func() error { return nil })
+		return flags.work(command.Context(), connection, a.logger(slog.LevelInfo), func() error { return nil })
 	}
 	return command
 }

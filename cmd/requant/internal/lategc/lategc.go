@@ -1,0 +1,23 @@
+// Package lategc puts off a program's first garbage collections. Package initializers and the
+// embedded server's start leave little garbage, and yet set off a collection at each doubling
+// of the heap, which is much of what a short command costs. Import it for its effect.
+package lategc
+
+import (
+	"runtime"
+	"runtime/debug"
+)
+
+// firstCollection is about the memory that a small job reaches anyway, so its peak stays the same.
+const firstCollection = 96 << 20
+
+func init() {
+	percent, limit := debug.SetGCPercent(-1), debug.SetMemoryLimit(-1)
+	debug.SetMemoryLimit(min(firstCollection, limit))
+	restore := func(struct{}) {
+		debug.SetGCPercent(percent)
+		debug.SetMemoryLimit(limit)
+	}
+	// The next collection frees this object. As a pointer, it shares no block with other small ones.
+	runtime.AddCleanup(new(*byte), restore, struct{}{})
+}
