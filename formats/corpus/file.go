@@ -62,7 +62,7 @@ func (r *reader) readContent(ctx context.Context, file inputfile.File, extension
 	case err != nil && !errors.Is(err, io.EOF):
 		return classify(err)
 	case isTable(start) && isGzipped:
-		return r.readTable(ctx, classifiedReader{buffered})
+		return r.readGzippedTable(ctx, buffered)
 	case isTable(start) && file.Local() != nil:
 		return r.readTable(ctx, file.Local())
 	case isTable(start):

@@ -66,3 +66,19 @@ func TestRemoteFiles(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOutageIsNotADamagedGzippedTable(t *testing.T) {
+	noise := make([]byte, 2<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(noise) // it never fails
+	bucket, outage, requests := storagetest.NewBucket(), errors.New("outage"), 0
+	bucket.Put(bucket.URL+"/a.gz", []byte(gzipped(arrowStreamMagic+string(noise))))
+	bucket.OnRead = func(string, int) error {
+		if requests++; requests > 1 {
+			return outage
+		}
+		return nil
+	}
+	if _, err := windowsOf(bucket.URL+"/a.gz", spelling(t), 1, 8); !errors.Is(err, outage) || job.IsRefusal(err) {
+		t.Errorf("got %v", err)
+	}
+}

@@ -44,6 +44,26 @@ func (r *reader) readRemoteTable(ctx context.Context, table *io.SectionReader) e
 	return cmp.Or(loan.Close(), err)
 }
 
+func (r *reader) readGzippedTable(ctx context.Context, content io.Reader) error {
+	source := &watchedReader{source: content}
+	err := r.readTable(ctx, source)
+	return cmp.Or(classify(source.failure), err)
+}
+
+// watchedReader keeps the cause of a stream's early end, which the child sees only as a damaged table.
+type watchedReader struct {
+	source  io.Reader
+	failure error
+}
+
+func (w *watchedReader) Read(buffer []byte) (int, error) {
+	read, err := w.source.Read(buffer)
+	if err != nil && !errors.Is(err, io.EOF) {
+		w.failure = err
+	}
+	return read, err
+}
+
 // readTable takes a local file or a loan, in which the child can seek, or else a stream, which it must hold whole.
 func (r *reader) readTable(ctx context.Context, input io.Reader) error {
 	rows, err := decoding.Start(ctx, input)
@@ -63,15 +83,4 @@ func (r *reader) readTable(ctx context.Context, input io.Reader) error {
 			return fmt.Errorf("row %d: %w", number, err)
 		}
 	}
-}
-
-// classifiedReader keeps damage to a gzip stream apart from a failure to run the child.
-type classifiedReader struct{ source io.Reader }
-
-func (c classifiedReader) Read(buffer []byte) (int, error) {
-	read, err := c.source.Read(buffer)
-	if errors.Is(err, io.EOF) {
-		return read, err
-	}
-	return read, classify(err)
 }

@@ -30,7 +30,7 @@ type edge struct {
 // registerAdded numbers tokens as the reference does, whatever ids the file states: a token keeps its id in
 // the model's vocabulary, or takes the next free one.
 func (t *Tokenizer) registerAdded(tokens []addedToken) {
-	next := int32(t.model.vocabulary.size)
+	next := int32(t.model.tokenCount)
 	assigned := map[string]int32{}
 	for _, token := range tokens {
 		if token.Content == "" {

@@ -13,9 +13,9 @@ const lookupBatch = 256
 // vocabulary finds a token's id by a 96-bit hash of its spelling, in one cache line where a map takes three.
 // The hash is seeded at random, and two of a million tokens share one with a chance of 1 in 10^17.
 type vocabulary struct {
-	slots []vocabularySlot
-	seed  uint64
-	size  int // the number of distinct tokens
+	slots      []vocabularySlot
+	seed       uint64
+	tokenCount int // without repeats
 }
 
 type vocabularySlot struct {
@@ -37,7 +37,7 @@ func newVocabulary(tokens *spellings, ids []int32) vocabulary {
 		for _, entry := range entries {
 			slot := v.find(entry)
 			if slot.high == 0 {
-				v.size++
+				v.tokenCount++
 			}
 			*slot = entry
 		}

@@ -27,8 +27,8 @@ func TestViewReadsRangesAndDownloadsNothing(t *testing.T) {
 	file, err := storage.OpenRemote(t.Context(), storage.Join(root, weightsName))
 	must(t, err)
 	middle := make([]byte, 4)
-	if _, err := file.ReadAt(middle, 5003); string(middle) != "3456" {
-		t.Errorf("read %q, %v", middle, err)
+	if _, err := file.ReadAt(middle, 5003); string(middle) != "3456" || hub.requests() != `["bytes=5003-5006"]` {
+		t.Errorf("read %q by the ranges %s, %v", middle, hub.requests(), err)
 	}
 	if cached, _ := os.ReadDir(hub.client.CacheDir); len(cached) > 0 {
 		t.Errorf("the cache holds %v", cached)
