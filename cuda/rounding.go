@@ -8,16 +8,38 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
+// levelTable is the twin of LevelTable in kernels/rounding.cu.
+type levelTable struct {
+	levels, bounds tensor.Levels
+	isGiven        int
+}
+
+func newLevelTable(levels *tensor.Levels) levelTable {
+	if levels == nil {
+		return levelTable{}
+	}
+	return levelTable{*levels, levels.Bounds(), 1}
+}
+
+// snapArgs is the twin of SnapArgs in kernels/rounding.cu.
+type snapArgs struct {
+	result, x cu.DevicePtr
+	count     int
+	table     levelTable
+}
+
 // gridArgs is the twin of GridArgs in kernels/rounding.cu.
 type gridArgs struct {
 	result, w, importance, step, zero cu.DevicePtr
 	candidates, groups, size, n       int
+	table                             levelTable
 }
 
 // panelArgs is the twin of PanelArgs in kernels/rounding.cu.
 type panelArgs struct {
 	result, source, carried, factor, step, zero cu.DevicePtr
 	rows, n                                     int
+	table                                       levelTable
 }
 
 func (b *backend) AddGram(sum, x tensor.View) {
@@ -25,11 +47,15 @@ func (b *backend) AddGram(sum, x tensor.View) {
 	b.multiply(reshaped(sum, 1, sum.Shape[0], sum.Shape[1]), left, transposed(left), true)
 }
 
-func (b *backend) GridErrors(dst, w, importance, step, zero tensor.View) {
+func (b *backend) GridErrors(dst, w, importance, step, zero tensor.View, levels *tensor.Levels) {
 	launchItems(b, kernel{"rounding", "grid_errors"}, elements(dst.Shape), &gridArgs{
 		result: b.start(dst), w: b.start(w), importance: b.start(importance), step: b.start(step), zero: b.start(zero),
-		candidates: dst.Shape[0], groups: w.Shape[0], size: w.Shape[1], n: w.Shape[2],
+		candidates: dst.Shape[0], groups: w.Shape[0], size: w.Shape[1], n: w.Shape[2], table: newLevelTable(levels),
 	})
+}
+
+func (b *backend) Snap(dst, x tensor.View, levels *tensor.Levels) {
+	launchItems(b, kernel{"rounding", "snap"}, x.Shape[0], &snapArgs{b.start(dst), b.start(x), x.Shape[0], newLevelTable(levels)})
 }
 
 // launchColumns makes blocks of one warp, since a panel has too few columns to reach every multiprocessor otherwise.
@@ -37,10 +63,10 @@ func (b *backend) launchColumns(name string, columns int, args *panelArgs) {
 	launch(b, kernel{"rounding", name}, ceilDiv(columns, warpThreads), warpThreads, args)
 }
 
-func (b *backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View) {
+func (b *backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) {
 	b.launchColumns("round_panel", w.Shape[1], &panelArgs{
 		result: b.start(errors), source: b.start(w), carried: b.start(carried), factor: b.start(factor),
-		step: b.start(step), zero: b.start(zero), rows: w.Shape[0], n: w.Shape[1],
+		step: b.start(step), zero: b.start(zero), rows: w.Shape[0], n: w.Shape[1], table: newLevelTable(levels),
 	})
 }
 

@@ -95,3 +95,13 @@ func mean(values []float32) float32 {
 	}
 	return float32(sum / float64(max(len(values), 1)))
 }
+
+// DoubleQuantized returns each absmax of one tensor as it decodes after DoubleQuantize.
+func DoubleQuantized(absmax []float32) []float32 {
+	codes, nested := DoubleQuantize(absmax)
+	decoded := make([]float32, len(absmax))
+	for block, code := range codes {
+		decoded[block] = float32(nested.Codebook[code]*nested.Absmax[block/NestedBlockSize]) + nested.Offset
+	}
+	return decoded
+}

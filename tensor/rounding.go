@@ -8,6 +8,8 @@ import "slices"
 // The nearest point to x of a grid with a step and a zero is
 //
 //	(clamp(round(x/step) + zero, 0, GridTop) - zero) * step
+//
+// or, unless levels is nil, (the level nearest to x/step + zero, less zero) * step.
 type Rounding interface {
 	// AddGram adds x xᵀ to the symmetric sum [n, n], for a BF16 x [n, count].
 	AddGram(sum, x View)
@@ -17,11 +19,24 @@ type Rounding interface {
 	CholeskyPanel(dst, src View)
 	// GridErrors tries grids on w [groups, size, n]. With step and zero [candidates, groups, n], it
 	// writes to dst, of that shape, the sums of importance [groups, size] times the squared errors.
-	GridErrors(dst, w, importance, step, zero View)
+	GridErrors(dst, w, importance, step, zero View, levels *Levels)
 	// RoundPanel goes through the rows of w [rows, n] from last to first. With R as factor
 	// [rows, rows], it writes errors[j] = w[j] - nearest(w[j] + (carried[j] + R[j, j+1:] errors[j+1:]) / R[j, j]).
 	// Each element has a step and a zero of its own. There are at most PanelRows.
-	RoundPanel(errors, w, carried, factor, step, zero View)
+	RoundPanel(errors, w, carried, factor, step, zero View, levels *Levels)
+	// Snap writes the point nearest to each of x [n], on a grid whose step is 1 and whose zero is 0.
+	Snap(dst, x View, levels *Levels)
+}
+
+// Levels are the values of a grid's codes, ascending. Nil stands for the codes themselves.
+type Levels [GridTop + 1]float32
+
+// Bounds gives, for each level but the first, the value above which it is nearer than the one below.
+func (l *Levels) Bounds() (bounds Levels) {
+	for code := 1; code < len(l); code++ {
+		bounds[code] = (l[code-1] + l[code]) / 2
+	}
+	return bounds
 }
 
 const (
@@ -134,7 +149,7 @@ func (t *Tensor) BackSubstitute(columns int, solve func(first int, block, carrie
 }
 
 // GridErrors is Rounding.GridErrors with t as the weights.
-func (t *Tensor) GridErrors(importance, step, zero *Tensor) *Tensor {
+func (t *Tensor) GridErrors(importance, step, zero *Tensor, levels *Levels) *Tensor {
 	const op = "GridErrors"
 	checkRounding(op, 3, t, importance, step, zero)
 	checkShape(op, importance, t.shape[:2]...)
@@ -142,13 +157,13 @@ func (t *Tensor) GridErrors(importance, step, zero *Tensor) *Tensor {
 	checkSameShape(op, step, zero)
 	return t.device.compose(func() *Tensor {
 		errors := step.emptyLike()
-		t.device.backend.GridErrors(errors.whole(), t.whole(), importance.whole(), step.whole(), zero.whole())
+		t.device.backend.GridErrors(errors.whole(), t.whole(), importance.whole(), step.whole(), zero.whole(), levels)
 		return errors
 	})
 }
 
 // RoundPanel is Rounding.RoundPanel with t as the weights.
-func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor) *Tensor {
+func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor, levels *Levels) *Tensor {
 	const op = "RoundPanel"
 	checkRounding(op, 2, t, carried, factor, step, zero)
 	rows := min(t.shape[0], PanelRows)
@@ -158,7 +173,17 @@ func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor) *Tensor {
 	}
 	return t.device.compose(func() *Tensor {
 		errors := t.emptyLike()
-		t.device.backend.RoundPanel(errors.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(), zero.whole())
+		t.device.backend.RoundPanel(errors.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(), zero.whole(), levels)
 		return errors
+	})
+}
+
+// Snap is Rounding.Snap for a constant of any shape.
+func (t *Tensor) Snap(levels *Levels) *Tensor {
+	checkRounding("Snap", t.Rank(), t)
+	return t.device.compose(func() *Tensor {
+		snapped := t.emptyLike()
+		t.device.backend.Snap(snapped.dense(t.Len()), t.dense(t.Len()), levels)
+		return snapped
 	})
 }

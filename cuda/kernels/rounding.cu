@@ -4,14 +4,37 @@
 // GRID_TOP follows tensor.GridTop.
 constexpr float GRID_TOP = 15.0f;
 
-DEVICE float nearest(float x, float step, float zero) {
-    return fminf(fmaxf(rintf(x / step), -zero), GRID_TOP - zero) * step;
+struct LevelTable {
+    float levels[16], bounds[16];
+    Index is_given;
+};
+
+// The table is walked with constant indices, which keeps it among the kernel's parameters.
+DEVICE float nearest(float x, float step, float zero, const LevelTable &table) {
+    if (!table.is_given) return fminf(fmaxf(rintf(x / step), -zero), GRID_TOP - zero) * step;
+    const float place = x / step + zero;
+    float level = table.levels[0];
+#pragma unroll
+    for (int code = 1; code < 16; code++) level = table.bounds[code] < place ? table.levels[code] : level;
+    return (level - zero) * step;
+}
+
+struct SnapArgs {
+    float *result;
+    const float *x;
+    Index count;
+    LevelTable table;
+};
+
+KERNEL(snap, SnapArgs, THREADS) {
+    EACH_ITEM(item, args.count) write(args.result + item, nearest(read(args.x + item), 1.0f, 0.0f, args.table));
 }
 
 struct GridArgs {
     float *result;
     const float *w, *importance, *step, *zero;
     Index candidates, groups, size, n;
+    LevelTable table;
 };
 
 KERNEL(grid_errors, GridArgs, THREADS) {
@@ -22,7 +45,7 @@ KERNEL(grid_errors, GridArgs, THREADS) {
         const float step = read(args.step + at), zero = read(args.zero + at);
         float total = 0.0f;
         for (Index j = group * args.size; j < (group + 1) * args.size; j++) {
-            const float w = read(args.w + j * args.n + column), miss = w - nearest(w, step, zero);
+            const float w = read(args.w + j * args.n + column), miss = w - nearest(w, step, zero, args.table);
             total += miss * miss * read(args.importance + j);
         }
         write(args.result + at, total);
@@ -33,6 +56,7 @@ struct PanelArgs {
     float *result;
     const float *source, *carried, *factor, *step, *zero;
     Index rows, n;
+    LevelTable table;
 };
 
 KERNEL(round_panel, PanelArgs, THREADS) {
@@ -43,7 +67,7 @@ KERNEL(round_panel, PanelArgs, THREADS) {
             float shift = read(args.carried + at);
             for (Index i = j + 1; i < args.rows; i++) shift += read(upper + i) * read(args.result + i * args.n + column);
             const float w = read(args.source + at);
-            write(args.result + at, w - nearest(w + shift / read(upper + j), read(args.step + at), read(args.zero + at)));
+            write(args.result + at, w - nearest(w + shift / read(upper + j), read(args.step + at), read(args.zero + at), args.table));
         }
     }
 }

@@ -91,7 +91,7 @@ func (l *layer) quantize(t *testing.T, format Format, stages Stages, x, divisors
 			return tensor.FromSlice(dev, l.w[first*l.inputs:][:count*l.inputs], count, l.inputs)
 		}
 		scales, err = input.Quantize(t.Context(), Task{
-			Format: format, Stages: stages, Weights: []Weight{{l.outputs, l.inputs, rows, divisors}},
+			Format: format, Stages: stages, Weights: []Weight{{Outputs: l.outputs, Inputs: l.inputs, Rows: rows, Divisors: divisors}},
 			Fold: slices.Clone[[]float32], Emit: func(_ int, r Result) error { result = r; return nil },
 		})
 		return err
@@ -203,8 +203,8 @@ func TestFeedbackRoundsAsGPTQDoes(t *testing.T) {
 			return err
 		}
 		w := tensor.FromSlice(dev, l.w, inputs, 1)
-		grid := &evenGrid{Format: Format{GroupSize: inputs}, step: dev.Full(tensor.F32, step, 1, 1), zero: dev.Full(tensor.F32, 7, 1, 1)}
-		got, want := w.Sub(input.Feedback(w, grid)).Float64s(), w.Float64s()
+		grid := &grid{Format: Format{GroupSize: inputs}, step: dev.Full(tensor.F32, step, 1, 1), zero: dev.Full(tensor.F32, 7, 1, 1)}
+		got, want := w.Sub(input.feedback(w, grid)).Float64s(), w.Float64s()
 		moved := 0
 		gptq(want, h, input.order.Int32s(), func(channel int, x float64) float64 {
 			point := step * min(max(math.RoundToEven(x/step), -7), 8)

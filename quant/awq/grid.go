@@ -1,19 +1,6 @@
 package awq
 
-import (
-	"slices"
-
-	"github.com/requant-project/requant/tensor"
-)
-
-// Format is how the results are stored.
-type Format struct {
-	GroupSize int
-	// DType is that of the steps.
-	DType tensor.DType
-	// Symmetric fixes every zero point at the middle code.
-	Symmetric bool
-}
+import "github.com/requant-project/requant/tensor"
 
 // folding is what a slab of a weight is multiplied by before it is stored. Either part may be nil.
 type folding struct {
@@ -21,9 +8,9 @@ type folding struct {
 	scales, divisors *tensor.Tensor
 }
 
-// evenGrid gives each group of each output sixteen evenly spaced points, zero among them.
+// grid gives each group of each output sixteen points, zero among them.
 // Its methods take and give weights as the source has them, unfolded.
-type evenGrid struct {
+type grid struct {
 	Format
 	folding
 	// step and zero are [groups, outputs]. The step is the stored one times its divisor.
@@ -31,7 +18,7 @@ type evenGrid struct {
 }
 
 // grouped returns a transposed weight with its scales applied, as [groups, GroupSize, outputs].
-func (g *evenGrid) grouped(w *tensor.Tensor) *tensor.Tensor {
+func (g *grid) grouped(w *tensor.Tensor) *tensor.Tensor {
 	if g.scales != nil {
 		w = w.Mul(g.scales)
 		defer w.Free()
@@ -40,19 +27,15 @@ func (g *evenGrid) grouped(w *tensor.Tensor) *tensor.Tensor {
 }
 
 // stored returns the nearest steps that can be stored.
-func (g *evenGrid) stored(step *tensor.Tensor) *tensor.Tensor {
-	least := tiny
-	if g.DType == tensor.F16 {
-		least = 0x1p-24
-	}
+func (g *grid) stored(step *tensor.Tensor) *tensor.Tensor {
 	if g.divisors != nil {
 		step = step.Div(g.divisors)
 	}
-	return step.Maximum(step.Device().Full(tensor.F32, least)).Cast(g.DType).Cast(tensor.F32)
+	return g.RoundSteps(step)
 }
 
 // storable is stored with the divisors undone.
-func (g *evenGrid) storable(step *tensor.Tensor) *tensor.Tensor {
+func (g *grid) storable(step *tensor.Tensor) *tensor.Tensor {
 	if step = g.stored(step); g.divisors != nil {
 		return step.Mul(g.divisors)
 	}
@@ -69,8 +52,8 @@ const (
 
 // newGrid spans each group's range, widened to hold zero. Given what errors cost, as errorsOf
 // takes it, it also tries narrower ranges, and takes the one that costs least.
-func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *evenGrid {
-	g, dev := &evenGrid{Format: format, folding: fold}, w.Device()
+func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *grid {
+	g, dev := &grid{Format: format, folding: fold}, w.Device()
 	groups, origin := g.grouped(w), dev.Zeros(tensor.F32)
 	defer groups.Free()
 	low := groups.Min(1).Reshape(1, -1, w.Dim(1)).Minimum(origin)
@@ -87,7 +70,11 @@ func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *evenGri
 }
 
 // spanning returns the grids of plain rounding.
-func (g *evenGrid) spanning(low, high *tensor.Tensor) (step, zero *tensor.Tensor) {
+func (g *grid) spanning(low, high *tensor.Tensor) (step, zero *tensor.Tensor) {
+	if g.Levels != nil {
+		step = g.storable(low.Neg().Maximum(high))
+		return step, step.Affine(0, 0)
+	}
 	if g.Symmetric {
 		step = g.storable(low.DivScalar(-middleCode).Maximum(high.DivScalar(tensor.GridTop - middleCode)))
 		return step, step.Affine(0, middleCode)
@@ -97,25 +84,33 @@ func (g *evenGrid) spanning(low, high *tensor.Tensor) (step, zero *tensor.Tensor
 }
 
 // narrowed returns grids of smaller steps, each with the two zeros that come nearest to centring the range.
-func (g *evenGrid) narrowed(low, high, plain *tensor.Tensor) (steps, zeros []*tensor.Tensor) {
-	shrinks := make([]float32, shrinkCount)
+func (g *grid) narrowed(low, high, plain *tensor.Tensor) (steps, zeros []*tensor.Tensor) {
+	if g.Levels != nil {
+		// A codebook's outer levels lie far apart, so a wider range may suit the largest weights better too.
+		step := g.scaled(plain, 1.2, 0.015, 32)
+		return []*tensor.Tensor{step}, []*tensor.Tensor{step.Affine(0, 0)}
+	}
 	if g.Symmetric { // it spans its longer side twice, and so gains more from narrowing
-		shrinks = make([]float32, 2*shrinkCount)
-	}
-	for i := range shrinks {
-		shrinks[i] = 1 - shrinkBy*float32(i)
-	}
-	step := g.storable(plain.Mul(tensor.FromSlice(plain.Device(), shrinks, len(shrinks), 1, 1)))
-	if g.Symmetric {
+		step := g.scaled(plain, 1, shrinkBy, 2*shrinkCount)
 		return []*tensor.Tensor{step}, []*tensor.Tensor{step.Affine(0, middleCode)}
 	}
+	step := g.scaled(plain, 1, shrinkBy, shrinkCount)
 	below := low.Add(high).Div(step).Affine(-0.5, middleCode-1).Round().Clamp(0, tensor.GridTop-1)
 	return []*tensor.Tensor{step, step}, []*tensor.Tensor{below, below.AddScalar(1)}
 }
 
+// scaled returns count candidates: the plain steps times most, and then each time by less.
+func (g *grid) scaled(plain *tensor.Tensor, most, less float32, count int) *tensor.Tensor {
+	factors := make([]float32, count)
+	for i := range factors {
+		factors[i] = most - float32(less*float32(i))
+	}
+	return g.storable(plain.Mul(tensor.FromSlice(plain.Device(), factors, count, 1, 1)))
+}
+
 // errorsOf weighs the errors of grouped weights on candidate grids. importance is either [inputs],
 // or the groups' own blocks of H, as [groups, GroupSize, GroupSize].
-func (g *evenGrid) errorsOf(groups, importance, step, zero *tensor.Tensor) *tensor.Tensor {
+func (g *grid) errorsOf(groups, importance, step, zero *tensor.Tensor) *tensor.Tensor {
 	if importance.Rank() > 1 {
 		return g.blockErrors(groups, importance, step, zero)
 	}
@@ -123,11 +118,11 @@ func (g *evenGrid) errorsOf(groups, importance, step, zero *tensor.Tensor) *tens
 	if g.scales != nil {
 		importance = importance.Div(g.scales.Mul(g.scales))
 	}
-	return groups.GridErrors(importance.Reshape(-1, g.GroupSize), step, zero)
+	return groups.GridErrors(importance.Reshape(-1, g.GroupSize), step, zero, g.Levels)
 }
 
 // blockErrors gives the error of each group's share of an output, which is what the AWQ paper clips by.
-func (g *evenGrid) blockErrors(groups, blocks, steps, zeros *tensor.Tensor) *tensor.Tensor {
+func (g *grid) blockErrors(groups, blocks, steps, zeros *tensor.Tensor) *tensor.Tensor {
 	if g.scales != nil {
 		scales := g.scales.Reshape(-1, g.GroupSize, 1)
 		blocks = blocks.Div(scales).Div(scales.Transpose(1, 2))
@@ -135,23 +130,21 @@ func (g *evenGrid) blockErrors(groups, blocks, steps, zeros *tensor.Tensor) *ten
 	costs := make([]*tensor.Tensor, steps.Dim(0))
 	for i := range costs {
 		step, zero := steps.Narrow(0, i, 1).Transpose(0, 1), zeros.Narrow(0, i, 1).Transpose(0, 1)
-		errors := chain(levels(groups.Div(step), zero), step.Mul, groups.Sub)
+		errors := chain(g.fromZero(groups.Div(step), zero), step.Mul, groups.Sub)
 		costs[i] = chain(blocks.MatMul(errors), errors.Mul, func(t *tensor.Tensor) *tensor.Tensor { return t.Sum(1) }).Reshape(1, -1, groups.Dim(2))
 		errors.Free()
 	}
 	return tensor.Cat(0, costs...)
 }
 
-// levels takes weights in steps, which it frees, to the number of steps from zero to their nearest points.
-func levels(inSteps, zero *tensor.Tensor) *tensor.Tensor {
-	return chain(inSteps, (*tensor.Tensor).Round, zero.Neg().Maximum, zero.Affine(-1, tensor.GridTop).Minimum)
-}
+func (g *grid) snap(t *tensor.Tensor) *tensor.Tensor { return t.Snap(g.Levels) }
 
-// levels is that function for a transposed weight. The result is grouped.
-func (g *evenGrid) levels(w *tensor.Tensor) *tensor.Tensor {
-	groups := g.grouped(w)
-	defer groups.Free()
-	return levels(groups.Div(g.step.Unsqueeze(1)), g.zero.Unsqueeze(1))
+// fromZero takes weights in steps, which it frees, to the number of steps from zero to their nearest points.
+func (g *grid) fromZero(inSteps, zero *tensor.Tensor) *tensor.Tensor {
+	if g.Levels != nil {
+		return chain(inSteps, g.snap)
+	}
+	return chain(inSteps, (*tensor.Tensor).Round, zero.Neg().Maximum, zero.Affine(-1, tensor.GridTop).Minimum)
 }
 
 // chain applies ops in turn and frees what each was given, so that a slab is held only twice.
@@ -165,8 +158,10 @@ func chain(t *tensor.Tensor, ops ...func(*tensor.Tensor) *tensor.Tensor) *tensor
 }
 
 // nearestErrors returns w less the nearest points.
-func (g *evenGrid) nearestErrors(w *tensor.Tensor) *tensor.Tensor {
-	return chain(g.levels(w), g.step.Unsqueeze(1).Mul, func(t *tensor.Tensor) *tensor.Tensor {
+func (g *grid) nearestErrors(w *tensor.Tensor) *tensor.Tensor {
+	groups := g.grouped(w)
+	defer groups.Free()
+	return chain(g.fromZero(groups.Div(g.step.Unsqueeze(1)), g.zero.Unsqueeze(1)), g.step.Unsqueeze(1).Mul, func(t *tensor.Tensor) *tensor.Tensor {
 		if t = t.Reshape(w.Shape()...); g.scales != nil {
 			t = t.Div(g.scales)
 		}
@@ -174,38 +169,28 @@ func (g *evenGrid) nearestErrors(w *tensor.Tensor) *tensor.Tensor {
 	})
 }
 
-// RoundPanel implements Grid.
-func (g *evenGrid) RoundPanel(channels, w, carried, factor *tensor.Tensor) *tensor.Tensor {
+// roundPanel rounds w, the rows of some input channels, as tensor.Rounding's RoundPanel does.
+func (g *grid) roundPanel(channels, w, carried, factor *tensor.Tensor) *tensor.Tensor {
 	groups := channels.Cast(tensor.F32).DivScalar(float64(g.GroupSize)).Cast(tensor.I32)
 	step := g.step.IndexSelect(0, groups)
 	if g.scales != nil {
 		step = step.Div(g.scales.IndexSelect(0, channels))
 	}
-	return w.RoundPanel(carried, factor, step, g.zero.IndexSelect(0, groups))
+	return w.RoundPanel(carried, factor, step, g.zero.IndexSelect(0, groups), g.Levels)
 }
 
-// Codes is a quantized weight, row by row as the source has it.
-type Codes struct {
-	// Codes has a byte for each element. Steps and Zeros have an entry for each group.
-	Codes []byte
-	Steps []float32
-	Zeros []byte
+// inSteps takes a transposed weight to its place among the levels.
+func (g *grid) inSteps(w *tensor.Tensor) *tensor.Tensor {
+	groups := g.grouped(w)
+	defer groups.Free()
+	return chain(groups.Div(g.step.Unsqueeze(1)), g.zero.Unsqueeze(1).Add).Reshape(w.Shape()...)
 }
 
-// appendTo adds the outputs of a slab whose elements are points of the grid.
-func (g *evenGrid) appendTo(codes *Codes, points *tensor.Tensor) {
-	all := chain(g.levels(points), g.zero.Unsqueeze(1).Add).Reshape(points.Shape()...)
-	codes.Codes = appendBytes(codes.Codes, all)
-	codes.Steps = append(codes.Steps, g.stored(g.step).Transpose(0, 1).Float32s()...)
-	codes.Zeros = appendBytes(codes.Zeros, g.zero)
-}
+// byRows reads a transposed matrix as the source has it.
+func byRows(transposed *tensor.Tensor) []float32 { return transposed.Transpose(0, 1).Float32s() }
 
-// appendBytes appends the transpose of a matrix of codes.
-func appendBytes(dst []byte, codes *tensor.Tensor) []byte {
-	dst = slices.Grow(dst, codes.Len())
-	added := dst[len(dst):][:codes.Len()]
-	for i, code := range codes.Transpose(0, 1).Float32s() {
-		added[i] = byte(code)
-	}
-	return dst[:len(dst)+len(added)]
+// appendTo adds the codes and zeros of a slab whose elements are points of the grid.
+func (g *grid) appendTo(codes *Codes, points *tensor.Tensor) {
+	codes.Codes = g.AppendCodes(codes.Codes, byRows(chain(g.inSteps(points), g.snap)))
+	codes.Zeros = Format{}.AppendCodes(codes.Zeros, byRows(g.zero))
 }

@@ -151,20 +151,22 @@ func (in *Input) importance(feedback bool) *tensor.Tensor {
 	return in.energy
 }
 
-// Grid is the values that the elements of one transposed weight may take.
-type Grid interface {
-	// RoundPanel rounds w, the rows of some input channels, as tensor.Rounding's RoundPanel does.
-	RoundPanel(channels, w, carried, factor *tensor.Tensor) (errors *tensor.Tensor)
-}
-
-// Feedback rounds a transposed weight one input channel at a time, each to the point that best
+// feedback rounds a transposed weight one input channel at a time, each to the point that best
 // makes up for the errors so far. It returns the weight less its rounding. The grid is fixed
 // beforehand, so the order of the channels leaves no trace in the layout.
-func (in *Input) Feedback(transposed *tensor.Tensor, grid Grid) *tensor.Tensor {
+func (in *Input) feedback(transposed *tensor.Tensor, grid *grid) *tensor.Tensor {
 	errors := in.factor.BackSubstitute(transposed.Dim(1), func(first int, block, carried *tensor.Tensor) *tensor.Tensor {
 		channels := in.order.Narrow(0, first, block.Dim(0))
-		return grid.RoundPanel(channels, transposed.IndexSelect(0, channels), carried, block)
+		return grid.roundPanel(channels, transposed.IndexSelect(0, channels), carried, block)
 	})
 	defer errors.Free()
 	return errors.IndexSelect(0, in.inverse)
+}
+
+// misses takes the errors that feedback left, and returns how far each rounded value lay from its point.
+func (in *Input) misses(errors *tensor.Tensor) *tensor.Tensor {
+	diagonal := in.factor.Diagonal().Unsqueeze(1)
+	return chain(errors.IndexSelect(0, in.order), in.factor.MatMul,
+		func(t *tensor.Tensor) *tensor.Tensor { return t.Div(diagonal) },
+		func(t *tensor.Tensor) *tensor.Tensor { return t.IndexSelect(0, in.inverse) })
 }

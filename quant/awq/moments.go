@@ -4,8 +4,8 @@
 // tokens. Three stages lower it: scales on the input channels, a search of each group's range, and
 // rounding with error feedback. Each is kept only if it also helps on tokens that were held out of H.
 //
-// Moments and Input know nothing of the grid that is rounded to. Inside the package a weight lies
-// transposed, as [inputs, outputs]. Everything makes tensors, and so belongs inside a Device.Scope.
+// The grid is evenly spaced, as in AWQ's layouts, or a codebook, as in NF4. Inside the package a weight
+// lies transposed, as [inputs, outputs]. Everything makes tensors, and so belongs inside a Device.Scope.
 package awq
 
 import (

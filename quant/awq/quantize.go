@@ -137,26 +137,34 @@ func (s *search) chooseScales(task Task) ([]float32, error) {
 	return nil, nil
 }
 
-// round returns the grid for a slab of a transposed weight, and the slab less its rounding.
-func (s *search) round(w *tensor.Tensor, fold folding, stages Stages) (grid *evenGrid, errors *tensor.Tensor) {
+// grid returns the one for a slab of a transposed weight.
+func (s *search) grid(w *tensor.Tensor, fold folding, stages Stages) *grid {
 	var importance *tensor.Tensor
 	if stages.Range {
 		importance = cmp.Or(s.blocks, s.importance(stages.Feedback))
 	}
-	grid = newGrid(s.Format, fold, w, importance)
-	if stages.Feedback {
-		return grid, s.Feedback(w, grid)
-	}
-	return grid, grid.nearestErrors(w)
+	return newGrid(s.Format, fold, w, importance)
 }
 
-// try returns the held-out error of a sample, and infinity in place of NaN.
-func (s *search) try(sample, scales *tensor.Tensor, stages Stages) float64 {
-	_, errors := s.round(sample, folding{scales: scales}, stages)
+// errorsOn returns a slab less its rounding.
+func (s *search) errorsOn(grid *grid, w *tensor.Tensor, stages Stages) *tensor.Tensor {
+	if stages.Feedback {
+		return s.feedback(w, grid)
+	}
+	return grid.nearestErrors(w)
+}
+
+// heldOutError is the size of some errors on the held-out tokens, with infinity in place of NaN.
+func (s *search) heldOutError(errors *tensor.Tensor) float64 {
 	if size := s.measure(errors); !math.IsNaN(size) {
 		return size
 	}
 	return math.Inf(1)
+}
+
+// try returns the held-out error of a sample.
+func (s *search) try(sample, scales *tensor.Tensor, stages Stages) float64 {
+	return s.heldOutError(s.errorsOn(s.grid(sample, folding{scales: scales}, stages), sample, stages))
 }
 
 // chooseStages drops each stage that does not lower the held-out error of a sample.
@@ -202,23 +210,4 @@ func (s *search) roundAll(task Task, scales *tensor.Tensor) error {
 		}
 	}
 	return nil
-}
-
-func (s *search) roundWeight(weight Weight, scales *tensor.Tensor, stages Stages) (Result, error) {
-	result := Result{Kept: stages, Codes: Codes{Codes: make([]byte, 0, weight.Outputs*weight.Inputs)}}
-	err := weight.eachSlab(s.ctx, s.dev, func(first int, rows *tensor.Tensor) error {
-		w := rows.Transpose(0, 1).Copy()
-		if err := s.scope(func() error {
-			result.Signal += s.measure(w)
-			result.Plain += s.try(w, nil, Stages{})
-			return nil
-		}); err != nil {
-			return err
-		}
-		grid, errors := s.round(w, folding{scales, weight.divisors(s.dev, first, w.Dim(1))}, stages)
-		result.Final += s.measure(errors)
-		grid.appendTo(&result.Codes, chain(errors, w.Sub))
-		return nil
-	})
-	return result, err
 }

@@ -13,6 +13,8 @@ type Weight struct {
 	Rows func(first, count int) *tensor.Tensor
 	// Divisors, if the layer produces a scaled input, hold that input's scales, one for each output.
 	Divisors []float32
+	// KeepUnrounded asks for Codes.Unrounded.
+	KeepUnrounded bool
 }
 
 // SlabElements is about the most elements of a weight that are rounded at once.

@@ -107,9 +107,9 @@ func (b *Backend) CholeskyPanel(dst, src tensor.View) {
 }
 
 // RoundPanel implements tensor.Rounding.
-func (b *Backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View) {
+func (b *Backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) {
 	defer b.keepFault("round panel", trapFaults())
-	rows, grid := w.Shape[0], kernel.GridFor(b.level)
+	rows, grid := w.Shape[0], kernel.NewGrid(b.level, levels)
 	weights, carries, upper, steps, zeros := floats(w), floats(carried), floats(factor), floats(step), floats(zero)
 	b.eachPanelStrip(errors, 0, func(p *strip) {
 		for j := rows - 1; j >= 0; j-- {
@@ -121,10 +121,10 @@ func (b *Backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View)
 }
 
 // GridErrors implements tensor.Rounding.
-func (b *Backend) GridErrors(dst, w, importance, step, zero tensor.View) {
+func (b *Backend) GridErrors(dst, w, importance, step, zero tensor.View, levels *tensor.Levels) {
 	defer b.keepFault("grid errors", trapFaults())
 	const maxWidth = 512 // a group's strip stays in L2 while the candidates pass over it
-	groups, size, n, grid := w.Shape[0], w.Shape[1], w.Shape[2], kernel.GridFor(b.level)
+	groups, size, n, grid := w.Shape[0], w.Shape[1], w.Shape[2], kernel.NewGrid(b.level, levels)
 	out, weights, importances, steps, zeros := floats(dst), floats(w), floats(importance), floats(step), floats(zero)
 	eachStrip(b.team, groups, size, n, maxWidth, func(_ *scratch, group, left, width int) {
 		for at := group*n + left; at < len(out); at += groups * n {
@@ -135,4 +135,11 @@ func (b *Backend) GridErrors(dst, w, importance, step, zero tensor.View) {
 			}
 		}
 	})
+}
+
+// Snap implements tensor.Rounding.
+func (b *Backend) Snap(dst, x tensor.View, levels *tensor.Levels) {
+	defer b.keepFault("snap", trapFaults())
+	out, in, grid := floats(dst), floats(x), kernel.NewGrid(b.level, levels)
+	b.team.split(len(out), 1, func(_ *scratch, from, to int) { grid.Snap(out[from:to], in[from:to]) })
 }

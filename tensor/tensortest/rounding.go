@@ -1,7 +1,9 @@
 package tensortest
 
 import (
+	"cmp"
 	"math"
+	"slices"
 
 	"github.com/requant-project/requant/tensor"
 )
@@ -9,14 +11,22 @@ import (
 // panelShapes are [rows, columns] on both sides of a tile's width and of a full panel.
 var panelShapes = [][2]int{{1, 1}, {5, 5}, {7, 83}, {tensor.PanelRows, tensor.PanelRows + 70}}
 
+// unevenLevels are exact in few bits, as are their midpoints.
+var unevenLevels = tensor.Levels{-2, 0, 1, 1.5, 3, 4, 4.5, 5, 7, 8, 9.5, 10, 12, 13, 15, 19}
+
 func testRounding(r *rig, _ tensor.DType) {
 	for _, shape := range panelShapes {
 		testAddGram(r, shape[1], 3*shape[0])
 		testCholeskyPanel(r, shape[0], shape[1])
-		testRoundPanel(r, shape[0], shape[1])
 	}
-	testGridErrors(r, 1, 1, 1, 1)
-	testGridErrors(r, 3, 2, 32, 531)
+	for _, levels := range []*tensor.Levels{nil, &unevenLevels} {
+		for _, shape := range panelShapes {
+			testRoundPanel(r, levels, shape[0], shape[1])
+			testSnap(r, levels, shape[0]*shape[1])
+		}
+		testGridErrors(r, levels, 1, 1, 1, 1)
+		testGridErrors(r, levels, 3, 2, 32, 531)
+	}
 
 	indefinite, dst := r.input(tensor.F32, dense, cycle(1, 2, 2, 1), 2, 2), r.output(tensor.F32, dense, 2, 2)
 	r.backend.CholeskyPanel(dst.View, indefinite.View)
@@ -60,11 +70,23 @@ func (r *rig) grids(shape ...int) (step, zero array) {
 		r.input(tensor.F32, dense, r.below(tensor.GridTop+1), shape...)
 }
 
-func nearest(x, step, zero float64) float64 {
-	return (min(max(math.RoundToEven(x/step)+zero, 0), tensor.GridTop) - zero) * step
+func nearest(x, step, zero float64, levels *tensor.Levels) float64 {
+	if levels == nil {
+		return (min(max(math.RoundToEven(x/step)+zero, 0), tensor.GridTop) - zero) * step
+	}
+	distance := func(level float32) float64 { return math.Abs(x/step + zero - float64(level)) }
+	level := slices.MinFunc(levels[:], func(a, b float32) int { return cmp.Compare(distance(a), distance(b)) })
+	return (float64(level) - zero) * step
 }
 
-func testRoundPanel(r *rig, rows, n int) {
+func testSnap(r *rig, levels *tensor.Levels, n int) {
+	x := r.input(tensor.F32, shifted, func(int) float64 { return float64(r.random.IntN(100))/4 - 4 }, n)
+	dst := r.output(tensor.F32, shifted, n)
+	r.backend.Snap(dst.View, x.View, levels)
+	r.expect("Snap", dst, func(i int) float64 { return nearest(x.at(i), 1, 0, levels) })
+}
+
+func testRoundPanel(r *rig, levels *tensor.Levels, rows, n int) {
 	w, carried := r.input(tensor.F32, shifted, r.coarse, rows, n), r.input(tensor.F32, dense, r.coarse, rows, n)
 	factor, dst := r.upperRows(rows, rows), r.output(tensor.F32, shifted, rows, n)
 	step, zero := r.grids(rows, n)
@@ -72,22 +94,22 @@ func testRoundPanel(r *rig, rows, n int) {
 	for i := len(want) - 1; i >= 0; i-- {
 		row := i / n
 		shift := carried.at(i) + sum(rows-row-1, func(k int) float64 { return factor.row(row)[row+1+k] * want[i+(k+1)*n] })
-		want[i] = w.at(i) - nearest(w.at(i)+shift/factor.row(row)[row], step.at(i), zero.at(i))
+		want[i] = w.at(i) - nearest(w.at(i)+shift/factor.row(row)[row], step.at(i), zero.at(i), levels)
 	}
-	r.backend.RoundPanel(dst.View, w.View, carried.View, factor.View, step.View, zero.View)
+	r.backend.RoundPanel(dst.View, w.View, carried.View, factor.View, step.View, zero.View, levels)
 	r.expectExactly("RoundPanel", dst, cycle(want...))
 }
 
-func testGridErrors(r *rig, candidates, groups, size, n int) {
+func testGridErrors(r *rig, levels *tensor.Levels, candidates, groups, size, n int) {
 	w, importance := r.input(tensor.F32, shifted, r.coarse, groups, size, n), r.input(tensor.F32, dense, r.below(5), groups, size)
 	step, zero := r.grids(candidates, groups, n)
 	dst := r.output(tensor.F32, shifted, candidates, groups, n)
-	r.backend.GridErrors(dst.View, w.View, importance.View, step.View, zero.View)
+	r.backend.GridErrors(dst.View, w.View, importance.View, step.View, zero.View, levels)
 	r.expectExactly("GridErrors", dst, func(i int) float64 {
 		first := i / n % groups * size
 		return sum(size, func(j int) float64 {
 			x := w.row(first + j)[i%n]
-			miss := x - nearest(x, step.at(i), zero.at(i))
+			miss := x - nearest(x, step.at(i), zero.at(i), levels)
 			return importance.at(first+j) * miss * miss
 		})
 	})

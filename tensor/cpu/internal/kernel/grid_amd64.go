@@ -2,13 +2,12 @@ package kernel
 
 import "github.com/requant-project/requant/internal/simd"
 
-// GridFor returns the fastest grid kernels that a level allows. All give the same bits.
-func GridFor(level simd.Level) Grid {
+func gridKernelsFor(level simd.Level) (even, table gridKernels) {
 	switch level {
 	case simd.AVX2:
-		return Grid{addErrorAVX2, roundShiftedAVX2}
+		return gridKernels{addErrorEvenAVX2, roundShiftedEvenAVX2, snapEvenAVX2}, gridKernels{addErrorTableAVX2, roundShiftedTableAVX2, snapTableAVX2}
 	case simd.AVX512, simd.AVX512BF16:
-		return Grid{addErrorAVX512, roundShiftedAVX512}
+		return gridKernels{addErrorEvenAVX512, roundShiftedEvenAVX512, snapEvenAVX512}, gridKernels{addErrorTableAVX512, roundShiftedTableAVX512, snapTableAVX512}
 	}
-	return portableGrid
+	return portableGridKernels()
 }

@@ -4,5 +4,4 @@ package kernel
 
 import "github.com/requant-project/requant/internal/simd"
 
-// GridFor returns the portable grid kernels, the only ones for this architecture.
-func GridFor(simd.Level) Grid { return portableGrid }
+func gridKernelsFor(simd.Level) (even, table gridKernels) { return portableGridKernels() }

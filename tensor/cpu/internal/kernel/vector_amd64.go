@@ -97,10 +97,22 @@ func divergenceAVX2(p []float32, q []float32, lseP float32, lseQ float32) float3
 func adamWAVX2(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
 
 //go:noescape
-func addErrorAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+func addErrorEvenAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 
 //go:noescape
-func roundShiftedAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+func roundShiftedEvenAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+
+//go:noescape
+func snapEvenAVX2(dst []float32, x []float32, table *[32]float32)
+
+//go:noescape
+func addErrorTableAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
+
+//go:noescape
+func roundShiftedTableAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+
+//go:noescape
+func snapTableAVX2(dst []float32, x []float32, table *[32]float32)
 
 // transposeBandAVX2 transposes as many rows as a vector has lanes, for whole vectors of columns.
 //
@@ -200,10 +212,22 @@ func divergenceAVX512(p []float32, q []float32, lseP float32, lseQ float32) floa
 func adamWAVX512(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
 
 //go:noescape
-func addErrorAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+func addErrorEvenAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 
 //go:noescape
-func roundShiftedAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+func roundShiftedEvenAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+
+//go:noescape
+func snapEvenAVX512(dst []float32, x []float32, table *[32]float32)
+
+//go:noescape
+func addErrorTableAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
+
+//go:noescape
+func roundShiftedTableAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+
+//go:noescape
+func snapTableAVX512(dst []float32, x []float32, table *[32]float32)
 
 // transposeBandAVX512 transposes as many rows as a vector has lanes, for whole vectors of columns.
 //
@@ -256,121 +280,133 @@ func prefetch(memory []byte)
 
 // assembly is the kernels of one instruction set.
 type assembly struct {
-	lanes         int
-	neg           func(dst []float32, src []float32)
-	abs           func(dst []float32, src []float32)
-	exp           func(dst []float32, src []float32)
-	sigmoid       func(dst []float32, src []float32)
-	silu          func(dst []float32, src []float32)
-	round         func(dst []float32, src []float32)
-	sqrt          func(dst []float32, src []float32)
-	affine        func(dst []float32, src []float32, scale float32, shift float32)
-	add           func(dst []float32, a []float32, b []float32)
-	sub           func(dst []float32, a []float32, b []float32)
-	mul           func(dst []float32, a []float32, b []float32)
-	div           func(dst []float32, a []float32, b []float32)
-	minimum       func(dst []float32, a []float32, b []float32)
-	maximum       func(dst []float32, a []float32, b []float32)
-	fill          func(dst []float32, value float32)
-	equal         func(dst []byte, a []float32, b []float32)
-	less          func(dst []byte, a []float32, b []float32)
-	lessEqual     func(dst []byte, a []float32, b []float32)
-	where         func(dst []float32, cond []byte, a []float32, b []float32)
-	sum           func(src []float32) float32
-	sumSquares    func(src []float32) float32
-	min           func(src []float32) float32
-	max           func(src []float32) float32
-	skipUnequal   func(src []float32, value float32) int
-	scaledProduct func(dst []float32, a []float32, b []float32, scale float32)
-	swiGLU        func(dst []float32, a []float32, b []float32)
-	rotate        func(cos []float32, sin []float32, dst []float32, x []float32)
-	expSum        func(dst []float32, src []float32, shift float32) float32
-	divergence    func(p []float32, q []float32, lseP float32, lseQ float32) float32
-	adamW         func(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
-	addError      func(dst []float32, w []float32, step []float32, zero []float32, importance float32)
-	roundShifted  func(dst []float32, w []float32, step []float32, zero []float32, scale float32)
-	transposeBand func(dst []float32, dstStride int, src []float32, srcStride int, columns int)
-	multiply      func(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
-	spread        func(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
-	spin          func(steps int)
+	lanes             int
+	neg               func(dst []float32, src []float32)
+	abs               func(dst []float32, src []float32)
+	exp               func(dst []float32, src []float32)
+	sigmoid           func(dst []float32, src []float32)
+	silu              func(dst []float32, src []float32)
+	round             func(dst []float32, src []float32)
+	sqrt              func(dst []float32, src []float32)
+	affine            func(dst []float32, src []float32, scale float32, shift float32)
+	add               func(dst []float32, a []float32, b []float32)
+	sub               func(dst []float32, a []float32, b []float32)
+	mul               func(dst []float32, a []float32, b []float32)
+	div               func(dst []float32, a []float32, b []float32)
+	minimum           func(dst []float32, a []float32, b []float32)
+	maximum           func(dst []float32, a []float32, b []float32)
+	fill              func(dst []float32, value float32)
+	equal             func(dst []byte, a []float32, b []float32)
+	less              func(dst []byte, a []float32, b []float32)
+	lessEqual         func(dst []byte, a []float32, b []float32)
+	where             func(dst []float32, cond []byte, a []float32, b []float32)
+	sum               func(src []float32) float32
+	sumSquares        func(src []float32) float32
+	min               func(src []float32) float32
+	max               func(src []float32) float32
+	skipUnequal       func(src []float32, value float32) int
+	scaledProduct     func(dst []float32, a []float32, b []float32, scale float32)
+	swiGLU            func(dst []float32, a []float32, b []float32)
+	rotate            func(cos []float32, sin []float32, dst []float32, x []float32)
+	expSum            func(dst []float32, src []float32, shift float32) float32
+	divergence        func(p []float32, q []float32, lseP float32, lseQ float32) float32
+	adamW             func(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
+	addErrorEven      func(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
+	roundShiftedEven  func(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+	snapEven          func(dst []float32, x []float32, table *[32]float32)
+	addErrorTable     func(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
+	roundShiftedTable func(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+	snapTable         func(dst []float32, x []float32, table *[32]float32)
+	transposeBand     func(dst []float32, dstStride int, src []float32, srcStride int, columns int)
+	multiply          func(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
+	spread            func(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
+	spin              func(steps int)
 }
 
 var avx2 = assembly{
-	lanes:         8,
-	neg:           negAVX2,
-	abs:           absAVX2,
-	exp:           expAVX2,
-	sigmoid:       sigmoidAVX2,
-	silu:          siluAVX2,
-	round:         roundAVX2,
-	sqrt:          sqrtAVX2,
-	affine:        affineAVX2,
-	add:           addAVX2,
-	sub:           subAVX2,
-	mul:           mulAVX2,
-	div:           divAVX2,
-	minimum:       minimumAVX2,
-	maximum:       maximumAVX2,
-	fill:          fillAVX2,
-	equal:         equalAVX2,
-	less:          lessAVX2,
-	lessEqual:     lessEqualAVX2,
-	where:         whereAVX2,
-	sum:           sumAVX2,
-	sumSquares:    sumSquaresAVX2,
-	min:           minAVX2,
-	max:           maxAVX2,
-	skipUnequal:   skipUnequalAVX2,
-	scaledProduct: scaledProductAVX2,
-	swiGLU:        swiGLUAVX2,
-	rotate:        rotateAVX2,
-	expSum:        expSumAVX2,
-	divergence:    divergenceAVX2,
-	adamW:         adamWAVX2,
-	addError:      addErrorAVX2,
-	roundShifted:  roundShiftedAVX2,
-	transposeBand: transposeBandAVX2,
-	multiply:      multiplyAVX2,
-	spread:        spreadAVX2,
-	spin:          spinAVX2,
+	lanes:             8,
+	neg:               negAVX2,
+	abs:               absAVX2,
+	exp:               expAVX2,
+	sigmoid:           sigmoidAVX2,
+	silu:              siluAVX2,
+	round:             roundAVX2,
+	sqrt:              sqrtAVX2,
+	affine:            affineAVX2,
+	add:               addAVX2,
+	sub:               subAVX2,
+	mul:               mulAVX2,
+	div:               divAVX2,
+	minimum:           minimumAVX2,
+	maximum:           maximumAVX2,
+	fill:              fillAVX2,
+	equal:             equalAVX2,
+	less:              lessAVX2,
+	lessEqual:         lessEqualAVX2,
+	where:             whereAVX2,
+	sum:               sumAVX2,
+	sumSquares:        sumSquaresAVX2,
+	min:               minAVX2,
+	max:               maxAVX2,
+	skipUnequal:       skipUnequalAVX2,
+	scaledProduct:     scaledProductAVX2,
+	swiGLU:            swiGLUAVX2,
+	rotate:            rotateAVX2,
+	expSum:            expSumAVX2,
+	divergence:        divergenceAVX2,
+	adamW:             adamWAVX2,
+	addErrorEven:      addErrorEvenAVX2,
+	roundShiftedEven:  roundShiftedEvenAVX2,
+	snapEven:          snapEvenAVX2,
+	addErrorTable:     addErrorTableAVX2,
+	roundShiftedTable: roundShiftedTableAVX2,
+	snapTable:         snapTableAVX2,
+	transposeBand:     transposeBandAVX2,
+	multiply:          multiplyAVX2,
+	spread:            spreadAVX2,
+	spin:              spinAVX2,
 }
 
 var avx512 = assembly{
-	lanes:         16,
-	neg:           negAVX512,
-	abs:           absAVX512,
-	exp:           expAVX512,
-	sigmoid:       sigmoidAVX512,
-	silu:          siluAVX512,
-	round:         roundAVX512,
-	sqrt:          sqrtAVX512,
-	affine:        affineAVX512,
-	add:           addAVX512,
-	sub:           subAVX512,
-	mul:           mulAVX512,
-	div:           divAVX512,
-	minimum:       minimumAVX512,
-	maximum:       maximumAVX512,
-	fill:          fillAVX512,
-	equal:         equalAVX512,
-	less:          lessAVX512,
-	lessEqual:     lessEqualAVX512,
-	where:         whereAVX512,
-	sum:           sumAVX512,
-	sumSquares:    sumSquaresAVX512,
-	min:           minAVX512,
-	max:           maxAVX512,
-	skipUnequal:   skipUnequalAVX512,
-	scaledProduct: scaledProductAVX512,
-	swiGLU:        swiGLUAVX512,
-	rotate:        rotateAVX512,
-	expSum:        expSumAVX512,
-	divergence:    divergenceAVX512,
-	adamW:         adamWAVX512,
-	addError:      addErrorAVX512,
-	roundShifted:  roundShiftedAVX512,
-	transposeBand: transposeBandAVX512,
-	multiply:      multiplyAVX512,
-	spread:        spreadAVX512,
-	spin:          spinAVX512,
+	lanes:             16,
+	neg:               negAVX512,
+	abs:               absAVX512,
+	exp:               expAVX512,
+	sigmoid:           sigmoidAVX512,
+	silu:              siluAVX512,
+	round:             roundAVX512,
+	sqrt:              sqrtAVX512,
+	affine:            affineAVX512,
+	add:               addAVX512,
+	sub:               subAVX512,
+	mul:               mulAVX512,
+	div:               divAVX512,
+	minimum:           minimumAVX512,
+	maximum:           maximumAVX512,
+	fill:              fillAVX512,
+	equal:             equalAVX512,
+	less:              lessAVX512,
+	lessEqual:         lessEqualAVX512,
+	where:             whereAVX512,
+	sum:               sumAVX512,
+	sumSquares:        sumSquaresAVX512,
+	min:               minAVX512,
+	max:               maxAVX512,
+	skipUnequal:       skipUnequalAVX512,
+	scaledProduct:     scaledProductAVX512,
+	swiGLU:            swiGLUAVX512,
+	rotate:            rotateAVX512,
+	expSum:            expSumAVX512,
+	divergence:        divergenceAVX512,
+	adamW:             adamWAVX512,
+	addErrorEven:      addErrorEvenAVX512,
+	roundShiftedEven:  roundShiftedEvenAVX512,
+	snapEven:          snapEvenAVX512,
+	addErrorTable:     addErrorTableAVX512,
+	roundShiftedTable: roundShiftedTableAVX512,
+	snapTable:         snapTableAVX512,
+	transposeBand:     transposeBandAVX512,
+	multiply:          multiplyAVX512,
+	spread:            spreadAVX512,
+	spin:              spinAVX512,
 }

@@ -1825,9 +1825,9 @@ done86:
 	VZEROUPPER
 	RET
 
-// func addErrorAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+// func addErrorEvenAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 // Requires: AVX
-TEXT ·addErrorAVX2(SB), NOSPLIT, $0-100
+TEXT ·addErrorEvenAVX2(SB), NOSPLIT, $0-112
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         w_base+24(FP), CX
 	MOVQ         step_base+48(FP), DX
@@ -1892,9 +1892,9 @@ done89:
 DATA table23<>+0(SB)/4, $0x41700000
 GLOBL table23<>(SB), RODATA|NOPTR, $4
 
-// func roundShiftedAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+// func roundShiftedEvenAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
 // Requires: AVX
-TEXT ·roundShiftedAVX2(SB), NOSPLIT, $0-100
+TEXT ·roundShiftedEvenAVX2(SB), NOSPLIT, $0-112
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         w_base+24(FP), CX
 	MOVQ         step_base+48(FP), DX
@@ -1954,6 +1954,433 @@ done92:
 	VZEROUPPER
 	RET
 
+// func snapEvenAVX2(dst []float32, x []float32, table *[32]float32)
+// Requires: AVX
+TEXT ·snapEvenAVX2(SB), NOSPLIT, $0-56
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         x_base+24(FP), CX
+	VXORPS       Y0, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VBROADCASTSS table23<>+0(SB), Y2
+	MOVQ         dst_len+8(FP), DX
+	XORQ         BX, BX
+	CMPQ         DX, $0x00000008
+	JL           done94
+
+loop93:
+	VMOVUPS  (CX)(BX*4), Y3
+	VROUNDPS $0x08, Y3, Y3
+	VSUBPS   Y0, Y1, Y4
+	VMAXPS   Y4, Y3, Y3
+	VSUBPS   Y0, Y2, Y4
+	VMINPS   Y4, Y3, Y3
+	VMOVUPS  Y3, (AX)(BX*4)
+	ADDQ     $0x08, BX
+	SUBQ     $0x00000008, DX
+	CMPQ     DX, $0x00000008
+	JGE      loop93
+
+done94:
+	TESTQ      DX, DX
+	JZ         done95
+	LEAQ       table1<>+0(SB), SI
+	NEGQ       DX
+	VMOVUPS    32(SI)(DX*4), Y3
+	VMASKMOVPS (CX)(BX*4), Y3, Y4
+	VROUNDPS   $0x08, Y4, Y4
+	VSUBPS     Y0, Y1, Y1
+	VMAXPS     Y1, Y4, Y1
+	VSUBPS     Y0, Y2, Y0
+	VMINPS     Y0, Y1, Y0
+	VMASKMOVPS Y0, Y3, (AX)(BX*4)
+
+done95:
+	VZEROUPPER
+	RET
+
+// func addErrorTableAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
+// Requires: AVX, AVX2
+TEXT ·addErrorTableAVX2(SB), NOSPLIT, $0-112
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS importance+96(FP), Y0
+	MOVQ         table+104(FP), SI
+	MOVQ         dst_len+8(FP), DI
+	XORQ         R8, R8
+	CMPQ         DI, $0x00000008
+	JL           done97
+
+loop96:
+	VMOVUPS      (DX)(R8*4), Y1
+	VMOVUPS      (BX)(R8*4), Y2
+	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (CX)(R8*4), Y4
+	VDIVPS       Y1, Y4, Y5
+	VADDPS       Y2, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VBROADCASTSS table24<>+0(SB), Y7
+	VPADDD       Y7, Y6, Y7
+	VPERMPS      64(SI), Y7, Y8
+	VPERMPS      96(SI), Y7, Y9
+	VPSLLD       $0x1c, Y7, Y10
+	VBLENDVPS    Y10, Y9, Y8, Y8
+	VCMPPS       $0x11, Y5, Y8, Y8
+	VBLENDVPS    Y8, Y7, Y6, Y6
+	VBROADCASTSS table25<>+0(SB), Y7
+	VPADDD       Y7, Y6, Y7
+	VPERMPS      64(SI), Y7, Y8
+	VPERMPS      96(SI), Y7, Y9
+	VPSLLD       $0x1c, Y7, Y10
+	VBLENDVPS    Y10, Y9, Y8, Y8
+	VCMPPS       $0x11, Y5, Y8, Y8
+	VBLENDVPS    Y8, Y7, Y6, Y6
+	VBROADCASTSS table26<>+0(SB), Y7
+	VPADDD       Y7, Y6, Y7
+	VPERMPS      64(SI), Y7, Y8
+	VPERMPS      96(SI), Y7, Y9
+	VPSLLD       $0x1c, Y7, Y10
+	VBLENDVPS    Y10, Y9, Y8, Y8
+	VCMPPS       $0x11, Y5, Y8, Y8
+	VBLENDVPS    Y8, Y7, Y6, Y6
+	VBROADCASTSS table27<>+0(SB), Y7
+	VPADDD       Y7, Y6, Y7
+	VPERMPS      64(SI), Y7, Y8
+	VPERMPS      96(SI), Y7, Y9
+	VPSLLD       $0x1c, Y7, Y10
+	VBLENDVPS    Y10, Y9, Y8, Y8
+	VCMPPS       $0x11, Y5, Y8, Y5
+	VBLENDVPS    Y5, Y7, Y6, Y6
+	VPERMPS      (SI), Y6, Y5
+	VPERMPS      32(SI), Y6, Y7
+	VPSLLD       $0x1c, Y6, Y6
+	VBLENDVPS    Y6, Y7, Y5, Y5
+	VSUBPS       Y2, Y5, Y2
+	VMULPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y4, Y1
+	VMULPS       Y1, Y1, Y1
+	VMULPS       Y0, Y1, Y1
+	VADDPS       Y1, Y3, Y1
+	VMOVUPS      Y1, (AX)(R8*4)
+	ADDQ         $0x08, R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JGE          loop96
+
+done97:
+	TESTQ        DI, DI
+	JZ           done98
+	LEAQ         table1<>+0(SB), R9
+	NEGQ         DI
+	VMOVUPS      32(R9)(DI*4), Y1
+	VMASKMOVPS   (DX)(R8*4), Y1, Y2
+	VMASKMOVPS   (BX)(R8*4), Y1, Y3
+	VMASKMOVPS   (AX)(R8*4), Y1, Y4
+	VMASKMOVPS   (CX)(R8*4), Y1, Y5
+	VDIVPS       Y2, Y5, Y6
+	VADDPS       Y3, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VBROADCASTSS table24<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y8
+	VPERMPS      64(SI), Y8, Y9
+	VPERMPS      96(SI), Y8, Y10
+	VPSLLD       $0x1c, Y8, Y11
+	VBLENDVPS    Y11, Y10, Y9, Y9
+	VCMPPS       $0x11, Y6, Y9, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VBROADCASTSS table25<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y8
+	VPERMPS      64(SI), Y8, Y9
+	VPERMPS      96(SI), Y8, Y10
+	VPSLLD       $0x1c, Y8, Y11
+	VBLENDVPS    Y11, Y10, Y9, Y9
+	VCMPPS       $0x11, Y6, Y9, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VBROADCASTSS table26<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y8
+	VPERMPS      64(SI), Y8, Y9
+	VPERMPS      96(SI), Y8, Y10
+	VPSLLD       $0x1c, Y8, Y11
+	VBLENDVPS    Y11, Y10, Y9, Y9
+	VCMPPS       $0x11, Y6, Y9, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VBROADCASTSS table27<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y8
+	VPERMPS      64(SI), Y8, Y9
+	VPERMPS      96(SI), Y8, Y10
+	VPSLLD       $0x1c, Y8, Y11
+	VBLENDVPS    Y11, Y10, Y9, Y9
+	VCMPPS       $0x11, Y6, Y9, Y6
+	VBLENDVPS    Y6, Y8, Y7, Y7
+	VPERMPS      (SI), Y7, Y6
+	VPERMPS      32(SI), Y7, Y8
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y8, Y6, Y6
+	VSUBPS       Y3, Y6, Y3
+	VMULPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y5, Y2
+	VMULPS       Y2, Y2, Y2
+	VMULPS       Y0, Y2, Y0
+	VADDPS       Y0, Y4, Y0
+	VMASKMOVPS   Y0, Y1, (AX)(R8*4)
+
+done98:
+	VZEROUPPER
+	RET
+
+DATA table24<>+0(SB)/4, $0x00000008
+GLOBL table24<>(SB), RODATA|NOPTR, $4
+
+DATA table25<>+0(SB)/4, $0x00000004
+GLOBL table25<>(SB), RODATA|NOPTR, $4
+
+DATA table26<>+0(SB)/4, $0x00000002
+GLOBL table26<>(SB), RODATA|NOPTR, $4
+
+DATA table27<>+0(SB)/4, $0x00000001
+GLOBL table27<>(SB), RODATA|NOPTR, $4
+
+// func roundShiftedTableAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+// Requires: AVX, AVX2
+TEXT ·roundShiftedTableAVX2(SB), NOSPLIT, $0-112
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS scale+96(FP), Y0
+	MOVQ         table+104(FP), SI
+	MOVQ         dst_len+8(FP), DI
+	XORQ         R8, R8
+	CMPQ         DI, $0x00000008
+	JL           done100
+
+loop99:
+	VMOVUPS      (DX)(R8*4), Y1
+	VMOVUPS      (BX)(R8*4), Y2
+	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (CX)(R8*4), Y4
+	VMULPS       Y0, Y3, Y3
+	VADDPS       Y3, Y4, Y3
+	VDIVPS       Y1, Y3, Y3
+	VADDPS       Y2, Y3, Y3
+	VXORPS       Y5, Y5, Y5
+	VBROADCASTSS table24<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y3, Y7, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VBROADCASTSS table25<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y3, Y7, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VBROADCASTSS table26<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y3, Y7, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VBROADCASTSS table27<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y3, Y7, Y3
+	VBLENDVPS    Y3, Y6, Y5, Y5
+	VPERMPS      (SI), Y5, Y3
+	VPERMPS      32(SI), Y5, Y6
+	VPSLLD       $0x1c, Y5, Y5
+	VBLENDVPS    Y5, Y6, Y3, Y3
+	VSUBPS       Y2, Y3, Y2
+	VMULPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y4, Y1
+	VMOVUPS      Y1, (AX)(R8*4)
+	ADDQ         $0x08, R8
+	SUBQ         $0x00000008, DI
+	CMPQ         DI, $0x00000008
+	JGE          loop99
+
+done100:
+	TESTQ        DI, DI
+	JZ           done101
+	LEAQ         table1<>+0(SB), R9
+	NEGQ         DI
+	VMOVUPS      32(R9)(DI*4), Y1
+	VMASKMOVPS   (DX)(R8*4), Y1, Y2
+	VMASKMOVPS   (BX)(R8*4), Y1, Y3
+	VMASKMOVPS   (AX)(R8*4), Y1, Y4
+	VMASKMOVPS   (CX)(R8*4), Y1, Y5
+	VMULPS       Y0, Y4, Y0
+	VADDPS       Y0, Y5, Y0
+	VDIVPS       Y2, Y0, Y0
+	VADDPS       Y3, Y0, Y0
+	VXORPS       Y4, Y4, Y4
+	VBROADCASTSS table24<>+0(SB), Y6
+	VPADDD       Y6, Y4, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y0, Y7, Y7
+	VBLENDVPS    Y7, Y6, Y4, Y4
+	VBROADCASTSS table25<>+0(SB), Y6
+	VPADDD       Y6, Y4, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y0, Y7, Y7
+	VBLENDVPS    Y7, Y6, Y4, Y4
+	VBROADCASTSS table26<>+0(SB), Y6
+	VPADDD       Y6, Y4, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y0, Y7, Y7
+	VBLENDVPS    Y7, Y6, Y4, Y4
+	VBROADCASTSS table27<>+0(SB), Y6
+	VPADDD       Y6, Y4, Y6
+	VPERMPS      64(SI), Y6, Y7
+	VPERMPS      96(SI), Y6, Y8
+	VPSLLD       $0x1c, Y6, Y9
+	VBLENDVPS    Y9, Y8, Y7, Y7
+	VCMPPS       $0x11, Y0, Y7, Y0
+	VBLENDVPS    Y0, Y6, Y4, Y4
+	VPERMPS      (SI), Y4, Y0
+	VPERMPS      32(SI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y4
+	VBLENDVPS    Y4, Y6, Y0, Y0
+	VSUBPS       Y3, Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VSUBPS       Y0, Y5, Y0
+	VMASKMOVPS   Y0, Y1, (AX)(R8*4)
+
+done101:
+	VZEROUPPER
+	RET
+
+// func snapTableAVX2(dst []float32, x []float32, table *[32]float32)
+// Requires: AVX, AVX2
+TEXT ·snapTableAVX2(SB), NOSPLIT, $0-56
+	MOVQ   dst_base+0(FP), AX
+	MOVQ   x_base+24(FP), CX
+	VXORPS Y0, Y0, Y0
+	MOVQ   table+48(FP), DX
+	MOVQ   dst_len+8(FP), BX
+	XORQ   SI, SI
+	CMPQ   BX, $0x00000008
+	JL     done103
+
+loop102:
+	VMOVUPS      (CX)(SI*4), Y1
+	VADDPS       Y0, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VBROADCASTSS table24<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y3
+	VPERMPS      64(DX), Y3, Y4
+	VPERMPS      96(DX), Y3, Y5
+	VPSLLD       $0x1c, Y3, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y1, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSS table25<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y3
+	VPERMPS      64(DX), Y3, Y4
+	VPERMPS      96(DX), Y3, Y5
+	VPSLLD       $0x1c, Y3, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y1, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSS table26<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y3
+	VPERMPS      64(DX), Y3, Y4
+	VPERMPS      96(DX), Y3, Y5
+	VPSLLD       $0x1c, Y3, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y1, Y4, Y4
+	VBLENDVPS    Y4, Y3, Y2, Y2
+	VBROADCASTSS table27<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y3
+	VPERMPS      64(DX), Y3, Y4
+	VPERMPS      96(DX), Y3, Y5
+	VPSLLD       $0x1c, Y3, Y6
+	VBLENDVPS    Y6, Y5, Y4, Y4
+	VCMPPS       $0x11, Y1, Y4, Y1
+	VBLENDVPS    Y1, Y3, Y2, Y2
+	VPERMPS      (DX), Y2, Y1
+	VPERMPS      32(DX), Y2, Y3
+	VPSLLD       $0x1c, Y2, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VSUBPS       Y0, Y1, Y1
+	VMOVUPS      Y1, (AX)(SI*4)
+	ADDQ         $0x08, SI
+	SUBQ         $0x00000008, BX
+	CMPQ         BX, $0x00000008
+	JGE          loop102
+
+done103:
+	TESTQ        BX, BX
+	JZ           done104
+	LEAQ         table1<>+0(SB), DI
+	NEGQ         BX
+	VMOVUPS      32(DI)(BX*4), Y1
+	VMASKMOVPS   (CX)(SI*4), Y1, Y2
+	VADDPS       Y0, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table24<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DX), Y4, Y5
+	VPERMPS      96(DX), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table25<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DX), Y4, Y5
+	VPERMPS      96(DX), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table26<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DX), Y4, Y5
+	VPERMPS      96(DX), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table27<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DX), Y4, Y5
+	VPERMPS      96(DX), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y2
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VPERMPS      (DX), Y3, Y2
+	VPERMPS      32(DX), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VSUBPS       Y0, Y2, Y0
+	VMASKMOVPS   Y0, Y1, (AX)(SI*4)
+
+done104:
+	VZEROUPPER
+	RET
+
 // func transposeBandAVX2(dst []float32, dstStride int, src []float32, srcStride int, columns int)
 // Requires: AVX, MMX+
 TEXT ·transposeBandAVX2(SB), NOSPLIT, $0-72
@@ -1966,9 +2393,9 @@ TEXT ·transposeBandAVX2(SB), NOSPLIT, $0-72
 	IMUL3Q $0x08, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000008
-	JL     done94
+	JL     done106
 
-loop93:
+loop105:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Y0
 	PREFETCHT1 (R8)(SI*1)
@@ -2037,9 +2464,9 @@ loop93:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, DI
 	CMPQ       DI, $0x00000008
-	JGE        loop93
+	JGE        loop105
 
-done94:
+done106:
 	VZEROUPPER
 	RET
 
@@ -2052,20 +2479,20 @@ TEXT ·negAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done96
+	JL           done108
 
-loop95:
+loop107:
 	VMOVUPS (CX)(BX*4), Z1
 	VXORPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop95
+	JGE     loop107
 
-done96:
+done108:
 	TESTQ     DX, DX
-	JZ        done97
+	JZ        done109
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2074,7 +2501,7 @@ done96:
 	VXORPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done97:
+done109:
 	VZEROUPPER
 	RET
 
@@ -2087,20 +2514,20 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done99
+	JL           done111
 
-loop98:
+loop110:
 	VMOVUPS (CX)(BX*4), Z1
 	VANDPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop98
+	JGE     loop110
 
-done99:
+done111:
 	TESTQ     DX, DX
-	JZ        done100
+	JZ        done112
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2109,7 +2536,7 @@ done99:
 	VANDPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done100:
+done112:
 	VZEROUPPER
 	RET
 
@@ -2133,9 +2560,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done102
+	JL           done114
 
-loop101:
+loop113:
 	VMOVUPS      (CX)(BX*4), Z12
 	VMAXPS       Z12, Z0, Z12
 	VMINPS       Z12, Z1, Z12
@@ -2156,11 +2583,11 @@ loop101:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop101
+	JGE          loop113
 
-done102:
+done114:
 	TESTQ        DX, DX
-	JZ           done103
+	JZ           done115
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2183,7 +2610,7 @@ done102:
 	VSCALEFPS    Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done103:
+done115:
 	VZEROUPPER
 	RET
 
@@ -2209,9 +2636,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done105
+	JL           done117
 
-loop104:
+loop116:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z14
 	VMAXPS       Z14, Z0, Z14
@@ -2235,11 +2662,11 @@ loop104:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop104
+	JGE          loop116
 
-done105:
+done117:
 	TESTQ        DX, DX
-	JZ           done106
+	JZ           done118
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2265,7 +2692,7 @@ done105:
 	VDIVPS       Z0, Z13, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done106:
+done118:
 	VZEROUPPER
 	RET
 
@@ -2291,9 +2718,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done108
+	JL           done120
 
-loop107:
+loop119:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z15
 	VMAXPS       Z15, Z0, Z15
@@ -2317,11 +2744,11 @@ loop107:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop107
+	JGE          loop119
 
-done108:
+done120:
 	TESTQ        DX, DX
-	JZ           done109
+	JZ           done121
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2347,7 +2774,7 @@ done108:
 	VDIVPS       Z0, Z14, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done109:
+done121:
 	VZEROUPPER
 	RET
 
@@ -2359,20 +2786,20 @@ TEXT ·roundAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done111
+	JL   done123
 
-loop110:
+loop122:
 	VMOVUPS     (CX)(BX*4), Z0
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop110
+	JGE         loop122
 
-done111:
+done123:
 	TESTQ       DX, DX
-	JZ          done112
+	JZ          done124
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -2381,7 +2808,7 @@ done111:
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
 
-done112:
+done124:
 	VZEROUPPER
 	RET
 
@@ -2393,20 +2820,20 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done114
+	JL   done126
 
-loop113:
+loop125:
 	VMOVUPS (CX)(BX*4), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop113
+	JGE     loop125
 
-done114:
+done126:
 	TESTQ     DX, DX
-	JZ        done115
+	JZ        done127
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2415,7 +2842,7 @@ done114:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done115:
+done127:
 	VZEROUPPER
 	RET
 
@@ -2429,20 +2856,20 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-56
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done117
+	JL           done129
 
-loop116:
+loop128:
 	VMOVUPS     (CX)(BX*4), Z2
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop116
+	JGE         loop128
 
-done117:
+done129:
 	TESTQ       DX, DX
-	JZ          done118
+	JZ          done130
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -2451,7 +2878,7 @@ done117:
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (AX)(BX*4)
 
-done118:
+done130:
 	VZEROUPPER
 	RET
 
@@ -2464,9 +2891,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done120
+	JL   done132
 
-loop119:
+loop131:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VADDPS  Z1, Z0, Z0
@@ -2474,11 +2901,11 @@ loop119:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop119
+	JGE     loop131
 
-done120:
+done132:
 	TESTQ     BX, BX
-	JZ        done121
+	JZ        done133
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2488,7 +2915,7 @@ done120:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done121:
+done133:
 	VZEROUPPER
 	RET
 
@@ -2501,9 +2928,9 @@ TEXT ·subAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done123
+	JL   done135
 
-loop122:
+loop134:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VSUBPS  Z1, Z0, Z0
@@ -2511,11 +2938,11 @@ loop122:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop122
+	JGE     loop134
 
-done123:
+done135:
 	TESTQ     BX, BX
-	JZ        done124
+	JZ        done136
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2525,7 +2952,7 @@ done123:
 	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done124:
+done136:
 	VZEROUPPER
 	RET
 
@@ -2538,9 +2965,9 @@ TEXT ·mulAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done126
+	JL   done138
 
-loop125:
+loop137:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VMULPS  Z1, Z0, Z0
@@ -2548,11 +2975,11 @@ loop125:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop125
+	JGE     loop137
 
-done126:
+done138:
 	TESTQ     BX, BX
-	JZ        done127
+	JZ        done139
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2562,7 +2989,7 @@ done126:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done127:
+done139:
 	VZEROUPPER
 	RET
 
@@ -2575,9 +3002,9 @@ TEXT ·divAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done129
+	JL   done141
 
-loop128:
+loop140:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VDIVPS  Z1, Z0, Z0
@@ -2585,11 +3012,11 @@ loop128:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop128
+	JGE     loop140
 
-done129:
+done141:
 	TESTQ     BX, BX
-	JZ        done130
+	JZ        done142
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2599,7 +3026,7 @@ done129:
 	VDIVPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done130:
+done142:
 	VZEROUPPER
 	RET
 
@@ -2612,9 +3039,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done132
+	JL   done144
 
-loop131:
+loop143:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMINPS    Z1, Z0, Z1
@@ -2625,11 +3052,11 @@ loop131:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop131
+	JGE       loop143
 
-done132:
+done144:
 	TESTQ     BX, BX
-	JZ        done133
+	JZ        done145
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2642,7 +3069,7 @@ done132:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done133:
+done145:
 	VZEROUPPER
 	RET
 
@@ -2655,9 +3082,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done135
+	JL   done147
 
-loop134:
+loop146:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMAXPS    Z1, Z0, Z1
@@ -2668,11 +3095,11 @@ loop134:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop134
+	JGE       loop146
 
-done135:
+done147:
 	TESTQ     BX, BX
-	JZ        done136
+	JZ        done148
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -2685,7 +3112,7 @@ done135:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done136:
+done148:
 	VZEROUPPER
 	RET
 
@@ -2697,25 +3124,25 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVQ         dst_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done138
+	JL           done150
 
-loop137:
+loop149:
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop137
+	JGE     loop149
 
-done138:
+done150:
 	TESTQ   CX, CX
-	JZ      done139
+	JZ      done151
 	XORQ    BX, BX
 	BTSQ    CX, BX
 	DECQ    BX
 	KMOVD   BX, K1
 	VMOVUPS Z0, K1, (AX)(DX*4)
 
-done139:
+done151:
 	VZEROUPPER
 	RET
 
@@ -2729,9 +3156,9 @@ TEXT ·equalAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done141
+	JL           done153
 
-loop140:
+loop152:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x00, Z2, Z1, K1
@@ -2740,9 +3167,9 @@ loop140:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop140
+	JGE        loop152
 
-done141:
+done153:
 	VZEROUPPER
 	RET
 
@@ -2756,9 +3183,9 @@ TEXT ·lessAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done143
+	JL           done155
 
-loop142:
+loop154:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x11, Z2, Z1, K1
@@ -2767,9 +3194,9 @@ loop142:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop142
+	JGE        loop154
 
-done143:
+done155:
 	VZEROUPPER
 	RET
 
@@ -2783,9 +3210,9 @@ TEXT ·lessEqualAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done145
+	JL           done157
 
-loop144:
+loop156:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x12, Z2, Z1, K1
@@ -2794,9 +3221,9 @@ loop144:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop144
+	JGE        loop156
 
-done145:
+done157:
 	VZEROUPPER
 	RET
 
@@ -2811,9 +3238,9 @@ TEXT ·whereAVX512(SB), NOSPLIT, $0-96
 	MOVQ   dst_len+8(FP), SI
 	XORQ   DI, DI
 	CMPQ   SI, $0x00000010
-	JL     done147
+	JL     done159
 
-loop146:
+loop158:
 	VMOVUPS   (DX)(DI*4), Z2
 	VPMOVZXBD (CX)(DI*1), Z1
 	VCVTDQ2PS Z1, Z1
@@ -2824,9 +3251,9 @@ loop146:
 	ADDQ      $0x10, DI
 	SUBQ      $0x00000010, SI
 	CMPQ      SI, $0x00000010
-	JGE       loop146
+	JGE       loop158
 
-done147:
+done159:
 	VZEROUPPER
 	RET
 
@@ -2838,19 +3265,19 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done149
+	JL     done161
 
-loop148:
+loop160:
 	VMOVUPS (AX)(DX*4), Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop148
+	JGE     loop160
 
-done149:
+done161:
 	TESTQ     CX, CX
-	JZ        done150
+	JZ        done162
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2858,7 +3285,7 @@ done149:
 	VMOVUPS.Z (AX)(DX*4), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done150:
+done162:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -2879,20 +3306,20 @@ TEXT ·sumSquaresAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done152
+	JL     done164
 
-loop151:
+loop163:
 	VMOVUPS (AX)(DX*4), Z1
 	VMULPS  Z1, Z1, Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop151
+	JGE     loop163
 
-done152:
+done164:
 	TESTQ     CX, CX
-	JZ        done153
+	JZ        done165
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2901,7 +3328,7 @@ done152:
 	VMULPS    Z1, Z1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done153:
+done165:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -2923,9 +3350,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done155
+	JL           done167
 
-loop154:
+loop166:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMINPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -2933,11 +3360,11 @@ loop154:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop154
+	JGE       loop166
 
-done155:
+done167:
 	TESTQ     CX, CX
-	JZ        done156
+	JZ        done168
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -2948,7 +3375,7 @@ done155:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done156:
+done168:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMINPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -2979,9 +3406,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done158
+	JL           done170
 
-loop157:
+loop169:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMAXPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -2989,11 +3416,11 @@ loop157:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop157
+	JGE       loop169
 
-done158:
+done170:
 	TESTQ     CX, CX
-	JZ        done159
+	JZ        done171
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3004,7 +3431,7 @@ done158:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done159:
+done171:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMAXPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -3034,20 +3461,20 @@ TEXT ·skipUnequalAVX512(SB), NOSPLIT, $0-40
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done162
+	JL           done174
 
-loop161:
+loop173:
 	VMOVUPS  (AX)(DX*4), Z1
 	VCMPPS   $0x08, Z0, Z1, K1
 	KORTESTW K1, K1
-	JNZ      found160
+	JNZ      found172
 	ADDQ     $0x10, DX
 	SUBQ     $0x00000010, CX
 	CMPQ     CX, $0x00000010
-	JGE      loop161
+	JGE      loop173
 
-done162:
-found160:
+done174:
+found172:
 	MOVQ DX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -3062,9 +3489,9 @@ TEXT ·scaledProductAVX512(SB), NOSPLIT, $0-76
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done164
+	JL           done176
 
-loop163:
+loop175:
 	VMOVUPS (CX)(SI*4), Z1
 	VMOVUPS (DX)(SI*4), Z2
 	VMULPS  Z0, Z1, Z1
@@ -3073,11 +3500,11 @@ loop163:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop163
+	JGE     loop175
 
-done164:
+done176:
 	TESTQ     BX, BX
-	JZ        done165
+	JZ        done177
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3088,7 +3515,7 @@ done164:
 	VMULPS    Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done165:
+done177:
 	VZEROUPPER
 	RET
 
@@ -3115,9 +3542,9 @@ TEXT ·swiGLUAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done167
+	JL           done179
 
-loop166:
+loop178:
 	VMOVUPS      (CX)(SI*4), Z14
 	VMOVUPS      (DX)(SI*4), Z15
 	VSUBPS       Z14, Z12, Z16
@@ -3143,11 +3570,11 @@ loop166:
 	ADDQ         $0x10, SI
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          loop166
+	JGE          loop178
 
-done167:
+done179:
 	TESTQ        BX, BX
-	JZ           done168
+	JZ           done180
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
@@ -3175,7 +3602,7 @@ done167:
 	VMULPS       Z15, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 
-done168:
+done180:
 	VZEROUPPER
 	RET
 
@@ -3191,9 +3618,9 @@ TEXT ·rotateAVX512(SB), NOSPLIT, $0-96
 	LEAQ (BX)(SI*4), R8
 	XORQ R9, R9
 	CMPQ SI, $0x00000010
-	JL   done170
+	JL   done182
 
-loop169:
+loop181:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (CX)(R9*4), Z1
 	VMOVUPS      (BX)(R9*4), Z2
@@ -3207,11 +3634,11 @@ loop169:
 	ADDQ         $0x10, R9
 	SUBQ         $0x00000010, SI
 	CMPQ         SI, $0x00000010
-	JGE          loop169
+	JGE          loop181
 
-done170:
+done182:
 	TESTQ        SI, SI
-	JZ           done171
+	JZ           done183
 	XORQ         R10, R10
 	BTSQ         SI, R10
 	DECQ         R10
@@ -3227,7 +3654,7 @@ done170:
 	VMOVUPS      Z4, K1, (DX)(R9*4)
 	VMOVUPS      Z0, K1, (DI)(R9*4)
 
-done171:
+done183:
 	VZEROUPPER
 	RET
 
@@ -3253,9 +3680,9 @@ TEXT ·expSumAVX512(SB), NOSPLIT, $0-60
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done173
+	JL           done185
 
-loop172:
+loop184:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z0, Z14, Z14
 	VMAXPS       Z14, Z1, Z14
@@ -3278,11 +3705,11 @@ loop172:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop172
+	JGE          loop184
 
-done173:
+done185:
 	TESTQ        DX, DX
-	JZ           done174
+	JZ           done186
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3308,7 +3735,7 @@ done173:
 	VADDPS       Z0, Z13, Z0
 	VBLENDMPS    Z0, Z13, K1, Z13
 
-done174:
+done186:
 	VSHUFF32X4 $0x4e, Z13, Z13, Z0
 	VADDPS     Z0, Z13, Z13
 	VSHUFF32X4 $0xb1, Z13, Z13, Z0
@@ -3351,9 +3778,9 @@ TEXT ·divergenceAVX512(SB), NOSPLIT, $0-60
 	MOVQ         p_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done176
+	JL           done188
 
-loop175:
+loop187:
 	VMOVUPS      (AX)(BX*4), Z22
 	VMOVUPS      (CX)(BX*4), Z23
 	VSUBPS       Z23, Z22, Z24
@@ -3413,11 +3840,11 @@ loop175:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop175
+	JGE          loop187
 
-done176:
+done188:
 	TESTQ        DX, DX
-	JZ           done177
+	JZ           done189
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3480,7 +3907,7 @@ done176:
 	VADDPS       Z1, Z15, Z0
 	VBLENDMPS    Z0, Z15, K1, Z15
 
-done177:
+done189:
 	VSHUFF32X4 $0x4e, Z15, Z15, Z0
 	VADDPS     Z0, Z15, Z15
 	VSHUFF32X4 $0xb1, Z15, Z15, Z0
@@ -3512,9 +3939,9 @@ TEXT ·adamWAVX512(SB), NOSPLIT, $0-104
 	MOVQ         param_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done179
+	JL           done191
 
-loop178:
+loop190:
 	VMOVUPS     (CX)(DI*4), Z8
 	VMOVUPS     (DX)(DI*4), Z9
 	VMULPS      Z0, Z9, Z9
@@ -3537,11 +3964,11 @@ loop178:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop178
+	JGE         loop190
 
-done179:
+done191:
 	TESTQ       SI, SI
-	JZ          done180
+	JZ          done192
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -3566,13 +3993,13 @@ done179:
 	VSUBPS      Z0, Z1, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done180:
+done192:
 	VZEROUPPER
 	RET
 
-// func addErrorAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32)
+// func addErrorEvenAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
-TEXT ·addErrorAVX512(SB), NOSPLIT, $0-100
+TEXT ·addErrorEvenAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         w_base+24(FP), CX
 	MOVQ         step_base+48(FP), DX
@@ -3583,9 +4010,9 @@ TEXT ·addErrorAVX512(SB), NOSPLIT, $0-100
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done182
+	JL           done194
 
-loop181:
+loop193:
 	VMOVUPS     (DX)(DI*4), Z3
 	VMOVUPS     (BX)(DI*4), Z4
 	VMOVUPS     (AX)(DI*4), Z5
@@ -3605,11 +4032,11 @@ loop181:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop181
+	JGE         loop193
 
-done182:
+done194:
 	TESTQ       SI, SI
-	JZ          done183
+	JZ          done195
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -3631,13 +4058,13 @@ done182:
 	VADDPS      Z0, Z5, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done183:
+done195:
 	VZEROUPPER
 	RET
 
-// func roundShiftedAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32)
+// func roundShiftedEvenAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
-TEXT ·roundShiftedAVX512(SB), NOSPLIT, $0-100
+TEXT ·roundShiftedEvenAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         w_base+24(FP), CX
 	MOVQ         step_base+48(FP), DX
@@ -3648,9 +4075,9 @@ TEXT ·roundShiftedAVX512(SB), NOSPLIT, $0-100
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done185
+	JL           done197
 
-loop184:
+loop196:
 	VMOVUPS     (DX)(DI*4), Z3
 	VMOVUPS     (BX)(DI*4), Z4
 	VMOVUPS     (AX)(DI*4), Z5
@@ -3669,11 +4096,11 @@ loop184:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop184
+	JGE         loop196
 
-done185:
+done197:
 	TESTQ       SI, SI
-	JZ          done186
+	JZ          done198
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -3694,7 +4121,336 @@ done185:
 	VSUBPS      Z0, Z6, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done186:
+done198:
+	VZEROUPPER
+	RET
+
+// func snapEvenAVX512(dst []float32, x []float32, table *[32]float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·snapEvenAVX512(SB), NOSPLIT, $0-56
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         x_base+24(FP), CX
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VBROADCASTSS table23<>+0(SB), Z2
+	MOVQ         dst_len+8(FP), DX
+	XORQ         BX, BX
+	CMPQ         DX, $0x00000010
+	JL           done200
+
+loop199:
+	VMOVUPS     (CX)(BX*4), Z3
+	VRNDSCALEPS $0x08, Z3, Z3
+	VSUBPS      Z0, Z1, Z4
+	VMAXPS      Z4, Z3, Z3
+	VSUBPS      Z0, Z2, Z4
+	VMINPS      Z4, Z3, Z3
+	VMOVUPS     Z3, (AX)(BX*4)
+	ADDQ        $0x10, BX
+	SUBQ        $0x00000010, DX
+	CMPQ        DX, $0x00000010
+	JGE         loop199
+
+done200:
+	TESTQ       DX, DX
+	JZ          done201
+	XORQ        SI, SI
+	BTSQ        DX, SI
+	DECQ        SI
+	KMOVD       SI, K1
+	VMOVUPS.Z   (CX)(BX*4), K1, Z3
+	VRNDSCALEPS $0x08, Z3, Z3
+	VSUBPS      Z0, Z1, Z1
+	VMAXPS      Z1, Z3, Z1
+	VSUBPS      Z0, Z2, Z0
+	VMINPS      Z0, Z1, Z0
+	VMOVUPS     Z0, K1, (AX)(BX*4)
+
+done201:
+	VZEROUPPER
+	RET
+
+// func addErrorTableAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·addErrorTableAVX512(SB), NOSPLIT, $0-112
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS importance+96(FP), Z0
+	MOVQ         table+104(FP), SI
+	MOVQ         dst_len+8(FP), DI
+	XORQ         R8, R8
+	CMPQ         DI, $0x00000010
+	JL           done203
+
+loop202:
+	VMOVUPS      (DX)(R8*4), Z1
+	VMOVUPS      (BX)(R8*4), Z2
+	VMOVUPS      (AX)(R8*4), Z3
+	VMOVUPS      (CX)(R8*4), Z4
+	VDIVPS       Z1, Z4, Z5
+	VADDPS       Z2, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VBROADCASTSS table24<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K1
+	VBLENDMPS    Z7, Z6, K1, Z6
+	VBROADCASTSS table25<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K1
+	VBLENDMPS    Z7, Z6, K1, Z6
+	VBROADCASTSS table26<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K1
+	VBLENDMPS    Z7, Z6, K1, Z6
+	VBROADCASTSS table27<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K1
+	VBLENDMPS    Z7, Z6, K1, Z6
+	VPERMPS      (SI), Z6, Z5
+	VSUBPS       Z2, Z5, Z2
+	VMULPS       Z1, Z2, Z1
+	VSUBPS       Z1, Z4, Z1
+	VMULPS       Z1, Z1, Z1
+	VMULPS       Z0, Z1, Z1
+	VADDPS       Z1, Z3, Z1
+	VMOVUPS      Z1, (AX)(R8*4)
+	ADDQ         $0x10, R8
+	SUBQ         $0x00000010, DI
+	CMPQ         DI, $0x00000010
+	JGE          loop202
+
+done203:
+	TESTQ        DI, DI
+	JZ           done204
+	XORQ         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVD        R9, K1
+	VMOVUPS.Z    (DX)(R8*4), K1, Z1
+	VMOVUPS.Z    (BX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VMOVUPS.Z    (CX)(R8*4), K1, Z4
+	VDIVPS       Z1, Z4, Z5
+	VADDPS       Z2, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VBROADCASTSS table24<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K2
+	VBLENDMPS    Z7, Z6, K2, Z6
+	VBROADCASTSS table25<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K2
+	VBLENDMPS    Z7, Z6, K2, Z6
+	VBROADCASTSS table26<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K2
+	VBLENDMPS    Z7, Z6, K2, Z6
+	VBROADCASTSS table27<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z7
+	VPERMPS      64(SI), Z7, Z8
+	VCMPPS       $0x11, Z5, Z8, K2
+	VBLENDMPS    Z7, Z6, K2, Z6
+	VPERMPS      (SI), Z6, Z5
+	VSUBPS       Z2, Z5, Z2
+	VMULPS       Z1, Z2, Z1
+	VSUBPS       Z1, Z4, Z1
+	VMULPS       Z1, Z1, Z1
+	VMULPS       Z0, Z1, Z0
+	VADDPS       Z0, Z3, Z0
+	VMOVUPS      Z0, K1, (AX)(R8*4)
+
+done204:
+	VZEROUPPER
+	RET
+
+// func roundShiftedTableAVX512(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·roundShiftedTableAVX512(SB), NOSPLIT, $0-112
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         w_base+24(FP), CX
+	MOVQ         step_base+48(FP), DX
+	MOVQ         zero_base+72(FP), BX
+	VBROADCASTSS scale+96(FP), Z0
+	MOVQ         table+104(FP), SI
+	MOVQ         dst_len+8(FP), DI
+	XORQ         R8, R8
+	CMPQ         DI, $0x00000010
+	JL           done206
+
+loop205:
+	VMOVUPS      (DX)(R8*4), Z1
+	VMOVUPS      (BX)(R8*4), Z2
+	VMOVUPS      (AX)(R8*4), Z3
+	VMOVUPS      (CX)(R8*4), Z4
+	VMULPS       Z0, Z3, Z3
+	VADDPS       Z3, Z4, Z3
+	VDIVPS       Z1, Z3, Z3
+	VADDPS       Z2, Z3, Z3
+	VXORPS       Z5, Z5, Z5
+	VBROADCASTSS table24<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z6
+	VPERMPS      64(SI), Z6, Z7
+	VCMPPS       $0x11, Z3, Z7, K1
+	VBLENDMPS    Z6, Z5, K1, Z5
+	VBROADCASTSS table25<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z6
+	VPERMPS      64(SI), Z6, Z7
+	VCMPPS       $0x11, Z3, Z7, K1
+	VBLENDMPS    Z6, Z5, K1, Z5
+	VBROADCASTSS table26<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z6
+	VPERMPS      64(SI), Z6, Z7
+	VCMPPS       $0x11, Z3, Z7, K1
+	VBLENDMPS    Z6, Z5, K1, Z5
+	VBROADCASTSS table27<>+0(SB), Z6
+	VPADDD       Z6, Z5, Z6
+	VPERMPS      64(SI), Z6, Z7
+	VCMPPS       $0x11, Z3, Z7, K1
+	VBLENDMPS    Z6, Z5, K1, Z5
+	VPERMPS      (SI), Z5, Z3
+	VSUBPS       Z2, Z3, Z2
+	VMULPS       Z1, Z2, Z1
+	VSUBPS       Z1, Z4, Z1
+	VMOVUPS      Z1, (AX)(R8*4)
+	ADDQ         $0x10, R8
+	SUBQ         $0x00000010, DI
+	CMPQ         DI, $0x00000010
+	JGE          loop205
+
+done206:
+	TESTQ        DI, DI
+	JZ           done207
+	XORQ         R9, R9
+	BTSQ         DI, R9
+	DECQ         R9
+	KMOVD        R9, K1
+	VMOVUPS.Z    (DX)(R8*4), K1, Z1
+	VMOVUPS.Z    (BX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VMOVUPS.Z    (CX)(R8*4), K1, Z4
+	VMULPS       Z0, Z3, Z0
+	VADDPS       Z0, Z4, Z0
+	VDIVPS       Z1, Z0, Z0
+	VADDPS       Z2, Z0, Z0
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table24<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z5
+	VPERMPS      64(SI), Z5, Z6
+	VCMPPS       $0x11, Z0, Z6, K2
+	VBLENDMPS    Z5, Z3, K2, Z3
+	VBROADCASTSS table25<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z5
+	VPERMPS      64(SI), Z5, Z6
+	VCMPPS       $0x11, Z0, Z6, K2
+	VBLENDMPS    Z5, Z3, K2, Z3
+	VBROADCASTSS table26<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z5
+	VPERMPS      64(SI), Z5, Z6
+	VCMPPS       $0x11, Z0, Z6, K2
+	VBLENDMPS    Z5, Z3, K2, Z3
+	VBROADCASTSS table27<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z5
+	VPERMPS      64(SI), Z5, Z6
+	VCMPPS       $0x11, Z0, Z6, K2
+	VBLENDMPS    Z5, Z3, K2, Z3
+	VPERMPS      (SI), Z3, Z0
+	VSUBPS       Z2, Z0, Z0
+	VMULPS       Z1, Z0, Z0
+	VSUBPS       Z0, Z4, Z0
+	VMOVUPS      Z0, K1, (AX)(R8*4)
+
+done207:
+	VZEROUPPER
+	RET
+
+// func snapTableAVX512(dst []float32, x []float32, table *[32]float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·snapTableAVX512(SB), NOSPLIT, $0-56
+	MOVQ   dst_base+0(FP), AX
+	MOVQ   x_base+24(FP), CX
+	VXORPS Z0, Z0, Z0
+	MOVQ   table+48(FP), DX
+	MOVQ   dst_len+8(FP), BX
+	XORQ   SI, SI
+	CMPQ   BX, $0x00000010
+	JL     done209
+
+loop208:
+	VMOVUPS      (CX)(SI*4), Z1
+	VADDPS       Z0, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VBROADCASTSS table24<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K1
+	VBLENDMPS    Z3, Z2, K1, Z2
+	VBROADCASTSS table25<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K1
+	VBLENDMPS    Z3, Z2, K1, Z2
+	VBROADCASTSS table26<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K1
+	VBLENDMPS    Z3, Z2, K1, Z2
+	VBROADCASTSS table27<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K1
+	VBLENDMPS    Z3, Z2, K1, Z2
+	VPERMPS      (DX), Z2, Z1
+	VSUBPS       Z0, Z1, Z1
+	VMOVUPS      Z1, (AX)(SI*4)
+	ADDQ         $0x10, SI
+	SUBQ         $0x00000010, BX
+	CMPQ         BX, $0x00000010
+	JGE          loop208
+
+done209:
+	TESTQ        BX, BX
+	JZ           done210
+	XORQ         DI, DI
+	BTSQ         BX, DI
+	DECQ         DI
+	KMOVD        DI, K1
+	VMOVUPS.Z    (CX)(SI*4), K1, Z1
+	VADDPS       Z0, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VBROADCASTSS table24<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K2
+	VBLENDMPS    Z3, Z2, K2, Z2
+	VBROADCASTSS table25<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K2
+	VBLENDMPS    Z3, Z2, K2, Z2
+	VBROADCASTSS table26<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K2
+	VBLENDMPS    Z3, Z2, K2, Z2
+	VBROADCASTSS table27<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z3
+	VPERMPS      64(DX), Z3, Z4
+	VCMPPS       $0x11, Z1, Z4, K2
+	VBLENDMPS    Z3, Z2, K2, Z2
+	VPERMPS      (DX), Z2, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (AX)(SI*4)
+
+done210:
 	VZEROUPPER
 	RET
 
@@ -3710,9 +4466,9 @@ TEXT ·transposeBandAVX512(SB), NOSPLIT, $0-72
 	IMUL3Q $0x10, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000010
-	JL     done188
+	JL     done212
 
-loop187:
+loop211:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Z0
 	PREFETCHT1 (R8)(SI*1)
@@ -3861,9 +4617,9 @@ loop187:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, DI
 	CMPQ       DI, $0x00000010
-	JGE        loop187
+	JGE        loop211
 
-done188:
+done212:
 	VZEROUPPER
 	RET
 
@@ -3889,10 +4645,10 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter189
+	JNE        shorter213
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x08
-	JG         wider190
+	JG         wider214
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3906,7 +4662,7 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	VXORPS     Y5, Y5, Y5
 	PREFETCHT0 (DX)(CX*2)
 
-step191:
+step215:
 	VMOVUPS      (R8), Y6
 	VBROADCASTSS (BX), Y7
 	VFMADD231PS  Y6, Y7, Y0
@@ -3928,9 +4684,9 @@ step191:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step191
+	JNZ          step215
 	TESTB        R14, R14
-	JZ           store192
+	JZ           store216
 	VADDPS       (AX), Y0, Y0
 	VADDPS       (AX)(CX*1), Y1, Y1
 	VADDPS       (AX)(CX*2), Y2, Y2
@@ -3938,7 +4694,7 @@ step191:
 	VADDPS       (DX)(CX*1), Y4, Y4
 	VADDPS       (DX)(CX*2), Y5, Y5
 
-store192:
+store216:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, (AX)(CX*1)
 	VMOVUPS Y2, (AX)(CX*2)
@@ -3948,7 +4704,7 @@ store192:
 	VZEROUPPER
 	RET
 
-wider190:
+wider214:
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -3968,7 +4724,7 @@ wider190:
 	PREFETCHT0 (DX)(CX*2)
 	VXORPS     Y11, Y11, Y11
 
-step193:
+step217:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -3997,9 +4753,9 @@ step193:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step193
+	JNZ          step217
 	TESTB        R14, R14
-	JZ           store194
+	JZ           store218
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4013,7 +4769,7 @@ step193:
 	VADDPS       (DX)(CX*2), Y10, Y10
 	VADDPS       32(DX)(CX*2), Y11, Y11
 
-store194:
+store218:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4029,9 +4785,9 @@ store194:
 	VZEROUPPER
 	RET
 
-shorter189:
+shorter213:
 	CMPQ       R12, $0x05
-	JNE        shorter195
+	JNE        shorter219
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4048,7 +4804,7 @@ shorter189:
 	PREFETCHT0 (DX)(CX*1)
 	VXORPS     Y9, Y9, Y9
 
-step196:
+step220:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4074,9 +4830,9 @@ step196:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step196
+	JNZ          step220
 	TESTB        R14, R14
-	JZ           store197
+	JZ           store221
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4088,7 +4844,7 @@ step196:
 	VADDPS       (DX)(CX*1), Y8, Y8
 	VADDPS       32(DX)(CX*1), Y9, Y9
 
-store197:
+store221:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4102,9 +4858,9 @@ store197:
 	VZEROUPPER
 	RET
 
-shorter195:
+shorter219:
 	CMPQ       R12, $0x04
-	JNE        shorter198
+	JNE        shorter222
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4118,7 +4874,7 @@ shorter195:
 	PREFETCHT0 (DX)
 	VXORPS     Y7, Y7, Y7
 
-step199:
+step223:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4141,9 +4897,9 @@ step199:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step199
+	JNZ          step223
 	TESTB        R14, R14
-	JZ           store200
+	JZ           store224
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4153,7 +4909,7 @@ step199:
 	VADDPS       (DX), Y6, Y6
 	VADDPS       32(DX), Y7, Y7
 
-store200:
+store224:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4165,9 +4921,9 @@ store200:
 	VZEROUPPER
 	RET
 
-shorter198:
+shorter222:
 	CMPQ       R12, $0x03
-	JNE        shorter201
+	JNE        shorter225
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4178,7 +4934,7 @@ shorter198:
 	PREFETCHT0 (AX)(CX*2)
 	VXORPS     Y5, Y5, Y5
 
-step202:
+step226:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4198,9 +4954,9 @@ step202:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step202
+	JNZ          step226
 	TESTB        R14, R14
-	JZ           store203
+	JZ           store227
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4208,7 +4964,7 @@ step202:
 	VADDPS       (AX)(CX*2), Y4, Y4
 	VADDPS       32(AX)(CX*2), Y5, Y5
 
-store203:
+store227:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4218,9 +4974,9 @@ store203:
 	VZEROUPPER
 	RET
 
-shorter201:
+shorter225:
 	CMPQ       R12, $0x02
-	JNE        shorter204
+	JNE        shorter228
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4228,7 +4984,7 @@ shorter201:
 	PREFETCHT0 (AX)(CX*1)
 	VXORPS     Y3, Y3, Y3
 
-step205:
+step229:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4245,15 +5001,15 @@ step205:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step205
+	JNZ          step229
 	TESTB        R14, R14
-	JZ           store206
+	JZ           store230
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
 	VADDPS       32(AX)(CX*1), Y3, Y3
 
-store206:
+store230:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4261,14 +5017,14 @@ store206:
 	VZEROUPPER
 	RET
 
-shorter204:
+shorter228:
 	CMPQ       R12, $0x01
-	JNE        shorter207
+	JNE        shorter231
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
 
-step208:
+step232:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4282,19 +5038,19 @@ step208:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step208
+	JNZ          step232
 	TESTB        R14, R14
-	JZ           store209
+	JZ           store233
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 
-store209:
+store233:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VZEROUPPER
 	RET
 
-shorter207:
+shorter231:
 	RET
 
 // func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -4308,17 +5064,17 @@ TEXT ·spreadAVX2(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done211
+	JL   done235
 
-loop210:
+loop234:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done213
+	JL   done237
 
-loop212:
+loop236:
 	VMOVUPS    (R8), Y0
 	VMOVUPS    Y0, (DI)
 	PREFETCHT1 (R9)
@@ -4329,16 +5085,16 @@ loop212:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop212
+	JGE        loop236
 
-done213:
+done237:
 	ADDQ $0x00000040, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop210
+	JGE  loop234
 
-done211:
+done235:
 	VZEROUPPER
 	RET
 
@@ -4363,9 +5119,9 @@ TEXT ·spinAVX2(SB), NOSPLIT, $0-8
 	VXORPS Y15, Y15, Y15
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done215
+	JL     done239
 
-loop214:
+loop238:
 	VFMADD231PS Y12, Y14, Y0
 	VFMADD231PS Y13, Y14, Y1
 	VFMADD231PS Y12, Y15, Y2
@@ -4380,9 +5136,9 @@ loop214:
 	VFMADD231PS Y13, Y15, Y11
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop214
+	JGE         loop238
 
-done215:
+done239:
 	VZEROUPPER
 	RET
 
@@ -4408,10 +5164,10 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter216
+	JNE        shorter240
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x10
-	JG         wider217
+	JG         wider241
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4425,7 +5181,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	VXORPS     Z5, Z5, Z5
 	PREFETCHT0 (DX)(CX*2)
 
-step218:
+step242:
 	VMOVUPS      (R8), Z6
 	VBROADCASTSS (BX), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -4447,9 +5203,9 @@ step218:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step218
+	JNZ          step242
 	TESTB        R14, R14
-	JZ           store219
+	JZ           store243
 	VADDPS       (AX), Z0, Z0
 	VADDPS       (AX)(CX*1), Z1, Z1
 	VADDPS       (AX)(CX*2), Z2, Z2
@@ -4457,7 +5213,7 @@ step218:
 	VADDPS       (DX)(CX*1), Z4, Z4
 	VADDPS       (DX)(CX*2), Z5, Z5
 
-store219:
+store243:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, (AX)(CX*1)
 	VMOVUPS Z2, (AX)(CX*2)
@@ -4467,10 +5223,10 @@ store219:
 	VZEROUPPER
 	RET
 
-wider217:
+wider241:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x20
-	JG         wider220
+	JG         wider244
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4496,7 +5252,7 @@ wider217:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 64(DX)(CX*2)
 
-step221:
+step245:
 	VMOVUPS      (R8), Z12
 	VMOVUPS      64(R8), Z13
 	VBROADCASTSS (BX), Z14
@@ -4525,9 +5281,9 @@ step221:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step221
+	JNZ          step245
 	TESTB        R14, R14
-	JZ           store222
+	JZ           store246
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       (AX)(CX*1), Z2, Z2
@@ -4541,7 +5297,7 @@ step221:
 	VADDPS       (DX)(CX*2), Z10, Z10
 	VADDPS       64(DX)(CX*2), Z11, Z11
 
-store222:
+store246:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, (AX)(CX*1)
@@ -4557,10 +5313,10 @@ store222:
 	VZEROUPPER
 	RET
 
-wider220:
+wider244:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x30
-	JG         wider223
+	JG         wider247
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4598,7 +5354,7 @@ wider220:
 	VXORPS     Z17, Z17, Z17
 	PREFETCHT0 128(DX)(CX*2)
 
-step224:
+step248:
 	VMOVUPS      (R8), Z18
 	VMOVUPS      64(R8), Z19
 	VMOVUPS      128(R8), Z20
@@ -4634,9 +5390,9 @@ step224:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step224
+	JNZ          step248
 	TESTB        R14, R14
-	JZ           store225
+	JZ           store249
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4656,7 +5412,7 @@ step224:
 	VADDPS       64(DX)(CX*2), Z16, Z16
 	VADDPS       128(DX)(CX*2), Z17, Z17
 
-store225:
+store249:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4678,7 +5434,7 @@ store225:
 	VZEROUPPER
 	RET
 
-wider223:
+wider247:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4728,7 +5484,7 @@ wider223:
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step226:
+step250:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4771,9 +5527,9 @@ step226:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step226
+	JNZ          step250
 	TESTB        R14, R14
-	JZ           store227
+	JZ           store251
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4799,7 +5555,7 @@ step226:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store227:
+store251:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4827,9 +5583,9 @@ store227:
 	VZEROUPPER
 	RET
 
-shorter216:
+shorter240:
 	CMPQ       R12, $0x05
-	JNE        shorter228
+	JNE        shorter252
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4871,7 +5627,7 @@ shorter216:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step229:
+step253:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -4909,9 +5665,9 @@ step229:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step229
+	JNZ          step253
 	TESTB        R14, R14
-	JZ           store230
+	JZ           store254
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -4933,7 +5689,7 @@ step229:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store230:
+store254:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -4957,9 +5713,9 @@ store230:
 	VZEROUPPER
 	RET
 
-shorter228:
+shorter252:
 	CMPQ       R12, $0x04
-	JNE        shorter231
+	JNE        shorter255
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -4993,7 +5749,7 @@ shorter228:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step232:
+step256:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5026,9 +5782,9 @@ step232:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step232
+	JNZ          step256
 	TESTB        R14, R14
-	JZ           store233
+	JZ           store257
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5046,7 +5802,7 @@ step232:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store233:
+store257:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5066,9 +5822,9 @@ store233:
 	VZEROUPPER
 	RET
 
-shorter231:
+shorter255:
 	CMPQ       R12, $0x03
-	JNE        shorter234
+	JNE        shorter258
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5094,7 +5850,7 @@ shorter231:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step235:
+step259:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5122,9 +5878,9 @@ step235:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step235
+	JNZ          step259
 	TESTB        R14, R14
-	JZ           store236
+	JZ           store260
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5138,7 +5894,7 @@ step235:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store236:
+store260:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5154,9 +5910,9 @@ store236:
 	VZEROUPPER
 	RET
 
-shorter234:
+shorter258:
 	CMPQ       R12, $0x02
-	JNE        shorter237
+	JNE        shorter261
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5174,7 +5930,7 @@ shorter234:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step238:
+step262:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5197,9 +5953,9 @@ step238:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step238
+	JNZ          step262
 	TESTB        R14, R14
-	JZ           store239
+	JZ           store263
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5209,7 +5965,7 @@ step238:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store239:
+store263:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5221,9 +5977,9 @@ store239:
 	VZEROUPPER
 	RET
 
-shorter237:
+shorter261:
 	CMPQ       R12, $0x01
-	JNE        shorter240
+	JNE        shorter264
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5233,7 +5989,7 @@ shorter237:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step241:
+step265:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5251,15 +6007,15 @@ step241:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step241
+	JNZ          step265
 	TESTB        R14, R14
-	JZ           store242
+	JZ           store266
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store242:
+store266:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5267,7 +6023,7 @@ store242:
 	VZEROUPPER
 	RET
 
-shorter240:
+shorter264:
 	RET
 
 // func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -5281,17 +6037,17 @@ TEXT ·spreadAVX512(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done244
+	JL   done268
 
-loop243:
+loop267:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done246
+	JL   done270
 
-loop245:
+loop269:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    Z0, (DI)
 	PREFETCHT1 (R9)
@@ -5309,16 +6065,16 @@ loop245:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop245
+	JGE        loop269
 
-done246:
+done270:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop243
+	JGE  loop267
 
-done244:
+done268:
 	VZEROUPPER
 	RET
 
@@ -5359,9 +6115,9 @@ TEXT ·spinAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done248
+	JL     done272
 
-loop247:
+loop271:
 	VFMADD231PS Z24, Z28, Z0
 	VFMADD231PS Z25, Z28, Z1
 	VFMADD231PS Z26, Z28, Z2
@@ -5388,9 +6144,9 @@ loop247:
 	VFMADD231PS Z27, Z29, Z23
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop247
+	JGE         loop271
 
-done248:
+done272:
 	VZEROUPPER
 	RET
 
@@ -5416,10 +6172,10 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter249
+	JNE        shorter273
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x10
-	JG         wider250
+	JG         wider274
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5433,7 +6189,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	VXORPS     Z5, Z5, Z5
 	PREFETCHT0 (DX)(CX*2)
 
-step251:
+step275:
 	VMOVUPS      (R8), Z6
 	VBROADCASTSS (BX), Z7
 	LONG         $0x4846f262
@@ -5461,9 +6217,9 @@ step251:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step251
+	JNZ          step275
 	TESTB        R14, R14
-	JZ           store252
+	JZ           store276
 	VADDPS       (AX), Z0, Z0
 	VADDPS       (AX)(CX*1), Z1, Z1
 	VADDPS       (AX)(CX*2), Z2, Z2
@@ -5471,7 +6227,7 @@ step251:
 	VADDPS       (DX)(CX*1), Z4, Z4
 	VADDPS       (DX)(CX*2), Z5, Z5
 
-store252:
+store276:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, (AX)(CX*1)
 	VMOVUPS Z2, (AX)(CX*2)
@@ -5481,10 +6237,10 @@ store252:
 	VZEROUPPER
 	RET
 
-wider250:
+wider274:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x20
-	JG         wider253
+	JG         wider277
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5510,7 +6266,7 @@ wider250:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 64(DX)(CX*2)
 
-step254:
+step278:
 	VMOVUPS      (R8), Z12
 	VMOVUPS      64(R8), Z13
 	VBROADCASTSS (BX), Z14
@@ -5551,9 +6307,9 @@ step254:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step254
+	JNZ          step278
 	TESTB        R14, R14
-	JZ           store255
+	JZ           store279
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       (AX)(CX*1), Z2, Z2
@@ -5567,7 +6323,7 @@ step254:
 	VADDPS       (DX)(CX*2), Z10, Z10
 	VADDPS       64(DX)(CX*2), Z11, Z11
 
-store255:
+store279:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, (AX)(CX*1)
@@ -5583,10 +6339,10 @@ store255:
 	VZEROUPPER
 	RET
 
-wider253:
+wider277:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x30
-	JG         wider256
+	JG         wider280
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5624,7 +6380,7 @@ wider253:
 	VXORPS     Z17, Z17, Z17
 	PREFETCHT0 128(DX)(CX*2)
 
-step257:
+step281:
 	VMOVUPS      (R8), Z18
 	VMOVUPS      64(R8), Z19
 	VMOVUPS      128(R8), Z20
@@ -5678,9 +6434,9 @@ step257:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step257
+	JNZ          step281
 	TESTB        R14, R14
-	JZ           store258
+	JZ           store282
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5700,7 +6456,7 @@ step257:
 	VADDPS       64(DX)(CX*2), Z16, Z16
 	VADDPS       128(DX)(CX*2), Z17, Z17
 
-store258:
+store282:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5722,7 +6478,7 @@ store258:
 	VZEROUPPER
 	RET
 
-wider256:
+wider280:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5772,7 +6528,7 @@ wider256:
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step259:
+step283:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5839,9 +6595,9 @@ step259:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step259
+	JNZ          step283
 	TESTB        R14, R14
-	JZ           store260
+	JZ           store284
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5867,7 +6623,7 @@ step259:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store260:
+store284:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5895,9 +6651,9 @@ store260:
 	VZEROUPPER
 	RET
 
-shorter249:
+shorter273:
 	CMPQ       R12, $0x05
-	JNE        shorter261
+	JNE        shorter285
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5939,7 +6695,7 @@ shorter249:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step262:
+step286:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5997,9 +6753,9 @@ step262:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step262
+	JNZ          step286
 	TESTB        R14, R14
-	JZ           store263
+	JZ           store287
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6021,7 +6777,7 @@ step262:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store263:
+store287:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6045,9 +6801,9 @@ store263:
 	VZEROUPPER
 	RET
 
-shorter261:
+shorter285:
 	CMPQ       R12, $0x04
-	JNE        shorter264
+	JNE        shorter288
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6081,7 +6837,7 @@ shorter261:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step265:
+step289:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6130,9 +6886,9 @@ step265:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step265
+	JNZ          step289
 	TESTB        R14, R14
-	JZ           store266
+	JZ           store290
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6150,7 +6906,7 @@ step265:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store266:
+store290:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6170,9 +6926,9 @@ store266:
 	VZEROUPPER
 	RET
 
-shorter264:
+shorter288:
 	CMPQ       R12, $0x03
-	JNE        shorter267
+	JNE        shorter291
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6198,7 +6954,7 @@ shorter264:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step268:
+step292:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6238,9 +6994,9 @@ step268:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step268
+	JNZ          step292
 	TESTB        R14, R14
-	JZ           store269
+	JZ           store293
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6254,7 +7010,7 @@ step268:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store269:
+store293:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6270,9 +7026,9 @@ store269:
 	VZEROUPPER
 	RET
 
-shorter267:
+shorter291:
 	CMPQ       R12, $0x02
-	JNE        shorter270
+	JNE        shorter294
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6290,7 +7046,7 @@ shorter267:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step271:
+step295:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6321,9 +7077,9 @@ step271:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step271
+	JNZ          step295
 	TESTB        R14, R14
-	JZ           store272
+	JZ           store296
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6333,7 +7089,7 @@ step271:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store272:
+store296:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6345,9 +7101,9 @@ store272:
 	VZEROUPPER
 	RET
 
-shorter270:
+shorter294:
 	CMPQ       R12, $0x01
-	JNE        shorter273
+	JNE        shorter297
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6357,7 +7113,7 @@ shorter270:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step274:
+step298:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6379,15 +7135,15 @@ step274:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step274
+	JNZ          step298
 	TESTB        R14, R14
-	JZ           store275
+	JZ           store299
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store275:
+store299:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6395,7 +7151,7 @@ store275:
 	VZEROUPPER
 	RET
 
-shorter273:
+shorter297:
 	RET
 
 // func spreadPairsAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -6407,20 +7163,20 @@ TEXT ·spreadPairsAVX512(SB), NOSPLIT, $0-48
 	MOVQ    rows+16(FP), DX
 	MOVQ    rowStride+24(FP), BX
 	SHLQ    $0x02, BX
-	VMOVUPS table24<>+0(SB), Z2
+	VMOVUPS table28<>+0(SB), Z2
 	MOVQ    steps+32(FP), SI
 	CMPQ    SI, $0x00000001
-	JL      done277
+	JL      done301
 
-loop276:
+loop300:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done279
+	JL   done303
 
-loop278:
+loop302:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    (R8)(BX*1), Z1
 	LONG       $0x4877f262
@@ -6458,36 +7214,36 @@ loop278:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop278
+	JGE        loop302
 
-done279:
+done303:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*2), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop276
+	JGE  loop300
 
-done277:
+done301:
 	VZEROUPPER
 	RET
 
-DATA table24<>+0(SB)/4, $0x00100000
-DATA table24<>+4(SB)/4, $0x00110001
-DATA table24<>+8(SB)/4, $0x00120002
-DATA table24<>+12(SB)/4, $0x00130003
-DATA table24<>+16(SB)/4, $0x00140004
-DATA table24<>+20(SB)/4, $0x00150005
-DATA table24<>+24(SB)/4, $0x00160006
-DATA table24<>+28(SB)/4, $0x00170007
-DATA table24<>+32(SB)/4, $0x00180008
-DATA table24<>+36(SB)/4, $0x00190009
-DATA table24<>+40(SB)/4, $0x001a000a
-DATA table24<>+44(SB)/4, $0x001b000b
-DATA table24<>+48(SB)/4, $0x001c000c
-DATA table24<>+52(SB)/4, $0x001d000d
-DATA table24<>+56(SB)/4, $0x001e000e
-DATA table24<>+60(SB)/4, $0x001f000f
-GLOBL table24<>(SB), RODATA|NOPTR, $64
+DATA table28<>+0(SB)/4, $0x00100000
+DATA table28<>+4(SB)/4, $0x00110001
+DATA table28<>+8(SB)/4, $0x00120002
+DATA table28<>+12(SB)/4, $0x00130003
+DATA table28<>+16(SB)/4, $0x00140004
+DATA table28<>+20(SB)/4, $0x00150005
+DATA table28<>+24(SB)/4, $0x00160006
+DATA table28<>+28(SB)/4, $0x00170007
+DATA table28<>+32(SB)/4, $0x00180008
+DATA table28<>+36(SB)/4, $0x00190009
+DATA table28<>+40(SB)/4, $0x001a000a
+DATA table28<>+44(SB)/4, $0x001b000b
+DATA table28<>+48(SB)/4, $0x001c000c
+DATA table28<>+52(SB)/4, $0x001d000d
+DATA table28<>+56(SB)/4, $0x001e000e
+DATA table28<>+60(SB)/4, $0x001f000f
+GLOBL table28<>(SB), RODATA|NOPTR, $64
 
 // func spinPairsAVX512(steps int)
 // Requires: AVX, AVX512DQ
@@ -6526,9 +7282,9 @@ TEXT ·spinPairsAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done281
+	JL     done305
 
-loop280:
+loop304:
 	LONG $0x401e9262
 	WORD $0xc052
 	LONG $0x401e9262
@@ -6579,9 +7335,9 @@ loop280:
 	WORD $0xfb52
 	SUBQ $0x00000001, AX
 	CMPQ AX, $0x00000001
-	JGE  loop280
+	JGE  loop304
 
-done281:
+done305:
 	VZEROUPPER
 	RET
 
@@ -6592,9 +7348,9 @@ TEXT ·pairAVX512(SB), NOSPLIT, $0-48
 	MOVQ values_base+24(FP), CX
 	MOVQ values_len+32(FP), DX
 	CMPQ DX, $0x00000020
-	JL   done284
+	JL   done308
 
-loop283:
+loop307:
 	VMOVUPS (CX), Z0
 	VMOVUPS 64(CX), Z1
 	LONG    $0x4877f262
@@ -6604,11 +7360,11 @@ loop283:
 	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000020, DX
 	CMPQ    DX, $0x00000020
-	JGE     loop283
+	JGE     loop307
 
-done284:
+done308:
 	TESTQ     DX, DX
-	JZ        done282
+	JZ        done306
 	XORQ      BX, BX
 	BTSQ      DX, BX
 	DECQ      BX
@@ -6626,7 +7382,7 @@ done284:
 	KMOVD     CX, K1
 	VMOVUPS   Z0, K1, (AX)
 
-done282:
+done306:
 	VZEROUPPER
 	RET
 
@@ -6637,22 +7393,22 @@ TEXT ·expPairsAVX512(SB), NOSPLIT, $0-60
 	MOVQ         values_base+24(FP), CX
 	VBROADCASTSS shift+48(FP), Z0
 	VBROADCASTSS table5<>+0(SB), Z1
-	VBROADCASTSS table25<>+0(SB), Z2
+	VBROADCASTSS table29<>+0(SB), Z2
 	VXORPS       Z3, Z3, Z3
-	VBROADCASTSS table26<>+0(SB), Z4
-	VBROADCASTSS table27<>+0(SB), Z5
+	VBROADCASTSS table30<>+0(SB), Z4
+	VBROADCASTSS table31<>+0(SB), Z5
 	VBROADCASTSS table14<>+0(SB), Z6
-	VMOVUPS      table28<>+0(SB), Z7
+	VMOVUPS      table32<>+0(SB), Z7
 	MOVQ         values_len+32(FP), DX
 	CMPQ         DX, $0x00000020
-	JL           done286
+	JL           done310
 
-loop285:
+loop309:
 	VMOVUPS      (CX), Z8
 	VSUBPS       Z0, Z8, Z8
 	VMULPS       Z1, Z8, Z8
 	VREDUCEPS    $0x09, Z8, Z9
-	VBROADCASTSS table29<>+0(SB), Z10
+	VBROADCASTSS table33<>+0(SB), Z10
 	VFMADD213PS  Z4, Z9, Z10
 	VFMADD213PS  Z5, Z9, Z10
 	VFMADD213PS  Z6, Z9, Z10
@@ -6661,7 +7417,7 @@ loop285:
 	VSUBPS       Z0, Z9, Z9
 	VMULPS       Z1, Z9, Z9
 	VREDUCEPS    $0x09, Z9, Z10
-	VBROADCASTSS table29<>+0(SB), Z11
+	VBROADCASTSS table33<>+0(SB), Z11
 	VFMADD213PS  Z4, Z10, Z11
 	VFMADD213PS  Z5, Z10, Z11
 	VFMADD213PS  Z6, Z10, Z11
@@ -6676,9 +7432,9 @@ loop285:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000020, DX
 	CMPQ         DX, $0x00000020
-	JGE          loop285
+	JGE          loop309
 
-done286:
+done310:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z0
 	VADDPS     Z0, Z3, Z3
 	VSHUFF32X4 $0xb1, Z3, Z3, Z0
@@ -6691,35 +7447,35 @@ done286:
 	VZEROUPPER
 	RET
 
-DATA table25<>+0(SB)/4, $0x00008000
-GLOBL table25<>(SB), RODATA|NOPTR, $4
-
-DATA table26<>+0(SB)/4, $0x3e691b66
-GLOBL table26<>(SB), RODATA|NOPTR, $4
-
-DATA table27<>+0(SB)/4, $0x3f31f332
-GLOBL table27<>(SB), RODATA|NOPTR, $4
-
-DATA table28<>+0(SB)/4, $0x00030001
-DATA table28<>+4(SB)/4, $0x00070005
-DATA table28<>+8(SB)/4, $0x000b0009
-DATA table28<>+12(SB)/4, $0x000f000d
-DATA table28<>+16(SB)/4, $0x00130011
-DATA table28<>+20(SB)/4, $0x00170015
-DATA table28<>+24(SB)/4, $0x001b0019
-DATA table28<>+28(SB)/4, $0x001f001d
-DATA table28<>+32(SB)/4, $0x00230021
-DATA table28<>+36(SB)/4, $0x00270025
-DATA table28<>+40(SB)/4, $0x002b0029
-DATA table28<>+44(SB)/4, $0x002f002d
-DATA table28<>+48(SB)/4, $0x00330031
-DATA table28<>+52(SB)/4, $0x00370035
-DATA table28<>+56(SB)/4, $0x003b0039
-DATA table28<>+60(SB)/4, $0x003f003d
-GLOBL table28<>(SB), RODATA|NOPTR, $64
-
-DATA table29<>+0(SB)/4, $0x3d9dd601
+DATA table29<>+0(SB)/4, $0x00008000
 GLOBL table29<>(SB), RODATA|NOPTR, $4
+
+DATA table30<>+0(SB)/4, $0x3e691b66
+GLOBL table30<>(SB), RODATA|NOPTR, $4
+
+DATA table31<>+0(SB)/4, $0x3f31f332
+GLOBL table31<>(SB), RODATA|NOPTR, $4
+
+DATA table32<>+0(SB)/4, $0x00030001
+DATA table32<>+4(SB)/4, $0x00070005
+DATA table32<>+8(SB)/4, $0x000b0009
+DATA table32<>+12(SB)/4, $0x000f000d
+DATA table32<>+16(SB)/4, $0x00130011
+DATA table32<>+20(SB)/4, $0x00170015
+DATA table32<>+24(SB)/4, $0x001b0019
+DATA table32<>+28(SB)/4, $0x001f001d
+DATA table32<>+32(SB)/4, $0x00230021
+DATA table32<>+36(SB)/4, $0x00270025
+DATA table32<>+40(SB)/4, $0x002b0029
+DATA table32<>+44(SB)/4, $0x002f002d
+DATA table32<>+48(SB)/4, $0x00330031
+DATA table32<>+52(SB)/4, $0x00370035
+DATA table32<>+56(SB)/4, $0x003b0039
+DATA table32<>+60(SB)/4, $0x003f003d
+GLOBL table32<>(SB), RODATA|NOPTR, $64
+
+DATA table33<>+0(SB)/4, $0x3d9dd601
+GLOBL table33<>(SB), RODATA|NOPTR, $4
 
 // func prefetch(memory []byte)
 // Requires: MMX+
@@ -6728,14 +7484,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done288
+	JL   done312
 
-loop287:
+loop311:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop287
+	JGE        loop311
 
-done288:
+done312:
 	RET
