@@ -27,6 +27,13 @@ type Streamed interface {
 	NewEncoder(w *Weight) Encoder
 }
 
+// Packer is an Encoding of 4-bit codes that were chosen elsewhere.
+type Packer interface {
+	Encoding
+	// Pack returns the bytes of a weight's Tensors. It takes a byte for each code, and a step and a zero point for each group.
+	Pack(w *Weight, codes []byte, steps []float32, zeros []byte) [][]byte
+}
+
 // EncodingFor returns the encoding that writes a format under a plan's options, or nil if there is none.
 func EncodingFor(format string, options job.Encoding) Encoding {
 	switch format {

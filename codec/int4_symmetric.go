@@ -6,10 +6,9 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 )
 
-// Packer is an Encoding of 4-bit integers whose codes were chosen elsewhere.
-type Packer interface {
-	Encoding
-	Pack(w *Weight, codes []byte, scales []float32, zeros []byte) [][]byte
+// Int4Packer is a Packer of 4-bit integers, which can also take over another layout's.
+type Int4Packer interface {
+	Packer
 	NewRepacker(w *Weight) (*Repacker, error)
 }
 
@@ -29,7 +28,7 @@ func (e SymmetricInt4) Pack(w *Weight, codes []byte, scales []float32, zeros []b
 	return slices.Delete(e.Int4.Pack(w, codes, scales, zeros), zerosPart, zerosPart+1)
 }
 
-// NewRepacker implements Packer. It refuses a weight that does need its zero points.
+// NewRepacker implements Int4Packer. It refuses a weight that does need its zero points.
 func (e SymmetricInt4) NewRepacker(w *Weight) (*Repacker, error) {
 	repacker, err := e.Int4.NewRepacker(w)
 	if err != nil {

@@ -45,6 +45,7 @@ func findNF4(codes *safetensors.Tensor, parts *claims) (*Weight, error) {
 	if record.Bytes() > maxStateBytes {
 		return nil, refuse(record, "is %d bytes long, and no NF4 state is", record.Bytes())
 	}
+	defer record.Release() // states lie among the codes, so each maps pages of its own
 	var state nf4Storage
 	decoder := json.NewDecoder(bytes.NewReader(record.Copy()))
 	decoder.DisallowUnknownFields()
@@ -215,6 +216,15 @@ func (*nf4Encoder) Offset(element int) int { return (element + 1) / 2 }
 func (e *nf4Encoder) Encode(k quant.Kernels, dst []byte, values []float32, first int) {
 	k.Round(values, e.rounding)
 	k.EncodeNF4(dst, e.absmax[first/quant.NF4BlockSize:ceilDiv(first+len(values), quant.NF4BlockSize)], values)
+}
+
+// Pack implements Packer. The steps are the blocks' absmax, and there are no zero points.
+func (n NF4) Pack(w *Weight, codes []byte, absmax []float32, _ []byte) [][]byte {
+	pairs := make([]byte, len(codes)/2)
+	for i := range pairs {
+		pairs[i] = codes[2*i]<<4 | codes[2*i+1]
+	}
+	return append([][]byte{pairs}, (&nf4Encoder{state: n.state(w), absmax: absmax}).Finish()...)
 }
 
 func (e *nf4Encoder) Finish() [][]byte {

@@ -8,6 +8,8 @@ type Calibration struct {
 	Windows   int `json:"windows"`
 	Requested int `json:"windows_requested"`
 	SeqLen    int `json:"seq_len"`
+	// TuneSteps is how many steps each block was trained for.
+	TuneSteps int `json:"tune_steps,omitempty"`
 	// Notes say where there was too little data. They are among the report's notes too.
 	Notes  []string          `json:"notes,omitempty"`
 	Layers []CalibratedLayer `json:"layers"`
@@ -22,6 +24,35 @@ type CalibratedLayer struct {
 	// ColdExperts got too few to learn from, and Fallback says how their down projections were rounded instead.
 	ColdExperts []int  `json:"cold_experts,omitempty"`
 	Fallback    string `json:"fallback,omitempty"`
+	// Tuning is nil unless the block was trained. The figures of Linears are from before that.
+	Tuning *Tuning `json:"tuning,omitempty"`
+}
+
+// Tuning is a block's loss curve. A loss is the mean, over tokens, of the squared error of the block's output
+// as a share of the square of the source's, so it includes the error of the blocks before.
+type Tuning struct {
+	// Points start with the calibrated block, at step 0.
+	Points []TuningPoint `json:"points"`
+	// KeptStep is that of the least held-out loss, whose state was written.
+	KeptStep int `json:"kept_step"`
+}
+
+// TuningPoint is the losses after some steps.
+type TuningPoint struct {
+	Step    int     `json:"step"`
+	HeldOut float64 `json:"held_out_loss"`
+	// Training is the mean over the mini-batches since the point before.
+	Training float64 `json:"training_loss,omitempty"`
+}
+
+// Kept returns the point whose state was written.
+func (t *Tuning) Kept() TuningPoint {
+	for _, point := range t.Points {
+		if point.Step == t.KeptStep {
+			return point
+		}
+	}
+	return TuningPoint{}
 }
 
 // CalibratedLinear is one linear layer of a block or, with "*" in its name, one projection of all its routed experts.

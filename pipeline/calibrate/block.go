@@ -1,7 +1,7 @@
 // Package calibrate makes the units of a calibrated conversion: one decoder block each, in order.
 //
-// A block's inputs are the source's own hidden states, so they depend on no earlier result. They
-// pass from unit to unit in a file, and can always be computed again from the plan's tokens.
+// Calibration reads the source's own hidden states, so it depends on no earlier result. Tuning also reads those of
+// the output so far. Both pass from unit to unit in files, and can always be computed again from the plan's tokens.
 package calibrate
 
 import (
@@ -9,25 +9,23 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/convert"
 	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/quant/awq"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
-
-// statisticsBudget bounds the second moments that are gathered at once. A block with more, as
-// one with many wide experts has, is run once for each share of them.
-const statisticsBudget = 6 << 30
 
 // Lender lends a device to some work.
 type Lender func(work func(*tensor.Device) error) error
@@ -50,7 +48,7 @@ func makeBlock(ctx context.Context, j *work.Job, task job.UnitTask, lend Lender,
 		})
 	}
 	if err == nil && unit.Fault == "" && task.Index == len(j.Plan.Units)-1 {
-		err = sweepSpills(ctx, j, task.Index)
+		err = sweepSpills(ctx, j, len(j.Plan.Units))
 	}
 	return unit, err
 }
@@ -77,15 +75,17 @@ type block struct {
 	dev     *tensor.Device
 	model   *model.Stored
 	attempt *convert.Attempt
-	layout  codec.Int4
 	stages  awq.Stages
 	doubt   awq.Doubt
 	// parts holds the unit's weights by name.
 	parts map[string]*part
 	// expertTokens counts the tokens that reached each routed expert.
 	expertTokens map[int]int
-	// input is the file of the block's input, and "" for the first block.
-	input string
+	// exact is the source's hidden states. drift is the output's, which trails a block behind, and is followed only for tuning.
+	exact, drift *trail
+	// data and tuning are what the block was trained on, and how that went.
+	data   *tune.Data
+	tuning *report.Tuning
 	// saving finishes the file of activations that was last written.
 	saving errgroup.Group
 	// rounded and toRound count the elements of the weights that are quantized.
@@ -96,12 +96,49 @@ func (b *block) open(dev *tensor.Device) (err error) {
 	dev.SetPrecision(tensor.Fast)
 	on := b.Plan.Encoding.StagesOn()
 	b.stages = awq.Stages{Scales: slices.Contains(on, job.StageScales), Range: slices.Contains(on, job.StageRange), Feedback: slices.Contains(on, job.StageFeedback)}
-	b.dev, b.layout = dev, codec.Int4{Layout: b.Plan.Encoding.Layout, GroupSize: b.Plan.Encoding.GroupSize}
+	b.dev = dev
 	if b.model, err = model.Open(dev, b.Source); err != nil {
 		return err
 	}
 	b.doubt = awq.DoubtOf(b.Plan.Calibration.Windows, b.model.Vocabulary)
+	b.exact = b.startTrail(trail{extension: spillExtension, owner: "source", layer: b.layer, withLayer: func(layer int, use func(*model.Block) error) error {
+		return withBlock(b.ctx, b.model, layer, use)
+	}})
+	b.drift = b.startTrail(trail{extension: driftExtension, owner: "output", layer: b.layer - 1, withLayer: b.withFinished})
 	return b.survey()
+}
+
+// withFinished lends an earlier block as its unit stores it.
+func (b *block) withFinished(layer int, use func(*model.Block) error) error {
+	index := b.Plan.Calibration.FirstUnit + layer
+	unit, found, err := b.Units.Recorded(b.ctx, index)
+	if !found {
+		return cmp.Or(err, fmt.Errorf("block %d is no longer in the work folder", layer))
+	}
+	shard, err := b.OpenShards(b.ctx, b.task.Files, b.Units.Shard(index, unit.Attempt))
+	if err != nil {
+		return err
+	}
+	defer shard.Close()
+	return b.withBlockOf(shard, layer, use)
+}
+
+// The phases of a block's work.
+const (
+	gatheringPhase = iota
+	roundingPhase
+	tuningPhase
+)
+
+// phase reports the progress of one. Tuning takes longer than the others together.
+func (b *block) phase(phase int) stream.Progress {
+	switch {
+	case !b.isTuned():
+		return b.progress.Part(phase, 2)
+	case phase == tuningPhase:
+		return b.progress.Part(1, 2)
+	}
+	return b.progress.Part(phase, 4)
 }
 
 func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
@@ -112,23 +149,32 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 		return unit, err
 	}
 	defer b.attempt.Close()
-	defer func() {
-		// What these miss, a later block's sweep finds.
-		cleanup, _ := context.WithoutCancel(b.ctx), b.saving.Wait()
-		if err != nil || unit.Fault != "" {
-			_ = b.Store.RemoveAll(cleanup, b.attempt.Path(spillExtension))
-		}
-		for parity := range 2 {
-			_ = b.Store.RemoveAll(cleanup, b.replayPath(parity))
-		}
-	}()
+	defer func() { b.tidy(err == nil && unit.Fault == "") }()
 	if err := cmp.Or(b.quantize(), b.saving.Wait()); err != nil {
 		return unit, err
+	}
+	if b.isTuned() {
+		if err := b.tune(); err != nil {
+			return unit, err
+		}
 	}
 	if err := b.write(); err != nil {
 		return unit, err
 	}
 	return b.attempt.Finish(b.ctx, b.examine)
+}
+
+// tidy deletes the attempt's hidden states, but for those that the next unit needs. What it misses, a later block's sweep finds.
+func (b *block) tidy(hasSucceeded bool) {
+	ctx, _ := context.WithoutCancel(b.ctx), b.saving.Wait()
+	for _, t := range []*trail{b.exact, b.drift} {
+		if !hasSucceeded {
+			_ = b.Store.RemoveAll(ctx, b.attempt.Path(t.extension))
+		}
+		for parity := range 2 {
+			_ = b.Store.RemoveAll(ctx, t.replayPath(parity))
+		}
+	}
 }
 
 // quantize goes through the block's inputs from last to first, since a layer's rows take the scales of the input that it produces.
@@ -151,28 +197,7 @@ func (b *block) quantize() error {
 			return err
 		}
 	}
-	return nil
-}
-
-func widthOf(mapping model.Mapping) int { return mapping.Consumers[0].Inputs }
-
-func statisticsSize(mappings ...model.Mapping) (size int64) {
-	for _, mapping := range mappings {
-		size += 4 * int64(widthOf(mapping)) * int64(widthOf(mapping))
-	}
-	return size
-}
-
-// passes cuts mappings into runs whose statistics fit a budget. There is at least one.
-func passes(mappings []model.Mapping, budget int64) [][]model.Mapping {
-	runs, size := [][]model.Mapping{nil}, int64(0)
-	for _, mapping := range mappings {
-		if size > 0 && size+statisticsSize(mapping) > budget {
-			runs, size = append(runs, nil), 0
-		}
-		runs[len(runs)-1], size = append(runs[len(runs)-1], mapping), size+statisticsSize(mapping)
-	}
-	return runs
+	return b.foldDense()
 }
 
 // quantizeInput rounds the layers that read one input. moments is nil if there are no tokens.
@@ -190,7 +215,7 @@ func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err 
 		}
 	}
 	task := awq.Task{
-		Format: awq.Format{GroupSize: b.layout.GroupSize, DType: b.layout.ScaleDType(consumers[0].source), Symmetric: consumers[0].Symmetric},
+		Format: consumers[0].format,
 		Stages: b.stages,
 		Emit:   func(index int, result awq.Result) error { return b.accept(consumers[index], result) },
 	}

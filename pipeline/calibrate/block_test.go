@@ -13,6 +13,7 @@ import (
 	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/quant/awq"
 	"github.com/requant-project/requant/storage"
 )
@@ -28,14 +29,42 @@ func requireNoneWorse(t *testing.T, calibration *report.Calibration) {
 	}
 }
 
-func TestEachStageBringsATrainedModelCloser(t *testing.T) {
-	source := OpenPath(t, sample)
+// trainedSample returns the sample checkpoint, some text to calibrate on, and some of another kind.
+func trainedSample(t *testing.T) (source *codec.Model, windows, heldOut [][]int32) {
+	t.Helper()
 	words := Must(tokenizer.Load(sample + "/tokenizer.json"))(t)
-	heldOut := Must(corpus.Windows(corpus.Request{Tokenizer: words, Count: 4, Length: 128}))(t)
 	windows, _, err := corpus.Calibration(t.Context(), corpus.Request{Tokenizer: words, Count: 32, Length: 128})
 	if err != nil {
 		t.Fatal(err)
 	}
+	return OpenPath(t, sample), windows, Must(corpus.Windows(corpus.Request{Tokenizer: words, Count: 4, Length: 128}))(t)
+}
+
+// requireAccepted judges an output as `requant validate` would, knowing nothing of how it was made.
+func requireAccepted(t *testing.T, source, output *codec.Model) {
+	t.Helper()
+	if findings := Must(validate.CompareModels(t.Context(), source, output, noProgress))(t); findings.Weights.Failed > 0 {
+		t.Errorf("an outside check fails: %+v", findings.Weights)
+	}
+}
+
+// requireUnchanged looks at the weights whose names hold any of some parts.
+func requireUnchanged(t *testing.T, source, output *codec.Model, parts ...string) {
+	t.Helper()
+	var pairs []validate.Pair
+	for _, weight := range source.Weights() {
+		if slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(weight.Name, part) }) {
+			written, _ := output.Weight(weight.Name)
+			pairs = append(pairs, validate.Pair{Source: weight, Candidate: written})
+		}
+	}
+	if comparison := Must(validate.CompareWeights(t.Context(), pairs, noProgress))(t); len(pairs) == 0 || comparison.Failed > 0 {
+		t.Errorf("of %d weights, these changed: %v", len(pairs), comparison.Faults)
+	}
+}
+
+func TestEachStageBringsATrainedModelCloser(t *testing.T) {
+	source, windows, heldOut := trainedSample(t)
 	plain := newRig(t, source, job.Encoding{AWQStages: job.NoStages}, nil).finish().kl(heldOut)
 	for stages, share := range map[string]float64{"scales,range": 0.95, "": 0.5} {
 		r := newRig(t, source, job.Encoding{AWQStages: stages}, windows).finish()

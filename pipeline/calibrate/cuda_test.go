@@ -34,3 +34,17 @@ func TestBlocksOnACard(t *testing.T) {
 		}
 	}
 }
+
+func TestTuningOnACard(t *testing.T) {
+	source, encoding := wideLlama(t, 1).Open(t), job.Encoding{To: job.ToNF4, Tune: 3}
+	windows := randomWindows(t, source, 1, 16, 16)
+	onCard := newRig(t, source, encoding, windows)
+	onCard.open = func() tensor.Backend { return Must(cuda.Open(0))(t) }
+	got := onCard.finish().report().Calibration.Layers[0].Tuning
+	want := newRig(t, source, encoding, windows).finish().report().Calibration.Layers[0].Tuning
+	for i, onCPU := range want.Points {
+		if point := got.Points[i]; !(math.Abs(point.HeldOut/onCPU.HeldOut-1) < 0.15 && math.Abs(point.Training-onCPU.Training) <= 0.15*onCPU.Training) {
+			t.Errorf("the card gives %+v, and the CPU %+v", point, onCPU)
+		}
+	}
+}

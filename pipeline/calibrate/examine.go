@@ -26,6 +26,7 @@ const (
 
 // examine is the convert.Examiner of a block. Each weight must decode to the very values that were
 // meant and, with its folding undone, be no further from the source than plain rounding would leave it.
+// Tuned weights make up for other layers, and so are judged by what the whole block does.
 func (b *block) examine(_ context.Context, written *codec.Model) (*validate.Comparison, error) {
 	comparison := &validate.Comparison{}
 	for _, entry := range b.Plan.Units[b.task.Index].Weights {
@@ -36,6 +37,9 @@ func (b *block) examine(_ context.Context, written *codec.Model) (*validate.Comp
 		if err := b.examinePart(b.parts[entry.Name], stored, comparison); err != nil {
 			return nil, err
 		}
+	}
+	if b.tuning != nil && b.tuning.KeptStep > 0 {
+		return comparison, b.examineTuned(written, comparison)
 	}
 	return comparison, nil
 }
@@ -65,9 +69,9 @@ func (b *block) examinePart(p *part, stored *codec.Weight, comparison *validate.
 	}
 	relative := relativeError(d.SumSquares, d.SourceSumSquares)
 	switch outputError, plainError := relativeError(d.Output, p.errors.Signal), relativeError(p.errors.Plain, p.errors.Signal); {
-	case p.quantized && !(outputError <= plainError+storageSlack):
+	case p.quantized && !p.isTuned && !(outputError <= plainError+storageSlack):
 		comparison.Fail(fmt.Sprintf("%s, unfolded, is off by %.3g of its outputs on held-out tokens, and plain rounding by only %.3g", p.Name, outputError, plainError))
-	case !p.quantized && !(relative <= storageSlack || d.Max <= underflowSlack):
+	case !p.quantized && !p.isTuned && !(relative <= storageSlack || d.Max <= underflowSlack):
 		comparison.Fail(fmt.Sprintf("%s, unfolded, differs from the source by %.3g of its norm", p.Name, relative))
 	default:
 		comparison.Pass(report.Tensor{

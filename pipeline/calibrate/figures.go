@@ -15,7 +15,7 @@ var (
 
 // figures sums the block up. A mixture's experts share their lines, or a report would hold tens of thousands.
 func (b *block) figures() report.CalibratedLayer {
-	layer := report.CalibratedLayer{Layer: b.layer, Linears: []report.CalibratedLinear{}}
+	layer := report.CalibratedLayer{Layer: b.layer, Linears: []report.CalibratedLinear{}, Tuning: b.tuning}
 	count := func(counter *int, kept bool) {
 		if kept {
 			*counter++

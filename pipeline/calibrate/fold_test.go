@@ -107,10 +107,9 @@ func TestTheReadBackCatchesFaults(t *testing.T) {
 		"up_proj.weight does not decode": func(b *block) { b.parts[up].stored[0][5] ^= 1 },
 		"up_proj.weight, unfolded":       func(b *block) { b.parts[up].scales = slices.Repeat([]float32{1.2}, 32) },
 		"layernorm.weight, unfolded": func(b *block) {
-			p, folded := b.parts[norm], b.parts[norm].weight.Rows
-			p.weight.Rows = func(first, count int) *tensor.Tensor {
-				p.weight.Rows = folded // only the writer sees other values
-				return folded(first, count).MulScalar(1.02)
+			p := b.parts[norm]
+			if err := b.packDense(p, tensor.FromSlice(b.dev, p.values).MulScalar(1.02).Float32s()); err != nil {
+				t.Fatal(err)
 			}
 		},
 	} {

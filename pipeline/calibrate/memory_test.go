@@ -42,24 +42,25 @@ func (b *shapesOnly) Read(dst []byte, _ view) error {
 	}
 	return nil
 }
-func (*shapesOnly) Free(tensor.Buffer)                                          {}
-func (*shapesOnly) Write(view, []byte)                                          {}
-func (*shapesOnly) Fill(view, float64)                                          {}
-func (*shapesOnly) Copy(_, _ view)                                              {}
-func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ view)                           {}
-func (*shapesOnly) Affine(_, _ view, _, _ float64)                              {}
-func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ view)                      {}
-func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ view)                         {}
-func (*shapesOnly) Gather(_, _, _ view)                                         {}
-func (*shapesOnly) MatMul(_, _, _ view, _ tensor.Precision)                     {}
-func (*shapesOnly) RMSNorm(_, _, _ view, _ float64)                             {}
-func (*shapesOnly) SwiGLU(_, _, _ view)                                         {}
-func (*shapesOnly) RoPE(_, _, _, _ view)                                        {}
-func (*shapesOnly) Attention(tensor.AttentionViews, view, tensor.AttentionSpec) {}
-func (*shapesOnly) AddGram(_, _ view)                                           {}
-func (*shapesOnly) CholeskyPanel(_, _ view)                                     {}
-func (*shapesOnly) GridErrors(_, _, _, _, _ view)                               {}
-func (*shapesOnly) RoundPanel(_, _, _, _, _, _ view)                            {}
+func (*shapesOnly) Free(tensor.Buffer)                                    {}
+func (*shapesOnly) Write(view, []byte)                                    {}
+func (*shapesOnly) Fill(view, float64)                                    {}
+func (*shapesOnly) Copy(_, _ view)                                        {}
+func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ view)                     {}
+func (*shapesOnly) Affine(_, _ view, _, _ float64)                        {}
+func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ view)                {}
+func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ view)                   {}
+func (*shapesOnly) Gather(_, _, _ view)                                   {}
+func (*shapesOnly) MatMul(_, _, _ view, _ tensor.Precision)               {}
+func (*shapesOnly) RMSNorm(_, _, _ view, _ float64)                       {}
+func (*shapesOnly) SwiGLU(_, _, _ view)                                   {}
+func (*shapesOnly) RoPE(_, _, _, _ view)                                  {}
+func (*shapesOnly) Attention(tensor.AttentionViews, tensor.AttentionSpec) {}
+func (*shapesOnly) Snap(_, _ view, _ *tensor.Levels)                      {}
+func (*shapesOnly) AddGram(_, _ view)                                     {}
+func (*shapesOnly) CholeskyPanel(_, _ view)                               {}
+func (*shapesOnly) GridErrors(_, _, _, _, _ view, _ *tensor.Levels)       {}
+func (*shapesOnly) RoundPanel(_, _, _, _, _, _ view, _ *tensor.Levels)    {}
 
 // allocated are weights that count towards a device's peak, as uploaded ones fill a card.
 type allocated struct{ *tensor.Device }

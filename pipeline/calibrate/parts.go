@@ -1,20 +1,15 @@
 package calibrate
 
 import (
-	"cmp"
-	"encoding/json"
-	"maps"
 	"math"
-	"slices"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/plan"
-	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/awq"
-	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -34,6 +29,9 @@ type part struct {
 	weight    awq.Weight
 	scales    []float32
 	quantized bool
+	// format is how a quantized weight is stored, and decoded the dtype to which its decoder rounds.
+	format  awq.Format
+	decoded tensor.DType
 	// dtype is the one in which the stored values must be finite, and largest is the source's greatest magnitude.
 	dtype   tensor.DType
 	largest float64
@@ -45,6 +43,11 @@ type part struct {
 	probe  awq.Probe
 	errors awq.Errors
 	kept   awq.Stages
+
+	// trained is set for a matrix that tuning trains, and values for a dense weight. isTuned says that tuning changed either.
+	trained *tune.Matrix
+	values  []float32
+	isTuned bool
 }
 
 func limitOf(dtype tensor.DType) float64 {
@@ -59,8 +62,8 @@ func (b *block) survey() error {
 	b.parts = map[string]*part{}
 	for i, source := range b.Weights(b.task.Index) {
 		p := &part{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dtype: source.DType}
-		if p.quantized = p.To == b.layout.Format(); p.quantized {
-			p.dtype, b.toRound = b.layout.ScaleDType(source), b.toRound+int64(source.Elements())
+		if b.chooseFormat(p); p.quantized {
+			b.toRound += int64(source.Elements())
 		}
 		var err error
 		if p.weight, err = reader(b.dev, source); err != nil {
@@ -72,12 +75,34 @@ func (b *block) survey() error {
 		if p.quantized && !(p.largest*overhang <= limitOf(p.dtype)) || !(p.largest <= math.MaxFloat32) {
 			return p.refuseRange()
 		}
-		if source.Release(); len(source.Shape) == 1 && b.layout.ScaleDType(source) == tensor.F16 {
+		if source.Release(); len(source.Shape) == 1 && b.Plan.Encoding.Layout == job.LayoutGEMM {
 			p.dtype = tensor.F16 // loaders of F16 scales compute in F16
 		}
 		b.parts[source.Name] = p
 	}
+	for _, mapping := range b.model.Mappings(b.layer) {
+		for _, linear := range mapping.Consumers {
+			if p := b.parts[linear.Module+weightSuffix]; p != nil {
+				p.weight.KeepUnrounded = b.isTuned() && !isFrozen(linear)
+			}
+		}
+	}
 	return nil
+}
+
+func (b *block) chooseFormat(p *part) {
+	encoding := b.Plan.Encoding
+	switch layout := (codec.Int4{Layout: encoding.Layout, GroupSize: encoding.GroupSize}); p.To {
+	case codec.FormatNF4:
+		p.quantized, p.dtype = true, codec.NF4{}.Range(p.source)
+		p.decoded, p.format = p.dtype, awq.Format{GroupSize: quant.NF4BlockSize, DType: tensor.F32, Levels: (*tensor.Levels)(quant.NF4Codebook())}
+		if *encoding.DoubleQuant {
+			p.format.Store = quant.DoubleQuantized
+		}
+	case layout.Format():
+		p.quantized, p.dtype = true, layout.ScaleDType(p.source)
+		p.decoded, p.format = tensor.F32, awq.Format{GroupSize: layout.GroupSize, DType: p.dtype, Symmetric: p.Symmetric}
+	}
 }
 
 func (p *part) refuseRange() error {
@@ -121,68 +146,4 @@ func (b *block) quantizedOf(mapping model.Mapping) (consumers []*part) {
 		}
 	}
 	return consumers
-}
-
-// accept packs a result. A block waits in memory as 4-bit codes, since shared scales may yet be withdrawn.
-func (b *block) accept(p *part, result awq.Result) (err error) {
-	defer p.source.Release()
-	if p.stored == nil {
-		b.rounded += int64(p.source.Elements())
-		b.progress.Part(1, 2)(b.rounded, b.toRound)
-	}
-	codes, size := result.Codes, b.layout.GroupSize
-	p.errors, p.kept, p.stored = result.Errors, result.Kept, b.Plan.EncodingOf(p.Entry).(codec.Packer).Pack(p.source, codes.Codes, codes.Steps, codes.Zeros)
-	p.checksum, err = checksum(b.ctx, len(codes.Codes), func(dst []float32, first int) {
-		for at := 0; at < len(dst); at += size {
-			step, zero := codes.Steps[(first+at)/size], int32(codes.Zeros[(first+at)/size])
-			values := dst[at : at+size]
-			for i, code := range codes.Codes[first+at:][:len(values)] {
-				values[i] = float32(int32(code)-zero) * step
-			}
-		}
-	})
-	return err
-}
-
-// encodeDense folds a norm, a bias or a router.
-func (b *block) encodeDense(p *part) error {
-	return b.dev.Scope(func() (err error) {
-		values := p.weight.Folded(b.dev, p.scales).Float32s()
-		quant.Fast.Round(values, p.source.DType)
-		p.stored = [][]byte{make([]byte, len(values)*p.source.DType.Size())}
-		quant.Fast.Narrow(p.stored[0], values, p.source.DType)
-		p.checksum, err = checksum(b.ctx, len(values), func(dst []float32, first int) { copy(dst, values[first:]) })
-		return err
-	})
-}
-
-// write saves the block's figures, and fills the shard from its start to its end, as object stores need.
-func (b *block) write() error {
-	data := map[string][]byte{}
-	for _, p := range b.parts {
-		if !p.quantized {
-			if err := b.encodeDense(p); err != nil {
-				return err
-			}
-		}
-		for i, info := range b.Plan.Tensors(p.source, p.Entry) {
-			data[info.Name] = p.stored[i]
-		}
-		p.stored = nil
-	}
-	layout, err := safetensors.NewLayout(b.Tensors(b.task.Index))
-	if err != nil {
-		return err
-	}
-	byOffset := func(x, y string) int { return cmp.Compare(layout.Offsets[x], layout.Offsets[y]) }
-	for _, name := range slices.SortedFunc(maps.Keys(data), byOffset) {
-		if err := b.attempt.WriteTensor(name, 0, data[name]); err != nil {
-			return err
-		}
-	}
-	figures, err := json.Marshal(b.figures())
-	if err != nil {
-		return err
-	}
-	return storage.WriteFile(b.ctx, b.Store, b.attempt.Path(validate.CalibrationExtension), figures)
 }

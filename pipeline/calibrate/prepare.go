@@ -59,6 +59,15 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	}
 	checks.Flops += flops(config, count*length, length)
 	checks.MemoryBytes = max(checks.MemoryBytes, largest+Memory(config, count, length))
+	if encoding.Tune == 0 {
+		return nil
+	}
+	if count < job.MinTuneSamples {
+		return job.Refuse("the calibration data fills only one window of %d tokens, and --tune needs a second to hold out: give it more, or lower --seq-len", length)
+	}
+	overview.DiskBytes += 2*spillSize(config, count, length) + largest
+	checks.Flops += tuningFlops(config, count*length, length, encoding.Tune)
+	checks.MemoryBytes = max(checks.MemoryBytes, largest+tuningMemory(config, count, length))
 	return nil
 }
 
@@ -69,7 +78,10 @@ func (p Preparation) read(ctx context.Context, config *model.Config, onHub bool)
 			return nil, nil, err
 		}
 	}
-	const plainly = "--awq-stages none rounds without calibration"
+	plainly := "--awq-stages none rounds without calibration"
+	if p.Plan.Encoding.Calibrated {
+		plainly = "plain NF4 needs none"
+	}
 	path, found := p.Source.Checkpoint.TokenizerPath()
 	if !found {
 		return nil, nil, job.Refuse("%s has no tokenizer.json, which calibration needs; %s", p.Plan.Source.Name, plainly)
@@ -91,60 +103,4 @@ func (p Preparation) read(ctx context.Context, config *model.Config, onHub bool)
 		notes[i] = "For calibration, " + note + "."
 	}
 	return windows, notes, config.CheckTokens(slices.Concat(windows...))
-}
-
-func widestInput(config *model.Config) (widest int) {
-	for _, linear := range config.Linears() {
-		widest = max(widest, linear.Inputs)
-	}
-	return widest
-}
-
-// flops is roughly the arithmetic of calibration. Products in F32, at half the rate, count twice.
-func flops(config *model.Config, tokens, length int) float64 {
-	total := float64(tokens) * (config.FlopsPerToken(length) - 2*float64(config.Vocabulary)*float64(config.Hidden))
-	for layer := range config.Layers {
-		for _, mapping := range config.Mappings(layer) {
-			width, outputs := float64(widthOf(mapping)), 0.0
-			for _, linear := range mapping.Consumers {
-				outputs += float64(linear.Outputs)
-			}
-			// The searches, the held-out products and the passes over a weight cost about this much for each element.
-			const perElement = 20_000
-			total += perElement * outputs * width
-			if tokens > 0 {
-				total += width * width * (float64(expectedTokens(config, mapping, tokens)) + 2*width/3 + 2*outputs)
-			}
-		}
-	}
-	return total
-}
-
-// Memory is roughly the most bytes that a block's work holds, beside its output: a pass's statistics, and then either
-// the weights and a batch of activations or a second copy of the widest statistics and some slabs of a weight.
-func Memory(config *model.Config, windows, length int) (most int64) {
-	batch := int64(min(windows, batchWindows(length)) * length)
-	for layer := range config.Layers {
-		var weights, widest, perToken int64
-		mappings := config.Mappings(layer)
-		for _, mapping := range mappings {
-			widest = max(widest, int64(widthOf(mapping)))
-			for _, linear := range mapping.Consumers {
-				if linear.Role != model.Routed {
-					weights += 2 * int64(linear.Outputs) * int64(linear.Inputs)
-				}
-			}
-		}
-		if perToken = 4 * (5*widest + 8*int64(config.Hidden)); config.Experts != nil {
-			perToken += 8 * int64(config.Experts.Rule.PerToken) * int64(config.Hidden)
-		}
-		slabs := awq.WorkingMemory(int(widest))
-		most = max(most, slabs)
-		for _, pass := range passes(mappings, statisticsBudget) {
-			if windows > 0 {
-				most = max(most, statisticsSize(pass...)+max(weights+batch*perToken, 4*widest*widest+slabs))
-			}
-		}
-	}
-	return most
 }

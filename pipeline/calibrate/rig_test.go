@@ -1,6 +1,7 @@
 package calibrate
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"testing"
@@ -53,7 +54,7 @@ func randomWindows(t *testing.T, source *codec.Model, seed uint64, count, length
 
 func newPlan(t *testing.T, source *codec.Model, encoding job.Encoding) *plan.Plan {
 	t.Helper()
-	encoding.To = job.ToAWQ
+	encoding.To = cmp.Or(encoding.To, job.ToAWQ)
 	if err := encoding.Normalize(); err != nil {
 		t.Fatal(err)
 	}
@@ -74,13 +75,16 @@ type rig struct {
 func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows [][]int32) *rig {
 	t.Helper()
 	p, folder := newPlan(t, source, encoding), work.Folder{Store: storage.Disk{}, Path: t.TempDir()}
-	p.Calibration.Windows = windows
+	streamed := len(p.Units)
+	if p.Calibration != nil {
+		p.Calibration.Windows, streamed = windows, p.Calibration.FirstUnit
+	}
 	r := &rig{t: t, budget: statisticsBudget, open: onThreads(1)}
 	r.draft.Plan = Must(folder.Begin(t.Context(), p, job.Owner{}, func() error { return nil }))(t)
 	r.Job = Must(folder.Open(t.Context(), p))(t)
 	t.Cleanup(func() { r.Close() })
 	r.draft.Files = Must(convert.Files(t.Context(), r.Job))(t)
-	for index := range p.Calibration.FirstUnit {
+	for index := range streamed {
 		r.draft.Units = append(r.draft.Units, Must(convert.Shard(t.Context(), r.Job, job.UnitTask{Draft: r.draft, Index: index}, noProgress))(t))
 	}
 	return r

@@ -7,16 +7,18 @@ import (
 
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/spill"
+	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
-	"github.com/requant-project/requant/tensor"
 )
 
 // A spill file holds the hidden states between two blocks.
 const (
 	spillExtension = "activations"
+	// driftExtension marks those of the output, not the source.
+	driftExtension = "quantized." + spillExtension
 	// spillType is what the models themselves pass between blocks, and has F32's range.
-	spillType = tensor.BF16
+	spillType = tune.StateType
 )
 
 func spillSize(config *model.Config, windows, length int) int64 {

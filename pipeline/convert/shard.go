@@ -33,6 +33,7 @@ func Shard(ctx context.Context, j *work.Job, task job.UnitTask, progress stream.
 	err = stream.Run(ctx, elements, func(i int) (stream.Handler, error) {
 		return newWriter(attempt, weights[i], j.Plan.EncodingOf(entries[i]))
 	}, progress.Part(0, 2))
+	stream.ReleaseSmall(weights...)
 	if err != nil {
 		return job.Unit{}, err
 	}
@@ -44,7 +45,7 @@ func newWriter(attempt *Attempt, weight *codec.Weight, encoding codec.Encoding) 
 		return &copier{attempt, weight}, nil
 	}
 	out := destination{attempt, weight, encoding.Tensors(weight)}
-	if layout, isInt4 := encoding.(codec.Packer); isInt4 {
+	if layout, isInt4 := encoding.(codec.Int4Packer); isInt4 {
 		codes, err := layout.NewRepacker(weight)
 		return &repacker{out, codes}, err
 	}
@@ -66,7 +67,7 @@ func (d destination) writeElements(offset int, data []byte) error {
 
 // finish writes the tensors after the first.
 func (d destination) finish(tables [][]byte) error {
-	defer d.weight.Release()
+	defer stream.ReleaseLarge(d.weight)
 	for i, data := range tables {
 		if err := d.attempt.WriteTensor(d.tensors[i+1].Name, 0, data); err != nil {
 			return err
@@ -172,4 +173,7 @@ func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
 	return c.attempt.WriteTensor(c.weight.Name, chunk.First*c.weight.CodeBits()/8, data)
 }
 
-func (*copier) Finish() error { return nil }
+func (c *copier) Finish() error {
+	stream.ReleaseLarge(c.weight)
+	return nil
+}

@@ -29,8 +29,8 @@ func TestAWQGroupsAndRanks(t *testing.T) {
 	}{
 		{128, 512, 0, 128, "sizes: 1, 2. Every layer suits its fast Marlin kernel at: 1, 2."},
 		{128, 384, 0, 128, "sizes: 1. Every"},
-		{128, 384, 32, 32, "sizes: 1, 2, 4. Every layer suits its fast Marlin kernel at: 1."},
-		{192, 512, 0, 64, "so groups hold 64 weights. The shapes suit vLLM's tensor-parallel sizes: 1, 2, 4. At each"},
+		{128, 384, 32, 32, "sizes: 1, 2, 4. Every layer suits its fast Marlin kernel at: 1, 2."},
+		{192, 512, 0, 64, "so groups hold 64 weights. The shapes suit vLLM's tensor-parallel sizes: 1, 2, 4. Every"},
 	} {
 		got := modeltest.Must(planAWQ(t, test.hidden, test.intermediate, job.Encoding{GroupSize: test.requested}))(t)
 		if notes := strings.Join(got.Overview.Notes, " "); got.Encoding.GroupSize != test.size || !strings.Contains(notes, test.note) {

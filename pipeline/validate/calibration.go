@@ -23,7 +23,7 @@ func addCalibration(ctx context.Context, j *work.Job, units []job.Unit, verdict 
 	}
 	c := &report.Calibration{
 		Stages: j.Plan.Encoding.StagesOn(), Windows: len(planned.Windows), Requested: j.Plan.Encoding.CalibrationSamples,
-		Notes: slices.Clone(planned.Notes), Layers: []report.CalibratedLayer{},
+		TuneSteps: j.Plan.Encoding.Tune, Notes: slices.Clone(planned.Notes), Layers: []report.CalibratedLayer{},
 	}
 	if c.Windows > 0 {
 		c.SeqLen = len(planned.Windows[0])

@@ -11,6 +11,7 @@ import (
 type calibrationView struct {
 	*report.Calibration
 	Chart       *chart
+	Tuning      *tuningView
 	Projections []*calibratedProjection
 	// Cold counts the experts that got too few tokens, and Fallbacks says how they were rounded instead.
 	Cold, Experts int
@@ -38,7 +39,7 @@ func newCalibrationView(calibration *report.Calibration) *calibrationView {
 	if calibration == nil || len(calibration.Stages) == 0 {
 		return nil
 	}
-	view := &calibrationView{Calibration: calibration}
+	view := &calibrationView{Calibration: calibration, Tuning: newTuningView(calibration)}
 	var layers []int
 	var calibrated, plain []float64
 	for _, layer := range calibration.Layers {

@@ -1,0 +1,159 @@
+package calibrate
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/tune"
+	"github.com/requant-project/requant/pipeline/validate"
+)
+
+func (b *block) isTuned() bool { return b.Plan.Encoding.Tune > 0 }
+
+// isFrozen tells the layers that tuning leaves as they were calibrated. A routed expert sees few
+// of a step's tokens, and training all of them would take many times the block's memory.
+func isFrozen(linear model.Linear) bool { return linear.Role == model.Routed }
+
+// tune trains the calibrated block, and packs it again if that helped.
+func (b *block) tune() error {
+	if err := b.drift.withInput(b.drift.advance); err != nil {
+		return err
+	}
+	task := tune.Task{Matrices: map[string]*tune.Matrix{}, Steps: b.Plan.Encoding.Tune, Seed: uint64(b.layer), Progress: b.phase(tuningPhase)}
+	for _, p := range b.parts {
+		if p.trained != nil {
+			task.Matrices[strings.TrimSuffix(p.Name, weightSuffix)] = p.trained
+		}
+	}
+	if len(task.Matrices) == 0 {
+		return nil
+	}
+	norms := b.trainedNorms()
+	for i, p := range norms {
+		if p != nil {
+			task.Norms[i] = &tune.Norm{Gain: p.values, Epsilon: b.model.NormEpsilon, DType: p.source.DType}
+		}
+	}
+	b.data = b.trainingData()
+	task.Data = b.data
+	err := b.withDraft(func(block *model.Block) error {
+		curve, err := tune.Block(b.ctx, b.dev, block, task)
+		b.tuning = &curve
+		return err
+	})
+	if err != nil || b.tuning.KeptStep == 0 {
+		return err
+	}
+	for _, p := range b.parts {
+		if p.trained != nil {
+			p.isTuned, err = true, errors.Join(err, b.pack(p, p.trained.Codes))
+		}
+	}
+	for i, p := range norms {
+		if p != nil {
+			p.isTuned, err = true, errors.Join(err, b.packDense(p, task.Norms[i].Gain))
+		}
+	}
+	return err
+}
+
+// trainedNorms returns the norms before attention and the MLP. One that a skipped layer reads stays as it is, and is nil.
+func (b *block) trainedNorms() (norms [2]*part) {
+	names := b.model.ResidualNorms(b.layer)
+	for _, mapping := range b.model.Mappings(b.layer) {
+		if i := slices.Index(names[:], mapping.Norm); i >= 0 && len(b.quantizedOf(mapping)) == len(mapping.Consumers) {
+			norms[i] = b.parts[mapping.Norm]
+		}
+	}
+	return norms
+}
+
+// trainingData pairs the block's input in the quantized model with its output in the source.
+func (b *block) trainingData() *tune.Data {
+	windows := b.Plan.Calibration.Windows
+	data := &tune.Data{Windows: len(windows), Length: len(windows[0]), Hidden: b.model.Hidden}
+	data.Scan = func(visit func(tune.Window) error) error {
+		inputs, err := b.openStates(b.drift.path)
+		if err != nil {
+			return err
+		}
+		defer inputs.close()
+		targets, err := b.openStates(b.attempt.Path(spillExtension))
+		if err != nil {
+			return err
+		}
+		defer targets.close()
+		for batch := range slices.Chunk(windows, batchWindows(data.Length)) {
+			input, err := inputs.nextBytes(batch)
+			if err != nil {
+				return err
+			}
+			target, err := targets.nextBytes(batch)
+			for size := len(input) / len(batch); err == nil && len(input) > 0; input, target = input[size:], target[size:] {
+				err = visit(tune.Window{Input: input[:size], Target: target[:size]})
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return data
+}
+
+// withDraft lends the block as it would be written now. It goes through a file, so that
+// whatever is not trained, a mixture's experts above all, is read as any stored model's is.
+func (b *block) withDraft(use func(*model.Block) error) error {
+	layout, err := safetensors.NewLayout(b.Tensors(b.task.Index))
+	if err != nil {
+		return err
+	}
+	path := b.attempt.Path("untuned." + spillExtension)
+	file, err := b.Store.Create(b.ctx, path, layout.Size)
+	if err != nil {
+		return err
+	}
+	defer file.Close() // which deletes it
+	if _, err := file.WriteAt(layout.Header, 0); err != nil {
+		return err
+	}
+	if err := b.eachTensor(func(name string, data []byte) error { _, err := file.WriteAt(data, layout.Offsets[name]); return err }); err != nil {
+		return err
+	}
+	if err := file.Finish(); err != nil {
+		return err
+	}
+	shard, err := b.OpenShards(b.ctx, b.task.Files, path)
+	if err != nil {
+		return err
+	}
+	defer shard.Close()
+	return b.withBlockOf(shard, b.layer, use)
+}
+
+// withBlockOf lends a block whose weights are a shard's, and the source's where that has none.
+func (b *block) withBlockOf(shard *codec.Model, layer int, use func(*model.Block) error) error {
+	stored, err := model.Open(b.dev, b.Source.Overlay(shard))
+	if err != nil {
+		return err
+	}
+	return withBlock(b.ctx, stored, layer, use)
+}
+
+// examineTuned runs the written block, which must be no worse than the calibrated one on the held-out windows.
+func (b *block) examineTuned(written *codec.Model, comparison *validate.Comparison) error {
+	// Training multiplied dense weights, which rounds otherwise than packed ones do.
+	const slack = 0.02
+	return b.withBlockOf(written, b.layer, func(block *model.Block) error {
+		loss, err := b.data.HeldOutLoss(b.dev, block)
+		if before := b.tuning.Points[0].HeldOut; err == nil && !(loss <= before*(1+slack)) {
+			comparison.Fail(fmt.Sprintf("block %d as written has a held-out loss of %.3g, and had %.3g before it was tuned", b.layer, loss, before))
+		}
+		return err
+	})
+}

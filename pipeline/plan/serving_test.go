@@ -1,0 +1,42 @@
+package plan_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/requant-project/requant/internal/fixture"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/pipeline/plan"
+)
+
+func TestNotesSayHowVLLMServes(t *testing.T) {
+	awq, fp8 := job.Encoding{To: job.ToAWQ, GroupSize: 32}, job.Encoding{To: job.ToFP8, Scales: job.ScalesBlock}
+	wide := func(family string, keys fixture.Keys) fixture.Spec {
+		keys["head_dim"], keys["num_hidden_layers"] = 128, 1
+		return fixture.Spec{Family: family, Keys: keys}
+	}
+	for _, test := range []struct {
+		spec     fixture.Spec
+		encoding job.Encoding
+		note     string
+	}{
+		{wide("llama", fixture.Keys{"intermediate_size": 384}), awq, "sizes: 1, 2, 4. Every layer suits its fast Marlin kernel at: 1, 2."},
+		{wide("llama", fixture.Keys{"hidden_size": 192}), awq, "Marlin kernel at: 1, 2."},
+		{wide("llama", fixture.Keys{"hidden_size": 96}), awq, "sizes: 1, 2, 4. At each, some layers need padding"},
+		{wide("qwen3_moe", fixture.Keys{"hidden_size": 192}), awq, "At each"},
+		{wide("mixtral", fixture.Keys{"intermediate_size": 128}), awq, "sizes: 1, 2, 4. Every layer suits its fast Marlin kernel at: 1, 2."},
+		{wide("llama", fixture.Keys{"intermediate_size": 512}), fp8, "sizes: 1, 2, 4."},
+		{wide("llama", fixture.Keys{"intermediate_size": 384}), fp8, "sizes: 1."},
+		{fixture.Spec{Family: "deepseek_v3", Keys: fixture.Keys{"qk_rope_head_dim": 32, "v_head_dim": 96, "qk_nope_head_dim": 96}}, fp8, "sizes: 1."},
+		{fixture.Spec{Family: "qwen3_moe"}, job.Encoding{To: job.ToNF4, Skip: []string{"experts"}}, "vLLM quantizes dense experts"},
+	} {
+		if err := test.encoding.Normalize(); err != nil {
+			t.Fatal(err)
+		}
+		got := modeltest.Must(plan.New(openFixture(t, test.spec), job.Location{}, test.encoding))(t)
+		if notes := strings.Join(got.Overview.Notes, " "); !strings.Contains(notes, test.note) {
+			t.Errorf("%+v to %s: the notes %q do not say %q", test.spec, test.encoding.To, notes, test.note)
+		}
+	}
+}

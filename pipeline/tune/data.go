@@ -1,0 +1,113 @@
+package tune
+
+import (
+	"math/rand/v2"
+	"slices"
+
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/tensor"
+)
+
+const (
+	// StateType is how hidden states are handed over.
+	StateType = tensor.BF16
+	// At most one window in heldOutEvery is held out, and no more than make heldOutTokens. One always is.
+	heldOutEvery, heldOutTokens = 8, 4096
+	// PoolTokens is about the most tokens that wait in memory to be drawn.
+	PoolTokens = 1 << 16
+	// BatchTokens is the size of a mini-batch, unless one window is longer. Many small steps gain more than a few large ones.
+	BatchTokens = 512
+)
+
+// Window is a block's input in the quantized model and its output in the source, as [tokens, hidden] of StateType.
+type Window struct{ Input, Target []byte }
+
+// Data is a block's training set: at least two windows of one length.
+type Data struct {
+	Windows, Length, Hidden int
+	// Scan visits the windows in order. Their bytes last as long as a visit.
+	Scan func(visit func(Window) error) error
+
+	heldOut []Window
+}
+
+func (d *Data) heldOutCount() int { return max(1, min(d.Windows/heldOutEvery, heldOutTokens/d.Length)) }
+
+// isHeldOut spreads the held-out windows evenly.
+func (d *Data) isHeldOut(index int) bool {
+	return (index+1)*d.heldOutCount()/d.Windows > index*d.heldOutCount()/d.Windows
+}
+
+// scan visits copies of the windows that are held out, or of the others.
+func (d *Data) scan(heldOut bool, visit func(Window) error) error {
+	index := -1
+	return d.Scan(func(w Window) error {
+		if index++; d.isHeldOut(index) != heldOut {
+			return nil
+		}
+		return visit(Window{slices.Clone(w.Input), slices.Clone(w.Target)})
+	})
+}
+
+func (d *Data) batchWindows() int { return max(1, BatchTokens/d.Length) }
+
+// withBatch lends some windows as F32 [windows, tokens, hidden], in a scope of their own.
+func (d *Data) withBatch(dev *tensor.Device, windows []Window, use func(input, target *tensor.Tensor) error) error {
+	return dev.Scope(func() error {
+		var inputs, targets []*tensor.Tensor
+		for _, w := range windows {
+			inputs = append(inputs, dev.Borrow(w.Input, StateType, 1, d.Length, d.Hidden))
+			targets = append(targets, dev.Borrow(w.Target, StateType, 1, d.Length, d.Hidden))
+		}
+		return use(tensor.Cat(0, inputs...).Cast(tensor.F32), tensor.Cat(0, targets...).Cast(tensor.F32))
+	})
+}
+
+// HeldOutLoss is a block's loss on the windows that it is never trained on.
+func (d *Data) HeldOutLoss(dev *tensor.Device, block model.Layer) (loss float64, err error) {
+	if d.heldOut == nil {
+		if err := d.scan(true, func(w Window) error { d.heldOut = append(d.heldOut, w); return nil }); err != nil {
+			d.heldOut = nil
+			return 0, err
+		}
+	}
+	for batch := range slices.Chunk(d.heldOut, d.batchWindows()) {
+		if err := d.withBatch(dev, batch, func(input, target *tensor.Tensor) error {
+			dev.NoGrad(func() {
+				loss += relativeLoss(block.Forward(input), target).Item() * float64(len(batch)) / float64(len(d.heldOut))
+			})
+			return nil
+		}); err != nil {
+			return 0, err
+		}
+	}
+	return loss, nil
+}
+
+// eachBatch visits so many random mini-batches. The windows come in pools of a bounded size, each of which
+// gets its share of the steps, and within a pool none is drawn again before all have been.
+func (d *Data) eachBatch(dev *tensor.Device, steps int, random *rand.Rand, visit func(input, target *tensor.Tensor) error) error {
+	training := d.Windows - d.heldOutCount()
+	pools := min(training, (training*d.Length+PoolTokens-1)/PoolTokens)
+	var pool []Window
+	read, taken := 0, 0
+	return d.scan(false, func(w Window) error {
+		pool, read = append(pool, w), read+1
+		if read*pools/training == (read-1)*pools/training {
+			return nil
+		}
+		var undrawn []Window
+		for size := min(d.batchWindows(), len(pool)); taken < steps*read/training; taken++ {
+			if len(undrawn) < size {
+				random.Shuffle(len(pool), func(i, j int) { pool[i], pool[j] = pool[j], pool[i] })
+				undrawn = pool
+			}
+			if err := d.withBatch(dev, undrawn[:size], visit); err != nil {
+				return err
+			}
+			undrawn = undrawn[size:]
+		}
+		pool = nil
+		return nil
+	})
+}

@@ -1,0 +1,180 @@
+// Package tune trains one quantized block so that, fed the quantized model's own hidden states, it
+// gives the source's. It trains each weight's rounding, each group's step and the gains of the two norms.
+//
+// Everything here makes tensors, and so belongs inside a Device.Scope.
+package tune
+
+import (
+	"context"
+	"errors"
+	"math"
+	"math/rand/v2"
+
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/tensor"
+)
+
+// Task is one block's training. Matrices and Norms are changed in place, and only for the better.
+type Task struct {
+	// Matrices holds the linear layers that are trained, by module.
+	Matrices map[string]*Matrix
+	// Norms are those before attention and before the MLP. Either may be nil.
+	Norms    [2]*Norm
+	Data     *Data
+	Steps    int
+	Seed     uint64
+	Progress stream.Progress
+}
+
+const (
+	// checks is how often the held-out loss is taken after the start.
+	checks = 8
+	// warmUp is the steps over which the learning rate rises, while Adam's moments say little.
+	warmUp = 5
+	// growthRate is the learning rate of a step's or a gain's logarithm, as a share of that of the rounding.
+	growthRate = 0.2
+)
+
+// peakRate is the rounding's learning rate, in gaps between levels. It makes a weight that only noise
+// pushes wander as far in a long run as in a short one.
+func peakRate(steps int) float64 { return min(0.01, 0.056/math.Sqrt(float64(steps))) }
+
+// errNotFinite ends the training, and leaves the best state so far.
+var errNotFinite = errors.New("the loss is not finite")
+
+type training struct {
+	Task
+	dev   *tensor.Device
+	block *model.Block
+	// keepers each write a part's present state out, as the best so far.
+	keepers    []func()
+	optimizers []scheduled
+	// asStored makes the block compute with what a loader would see.
+	asStored bool
+	step     int
+	// losses sums the mini-batches' losses since the last check.
+	losses float64
+	curve  report.Tuning
+}
+
+// scheduled is the optimizer of one variable, whose learning rate is a share of the peakRate.
+type scheduled struct {
+	*tensor.AdamW
+	share float64
+}
+
+// Block trains a block that holds the calibrated weights, and returns the losses on the way.
+// It leaves the block unfit for other use.
+func Block(ctx context.Context, dev *tensor.Device, block *model.Block, task Task) (report.Tuning, error) {
+	t := &training{Task: task, dev: dev, block: block}
+	err := t.check()
+	if err == nil {
+		t.attach()
+		err = task.Data.eachBatch(dev, task.Steps, rand.New(rand.NewPCG(task.Seed, 0)), func(input, target *tensor.Tensor) error {
+			t.descend(input, target)
+			task.Progress(int64(t.step), int64(task.Steps))
+			return errors.Join(ctx.Err(), t.checkIfDue())
+		})
+	}
+	if errors.Is(err, errNotFinite) {
+		err = ctx.Err()
+	}
+	return t.curve, err
+}
+
+// attach puts the variables into the block.
+func (t *training) attach() {
+	t.block.WrapLinears(func(linear model.Linear, layer model.Layer) model.Layer {
+		if matrix := t.Matrices[linear.Module]; matrix != nil {
+			return newTrainedMatrix(t, matrix, linear, layer)
+		}
+		return layer
+	})
+	for i, half := range []*model.Residual{&t.block.Attention, &t.block.MLP} {
+		if t.Norms[i] != nil {
+			half.Norm = newTrainedNorm(t, t.Norms[i])
+		}
+	}
+}
+
+// variable makes one of some values, which it frees.
+func (t *training) variable(values *tensor.Tensor, share float64) *tensor.Tensor {
+	defer values.Free()
+	variable := values.Variable()
+	optimizer := tensor.NewAdamW(variable)
+	// The loss is small and a weight's share of it far smaller, so the usual epsilon would drown the gradients.
+	optimizer.WeightDecay, optimizer.Epsilon, optimizer.Beta2 = 0, 1e-16, 0.99
+	t.optimizers = append(t.optimizers, scheduled{optimizer, share})
+	return variable
+}
+
+func (t *training) descend(input, target *tensor.Tensor) {
+	loss := relativeLoss(t.block.Forward(input), target)
+	t.losses += loss.Item()
+	loss.Backward()
+	// The rate falls to nothing, so that weights on the edge between two codes come to rest.
+	rate := peakRate(t.Steps) * min(1, float64(t.step+1)/warmUp) * (1 - float64(t.step)/float64(t.Steps))
+	for _, optimizer := range t.optimizers {
+		optimizer.LearningRate = rate * optimizer.share
+		optimizer.Step()
+		optimizer.ZeroGrad()
+	}
+	t.step++
+}
+
+func (t *training) checkIfDue() error {
+	if t.step*checks/t.Steps == (t.step-1)*checks/t.Steps {
+		return nil
+	}
+	return t.check()
+}
+
+// check takes the held-out loss, and keeps the state if that is the least so far.
+func (t *training) check() error {
+	t.asStored = true
+	defer func() { t.asStored = false }()
+	loss, err := t.Data.HeldOutLoss(t.dev, t.block)
+	if err != nil {
+		return err
+	}
+	point := report.TuningPoint{Step: t.step, HeldOut: loss}
+	if points := t.curve.Points; len(points) > 0 {
+		point.Training, t.losses = t.losses/float64(t.step-points[len(points)-1].Step), 0
+	}
+	if !(point.Training+loss <= math.MaxFloat32) {
+		return errNotFinite
+	}
+	t.curve.Points = append(t.curve.Points, point)
+	if loss >= t.curve.Kept().HeldOut {
+		return nil
+	}
+	t.curve.KeptStep = t.step
+	for _, keep := range t.keepers {
+		if err := t.dev.Scope(func() error { t.dev.NoGrad(keep); return nil }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// relativeLoss is the mean over tokens of the squared error as a share of the target's own square. Without
+// that share, the few tokens with massive activations would be all that counts. A token of zeros counts for nothing.
+func relativeLoss(output, target *tensor.Tensor) *tensor.Tensor {
+	misses, sizes := output.Sub(target), target.Mul(target).Sum(-1)
+	shares := sizes.Sign().Div(sizes.Clamp(1e-30, math.MaxFloat32))
+	return misses.Mul(misses).Sum(-1).Mul(shares).Mean()
+}
+
+// Memory is roughly the most bytes that training holds for some linear layers, beside the activations of a step.
+func Memory(linears []model.Linear) (bytes int64) {
+	// Each weight has its unrounded value, two moments and a gradient, and 16 bits on the tape. One matrix is worked on at a time.
+	const perWeight, perWeightAtWork = 19, 12
+	var largest int64
+	for _, linear := range linears {
+		elements := int64(linear.Outputs) * int64(linear.Inputs)
+		bytes, largest = bytes+perWeight*elements, max(largest, elements)
+	}
+	return bytes + perWeightAtWork*largest
+}
