@@ -110,7 +110,7 @@ func adamW[T Float](param, grad, mean, variance []T, step *AdamWStep[T]) {
 		variance[i] = step.Beta2*variance[i] + step.Rest2*g*g
 		root := T(math.Sqrt(float64(variance[i])))/step.RootCorrection + step.Epsilon
 		// The conversion keeps arm64 from fusing the decay, which PyTorch rounds by itself.
-		param[i] = T(param[i]*step.Decay) - step.StepSize*mean[i]/root
+		param[i] = T(param[i]*step.Decay) - step.StepSize*mean[i]/root //nolint:unconvert // see above
 	}
 }
 
