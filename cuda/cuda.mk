@@ -60,7 +60,7 @@ test-cuda-ptx: $(CUDA_PINNED_ROOT)/include/cuda.h
 
 test-cuda-backend: cuda-toolkit cuda-standin
 	$(CUDA_ENV) $(CUDA_STANDIN_ENV) $(GO) test -tags cuda -count=1 ./cuda/...
-	$(CUDA_ENV) $(CUDA_STANDIN_ENV) $(GO) test -tags cuda -count=1 -run OnACard ./pipeline/calibrate
+	$(CUDA_ENV) $(CUDA_STANDIN_ENV) $(GO) test -tags cuda -count=1 -run OnACard ./pipeline/calibrate ./pipeline/search
 
 $(CUDA_SANITIZER)/compute-sanitizer:
 	$(CONDA_CREATE) $(CUDA_SANITIZER) cuda-version=12.4 cuda-sanitizer-api=12.4.127

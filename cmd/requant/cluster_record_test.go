@@ -47,6 +47,7 @@ func TestRecordHistories(t *testing.T) {
 	}
 	finish("validate", 0, s.submit(briefly("validate", source, job.ToNF4)...))
 	finish("gate", exitGate, s.submit(briefly("convert", source, "gate", "--to", "nf4", "--max-kl", "0")...))
+	finish("target", 0, s.submit(s.missingOnce(source, "target", "nf4")...))
 
 	id := s.submit(conversion(hubModel, "retry", "nf4")...)
 	hub.holds(working)
@@ -67,6 +68,7 @@ func TestRecordHistories(t *testing.T) {
 	first := decode[client.Ref](s.run(0, briefly("convert", source, "continued", "--to", "awq", "--calibration-samples", "4", "--detach", "--json")...))
 	finish("continued-last", 0, first.ID)
 	s.saveHistory("continued-first", first)
+	finish("target-continued", 0, s.submit(s.missingOnce(source, "target-continued", "awq")...))
 }
 
 var payloadData = regexp.MustCompile(`"data":"([^"]*)"`)

@@ -53,6 +53,10 @@ func (m Module) Patterns() (patterns []string) {
 	return patterns
 }
 
+// CanMixExperts reports whether some blocks' routed experts may stay dense while others' are packed.
+// transformers 5 loads no such model, and in NF4 vLLM would quantize the dense ones.
+func (p *Plan) CanMixExperts() bool { return p.Encoding.PackExperts && p.Encoding.To == job.ToAWQ }
+
 // Modules lists, block by block, what a plan quantizes. source is in the plan's View.
 func (p *Plan) Modules(source *codec.Model, config *model.Config) (modules []Module) {
 	entries, positions := map[string]Entry{}, map[string]int{}
@@ -107,8 +111,18 @@ func (p *Plan) Revise(source *codec.Model, dense []Module) (*Plan, error) {
 	}
 	revised.Search = new(*p.Search)
 	revised.Search.IsMixed = len(dense) > 0
-	revised.Overview.Notes, revised.Overview.DiskBytes = slices.Clone(p.Overview.Notes), p.Overview.DiskBytes
-	return revised, nil
+	added, err := p.addedNotes(source)
+	revised.Overview.Notes, revised.Overview.DiskBytes = append(revised.Overview.Notes, added...), p.Overview.DiskBytes
+	return revised, err
+}
+
+// addedNotes returns those that planning again would not give: of the options that were chosen, and of the text.
+func (p *Plan) addedNotes(source *codec.Model) ([]string, error) {
+	again, err := New(source, p.Source, p.Encoding)
+	if err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(slices.Clone(p.Overview.Notes), func(note string) bool { return slices.Contains(again.Overview.Notes, note) }), nil
 }
 
 // calibrationPasses is roughly what calibrating a block costs, in forward passes through it.

@@ -32,7 +32,7 @@ type curve struct {
 }
 
 // newCurve ranks modules by the KL that they save for each byte, and leaves out those that would make more than
-// half of the weights dense. Routed experts count only withExperts: transformers 5 loads all of them packed or none.
+// half of the weights dense. Routed experts are ranked only withExperts.
 func newCurve(modules []plan.Module, costs []float64, withExperts bool, measure func([]plan.Module) (float64, error)) *curve {
 	c := &curve{saved: []float64{0}, measured: map[int]float64{}, measure: measure}
 	var order []int

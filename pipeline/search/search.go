@@ -15,7 +15,6 @@ import (
 
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
@@ -41,7 +40,8 @@ func Choose(ctx context.Context, j *work.Job, task job.SearchTask, dev *tensor.D
 	if err != nil {
 		return choice, err
 	}
-	c := newCurve(m.modules, costs, j.Plan.Encoding.PackExperts, m.divergence)
+	// In NF4, vLLM would quantize dense experts again as it loads them.
+	c := newCurve(m.modules, costs, j.Plan.CanMixExperts() && j.Plan.Encoding.To != job.ToNF4, m.divergence)
 	if slices.ContainsFunc(misses, func(miss job.Miss) bool { return miss.Point < 0 || miss.Point > c.last() || !(miss.KL > 0) }) {
 		return choice, job.Refuse("the job's state names a miss that is not on its curve")
 	}
@@ -75,16 +75,20 @@ func (m *meter) recordMiss(missed *job.Miss) ([]job.Miss, error) {
 	return misses, m.note(name, misses)
 }
 
+// asLargeAsFP8 is a dense share beyond which 16-bit weights and 4-bit ones average more than 8 bits.
+const asLargeAsFP8 = 1.0 / 3
+
 // revise returns the plan for a point. It takes over what it can of the baseline and of the
 // last point that missed, and deletes the rest of that one.
 func revise(ctx context.Context, j *work.Job, c *curve, point int, misses []job.Miss) (*plan.Plan, error) {
-	dense := c.ranked[:max(point, 0)]
-	revised, err := j.Plan.Revise(j.Source, dense)
+	revised, err := j.Plan.Revise(j.Source, c.ranked[:max(point, 0)])
 	if err != nil {
 		return nil, err
 	}
 	revised.Search.Found = describe(j.Plan, c, point, misses)
-	revised.Overview.Notes = append(revised.Overview.Notes, warnings(dense, revised.Search.Found)...)
+	if chosen := revised.Search.Found.Point(); chosen != nil && chosen.DenseShare > asLargeAsFP8 {
+		revised.Overview.Notes = append(revised.Overview.Notes, fmt.Sprintf("The target keeps %.0f%% of the weights dense, so --to fp8 would be smaller.", 100*chosen.DenseShare))
+	}
 	if len(misses) > 0 && misses[len(misses)-1].Point > 0 {
 		missed, err := j.Plan.Revise(j.Source, c.ranked[:misses[len(misses)-1].Point])
 		if err != nil {
@@ -124,18 +128,6 @@ func describe(baseline *plan.Plan, c *curve, point int, misses []job.Miss) *repo
 		}
 	}
 	return found
-}
-
-func warnings(dense []plan.Module, found *report.Search) (notes []string) {
-	// At this share, 16-bit weights and 4-bit ones with their scales average 8 bits.
-	const asLargeAsFP8 = 1.0 / 3
-	if point := found.Point(); point != nil && point.DenseShare > asLargeAsFP8 {
-		notes = append(notes, fmt.Sprintf("The target keeps %.0f%% of the weights dense, so --to fp8 would be smaller.", 100*point.DenseShare))
-	}
-	if slices.ContainsFunc(dense, func(module plan.Module) bool { return module.Role() == model.Routed }) {
-		notes = append(notes, "Some blocks' routed experts stay dense and others' are packed, which transformers 5 does not load.")
-	}
-	return notes
 }
 
 func announce(found *report.Search, misses []job.Miss) (note string) {

@@ -1,6 +1,7 @@
 package htmlreport
 
 import (
+	"cmp"
 	"html/template"
 	"math"
 	"slices"
@@ -19,8 +20,10 @@ type chart struct {
 	Title  string
 	XTitle string
 	labels []string
-	series [][]float64
-	// marks are drawn large, and are NaN where there is none.
+	// maxLabels thins out labels that are wider than a layer's number.
+	maxLabels int
+	series    [][]float64
+	// marks are single points beside two series, and are NaN where there is none.
 	marks  []float64
 	format func(float64) string
 	isBars bool
@@ -103,10 +106,10 @@ var (
 	palette = sync.OnceValue(func() charts.ColorPalette {
 		role := func(n uint8) charts.Color { return charts.ColorRGB(1, 1, n) }
 		return charts.MakeTheme(charts.ThemeOption{
-			SeriesColors: []charts.Color{role(1), role(2)}, AxisSplitLineColor: role(3), AxisStrokeColor: role(3), TextColor: role(4), BackgroundColor: role(5),
+			SeriesColors: []charts.Color{role(1), role(2), role(6)}, AxisSplitLineColor: role(3), AxisStrokeColor: role(3), TextColor: role(4), BackgroundColor: role(5),
 		})
 	})
-	nameRoles = strings.NewReplacer(` style="`, ` data-paint="`, "rgb(1,1,1)", "first", "rgb(1,1,2)", "second", "rgb(1,1,3)", "grid",
+	nameRoles = strings.NewReplacer(` style="`, ` data-paint="`, "rgb(1,1,1)", "first", "rgb(1,1,2)", "second", "rgb(1,1,3)", "grid", "rgb(1,1,6)", "mark",
 		";font-family:'Roboto Medium',sans-serif", "", "\n", " ")
 )
 
@@ -153,7 +156,7 @@ func (a axis) inSteps(series [][]float64) [][]float64 {
 // SVG draws the chart.
 func (c *chart) SVG() (template.HTML, error) {
 	font := charts.FontStyle{FontSize: 9.5}
-	x := charts.CategoryAxisOption{Labels: c.labels, LabelFontStyle: font, LabelCount: min(len(c.labels), 8)}
+	x := charts.CategoryAxisOption{Labels: c.labels, LabelFontStyle: font, LabelCount: min(len(c.labels), cmp.Or(c.maxLabels, 8))}
 	axis := newAxis(slices.Concat(c.series...), c.floats)
 	y := []charts.ValueAxisOption{{
 		LabelFontStyle: font, Min: new(0.0), Max: new(float64(axis.steps)), LabelCount: axis.steps + 1, RangeValuePaddingScale: new(0.0),
@@ -170,7 +173,7 @@ func (c *chart) SVG() (template.HTML, error) {
 	} else {
 		list := charts.NewSeriesListLine(series)
 		if c.marks != nil {
-			list = append(list, charts.LineSeries{Values: axis.inSteps([][]float64{c.marks})[0], Symbol: charts.Symbol{Shape: charts.SymbolSquare, Size: 4}})
+			list = append(list, charts.LineSeries{Values: axis.inSteps([][]float64{c.marks})[0], Symbol: charts.Symbol{Shape: charts.SymbolDot, Size: 5}})
 		}
 		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: list, XAxis: x, YAxis: y})
 	}

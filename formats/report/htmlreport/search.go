@@ -41,7 +41,7 @@ func sizeAgainstKL(search *report.Search) *chart {
 	if span <= 0 {
 		return nil
 	}
-	c := &chart{Title: "Mean KL on the search text by size of the output", XTitle: "Size of the output", format: number}
+	c := &chart{Title: "Mean KL on the search text by size of the output", XTitle: "Size of the output", format: number, maxLabels: 4}
 	var kls []float64
 	for step := range int64(steps + 1) {
 		size := smallest + span*step/steps

@@ -1,0 +1,30 @@
+//go:build cuda
+
+package search
+
+import (
+	"testing"
+
+	"github.com/requant-project/requant/cuda"
+	"github.com/requant-project/requant/job"
+	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/tensor"
+)
+
+func TestMeasuresOnACard(t *testing.T) {
+	source := small(t, Keys{"num_hidden_layers": 2, "mlp_bias": true})
+	measure := func(dev *tensor.Device) []float64 {
+		r := newRig(t, source, job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 2, 32))
+		r.dev = dev
+		m := r.meter()
+		return append(Must(m.roundingCosts())(t), Must(m.divergence(m.modules[:1]))(t))
+	}
+	card := tensor.NewDevice(Must(cuda.Open(0))(t))
+	defer card.Close()
+	got := measure(card)
+	for i, want := range measure(Device(t)) {
+		if !isNear(got[i], want, 0.05) {
+			t.Errorf("measure %d is %.4g on the card and %.4g on the CPU", i, got[i], want)
+		}
+	}
+}

@@ -1,0 +1,111 @@
+package search
+
+import (
+	"math"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/pipeline/plan"
+)
+
+func isNear(got, want, tolerance float64) bool { return math.Abs(got/want-1) < tolerance }
+
+// checkCosts holds each module's estimate against the KL of a real output in which it alone is rounded.
+func checkCosts(t *testing.T, r *rig, tolerance float64, wanted func(plan.Module) bool) {
+	t.Helper()
+	modules, costs := r.modules(), Must(r.meter().roundingCosts())(t)
+	for i, module := range modules {
+		if !wanted(module) {
+			continue
+		}
+		alone := r.keeping(slices.Delete(slices.Clone(modules), i, i+1)).kl()
+		if !isNear(costs[i], alone, tolerance) {
+			t.Errorf("%s is estimated to cost %.3g, and rounding it alone costs %.3g", module.Name, costs[i], alone)
+		}
+	}
+}
+
+func TestCostsAreThoseOfRoundingOneModuleOfATrainedModel(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, OpenPath(t, sample), job.Encoding{To: job.ToNF4}, 0, sampleWindows(t, 8, 48))
+	checkCosts(t, r, 0.4, func(module plan.Module) bool { return module.Linears[0].Layer%3 == 0 })
+}
+
+func TestCostsReachRoutedAndSharedExperts(t *testing.T) {
+	t.Parallel()
+	source := New(t, Mixture("deepseek_v3", Keys{"vocab_size": 200, "n_shared_experts": 1})).Open(t)
+	r := newRig(t, source, job.Encoding{To: job.ToNF4, PackExperts: true}, 0, randomWindows(1, 16, 32))
+	// Only the last block has experts, so no rounding there can change a choice of experts.
+	checkCosts(t, r, 0.3, func(module plan.Module) bool { return strings.Contains(module.Name, "experts") })
+}
+
+func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
+	t.Parallel()
+	mixture := Mixture("qwen3_moe", Keys{"moe_intermediate_size": 32, "num_experts": 3, "head_dim": 8})
+	for name, c := range map[string]struct {
+		source   *codec.Model
+		encoding job.Encoding
+		// tolerance allows for a real output's blocks being calibrated anew.
+		tolerance float64
+	}{
+		"nf4 with biases and a skip": {small(t, Keys{"model_type": "qwen2"}), job.Encoding{To: job.ToNF4, Skip: []string{"layers.1.mlp.up_proj"}}, 0.005},
+		"calibrated nf4":             {small(t, nil), job.Encoding{To: job.ToNF4, Calibrated: true}, 0.02},
+		"tuned nf4":                  {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.15},
+		"awq with biases":            {small(t, Keys{"attention_bias": true, "mlp_bias": true}), job.Encoding{To: job.ToAWQ}, 0.15},
+		"awq gemm":                   {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.15},
+		"awq with experts":           {small(t, mixture), job.Encoding{To: job.ToAWQ}, 0.15},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, c.source, c.encoding, 0, randomWindows(1, 40, 32))
+			modules := r.modules()
+			for _, dense := range [][]plan.Module{nil, {modules[0], modules[4], modules[len(modules)-2]}} {
+				got, want := Must(r.meter().divergence(dense))(t), r.keeping(dense).kl()
+				if !isNear(got, want, c.tolerance) {
+					t.Errorf("with %d modules dense, the search measures %.4g and the output has %.4g", len(dense), got, want)
+				}
+			}
+		})
+	}
+}
+
+// A block with one module dense runs the baseline's other layers in the source's block, so any fold that was missed shows.
+func TestFoldedScalesAreUndone(t *testing.T) {
+	t.Parallel()
+	source := New(t, Keys{"intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 4, "vocab_size": 200, "mlp_bias": true})
+	for name, weight := range source.Weights {
+		if strings.HasSuffix(name, "layernorm.weight") {
+			weight.Values[3] *= 8
+		} else if strings.HasSuffix(name, "up_proj.weight") || strings.HasSuffix(name, "v_proj.weight") {
+			Weight{Values: weight.Values[:32]}.Scale(8)
+		}
+	}
+	r := newRig(t, source.Open(t), job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 16, 32))
+	m := r.meter()
+	for i, factors := range Must(m.foldedFactors(0, m.source.Mappings(0)))(t) {
+		if len(factors) == 0 || slices.Max(factors) < 1.2*slices.Min(factors) {
+			t.Fatalf("nothing was folded into input %d, so the test shows nothing", i)
+		}
+	}
+	nothing := plan.Module{Name: "nothing", Linears: r.modules()[0].Linears[:1:1]}
+	nothing.Linears[0].Module = "no such layer"
+	if got, want := Must(m.divergence([]plan.Module{nothing}))(t), r.kl(); !isNear(got, want, 0.01) {
+		t.Errorf("unfolded, the baseline has a KL of %.4g, and as it is stored %.4g", got, want)
+	}
+}
+
+func TestDeviceMemoryDoesNotGrowWithDepth(t *testing.T) {
+	t.Parallel()
+	peak := func(layers int) int {
+		r := newRig(t, small(t, Keys{"num_hidden_layers": layers}), job.Encoding{To: job.ToNF4}, 0, randomWindows(1, 8, 32))
+		r.dev.ResetPeak()
+		Must(r.choose(t.Context(), nil, noProgress))(t)
+		return r.dev.PeakBytes()
+	}
+	if shallow, deep := peak(2), peak(8); deep > shallow {
+		t.Errorf("2 blocks take %d bytes, and 8 take %d", shallow, deep)
+	}
+}
