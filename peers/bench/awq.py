@@ -1,8 +1,9 @@
 """AWQ against llm-compressor, with the same calibration tokens, group size and cores."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from bench.table import Row, speedup
 from harness import SMOLLM2, download
 
 HELD_OUT_WINDOWS = 16
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,34 @@ class Case:
     def calibration(self, bench: Bench) -> Path:
         return texts.calibration(self.source, bench.wikitext, self.windows)
 
+    def data(self, bench: Bench) -> list[object]:
+        return ["--calibration", self.calibration(bench), "--calibration-samples", self.windows]
+
     def flags(self, bench: Bench) -> list[object]:
-        data = ["--calibration", self.calibration(bench), "--calibration-samples", self.windows]
-        return ["--to", "awq", "--group-size", self.group_size, *data]
+        return ["--to", "awq", "--group-size", self.group_size, *self.data(bench)]
 
     def run_peer(self, bench: Bench, method: str) -> Run:
         arguments = method, self.calibration(bench), self.group_size
         return bench.peer("bench.compressor", self.source, *arguments)
+
+    def scorer(self, bench: Bench) -> Scorer:
+        count = 1 if bench.tiny else HELD_OUT_WINDOWS
+        return Scorer(self.source, texts.held_out(self.source, bench.wikitext, count))
+
+    def kept_scores(
+        self, bench: Bench, scorer: Scorer, package: str, method: str, run: Callable[[], Run]
+    ) -> dict[str, float]:
+        """A peer takes many minutes, so its outputs and their scores are kept between runs."""
+        name = f"{self.name}-{method}-g{self.group_size}-{self.calibration(bench).stem}"
+        folder = texts.CACHE / f"{package}-{version(package)}" / name
+        if not folder.exists():
+            run()
+            folder.parent.mkdir(exist_ok=True)
+            bench.output.rename(folder)
+        scores = folder / f"scores-{scorer.key}.json"
+        if not scores.exists():
+            scores.write_text(json.dumps(scorer(folder)))
+        return json.loads(scores.read_text())
 
 
 def published(name: str, windows: int) -> Case:
@@ -56,41 +79,24 @@ def awq_time(bench: Bench) -> Iterator[Row]:
         cases = [Case("One block of 1B width", block, 32, 128), published(SMOLLM2, 32)]
     for case in cases:
         ours = bench.convert(case.source, *case.flags(bench))
-        for method, at_least in {"AWQ": 5, "GPTQ": 1}.items():
+        for method, at_least in {"AWQ": 10, "GPTQ": 1}.items():
             theirs = case.run_peer(bench, method)
             yield speedup(str(case), ours, f"llm-compressor {method}", theirs, at_least)
 
 
 def awq_quality(bench: Bench) -> Iterator[Row]:
     """Mean KL from the source in transformers, on 16x512 held-out tokens of each kind."""
-    if bench.tiny:
-        cases = [sample(bench)]
-    else:
-        cases = [published(SMOLLM2, 32), published("HuggingFaceTB/SmolLM2-360M-Instruct", 8)]
+    windows = {SMOLLM2: 32, SMOLLM2_360M: 8}
+    cases = [sample(bench)] if bench.tiny else [published(*case) for case in windows.items()]
     for case in cases:
-        held_out = texts.held_out(
-            case.source, bench.wikitext, 1 if bench.tiny else HELD_OUT_WINDOWS
-        )
-        scorer = Scorer(case.source, held_out)
+        scorer = case.scorer(bench)
         bench.convert(case.source, *case.flags(bench))
         ours = scorer(bench.output)
         limits = {"AWQ": 0.75, "GPTQ": 1.05, "AWQ+GPTQ": 1.05}
         for method, at_most in limits.items():
-            for kind, theirs in peer_scores(bench, case, method, scorer).items():
+            run = partial(case.run_peer, bench, method)
+            scores = case.kept_scores(bench, scorer, "llmcompressor", method, run)
+            for kind, theirs in scores.items():
                 baseline = f"llm-compressor {method}: {theirs:.4f}"
                 work, kl = f"{case}, on {kind}", ours[kind]
                 yield Row(work, f"{kl:.4f}", baseline, kl / theirs, "the KL", at_most=at_most)
-
-
-def peer_scores(bench: Bench, case: Case, method: str, scorer: Scorer) -> dict[str, float]:
-    """The peer takes many minutes, so its outputs and their scores are kept between runs."""
-    name = f"{case.name}-{method}-g{case.group_size}-{case.calibration(bench).stem}"
-    folder = texts.CACHE / f"llm-compressor-{version('llmcompressor')}" / name
-    if not folder.exists():
-        case.run_peer(bench, method)
-        folder.parent.mkdir(exist_ok=True)
-        bench.output.rename(folder)
-    scores = folder / f"scores-{scorer.key}.json"
-    if not scores.exists():
-        scores.write_text(json.dumps(scorer(folder)))
-    return json.loads(scores.read_text())
