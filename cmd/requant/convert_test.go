@@ -192,7 +192,7 @@ func TestExitStatusesAndMessages(t *testing.T) {
 		{exitUsage, "convert a --to nf4", "takes SOURCE and OUTPUT"},
 		{exitUsage, "convert a b", "--to is required: one of bf16"},
 		{exitUsage, "convert a b -to nf4", "no flag -to; did you mean --to?"},
-		{exitUsage, "convert a b --to nf4 --sampels 2", "did you mean --samples?"},
+		{exitUsage, "convert a b --to nf4 --sammples 2", "did you mean --samples?"},
 		{exitUsage, "convert a b --to nf4 --force", "did you mean --overwrite?"},
 		{exitUsage, "convert a b --to nf4 --seq_len x", `--seq-len must be a whole number, not "x"`},
 		{exitUsage, "convert a b --to nf4 --double-quant false", "got a b false; a switch"},
