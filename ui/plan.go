@@ -6,7 +6,6 @@ import (
 	"math"
 	"net/http"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/job"
@@ -28,17 +27,10 @@ type forecast struct {
 
 type planSummary struct {
 	job.Overview
-	Device         string       `json:"device,omitempty"`
-	ForwardSkipped string       `json:"forward_skipped,omitempty"`
-	Dense          []denseGroup `json:"dense"`
-	LeftOut        int          `json:"left_out"`
-}
-
-// denseGroup counts the tensors that do not get the target format, for one reason.
-type denseGroup struct {
-	Reason  string `json:"reason"`
-	Count   int    `json:"count"`
-	Example string `json:"example"`
+	Device         string               `json:"device,omitempty"`
+	ForwardSkipped string               `json:"forward_skipped,omitempty"`
+	Dense          []preview.DenseGroup `json:"dense"`
+	LeftOut        int                  `json:"left_out"`
 }
 
 // anyOutput stands in for an output that has not been chosen yet.
@@ -127,19 +119,9 @@ func (s *server) preview(ctx context.Context, request job.Convert) (*planSummary
 	if err != nil {
 		return nil, blame(s.fieldAtFault(ctx, request, err), err)
 	}
-	summary := &planSummary{Overview: planned.Overview, Device: device.Name, ForwardSkipped: planned.ForwardSkipped, Dense: []denseGroup{}, LeftOut: len(planned.LeftOut)}
+	summary := &planSummary{Overview: planned.Overview, Device: device.Name, ForwardSkipped: planned.ForwardSkipped, Dense: planned.Dense(), LeftOut: len(planned.LeftOut)}
 	if device.Name == "" {
 		summary.Seconds = 0
-	}
-	for _, entry := range planned.Tensors {
-		if entry.Reason == "" {
-			continue
-		}
-		i := slices.IndexFunc(summary.Dense, func(group denseGroup) bool { return group.Reason == entry.Reason })
-		if i < 0 {
-			i, summary.Dense = len(summary.Dense), append(summary.Dense, denseGroup{Reason: entry.Reason, Example: entry.Name})
-		}
-		summary.Dense[i].Count++
 	}
 	return summary, nil
 }

@@ -2,8 +2,6 @@ package main
 
 import (
 	"cmp"
-	"maps"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -55,14 +53,8 @@ func printPlan(p *preview.Preview) {
 		t.row("Target\tthe search may keep up to half of the weights dense, for %s", describeSize(p.Overview))
 	}
 	t.row("Tensors\t%d converted, %d copied", p.Converted, p.Copied)
-	reasons := map[string][]string{}
-	for _, entry := range p.Tensors {
-		if entry.Reason != "" {
-			reasons[entry.Reason] = append(reasons[entry.Reason], entry.Name)
-		}
-	}
-	for _, reason := range slices.Sorted(maps.Keys(reasons)) {
-		t.row("Not %s\t%s, such as %s, which %s", p.To, plural(len(reasons[reason]), "tensor"), reasons[reason][0], reason)
+	for _, group := range p.Dense() {
+		t.row("Not %s\t%s, such as %s, which %s", p.To, plural(group.Count, "tensor"), group.Example, group.Reason)
 	}
 	t.row("Files\t%d copied", len(p.Files))
 	if len(p.LeftOut) > 0 {

@@ -3,6 +3,7 @@ package preview
 
 import (
 	"context"
+	"slices"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
@@ -46,4 +47,27 @@ func New(ctx context.Context, opener source.Opener, request job.Convert, device 
 		preview.Tensors = append(preview.Tensors, unit.Weights...)
 	}
 	return preview, nil
+}
+
+// DenseGroup counts the tensors that do not get the target format, for one reason.
+type DenseGroup struct {
+	Reason  string `json:"reason"`
+	Count   int    `json:"count"`
+	Example string `json:"example"`
+}
+
+// Dense lists the reasons in the order that they first come up.
+func (p *Preview) Dense() []DenseGroup {
+	groups := []DenseGroup{}
+	for _, entry := range p.Tensors {
+		if entry.Reason == "" {
+			continue
+		}
+		i := slices.IndexFunc(groups, func(group DenseGroup) bool { return group.Reason == entry.Reason })
+		if i < 0 {
+			i, groups = len(groups), append(groups, DenseGroup{Reason: entry.Reason, Example: entry.Name})
+		}
+		groups[i].Count++
+	}
+	return groups
 }
