@@ -19,6 +19,9 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
+// movesAtOnce is several because each waits for a sync, or for a copy on the server.
+const movesAtOnce = 8
+
 // complete is safe to repeat after any of its steps. The report reaches the output first,
 // or with all the rest, and so tells how far it has got.
 func (d *Destination) complete(ctx context.Context, begun *intent) error {
@@ -116,7 +119,7 @@ func (d *Destination) vacate(ctx context.Context, overwrite bool) error {
 func (d *Destination) gather(ctx context.Context, begun *intent, dir string) error {
 	store, files := d.Work.Store, d.Work.Files(begun.Files)
 	group, groupCtx := errgroup.WithContext(ctx)
-	group.SetLimit(8) // each waits for a sync, or for a copy on the server
+	group.SetLimit(movesAtOnce)
 	for index, unit := range begun.Units {
 		group.Go(func() error {
 			from, to := d.Work.Units(begun.Key).Shard(index, unit.Attempt), storage.Join(dir, checkpoint.ShardName(index, len(begun.Units)))
@@ -139,13 +142,21 @@ func (d *Destination) gather(ctx context.Context, begun *intent, dir string) err
 	return err
 }
 
+// moveAll takes entries that are sorted byLoadOrder, either way. It moves those of one rank side by side.
 func (d *Destination) moveAll(ctx context.Context, entries []storage.Entry, from, to string) error {
-	for _, entry := range entries {
-		if err := d.Work.Store.Move(ctx, storage.Join(from, entry.Name), storage.Join(to, entry.Name)); err != nil {
-			return err
+	var group errgroup.Group
+	group.SetLimit(movesAtOnce)
+	for i, entry := range entries {
+		if i > 0 && byLoadOrder(entries[i-1], entry) != 0 {
+			if err := group.Wait(); err != nil {
+				return err
+			}
 		}
+		group.Go(func() error {
+			return d.Work.Store.Move(ctx, storage.Join(from, entry.Name), storage.Join(to, entry.Name))
+		})
 	}
-	return nil
+	return group.Wait()
 }
 
 // byLoadOrder puts last the files that make a folder loadable.
