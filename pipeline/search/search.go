@@ -40,8 +40,7 @@ func Choose(ctx context.Context, j *work.Job, task job.SearchTask, dev *tensor.D
 	if err != nil {
 		return choice, err
 	}
-	// In NF4, vLLM would quantize dense experts again as it loads them.
-	c := newCurve(m.modules, costs, j.Plan.CanMixExperts() && j.Plan.Encoding.To != job.ToNF4, m.divergence)
+	c := newCurve(m.modules, costs, j.Plan.CanMixExperts(), m.divergence)
 	if slices.ContainsFunc(misses, func(miss job.Miss) bool { return miss.Point < 0 || miss.Point > c.last() || !(miss.KL > 0) }) {
 		return choice, job.Refuse("the job's state names a miss that is not on its curve")
 	}
