@@ -1,6 +1,7 @@
 package calibrate
 
 import (
+	"math"
 	"strings"
 	"testing"
 
@@ -44,6 +45,25 @@ func TestCalibratedNF4RoundsAgainstTheStoredAbsmax(t *testing.T) {
 	source := c.Open(t)
 	r := newRig(t, source, calibratedNF4, randomWindows(t, source, 1, 16, 32)).finish()
 	requireNoneWorse(t, r.report().Calibration)
+}
+
+// Double quantization stores the absmax of a weak row far too large, too small or negative. That is neither a fold nor damage.
+func TestWeakRowsOfNF4PassAnOutsideCheck(t *testing.T) {
+	const width = 64
+	for _, outlier := range []float32{2, 20} {
+		c := wideLlama(t, 2)
+		for _, layer := range []string{"0", "1"} {
+			up := c.Weights["model.layers."+layer+".mlp.up_proj.weight"].Values
+			for row := range width {
+				Weight{Values: up[row*width:][:width]}.Scale(float32(math.Pow(10, -1-2.5*float64(row)/width)))
+			}
+			up[100*width+3] = outlier
+		}
+		source := c.Open(t)
+		for _, encoding := range []job.Encoding{calibratedNF4, {To: job.ToNF4, Tune: 16}} {
+			requireAccepted(t, source, newRig(t, source, encoding, randomWindows(t, source, 1, 16, 16)).finish().output())
+		}
+	}
 }
 
 func TestCalibratedNF4RefusesWidthsThatCutABlock(t *testing.T) {

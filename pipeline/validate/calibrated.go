@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -41,6 +42,9 @@ type retrial struct {
 	gains      []gains
 	heads      int
 	normOffset float64
+	// isNF4 rules folds out. Double quantization distorts a weak row's size, which must not be taken for one.
+	isNF4      bool
+	tunedNorms atomic.Int64
 }
 
 // retry revises the verdicts, and returns notes on what it did.
@@ -77,6 +81,7 @@ func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial 
 	}
 	for i, pair := range pairs {
 		r.index[pair.Source.Name] = i
+		r.isNF4 = r.isNF4 || pair.Candidate.Format == codec.FormatNF4
 	}
 	for _, pair := range pairs {
 		producer, found := r.index[producerOf(source, pair.Source)]
@@ -117,11 +122,12 @@ func (r *retrial) judge(ctx context.Context, i int) error {
 	if producer := r.producer[i]; producer >= 0 {
 		factors = r.gains[producer].columnFactors(pair.Source.Shape[1], r.heads)
 	}
-	isRescaled := factors != nil && !r.isStaleRouter(i) || r.isProducer[i] && failed
+	hasRowGains := r.isProducer[i] && !r.isNF4
+	isRescaled := factors != nil && !r.isStaleRouter(i) || hasRowGains && failed
 	if !pair.Candidate.IsPacked() && !isRescaled {
 		return nil
 	}
-	fit, err := fitMatrix(ctx, pair, factors, r.isProducer[i])
+	fit, err := fitMatrix(ctx, pair, factors, hasRowGains)
 	if err == nil {
 		r.verdicts[i], r.gains[i] = fit.verdict(), fit.rowGains
 	}
@@ -150,9 +156,7 @@ func (r *retrial) judgeVector(i int) error {
 		return err
 	}
 	if !isRescaledBias {
-		if r.gains[i] = normGains(source, candidate, r.normOffset); r.gains[i] != nil {
-			r.verdicts[i] = pair.pass(quant.Error{})
-		}
+		r.judgeNorm(i, source, candidate)
 		return nil
 	}
 	for channel, gain := range r.gains[owner] {
@@ -162,6 +166,18 @@ func (r *retrial) judgeVector(i int) error {
 	}
 	r.verdicts[i] = pair.within(quant.Fast.Compare(source, candidate), maxUnfoldedDenseError)
 	return nil
+}
+
+// judgeNorm passes a norm whose change tuning explains or, by leaving its gains for its readers to undo, a fold may.
+func (r *retrial) judgeNorm(i int, source, candidate []float32) {
+	switch found := normGains(source, candidate, r.normOffset); {
+	case found == nil:
+	case !r.isNF4:
+		r.gains[i], r.verdicts[i] = found, r.pairs[i].pass(quant.Error{})
+	case found.mayBeTuned():
+		r.verdicts[i] = r.pairs[i].pass(quant.Fast.Compare(source, candidate))
+		r.tunedNorms.Add(1)
+	}
 }
 
 func decodeAll(weight *codec.Weight) ([]float32, error) {
@@ -189,6 +205,9 @@ func (r *retrial) notes() []string {
 	if norms > 0 || slices.ContainsFunc(r.gains, gains.areFolded) {
 		notes = append(notes, fmt.Sprintf("The candidate has scales folded into it, %d norms among them. They were recovered from the norms "+
 			"and the producing layers, and the layers that read those had to undo exactly them.", norms))
+	}
+	if tuned := r.tunedNorms.Load(); tuned > 0 {
+		notes = append(notes, fmt.Sprintf("%d norms differ from the source's, by no more than tuning explains.", tuned))
 	}
 	if stale > 0 {
 		notes = append(notes, fmt.Sprintf("%d routers read a rescaled norm but were not rescaled to match, which changes the routing.", stale))

@@ -7,8 +7,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/codectest"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/quant"
 )
 
 const (
@@ -181,5 +183,69 @@ func TestPlantedFaultsInFolds(t *testing.T) {
 		"a norm's element":    {func(b floatBlock) { b["post_attention_layernorm.weight"][3] *= 4 }, "column 3"},
 	} {
 		t.Run(fault, func(t *testing.T) { expectFault(t, judgeCalibrated(t, c.change, untampered), c.phrase) })
+	}
+}
+
+func TestAFewNudgedChannelsOfANormAreNoFault(t *testing.T) {
+	const norm = "input_layernorm.weight"
+	for factor, phrase := range map[float32]string{1.01: "", 1.2: norm} {
+		candidate := newFloatBlock()
+		candidate[norm][3] *= factor
+		expectFault(t, compareFolders(t, newFloatBlock().write(t, nil), candidate.write(t, untampered)), phrase)
+	}
+}
+
+// writeNF4 clips the square projections by a tenth, which takes them outside plain NF4's bound.
+func (b floatBlock) writeNF4(t *testing.T, isQuantized bool) string {
+	parts := codectest.Tensors{}
+	for name, values := range b {
+		switch {
+		case len(values) <= side:
+			parts[blockPrefix+name] = codectest.Floats(safetensors.BF16, values, len(values))
+		case !isQuantized || len(values) != side*side || name == "mlp.gate.weight":
+			parts[blockPrefix+name] = codectest.Floats(safetensors.BF16, values, len(values)/side, side)
+		default:
+			for group := range slices.Chunk(values, quant.NF4BlockSize) {
+				limit := 0.9 * quant.Fast.Peak(group)
+				for i, value := range group {
+					group[i] = min(max(value, -limit), limit)
+				}
+			}
+			maps.Copy(parts, encodeSquare(codec.NF4{DoubleQuant: true}, blockPrefix+name, values))
+		}
+	}
+	return parts.Write(t, "{}")
+}
+
+func TestNF4MayBeTunedButNotFolded(t *testing.T) {
+	const norm, up = "post_attention_layernorm.weight", "mlp.up_proj.weight"
+	scale := func(name string, from, to int, factor float32) func(floatBlock) {
+		return func(b floatBlock) {
+			for i := from; i < to; i++ {
+				b[name][i] *= factor
+			}
+		}
+	}
+	for name, c := range map[string]struct {
+		change func(floatBlock)
+		phrase string
+	}{
+		"a tuned norm":      {scale(norm, 0, side/2, 1.1), ""},
+		"a larger norm":     {scale(norm, 0, side, 1.25), norm},
+		"a norm's element":  {scale(norm, 3, 4, 4), norm},
+		"a tenth of a norm": {scale(norm, 0, side/10, 0.2), norm},
+		"a negated block":   {scale(up, 0, side/2, -1), up},
+		"a larger producer": {scale(up, 0, side*side, 1.4), up},
+		"a changed router":  {scale("mlp.gate.weight", 0, side, 1.05), "mlp.gate.weight"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			source, candidate := newFloatBlock(), newFloatBlock()
+			c.change(candidate)
+			comparison := compareFolders(t, source.writeNF4(t, false), candidate.writeNF4(t, true))
+			expectFault(t, comparison, c.phrase)
+			if notes := strings.Join(comparison.Notes, " "); strings.Contains(notes, "folded") || strings.Contains(notes, "routers") {
+				t.Errorf("the notes say %q", notes)
+			}
+		})
 	}
 }

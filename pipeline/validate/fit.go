@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
 )
@@ -41,6 +42,8 @@ type fit struct {
 	// rowGains are estimated only for a producer, whose readers must then agree with them.
 	rowGains  gains
 	groupSize int
+	// nf4 is the candidate, if that is its format.
+	nf4 *quant.NF4
 
 	total   quant.Error
 	columns []moments
@@ -89,6 +92,13 @@ func fitMatrix(ctx context.Context, pair Pair, factors []float64, isProducer boo
 	f := &fit{Pair: pair, factors: factors, groupSize: cmp.Or(size, quant.NF4BlockSize), columns: make([]moments, width)}
 	if isProducer {
 		f.rowGains = make(gains, rows)
+	}
+	if pair.Candidate.Format == codec.FormatNF4 {
+		packed, err := pair.Candidate.Packed()
+		if err != nil {
+			return nil, err
+		}
+		f.nf4, _ = packed.(*quant.NF4)
 	}
 	expected, decoded := make([]float32, width), make([]float32, width)
 	for from := 0; from < rows && ctx.Err() == nil; from += batch {
@@ -170,6 +180,7 @@ func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 	group, halfStep := suspect{meanSquareError: errors, row: row.index, column: from, count: len(expected)}, float64(high-low)/30
 	isUnlike := errors > maxGroupError*maxGroupError*max(energy, row.meanSquare/2)
 	switch {
+	case math.Sqrt(errors) <= f.absmaxStep(row.index*len(f.columns)+from):
 	case isUnlike && (low == high || errors > row.peak*row.peak):
 		f.broken.keepWorse(group, unlike+", as from a wrong scale")
 	case math.Abs(shift) > max(halfStep, 0.1*math.Sqrt(row.meanSquare)) && shift*shift*count > sureShift*sureShift*(errors-shift*shift):
@@ -177,6 +188,16 @@ func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 	case isUnlike:
 		row.stray.keepWorse(group, unlike)
 	}
+}
+
+// absmaxStep is the widest gap between the absmax that double quantization can store for an element, or 0 without it.
+// A block that is weaker than that is lost by any tool, or even negated.
+func (f *fit) absmaxStep(element int) float64 {
+	const widestGap = 1.0 / 64
+	if f.nf4 == nil || f.nf4.Nested == nil {
+		return 0
+	}
+	return widestGap * float64(f.nf4.Nested.Absmax[element/f.nf4.BlockSize/f.nf4.Nested.BlockSize])
 }
 
 // localFault describes the worst group that counts against the weight.

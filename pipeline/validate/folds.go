@@ -55,10 +55,10 @@ func producerOf(model *codec.Model, weight *codec.Weight) string {
 // is dead in the source, whose gain cannot be told and does not matter.
 type gains []float64
 
-// normGains compares the two sides of a norm that multiplies by its weight plus offset. It returns
-// nil for a difference that no fold explains: a fold keeps each sign, and moves nearly every channel.
+// normGains compares the two sides of a norm that multiplies by its weight plus offset. It returns nil for a difference
+// that calibration does not explain. That keeps each sign, and moves either many channels or a few by very little.
 func normGains(source, candidate []float32, offset float64) gains {
-	found, moved := make(gains, len(source)), 0
+	found, moved, farthest := make(gains, len(source)), 0, 0.0
 	for i := range found {
 		before, after := float64(source[i])+offset, float64(candidate[i])+offset
 		found[i] = after / before
@@ -68,17 +68,37 @@ func normGains(source, candidate []float32, offset float64) gains {
 		case !(found[i] > 0 && found[i] < math.MaxFloat32):
 			return nil
 		case found[i] != 1:
-			moved++
+			moved, farthest = moved+1, max(farthest, math.Abs(found[i]-1))
 		}
 	}
-	if moved < max(2, len(found)/16) {
+	if moved < max(2, len(found)/16) && farthest > maxNudge {
 		return nil
 	}
 	return found
 }
 
-// negligibleNorm is a norm weight so small that F16 may round it to zero once it is divided.
-const negligibleNorm = 1e-5
+const (
+	// negligibleNorm is a norm weight so small that F16 may round it to zero once it is divided.
+	negligibleNorm = 1e-5
+	// maxNudge is a few of BF16's steps. Brief tuning takes some of a norm's channels that far, and the rest round back.
+	maxNudge = 1.0 / 32
+	// maxTunedGain bounds what tuning multiplies or divides one channel by.
+	maxTunedGain = 3
+)
+
+// mayBeTuned reports whether a norm's gains are each moderate, and about 1 on average.
+func (g gains) mayBeTuned() bool {
+	var drift float64
+	for _, gain := range g {
+		if max(gain, 1/gain) > maxTunedGain {
+			return false
+		}
+		if !math.IsNaN(gain) {
+			drift += (gain - 1) / float64(len(g))
+		}
+	}
+	return math.Abs(drift) <= maxGainDrift
+}
 
 // columnFactors returns what undoes the gains in a layer with a number of inputs, or nil if the two do not line up.
 func (g gains) columnFactors(inputs, heads int) []float64 {
