@@ -111,7 +111,7 @@ func (b *block) open(dev *tensor.Device) (err error) {
 // withFinished lends an earlier block as its unit stores it.
 func (b *block) withFinished(layer int, use func(*model.Block) error) error {
 	index := b.Plan.Calibration.FirstUnit + layer
-	unit, found, err := b.Units.Recorded(b.ctx, index)
+	unit, found, err := b.finishedUnit(index)
 	if !found {
 		return cmp.Or(err, fmt.Errorf("block %d is no longer in the work folder", layer))
 	}
@@ -121,6 +121,14 @@ func (b *block) withFinished(layer int, use func(*model.Block) error) error {
 	}
 	defer shard.Close()
 	return b.withBlockOf(shard, layer, use)
+}
+
+// finishedUnit prefers the attempt that the workflow accepted, since a stalled twin may have replaced the record.
+func (b *block) finishedUnit(index int) (unit job.Unit, found bool, err error) {
+	if index == b.task.Index-1 && b.task.Previous != nil {
+		return *b.task.Previous, true, nil
+	}
+	return b.Units.Recorded(b.ctx, index)
 }
 
 // The phases of a block's work.

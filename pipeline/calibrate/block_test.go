@@ -43,7 +43,7 @@ func trainedSample(t *testing.T) (source *codec.Model, windows, heldOut [][]int3
 // requireAccepted judges an output as `requant validate` would, knowing nothing of how it was made.
 func requireAccepted(t *testing.T, source, output *codec.Model) {
 	t.Helper()
-	if findings := Must(validate.CompareModels(t.Context(), source, output, noProgress))(t); findings.Weights.Failed > 0 {
+	if findings := Must(validate.CompareModels(t.Context(), source, output, noProgress))(t); findings.Failed > 0 {
 		t.Errorf("an outside check fails: %+v", findings.Weights)
 	}
 }

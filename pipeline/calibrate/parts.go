@@ -62,7 +62,8 @@ func (b *block) survey() error {
 	b.parts = map[string]*part{}
 	for i, source := range b.Weights(b.task.Index) {
 		p := &part{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dtype: source.DType}
-		if b.chooseFormat(p); p.quantized {
+		b.chooseFormat(p)
+		if p.quantized {
 			b.toRound += int64(source.Elements())
 		}
 		var err error
@@ -75,7 +76,8 @@ func (b *block) survey() error {
 		if p.quantized && !(p.largest*overhang <= limitOf(p.dtype)) || !(p.largest <= math.MaxFloat32) {
 			return p.refuseRange()
 		}
-		if source.Release(); len(source.Shape) == 1 && b.Plan.Encoding.Layout == job.LayoutGEMM {
+		source.Release()
+		if len(source.Shape) == 1 && b.Plan.Encoding.Layout == job.LayoutGEMM {
 			p.dtype = tensor.F16 // loaders of F16 scales compute in F16
 		}
 		b.parts[source.Name] = p

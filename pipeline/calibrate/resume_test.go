@@ -1,13 +1,18 @@
 package calibrate
 
 import (
+	"errors"
+	"io"
 	"os"
 	"slices"
+	"sync/atomic"
 	"testing"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/storage/storagetest"
 )
 
 func TestTheBytesDependOnThePlanAlone(t *testing.T) {
@@ -76,5 +81,56 @@ func TestExpertsMayTakeSeveralPasses(t *testing.T) {
 	cut.budget = 1
 	if cut.finish(); !slices.Equal(cut.checksums(), whole.checksums()) || cut.peak >= whole.peak {
 		t.Errorf("got %v in %d bytes, and in one pass %v in %d", cut.checksums(), cut.peak, whole.checksums(), whole.peak)
+	}
+}
+
+func tunedRig(t *testing.T, source *codec.Model) *rig {
+	return newRig(t, source, job.Encoding{Tune: 2}, randomWindows(t, source, 1, 4, 16))
+}
+
+// A twin that cannot tell whether its record was written deletes its shard, which the record may then name.
+func TestTuningReadsTheAcceptedBlockAndNotItsTwin(t *testing.T) {
+	source := smallLlama(t, 2).Open(t)
+	r := tunedRig(t, source)
+	r.advance()
+	r.forget(0)
+	twin := Must(r.attempt(0))(t)
+	if err := os.Remove(r.Units.Shard(r.Plan.Calibration.FirstUnit, twin.Attempt)); err != nil {
+		t.Fatal(err)
+	}
+	if got, want := r.finish().checksums(), tunedRig(t, source).finish().checksums(); !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func TestATunedBlockSurvivesAnOutageAtEveryOperation(t *testing.T) {
+	r := tunedRig(t, smallLlama(t, 4).Open(t))
+	r.advance()
+	r.advance()
+	want, kept := Must(r.attempt(2))(t), r.spills()
+	var operations, failing atomic.Int64
+	r.Store = storagetest.Faulty{Store: r.Store, Do: func(name, _ string, operation func() error) error {
+		// A deletion that fails is made up for later, and the shards' many writes are all alike.
+		if name != "remove" && name != "write" && operations.Add(1) == failing.Load() {
+			return io.ErrClosedPipe
+		}
+		return operation()
+	}}
+	r.Units.Store = r.Store
+	r.forget(2)
+	for {
+		operations.Store(0)
+		failing.Add(1)
+		unit, err := r.attempt(2)
+		if err == nil {
+			if unit.Checksum != want.Checksum || operations.Load() >= failing.Load() {
+				t.Errorf("with operation %d of %d failing, the unit is %+v, not %+v", failing.Load(), operations.Load(), unit, want)
+			}
+			return
+		}
+		left := slices.DeleteFunc(r.spills(), func(path string) bool { return slices.Contains(kept, path) })
+		if !errors.Is(err, io.ErrClosedPipe) || job.IsRefusal(err) || len(left) > 0 {
+			t.Fatalf("operation %d gave %v, and left %v", failing.Load(), err, left)
+		}
 	}
 }

@@ -25,7 +25,7 @@ func batchWindows(length int) int {
 // trail is the hidden states of the calibration tokens on their way through one model, the source or the output.
 type trail struct {
 	*block
-	// name tells the trail's files apart, and owner says whose states they are.
+	// extension tells the trail's files apart, and owner says whose states they are.
 	extension, owner string
 	// withLayer lends one of the model's blocks.
 	withLayer func(layer int, use func(*model.Block) error) error

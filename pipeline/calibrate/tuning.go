@@ -1,7 +1,6 @@
 package calibrate
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -49,17 +48,26 @@ func (b *block) tune() error {
 	if err != nil || b.tuning.KeptStep == 0 {
 		return err
 	}
+	return b.packTuned(norms, task.Norms)
+}
+
+// packTuned replaces the calibrated weights with what training made of them.
+func (b *block) packTuned(norms [2]*part, trained [2]*tune.Norm) error {
 	for _, p := range b.parts {
-		if p.trained != nil {
-			p.isTuned, err = true, errors.Join(err, b.pack(p, p.trained.Codes))
+		var err error
+		if i := slices.Index(norms[:], p); i >= 0 {
+			err = b.packDense(p, trained[i].Gain)
+		} else if p.trained != nil {
+			err = b.pack(p, p.trained.Codes)
+		} else {
+			continue
 		}
-	}
-	for i, p := range norms {
-		if p != nil {
-			p.isTuned, err = true, errors.Join(err, b.packDense(p, task.Norms[i].Gain))
+		if err != nil {
+			return err
 		}
+		p.isTuned = true
 	}
-	return err
+	return nil
 }
 
 // trainedNorms returns the norms before attention and the MLP. One that a skipped layer reads stays as it is, and is nil.
@@ -94,11 +102,14 @@ func (b *block) trainingData() *tune.Data {
 				return err
 			}
 			target, err := targets.nextBytes(batch)
-			for size := len(input) / len(batch); err == nil && len(input) > 0; input, target = input[size:], target[size:] {
-				err = visit(tune.Window{Input: input[:size], Target: target[:size]})
-			}
 			if err != nil {
 				return err
+			}
+			size := len(input) / len(batch)
+			for i := range batch {
+				if err := visit(tune.Window{Input: input[i*size:][:size], Target: target[i*size:][:size]}); err != nil {
+					return err
+				}
 			}
 		}
 		return nil

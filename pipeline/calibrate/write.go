@@ -22,7 +22,8 @@ func (b *block) accept(p *part, result awq.Result) error {
 		b.rounded += int64(p.source.Elements())
 		b.phase(roundingPhase)(b.rounded, b.toRound)
 	}
-	if p.errors, p.kept = result.Errors, result.Kept; p.weight.KeepUnrounded {
+	p.errors, p.kept = result.Errors, result.Kept
+	if p.weight.KeepUnrounded {
 		p.trained = &tune.Matrix{Format: p.format, Codes: result.Codes, Decoded: p.dtype}
 	}
 	return b.pack(p, result.Codes)

@@ -33,16 +33,15 @@ type Data struct {
 
 func (d *Data) heldOutCount() int { return max(1, min(d.Windows/heldOutEvery, heldOutTokens/d.Length)) }
 
-// isHeldOut spreads the held-out windows evenly.
-func (d *Data) isHeldOut(index int) bool {
-	return (index+1)*d.heldOutCount()/d.Windows > index*d.heldOutCount()/d.Windows
-}
+// endsRun reports whether the nth of total things, counted from 1, is the last of one of so many even runs.
+func endsRun(nth, total, runs int) bool { return nth*runs/total > (nth-1)*runs/total }
 
 // scan visits copies of the windows that are held out, or of the others.
 func (d *Data) scan(heldOut bool, visit func(Window) error) error {
-	index := -1
+	seen := 0
 	return d.Scan(func(w Window) error {
-		if index++; d.isHeldOut(index) != heldOut {
+		seen++
+		if endsRun(seen, d.Windows, d.heldOutCount()) != heldOut {
 			return nil
 		}
 		return visit(Window{slices.Clone(w.Input), slices.Clone(w.Target)})
@@ -93,7 +92,7 @@ func (d *Data) eachBatch(dev *tensor.Device, steps int, random *rand.Rand, visit
 	read, taken := 0, 0
 	return d.scan(false, func(w Window) error {
 		pool, read = append(pool, w), read+1
-		if read*pools/training == (read-1)*pools/training {
+		if !endsRun(read, training, pools) {
 			return nil
 		}
 		var undrawn []Window

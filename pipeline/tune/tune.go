@@ -125,7 +125,7 @@ func (t *training) descend(input, target *tensor.Tensor) {
 }
 
 func (t *training) checkIfDue() error {
-	if t.step*checks/t.Steps == (t.step-1)*checks/t.Steps {
+	if !endsRun(t.step, t.Steps, checks) {
 		return nil
 	}
 	return t.check()
