@@ -48,3 +48,22 @@ func TestReleasedTensorsLeaveNoNeighboursResident(t *testing.T) {
 		t.Errorf("%d pages are still resident", left)
 	}
 }
+
+func TestSmallTensorsLeaveOnlyAFewRegionsResident(t *testing.T) {
+	const size, regionBytes = 20_000, 2 << 20
+	var tensors []Info
+	for i := range 3 * lingeringRegions * regionBytes / size {
+		tensors = append(tensors, Info{fmt.Sprint(i), U8, []int{size}})
+	}
+	file := mustOpen(t, save(t, encode(t, tensors...)))
+	for _, tensor := range file.Tensors() {
+		copy(make([]byte, size), tensor.Data())
+		tensor.Release()
+	}
+	if left := countPresent(t, file.Bytes()) * os.Getpagesize(); left > lingeringRegions*regionBytes {
+		t.Errorf("%d bytes are still resident", left)
+	}
+	if file.Close(); len(lingering.regions) > 0 {
+		t.Errorf("%d regions of a closed file are yet to be dropped", len(lingering.regions))
+	}
+}

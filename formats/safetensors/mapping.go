@@ -35,7 +35,13 @@ func (m *mapping) populate(start, length int) {
 	populatePages(m.pages(start, length))
 }
 
-func (m *mapping) release(start, length int) { dropPages(m.pages(start, length)) }
+func (m *mapping) release(start, length int) {
+	if length < smallRange {
+		m.releaseAround(start, length)
+		return
+	}
+	dropPages(m.pages(start, length))
+}
 
 // releaseAround drops a range with the neighbours that reading it may have mapped: a fault maps any cached
 // pages nearby that share its page table. Left alone, those add up with the number of tensors.
@@ -47,14 +53,19 @@ func (m *mapping) releaseAround(start, length int) {
 	reach := os.Getpagesize() / entryBytes * os.Getpagesize()
 	into := func(offset int) int { return int((address(m.content) + uintptr(offset)) % uintptr(reach)) }
 	last := start + length - 1
-	from, to := max(start-into(start), 0), min(last-into(last)+reach, len(m.content))
-	m.release(from, to-from)
+	around := region{m, max(start-into(start), 0), min(last-into(last)+reach, len(m.content))}
+	if length < smallRange {
+		around.linger()
+	} else {
+		around.drop()
+	}
 }
 
 func (m *mapping) close() error {
 	if len(m.content) == 0 {
 		return nil
 	}
+	m.forgetLingering()
 	return m.content.Unmap()
 }
 

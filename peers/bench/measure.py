@@ -14,8 +14,8 @@ from pathlib import Path
 
 from harness import ROOT, Requant, build_probe
 
-# Jobs shorter than this are repeated, since they vary the most and cost the least.
-QUICK_SECONDS = 2
+# Jobs shorter than this are repeated. On a virtual machine, the first to touch some memory is slow.
+QUICK_SECONDS = 15
 # What holds requant, PyTorch and the libraries under it to AVX2.
 AVX2_ONLY = {
     "REQUANT_SIMD": "avx2",

@@ -33,7 +33,6 @@ func Shard(ctx context.Context, j *work.Job, task job.UnitTask, progress stream.
 	err = stream.Run(ctx, elements, func(i int) (stream.Handler, error) {
 		return newWriter(attempt, weights[i], j.Plan.EncodingOf(entries[i]))
 	}, progress.Part(0, 2))
-	stream.ReleaseSmall(weights...)
 	if err != nil {
 		return job.Unit{}, err
 	}
@@ -67,7 +66,7 @@ func (d destination) writeElements(offset int, data []byte) error {
 
 // finish writes the tensors after the first.
 func (d destination) finish(tables [][]byte) error {
-	defer stream.ReleaseLarge(d.weight)
+	defer d.weight.Release()
 	for i, data := range tables {
 		if err := d.attempt.WriteTensor(d.tensors[i+1].Name, 0, data); err != nil {
 			return err
@@ -174,6 +173,6 @@ func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
 }
 
 func (c *copier) Finish() error {
-	stream.ReleaseLarge(c.weight)
+	c.weight.Release()
 	return nil
 }

@@ -75,9 +75,6 @@ func judgeEach(ctx context.Context, pairs []Pair, progress stream.Progress) ([]v
 	err := stream.Run(ctx, elements, func(n int) (stream.Handler, error) {
 		return newComparer(pairs[comparable[n]], &verdicts[comparable[n]])
 	}, progress)
-	for _, pair := range pairs {
-		stream.ReleaseSmall(pair.Source, pair.Candidate)
-	}
 	return verdicts, err
 }
 
@@ -223,8 +220,7 @@ func (c *comparer) isSampled(first, count int) bool {
 }
 
 func (c *comparer) Finish() error {
-	stream.ReleaseLarge(c.Source)
-	stream.ReleaseLarge(c.Candidate)
+	c.release()
 	var total quant.Error
 	for _, chunk := range c.outcomes {
 		if chunk.fault != "" {

@@ -2,6 +2,7 @@ package work
 
 import (
 	"context"
+	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/checkpoint"
@@ -88,9 +89,9 @@ func (j *Job) Weights(index int) []*codec.Weight {
 
 // Tensors lists what a unit's shard stores.
 func (j *Job) Tensors(index int) []safetensors.Info {
-	var tensors []safetensors.Info
+	var tensors [][]safetensors.Info
 	for i, weight := range j.Weights(index) {
-		tensors = append(tensors, j.Plan.Tensors(weight, j.Plan.Units[index].Weights[i])...)
+		tensors = append(tensors, j.Plan.Tensors(weight, j.Plan.Units[index].Weights[i]))
 	}
-	return tensors
+	return slices.Concat(tensors...)
 }
