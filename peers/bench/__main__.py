@@ -43,6 +43,7 @@ SECTIONS = {
     "awq-quality": awq.awq_quality,
     "quality": quality.quality,
     "quality-larger": quality.quality_larger,
+    "quality-default": quality.quality_default,
     "tune-time": quality.tune_time,
     "target-kl": quality.target_kl,
     "formats": streaming.formats,

@@ -49,9 +49,8 @@ def options(bench: Bench, case: Case, scorer: Scorer, steps: int) -> Generator[R
 
     untuned, tuned = score(*case.flags(bench)), score(*case.flags(bench), "--tune", steps)
     yield from rows(f"{case}, AWQ --tune {steps}", tuned, "untuned", untuned, at_most=0.85)
-    bench.peer("bench.converters", case.source, "nf4")
-    plain, nf4 = scorer(bench.output), ["--to", "nf4", "--calibrated", *case.data(bench)]
-    calibrated = score(*nf4)
+    nf4 = ["--to", "nf4", "--calibrated", *case.data(bench)]
+    plain, calibrated = plain_nf4(bench, case, scorer), score(*nf4)
     yield from rows(f"{case.name}, NF4 --calibrated", calibrated, "bitsandbytes", plain, 0.6)
     work = f"{case.name}, NF4 --tune {steps}"
     yield from rows(work, score(*nf4, "--tune", steps), "untuned", calibrated, at_most=0.85)
@@ -62,6 +61,22 @@ def rows(work: str, ours: Scores, peer: str, theirs: Scores, at_most: float) -> 
     for kind, kl in ours.items():
         baseline, ratio = f"{peer}: {theirs[kind]:.4f}", kl / theirs[kind]
         yield Row(f"{work}, on {kind}", f"{kl:.4f}", baseline, ratio, "the KL", at_most=at_most)
+
+
+def quality_default(bench: Bench) -> Iterator[Row]:
+    """Calibrated NF4 with no further flag, and so on the built-in text."""
+    names = [SMOLLM2, awq.SMOLLM2_360M]
+    for case in [awq.sample(bench)] if bench.tiny else [awq.published(name, 0) for name in names]:
+        scorer = case.scorer(bench)
+        plain = plain_nf4(bench, case, scorer)
+        bench.convert(case.source, "--to", "nf4", "--calibrated")
+        work = f"{case.name}, NF4 --calibrated"
+        yield from rows(work, scorer(bench.output), "bitsandbytes", plain, at_most=0.6)
+
+
+def plain_nf4(bench: Bench, case: Case, scorer: Scorer) -> Scores:
+    bench.peer("bench.converters", case.source, "nf4")
+    return scorer(bench.output)
 
 
 def run_auto_round(bench: Bench, case: Case) -> Run:
@@ -96,12 +111,11 @@ def target_kl(bench: Bench) -> Iterator[Row]:
     """The size that a target costs, and the KL that transformers then finds on other text."""
     case = awq.sample(bench) if bench.tiny else awq.published(SMOLLM2, 32)
     scorer, target = case.scorer(bench), 0.15
-    bench.convert(case.source, "--to", "nf4")
-    plain, plain_size = scorer(bench.output), size_of(bench.output)
+    plain, plain_size = plain_nf4(bench, case, scorer), size_of(bench.output)
     bench.command("convert", case.source, bench.output, "--to", "nf4", "--target-kl", target)
     sizes = f"{size_of(bench.output) / 1e6:.0f} MB against {plain_size / 1e6:.0f}"
     work = f"{case.name}, NF4 --target-kl {target}, {sizes}"
-    yield from rows(work, scorer(bench.output), "no target", plain, at_most=1)
+    yield from rows(work, scorer(bench.output), "bitsandbytes", plain, at_most=1)
 
 
 def size_of(folder: Path) -> int:
