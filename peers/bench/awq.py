@@ -78,7 +78,7 @@ def awq_time(bench: Bench) -> Iterator[Row]:
         block = cached_synthetic(bench, replace(ONE_B, layers=1))
         cases = [Case("One block of 1B width", block, 32, 128), published(SMOLLM2, 32)]
     for case in cases:
-        ours = bench.convert(case.source, *case.flags(bench))
+        [ours] = bench.interleave(partial(bench.convert, case.source, *case.flags(bench)))
         for method, at_least in {"AWQ": 10, "GPTQ": 1}.items():
             theirs = case.run_peer(bench, method)
             yield speedup(str(case), ours, f"llm-compressor {method}", theirs, at_least)
