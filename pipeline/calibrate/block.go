@@ -175,7 +175,11 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 // tidy deletes the attempt's hidden states, but for those that the next unit needs. What it misses, a later block's sweep finds.
 func (b *block) tidy(hasSucceeded bool) {
 	ctx, _ := context.WithoutCancel(b.ctx), b.saving.Wait()
-	for _, t := range []*trail{b.exact, b.drift} {
+	trails := []*trail{b.exact}
+	if b.isTuned() {
+		trails = append(trails, b.drift)
+	}
+	for _, t := range trails {
 		if !hasSucceeded {
 			_ = b.Store.RemoveAll(ctx, b.attempt.Path(t.extension))
 		}

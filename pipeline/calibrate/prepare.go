@@ -41,7 +41,7 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	}
 	count, length := encoding.CalibrationSamples, p.SeqLen
 	if _, onHub := source.OnHub(encoding.Calibration); count > 0 && (!onHub || !p.Offline) {
-		if planned.Windows, planned.Notes, err = p.read(ctx, config, onHub); err != nil {
+		if planned.Windows, planned.Notes, err = p.Read(ctx, config, count); err != nil {
 			return err
 		}
 		count, length = len(planned.Windows), len(planned.Windows[0])
@@ -71,9 +71,10 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	return nil
 }
 
-func (p Preparation) read(ctx context.Context, config *model.Config, onHub bool) (windows [][]int32, notes []string, err error) {
+// Read returns the first count windows of the calibration data, or all that it has, and notes on where it fell short.
+func (p Preparation) Read(ctx context.Context, config *model.Config, count int) (windows [][]int32, notes []string, err error) {
 	name := p.Plan.Encoding.Calibration
-	if name != "" && !onHub {
+	if _, onHub := source.OnHub(name); name != "" && !onHub {
 		if err := p.Roots.AllowTree(name); err != nil {
 			return nil, nil, err
 		}
@@ -94,7 +95,7 @@ func (p Preparation) read(ctx context.Context, config *model.Config, onHub bool)
 	}
 	windows, notes, err = corpus.Calibration(ctx, corpus.Request{
 		Name: name, Tokenizer: words, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
-		Count: p.Plan.Encoding.CalibrationSamples, Length: p.SeqLen, Progress: p.Progress,
+		Count: count, Length: p.SeqLen, Progress: p.Progress,
 	})
 	if err != nil {
 		return nil, nil, err

@@ -3,13 +3,11 @@ package search
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/corpus"
-	"github.com/requant-project/requant/formats/tokenizer"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -48,7 +46,7 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	count := max(1, min(p.Windows, maxTokens/p.Checks.SeqLen))
 	var windows [][]int32
 	if _, onHub := source.OnHub(p.Plan.Encoding.Calibration); !onHub || !p.Offline {
-		if windows, err = p.read(ctx, exam.Config, count, onHub); err != nil {
+		if windows, err = p.read(ctx, exam.Config, count); err != nil {
 			return err
 		}
 	}
@@ -58,22 +56,10 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 }
 
 // read takes the windows that follow those of calibration, or the last that there are.
-func (p Preparation) read(ctx context.Context, config *model.Config, count int, onHub bool) ([][]int32, error) {
+func (p Preparation) read(ctx context.Context, config *model.Config, count int) ([][]int32, error) {
 	name, calibrated := p.Plan.Encoding.Calibration, p.Plan.Encoding.CalibrationSamples
-	if name != "" && !onHub {
-		if err := p.Roots.AllowTree(name); err != nil {
-			return nil, err
-		}
-	}
-	path, _ := p.Source.Checkpoint.TokenizerPath() // the exam has used it
-	words, err := tokenizer.Load(path)
-	if err != nil {
-		return nil, err
-	}
-	all, _, err := corpus.Calibration(ctx, corpus.Request{
-		Name: name, Tokenizer: words, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
-		Count: calibrated + count, Length: p.Checks.SeqLen, Progress: p.Progress,
-	})
+	data := calibrate.Preparation{Plan: p.Plan, Source: p.Source, SeqLen: p.Checks.SeqLen, Roots: p.Roots, Progress: p.Progress}
+	all, _, err := data.Read(ctx, config, calibrated+count)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +68,7 @@ func (p Preparation) read(ctx context.Context, config *model.Config, count int, 
 		p.Plan.Overview.Notes = append(p.Plan.Overview.Notes, fmt.Sprintf(
 			"The calibration data has only %d of the %d windows that the search wants for itself, so the gate is more likely to find a miss.", fresh, count))
 	}
-	return windows, config.CheckTokens(slices.Concat(windows...))
+	return windows, nil
 }
 
 // addCosts counts the disk for the largest output that the search may choose, beside the baseline.

@@ -8,6 +8,7 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
@@ -58,7 +59,7 @@ func (m *meter) roundedLinears(layer int) (map[string]*roundedLinear, error) {
 			rounded := &roundedLinear{weight: weight, inputFactors: factors[i]}
 			if linear.Bias {
 				bias, _ := m.sides(linear.Module + biasSuffix)
-				if rounded.bias, err = decode(bias); err != nil {
+				if rounded.bias, err = validate.DecodeAll(bias); err != nil {
 					return nil, err
 				}
 			}
@@ -114,11 +115,11 @@ func (m *meter) foldedFactors(layer int, mappings []model.Mapping) ([][]float32,
 }
 
 func normFactors(source, baseline *codec.Weight) ([]float32, error) {
-	before, err := decode(source)
+	before, err := validate.DecodeAll(source)
 	if err != nil {
 		return nil, err
 	}
-	factors, err := decode(baseline)
+	factors, err := validate.DecodeAll(baseline)
 	if err != nil || slices.Equal(before, factors) {
 		return nil, err
 	}
@@ -171,14 +172,4 @@ func ratio(after, before float64) float32 {
 		return factor
 	}
 	return 1
-}
-
-func decode(vector *codec.Weight) ([]float32, error) {
-	decoder, err := vector.Decoder()
-	if err != nil {
-		return nil, err
-	}
-	values := make([]float32, vector.Elements())
-	decoder.Decode(quant.Fast, values, 0)
-	return values, nil
 }

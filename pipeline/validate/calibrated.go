@@ -147,11 +147,11 @@ func (r *retrial) judgeVector(i int) error {
 	if !isRescaledBias && (!r.isProducer[i] || r.verdicts[i].fault == "") {
 		return nil
 	}
-	source, err := decodeAll(pair.Source)
+	source, err := DecodeAll(pair.Source)
 	if err != nil {
 		return err
 	}
-	candidate, err := decodeAll(pair.Candidate)
+	candidate, err := DecodeAll(pair.Candidate)
 	if err != nil {
 		return err
 	}
@@ -180,7 +180,8 @@ func (r *retrial) judgeNorm(i int, source, candidate []float32) {
 	}
 }
 
-func decodeAll(weight *codec.Weight) ([]float32, error) {
+// DecodeAll returns every value of a small weight, such as a norm or a bias.
+func DecodeAll(weight *codec.Weight) ([]float32, error) {
 	decoder, err := weight.Decoder()
 	if err != nil {
 		return nil, err

@@ -64,7 +64,7 @@ func isZeroBias(weight *codec.Weight) (isZero bool, err error) {
 		return false, nil
 	}
 	defer weight.Release()
-	values, err := decodeAll(weight)
+	values, err := DecodeAll(weight)
 	return !slices.ContainsFunc(values, func(value float32) bool { return value != 0 }), err
 }
 
