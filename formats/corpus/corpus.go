@@ -27,9 +27,11 @@ var embedded embed.FS
 // Request says which windows are wanted.
 type Request struct {
 	// Name is a file, a folder or a Hub data set. "" means the built-in text.
-	Name      string
+	Name string
+	// Tokenizer may be nil. That of ModelDir is then opened if the data holds text; input_ids need none.
+	// The error of tokenizer.Open is returned as it is.
 	Tokenizer *tokenizer.Tokenizer
-	// ModelDir is the checkpoint's folder, which holds the chat template.
+	// ModelDir is the checkpoint's folder, which holds the tokenizer and the chat template.
 	ModelDir      string
 	Count, Length int
 	// Vocabulary is the number of rows of the embedding, which pre-tokenized ids must stay below. 0 means unknown.
@@ -65,11 +67,12 @@ func Windows(request Request) ([][]int32, error) {
 type reader struct {
 	Request
 	purpose
-	tape        *tape
-	template    *chat.Template // opened by the first conversation
-	templateErr error
-	guessed     string // a column that was read only because no other holds text
-	idleRows    int    // in a row
+	tape         *tape
+	template     *chat.Template // opened by the first conversation
+	templateErr  error
+	tokenizerErr error
+	guessed      string // a column that was read only because no other holds text
+	idleRows     int    // in a row
 }
 
 func read(ctx context.Context, request Request, purpose purpose) (windows [][]int32, notes []string, err error) {
@@ -77,13 +80,14 @@ func read(ctx context.Context, request Request, purpose purpose) (windows [][]in
 	if count < 1 || length < 2 || count > math.MaxInt32/length {
 		return nil, nil, job.Refuse("cannot take %d windows of %d tokens: it needs at least 1 of 2, and under 2^31 tokens in all", count, length)
 	}
-	r := &reader{Request: request, purpose: purpose, tape: newTape(request.Tokenizer, count, length)}
+	r := &reader{Request: request, purpose: purpose}
+	r.tape = newTape(func() (*tokenizer.Tokenizer, error) { return r.openTokenizer(ctx) }, count, length)
 	err = r.readSource(ctx)
 	if r.template != nil {
 		r.template.Close()
 	}
 	if err != nil && !errors.Is(err, errFull) {
-		return nil, nil, err
+		return nil, nil, cmp.Or(r.tokenizerErr, err)
 	}
 	if windows = r.tape.windows(); windows == nil {
 		return nil, nil, job.Refuse("%s: the text is empty or has fewer than 2 tokens", cmp.Or(request.Name, "the built-in text"))
@@ -100,6 +104,13 @@ func read(ctx context.Context, request Request, purpose purpose) (windows [][]in
 			subject, len(windows), len(windows[0]), count, length))
 	}
 	return windows, notes, nil
+}
+
+func (r *reader) openTokenizer(ctx context.Context) (*tokenizer.Tokenizer, error) {
+	if r.Tokenizer == nil && r.tokenizerErr == nil {
+		r.Tokenizer, r.tokenizerErr = tokenizer.Open(ctx, r.ModelDir)
+	}
+	return r.Tokenizer, r.tokenizerErr
 }
 
 func (r *reader) readSource(ctx context.Context) error {

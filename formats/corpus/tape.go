@@ -23,7 +23,8 @@ var errFull = errors.New("the windows are full")
 
 // tape gathers either text or ready token ids until they fill the windows.
 type tape struct {
-	tokenizer     *tokenizer.Tokenizer
+	openTokenizer func() (*tokenizer.Tokenizer, error)
+	tokenizer     *tokenizer.Tokenizer // opened by the first text
 	count, length int
 
 	text        strings.Builder
@@ -33,8 +34,9 @@ type tape struct {
 	isPretokenized bool
 }
 
-func newTape(tok *tokenizer.Tokenizer, count, length int) *tape {
-	return &tape{tokenizer: tok, count: count, length: length, nextAttempt: (count*length + spareTokens) * typicalTokenBytes}
+func newTape(openTokenizer func() (*tokenizer.Tokenizer, error), count, length int) *tape {
+	firstAttempt := (count*length + spareTokens) * typicalTokenBytes
+	return &tape{openTokenizer: openTokenizer, count: count, length: length, nextAttempt: firstAttempt}
 }
 
 var errMixed = job.Refuse("the data mixes input_ids with text; keep one of the two")
@@ -50,9 +52,12 @@ func (t *tape) addDocument(text string) error {
 }
 
 // addText continues the text. All of it is tokenized as one, so how it arrives in pieces makes no difference.
-func (t *tape) addText(text string) error {
+func (t *tape) addText(text string) (err error) {
 	if t.isPretokenized {
 		return errMixed
+	}
+	if t.tokenizer, err = t.openTokenizer(); err != nil {
+		return err
 	}
 	t.text.WriteString(text)
 	wanted := t.count*t.length + spareTokens
@@ -85,11 +90,15 @@ func (t *tape) windows() [][]int32 {
 	if len(ids) < 2 {
 		return nil
 	}
-	bos, addsBOS := t.tokenizer.BOS()
+	var bos int32
+	addsBOS := false
+	if !t.isPretokenized {
+		bos, addsBOS = t.tokenizer.BOS()
+	}
 	var windows [][]int32
 	for len(windows) < t.count && len(ids) > 0 {
 		var prefix []int32
-		if addsBOS && !t.isPretokenized && ids[0] != bos { // a chat template writes its own
+		if addsBOS && ids[0] != bos { // a chat template writes its own
 			prefix = []int32{bos}
 		}
 		taken := min(t.length-len(prefix), len(ids))

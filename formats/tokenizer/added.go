@@ -1,9 +1,13 @@
 package tokenizer
 
 import (
+	"cmp"
+	"encoding/json"
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/requant-project/requant/formats/internal/jsontext"
 )
 
 type addedToken struct {
@@ -12,7 +16,26 @@ type addedToken struct {
 	LeftStrip  bool   `json:"lstrip"`
 	RightStrip bool   `json:"rstrip"`
 	Normalized bool   `json:"normalized"`
-	id         int32
+	Special    bool   `json:"special"`
+	StatedID   int    `json:"id"`
+	id         int32  // noToken for one that is encoded as ordinary text
+}
+
+// UnmarshalJSON takes a special token's text, or an object. Unless it says otherwise, only a token that is
+// not special is normalized.
+func (a *addedToken) UnmarshalJSON(value []byte) error {
+	if !jsontext.IsObject(value) {
+		a.Special = true
+		return json.Unmarshal(value, &a.Content)
+	}
+	type plain addedToken
+	fields := struct {
+		*plain
+		Normalized *bool `json:"normalized"`
+	}{plain: (*plain)(a)}
+	err := json.Unmarshal(value, &fields)
+	a.Normalized = *cmp.Or(fields.Normalized, new(!a.Special))
+	return err
 }
 
 // addedTokens is a trie over bytes. Node 0 is the root.
@@ -28,28 +51,34 @@ type edge struct {
 }
 
 // registerAdded numbers tokens as the reference does, whatever ids the file states: a token keeps its id in
-// the model's vocabulary, or takes the next free one.
-func (t *Tokenizer) registerAdded(tokens []addedToken) {
+// the model's vocabulary, or takes the next free one. Of a repeated token, the last options count.
+func (t *Tokenizer) registerAdded(tokens []addedToken, splitsSpecial bool) (ids map[string]int32) {
 	next := int32(t.model.tokenCount)
-	assigned := map[string]int32{}
+	ids = map[string]int32{}
+	last := map[string]addedToken{}
 	for _, token := range tokens {
-		if token.Content == "" {
+		last[token.Content] = token
+	}
+	for _, token := range tokens {
+		if _, isRepeat := ids[token.Content]; isRepeat || token.Content == "" {
 			continue
 		}
-		id, known := assigned[token.Content]
-		if !known {
-			if id = t.model.id([]byte(token.Content)); id == noToken {
-				id = next
-				next++
-			}
+		token = last[token.Content]
+		if token.id = t.model.id([]byte(token.Content)); token.id == noToken {
+			token.id = next
+			next++
 		}
-		token.id, assigned[token.Content] = id, id
+		ids[token.Content] = token.id
+		if token.Special && splitsSpecial {
+			token.id = noToken
+		}
 		if token.Normalized {
 			t.normalizedTokens.insert(t.normalize(token.Content), token)
 		} else {
 			t.rawTokens.insert(token.Content, token)
 		}
 	}
+	return ids
 }
 
 func (a *addedTokens) insert(spelling string, token addedToken) {
@@ -95,7 +124,7 @@ func (a *addedTokens) cut(text string, first bool, emitID func(int32), emitText 
 		}
 		start, end := position, position+length
 		position = end - 1
-		if token.SingleWord && touchesWord(text[:start], text[end:]) {
+		if token.id == noToken || token.SingleWord && touchesWord(text[:start], text[end:]) {
 			continue
 		}
 		if done < start {

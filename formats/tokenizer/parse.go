@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"slices"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
 )
@@ -63,34 +64,72 @@ func unsupported(format string, args ...any) error {
 	return fmt.Errorf("%s is %w", fmt.Sprintf(format, args...), ErrUnsupported)
 }
 
+func splitByPattern(pattern string) component {
+	step := component{Type: "Split"}
+	step.Pattern.Regex = &pattern
+	return step
+}
+
+// markSpaces is the normalizer that writes spaces as SentencePiece does.
+func markSpaces() component {
+	step := component{Type: "Replace", Content: wordMark}
+	step.Pattern.String = new(" ")
+	return step
+}
+
+// definition describes a tokenizer in the terms of tokenizer.json, whichever files it came from.
+type definition struct {
+	added                                      []addedToken
+	normalizers, preTokenizers, postProcessors []component
+	model                                      modelSection
+
+	bos                 string // goes before each text, where there is no post-processor to say so
+	specialTokens       map[string]string
+	splitsSpecialTokens bool
+}
+
+func (d *definition) isByteLevel() bool {
+	return slices.ContainsFunc(d.preTokenizers, func(step component) bool { return step.Type == "ByteLevel" })
+}
+
 func parse(text []byte) (*Tokenizer, error) {
-	var (
-		added                                   []addedToken
-		normalizer, preTokenizer, postprocessor *component
-		model                                   modelSection
-	)
+	var d definition
+	if err := d.readTokenizerJSON(text); err != nil {
+		return nil, err
+	}
+	return d.build()
+}
+
+// readTokenizerJSON ignores truncation and padding, which shape batches and not ids.
+func (d *definition) readTokenizerJSON(text []byte) error {
+	var normalizer, preTokenizer, postProcessor *component
 	reader := jsontext.NewReader(text)
 	err := decodeMembers(reader, map[string]any{
-		"added_tokens": &added, "normalizer": &normalizer, "pre_tokenizer": &preTokenizer,
-		"post_processor": &postprocessor, "model": model.read,
+		"added_tokens": &d.added, "normalizer": &normalizer, "pre_tokenizer": &preTokenizer,
+		"post_processor": &postProcessor, "model": d.model.read,
 	})
-	if err = cmp.Or(reader.Finish(), err); err != nil {
+	d.normalizers, d.preTokenizers, d.postProcessors = normalizer.steps(), preTokenizer.steps(), postProcessor.steps()
+	return cmp.Or(reader.Finish(), err)
+}
+
+func (d *definition) build() (t *Tokenizer, err error) {
+	t = &Tokenizer{specialTokens: d.specialTokens}
+	if t.model, err = newBPE(&d.model); err != nil {
 		return nil, err
 	}
-	t := &Tokenizer{}
-	if t.model, err = newBPE(&model); err != nil {
+	if t.normalizers, err = newNormalizers(d.normalizers); err != nil {
 		return nil, err
 	}
-	if t.normalizers, err = newNormalizers(normalizer.steps()); err != nil {
+	if t.preTokenizers, t.model.takesBytes, err = newPreTokenizers(d.preTokenizers); err != nil {
 		return nil, err
 	}
-	if t.preTokenizers, t.model.takesBytes, err = newPreTokenizers(preTokenizer.steps()); err != nil {
+	if t.prefix, err = findPrefix(d.postProcessors); err != nil {
 		return nil, err
 	}
-	if t.prefix, err = findPrefix(postprocessor.steps()); err != nil {
-		return nil, err
+	ids := t.registerAdded(d.added, d.splitsSpecialTokens)
+	if d.bos != "" {
+		t.prefix = []int32{ids[d.bos]}
 	}
-	t.registerAdded(added)
 	return t, nil
 }
 

@@ -16,16 +16,19 @@ const (
 	llamaWords = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+`
 	llamaRest  = `| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
 
+	llama3Pattern = llamaWords + `|\p{N}{1,3}` + llamaRest
+	qwenPattern   = llamaWords + `|\p{N}` + llamaRest
+
 	tekkenPattern = `[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+` +
 		`|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*` +
 		`|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+`
 )
 
 var scanners = map[string]scanner{
-	gpt2Pattern:                            scanGPT2,
-	llamaWords + `|\p{N}{1,3}` + llamaRest: func(text string) int { return scanLlama(text, 3) },
-	llamaWords + `|\p{N}` + llamaRest:      func(text string) int { return scanLlama(text, 1) }, // Qwen
-	tekkenPattern:                          scanTekken,
+	gpt2Pattern:   scanGPT2,
+	llama3Pattern: func(text string) int { return scanLlama(text, 3) },
+	qwenPattern:   func(text string) int { return scanLlama(text, 1) },
+	tekkenPattern: scanTekken,
 }
 
 // class is a set of the properties that the patterns ask about.

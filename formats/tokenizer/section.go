@@ -2,8 +2,10 @@ package tokenizer
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
@@ -11,15 +13,20 @@ import (
 
 // modelSection is the "model" of a file as it is written. Its members may come in any order.
 type modelSection struct {
-	isPresent, hasMerges                    bool
-	kind, prefix, suffix                    string
-	unknown                                 *string
-	dropout                                 float64
-	byteFallback, fuseUnknown, ignoreMerges bool
+	isPresent, hasMerges bool
+	kind                 string
+	bpeOptions
 
 	tokens spellings
 	ids    []int32   // of tokens
 	merges spellings // the left and the right part of each
+}
+
+type bpeOptions struct {
+	prefix, suffix                          string
+	unknown                                 *string
+	dropout                                 float64
+	byteFallback, fuseUnknown, ignoreMerges bool
 }
 
 func (s *modelSection) read(reader *jsontext.Reader) error {
@@ -52,7 +59,8 @@ func (s *modelSection) readMerges(reader *jsontext.Reader) error {
 		if reader.At('[') {
 			isPair = s.readMergeList(reader)
 		} else {
-			isPair = s.addMergeLine(reader.Value())
+			line, _ := jsontext.Unquote(reader.Value())
+			isPair = s.addMergeLine(line)
 		}
 		if !isPair {
 			return fmt.Errorf("merge %d is not a pair of tokens", index)
@@ -73,8 +81,7 @@ func (s *modelSection) readMergeList(reader *jsontext.Reader) (isPair bool) {
 	return isPair
 }
 
-func (s *modelSection) addMergeLine(value []byte) (isPair bool) {
-	line, _ := jsontext.Unquote(value)
+func (s *modelSection) addMergeLine(line []byte) (isPair bool) {
 	if bytes.HasPrefix(line, []byte("#version")) {
 		return true
 	}
@@ -82,6 +89,66 @@ func (s *modelSection) addMergeLine(value []byte) (isPair bool) {
 	s.merges.add(left)
 	s.merges.add(right)
 	return found && bytes.IndexByte(right, ' ') < 0
+}
+
+func (s *modelSection) readVocabJSON(content []byte) error {
+	s.isPresent = true
+	reader := jsontext.NewReader(content)
+	err := s.readVocabulary(reader)
+	return cmp.Or(reader.Finish(), err)
+}
+
+func (s *modelSection) readMergesText(content []byte) error {
+	s.hasMerges = true
+	number := 0
+	for line := range bytes.Lines(content) {
+		number++
+		if line = bytes.TrimRight(line, "\r\n"); len(line) > 0 && !s.addMergeLine(line) {
+			return fmt.Errorf("line %d is not a pair of tokens", number)
+		}
+	}
+	return nil
+}
+
+// setTokens takes a vocabulary in the order of its ids.
+func (s *modelSection) setTokens(tokens []string) {
+	s.isPresent = true
+	for id, token := range tokens {
+		s.tokens.add([]byte(token))
+		s.ids = append(s.ids, int32(id))
+	}
+}
+
+// maxTokenBytes bounds the work of deriveMerges, which is quadratic in the length of a token.
+const maxTokenBytes = 2048
+
+// deriveMerges is for the formats that store no merges: any two tokens that spell a third merge, at its rank.
+// The ways to spell one token are ordered by the rank of their left part, or else by its length.
+func (s *modelSection) deriveMerges(ranked []string, byLeftRank bool) error {
+	s.hasMerges = true
+	ranks := make(map[string]int, len(ranked))
+	for index, token := range ranked {
+		ranks[token] = index + 1 // so that 0 means no token
+	}
+	for _, token := range ranked {
+		if len(token) > maxTokenBytes {
+			return unsupported("a token of more than %d bytes", maxTokenBytes)
+		}
+		var cuts []int
+		for cut := range token {
+			if cut > 0 && ranks[token[:cut]] > 0 && ranks[token[cut:]] > 0 {
+				cuts = append(cuts, cut)
+			}
+		}
+		if byLeftRank {
+			slices.SortFunc(cuts, func(a, b int) int { return ranks[token[:a]] - ranks[token[:b]] })
+		}
+		for _, cut := range cuts {
+			s.merges.add([]byte(token[:cut]))
+			s.merges.add([]byte(token[cut:]))
+		}
+	}
+	return nil
 }
 
 func (s *modelSection) check() error {

@@ -1,23 +1,14 @@
-// Package tokenizer turns text into the same ids as Hugging Face tokenizers does from a tokenizer.json.
+// Package tokenizer turns text into the same ids as transformers' AutoTokenizer does from a model's folder.
 // It implements BPE, both byte-level and SentencePiece-style, and refuses whatever else a file asks for.
 package tokenizer
 
 import (
-	"context"
-	"errors"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/storage"
 )
-
-// ErrUnsupported marks a well-formed tokenizer that uses something this package does not implement.
-var ErrUnsupported = errors.New("not supported")
-
-const maxFileBytes = 256 << 20
 
 // Tokenizer encodes text. It is safe for concurrent use.
 type Tokenizer struct {
@@ -26,27 +17,13 @@ type Tokenizer struct {
 	normalizedTokens addedTokens // cut out of the normalized text
 	preTokenizers    []preTokenizer
 	model            *bpe
-	prefix           []int32   // what the post-processor puts before a text
+	prefix           []int32 // what the post-processor puts before a text
+	specialTokens    map[string]string
 	encoders         sync.Pool // of *encoder
 }
 
-// latest is the file that was loaded last. Several steps of a job each load the same one.
-var latest atomic.Pointer[loaded]
-
-type loaded struct {
-	path, stamp string
-	tokenizer   *Tokenizer
-}
-
-// Load reads a tokenizer.json. Its truncation and padding shape batches, not ids, and play no part here.
+// Load reads a lone tokenizer.json, as Hugging Face tokenizers does. Open is for a model's folder.
 func Load(path string) (*Tokenizer, error) {
-	entry, err := storage.Any{}.Stat(context.Background(), path)
-	if err != nil {
-		return nil, inputfile.Classify(path, err)
-	}
-	if last := latest.Load(); last != nil && last.path == path && last.stamp == entry.Stamp {
-		return last.tokenizer, nil
-	}
 	text, err := inputfile.ReadText(path, maxFileBytes)
 	if err != nil {
 		return nil, err
@@ -55,9 +32,11 @@ func Load(path string) (*Tokenizer, error) {
 	if err != nil {
 		return nil, job.Refuse("%s: %w", path, err)
 	}
-	latest.Store(&loaded{path: path, stamp: entry.Stamp, tokenizer: tokenizer})
 	return tokenizer, nil
 }
+
+// SpecialTokens returns the text of bos_token, eos_token and their kin, by name. The caller must not change it.
+func (t *Tokenizer) SpecialTokens() map[string]string { return t.specialTokens }
 
 // Encode returns the ids of text and adds no special tokens. Invalid UTF-8 counts as U+FFFD.
 func (t *Tokenizer) Encode(text string) []int32 {

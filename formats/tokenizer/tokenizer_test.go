@@ -114,13 +114,14 @@ func TestOneLongPiece(t *testing.T) {
 	}
 }
 
-func TestLoadSeesAChangedFile(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "tokenizer.json")
+func TestOpenSeesAChangedFile(t *testing.T) {
+	dir := t.TempDir()
 	for _, id := range []int32{7, 1000} {
-		must(t, os.WriteFile(path, fmt.Appendf(nil, `{"model":{"merges":[],"vocab":{"a":%d}}}`, id), 0o644))
-		first, err := Load(path)
+		file := fmt.Appendf(nil, `{"model":{"merges":[],"vocab":{"a":%d}}}`, id)
+		must(t, os.WriteFile(filepath.Join(dir, tokenizerJSON), file, 0o644))
+		first, err := Open(t.Context(), dir)
 		must(t, err)
-		if again, _ := Load(path); again != first || !slices.Equal(first.Encode("a"), []int32{id}) {
+		if again, _ := Open(t.Context(), dir); again != first || !slices.Equal(first.Encode("a"), []int32{id}) {
 			t.Errorf("got %v, want %d from one tokenizer", first.Encode("a"), id)
 		}
 	}

@@ -229,7 +229,8 @@ func TestPreparation(t *testing.T) {
 	if short.Plan.Key() == long.Plan.Key() || !(checks.Flops > 0) || checks.MemoryBytes <= 0 {
 		t.Errorf("the keys are %s and %s, and the costs %+v", short.Plan.Key(), long.Plan.Key(), checks)
 	}
-	if len(short.Plan.Calibration.Notes) != 1 || len(long.Plan.Calibration.Notes) != 0 {
+	if notes := short.Plan.Calibration.Notes; len(notes) != 1 || !strings.Contains(notes[0], "rounded without calibration") ||
+		len(long.Plan.Calibration.Notes) != 0 {
 		t.Errorf("the notes are %q and %q", short.Plan.Calibration.Notes, long.Plan.Calibration.Notes)
 	}
 	perToken := int64(2 * 2 * configOf(t, source).Hidden)

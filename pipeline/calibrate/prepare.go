@@ -46,9 +46,8 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 		}
 		count, length = len(planned.Windows), len(planned.Windows[0])
 	}
-	if widest := widestInput(config); count > 0 && count*length < max(2*widest, awq.MinTokens) {
-		planned.Notes = append(planned.Notes, fmt.Sprintf("%d calibration tokens are few for layers of %d inputs: "+
-			"the result is sound, but more would bring it closer to the source.", count*length, widest))
+	if note := fewTokensNote(count*length, widestInput(config)); note != "" {
+		planned.Notes = append(planned.Notes, note)
 	}
 	overview := &p.Plan.Overview
 	overview.Notes = append(overview.Notes, planned.Notes...)
@@ -71,6 +70,20 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	return nil
 }
 
+// fewTokensNote says what too little data does to layers of at most widest inputs. It returns "" for enough.
+func fewTokensNote(tokens, widest int) string {
+	enough := max(2*widest, awq.MinTokens)
+	switch {
+	case tokens == 0 || tokens >= enough:
+		return ""
+	case tokens < awq.MinTokens:
+		return fmt.Sprintf("%d calibration tokens are too few to use: the weights are rounded without calibration. "+
+			"Give it at least %d.", tokens, enough)
+	}
+	return fmt.Sprintf("%d calibration tokens are too few for layers of %d inputs: the result may be little better "+
+		"than rounding without calibration. Give it at least %d.", tokens, widest, enough)
+}
+
 // Read returns the first count windows of the calibration data, or all that it has, and notes on where it fell short.
 func (p Preparation) Read(ctx context.Context, config *model.Config, count int) (windows [][]int32, notes []string, err error) {
 	name := p.Plan.Encoding.Calibration
@@ -79,24 +92,14 @@ func (p Preparation) Read(ctx context.Context, config *model.Config, count int) 
 			return nil, nil, err
 		}
 	}
-	plainly := "--awq-stages none rounds without calibration"
-	if p.Plan.Encoding.Calibrated {
-		plainly = "plain NF4 needs none"
-	}
-	path, found := p.Source.Checkpoint.TokenizerPath()
-	if !found {
-		return nil, nil, job.Refuse("%s has no tokenizer.json, which calibration needs; %s", p.Plan.Source.Name, plainly)
-	}
-	words, err := tokenizer.Load(path)
-	if errors.Is(err, tokenizer.ErrUnsupported) {
-		return nil, nil, job.Refuse("%v; %s", err, plainly)
-	} else if err != nil {
-		return nil, nil, err
-	}
 	windows, notes, err = corpus.Calibration(ctx, corpus.Request{
-		Name: name, Tokenizer: words, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
+		Name: name, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
 		Count: count, Length: p.SeqLen, Progress: p.Progress,
 	})
+	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
+		return nil, nil, job.Refuse("cannot tokenize the calibration text for %s: %v. Give --calibration a file of input_ids; or %s",
+			p.Plan.Source.Name, err, p.uncalibratedAdvice())
+	}
 	if err != nil {
 		return nil, nil, err
 	}
@@ -104,4 +107,12 @@ func (p Preparation) Read(ctx context.Context, config *model.Config, count int) 
 		notes[i] = "For calibration, " + note + "."
 	}
 	return windows, notes, config.CheckTokens(slices.Concat(windows...))
+}
+
+// uncalibratedAdvice says how to get the same format without calibration data.
+func (p Preparation) uncalibratedAdvice() string {
+	if p.Plan.Encoding.Calibrated {
+		return "convert to plain NF4, without the calibration flags"
+	}
+	return "round without calibration, with --awq-stages none"
 }

@@ -73,18 +73,10 @@ func runnable(m *codec.Model) (config *model.Config, reason string, err error) {
 }
 
 func (e *Exam) tokenize(m *codec.Model) (windows [][]int32, reason string, err error) {
-	path, found := m.Checkpoint.TokenizerPath()
-	if !found {
-		return nil, "there is no tokenizer.json", nil
+	windows, err = corpus.Windows(corpus.Request{Name: e.checks.Text, ModelDir: m.Checkpoint.Dir, Count: e.checks.Samples, Length: e.checks.SeqLen})
+	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
+		return nil, strings.TrimPrefix(err.Error(), m.Checkpoint.Dir+"/") + " (--text with input_ids needs no tokenizer)", nil
 	}
-	words, err := tokenizer.Load(path)
-	if errors.Is(err, tokenizer.ErrUnsupported) {
-		return nil, strings.TrimPrefix(err.Error(), m.Checkpoint.Dir+"/"), nil
-	}
-	if err != nil {
-		return nil, "", err
-	}
-	windows, err = corpus.Windows(corpus.Request{Name: e.checks.Text, Tokenizer: words, ModelDir: m.Checkpoint.Dir, Count: e.checks.Samples, Length: e.checks.SeqLen})
 	return windows, "", err
 }
 
