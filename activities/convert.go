@@ -25,7 +25,7 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 			return planned, err
 		}
 		defer model.Close()
-		if err := keepApart(destination, model, location); err != nil {
+		if err := keepApart(ctx, destination, model, location); err != nil {
 			return planned, err
 		}
 		p, checks, err := prepare.Preparer{Roots: a.host.Roots, Progress: progress}.Conversion(ctx, model, location, task.Request)

@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"sync"
-	"time"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/work"
@@ -20,12 +18,13 @@ func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*wor
 	if err != nil {
 		return result, blameWorker(err)
 	}
-	j, release, err := h.jobs.open(draft.Owner.Run+" "+draft.Plan+" "+destination.Path, func() (*work.Job, error) {
+	key := draft.Owner.Run + " " + draft.Plan + " " + destination.Path
+	j, release, err := h.jobs.open(ctx, key, func(ctx context.Context) (*work.Job, error) {
 		p, err := destination.Work.ReadPlan(ctx, draft.Plan)
 		if err != nil {
 			return nil, blameWorker(err)
 		}
-		if err := h.sources().Allow(p.Source.Path); err != nil {
+		if err := h.sources().Allow(ctx, p.Source.Path); err != nil {
 			return nil, blameWorker(err)
 		}
 		return destination.Work.Open(ctx, p)
@@ -51,77 +50,4 @@ func blameWorker(err error) error {
 	}
 	hostname, _ := os.Hostname()
 	return fmt.Errorf("on %s: %s", hostname, err.Error())
-}
-
-// idleTime keeps a job open between its activities, since reading every header of a
-// large source again for each shard would take quadratic time.
-const idleTime = 3 * time.Second
-
-type jobCache struct {
-	mutex   sync.Mutex
-	entries map[string]*cachedJob
-}
-
-type cachedJob struct {
-	opening sync.Mutex
-	job     *work.Job
-	users   int
-	idle    *time.Timer
-}
-
-func (c *jobCache) open(key string, open func() (*work.Job, error)) (j *work.Job, release func(), err error) {
-	entry := c.enter(key)
-	release = func() { c.leave(entry) }
-	entry.opening.Lock()
-	defer entry.opening.Unlock()
-	if entry.job == nil {
-		if entry.job, err = open(); err != nil {
-			release()
-		}
-	}
-	return entry.job, release, err
-}
-
-func (c *jobCache) enter(key string) *cachedJob {
-	c.mutex.Lock()
-	defer c.mutex.Unlock()
-	if c.entries == nil {
-		c.entries = map[string]*cachedJob{}
-	}
-	entry := c.entries[key]
-	if entry == nil {
-		entry = &cachedJob{}
-		entry.idle = time.AfterFunc(idleTime, func() {
-			c.mutex.Lock()
-			defer c.mutex.Unlock()
-			c.closeIfIdle(key)
-		})
-		c.entries[key] = entry
-	}
-	entry.users++
-	return entry
-}
-
-func (c *jobCache) leave(entry *cachedJob) {
-	c.mutex.Lock()
-	defer c.mutex.Unlock()
-	entry.users--
-	entry.idle.Reset(idleTime)
-}
-
-func (c *jobCache) closeIdle() {
-	c.mutex.Lock()
-	defer c.mutex.Unlock()
-	for key := range c.entries {
-		c.closeIfIdle(key)
-	}
-}
-
-func (c *jobCache) closeIfIdle(key string) {
-	if entry := c.entries[key]; entry != nil && entry.users == 0 {
-		delete(c.entries, key)
-		if entry.job != nil {
-			entry.job.Close()
-		}
-	}
 }

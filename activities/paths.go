@@ -2,6 +2,7 @@ package activities
 
 import (
 	"cmp"
+	"context"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
@@ -28,8 +29,8 @@ func (h *Host) preparer() prepare.Preparer { return prepare.Preparer{Roots: h.Ro
 func (h *Host) sources() source.Opener { return source.Opener{Store: h.Store, Roots: h.Roots} }
 
 // keepApart refuses an output that overlaps anything that the job reads, through links too.
-func keepApart(destination *publish.Destination, model *codec.Model, location job.Location) error {
-	err := destination.KeepApart(source.Folder(location.Path))
+func keepApart(ctx context.Context, destination *publish.Destination, model *codec.Model, location job.Location) error {
+	err := destination.KeepApart(source.Folder(ctx, location.Path))
 	for _, shard := range model.Checkpoint.Shards() {
 		err = cmp.Or(err, destination.KeepApart(shard.Path()))
 	}

@@ -40,10 +40,10 @@ func (h *Host) claim(ctx context.Context, task job.Task) (*publish.Destination, 
 		return nil, err
 	}
 	if _, onHub := source.OnHub(task.Request.Source); !onHub {
-		if err := h.sources().Allow(task.Request.Source); err != nil {
+		if err := h.sources().Allow(ctx, task.Request.Source); err != nil {
 			return nil, err
 		}
-		if err := destination.KeepApart(source.Folder(task.Request.Source)); err != nil {
+		if err := destination.KeepApart(source.Folder(ctx, task.Request.Source)); err != nil {
 			return nil, err
 		}
 	}

@@ -25,7 +25,7 @@ func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair
 			return pair, err
 		}
 		defer candidate.Close()
-		if pair.Checks, err = a.host.preparer().Checks(source, request.Checks); err != nil {
+		if pair.Checks, err = a.host.preparer().Checks(ctx, source, request.Checks); err != nil {
 			return pair, err
 		}
 		err = a.addDevices(ctx, request.Device, &pair.Checks)
@@ -66,7 +66,7 @@ func (a *Activities) examine(ctx context.Context, trial job.Trial, check check) 
 			return job.Finding{}, err
 		}
 		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (finding job.Finding, err error) {
-			exam, skipped, err := validate.NewExam(source, trial.Checks)
+			exam, skipped, err := validate.NewExam(ctx, source, trial.Checks)
 			if exam == nil {
 				return job.Finding{Skipped: skipped}, err
 			}

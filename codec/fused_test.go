@@ -56,7 +56,7 @@ func TestFusedFP8ExpertsSplitWithTheirScales(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		whole, err := codec.OpenPath(folder)
+		whole, err := codec.OpenPath(t.Context(), folder)
 		if err != nil {
 			t.Fatalf("scales %v: %v", test.scaleShape, err)
 		}

@@ -52,7 +52,7 @@ func expectValues(t *testing.T, model *codec.Model, want []float32) {
 // expectRefusal wants a folder refused, on opening or on reading a weight's scales, in words that hold each phrase.
 func expectRefusal(t *testing.T, dir string, phrases ...string) {
 	t.Helper()
-	model, err := codec.OpenPath(dir)
+	model, err := codec.OpenPath(t.Context(), dir)
 	if err == nil {
 		defer model.Close()
 		for _, weight := range model.Weights() {

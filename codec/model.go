@@ -5,6 +5,7 @@ package codec
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 
@@ -72,8 +73,10 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 	return model, nil
 }
 
-// OpenPath opens the checkpoint at a path as a Model, which the caller closes.
-func OpenPath(path string) (*Model, error) { return Adopt(checkpoint.Open(path)) }
+// OpenPath opens the checkpoint at a path as a Model, which the caller closes. ctx is as for checkpoint.Open.
+func OpenPath(ctx context.Context, path string) (*Model, error) {
+	return Adopt(checkpoint.Open(ctx, path))
+}
 
 // Adopt is Open for a checkpoint that has just been opened, and which it closes on failure.
 func Adopt(source *checkpoint.Checkpoint, err error) (*Model, error) {

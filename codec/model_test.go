@@ -1,6 +1,7 @@
 package codec_test
 
 import (
+	"context"
 	"encoding/json"
 	"maps"
 	"os"
@@ -137,7 +138,7 @@ func FuzzOpen(f *testing.F) {
 }
 
 func decodeEverything(dir string) error {
-	model, err := codec.OpenPath(dir)
+	model, err := codec.OpenPath(context.Background(), dir)
 	if err != nil {
 		return err
 	}

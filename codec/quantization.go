@@ -3,7 +3,6 @@ package codec
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -152,7 +151,7 @@ func readSideFile(source *checkpoint.Checkpoint, name string) (*checkpoint.Confi
 	if !source.Has(name) {
 		return nil, nil
 	}
-	ctx, path := context.Background(), files.Join(source.Dir, name)
+	ctx, path := source.Context(), files.Join(source.Dir, name)
 	entry, err := files.Any{}.Stat(ctx, path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):

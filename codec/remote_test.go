@@ -36,7 +36,7 @@ func TestSpanDecoderFetchesOnlyWhatIsRead(t *testing.T) {
 				fetched.Add(int64(length))
 				return nil
 			}
-			model := must(codec.OpenPath(bucket.URL + "/model"))
+			model := must(codec.OpenPath(t.Context(), bucket.URL+"/model"))
 			weight := model.PerExpert().Weights()[0]
 			decoder, values := must(weight.SpanDecoder()), codectest.Normals(1, codec.RunAlignment, 1)
 			span := weight.Span(weight.Elements()/2, len(values))

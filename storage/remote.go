@@ -136,11 +136,12 @@ func (Any) Swap(ctx context.Context, path, stamp string, data []byte) error {
 // RemoteFile reads one version of a remote file at any offset.
 type RemoteFile struct {
 	Entry
+	ctx    context.Context
 	remote Remote
 	path   string
 }
 
-// OpenRemote finds the file at a URL.
+// OpenRemote finds the file at a URL. Cancelling ctx ends every read of the file.
 func OpenRemote(ctx context.Context, url string) (*RemoteFile, error) {
 	remote, err := RemoteOf(url)
 	if err != nil {
@@ -150,14 +151,14 @@ func OpenRemote(ctx context.Context, url string) (*RemoteFile, error) {
 	if err == nil && entry.IsDir {
 		err = job.Refuse("%s: a folder, not a file", url)
 	}
-	return &RemoteFile{Entry: entry, remote: remote, path: url}, err
+	return &RemoteFile{Entry: entry, ctx: ctx, remote: remote, path: url}, err
 }
 
 // ReadAt implements io.ReaderAt with one request, whose time the Remote bounds.
 func (f *RemoteFile) ReadAt(dst []byte, offset int64) (int, error) {
 	n := int(max(0, min(int64(len(dst)), f.Size-offset)))
 	if n > 0 {
-		if err := f.remote.ReadAt(context.Background(), f.path, f.Stamp, dst[:n], offset); err != nil {
+		if err := f.remote.ReadAt(f.ctx, f.path, f.Stamp, dst[:n], offset); err != nil {
 			return 0, err
 		}
 	}

@@ -89,7 +89,7 @@ func (s *server) submit(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.accept(request); err != nil {
+	if err := s.accept(r.Context(), request); err != nil {
 		return nil, err
 	}
 	var answer struct {

@@ -42,7 +42,7 @@ func (s *server) plan(r *http.Request) (any, error) {
 		return nil, err
 	}
 	f := &forecast{Refusals: []*problem{}}
-	if f.refuse(s.resolve(request)) {
+	if f.refuse(s.resolve(r.Context(), request)) {
 		return f, nil
 	}
 	locations := request.locations()
@@ -64,7 +64,7 @@ func (s *server) plan(r *http.Request) (any, error) {
 		case s.Cluster && l.onHub():
 			f.Skipped = "This server does not contact the Hub. A worker makes the plan when the job starts."
 		// A worker also follows links into its Hub cache, which is not this server's to read.
-		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(source.Folder(*l.name)) != nil):
+		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(source.Folder(r.Context(), *l.name)) != nil):
 			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.", *l.name, errUnreadable)
 		case l.field == "source" && l.onHub() && r.URL.Query().Get("hub") != "true":
 			f.Skipped, f.Hub = fmt.Sprintf("%s is not a folder here, so it is taken for a model on the Hub. Planning reads only its headers and tokenizer.", *l.name), true
@@ -94,7 +94,7 @@ func (s *server) checkOutput(ctx context.Context, request job.Convert) error {
 		return err
 	}
 	if !(location{name: &request.Source}).onHub() && s.mayRead(request.Source) {
-		if err := destination.KeepApart(source.Folder(request.Source)); err != nil {
+		if err := destination.KeepApart(source.Folder(ctx, request.Source)); err != nil {
 			return err
 		}
 	}

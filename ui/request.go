@@ -2,6 +2,7 @@ package ui
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -75,19 +76,19 @@ func (r request) locations() []location {
 func (l location) onHub() bool { return !filepath.IsAbs(*l.name) && !storage.IsURL(*l.name) }
 
 // accept makes a request mean the same on every worker, and refuses one that is wrong or that this server's worker may not run.
-func (s *server) accept(r request) error {
-	if err := s.resolve(r); err != nil {
+func (s *server) accept(ctx context.Context, r request) error {
+	if err := s.resolve(ctx, r); err != nil {
 		return err
 	}
 	return r.value().Normalize()
 }
 
-func (s *server) resolve(r request) (err error) {
+func (s *server) resolve(ctx context.Context, r request) (err error) {
 	for _, l := range r.locations() {
 		if s.Cluster {
 			err = l.resolveForCluster()
 		} else if err = l.resolveHere(); err == nil && !l.onHub() {
-			err = s.allow(l)
+			err = s.allow(ctx, l)
 		}
 		if err != nil {
 			return blame(l.field, err)
@@ -131,9 +132,9 @@ func (s *server) mayRead(path string) bool {
 }
 
 // allow applies the rules of this server's own worker.
-func (s *server) allow(l location) error {
+func (s *server) allow(ctx context.Context, l location) error {
 	if l.mayBeHub {
-		return s.Opener.Allow(*l.name)
+		return s.Opener.Allow(ctx, *l.name)
 	}
 	return s.Opener.Roots.Allow(*l.name)
 }

@@ -48,7 +48,7 @@ type tensors map[string]storedTensor
 
 func readTensors(t testing.TB, dir string) tensors {
 	t.Helper()
-	opened := must(checkpoint.Open(dir))(t)
+	opened := must(checkpoint.Open(t.Context(), dir))(t)
 	defer opened.Close()
 	all := tensors{}
 	for _, stored := range opened.Tensors() {

@@ -104,7 +104,7 @@ func (ts Tensors) Write(t testing.TB, config string) string {
 // Open opens a model until the test ends.
 func Open(t testing.TB, dir string) *codec.Model {
 	t.Helper()
-	model, err := codec.OpenPath(dir)
+	model, err := codec.OpenPath(t.Context(), dir)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"io/fs"
@@ -28,10 +29,10 @@ type setup struct {
 }
 
 // readSetup follows transformers: template files win over the templates in the tokenizer's config.
-func readSetup(dir string) (*setup, error) {
+func readSetup(ctx context.Context, dir string) (*setup, error) {
 	config := map[string]json.RawMessage{}
 	for _, name := range []string{configName, "special_tokens_map.json"} {
-		text, err := readIfPresent(storage.Join(dir, name), maxConfigBytes)
+		text, err := readIfPresent(ctx, storage.Join(dir, name), maxConfigBytes)
 		if err != nil {
 			return nil, err
 		}
@@ -51,8 +52,8 @@ func readSetup(dir string) (*setup, error) {
 	}
 	found := &setup{Tokens: specialTokens(config)}
 	var defaultErr, toolErr error
-	found.Default, defaultErr = readIfPresent(storage.Join(dir, "chat_template.jinja"), maxTemplateBytes)
-	found.ToolUse, toolErr = readIfPresent(storage.Join(dir, "additional_chat_templates", "tool_use.jinja"), maxTemplateBytes)
+	found.Default, defaultErr = readIfPresent(ctx, storage.Join(dir, "chat_template.jinja"), maxTemplateBytes)
+	found.ToolUse, toolErr = readIfPresent(ctx, storage.Join(dir, "additional_chat_templates", "tool_use.jinja"), maxTemplateBytes)
 	if err := errors.Join(defaultErr, toolErr); err != nil {
 		return nil, err
 	}
@@ -77,8 +78,8 @@ func readSetup(dir string) (*setup, error) {
 	return found, nil
 }
 
-func readIfPresent(path string, limit int64) (string, error) {
-	text, err := inputfile.ReadText(path, limit)
+func readIfPresent(ctx context.Context, path string, limit int64) (string, error) {
+	text, err := inputfile.ReadText(ctx, path, limit)
 	if errors.Is(err, fs.ErrNotExist) {
 		return "", nil
 	}

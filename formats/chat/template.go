@@ -43,7 +43,7 @@ type Template struct {
 
 // Open loads the template of the model in dir. The caller closes it.
 func Open(ctx context.Context, dir string) (*Template, error) {
-	setup, err := readSetup(dir)
+	setup, err := readSetup(ctx, dir)
 	if err != nil {
 		return nil, err
 	}

@@ -38,7 +38,7 @@ func BenchmarkOpen(b *testing.B) {
 		}
 		b.Run(fmt.Sprint(count), func(b *testing.B) {
 			for b.Loop() {
-				model, err := Open(dir)
+				model, err := Open(b.Context(), dir)
 				if err != nil {
 					b.Fatal(err)
 				}

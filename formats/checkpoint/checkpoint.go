@@ -35,6 +35,7 @@ type Checkpoint struct {
 	Dir    string
 	Config *Config // nil if there is none
 
+	ctx context.Context
 	// remote holds what is in a remote Dir, by name, so that looking for a file costs no request.
 	remote  map[string]storage.Entry
 	index   string // relative to Dir; empty if none was used
@@ -44,41 +45,42 @@ type Checkpoint struct {
 }
 
 // Open opens a model folder or one safetensors file, by path or URL. The files beside a single file count only if it is
-// called model.safetensors.
-func Open(path string) (*Checkpoint, error) {
+// called model.safetensors. Cancelling ctx ends every read of a remote checkpoint, including later ones.
+func Open(ctx context.Context, path string) (*Checkpoint, error) {
 	if storage.IsURL(path) && !strings.HasSuffix(path, shardSuffix) {
 		// One request tells both that this is a folder and what it holds.
-		if listing, err := listRemote(path); err != nil {
+		if listing, err := listRemote(ctx, path); err != nil {
 			return nil, err
 		} else if len(listing) > 0 {
-			return open(&Checkpoint{Dir: path, remote: listing}, (*Checkpoint).addFolder)
+			return open(ctx, &Checkpoint{Dir: path, remote: listing}, (*Checkpoint).addFolder)
 		}
 	}
-	entry, err := storage.Any{}.Stat(context.Background(), path)
+	entry, err := storage.Any{}.Stat(ctx, path)
 	switch {
 	case err != nil:
 		return nil, inputfile.Classify(path, err)
 	case entry.IsDir:
-		return open(&Checkpoint{Dir: path}, (*Checkpoint).addFolder)
+		return open(ctx, &Checkpoint{Dir: path}, (*Checkpoint).addFolder)
 	case filepath.Base(path) == singleName:
-		return OpenFiles(storage.Dir(path), []string{path})
+		return OpenFiles(ctx, storage.Dir(path), []string{path})
 	case filepath.Base(path) == ConfigName, filepath.Base(path) == IndexName:
 		return nil, job.Refuse("%s: not a safetensors file; name the folder that holds it", path)
 	}
 	if part, ok := parseShardName(filepath.Base(path)); ok && part.count > 1 {
 		return nil, job.Refuse("%s: only one of %d shards; name the folder that holds them", path, part.count)
 	}
-	return OpenFiles("", []string{path})
+	return OpenFiles(ctx, "", []string{path})
 }
 
 // OpenFiles opens exactly the given shards, wherever they lie, with the config and other files of dir.
-func OpenFiles(dir string, shardPaths []string) (*Checkpoint, error) {
-	return open(&Checkpoint{Dir: dir}, func(c *Checkpoint) error { return c.addShards(shardPaths) })
+func OpenFiles(ctx context.Context, dir string, shardPaths []string) (*Checkpoint, error) {
+	return open(ctx, &Checkpoint{Dir: dir}, func(c *Checkpoint) error { return c.addShards(shardPaths) })
 }
 
-func open(c *Checkpoint, addTensors func(*Checkpoint) error) (_ *Checkpoint, err error) {
+func open(ctx context.Context, c *Checkpoint, addTensors func(*Checkpoint) error) (_ *Checkpoint, err error) {
+	c.ctx = ctx
 	if c.remote == nil && storage.IsURL(c.Dir) {
-		c.remote, err = listRemote(c.Dir)
+		c.remote, err = listRemote(ctx, c.Dir)
 	}
 	if err == nil {
 		err = c.readConfig()
@@ -105,7 +107,7 @@ func (c *Checkpoint) readConfig() error {
 	if !c.Has(ConfigName) {
 		return nil
 	}
-	text, err := inputfile.ReadText(c.path(ConfigName), maxConfigBytes)
+	text, err := inputfile.ReadText(c.ctx, c.path(ConfigName), maxConfigBytes)
 	if err != nil {
 		return err
 	}
@@ -144,7 +146,7 @@ func (c *Checkpoint) openShards(paths []string) error {
 	group.SetLimit(16)
 	for i, path := range paths {
 		group.Go(func() error {
-			shards[i], failures[i] = safetensors.Open(path)
+			shards[i], failures[i] = safetensors.OpenContext(c.ctx, path)
 			return nil
 		})
 	}
@@ -190,6 +192,9 @@ func (c *Checkpoint) Tensor(name string) (*safetensors.Tensor, bool) {
 	tensor, found := c.byName[name]
 	return tensor, found
 }
+
+// Context returns the context that the checkpoint was opened with, for reading other files of its folder.
+func (c *Checkpoint) Context() context.Context { return c.ctx }
 
 // Shards returns the open files.
 func (c *Checkpoint) Shards() []*safetensors.File { return c.shards }

@@ -71,7 +71,7 @@ func indexOf(fileOfA, fileOfB string) string {
 
 func mustOpen(t *testing.T, path string) *Checkpoint {
 	t.Helper()
-	c, err := Open(path)
+	c, err := Open(t.Context(), path)
 	must(t, err)
 	t.Cleanup(func() { must(t, c.Close()) })
 	return c
@@ -138,7 +138,7 @@ func TestOpenRefuses(t *testing.T) {
 		"too many levels of symbolic links":   {singleName: linkTo + singleName},
 		"config.json: a link to gone":         {ConfigName: linkTo + "gone", singleName: a},
 	} {
-		if _, err := Open(folder.create(t)); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
+		if _, err := Open(t.Context(), folder.create(t)); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}
@@ -154,7 +154,7 @@ func TestOpenOneFile(t *testing.T) {
 			t.Errorf("%s: tokenizer %v, config %v, extras %v", name, found, c.Config, copied)
 		}
 	}
-	if _, err := Open(filepath.Join(dir, first)); !job.IsRefusal(err) {
+	if _, err := Open(t.Context(), filepath.Join(dir, first)); !job.IsRefusal(err) {
 		t.Errorf("one shard of two was taken for a model: %v", err)
 	}
 }
@@ -204,7 +204,7 @@ func TestHolds(t *testing.T) {
 		for _, name := range test.names {
 			folder[name] = "x"
 		}
-		if Holds(folder.create(t)) != test.want {
+		if Holds(t.Context(), folder.create(t)) != test.want {
 			t.Errorf("%v: want %v", test.names, test.want)
 		}
 	}

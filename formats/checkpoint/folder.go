@@ -18,8 +18,8 @@ import (
 
 // Holds reports whether dir is plainly a checkpoint and so may be replaced by another: it has weights under
 // their conventional names, and either a config or nothing but what a conversion writes.
-func Holds(dir string) bool {
-	names, err := listNames(dir)
+func Holds(ctx context.Context, dir string) bool {
+	names, err := listNames(ctx, dir)
 	if err != nil {
 		return false
 	}
@@ -55,7 +55,7 @@ func (c *Checkpoint) addFolder() error {
 }
 
 func (c *Checkpoint) readIndex(name string) (index, error) {
-	text, err := inputfile.ReadText(c.path(name), maxIndexBytes)
+	text, err := inputfile.ReadText(c.ctx, c.path(name), maxIndexBytes)
 	if err != nil {
 		return index{}, err
 	}
@@ -128,7 +128,7 @@ func (c *Checkpoint) addSingleAndIndexed() error {
 	if err := c.addListed(listed); err != nil || slices.Contains(listed.shards, singleName) {
 		return err
 	}
-	single, err := safetensors.Open(c.path(singleName))
+	single, err := safetensors.OpenContext(c.ctx, c.path(singleName))
 	if err != nil {
 		return err
 	}
@@ -165,7 +165,7 @@ func sameBytes(a, b []byte) bool {
 
 // addUnconventional handles a folder with neither model.safetensors nor its index.
 func (c *Checkpoint) addUnconventional() error {
-	names, err := listNames(c.Dir)
+	names, err := listNames(c.ctx, c.Dir)
 	if err != nil {
 		return err
 	}
@@ -259,8 +259,8 @@ func parseShardName(name string) (shardName, bool) {
 	return shardName{name: name, stem: match[1], number: number, count: count}, true
 }
 
-func listNames(dir string) ([]string, error) {
-	entries, err := storage.Any{}.List(context.Background(), dir)
+func listNames(ctx context.Context, dir string) ([]string, error) {
+	entries, err := storage.Any{}.List(ctx, dir)
 	if err != nil {
 		return nil, inputfile.Classify(dir, err)
 	}

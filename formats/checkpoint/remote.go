@@ -12,8 +12,8 @@ import (
 )
 
 // listRemote returns what a remote folder holds, by name.
-func listRemote(dir string) (map[string]storage.Entry, error) {
-	entries, err := storage.Any{}.List(context.Background(), dir)
+func listRemote(ctx context.Context, dir string) (map[string]storage.Entry, error) {
+	entries, err := storage.Any{}.List(ctx, dir)
 	if err != nil {
 		return nil, inputfile.Classify(dir, err)
 	}
@@ -28,7 +28,7 @@ func listRemote(dir string) (map[string]storage.Entry, error) {
 func (c *Checkpoint) remoteExtras(folder string, own map[string]bool) (copied []Extra, leftOut []LeftOut, err error) {
 	listing := c.remote
 	if folder != "." {
-		listing, err = listRemote(c.path(folder))
+		listing, err = listRemote(c.ctx, c.path(folder))
 	}
 	for _, name := range slices.Sorted(maps.Keys(listing)) {
 		entry := listing[name]

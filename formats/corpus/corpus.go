@@ -58,8 +58,8 @@ func Calibration(ctx context.Context, request Request) (windows [][]int32, notes
 
 // Windows is Calibration for validation: it has another built-in text, reads a folder's held-out splits first,
 // and downloads nothing.
-func Windows(request Request) ([][]int32, error) {
-	windows, _, err := read(context.Background(), request, purpose{builtin: "passage.txt", splits: []string{"test", "validation", "", "train"}})
+func Windows(ctx context.Context, request Request) ([][]int32, error) {
+	windows, _, err := read(ctx, request, purpose{builtin: "passage.txt", splits: []string{"test", "validation", "", "train"}})
 	return windows, err
 }
 

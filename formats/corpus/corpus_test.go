@@ -2,6 +2,7 @@ package corpus
 
 import (
 	"compress/gzip"
+	"context"
 	"io"
 	"io/fs"
 	"os"
@@ -42,7 +43,7 @@ func saveAll(t testing.TB, files map[string]string) string {
 }
 
 func windowsOf(path string, tok *tokenizer.Tokenizer, count, length int) ([][]int32, error) {
-	return Windows(Request{Name: path, Tokenizer: tok, Count: count, Length: length})
+	return Windows(context.Background(), Request{Name: path, Tokenizer: tok, Count: count, Length: length})
 }
 
 func gzipped(content string) string {
@@ -61,7 +62,7 @@ func letters(t testing.TB, addsBOS bool) *tokenizer.Tokenizer {
 	if addsBOS {
 		processor = `{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},{"Sequence":{}}],"special_tokens":{"s":{"ids":[9]}}}`
 	}
-	return must(tokenizer.Load(save(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
+	return must(tokenizer.Load(t.Context(), save(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
 }
 
 func TestWindows(t *testing.T) {
@@ -83,7 +84,7 @@ func TestWindows(t *testing.T) {
 }
 
 func TestHowAFileWasSavedDoesNotMatter(t *testing.T) {
-	tok := must(tokenizer.Load(samplePath))
+	tok := must(tokenizer.Load(t.Context(), samplePath))
 	want := must(windowsOf("", tok, 8, 512))
 	if len(want) != 8 {
 		t.Fatalf("the built-in passage fills %d windows", len(want))
@@ -101,7 +102,7 @@ func TestHowAFileWasSavedDoesNotMatter(t *testing.T) {
 }
 
 func TestReadsOnlyWhatItNeeds(t *testing.T) {
-	tok := must(tokenizer.Load(samplePath))
+	tok := must(tokenizer.Load(t.Context(), samplePath))
 	// Long tokens force a second read, and cuts fall inside characters. The bad last byte must stay unread.
 	for _, unit := range []string{passage, "\u4eca\U0001f44d", strings.Repeat(" ", 200) + "x\n"} {
 		text := strings.Repeat(unit, 1+200_000/len(unit))
@@ -137,7 +138,7 @@ func TestRefuses(t *testing.T) {
 }
 
 func TestChunksDoNotShow(t *testing.T) {
-	tok := must(tokenizer.Load(samplePath))
+	tok := must(tokenizer.Load(t.Context(), samplePath))
 	for shift := range 6 {
 		text := strings.Repeat("x", shift) + strings.Repeat("\U0001f44d\r\n", textChunkBytes/4)
 		want := tok.Encode(strings.ReplaceAll(text, "\r", ""))
@@ -157,7 +158,7 @@ func TestBuiltinCorpus(t *testing.T) {
 			seen[line[:min(len(line), 80)]] = true
 		}
 	}
-	windows, notes, err := Calibration(t.Context(), Request{Tokenizer: must(tokenizer.Load(samplePath)), Count: 128, Length: 512})
+	windows, notes, err := Calibration(t.Context(), Request{Tokenizer: must(tokenizer.Load(t.Context(), samplePath)), Count: 128, Length: 512})
 	if len(windows) != 128 || notes != nil || err != nil {
 		t.Errorf("got %d windows, %q, %v", len(windows), notes, err)
 	}

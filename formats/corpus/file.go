@@ -33,7 +33,7 @@ func extension(path string) string {
 }
 
 func (r *reader) readFile(ctx context.Context, path string) error {
-	file, err := inputfile.OpenAny(path)
+	file, err := inputfile.OpenAny(ctx, path)
 	if err != nil {
 		return err
 	}

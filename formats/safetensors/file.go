@@ -25,12 +25,15 @@ type File struct {
 
 // Open checks the header of a file or URL. It maps a local file read-only, keeping no
 // descriptor open, and fetches a remote one's tensors as they are needed.
-func Open(path string) (*File, error) {
+func Open(path string) (*File, error) { return OpenContext(context.Background(), path) }
+
+// OpenContext is Open with a context. Cancelling it ends every read of a remote file, including later ones.
+func OpenContext(ctx context.Context, path string) (*File, error) {
 	locate := locateLocal
 	if storage.IsURL(path) {
 		locate = locateRemote
 	}
-	file, head, err := locate(path)
+	file, head, err := locate(ctx, path)
 	if err != nil {
 		return nil, err
 	}
@@ -45,7 +48,7 @@ func Open(path string) (*File, error) {
 	return file, nil
 }
 
-func locateLocal(path string) (file *File, head []byte, err error) {
+func locateLocal(_ context.Context, path string) (file *File, head []byte, err error) {
 	handle, info, err := inputfile.Open(path)
 	if err != nil {
 		return nil, nil, err
@@ -59,9 +62,15 @@ func locateLocal(path string) (file *File, head []byte, err error) {
 }
 
 // locateRemote fetches the start of a file, as far as the end of its header.
-func locateRemote(url string) (file *File, head []byte, err error) {
+func locateRemote(ctx context.Context, url string) (file *File, head []byte, err error) {
 	const usualHead = 128 << 10
-	remote, err := storage.OpenRemote(context.Background(), url)
+	ctx, cancel := context.WithCancel(ctx)
+	defer func() {
+		if err != nil {
+			cancel()
+		}
+	}()
+	remote, err := storage.OpenRemote(ctx, url)
 	if err != nil {
 		return nil, nil, inputfile.Classify(url, err)
 	}
@@ -75,7 +84,7 @@ func locateRemote(url string) (file *File, head []byte, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	window, err := newWindow(remote, remote.Size)
+	window, err := newWindow(remote, remote.Size, cancel)
 	if err != nil {
 		return nil, nil, fmt.Errorf("%s: reserving memory: %w", url, err)
 	}

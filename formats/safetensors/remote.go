@@ -34,6 +34,8 @@ type window struct {
 	closed  bool
 	// fetching counts the requests that write into content.
 	fetching sync.WaitGroup
+	// cancel ends the requests in flight, so that closing does not wait for read-ahead.
+	cancel func()
 }
 
 type piece struct {
@@ -54,8 +56,8 @@ var residents struct {
 	idle list.List // of *piece, the longest idle first
 }
 
-func newWindow(source io.ReaderAt, size int64) (*window, error) {
-	w := &window{source: source, records: records{source: source, data: map[*Tensor][]byte{}}}
+func newWindow(source io.ReaderAt, size int64, cancel func()) (*window, error) {
+	w := &window{source: source, cancel: cancel, records: records{source: source, data: map[*Tensor][]byte{}}}
 	if size == 0 {
 		return w, nil
 	}
@@ -177,6 +179,7 @@ func (p *piece) evict() {
 }
 
 func (w *window) close() error {
+	w.cancel()
 	residents.Lock()
 	w.closed = true
 	for i := range w.pieces {

@@ -141,7 +141,7 @@ func (f folder) parse(ctx context.Context, name string, read func(content []byte
 	if !f.has(name) {
 		return ctx.Err()
 	}
-	content, err := inputfile.ReadText(storage.Join(f.dir, name), maxFileBytes)
+	content, err := inputfile.ReadText(ctx, storage.Join(f.dir, name), maxFileBytes)
 	if err != nil {
 		return err
 	}

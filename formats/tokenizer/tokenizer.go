@@ -3,6 +3,7 @@
 package tokenizer
 
 import (
+	"context"
 	"strings"
 	"sync"
 
@@ -23,8 +24,8 @@ type Tokenizer struct {
 }
 
 // Load reads a lone tokenizer.json, as Hugging Face tokenizers does. Open is for a model's folder.
-func Load(path string) (*Tokenizer, error) {
-	text, err := inputfile.ReadText(path, maxFileBytes)
+func Load(ctx context.Context, path string) (*Tokenizer, error) {
+	text, err := inputfile.ReadText(ctx, path, maxFileBytes)
 	if err != nil {
 		return nil, err
 	}

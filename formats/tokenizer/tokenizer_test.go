@@ -96,7 +96,7 @@ func TestLoadRefuses(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "tokenizer.json")
 	for i, text := range slices.Concat(unsupportedFiles, malformedFiles) {
 		must(t, os.WriteFile(path, []byte(text), 0o644))
-		_, err := Load(path)
+		_, err := Load(t.Context(), path)
 		if !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || errors.Is(err, ErrUnsupported) != (i < len(unsupportedFiles)) {
 			t.Errorf("%s: got %v", text, err)
 		}
@@ -217,7 +217,7 @@ func FuzzScanners(f *testing.F) {
 
 // FuzzEncode checks that byte-level ids spell out the text that they came from.
 func FuzzEncode(f *testing.F) {
-	tokenizer, err := Load(samplePath)
+	tokenizer, err := Load(f.Context(), samplePath)
 	must(f, err)
 	spellings := map[int32]string{}
 	var file struct {
@@ -256,7 +256,7 @@ func FuzzParse(f *testing.F) {
 }
 
 func BenchmarkEncode(b *testing.B) {
-	tokenizer, err := Load(samplePath)
+	tokenizer, err := Load(b.Context(), samplePath)
 	must(b, err)
 	text, err := os.ReadFile("../corpus/passage.txt")
 	must(b, err)

@@ -152,7 +152,7 @@ func write(t testing.TB, config *checkpoint.Config, infos []safetensors.Info, da
 // OpenPath opens a checkpoint until the test ends.
 func OpenPath(t testing.TB, path string) *codec.Model {
 	t.Helper()
-	m := Must(codec.OpenPath(path))(t)
+	m := Must(codec.OpenPath(t.Context(), path))(t)
 	t.Cleanup(func() { m.Close() })
 	return m
 }

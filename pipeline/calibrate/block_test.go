@@ -32,12 +32,12 @@ func requireNoneWorse(t *testing.T, calibration *report.Calibration) {
 // trainedSample returns the sample checkpoint, some text to calibrate on, and some of another kind.
 func trainedSample(t *testing.T) (source *codec.Model, windows, heldOut [][]int32) {
 	t.Helper()
-	words := Must(tokenizer.Load(sample + "/tokenizer.json"))(t)
+	words := Must(tokenizer.Load(t.Context(), sample+"/tokenizer.json"))(t)
 	windows, _, err := corpus.Calibration(t.Context(), corpus.Request{Tokenizer: words, Count: 32, Length: 128})
 	if err != nil {
 		t.Fatal(err)
 	}
-	return OpenPath(t, sample), windows, Must(corpus.Windows(corpus.Request{Tokenizer: words, Count: 4, Length: 128}))(t)
+	return OpenPath(t, sample), windows, Must(corpus.Windows(t.Context(), corpus.Request{Tokenizer: words, Count: 4, Length: 128}))(t)
 }
 
 // requireAccepted judges an output as `requant validate` would, knowing nothing of how it was made.

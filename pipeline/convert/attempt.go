@@ -150,7 +150,7 @@ func isIntact(ctx context.Context, j *work.Job, index int, unit job.Unit) (bool,
 	_, err := j.Store.Stat(ctx, j.Units.Table(index, unit.Attempt))
 	var shard *safetensors.File
 	if err == nil {
-		shard, err = safetensors.Open(j.Units.Shard(index, unit.Attempt))
+		shard, err = safetensors.OpenContext(ctx, j.Units.Shard(index, unit.Attempt))
 	}
 	if errors.Is(err, fs.ErrNotExist) || job.IsRefusal(err) {
 		return false, nil

@@ -34,7 +34,7 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	if err != nil {
 		return nil, job.Prepared{}, err
 	}
-	checks, err := p.Checks(source, request.Checks)
+	checks, err := p.Checks(ctx, source, request.Checks)
 	if err != nil {
 		return nil, checks, err
 	}
@@ -48,11 +48,11 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 }
 
 // Checks says which checks will run on a source, and what they cost.
-func (p Preparer) Checks(source *codec.Model, checks job.Checks) (job.Prepared, error) {
+func (p Preparer) Checks(ctx context.Context, source *codec.Model, checks job.Checks) (job.Prepared, error) {
 	if err := p.AllowText(checks); err != nil {
 		return job.Prepared{}, err
 	}
-	return validate.Prepare(source, checks)
+	return validate.Prepare(ctx, source, checks)
 }
 
 // AllowText refuses validation text with any part outside the roots.

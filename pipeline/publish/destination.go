@@ -94,7 +94,7 @@ func (d *Destination) Check(ctx context.Context, overwrite bool) error {
 	switch {
 	case err != nil || len(entries) == 0:
 		return err
-	case !checkpoint.Holds(d.Path):
+	case !checkpoint.Holds(ctx, d.Path):
 		return job.Refuse("the output %s is not empty, and holds no checkpoint that --overwrite could replace: choose another folder", d.Path)
 	case !overwrite:
 		return job.Refuse("the output %s is not empty: it holds a checkpoint, which --overwrite would replace", d.Path)

@@ -36,7 +36,7 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if p.Plan.Encoding.TargetKL == nil {
 		return nil
 	}
-	exam, skipped, err := validate.NewExam(p.Source, p.Checks)
+	exam, skipped, err := validate.NewExam(ctx, p.Source, p.Checks)
 	if err != nil {
 		return err
 	}

@@ -25,8 +25,8 @@ const sample = "../../testdata/tiny-llama-fp8"
 func noProgress(_, _ int64) {}
 
 func sampleWindows(t *testing.T, count, length int) [][]int32 {
-	words := Must(tokenizer.Load(sample + "/tokenizer.json"))(t)
-	return Must(corpus.Windows(corpus.Request{Tokenizer: words, Count: count, Length: length}))(t)
+	words := Must(tokenizer.Load(t.Context(), sample+"/tokenizer.json"))(t)
+	return Must(corpus.Windows(t.Context(), corpus.Request{Tokenizer: words, Count: count, Length: length}))(t)
 }
 
 // small is a model whose widths suit every format, and whose value projection can take its output's scales.

@@ -35,9 +35,9 @@ func Absolute(name string) (string, error) {
 
 // Folder is what a path stands for as a whole: the folder of a model.safetensors
 // that has a config beside it, and otherwise the path itself.
-func Folder(path string) string {
+func Folder(ctx context.Context, path string) string {
 	if dir := storage.Dir(path); filepath.Base(path) == checkpoint.ShardName(0, 1) {
-		if _, err := (storage.Any{}).Stat(context.Background(), storage.Join(dir, checkpoint.ConfigName)); err == nil {
+		if _, err := (storage.Any{}).Stat(ctx, storage.Join(dir, checkpoint.ConfigName)); err == nil {
 			return dir
 		}
 	}
@@ -51,12 +51,12 @@ type Opener struct {
 }
 
 // Allow refuses a checkpoint with any part outside the roots and the Hub cache, which a worker fills itself.
-func (o Opener) Allow(path string) error {
+func (o Opener) Allow(ctx context.Context, path string) error {
 	roots, err := o.Roots.With(hub.FromEnvironment().CacheDir)
 	if err != nil {
 		return err
 	}
-	return roots.AllowTree(Folder(path))
+	return roots.AllowTree(Folder(ctx, path))
 }
 
 // Fetch opens a checkpoint by name, downloading it into the Hub cache if need be. The caller closes it.
@@ -88,12 +88,12 @@ func (o Opener) find(ctx context.Context, name string, fromHub func(*hub.Client,
 }
 
 // Open opens a checkpoint that Fetch has located. The caller closes it.
-func (o Opener) Open(_ context.Context, location job.Location) (model *codec.Model, err error) {
-	if err := o.Allow(location.Path); err != nil {
+func (o Opener) Open(ctx context.Context, location job.Location) (model *codec.Model, err error) {
+	if err := o.Allow(ctx, location.Path); err != nil {
 		return nil, err
 	}
 	err = stream.Guard(func() error {
-		model, err = codec.OpenPath(location.Path)
+		model, err = codec.OpenPath(ctx, location.Path)
 		return err
 	})
 	return model, err

@@ -29,13 +29,13 @@ type Exam struct {
 
 // NewExam prepares the checks that run the model. If there can be none it says why instead,
 // and refuses options that only they would have honoured.
-func NewExam(source *codec.Model, checks job.Checks) (exam *Exam, skipped string, err error) {
+func NewExam(ctx context.Context, source *codec.Model, checks job.Checks) (exam *Exam, skipped string, err error) {
 	if checks.Validate == job.ValidateWeights {
 		return nil, "--validate weights leaves it out", nil
 	}
 	exam = &Exam{source: source, checks: checks}
 	if exam.Config, skipped, err = runnable(source); skipped == "" && err == nil {
-		exam.Windows, skipped, err = exam.tokenize(source)
+		exam.Windows, skipped, err = exam.tokenize(ctx, source)
 	}
 	switch {
 	case err != nil:
@@ -72,8 +72,8 @@ func runnable(m *codec.Model) (config *model.Config, reason string, err error) {
 	return config, "", err
 }
 
-func (e *Exam) tokenize(m *codec.Model) (windows [][]int32, reason string, err error) {
-	windows, err = corpus.Windows(corpus.Request{Name: e.checks.Text, ModelDir: m.Checkpoint.Dir, Count: e.checks.Samples, Length: e.checks.SeqLen})
+func (e *Exam) tokenize(ctx context.Context, m *codec.Model) (windows [][]int32, reason string, err error) {
+	windows, err = corpus.Windows(ctx, corpus.Request{Name: e.checks.Text, ModelDir: m.Checkpoint.Dir, Count: e.checks.Samples, Length: e.checks.SeqLen})
 	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
 		return nil, strings.TrimPrefix(err.Error(), m.Checkpoint.Dir+"/") + " (--text with input_ids needs no tokenizer)", nil
 	}
@@ -81,8 +81,8 @@ func (e *Exam) tokenize(m *codec.Model) (windows [][]int32, reason string, err e
 }
 
 // Prepare says, before any work is done, which checks will run on a source and what they cost.
-func Prepare(source *codec.Model, checks job.Checks) (job.Prepared, error) {
-	exam, skipped, err := NewExam(source, checks)
+func Prepare(ctx context.Context, source *codec.Model, checks job.Checks) (job.Prepared, error) {
+	exam, skipped, err := NewExam(ctx, source, checks)
 	if exam == nil {
 		return job.Prepared{ForwardSkipped: skipped}, err
 	}
@@ -105,7 +105,7 @@ func (e *Exam) memory() int64 {
 
 // Forward runs source and candidate side by side.
 func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
-	if fault, err := e.unfit(candidate); fault != "" || err != nil {
+	if fault, err := e.unfit(ctx, candidate); fault != "" || err != nil {
 		return job.Finding{Fault: fault}, err
 	}
 	dev.SetPrecision(tensor.Fast)
@@ -127,7 +127,7 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 }
 
 // unfit says why a candidate cannot stand in for the source, whatever its weights.
-func (e *Exam) unfit(candidate *codec.Model) (string, error) {
+func (e *Exam) unfit(ctx context.Context, candidate *codec.Model) (string, error) {
 	_, reason, err := runnable(candidate)
 	if job.IsRefusal(err) {
 		reason, err = strings.ReplaceAll(errors.Unwrap(err).Error(), candidate.Checkpoint.Dir+"/", ""), nil
@@ -135,7 +135,7 @@ func (e *Exam) unfit(candidate *codec.Model) (string, error) {
 	if reason != "" || err != nil {
 		return "the candidate cannot be run: " + reason, err
 	}
-	windows, reason, err := e.tokenize(candidate)
+	windows, reason, err := e.tokenize(ctx, candidate)
 	if err == nil && reason == "" && !slices.EqualFunc(windows, e.Windows, slices.Equal) {
 		return "the candidate's tokenizer.json splits text differently from the source's", nil
 	}

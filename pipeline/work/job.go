@@ -64,8 +64,8 @@ func openUnchanged(ctx context.Context, f Folder, p *plan.Plan) (*codec.Model, e
 }
 
 // OpenShards opens shard files as a model, under the config in an attempt's Files folder.
-func (j *Job) OpenShards(_ context.Context, files string, shards ...string) (*codec.Model, error) {
-	return codec.Adopt(checkpoint.OpenFiles(j.Files(files), shards))
+func (j *Job) OpenShards(ctx context.Context, files string, shards ...string) (*codec.Model, error) {
+	return codec.Adopt(checkpoint.OpenFiles(ctx, j.Files(files), shards))
 }
 
 // OpenDraft opens the whole of an unpublished output.

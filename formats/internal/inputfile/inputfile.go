@@ -67,10 +67,10 @@ type File struct {
 	io.Closer
 }
 
-// OpenAny is Open for a path or a URL.
-func OpenAny(path string) (File, error) {
+// OpenAny is Open for a path or a URL. Cancelling ctx ends every read of a remote file.
+func OpenAny(ctx context.Context, path string) (File, error) {
 	if storage.IsURL(path) {
-		remote, err := storage.OpenRemote(context.Background(), path)
+		remote, err := storage.OpenRemote(ctx, path)
 		if err != nil {
 			return File{}, Classify(path, err)
 		}
@@ -127,8 +127,8 @@ func Text(source io.Reader) io.Reader {
 }
 
 // ReadText reads a whole text file of at most limit bytes through Text.
-func ReadText(path string, limit int64) ([]byte, error) {
-	file, err := OpenAny(path)
+func ReadText(ctx context.Context, path string, limit int64) ([]byte, error) {
+	file, err := OpenAny(ctx, path)
 	if err != nil {
 		return nil, err
 	}

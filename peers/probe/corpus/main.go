@@ -22,7 +22,7 @@ func main() {
 	flag.IntVar(&request.Length, "length", 2, "of how many tokens")
 	flag.Parse()
 	var err error
-	if request.Tokenizer, err = tokenizer.Load(filepath.Join(request.ModelDir, "tokenizer.json")); err != nil {
+	if request.Tokenizer, err = tokenizer.Load(context.Background(), filepath.Join(request.ModelDir, "tokenizer.json")); err != nil {
 		log.Fatal(err)
 	}
 	windows, notes, err := corpus.Calibration(context.Background(), request)

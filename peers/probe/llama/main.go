@@ -12,6 +12,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -88,7 +89,7 @@ func run(args []string) error {
 }
 
 func (p *probe) open(path string) (*model.Stored, error) {
-	m, err := codec.OpenPath(path)
+	m, err := codec.OpenPath(context.Background(), path)
 	if err != nil {
 		return nil, err
 	}

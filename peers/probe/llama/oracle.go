@@ -67,8 +67,8 @@ func (p *probe) check() (any, error) {
 }
 
 func (p *probe) pair() (source, candidate *codec.Model, windows [][]int32, err error) {
-	source, sourceErr := codec.OpenPath(p.args[0])
-	candidate, candidateErr := codec.OpenPath(p.args[1])
+	source, sourceErr := codec.OpenPath(context.Background(), p.args[0])
+	candidate, candidateErr := codec.OpenPath(context.Background(), p.args[1])
 	windows, err = readWindows(p.args[2])
 	return source, candidate, windows, cmp.Or(sourceErr, candidateErr, err)
 }

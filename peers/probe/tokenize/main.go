@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -34,7 +35,7 @@ func run() error {
 		EncodeSeconds float64   `json:"encode_seconds"`
 	}
 	start := time.Now()
-	tok, err := tokenizer.Load(os.Args[1])
+	tok, err := tokenizer.Load(context.Background(), os.Args[1])
 	if err != nil {
 		return err
 	}
