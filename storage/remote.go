@@ -32,10 +32,23 @@ var ErrChanged = errors.New("it was changed or replaced meanwhile")
 
 var remotes sync.Map // of scheme to func() (Remote, error)
 
-// Register serves a URL scheme by a Remote, which is opened when it is first needed.
-// If it is also a Store, its URLs can be written.
+// Register serves a URL scheme by a Remote, which is opened when it is first needed, and again
+// for as long as opening fails. If it is also a Store, its URLs can be written.
 func Register(scheme string, open func() (Remote, error)) {
-	remotes.Store(scheme, sync.OnceValues(open))
+	var mutex sync.Mutex
+	var opened Remote
+	remotes.Store(scheme, func() (Remote, error) {
+		mutex.Lock()
+		defer mutex.Unlock()
+		if opened != nil {
+			return opened, nil
+		}
+		remote, err := open()
+		if err == nil {
+			opened = remote
+		}
+		return opened, err
+	})
 }
 
 var urlStart = regexp.MustCompile(`^([a-z][a-z0-9]*)://`)

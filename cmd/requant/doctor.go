@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 	"strings"
 	"time"
@@ -27,7 +26,8 @@ func (a *app) doctorCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "doctor [FOLDER or s3://PREFIX]...",
 		Short: "Check the CPU, the GPU driver, the server and storage",
-		Long:  "Check the CPU, the GPU driver and the server, and write, read and delete a small file in each place named (default: here).",
+		Long: "Check the CPU, the GPU driver and the server, and write, move, read and delete a small file in each place named\n" +
+			"(default: here). In a bucket, also try a multipart upload of 8 MiB and conditional writes.",
 		RunE: func(command *cobra.Command, places []string) error {
 			ctx, cancel := context.WithTimeout(command.Context(), time.Minute)
 			defer cancel()
@@ -49,7 +49,7 @@ func (a *app) doctorCommand() *cobra.Command {
 				places = []string{"."}
 			}
 			for _, place := range places {
-				detail, err = checkStorage(ctx, place)
+				detail, err = checkStorage(command.Context(), place) // a store gives up on a silent server by itself
 				add("Storage", detail, err)
 			}
 			return a.printDiagnoses(found)
@@ -105,22 +105,13 @@ func checkStorage(ctx context.Context, place string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	store, content := opener.Store, storage.UniqueName()
-	probe := storage.Join(place, ".requant-doctor-"+content)
-	if err := storage.WriteFile(ctx, store, probe, []byte(content)); err != nil {
-		if onDisk, found := errors.AsType[*fs.PathError](err); found {
-			err = onDisk.Err // the probe's name would only distract
-		}
-		return "", fmt.Errorf("%s cannot be written: %w", place, err)
-	}
-	read, err := storage.ReadFile(ctx, store, probe)
-	if err := errors.Join(err, store.RemoveAll(ctx, probe)); err != nil {
+	if err := storage.Probe(ctx, opener.Store, place); err != nil {
 		return "", err
 	}
-	if string(read) != content {
-		return "", fmt.Errorf("%s reads back differently from what was written", place)
+	if storage.IsURL(place) {
+		return place + " can be written, and does copies, multipart uploads and conditional writes", nil
 	}
-	room, err := store.Room(ctx, place)
+	room, err := opener.Store.Room(ctx, place)
 	if room == storage.Unlimited {
 		return place + " can be written", err
 	}

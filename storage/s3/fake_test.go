@@ -28,8 +28,9 @@ type fakeServer struct {
 }
 
 type fakeObject struct {
-	data []byte
-	etag string
+	data       []byte
+	etag       string
+	generation int
 }
 
 func newFakeServer() *fakeServer {
@@ -37,8 +38,10 @@ func newFakeServer() *fakeServer {
 }
 
 func (f *fakeServer) put(key string, data []byte) {
-	f.objects[key] = fakeObject{data, fmt.Sprintf(`"%x"`, crc32.ChecksumIEEE(data))}
+	f.objects[key] = fakeObject{data, etagOf(data), f.objects[key].generation + 1}
 }
+
+func etagOf(data []byte) string { return fmt.Sprintf(`"%x"`, crc32.ChecksumIEEE(data)) }
 
 func (f *fakeServer) ServeHTTP(response http.ResponseWriter, request *http.Request) {
 	if f.before != nil {

@@ -5,20 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/http"
 	"net/url"
 	"strings"
 	"sync"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/storage"
 )
-
-// copyPartSize is the most that one request copies. S3 refuses 5 GB, and is quicker in parallel.
-const copyPartSize = 256 << 20
 
 // Move implements storage.Store by a copy on the server and a deletion. A folder moves object by object.
 func (s *Store) Move(ctx context.Context, from, to string) error {
@@ -52,15 +51,15 @@ func (s *Store) eachBelow(ctx context.Context, dir string, do func(context.Conte
 
 // moveObject copies only the version that entry describes.
 func (s *Store) moveObject(ctx context.Context, from, to string, entry storage.Entry) (err error) {
-	source := new(strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(strings.TrimPrefix(from, scheme))))
-	if entry.Size > copyPartSize {
-		err = s.copyInParts(ctx, source, to, entry)
-	} else {
-		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-		defer cancel()
-		bucket, key := split(to)
-		_, err = s.client.CopyObject(ctx, &s3.CopyObjectInput{Bucket: bucket, Key: key, CopySource: source, CopySourceIfMatch: &entry.Stamp})
-		err = explain(from, err)
+	// Not every server has each kind of copy: Google Cloud Storage cannot copy in parts.
+	methods := []func(ctx context.Context, from, to string, entry storage.Entry) error{s.copyInParts, s.copyWhole, s.copyThroughWorker}
+	if entry.Size <= s.copyPartSize {
+		methods = methods[1:]
+	}
+	for _, method := range methods {
+		if err = method(ctx, from, to, entry); !isUnsupported(err) {
+			break
+		}
 	}
 	if err != nil {
 		return err
@@ -73,8 +72,28 @@ func (s *Store) moveObject(ctx context.Context, from, to string, entry storage.E
 	return s.remove(ctx, from)
 }
 
-func (s *Store) copyInParts(ctx context.Context, source *string, to string, entry storage.Entry) error {
-	m, err := s.beginMultipart(ctx, to, int((entry.Size-1)/copyPartSize+1))
+func copySource(from string) *string {
+	return new(strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(strings.TrimPrefix(from, scheme))))
+}
+
+func (s *Store) copyWhole(ctx context.Context, from, to string, entry storage.Entry) error {
+	bucket, key := split(to)
+	request := &s3.CopyObjectInput{Bucket: bucket, Key: key, CopySource: copySource(from), CopySourceIfMatch: &entry.Stamp}
+	_, err := send(ctx, s, to, func(route option) (*s3.CopyObjectOutput, error) { return s.client.CopyObject(ctx, request, route) })
+	return err
+}
+
+func (s *Store) copyThroughWorker(ctx context.Context, from, to string, entry storage.Entry) error {
+	object, err := s.get(ctx, from, s3.GetObjectInput{IfMatch: &entry.Stamp})
+	if err != nil {
+		return err
+	}
+	defer object.Body.Close()
+	return storage.Write(ctx, s, to, object.Body, entry.Size)
+}
+
+func (s *Store) copyInParts(ctx context.Context, from, to string, entry storage.Entry) error {
+	m, err := s.beginMultipart(ctx, to, int((entry.Size-1)/s.copyPartSize+1))
 	if err != nil {
 		return err
 	}
@@ -82,17 +101,25 @@ func (s *Store) copyInParts(ctx context.Context, source *string, to string, entr
 	group.SetLimit(parallelRequests)
 	for index := range m.parts {
 		group.Go(func() error {
-			ctx, cancel := context.WithTimeout(groupCtx, requestTimeout)
-			defer cancel()
-			first := int64(index) * copyPartSize
-			copied, err := s.client.UploadPartCopy(ctx, &s3.UploadPartCopyInput{
-				Bucket: m.bucket, Key: m.key, UploadId: m.id, PartNumber: partNumber(index), CopySource: source, CopySourceIfMatch: &entry.Stamp,
-				CopySourceRange: new(fmt.Sprintf("bytes=%d-%d", first, min(first+copyPartSize, entry.Size)-1)),
-			})
-			if err == nil {
-				m.parts[index] = types.CompletedPart{PartNumber: partNumber(index), ETag: copied.CopyPartResult.ETag}
+			first := int64(index) * s.copyPartSize
+			request := &s3.UploadPartCopyInput{
+				Bucket: m.bucket, Key: m.key, UploadId: m.id, PartNumber: partNumber(index),
+				CopySource: copySource(from), CopySourceIfMatch: &entry.Stamp,
+				CopySourceRange: new(fmt.Sprintf("bytes=%d-%d", first, min(first+s.copyPartSize, entry.Size)-1)),
 			}
-			return explain(to, err)
+			copied, err := send(groupCtx, s, to, func(route option) (*s3.UploadPartCopyOutput, error) {
+				return s.client.UploadPartCopy(groupCtx, request, route)
+			})
+			// A server that ignores the source takes this for the upload of an empty part, and names no result.
+			empty, wasAnswered := errors.AsType[*awshttp.ResponseError](err)
+			if wasAnswered && empty.HTTPStatusCode() == http.StatusOK || err == nil && (copied.CopyPartResult == nil || copied.CopyPartResult.ETag == nil) {
+				return reply{status: http.StatusNotImplemented, code: "NotImplemented"}
+			}
+			if err != nil {
+				return err
+			}
+			m.parts[index] = types.CompletedPart{PartNumber: partNumber(index), ETag: copied.CopyPartResult.ETag}
+			return nil
 		})
 	}
 	if err = group.Wait(); err == nil {
@@ -119,10 +146,13 @@ func (s *Store) RemoveAll(ctx context.Context, path string) error {
 
 // abortUploads does what it can. Listing uploads takes a permission of its own; without it, a lifecycle rule has to free them.
 func (s *Store) abortUploads(ctx context.Context, dir string) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
 	bucket, keys := prefix(dir)
-	unfinished, err := s.client.ListMultipartUploads(ctx, &s3.ListMultipartUploadsInput{Bucket: bucket, Prefix: keys})
+	route, _, err := s.route(ctx, dir)
+	if err != nil {
+		return
+	}
+	// This goes around send, which would renew the credentials after each denial.
+	unfinished, err := s.client.ListMultipartUploads(ctx, &s3.ListMultipartUploadsInput{Bucket: bucket, Prefix: keys}, route)
 	if err != nil {
 		return
 	}
@@ -134,11 +164,11 @@ func (s *Store) abortUploads(ctx context.Context, dir string) {
 }
 
 func (s *Store) remove(ctx context.Context, url string) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
 	bucket, key := split(url)
-	_, err := s.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: bucket, Key: key})
-	if err = explain(url, err); errors.Is(err, fs.ErrNotExist) {
+	_, err := send(ctx, s, url, func(route option) (*s3.DeleteObjectOutput, error) {
+		return s.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: bucket, Key: key}, route)
+	})
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	return err

@@ -18,6 +18,14 @@ const (
 	mostParts    = 10_000
 )
 
+func (s *Store) put(ctx context.Context, url string, data []byte, options ...option) error {
+	bucket, key := split(url)
+	_, err := send(ctx, s, url, func(route option) (*s3.PutObjectOutput, error) {
+		return s.client.PutObject(ctx, &s3.PutObjectInput{Bucket: bucket, Key: key, Body: bytes.NewReader(data)}, append(options, route)...)
+	})
+	return err
+}
+
 // multipart is an upload in parts, from memory or from another object.
 type multipart struct {
 	store       *Store
@@ -28,13 +36,13 @@ type multipart struct {
 }
 
 func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*multipart, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
 	m := &multipart{store: s, url: url, parts: make([]types.CompletedPart, parts)}
 	m.bucket, m.key = split(url)
-	begun, err := s.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{Bucket: m.bucket, Key: m.key})
+	begun, err := send(ctx, s, url, func(route option) (*s3.CreateMultipartUploadOutput, error) {
+		return s.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{Bucket: m.bucket, Key: m.key}, route)
+	})
 	if err != nil {
-		return nil, explain(url, err)
+		return nil, err
 	}
 	m.id = begun.UploadId
 	return m, nil
@@ -43,20 +51,22 @@ func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*mul
 func partNumber(index int) *int32 { return new(int32(index + 1)) }
 
 func (m *multipart) complete(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	_, err := m.store.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
-		Bucket: m.bucket, Key: m.key, UploadId: m.id, MultipartUpload: &types.CompletedMultipartUpload{Parts: m.parts},
+	_, err := send(ctx, m.store, m.url, func(route option) (*s3.CompleteMultipartUploadOutput, error) {
+		return m.store.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
+			Bucket: m.bucket, Key: m.key, UploadId: m.id, MultipartUpload: &types.CompletedMultipartUpload{Parts: m.parts},
+		}, route)
 	})
-	return explain(m.url, err)
+	return err
 }
 
 // abort frees the parts, which are billed until then. It runs even for a cancelled job.
 func (m *multipart) abort(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout)
+	ctx, cancel := forCleanup(ctx)
 	defer cancel()
-	_, err := m.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id})
-	return explain(m.url, err)
+	_, err := send(ctx, m.store, m.url, func(route option) (*s3.AbortMultipartUploadOutput, error) {
+		return m.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id}, route)
+	})
+	return err
 }
 
 // upload sends each part of a file as soon as all of it has been written, and so holds only a few.
@@ -102,7 +112,7 @@ func (u *upload) WriteAt(data []byte, offset int64) (int, error) {
 		index := int(offset / u.partSize)
 		n, full := u.fill(index, rest, int(offset%u.partSize))
 		if full != nil {
-			u.sending.Go(func() error { return u.send(index, full) })
+			u.sending.Go(func() error { return u.sendPart(index, full) })
 		}
 		rest, offset = rest[n:], offset+int64(n)
 	}
@@ -127,35 +137,33 @@ func (u *upload) fill(index int, data []byte, at int) (n int, full []byte) {
 	return n, p.data
 }
 
-func (u *upload) send(index int, data []byte) error {
-	ctx, cancel := context.WithTimeout(u.sendingCtx, requestTimeout)
-	defer cancel()
+func (u *upload) sendPart(index int, data []byte) error {
 	m := u.multipart
-	sent, err := u.store.client.UploadPart(ctx, &s3.UploadPartInput{Bucket: m.bucket, Key: m.key, UploadId: m.id, PartNumber: partNumber(index), Body: bytes.NewReader(data)})
+	sent, err := send(u.sendingCtx, u.store, u.url, func(route option) (*s3.UploadPartOutput, error) {
+		return u.store.client.UploadPart(u.sendingCtx, &s3.UploadPartInput{
+			Bucket: m.bucket, Key: m.key, UploadId: m.id, PartNumber: partNumber(index), Body: bytes.NewReader(data),
+		}, route)
+	})
 	if err == nil {
 		m.parts[index] = types.CompletedPart{PartNumber: partNumber(index), ETag: sent.ETag}
 	}
-	return explain(u.url, err)
+	return err
 }
 
 func (u *upload) Finish() error {
 	err := u.sending.Wait()
-	ctx, cancel := context.WithTimeout(u.ctx, requestTimeout)
-	defer cancel()
 	switch {
 	case err != nil:
 	case u.written != u.size:
 		err = fmt.Errorf("%s: %d of its %d bytes were written", u.url, u.written, u.size)
 	case u.multipart != nil:
-		err = u.multipart.complete(ctx)
+		err = u.multipart.complete(u.ctx)
 	default:
 		var data []byte
 		if only := u.filling[0]; only != nil {
 			data = only.data
 		}
-		bucket, key := split(u.url)
-		_, err = u.store.client.PutObject(ctx, &s3.PutObjectInput{Bucket: bucket, Key: key, Body: bytes.NewReader(data)})
-		err = explain(u.url, err)
+		err = u.store.put(u.ctx, u.url, data)
 	}
 	u.finished = err == nil
 	return err
@@ -171,7 +179,9 @@ func (u *upload) Close() error {
 	_ = u.sending.Wait() // Finish or WriteAt has reported it
 	switch {
 	case u.finished && !u.synced:
-		return u.store.remove(context.WithoutCancel(u.ctx), u.url)
+		ctx, cancel := forCleanup(u.ctx)
+		defer cancel()
+		return u.store.remove(ctx, u.url)
 	case !u.finished && u.multipart != nil:
 		return u.multipart.abort(u.ctx)
 	}
