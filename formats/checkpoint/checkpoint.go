@@ -1,4 +1,4 @@
-// Package checkpoint reads a Hugging Face model folder: its config, its safetensors shards as one set of
+// Package checkpoint reads a Hugging Face model folder: its config, its safetensors or PyTorch shards as one set of
 // tensors, and the other files that belong with them.
 package checkpoint
 
@@ -31,7 +31,7 @@ const (
 // Checkpoint is an open model. It is safe for concurrent readers.
 type Checkpoint struct {
 	// Dir is the folder that holds the config, the tokenizer and other files. It is empty for a lone
-	// safetensors file, whose neighbours have nothing to do with it.
+	// file of weights, whose neighbours have nothing to do with it.
 	Dir    string
 	Config *Config // nil if there is none
 
@@ -44,8 +44,8 @@ type Checkpoint struct {
 	byName  map[string]*safetensors.Tensor
 }
 
-// Open opens a model folder or one safetensors file, by path or URL. The files beside a single file count only if it is
-// called model.safetensors. Cancelling ctx ends every read of a remote checkpoint, including later ones.
+// Open opens a model folder or one file of weights, by path or URL. The files beside a single file count only if
+// IsModelFile says so. Cancelling ctx ends every read of a remote checkpoint, including later ones.
 func Open(ctx context.Context, path string) (*Checkpoint, error) {
 	if storage.IsURL(path) && !strings.HasSuffix(path, shardSuffix) {
 		// One request tells both that this is a folder and what it holds.
@@ -61,10 +61,10 @@ func Open(ctx context.Context, path string) (*Checkpoint, error) {
 		return nil, inputfile.Classify(path, err)
 	case entry.IsDir:
 		return open(ctx, &Checkpoint{Dir: path}, (*Checkpoint).addFolder)
-	case filepath.Base(path) == singleName:
+	case IsModelFile(filepath.Base(path)):
 		return OpenFiles(ctx, storage.Dir(path), []string{path})
-	case filepath.Base(path) == ConfigName, filepath.Base(path) == IndexName:
-		return nil, job.Refuse("%s: not a safetensors file; name the folder that holds it", path)
+	case filepath.Base(path) == ConfigName, strings.HasSuffix(path, indexSuffix):
+		return nil, job.Refuse("%s: not a file of weights; name the folder that holds it", path)
 	}
 	if part, ok := parseShardName(filepath.Base(path)); ok && part.count > 1 {
 		return nil, job.Refuse("%s: only one of %d shards; name the folder that holds them", path, part.count)
@@ -146,7 +146,7 @@ func (c *Checkpoint) openShards(paths []string) error {
 	group.SetLimit(16)
 	for i, path := range paths {
 		group.Go(func() error {
-			shards[i], failures[i] = safetensors.OpenContext(c.ctx, path)
+			shards[i], failures[i] = openShard(c.ctx, path)
 			return nil
 		})
 	}

@@ -44,14 +44,30 @@ func (c *Checkpoint) addFolder() error {
 		return c.addIndexed(path.Clean(named))
 	case named != "":
 		return c.addShards([]string{c.path(named)})
-	case c.Has(IndexName) && c.Has(singleName):
-		return c.addSingleAndIndexed()
-	case c.Has(IndexName):
-		return c.addIndexed(IndexName)
-	case c.Has(singleName):
-		return c.addShards([]string{c.path(singleName)})
+	case c.Has(IndexName) || c.Has(singleName):
+		return c.addConventional(singleName)
 	}
-	return c.addUnconventional()
+	names, err := listNames(c.ctx, c.Dir)
+	switch {
+	case err != nil:
+		return err
+	case !usesPickles(names):
+		return c.addUnconventional(names)
+	case c.Has(pickleName) || c.Has(pickleName+indexSuffix):
+		return c.addConventional(pickleName)
+	}
+	return c.addSeries(slices.DeleteFunc(names, func(name string) bool { return !modelPickle.MatchString(name) }))
+}
+
+// addConventional handles a folder that has a file called single, or that file's index, or both.
+func (c *Checkpoint) addConventional(single string) error {
+	switch {
+	case !c.Has(single + indexSuffix):
+		return c.addShards([]string{c.path(single)})
+	case !c.Has(single):
+		return c.addIndexed(single + indexSuffix)
+	}
+	return c.addSingleAndIndexed(single)
 }
 
 func (c *Checkpoint) readIndex(name string) (index, error) {
@@ -114,21 +130,21 @@ func (c *Checkpoint) addListed(listed index) error {
 	return job.Refuse("%s: tensor %q is not in %s, where the index puts it", c.path(c.index), first, listed.homes[first])
 }
 
-// addSingleAndIndexed handles a folder with both model.safetensors and an index. transformers would read
+// addSingleAndIndexed handles a folder with both a single file and an index. transformers would read
 // the first and vLLM the second, so the two must be the same model.
-func (c *Checkpoint) addSingleAndIndexed() error {
-	listed, err := c.readIndex(IndexName)
+func (c *Checkpoint) addSingleAndIndexed(name string) error {
+	listed, err := c.readIndex(name + indexSuffix)
 	if err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(listed.shards, c.Has) {
 		// The index outlived its shards, so there is only one set of weights.
-		return c.addShards([]string{c.path(singleName)})
+		return c.addShards([]string{c.path(name)})
 	}
-	if err := c.addListed(listed); err != nil || slices.Contains(listed.shards, singleName) {
+	if err := c.addListed(listed); err != nil || slices.Contains(listed.shards, name) {
 		return err
 	}
-	single, err := safetensors.OpenContext(c.ctx, c.path(singleName))
+	single, err := openShard(c.ctx, c.path(name))
 	if err != nil {
 		return err
 	}
@@ -136,7 +152,7 @@ func (c *Checkpoint) addSingleAndIndexed() error {
 	differs := func(tensor *safetensors.Tensor) bool { return !sameTensor(tensor, c.byName[tensor.Name]) }
 	if len(single.Tensors()) != len(c.byName) || slices.ContainsFunc(single.Tensors(), differs) {
 		return job.Refuse("%s: ambiguous: %s and the shards that %s lists hold different weights; remove the stale ones",
-			c.Dir, singleName, IndexName)
+			c.Dir, name, c.index)
 	}
 	return nil
 }
@@ -164,11 +180,7 @@ func sameBytes(a, b []byte) bool {
 }
 
 // addUnconventional handles a folder with neither model.safetensors nor its index.
-func (c *Checkpoint) addUnconventional() error {
-	names, err := listNames(c.ctx, c.Dir)
-	if err != nil {
-		return err
-	}
+func (c *Checkpoint) addUnconventional(names []string) error {
 	candidates := slices.DeleteFunc(slices.Clone(names), func(name string) bool {
 		return !strings.HasSuffix(name, shardSuffix) || strings.HasPrefix(name, ".") || isAdapter(name)
 	})
@@ -182,13 +194,19 @@ func (c *Checkpoint) addUnconventional() error {
 	if name := first.stem + shardSuffix + indexSuffix; numbered && c.Has(name) {
 		return c.addIndexed(name)
 	}
-	if err := c.checkSeries(candidates); err != nil {
+	return c.addSeries(candidates)
+}
+
+// addSeries opens shards that have no index.
+func (c *Checkpoint) addSeries(names []string) error {
+	if err := c.checkSeries(names); err != nil {
 		return err
 	}
-	for i, name := range candidates {
-		candidates[i] = c.path(name)
+	paths := make([]string, len(names))
+	for i, name := range names {
+		paths[i] = c.path(name)
 	}
-	return c.addShards(candidates)
+	return c.addShards(paths)
 }
 
 // checkSeries makes sure that files named NAME-i-of-N are one whole series.
@@ -225,15 +243,14 @@ func explainNoWeights(names []string) string {
 	switch {
 	case slices.ContainsFunc(names, isAdapter):
 		return "a PEFT adapter, not a whole model; merge it into its base model with merge_and_unload(), save that, and convert it"
-	case find(".bin", ".pt", ".pth", ".ckpt"):
-		return "the weights are PyTorch pickles, which can run code when read; load them in transformers and call " +
-			"save_pretrained() on a new folder, which writes safetensors"
 	case find(".gguf"):
 		return "the weights are GGUF; use the safetensors release of the model"
+	case find(pickleExtensions...):
+		return "no .safetensors file or " + pickleName + " in this folder; if another PyTorch file here holds the weights, give it that name"
 	case slices.Contains(names, "snapshots"):
 		return "a Hub cache entry; use the model's name (ORG/NAME) or a folder under snapshots/"
 	}
-	return "no .safetensors file in this folder"
+	return "no .safetensors file or " + pickleName + " in this folder"
 }
 
 func isAdapter(name string) bool {
@@ -247,7 +264,7 @@ type shardName struct {
 	number, count int
 }
 
-var shardPattern = regexp.MustCompile(`^(.+)-(\d{1,9})-of-(\d{1,9})\.safetensors$`)
+var shardPattern = regexp.MustCompile(`^(.+)-(\d{1,9})-of-(\d{1,9})\.(?:safetensors|bin)$`)
 
 func parseShardName(name string) (shardName, bool) {
 	match := shardPattern.FindStringSubmatch(name)

@@ -85,7 +85,11 @@ func Needed(paths []string) []string {
 		return path.Dir(relative) == "." && strings.HasSuffix(strings.TrimSuffix(relative, indexSuffix), shardSuffix)
 	}
 	hasConventional := slices.ContainsFunc(paths, func(relative string) bool { return isOwn(relative) && !isConsolidated(relative) })
+	needsPickles := usesPickles(paths)
 	return slices.DeleteFunc(slices.Clone(paths), func(relative string) bool {
+		if modelPickle.MatchString(relative) {
+			return !needsPickles
+		}
 		for entry := relative; entry != path.Dir(entry); entry = path.Dir(entry) {
 			if reasonForEntry(entry) != "" {
 				return true

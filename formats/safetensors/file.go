@@ -3,7 +3,9 @@ package safetensors
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"io"
 
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
@@ -21,6 +23,8 @@ type File struct {
 	tensors  []*Tensor
 	byName   map[string]*Tensor
 	metadata map[string]string
+	// closers hold what strided tensors are read through.
+	closers []io.Closer
 }
 
 // Open checks the header of a file or URL. It maps a local file read-only, keeping no
@@ -29,10 +33,6 @@ func Open(path string) (*File, error) { return OpenContext(context.Background(),
 
 // OpenContext is Open with a context. Cancelling it ends every read of a remote file, including later ones.
 func OpenContext(ctx context.Context, path string) (*File, error) {
-	locate := locateLocal
-	if storage.IsURL(path) {
-		locate = locateRemote
-	}
 	file, head, err := locate(ctx, path)
 	if err != nil {
 		return nil, err
@@ -48,7 +48,14 @@ func OpenContext(ctx context.Context, path string) (*File, error) {
 	return file, nil
 }
 
-func locateLocal(_ context.Context, path string) (file *File, head []byte, err error) {
+func locate(ctx context.Context, path string) (file *File, head []byte, err error) {
+	if storage.IsURL(path) {
+		return locateRemote(ctx, path)
+	}
+	return locateLocal(path)
+}
+
+func locateLocal(path string) (file *File, head []byte, err error) {
 	handle, info, err := inputfile.Open(path)
 	if err != nil {
 		return nil, nil, err
@@ -103,7 +110,7 @@ func (f *File) Tensor(name string) (*Tensor, bool) {
 // Metadata returns the header's free-form strings.
 func (f *File) Metadata() map[string]string { return f.metadata }
 
-// Header returns the header's JSON as stored, without the length before it.
+// Header returns the header's JSON as stored, without the length before it. After OpenViews it lists the views.
 func (f *File) Header() []byte { return f.header }
 
 // Bytes returns the whole file, to be read between Prefetch and Release.
@@ -122,5 +129,9 @@ func (f *File) Close() error {
 	}
 	unregister(f)
 	f.content, f.header = nil, nil
-	return f.memory.close()
+	err := f.memory.close()
+	for _, closer := range f.closers {
+		err = errors.Join(err, closer.Close())
+	}
+	return err
 }

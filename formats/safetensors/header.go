@@ -83,7 +83,7 @@ func cutHeader(content []byte) ([]byte, error) {
 	case length <= maxHeaderBytes && bytes.HasPrefix(content[prefixBytes:], []byte("{")):
 		return nil, fmt.Errorf("truncated: a header of %d bytes in a file of %d", length, len(content))
 	case bytes.HasPrefix(content, []byte("PK\x03\x04")), content[0] == 0x80 && content[1] >= 2 && content[1] <= 5:
-		return nil, errors.New("a PyTorch pickle or zip archive, not a safetensors file; renaming does not convert it")
+		return nil, errors.New("a PyTorch pickle or zip archive, not a safetensors file; if torch.save wrote it, name it pytorch_model.bin")
 	case bytes.HasPrefix(content, []byte("GGUF")):
 		return nil, errors.New("a GGUF file, not a safetensors file")
 	case length <= maxHeaderBytes:

@@ -1,6 +1,7 @@
 package safetensors
 
 import (
+	"cmp"
 	"io"
 	"slices"
 	"sync"
@@ -35,7 +36,7 @@ func (r *records) get(wanted *Tensor) []byte {
 	defer r.mutex.Unlock()
 	if r.data[wanted] == nil {
 		kin := slices.DeleteFunc(slices.Clone(wanted.file.tensors), func(other *Tensor) bool {
-			return other.DType != wanted.DType || !isRecord(other) || r.data[other] != nil
+			return other.file != wanted.file || other.DType != wanted.DType || !isRecord(other) || r.data[other] != nil
 		})
 		if err := r.fetch(kin); err != nil {
 			panic(FetchError{err})
@@ -55,7 +56,8 @@ func (r *records) fetch(tensors []*Tensor) error {
 		run, into := firstRun(tensors[first:]), fetched[first:]
 		first += len(run)
 		group.Go(func() error {
-			data := make([]byte, run[len(run)-1].end()-run[0].Offset)
+			last := slices.MaxFunc(run, func(a, b *Tensor) int { return cmp.Compare(a.end(), b.end()) }) // views may overlap
+			data := make([]byte, last.end()-run[0].Offset)
 			_, err := r.source.ReadAt(data, run[0].Offset)
 			for i, tensor := range run {
 				into[i] = slices.Clone(data[tensor.Offset-run[0].Offset:][:tensor.Bytes()])

@@ -57,6 +57,11 @@ func (t *Tensor) Warm() {
 // View is Data for streaming: any part of it is read between Prefetch and Release of that part.
 func (t *Tensor) View() []byte { return t.file.content[t.Offset:t.end():t.end()] }
 
+// SharesBytes reports whether two tensors are one under two names, which only OpenViews allows.
+func (t *Tensor) SharesBytes(other *Tensor) bool {
+	return t.file == other.file && t.Offset == other.Offset && t.DType == other.DType && slices.Equal(t.Shape, other.Shape)
+}
+
 func (t *Tensor) end() int64 { return t.Offset + t.Bytes() }
 
 // Release takes the tensor out of resident memory. Call Data again before reading it again.
