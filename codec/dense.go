@@ -3,6 +3,7 @@ package codec
 import (
 	"bytes"
 	"math"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -51,7 +52,11 @@ func (e denseEncoder) Encode(k quant.Kernels, dst []byte, values []float32, _ in
 func (denseEncoder) Finish() [][]byte { return nil }
 
 func (d Dense) decoder(w *Weight) (Decoder, error) {
-	return denseDecoder{d.DType, w.codes()}, nil
+	decoder := denseDecoder{d.DType, w.codes()}
+	if w.MayBeInfinite() {
+		return bufferDecoder{decoder}, nil
+	}
+	return decoder, nil
 }
 
 type denseDecoder struct {
@@ -73,6 +78,25 @@ func (d denseDecoder) Check(k quant.Kernels, source, decoded []float32, _ int) (
 		}
 	}
 	return difference, k.FirstMisrounded(source, decoded, d.dtype)
+}
+
+// bufferDecoder is the Decoder of a weight that MayBeInfinite.
+type bufferDecoder struct{ denseDecoder }
+
+// Check also passes an infinity that the source's value rounds to, and leaves it out of the difference.
+func (d bufferDecoder) Check(k quant.Kernels, source, decoded []float32, first int) (quant.Error, int) {
+	rounded, finite := make([]float32, len(source)), slices.Clone(decoded)
+	k.Widen(rounded, narrowed(source, d.dtype), d.dtype)
+	for i, value := range decoded {
+		if math.IsInf(float64(value), 0) && value == rounded[i] {
+			source[i], finite[i] = 0, 0
+		}
+	}
+	difference, bad := d.denseDecoder.Check(k, source, finite, first)
+	if bad < 0 && !(difference.SourceSumSquares <= math.MaxFloat32) {
+		difference = quant.Error{Max: difference.Max} // the squares of a dtype's largest values overflow
+	}
+	return difference, bad
 }
 
 // FirstDifferent returns the first index at which two runs differ in any bit, or -1.

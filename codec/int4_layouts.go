@@ -37,6 +37,10 @@ type int4Settings struct {
 	// zeroBias is what to add to a word of zero points. The first GPTQ format subtracts one from each,
 	// a word at a time, so that a zero borrows from its neighbour.
 	zeroBias uint32
+	// otherLabel is the setting that would select the other GPTQ format.
+	otherLabel string
+	// needsGroupIndex says that every module's groups are in activation order.
+	needsGroupIndex bool
 }
 
 // groupSize picks the size, of those that the config names, that cuts a row into as many groups as it has scales.
@@ -60,6 +64,28 @@ func (s int4Settings) groupSize(c *companions, scales *safetensors.Tensor, group
 	return fitting[0]
 }
 
+// groupIndex finds the tensor that gives each column's group, or returns nil for consecutive groups.
+func (c *companions) groupIndex(suffix string, settings int4Settings, groupSize, columns int) *safetensors.Tensor {
+	index := c.optional(suffix)
+	if index == nil && settings.needsGroupIndex && groupSize < columns {
+		c.fail(refuse(c.parts[0], "has its groups in activation order, says the config, but no shard holds %s", c.module+suffix))
+	}
+	c.expect(index, safetensors.I32, columns)
+	return index
+}
+
+// checkBits refuses a module of another width than 4 bits, which its scales and packed zero points reveal.
+func (c *companions) checkBits(scales, zeros *safetensors.Tensor) {
+	if scales == nil || zeros == nil || len(scales.Shape) != 2 || len(zeros.Shape) != 2 || scales.Elements() == 0 {
+		return
+	}
+	for _, bits := range []int{2, 3, 8} {
+		if zeros.Shape[0] == scales.Shape[0] && 32*zeros.Shape[1] == bits*scales.Shape[1] {
+			c.fail(refuse(c.parts[0], "holds %d-bit codes, and requant reads only 4-bit ones", bits))
+		}
+	}
+}
+
 func gemmZeros(rows, groups int) zeroWords {
 	return zeroWords{rows, groups, true, [codesPerWord]int{0, 4, 1, 5, 2, 6, 3, 7}}
 }
@@ -73,28 +99,18 @@ func findGEMM(c *companions, settings int4Settings) (*Weight, error) {
 	return c.weight(FormatGEMM, transposedStorage(c, settings, quant.Interleaved, gemmZeros(rows, 0), columns), rows, columns)
 }
 
-func findGPTQ(c *companions, settings int4Settings) (*Weight, error) {
-	codes := c.parts[0]
-	rows, columns := codes.Shape[1], codes.Shape[0]*codesPerWord
-	if rows%codesPerWord != 0 {
-		return nil, refuse(codes, "has %d outputs, which is no multiple of 8", rows)
-	}
-	storage := transposedStorage(c, settings, quant.ByColumns, zeroWords{rows, 0, true, nibblesInOrder}, columns)
-	storage.groupIndex = c.optional(gptqGroups)
-	c.expect(storage.groupIndex, safetensors.I32, columns)
-	return c.weight(FormatGPTQ, storage, rows, columns)
-}
-
 // transposedStorage finds the scales and zero points that GEMM and GPTQ store alike, and fills in the count of groups.
 func transposedStorage(c *companions, settings int4Settings, order quant.Int4Order, words zeroWords, columns int) int4Storage {
 	scales, zeros := c.required(transposedScales), c.required(transposedZeros)
+	c.checkBits(scales, zeros)
 	size := settings.groupSize(c, scales, 0, columns)
 	words.groups = ceilDiv(columns, size)
 	if scales != nil {
 		c.expect(scales, scales.DType, words.groups, words.rows)
 	}
 	c.expect(zeros, safetensors.I32, words.groups, words.rows/codesPerWord)
-	return int4Storage{order: order, groupSize: size, symmetric: settings.someSymmetric, scales: scales, zeros: func() ([]byte, error) {
+	symmetric := settings.someSymmetric && !settings.someAsymmetric
+	return int4Storage{order: order, groupSize: size, symmetric: symmetric, scales: scales, zeros: func() ([]byte, error) {
 		return words.unpack(zeros.Data(), settings.zeroBias), nil
 	}}
 }
@@ -109,10 +125,10 @@ func findPackedInt4(c *companions, settings int4Settings) (*Weight, error) {
 		return nil, refuse(shape, "is %s %v holding %v, which is not the shape of 4-bit codes packed to %v", shape.DType, shape.Shape, dims, codes.Shape)
 	}
 	rows, columns := dims[0], dims[1]
-	storage := int4Storage{order: quant.ByRows, groupSize: settings.groupSize(c, scales, 1, columns), scales: scales, groupIndex: c.optional(packedGroups)}
+	storage := int4Storage{order: quant.ByRows, groupSize: settings.groupSize(c, scales, 1, columns), scales: scales}
+	storage.groupIndex = c.groupIndex(packedGroups, settings, storage.groupSize, columns)
 	words := zeroWords{rows, ceilDiv(columns, storage.groupSize), false, nibblesInOrder}
 	c.expect(scales, scales.DType, rows, words.groups)
-	c.expect(storage.groupIndex, safetensors.I32, columns)
 	storage.symmetric, storage.zeros = !settings.someAsymmetric, findPackedZeros(c, settings, words)
 	return c.weight(FormatPackedInt4, storage, rows, columns)
 }

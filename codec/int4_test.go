@@ -168,7 +168,7 @@ func TestBadInt4IsRefused(t *testing.T) {
 		"no shape":         {codectest.Packed, "m.weight_shape", stored{}, "no shard holds m.weight_shape"},
 		"other group size": {codectest.GEMM, "m.scales", zeros(f16, 4, 16), "group sizes"},
 		"too few scales":   {codectest.Packed, "m.weight_scale", zeros(f16, 8, 2), "should be F16 [16 2]"},
-		"8-bit zeros":      {codectest.GPTQ, "m.qzeros", zeros(i32, 2, 4), "should be I32 [2 2]"},
+		"8-bit zeros":      {codectest.GPTQ, "m.qzeros", zeros(i32, 2, 4), "holds 8-bit codes"},
 		"integer scales":   {codectest.GEMM, "m.scales", zeros(i32, 2, 16), "no type for a scale"},
 		"infinite scale":   {codectest.GEMM, "m.scales", codectest.Floats(f16, slices.Repeat([]float32{float32(math.Inf(1))}, 32), 2, 16), "+Inf"},
 		"wrong shape":      {codectest.Packed, "m.weight_shape", codectest.Integers(safetensors.I64, 16, 1<<62), "not the shape"},

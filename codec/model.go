@@ -67,6 +67,10 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 	if err := refuseStrays(unclaimed); err != nil {
 		return nil, err
 	}
+	if err := checkGPTQLabel(model.weights, settings.Int4); err != nil {
+		return nil, err
+	}
+	model.dropTiedHead()
 	if err := model.translateMistral(); err != nil {
 		return nil, err
 	}
@@ -93,6 +97,17 @@ func Adopt(source *checkpoint.Checkpoint, err error) (*Model, error) {
 // Close unmaps the checkpoint.
 func (m *Model) Close() error { return m.Checkpoint.Close() }
 
+// TextConfig returns the config of the language model: the text_config of a model with several parts, or else the whole.
+func (m *Model) TextConfig() *checkpoint.Config { return textConfig(m.Checkpoint.Config) }
+
+func textConfig(whole *checkpoint.Config) *checkpoint.Config {
+	raw, _ := whole.Raw("text_config")
+	if text, err := checkpoint.ParseConfig(raw); err == nil {
+		return text
+	}
+	return whole
+}
+
 // Weights lists the weights in the checkpoint's order.
 func (m *Model) Weights() []*Weight { return m.weights }
 
@@ -100,6 +115,30 @@ func (m *Model) Weights() []*Weight { return m.weights }
 func (m *Model) Weight(name string) (*Weight, bool) {
 	weight, found := m.byName[name]
 	return weight, found
+}
+
+// Drop takes dense weights out of the model, and lists them in Dropped.
+func (m *Model) Drop(reason string, weights ...*Weight) {
+	for _, weight := range weights {
+		delete(m.byName, weight.Name)
+		m.Dropped = append(m.Dropped, report.LeftOut{Name: weight.Name, Reason: reason})
+	}
+	m.weights = slices.DeleteFunc(m.weights, func(w *Weight) bool { return m.byName[w.Name] == nil })
+}
+
+// dropTiedHead leaves out a tied head that is only a second name for the embedding's bytes, as in a PyTorch
+// pickle. save_pretrained does likewise, and an output would otherwise store the matrix twice.
+func (m *Model) dropTiedHead() {
+	var tied bool
+	_, _ = m.Checkpoint.Config.Get("tie_word_embeddings", &tied) // a head is kept unless this is plainly true
+	head, found := m.byName["lm_head.weight"]
+	if !tied || !found {
+		return
+	}
+	isEmbedding := func(w *Weight) bool { return w != head && w.Parts[0].SharesBytes(head.Parts[0]) }
+	if slices.ContainsFunc(m.weights, isEmbedding) {
+		m.Drop("is tied to the embedding, and shares its storage", head)
+	}
 }
 
 // FormatShare is the part of a model that is stored in one format.

@@ -42,6 +42,18 @@ type quantizationConfig struct {
 	CheckpointFormat string  `json:"checkpoint_format"`
 	Symmetric        bool    `json:"sym"`
 	IsMarlin         bool    `json:"is_marlin_format"`
+	ActOrder         bool    `json:"desc_act"`
+	StaticGroups     bool    `json:"static_groups"`
+
+	// GPTQModel's settings for single modules, by pattern.
+	Dynamic map[string]moduleOverride `json:"dynamic"`
+
+	// auto-round.
+	PackingFormat string                    `json:"packing_format"`
+	DataType      string                    `json:"data_type"`
+	ExtraConfig   map[string]moduleOverride `json:"extra_config"`
+	Rotation      map[string]any            `json:"rotation_config"`
+	SpinQuant     map[string]any            `json:"spinquant_config"`
 
 	// compressed-tensors.
 	Groups map[string]struct {
@@ -66,6 +78,8 @@ type compressedWeights struct {
 	Symmetric      *bool  `json:"symmetric"`
 	GroupSize      int    `json:"group_size"`
 	BlockStructure []int  `json:"block_structure"`
+	// ActOrder is "group", or true in early versions, where groups are not consecutive columns.
+	ActOrder any `json:"actorder"`
 }
 
 // sideFile is where a tool describes its quantization if config.json does not.
@@ -86,7 +100,7 @@ func (m *Model) DescribesQuantization(path string) bool {
 // readers interpret a config by its quant_method. Each returns the name of a variant that requant cannot read, or "".
 var readers = map[string]func(quantizationConfig, *quantization) (unknown string){
 	"fp8": readFP8, "fbgemm_fp8": readFP8, "mxfp8": readMXFP8, "modelopt": readModelOpt, "compressed-tensors": readCompressedTensors,
-	"awq": readAWQ, "gptq": readGPTQ,
+	"awq": readAWQ, "gptq": readGPTQ, "auto-round": readAutoRound,
 	"bitsandbytes": func(quantizationConfig, *quantization) string { return "" }, // each weight has its own state
 }
 
@@ -112,16 +126,14 @@ func readQuantization(source *checkpoint.Checkpoint) (quantization, error) {
 		unknown = read(config, &settings)
 	}
 	if unknown != "" {
-		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8, NF4, and 4-bit AWQ, GPTQ and compressed-tensors", path, unknown)
+		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8, NF4, and 4-bit AWQ, GPTQ, auto-round and compressed-tensors", path, unknown)
 	}
 	return settings, nil
 }
 
 // findDescription returns nil for a source that says nothing of quantization.
 func findDescription(source *checkpoint.Checkpoint) (*checkpoint.Config, sideFile, error) {
-	text, _ := source.Config.Raw("text_config")
-	textConfig, _ := checkpoint.ParseConfig(text) // nil, which reads as empty, for a model of one part
-	for _, config := range []*checkpoint.Config{source.Config, textConfig} {
+	for _, config := range []*checkpoint.Config{source.Config, textConfig(source.Config)} {
 		for _, key := range quantizationKeys {
 			if raw, found := config.Raw(key); found && string(raw) != "null" {
 				section, err := parseSection(source, checkpoint.ConfigName+": "+key, raw)
@@ -216,6 +228,7 @@ func readCompressedTensors(config quantizationConfig, settings *quantization) st
 			symmetric, int4 := weights.Symmetric == nil || *weights.Symmetric, &settings.Int4
 			int4.codesSuffix, int4.find, int4.groupSizes = packedCodes, findPackedInt4, append(int4.groupSizes, weights.GroupSize)
 			int4.someSymmetric, int4.someAsymmetric = int4.someSymmetric || symmetric, int4.someAsymmetric || !symmetric
+			int4.needsGroupIndex = len(config.Groups) == 1 && (weights.ActOrder == "group" || weights.ActOrder == true)
 		case weights.Type != "float" || weights.Bits != 8:
 			return fmt.Sprintf("compressed-tensors %s (%s%d)", config.Format, weights.Type, weights.Bits)
 		case weights.BlockStructure != nil:
@@ -242,18 +255,5 @@ func readAWQ(config quantizationConfig, settings *quantization) string {
 		return "awq in the " + layout + " layout"
 	}
 	settings.Int4.find = findGEMM
-	return readTransposed(config, settings)
-}
-
-func readGPTQ(config quantizationConfig, settings *quantization) string {
-	switch layout := strings.ToLower(cmp.Or(config.CheckpointFormat, config.Format, "gptq")); {
-	case config.IsMarlin:
-		return "gptq in the marlin layout"
-	case layout == "gptq":
-		settings.Int4.zeroBias = 0x11111111
-	case layout != "gptq_v2":
-		return "gptq in the " + layout + " layout"
-	}
-	settings.Int4.find, settings.Int4.someSymmetric = findGPTQ, config.Symmetric
 	return readTransposed(config, settings)
 }

@@ -2,6 +2,9 @@ package codec
 
 import (
 	"fmt"
+	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
@@ -74,6 +77,14 @@ func (w *Weight) Bytes() int64 {
 // IsFloat reports whether the weight has a Decoder.
 func (w *Weight) IsFloat() bool { return w.storage != nil }
 
+// unboundedBuffer matches the buffers in which models keep infinities: clipping bounds and attention masks.
+var unboundedBuffer = regexp.MustCompile(`(^|[._])((min|max)(_val(ue)?)?|mask|mask_value|masked_bias)$`)
+
+// MayBeInfinite reports whether the weight is a buffer in which an infinity is no damage.
+func (w *Weight) MayBeInfinite() bool {
+	return !w.IsPacked() && !strings.HasSuffix(w.Name, weightSuffix) && unboundedBuffer.MatchString(w.Name)
+}
+
 // IsPacked reports whether the weight is quantized.
 func (w *Weight) IsPacked() bool {
 	_, isPacked := w.storage.(packing)
@@ -136,6 +147,21 @@ func (w *Weight) SpanDecoder() (Decoder, error) {
 	streamed := *w
 	streamed.bySpans = len(w.Span(0, w.Elements())) > 0
 	return streamed.Decoder()
+}
+
+// IsZero reports whether a small weight, such as a bias, holds floats that are all zero.
+func (w *Weight) IsZero() (bool, error) {
+	if !w.IsFloat() {
+		return false, nil
+	}
+	defer w.Release()
+	decoder, err := w.Decoder()
+	if err != nil {
+		return false, err
+	}
+	values := make([]float32, w.Elements())
+	decoder.Decode(quant.Fast, values, 0)
+	return !slices.ContainsFunc(values, func(value float32) bool { return value != 0 }), nil
 }
 
 // Release drops the weight's pages from resident memory. They return when next read.

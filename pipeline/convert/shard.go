@@ -4,6 +4,7 @@ package convert
 import (
 	"context"
 	"math"
+	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/safetensors"
@@ -120,7 +121,7 @@ func (t *transcoder) encode(run stream.Chunk, scratch *stream.Scratch) error {
 		for first, count := range chunk.Tiles() {
 			values := scratch.Tiles[0][:count]
 			t.decoder.Decode(quant.Fast, values, first)
-			if bad := quant.Fast.FirstBeyond(values, t.limit); bad >= 0 {
+			if bad := t.firstRefused(values); bad >= 0 {
 				return t.refuseValue(values[bad], first+bad)
 			}
 			t.encoder.Encode(quant.Fast, scratch.Bytes[t.encoder.Offset(first)-start:t.encoder.Offset(first+count)-start], values, first)
@@ -130,6 +131,15 @@ func (t *transcoder) encode(run stream.Chunk, scratch *stream.Scratch) error {
 		}
 	}
 	return nil
+}
+
+// firstRefused returns the index of the first value that the output must not hold, or -1.
+func (t *transcoder) firstRefused(values []float32) int {
+	bad := quant.Fast.FirstBeyond(values, t.limit)
+	if bad >= 0 && t.weight.MayBeInfinite() {
+		return slices.IndexFunc(values, func(value float32) bool { return math.IsNaN(float64(value)) })
+	}
+	return bad
 }
 
 func (t *transcoder) refuseValue(value float32, element int) error {

@@ -249,3 +249,23 @@ func TestOtherTensorsAreCopied(t *testing.T) {
 		t.Error("the output is not the source")
 	}
 }
+
+func TestBuffersMayBeInfinite(t *testing.T) {
+	infinity, nan := float32(math.Inf(1)), float32(math.NaN())
+	source := func(name string, values ...float32) string {
+		return codectest.Tensors{name: codectest.Floats(safetensors.F32, values, len(values))}.Write(t, "{}")
+	}
+	for _, to := range []string{job.ToBF16, job.ToF16, job.ToF32} {
+		written := mustConvert(t, source("q.input_min", -infinity, 2, infinity, -0x1p127), job.Encoding{To: to})
+		want := []float32{-infinity, 2, infinity, -0x1p127}
+		if to == job.ToF16 {
+			want[3] = -infinity
+		}
+		codectest.SameBits(t, codectest.Values(t, written.Model, "q.input_min"), want)
+		for name, value := range map[string]float32{"q.input_min": nan, "q.bias": infinity} {
+			if _, err := tryConvert(t, source(name, 1, value), job.Encoding{To: to}); !job.IsRefusal(err) {
+				t.Errorf("%v in %s to %s: got %v", value, name, to, err)
+			}
+		}
+	}
+}
