@@ -16,8 +16,8 @@ func (c *Config) find(m *codec.Model, name string) (*codec.Weight, bool) {
 	if !found && c.TiedEmbeddings {
 		switch name {
 		case HeadName:
-			return m.Weight(EmbeddingName)
-		case EmbeddingName:
+			return m.Weight(c.name(EmbeddingName))
+		case c.name(EmbeddingName):
 			return m.Weight(HeadName)
 		}
 	}
@@ -38,7 +38,11 @@ var inertSuffixes = []string{
 func (c *Config) Check(m *codec.Model) error {
 	m = m.PerExpert()
 	expected := make(map[string]bool, len(m.Weights()))
-	for _, parameter := range append(c.Parameters(), Parameter{HeadName, []int{c.Vocabulary, c.Hidden}}) {
+	parameters := c.Parameters()
+	if c.TiedEmbeddings {
+		parameters = append(parameters, Parameter{HeadName, []int{c.Vocabulary, c.Hidden}})
+	}
+	for _, parameter := range parameters {
 		weight, found := c.find(m, parameter.Name)
 		if !found {
 			return job.Refuse("tensor %s is missing, though config.json calls for it", parameter.Name)
@@ -62,12 +66,12 @@ func (c *Config) Check(m *codec.Model) error {
 
 // runs reports whether a tensor's name puts it in a module of the forward pass.
 func (c *Config) runs(name string) bool {
-	if rest, inLayer := strings.CutPrefix(name, layersPrefix); inLayer {
+	if rest, inLayer := strings.CutPrefix(name, c.name(layersPrefix)); inLayer {
 		number, _, _ := strings.Cut(rest, ".")
 		layer, err := strconv.Atoi(number)
 		return err == nil && layer < c.Layers
 	}
 	return slices.ContainsFunc([]string{EmbeddingName, FinalNormName, HeadName}, func(weight string) bool {
-		return strings.HasPrefix(name, strings.TrimSuffix(weight, "weight"))
+		return strings.HasPrefix(name, strings.TrimSuffix(c.name(weight), "weight"))
 	})
 }

@@ -40,8 +40,12 @@ type Config struct {
 	Latent *Latent
 	// Experts is nil unless some layer has them.
 	Experts *Experts
+	// Headless marks a checkpoint that ends at its final norm, as embedding models do. Only ConfigOf sets it.
+	Headless bool
 
-	lastTables atomic.Pointer[rotaryTables]
+	// isBaseClass says that the config names a class without a head, and isBare that the weights' names lack "model.".
+	isBaseClass, isBare bool
+	lastTables          atomic.Pointer[rotaryTables]
 }
 
 // ParseConfig reads a config as transformers 4 or 5 writes it. An architecture or a setting
@@ -61,7 +65,7 @@ func ParseConfig(c *checkpoint.Config) (*Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(file.checkSupported(), file.checkSizes()); err != nil {
+	if err := cmp.Or(file.checkSupported(name), file.checkSizes()); err != nil {
 		return nil, err
 	}
 	config := &Config{
@@ -79,6 +83,7 @@ func ParseConfig(c *checkpoint.Config) (*Config, error) {
 		OutputBias:     family.attentionBias && file.AttentionBias,
 		MLPBias:        family.mlpBias && file.MLPBias,
 		QKNorm:         family.qkNorm,
+		isBaseClass:    file.namesBaseClass(name),
 	}
 	if config.Windows, err = family.windows(file); err != nil {
 		return nil, err
@@ -189,10 +194,17 @@ func requireValue[T comparable](file *configFile, key string, implemented T) err
 	return nil
 }
 
-func (file *configFile) checkSupported() error {
+// namesBaseClass reports whether the architecture is the family's own without a head, such as Qwen3MoeModel.
+// Other classes that end in Model may attend in both directions.
+func (file *configFile) namesBaseClass(family string) bool {
+	base := strings.ReplaceAll(family, "_", "") + "Model"
+	return slices.ContainsFunc(file.Architectures, func(class string) bool { return strings.EqualFold(class, base) })
+}
+
+func (file *configFile) checkSupported(family string) error {
 	predictsTokens := func(class string) bool { return strings.HasSuffix(class, "ForCausalLM") }
 	switch {
-	case len(file.Architectures) > 0 && !slices.ContainsFunc(file.Architectures, predictsTokens):
+	case len(file.Architectures) > 0 && !slices.ContainsFunc(file.Architectures, predictsTokens) && !file.namesBaseClass(family):
 		return unsupported("architecture %q", file.Architectures[0])
 	case file.Activation != "silu" && file.Activation != "swish":
 		return unsupported("hidden_act %q", file.Activation)

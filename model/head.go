@@ -6,6 +6,8 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
+var errHeadless = unsupported("the logits of a model without a head")
+
 // Head turns the last block's hidden states into logits.
 type Head struct {
 	Norm, Output Layer
@@ -18,7 +20,7 @@ func (c *Config) NewHead(weights Weights) *Head {
 
 func (c *Config) finalNorm(weights Weights) Layer {
 	b := &builder{Config: c, weights: weights}
-	return b.norm(Parameter{FinalNormName, []int{c.Hidden}}, c.NormEpsilon)
+	return b.norm(Parameter{c.name(FinalNormName), []int{c.Hidden}}, c.NormEpsilon)
 }
 
 // Forward maps [..., hidden] to [..., vocabulary].
@@ -28,6 +30,9 @@ func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
 
 // WithHead lends the final norm and the head for the length of a visit, which runs in a scope of its own.
 func (s *Stored) WithHead(visit func(*Head) error) error {
+	if s.Headless {
+		return errHeadless
+	}
 	lent := &loan{model: s}
 	defer lent.end()
 	head := s.NewHead(lent)
@@ -51,6 +56,9 @@ type SlicedHead struct {
 
 // WithSlicedHead is WithHead for a caller that needs no whole row of logits.
 func (s *Stored) WithSlicedHead(visit func(*SlicedHead) error) error {
+	if s.Headless {
+		return errHeadless
+	}
 	lent := &loan{model: s}
 	defer lent.end()
 	head := &SlicedHead{Norm: s.finalNorm(lent), model: s, weight: lent.take(Parameter{Name: HeadName})}

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// The weights outside the blocks.
+// The weights outside the blocks, as a causal model names them.
 const (
 	EmbeddingName = "model.embed_tokens.weight"
 	FinalNormName = "model.norm.weight"
@@ -62,7 +62,7 @@ type half struct {
 }
 
 func (c *Config) layout(layer int) [2]half {
-	at := path{layersPrefix + strconv.Itoa(layer), layer}
+	at := path{c.name(layersPrefix) + strconv.Itoa(layer), layer}
 	attention, mlp := half{norm: at.norm("input_layernorm", c.Hidden)}, half{norm: at.norm("post_attention_layernorm", c.Hidden)}
 	if c.Latent != nil {
 		attention.branch = c.latentLayout(at.child("self_attn"))
@@ -162,12 +162,12 @@ func (c *Config) BlockParameters(layer int) []Parameter {
 
 // Parameters lists the model's weights. A tied head is not listed apart from the embedding.
 func (c *Config) Parameters() []Parameter {
-	parameters := []Parameter{{EmbeddingName, []int{c.Vocabulary, c.Hidden}}}
+	parameters := []Parameter{{c.name(EmbeddingName), []int{c.Vocabulary, c.Hidden}}}
 	for layer := range c.Layers {
 		parameters = append(parameters, c.BlockParameters(layer)...)
 	}
-	parameters = append(parameters, Parameter{FinalNormName, []int{c.Hidden}})
-	if !c.TiedEmbeddings {
+	parameters = append(parameters, Parameter{c.name(FinalNormName), []int{c.Hidden}})
+	if !c.TiedEmbeddings && !c.Headless {
 		parameters = append(parameters, Parameter{HeadName, []int{c.Vocabulary, c.Hidden}})
 	}
 	return parameters

@@ -22,12 +22,9 @@ type Stored struct {
 
 // Open parses a checkpoint's config and checks its weights against it. It reads no weight.
 func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
-	config, err := ParseConfig(m.Checkpoint.Config)
-	if err != nil {
-		return nil, err
-	}
 	m = m.PerExpert()
-	if err := config.Check(m); err != nil {
+	config, err := ConfigOf(m)
+	if err != nil {
 		return nil, err
 	}
 	return &Stored{Config: config, Device: dev, weights: m}, nil
@@ -38,7 +35,7 @@ func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stor
 	if pair[0], err = Open(dev, source); err != nil {
 		return pair, fmt.Errorf("source: %w", err)
 	}
-	if pair[1], err = Open(dev, candidate); err != nil {
+	if pair[1], err = Open(dev, candidate.NamedLike(source)); err != nil {
 		return pair, fmt.Errorf("candidate: %w", err)
 	}
 	outline := func(s *Stored) string {
@@ -63,7 +60,7 @@ func (c *Config) CheckTokens(tokens []int32) error {
 // Embed looks up windows of one length, reading only the rows that they name.
 // It returns [windows, tokens, hidden].
 func (s *Stored) Embed(windows ...[]int32) (*tensor.Tensor, error) {
-	table := s.weight(EmbeddingName)
+	table := s.weight(s.name(EmbeddingName))
 	decode, err := decoderOf(table)
 	if err != nil {
 		return nil, err

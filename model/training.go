@@ -1,10 +1,12 @@
 package model
 
 import (
+	"cmp"
 	"math"
 	"math/rand/v2"
 	"strings"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -17,7 +19,7 @@ func (t Tensors) Vector(p Parameter) *tensor.Tensor { return t[p.Name] }
 // Matrix implements Weights. Without a head of its own, a model reads its embedding.
 func (t Tensors) Matrix(p Parameter) Layer {
 	if p.Name == HeadName && t[HeadName] == nil {
-		return dense(t[EmbeddingName])
+		return dense(cmp.Or(t[EmbeddingName], t[strings.TrimPrefix(EmbeddingName, codec.BasePrefix)]))
 	}
 	return dense(t[p.Name])
 }
@@ -50,7 +52,7 @@ func (c *Config) NewVariables(dev *tensor.Device, random *rand.Rand) Tensors {
 
 // Logits runs the whole model on I32 tokens [batch, tokens] and returns [batch, tokens, vocabulary].
 func (c *Config) Logits(weights Tensors, tokens *tensor.Tensor) *tensor.Tensor {
-	hidden := weights[EmbeddingName].IndexSelect(0, tokens)
+	hidden := weights[c.name(EmbeddingName)].IndexSelect(0, tokens)
 	for layer := range c.Layers {
 		hidden = c.NewBlock(layer, weights).Forward(hidden)
 	}

@@ -35,7 +35,7 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if planned == nil {
 		return nil
 	}
-	config, err := model.ParseConfig(p.Source.Checkpoint.Config)
+	config, err := model.ConfigOf(p.Source)
 	if err != nil {
 		return err
 	}

@@ -59,10 +59,7 @@ func calibratable(source *codec.Model, who, instead string) (*model.Config, erro
 	if source.Checkpoint.Config == nil {
 		return nil, job.Refuse("there is no config.json, and %s has to run the model: put one beside a file named model.safetensors", who)
 	}
-	config, err := model.ParseConfig(source.Checkpoint.Config)
-	if err == nil {
-		err = config.Check(source)
-	}
+	config, err := model.ConfigOf(source)
 	if errors.Is(err, model.ErrUnsupported) {
 		return nil, job.Refuse("%s has to run the model, but %v; %s", who, err, instead)
 	}

@@ -110,11 +110,9 @@ func findLinears(source *codec.Model, skipped map[string]bool) (linears []model.
 	if source.Checkpoint.Config == nil {
 		return nil, nil, job.Refuse("there is no config.json, without which nothing can load a quantized model: put one beside a file named model.safetensors, or use --to bf16, f16 or f32")
 	}
-	config, err := model.ParseConfig(source.Checkpoint.Config)
+	config, err := model.ConfigOf(source)
 	if err == nil {
-		if err = config.Check(source); err == nil {
-			return config.AllLinears(), nil, nil
-		}
+		return config.AllLinears(), nil, nil
 	}
 	if !errors.Is(err, model.ErrUnsupported) {
 		return nil, nil, err

@@ -43,6 +43,9 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if exam == nil {
 		return job.Refuse("--target-kl needs a forward pass, but %s", skipped)
 	}
+	if exam.Config.Headless {
+		return job.Refuse("--target-kl cannot apply: %s", validate.NoLogits)
+	}
 	count := max(1, min(p.Windows, maxTokens/p.Checks.SeqLen))
 	var windows [][]int32
 	if _, onHub := source.OnHub(p.Plan.Encoding.Calibration); !onHub || !p.Offline {

@@ -12,6 +12,7 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/job"
+	decoder "github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/hub"
@@ -33,10 +34,10 @@ func Absolute(name string) (string, error) {
 	return storage.Absolute(name)
 }
 
-// Folder is what a path stands for as a whole: the folder of a model.safetensors
+// Folder is what a path stands for as a whole: the folder of a model.safetensors or pytorch_model.bin
 // that has a config beside it, and otherwise the path itself.
 func Folder(ctx context.Context, path string) string {
-	if dir := storage.Dir(path); filepath.Base(path) == checkpoint.ShardName(0, 1) {
+	if dir := storage.Dir(path); checkpoint.IsModelFile(filepath.Base(path)) {
 		if _, err := (storage.Any{}).Stat(ctx, storage.Join(dir, checkpoint.ConfigName)); err == nil {
 			return dir
 		}
@@ -93,7 +94,7 @@ func (o Opener) Open(ctx context.Context, location job.Location) (model *codec.M
 		return nil, err
 	}
 	err = stream.Guard(func() error {
-		model, err = codec.OpenPath(ctx, location.Path)
+		model, err = decoder.OpenCheckpoint(ctx, location.Path)
 		return err
 	})
 	return model, err

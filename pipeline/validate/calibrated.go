@@ -74,9 +74,11 @@ func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial 
 	r := &retrial{pairs: pairs, verdicts: verdicts, index: map[string]int{}, isProducer: make([]bool, len(pairs)), gains: make([]gains, len(pairs))}
 	var family string
 	// Without these keys, a fold that needs them is not recognized, and fails.
-	_, _ = source.Checkpoint.Config.Get("num_attention_heads", &r.heads)
+	config := source.TextConfig()
+	_, _ = config.Get("num_attention_heads", &r.heads)
 	_, _ = source.Checkpoint.Config.Get("model_type", &family)
-	if strings.HasPrefix(family, "gemma") {
+	_, _ = config.Get("model_type", &family)
+	if slices.Contains(zeroCentredNorms, strings.TrimSuffix(family, "_text")) {
 		r.normOffset = 1
 	}
 	for i, pair := range pairs {

@@ -27,6 +27,13 @@ var producers = map[string][]string{
 	"o_proj": {"v_proj", "qkv_proj"}, "down_proj": {"up_proj", "gate_up_proj"}, "w2": {"w3"},
 }
 
+// zeroCentredNorms lists the model types whose norms multiply by 1 + weight. Gemma 3n and Gemma 4 are not among them.
+// The candidate cannot settle this, since a tool that folds with the wrong offset breaks the model.
+var zeroCentredNorms = []string{
+	"gemma", "gemma2", "gemma3", "vaultgemma", "nemotron", "qwen3_next", "qwen3_5", "qwen3_5_moe",
+	"minimax_m3_vl", "muse_glimmer", "muse_spark", "step3p5", "step3p7",
+}
+
 var (
 	blockWeight = regexp.MustCompile(`^(.*\blayers\.\d+\.)(.*\.)(\w+)\.weight$`)
 	router      = regexp.MustCompile(`\.(gate|shared_expert_gate)\.weight$`)

@@ -10,6 +10,7 @@ import (
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 )
 
 // defaultLimits returns the thresholds for a candidate's format. They are loose enough for the
@@ -47,6 +48,7 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 		return nil, err
 	}
 	r.Source = source.Summary("")
+	r.Notes = append(r.Notes, model.DepthNotes(source)...)
 	if candidate != nil {
 		r.Candidate, r.Limits = candidate.Summary(""), defaultLimits(candidate)
 		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, trial.Draft != nil)
@@ -89,8 +91,8 @@ func failures(r *report.Report) []string {
 		if !(r.KLMean <= r.Limits.KL) {
 			found = append(found, fmt.Sprintf("the mean KL is %.4g, above the limit of %g (--max-kl)", r.KLMean, r.Limits.KL))
 		}
-		if layer := slices.IndexFunc(r.LayerErrors, func(e float64) bool { return !(e <= r.Limits.LayerError) }); layer >= 0 {
-			found = append(found, fmt.Sprintf("the hidden state after layer %d is off by %.3g of its norm, above the limit of %g", layer, r.LayerErrors[layer], r.Limits.LayerError))
+		if fault := layerFault(r.LayerErrors, r.Limits.LayerError); fault != "" {
+			found = append(found, fault)
 		}
 	}
 	if r.GradientCheck != nil && !r.GradientCheck.Passed {

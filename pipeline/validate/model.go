@@ -44,6 +44,8 @@ func NewExam(ctx context.Context, source *codec.Model, checks job.Checks) (exam 
 		return nil, "", job.Refuse("--max-kl and --text need a forward pass, but %s", skipped)
 	case skipped != "":
 		return nil, skipped, nil
+	case exam.Config.Headless && checks.MaxKL != nil:
+		return nil, "", job.Refuse("--max-kl cannot apply: %s", NoLogits)
 	}
 	if len(exam.Windows) < checks.Samples || len(exam.Windows[0]) < checks.SeqLen {
 		exam.Notes = append(exam.Notes, fmt.Sprintf("The validation text fills only %d of %d windows, of %d tokens; --text takes a longer one.",
@@ -60,9 +62,7 @@ func runnable(m *codec.Model) (config *model.Config, reason string, err error) {
 	if m.Checkpoint.Config == nil {
 		return nil, "there is no config.json", nil
 	}
-	if config, err = model.ParseConfig(m.Checkpoint.Config); err == nil {
-		err = config.Check(m)
-	}
+	config, err = model.ConfigOf(m)
 	switch {
 	case errors.Is(err, model.ErrUnsupported):
 		return nil, err.Error(), nil
@@ -109,6 +109,9 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 		return job.Finding{Fault: fault}, err
 	}
 	dev.SetPrecision(tensor.Fast)
+	if e.Config.Headless {
+		return e.compareHidden(ctx, dev, candidate, progress)
+	}
 	figures, err := forward.Compare(ctx, dev, e.source, candidate, e.Windows, progress)
 	if nonFinite, found := errors.AsType[*forward.NonFiniteError](err); found {
 		return job.Finding{Fault: nonFinite.Error(), Device: dev.Name()}, nil
@@ -128,9 +131,12 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 
 // unfit says why a candidate cannot stand in for the source, whatever its weights.
 func (e *Exam) unfit(ctx context.Context, candidate *codec.Model) (string, error) {
-	_, reason, err := runnable(candidate)
+	config, reason, err := runnable(candidate)
 	if job.IsRefusal(err) {
 		reason, err = strings.ReplaceAll(errors.Unwrap(err).Error(), candidate.Checkpoint.Dir+"/", ""), nil
+	}
+	if config != nil && config.Headless && !e.Config.Headless {
+		reason = "it has no " + model.HeadName
 	}
 	if reason != "" || err != nil {
 		return "the candidate cannot be run: " + reason, err
@@ -147,6 +153,9 @@ const gradientSeed = 1
 
 // Gradient checks that the candidate can be trained through.
 func (e *Exam) Gradient(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+	if e.Config.Headless {
+		return job.Finding{Skipped: NoLogits}, nil
+	}
 	dev.SetPrecision(tensor.Fast)
 	figures, err := gradient.Check(ctx, dev, e.source, candidate, e.Windows[0], gradientSeed, progress)
 	if err != nil {

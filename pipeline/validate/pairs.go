@@ -2,7 +2,6 @@ package validate
 
 import (
 	"context"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -12,7 +11,7 @@ import (
 
 // CompareModels compares every weight of two checkpoints that any tool may have written.
 func CompareModels(ctx context.Context, source, candidate *codec.Model, progress stream.Progress) (*Comparison, error) {
-	source, candidate = source.PerExpert(), candidate.PerExpert()
+	source, candidate = source.PerExpert(), candidate.PerExpert().NamedLike(source)
 	comparison := &Comparison{}
 	pairs, err := pairUp(source, candidate, comparison)
 	if err != nil {
@@ -35,7 +34,15 @@ func pairUp(source, candidate *codec.Model, comparison *Comparison) (pairs []Pai
 	for _, weight := range source.Weights() {
 		if twin, found := counterpart(candidate, weight.Name); found {
 			pairs = append(pairs, Pair{weight, twin})
-		} else if !isDerived(weight.Name) {
+			continue
+		}
+		idle := isDerived(weight.Name)
+		if source.IsInt4Bias(weight) {
+			if idle, err = isZeroBias(weight); err != nil {
+				return nil, err
+			}
+		}
+		if !idle {
 			comparison.Fail(weight.Name + " is missing from the candidate")
 		}
 	}
@@ -60,12 +67,10 @@ func pairUp(source, candidate *codec.Model, comparison *Comparison) (pairs []Pai
 
 // isZeroBias tells the biases that AutoGPTQ gives layers that have none.
 func isZeroBias(weight *codec.Weight) (isZero bool, err error) {
-	if !strings.HasSuffix(weight.Name, ".bias") || len(weight.Shape) != 1 || !weight.IsFloat() {
+	if !strings.HasSuffix(weight.Name, ".bias") || len(weight.Shape) != 1 {
 		return false, nil
 	}
-	defer weight.Release()
-	values, err := DecodeAll(weight)
-	return !slices.ContainsFunc(values, func(value float32) bool { return value != 0 }), err
+	return weight.IsZero()
 }
 
 // counterpart finds a weight, knowing that a tied head may be stored or left to the embedding.
@@ -76,6 +81,9 @@ func counterpart(side *codec.Model, name string) (*codec.Weight, bool) {
 	tied := true
 	if _, err := side.Checkpoint.Config.Get("tie_word_embeddings", &tied); err != nil || !tied {
 		return nil, false
+	}
+	if side.IsBare() {
+		return side.Weight(strings.TrimPrefix(model.EmbeddingName, codec.BasePrefix))
 	}
 	return side.Weight(model.EmbeddingName)
 }

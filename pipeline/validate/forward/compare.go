@@ -72,6 +72,25 @@ func Compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 }
 
 func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*report.Forward, error) {
+	c, err := runBoth(ctx, dev, source, candidate, windows, progress, limits)
+	if err != nil {
+		return nil, err
+	}
+	result := c.tally.report(windows)
+	result.Routing = routingReport(c.models[Source].Config, c.routing)
+	return result, nil
+}
+
+// LayerErrors is Compare for a source without a head, of which only the hidden states can be compared.
+func LayerErrors(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64)) ([]float64, error) {
+	c, err := runBoth(ctx, dev, source, candidate, windows, progress, defaultLimits)
+	if err != nil {
+		return nil, err
+	}
+	return c.tally.layerErrors(float64(c.total)), nil
+}
+
+func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*comparison, error) {
 	models, err := model.OpenPair(dev, source, candidate)
 	if err != nil {
 		return nil, err
@@ -108,9 +127,7 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	if progress != nil {
 		progress(c.total, c.total)
 	}
-	result := c.tally.report(windows)
-	result.Routing = routingReport(config, c.routing)
-	return result, nil
+	return c, nil
 }
 
 // fitting counts the leading windows that fit within a number of tokens, and is at least 1.
@@ -176,7 +193,7 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 		}
 		return c.compareHidden(place.Layer, batches)
 	})
-	if err != nil {
+	if err != nil || c.models[Source].Headless {
 		return err
 	}
 	return c.models[Source].WithSlicedHead(func(source *model.SlicedHead) error {

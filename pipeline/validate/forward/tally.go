@@ -62,10 +62,15 @@ func (t *tally) report(windows [][]int32) *report.Forward {
 	}
 	result.PerplexitySource, result.PerplexitySourceStandardError = perplexity(t.losses[Source], windows)
 	result.PerplexityCandidate, result.PerplexityCandidateStandardError = perplexity(t.losses[Candidate], windows)
-	for _, squares := range t.layerSquares {
-		result.LayerErrors = append(result.LayerErrors, math.Sqrt(squares/tokens))
-	}
+	result.LayerErrors = t.layerErrors(tokens)
 	return result
+}
+
+func (t *tally) layerErrors(tokens float64) (errors []float64) {
+	for _, squares := range t.layerSquares {
+		errors = append(errors, math.Sqrt(squares/tokens))
+	}
+	return errors
 }
 
 // perplexity takes its standard error from that of the mean loss, by the delta method.
