@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"context"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -9,12 +10,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
+
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
-const (
-	listingVersion   = 1
-	incompleteSuffix = ".incomplete"
-)
+const listingVersion = 1
 
 // cache is one repository's part of the Hub cache.
 type cache struct {
@@ -126,6 +128,26 @@ func (c cache) checkUnlisted(snapshot string) error {
 		}
 		return err
 	})
+}
+
+// checkRoom fails if the cache's disk cannot take those of the files that it does not hold yet.
+func (c cache) checkRoom(ctx context.Context, files listing, paths []string) error {
+	missing := map[string]int64{} // by blob, which equal files share
+	for _, path := range paths {
+		if file := files[path]; !hasSize(c.blob(file.digest()), file.Size) {
+			missing[file.digest()] = max(0, file.Size-reusableBytes(c.blob(file.digest())))
+		}
+	}
+	var needed int64
+	for _, size := range missing {
+		needed += size
+	}
+	room, err := storage.Disk{}.Room(ctx, c.path())
+	if err != nil || needed <= room {
+		return nil // a disk that cannot say is found to be full by writing to it
+	}
+	return fmt.Errorf("%w: the download needs %v, and the cache at %s has %v free; free some, or set HF_HOME to a larger disk",
+		syscall.ENOSPC, job.ByteSize(needed), c.root, job.ByteSize(room))
 }
 
 func hasSize(path string, size int64) bool {

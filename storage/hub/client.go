@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -30,6 +31,9 @@ type Client struct {
 
 	StallTimeout time.Duration // how long a request may go without receiving anything
 	RetryDelay   time.Duration // before the first retry; it doubles with each that gains nothing
+
+	tokenFile  string // where Token was read from, if it was
+	rangeBytes int64  // the most that one request asks for; 0 means defaultRangeBytes
 }
 
 // FromEnvironment configures a client from the variables that huggingface_hub reads.
@@ -44,25 +48,28 @@ func FromEnvironment() *Client {
 	}
 	home := cmp.Or(pathIn("HF_HOME"), filepath.Join(cmp.Or(pathIn("XDG_CACHE_HOME"), filepath.Join(userHome, ".cache")), "huggingface"))
 	token := cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))
+	tokenFile := ""
 	if token == "" {
-		saved, _ := os.ReadFile(cmp.Or(pathIn("HF_TOKEN_PATH"), filepath.Join(home, "token"))) // most users have none
-		token = string(saved)
+		tokenFile = cmp.Or(pathIn("HF_TOKEN_PATH"), filepath.Join(home, "token"))
 	}
 	offline := cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))
 	stallSeconds, _ := strconv.ParseInt(os.Getenv("HF_HUB_DOWNLOAD_TIMEOUT"), 10, 32)
-	return &Client{
+	client := &Client{
 		Endpoint:     strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"),
 		Token:        strings.TrimSpace(token),
 		CacheDir:     cmp.Or(pathIn("HF_HUB_CACHE"), pathIn("HUGGINGFACE_HUB_CACHE"), filepath.Join(home, "hub")),
 		Offline:      slices.Contains([]string{"1", "ON", "YES", "TRUE"}, strings.ToUpper(offline)),
 		StallTimeout: time.Duration(max(stallSeconds, 30)) * time.Second,
 		RetryDelay:   500 * time.Millisecond,
+		tokenFile:    tokenFile,
 	}
+	client.Token = client.currentToken()
+	return client
 }
 
 // Download brings a repository's files into the cache and returns the absolute path of its snapshot. It
-// resumes partial files and checks every new file against the Hub's digest. When the Hub cannot be reached,
-// a whole cached snapshot is used.
+// resumes partial files and checks every new file against the Hub's digest. When the Hub cannot be reached
+// or denies access, a whole cached snapshot is used.
 //
 // progress may be nil. It gets bytes held and bytes wanted, from one goroutine at a time, and is also
 // called while another process holds a file's lock.
@@ -89,7 +96,7 @@ func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress 
 	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
 	if c.Offline {
 		if cacheErr != nil {
-			return "", job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr)
+			return "", cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr))
 		}
 		return cached, nil
 	}
@@ -100,12 +107,12 @@ func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress 
 	commit, files, err := c.describe(ctx, repo, cache, attempts)
 	switch {
 	case err == nil:
-	case job.IsRefusal(err) || ctx.Err() != nil:
-		return "", err
-	case cacheErr == nil:
+	case cacheErr == nil && cacheWillDo(ctx, err):
 		return cached, nil
+	case job.IsRefusal(err) || ctx.Err() != nil:
+		return "", cache.markUnknown(err)
 	default:
-		return "", fmt.Errorf("%w, and %w", err, cacheErr)
+		return "", cache.markUnknown(fmt.Errorf("%w, and %w", err, cacheErr))
 	}
 	return cache.snapshot(commit), explainPermission(c.fetchSnapshot(ctx, repo, cache, commit, files, progress))
 }
@@ -138,22 +145,33 @@ func (c *Client) fetchSnapshot(ctx context.Context, repo Repo, cache cache, comm
 	if err := cache.writeListing(commit, files); err != nil && len(missing) > 0 {
 		return err
 	}
+	if err := cache.checkRoom(ctx, files, missing); err != nil {
+		return err
+	}
 	meter.set("", 0)
+	var hasReceived atomic.Bool
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelFiles)
 	for _, path := range missing {
 		group.Go(func() error {
-			transfer := transfer{client: c, file: files[path], address: c.fileAddress(repo, commit, path), onSize: func(size int64) { meter.set(path, size) }}
+			transfer := transfer{
+				client: c, file: files[path], address: c.fileAddress(repo, commit, path),
+				hasReceived: &hasReceived, onSize: func(size int64) { meter.set(path, size) },
+			}
 			if err := transfer.into(ctx, cache, cache.link(commit, path)); err != nil {
 				return fmt.Errorf("%s: %w", path, err)
 			}
 			return nil
 		})
 	}
-	if err := group.Wait(); err != nil {
-		return err
+	switch err := group.Wait(); {
+	case err == nil:
+		return cache.writeRef(repo.Revision, commit)
+	case hasReceived.Load():
+		return err // the Hub has let us in, so a denial is a token that ran out, and the step is tried again
+	default:
+		return refuseIfBarred(err)
 	}
-	return cache.writeRef(repo.Revision, commit)
 }
 
 func (c *Client) wanted(files listing) []string {

@@ -33,7 +33,7 @@ func (c *Client) OpenDataset(ctx context.Context, repo Repo) (*Dataset, error) {
 	}
 	if c.Offline {
 		if !isCached {
-			return nil, job.Refuse("offline mode is on (HF_HUB_OFFLINE), and the data set is not in the cache at %s", cache.root)
+			return nil, cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and the data set is not in the cache at %s", cache.root))
 		}
 		return dataset, nil
 	}
@@ -45,8 +45,8 @@ func (c *Client) OpenDataset(ctx context.Context, repo Repo) (*Dataset, error) {
 		if !isCached && cache.writeListing(commit, files) == nil {
 			_ = cache.writeRef(repo.Revision, commit)
 		}
-	case !isCached || job.IsRefusal(err) || ctx.Err() != nil:
-		return nil, err
+	case !isCached || !cacheWillDo(ctx, err):
+		return nil, cache.markUnknown(err)
 	}
 	return dataset, nil
 }

@@ -48,7 +48,7 @@ func (l listing) check() error {
 		case !fs.ValidPath(path) || path == "." || !filepath.IsLocal(path) || strings.ContainsAny(path, "\\\x00"):
 			return job.Refuse("the Hub lists the unsafe file name %q", path)
 		case strings.HasPrefix(file.LFSSHA256, "*"):
-			return job.Refuse("the Hub hides the digest of %q: %s", path, accessHint)
+			return job.Refuse("%w of %q: %s", errHiddenDigest, path, accessHint)
 		case file.Size < 0 || !sha1Digest.MatchString(file.digest()) && !sha256Digest.MatchString(file.digest()):
 			return job.Refuse("the Hub lists %q without a valid size and digest", path)
 		}
@@ -110,8 +110,8 @@ var nextLink = regexp.MustCompile(`<([^>]+)>\s*;\s*rel="?next"?`)
 // getJSON decodes one reply, and returns the address of the next page if there is one.
 func (c *Client) getJSON(ctx context.Context, address string, into any, attempts int) (next string, err error) {
 	err = c.retry(ctx, attempts, func() (bool, error) {
-		return false, c.get(ctx, address, "", func(response *http.Response, body io.Reader) error {
-			if err := json.NewDecoder(io.LimitReader(body, maxReplyBytes)).Decode(into); err != nil {
+		return false, c.get(ctx, address, "", func(response *http.Response) error {
+			if err := json.NewDecoder(io.LimitReader(response.Body, maxReplyBytes)).Decode(into); err != nil {
 				return fmt.Errorf("reading the Hub's reply: %w", err)
 			}
 			if link := nextLink.FindStringSubmatch(response.Header.Get("Link")); link != nil {
@@ -124,7 +124,7 @@ func (c *Client) getJSON(ctx context.Context, address string, into any, attempts
 			return nil
 		})
 	})
-	return next, err
+	return next, refuseIfBarred(err)
 }
 
 func (c *Client) fileAddress(repo Repo, commit, path string) string {

@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha1"
 	"crypto/sha256"
@@ -9,11 +10,14 @@ import (
 	"fmt"
 	"hash"
 	"io"
+	"math"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -24,6 +28,8 @@ import (
 const (
 	lockPoll        = 100 * time.Millisecond
 	copyBufferBytes = 1 << 20
+	// defaultRangeBytes is well below the 50 GB over which the Hub's file servers refuse a request.
+	defaultRangeBytes = 8 << 30
 )
 
 // transfer is the download of one file.
@@ -32,8 +38,10 @@ type transfer struct {
 	file    remoteFile
 	address string
 	onSize  func(held int64)
+	// hasReceived is set once any file of the download has been served.
+	hasReceived *atomic.Bool
 
-	partial *os.File
+	partial partial
 	digest  hash.Hash // of the bytes in partial
 	held    int64
 }
@@ -50,7 +58,8 @@ func (t *transfer) into(ctx context.Context, cache cache, link string) error {
 		return err
 	}
 	if !hasSize(blob, t.file.Size) {
-		if err := t.fetch(ctx, blob); err != nil {
+		// Where locks do nothing, another download may finish first and delete this one's partial file.
+		if err := t.fetch(ctx, blob); err != nil && !hasSize(blob, t.file.Size) {
 			return err
 		}
 	}
@@ -64,9 +73,17 @@ func (t *transfer) into(ctx context.Context, cache cache, link string) error {
 
 // acquire waits for another process's download of the same blob, and shows that it is still alive meanwhile.
 func (t *transfer) acquire(ctx context.Context, lock *flock.Flock) error {
-	for {
-		if locked, err := lock.TryLock(); locked || err != nil {
+	for hasWaited := false; ; hasWaited = true {
+		locked, err := lock.TryLock()
+		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, syscall.ENOLCK) {
+			return nil // the lock only saves a second download
+		}
+		if locked || err != nil {
 			return err
+		}
+		if !hasWaited {
+			job.ReportWait(ctx, "another process is downloading the same file")
+			defer job.ReportWait(ctx, "")
 		}
 		t.onSize(0)
 		select {
@@ -78,12 +95,12 @@ func (t *transfer) acquire(ctx context.Context, lock *flock.Flock) error {
 }
 
 func (t *transfer) fetch(ctx context.Context, blob string) (err error) {
-	if t.partial, err = os.OpenFile(blob+incompleteSuffix, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o666); err != nil {
+	if t.partial, err = openPartial(ctx, blob); err != nil {
 		return err
 	}
-	defer t.partial.Close()
+	defer t.partial.pause()
 	t.resetDigest()
-	if err := t.absorb(ctx, io.Discard, t.partial); err != nil {
+	if err := t.absorb(ctx, io.Discard, io.NewSectionReader(t.partial, 0, math.MaxInt64)); err != nil {
 		return err
 	}
 	// A first mismatch may be due to damaged bytes from an earlier run or from the network.
@@ -92,45 +109,52 @@ func (t *transfer) fetch(ctx context.Context, blob string) (err error) {
 			return err
 		}
 		if t.held == t.file.Size && hex.EncodeToString(t.digest.Sum(nil)) == t.file.digest() {
-			if err := t.partial.Sync(); err != nil {
-				return err
-			}
-			return os.Rename(t.partial.Name(), blob)
+			return t.partial.finish()
 		}
 		if err := t.restart(); err != nil {
 			return err
 		}
 	}
-	return errors.Join(job.Refuse("the download does not match the Hub's checksum %s, twice in a row", t.file.digest()), os.Remove(t.partial.Name()))
+	return job.Refuse("the download does not match the Hub's checksum %s, twice in a row", t.file.digest())
 }
 
 func (t *transfer) fetchRest(ctx context.Context) error {
 	furthest := t.held
 	return t.client.retry(ctx, maxAttempts, func() (gained bool, err error) {
-		if t.held >= t.file.Size {
-			return false, nil
-		}
-		rest := ""
-		if t.held > 0 {
-			rest = fmt.Sprintf("%d-", t.held)
-		}
-		err = t.client.get(ctx, t.address, rest, func(response *http.Response, body io.Reader) error {
-			if response.StatusCode == http.StatusOK { // the server sends the whole file, whatever was asked
-				if err := t.restart(); err != nil {
-					return err
-				}
-			} else if !strings.HasPrefix(response.Header.Get("Content-Range"), fmt.Sprintf("bytes %d-", t.held)) {
-				return errors.Join(errors.New("the server sent another range than the one asked for"), t.restart())
-			}
-			// One byte too many is enough to fail the check, and an endless reply cannot fill the disk.
-			return t.absorb(ctx, t.partial, io.LimitReader(body, t.file.Size-t.held+1))
-		})
-		if err == nil && t.held < t.file.Size {
-			err = fmt.Errorf("the download ended after %d of %d bytes", t.held, t.file.Size)
+		for err == nil && t.held < t.file.Size {
+			err = t.fetchRange(ctx)
 		}
 		gained, furthest = t.held > furthest, max(furthest, t.held)
 		return gained, err
 	})
+}
+
+// fetchRange makes one request, for the bytes that follow those held.
+func (t *transfer) fetchRange(ctx context.Context) error {
+	end, byteRange := t.file.Size, ""
+	if limit := cmp.Or(t.client.rangeBytes, defaultRangeBytes); t.file.Size > limit {
+		end = min(t.held+limit, t.file.Size)
+		byteRange = fmt.Sprintf("%d-%d", t.held, end-1)
+	} else if t.held > 0 {
+		byteRange = fmt.Sprintf("%d-", t.held)
+	}
+	err := t.client.get(ctx, t.address, byteRange, func(response *http.Response) error {
+		t.hasReceived.Store(true)
+		if response.StatusCode == http.StatusOK { // the server sends the whole file, whatever was asked
+			end = t.file.Size
+			if err := t.restart(); err != nil {
+				return err
+			}
+		} else if !strings.HasPrefix(response.Header.Get("Content-Range"), fmt.Sprintf("bytes %d-", t.held)) {
+			return errors.Join(errors.New("the server sent another range than the one asked for"), t.restart())
+		}
+		// One byte too many is enough to fail the check, and an endless reply cannot fill the disk.
+		return t.absorb(ctx, t.partial, io.LimitReader(response.Body, t.file.Size-t.held+1))
+	})
+	if err == nil && t.held < end {
+		return fmt.Errorf("the download ended after %d of %d bytes", t.held, t.file.Size)
+	}
+	return err
 }
 
 // absorb copies source to destination, and adds exactly the bytes that were written to the digest.

@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
 )
 
@@ -34,10 +33,10 @@ func (c *Client) View(ctx context.Context, repo Repo) (string, error) {
 	}
 	commit, files, err := c.describe(ctx, repo, cache, attempts)
 	switch {
-	case cacheErr == nil && (cached == cache.snapshot(commit) || err != nil && !job.IsRefusal(err)):
+	case cacheErr == nil && (cached == cache.snapshot(commit) || err != nil && cacheWillDo(ctx, err)):
 		return cached, nil
 	case err != nil:
-		return "", fmt.Errorf("%s: %w", repo, err)
+		return "", fmt.Errorf("%s: %w", repo, cache.markUnknown(err))
 	}
 	root := viewScheme + "://" + repo.ID + "/" + commit
 	views.Store(root, &view{client: c, repo: repo, commit: commit, files: files, wanted: c.wanted(files)})
@@ -117,15 +116,16 @@ func (viewer) ReadAt(ctx context.Context, url, _ string, dst []byte, offset int6
 		return err
 	}
 	address, byteRange := v.client.fileAddress(v.repo, v.commit, relative), fmt.Sprintf("%d-%d", offset, offset+int64(len(dst))-1)
-	return v.client.retry(ctx, maxAttempts, func() (bool, error) {
-		return false, v.client.get(ctx, address, byteRange, func(response *http.Response, body io.Reader) error {
+	err = v.client.retry(ctx, maxAttempts, func() (bool, error) {
+		return false, v.client.get(ctx, address, byteRange, func(response *http.Response) error {
 			if response.StatusCode != http.StatusPartialContent { // a mirror may ignore the range
-				if _, err := io.CopyN(io.Discard, body, offset); err != nil {
+				if _, err := io.CopyN(io.Discard, response.Body, offset); err != nil {
 					return err
 				}
 			}
-			_, err := io.ReadFull(body, dst)
+			_, err := io.ReadFull(response.Body, dst)
 			return err
 		})
 	})
+	return refuseIfBarred(err)
 }
