@@ -12,6 +12,7 @@ import (
 
 // Plan fetches the source, plans the conversion and saves the plan in the work folder.
 func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, error) {
+	ctx = recordWaits(ctx)
 	return run(ctx, func(progress stream.Progress) (planned job.Planned, err error) {
 		if err := task.Request.Normalize(); err != nil {
 			return planned, err

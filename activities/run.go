@@ -31,7 +31,7 @@ func run[T any](ctx context.Context, work func(stream.Progress) (T, error)) (res
 	}
 	var done, total atomic.Int64
 	beat := func(failures int) {
-		activity.RecordHeartbeat(ctx, job.Heartbeat{Done: done.Load(), Total: total.Load(), Failures: failures})
+		activity.RecordHeartbeat(ctx, job.Heartbeat{Done: done.Load(), Total: total.Load(), Failures: failures, Waiting: waitReason(ctx)})
 	}
 	stop, stopped := make(chan struct{}), make(chan struct{})
 	go func() {

@@ -15,6 +15,7 @@ import (
 
 // Locate fetches the two sides of a Validate workflow.
 func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair, error) {
+	ctx = recordWaits(ctx)
 	return run(ctx, func(progress stream.Progress) (pair job.Pair, err error) {
 		var source, candidate *codec.Model
 		if pair.Source, source, err = a.host.sources().Fetch(ctx, request.Source, progress); err != nil {

@@ -34,6 +34,8 @@ type Snapshot struct {
 	// Waiting says what a job that cannot go on is waiting for.
 	Waiting string  `json:"waiting,omitempty"`
 	Retries []Retry `json:"retries,omitempty"`
+	// IsStepWaiting says that a running step is what waits, and that no worker is missing.
+	IsStepWaiting bool `json:"-"`
 
 	Result  *job.Result `json:"result,omitempty"`
 	Failure *Failure    `json:"failure,omitempty"`
@@ -133,6 +135,9 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			}
 		} else if phaseOf[step] == s.Phase {
 			s.Done, s.Total = beat.Done, beat.Total
+		}
+		if started && beat.Waiting != "" {
+			s.Waiting, s.IsStepWaiting = beat.Waiting, true
 		}
 		if activity.GetLastFailure() != nil {
 			s.Retries = append(s.Retries, Retry{Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(activity.GetLastFailure())})

@@ -45,6 +45,8 @@ const (
 type Heartbeat struct {
 	Done  int64 `json:"done"`
 	Total int64 `json:"total"`
+	// Waiting is the reason last given to ReportWait.
+	Waiting string `json:"waiting,omitempty"`
 	// Failures counts the attempts that returned an error. Those lost with their worker are free.
 	Failures int `json:"failures,omitempty"`
 }

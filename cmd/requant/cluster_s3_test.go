@@ -125,7 +125,7 @@ func TestClusterS3(t *testing.T) {
 	s := newSandbox(t)
 	o := s.objectStore()
 	t.Run("contract", func(t *testing.T) { storagetest.Run(t, o.Store, bucketURL+"/contract") })
-	for _, test := range []func(*sandbox, *objectStore){copiesInParts, refusesClearly, resumesAfterKill, sharesOnlyTheBucket} {
+	for _, test := range []func(*sandbox, *objectStore){copiesInParts, refusesClearly, outlastsDenials, resumesAfterKill, sharesOnlyTheBucket} {
 		test(s, o)
 		o.setIntercept(nil)
 	}
@@ -143,7 +143,10 @@ func copiesInParts(s *sandbox, o *objectStore) {
 
 func refusesClearly(s *sandbox, o *objectStore) {
 	source := o.upload(sample, "refusals")
-	s.run(0, "doctor", bucketURL+"/doctor").says("can be written")
+	s.run(0, "doctor", bucketURL+"/doctor").says("multipart uploads and conditional writes")
+	if left := o.objects("doctor"); len(left) > 0 {
+		s.t.Errorf("doctor left %v", left)
+	}
 	s.run(1, "inspect", bucketURL+"/nothing").says("does not exist")
 	s.run(1, conversion(source, "s3://no-such-bucket/out", "bf16")...).says("no such bucket")
 	s.run(1, conversion(source, source+"/inner", "bf16")...).says("overlaps")
@@ -153,6 +156,24 @@ func refusesClearly(s *sandbox, o *objectStore) {
 	delete(s.env, "AWS_SECRET_ACCESS_KEY")
 	s.run(1, "inspect", source).says("no working AWS credentials")
 	s.env["AWS_SECRET_ACCESS_KEY"] = secretKey
+}
+
+// outlastsDenials denies the upload of one shard for longer than a request is tried, so that its step fails.
+func outlastsDenials(s *sandbox, o *objectStore) {
+	local, denials := s.plainSource("denied", 3, 1<<10), 0
+	o.setIntercept(func(response http.ResponseWriter, request *http.Request) bool {
+		isDenied := denials < 4 && request.Method == http.MethodPut && strings.Contains(request.URL.Path, "/00002.")
+		if isDenied {
+			denials++
+			http.Error(response, "<Error><Code>AccessDenied</Code></Error>", http.StatusForbidden)
+		}
+		return isDenied
+	})
+	s.run(0, conversion(o.upload(local, "denied"), bucketURL+"/outlasted", "f32", oneTensorEach)...)
+	if o.setIntercept(nil); denials != 4 {
+		s.t.Errorf("%d requests were denied", denials)
+	}
+	o.wantSameAsLocal("outlasted", conversion(local, s.path("denied-f32"), "f32", oneTensorEach))
 }
 
 // resumesAfterKill kills a command in the middle of a multipart upload.

@@ -39,9 +39,10 @@ func (a *app) convertCommand() *cobra.Command {
 		if err := request.Normalize(); err != nil {
 			return err
 		}
-		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
+		err := a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
 			return jobs.Convert(ctx, request)
 		})
+		return source.ExplainFailure(err, request.Source, request.Calibration)
 	}
 	return command
 }
@@ -62,9 +63,10 @@ func (a *app) validateCommand() *cobra.Command {
 		if err := request.Normalize(); err != nil {
 			return err
 		}
-		return a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
+		err := a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
 			return jobs.Validate(ctx, request)
 		})
+		return source.ExplainFailure(err, request.Source, request.Candidate)
 	}
 	return command
 }

@@ -1,9 +1,11 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -60,6 +62,9 @@ func (d *display) show(snapshot *client.Snapshot) {
 	d.showPlan(snapshot.Plan, snapshot.Device)
 	d.sayOnce(snapshot.Chosen)
 	d.showWait(snapshot.Waiting)
+	if snapshot.IsStepWaiting {
+		d.sayOnce(waitLine(snapshot.Waiting))
+	}
 	for _, retry := range snapshot.Retries {
 		d.sayOnce(fmt.Sprintf("Trying %s again (attempt %d): %s.", retry.Step, retry.Attempt, retry.Cause))
 	}
@@ -86,8 +91,20 @@ func (d *display) show(snapshot *client.Snapshot) {
 
 func (d *display) showWait(reason string) {
 	if reason != "" && !d.private {
-		d.sayOnce("Waiting: " + reason + ".")
+		d.sayOnce(waitLine(reason))
 	}
+}
+
+func waitLine(reason string) string { return "Waiting: " + reason + "." }
+
+// printWaits says each reason once, for a command that waits on the Hub itself rather than in a job.
+func printWaits(ctx context.Context) context.Context {
+	var said sync.Map
+	return job.WithWaitListener(ctx, func(reason string) {
+		if _, wasSaid := said.LoadOrStore(reason, true); reason != "" && !wasSaid {
+			fmt.Fprintln(os.Stderr, waitLine(reason))
+		}
+	})
 }
 
 func (d *display) showPlan(plan *job.Overview, device *job.Device) {

@@ -33,7 +33,7 @@ func (a *app) inspectCommand() *cobra.Command {
 	}
 	listTensors := command.Flags().Bool("tensors", false, "list every tensor")
 	command.RunE = func(command *cobra.Command, args []string) error {
-		location, model, err := opener.Peek(command.Context(), args[0])
+		location, model, err := opener.Peek(printWaits(command.Context()), args[0])
 		if err != nil {
 			return err
 		}

@@ -35,7 +35,7 @@ func (a *app) planCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		planned, err := preview.New(command.Context(), opener, request, device, ignoreProgress)
+		planned, err := preview.New(printWaits(command.Context()), opener, request, device, ignoreProgress)
 		if err != nil {
 			return err
 		}

@@ -101,7 +101,7 @@ func (p Preparation) Read(ctx context.Context, config *model.Config, count int) 
 			p.Plan.Source.Name, err, p.uncalibratedAdvice())
 	}
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, source.ExplainMissing(name, err, p.Roots)
 	}
 	for i, note := range notes {
 		notes[i] = "For calibration, " + note + "."

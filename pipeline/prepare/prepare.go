@@ -11,6 +11,7 @@ import (
 	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/search"
+	sources "github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/storage"
@@ -38,6 +39,9 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	if err != nil {
 		return nil, checks, err
 	}
+	if note := sources.HubNote(request.Calibration, p.Roots); note != "" && p.Offline {
+		planned.Overview.Notes = append(planned.Overview.Notes, note)
+	}
 	calibrating := calibrate.Preparation{Plan: planned, Source: source, SeqLen: request.SeqLen, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
 	if err := calibrating.Prepare(ctx, &checks); err != nil {
 		return nil, checks, err
@@ -52,7 +56,8 @@ func (p Preparer) Checks(ctx context.Context, source *codec.Model, checks job.Ch
 	if err := p.AllowText(checks); err != nil {
 		return job.Prepared{}, err
 	}
-	return validate.Prepare(ctx, source, checks)
+	prepared, err := validate.Prepare(ctx, source, checks)
+	return prepared, sources.ExplainMissing(checks.Text, err, p.Roots)
 }
 
 // AllowText refuses validation text with any part outside the roots.

@@ -75,17 +75,21 @@ func (o Opener) find(ctx context.Context, name string, fromHub func(*hub.Client,
 		client := hub.FromEnvironment()
 		client.Keep = checkpoint.Needed
 		if location.Path, err = fromHub(client, repo); err != nil {
-			return location, nil, fmt.Errorf("%s is not a file or folder here, and fetching it from the Hub failed: %w", name, err)
+			if errors.As(err, new(hub.UnknownError)) {
+				err = fmt.Errorf("%s%s, and fetching it from the Hub failed: %w", name, notHere, err)
+			}
+			return location, nil, ExplainMissing(name, err, o.Roots)
 		}
 		location.Name, o.Roots = name, nil // the Hub's files are open to every job
-	} else {
-		if location.Path, err = storage.Absolute(name); err != nil {
-			return location, nil, err
-		}
-		location.Name = filepath.Base(location.Path)
+		model, err = o.Open(ctx, location)
+		return location, model, err
 	}
+	if location.Path, err = storage.Absolute(name); err != nil {
+		return location, nil, err
+	}
+	location.Name = filepath.Base(location.Path)
 	model, err = o.Open(ctx, location)
-	return location, model, err
+	return location, model, ExplainMissing(location.Path, err, o.Roots)
 }
 
 // Open opens a checkpoint that Fetch has located. The caller closes it.
