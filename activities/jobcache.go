@@ -30,7 +30,9 @@ type cachedJob struct {
 	idle             *time.Timer
 }
 
-func (c *jobCache) open(ctx context.Context, key string, open func(context.Context) (*work.Job, error)) (j *work.Job, release func(), err error) {
+func (c *jobCache) open(
+	ctx context.Context, key string, open func(context.Context) (*work.Job, error),
+) (j *work.Job, release func(), err error) {
 	entry := c.enter(key)
 	counted := make(chan struct{})
 	stopWatching := context.AfterFunc(ctx, func() {

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"time"
 )
 
 // multipartProbeBytes is just over the size from which an object is uploaded in parts.
@@ -57,7 +56,7 @@ func (p *probe) newPath() string {
 }
 
 func (p *probe) cleanUp(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
+	ctx, cancel := CleanupContext(ctx)
 	defer cancel()
 	var failures []error
 	for _, path := range p.paths {

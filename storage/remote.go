@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/requant-project/requant/job"
 )
@@ -144,6 +145,12 @@ func (Any) RemoveAll(ctx context.Context, path string) error {
 // Swap implements Swapper, for URLs.
 func (Any) Swap(ctx context.Context, path, stamp string, data []byte) error {
 	return change(path, func(s Swapper) error { return s.Swap(ctx, path, stamp, data) })
+}
+
+// CleanupContext is for deleting what a step leaves behind. It outlives ctx, but only for a few
+// seconds, so that a silent store cannot hold up a step that was cancelled.
+func CleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
 }
 
 // RemoteFile reads one version of a remote file at any offset.

@@ -174,7 +174,9 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 
 // tidy deletes the attempt's hidden states, but for those that the next unit needs. What it misses, a later block's sweep finds.
 func (b *block) tidy(hasSucceeded bool) {
-	ctx, _ := context.WithoutCancel(b.ctx), b.saving.Wait()
+	_ = b.saving.Wait()
+	ctx, cancel := storage.CleanupContext(b.ctx)
+	defer cancel()
 	trails := []*trail{b.exact}
 	if b.isTuned() {
 		trails = append(trails, b.drift)

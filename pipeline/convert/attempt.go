@@ -63,7 +63,9 @@ func (a *Attempt) Close() {
 	a.file.Close()
 	if !a.kept {
 		// What this misses, the next run prunes.
-		_ = a.job.Store.RemoveAll(context.Background(), a.job.Units.Shard(a.task.Index, a.name))
+		ctx, cancel := storage.CleanupContext(context.Background())
+		defer cancel()
+		_ = a.job.Store.RemoveAll(ctx, a.job.Units.Shard(a.task.Index, a.name))
 	}
 }
 

@@ -41,7 +41,9 @@ func Files(ctx context.Context, j *work.Job) (string, error) {
 		group.Go(func() error { return copyFile(groupCtx, j, dir, file) })
 	}
 	if err := group.Wait(); err != nil {
-		return "", errors.Join(err, j.Store.RemoveAll(context.WithoutCancel(ctx), dir))
+		ctx, cancel := storage.CleanupContext(ctx)
+		defer cancel()
+		return "", errors.Join(err, j.Store.RemoveAll(ctx, dir))
 	}
 	return attempt, nil
 }

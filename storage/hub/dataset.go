@@ -33,7 +33,8 @@ func (c *Client) OpenDataset(ctx context.Context, repo Repo) (*Dataset, error) {
 	}
 	if c.Offline {
 		if !isCached {
-			return nil, cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and the data set is not in the cache at %s", cache.root))
+			err := job.Refuse("offline mode is on (HF_HUB_OFFLINE), and the data set is not in the cache at %s", cache.root)
+			return nil, cache.markUnknown(err)
 		}
 		return dataset, nil
 	}

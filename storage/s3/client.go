@@ -27,8 +27,6 @@ const (
 	idleConnections = 64
 	// credentialsTimeout bounds a request to a service that hands out credentials.
 	credentialsTimeout = 30 * time.Second
-	// cleanupTimeout bounds a request that cancelling does not end.
-	cleanupTimeout = 5 * time.Second
 
 	// maxAttempts is for a busy server, a broken connection, and credentials that have worked and then run out.
 	maxAttempts = 8
@@ -223,9 +221,4 @@ func (s *Store) findRegion(ctx context.Context, url string, route option, failed
 	}
 	s.regions.Store(*bucket, region)
 	return true
-}
-
-// forCleanup returns a context for a request that has to be made even after ctx has been cancelled.
-func forCleanup(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 }

@@ -110,9 +110,7 @@ func (s *Store) copyInParts(ctx context.Context, from, to string, entry storage.
 			copied, err := send(groupCtx, s, to, func(route option) (*s3.UploadPartCopyOutput, error) {
 				return s.client.UploadPartCopy(groupCtx, request, route)
 			})
-			// A server that ignores the source takes this for the upload of an empty part, and names no result.
-			empty, wasAnswered := errors.AsType[*awshttp.ResponseError](err)
-			if wasAnswered && empty.HTTPStatusCode() == http.StatusOK || err == nil && (copied.CopyPartResult == nil || copied.CopyPartResult.ETag == nil) {
+			if ignoredTheSource(copied, err) {
 				return reply{status: http.StatusNotImplemented, code: "NotImplemented"}
 			}
 			if err != nil {
@@ -129,6 +127,16 @@ func (s *Store) copyInParts(ctx context.Context, from, to string, entry storage.
 		return errors.Join(err, m.abort(ctx))
 	}
 	return nil
+}
+
+// ignoredTheSource reports whether a server took the copy of a part for the upload of an empty one.
+// It then answers 200 without a result, which the SDK may or may not turn into an error.
+func ignoredTheSource(copied *s3.UploadPartCopyOutput, err error) bool {
+	if err == nil {
+		return copied.CopyPartResult == nil || copied.CopyPartResult.ETag == nil
+	}
+	response, wasAnswered := errors.AsType[*awshttp.ResponseError](err)
+	return wasAnswered && response.HTTPStatusCode() == http.StatusOK
 }
 
 // RemoveAll implements storage.Store. It also frees the uploads that killed workers left under a folder.

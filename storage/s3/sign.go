@@ -64,7 +64,8 @@ func signWithPrefix(request *http.Request, prefix string, keys aws.Credentials, 
 	canonical = append(canonical, "", strings.Join(names, ";"), payloadHash)
 
 	scope := []string{now.UTC().Format("20060102"), region, "s3", "aws4_request"}
-	toSign := fmt.Sprintf("AWS4-HMAC-SHA256\n%s\n%s\n%x", stamp, strings.Join(scope, "/"), sha256.Sum256([]byte(strings.Join(canonical, "\n"))))
+	digest := sha256.Sum256([]byte(strings.Join(canonical, "\n")))
+	toSign := fmt.Sprintf("AWS4-HMAC-SHA256\n%s\n%s\n%x", stamp, strings.Join(scope, "/"), digest)
 	signature := []byte("AWS4" + keys.SecretAccessKey)
 	for _, message := range append(scope, toSign) {
 		mac := hmac.New(sha256.New, signature)

@@ -21,7 +21,8 @@ const (
 func (s *Store) put(ctx context.Context, url string, data []byte, options ...option) error {
 	bucket, key := split(url)
 	_, err := send(ctx, s, url, func(route option) (*s3.PutObjectOutput, error) {
-		return s.client.PutObject(ctx, &s3.PutObjectInput{Bucket: bucket, Key: key, Body: bytes.NewReader(data)}, append(options, route)...)
+		request := &s3.PutObjectInput{Bucket: bucket, Key: key, Body: bytes.NewReader(data)}
+		return s.client.PutObject(ctx, request, append(options, route)...)
 	})
 	return err
 }
@@ -61,10 +62,11 @@ func (m *multipart) complete(ctx context.Context) error {
 
 // abort frees the parts, which are billed until then. It runs even for a cancelled job.
 func (m *multipart) abort(ctx context.Context) error {
-	ctx, cancel := forCleanup(ctx)
+	ctx, cancel := storage.CleanupContext(ctx)
 	defer cancel()
 	_, err := send(ctx, m.store, m.url, func(route option) (*s3.AbortMultipartUploadOutput, error) {
-		return m.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id}, route)
+		request := &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id}
+		return m.store.client.AbortMultipartUpload(ctx, request, route)
 	})
 	return err
 }
@@ -179,7 +181,7 @@ func (u *upload) Close() error {
 	_ = u.sending.Wait() // Finish or WriteAt has reported it
 	switch {
 	case u.finished && !u.synced:
-		ctx, cancel := forCleanup(u.ctx)
+		ctx, cancel := storage.CleanupContext(u.ctx)
 		defer cancel()
 		return u.store.remove(ctx, u.url)
 	case !u.finished && u.multipart != nil:
