@@ -35,7 +35,7 @@ func (e *Encoding) normalizeCalibration() error {
 	case e.Tune < 0 || e.Tune > MaxTuneSteps:
 		return misuse("tune", "must be between 0 and %d steps", MaxTuneSteps)
 	}
-	e.Calibrated = e.Calibrated || e.To == ToNF4 && e.Tune > 0
+	e.Calibrated = e.Calibrated || e.ImpliesCalibrated()
 	if e.To == ToAWQ && e.AWQStages != NoStages {
 		named := strings.Split(cmp.Or(strings.ReplaceAll(e.AWQStages, " ", ""), strings.Join(Stages, ",")), ",")
 		if slices.ContainsFunc(named, func(stage string) bool { return !slices.Contains(Stages, stage) }) {
@@ -55,9 +55,16 @@ func (e *Encoding) normalizeCalibration() error {
 	return nil
 }
 
-// refuseCalibration is for an encoding that has no stages.
+// ImpliesCalibrated reports whether an NF4 encoding has an option that only calibration would use.
+// With a target KL the calibration data is the search's text, so it implies nothing.
+func (e *Encoding) ImpliesCalibrated() bool {
+	namesData := e.Calibration != "" || e.CalibrationSamples != 0
+	return canonicalTarget(e.To) == ToNF4 && (e.Tune > 0 || namesData && e.TargetKL == nil)
+}
+
+// refuseCalibration rejects calibration flags when the format is not calibrated.
 func (e *Encoding) refuseCalibration() error {
-	const unused = "applies only to calibrated nf4, to awq with at least one stage, and with a target-kl"
+	const unused = "applies only to nf4, and to awq with at least one stage or a target-kl"
 	switch {
 	case e.Tune > 0:
 		return misuse("tune", "applies only to nf4, and to awq with at least one stage")

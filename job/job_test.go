@@ -3,6 +3,7 @@ package job
 import (
 	"encoding/json"
 	"errors"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -42,6 +43,67 @@ func TestWrongRequestsNameTheirField(t *testing.T) {
 		if usage, found := errors.AsType[*UsageError](err); !found || usage.Flag != flag {
 			t.Errorf("%s gives %v, want a fault in %s", text, err, flag)
 		}
+	}
+}
+
+func TestTargetsMayBeSpelledAsOtherToolsDo(t *testing.T) {
+	for want, spellings := range map[string][]string{
+		ToF16:  {"fp16", "FP16", "float16", "half", "torch.float16", "F16"},
+		ToBF16: {"bfloat16", "BF16", "torch.bfloat16"},
+		ToF32:  {"fp32", "Float32", "float"},
+		ToFP8:  {"FP8", "float8_e4m3fn"},
+	} {
+		for _, spelling := range spellings {
+			if got, err := accept(`{"source": "a", "output": "b", "to": "` + spelling + `"}`); err != nil || got.To != want {
+				t.Errorf("%s gives %q, %v; want %s", spelling, got.To, err, want)
+			}
+		}
+	}
+	for _, other := range []string{"fp4", "float8_e5m2", "float64", "int4"} {
+		if got, err := accept(`{"source": "a", "output": "b", "to": "` + other + `"}`); err == nil {
+			t.Errorf("%s is taken for %s", other, got.To)
+		}
+	}
+}
+
+func TestCalibrationOptionsImplyCalibratedNF4(t *testing.T) {
+	for options, want := range map[string]bool{
+		`"calibration": "text"`:                   true,
+		`"calibration-samples": 4`:                true,
+		`"tune": 10`:                              true,
+		`"samples": 4`:                            false,
+		`"calibration": "text", "target-kl": 0.1`: false,
+	} {
+		if got, err := accept(`{"source": "a", "output": "b", "to": "nf4", ` + options + `}`); err != nil || got.Calibrated != want {
+			t.Errorf("%s gives calibrated=%t, %v", options, got.Calibrated, err)
+		}
+	}
+}
+
+func TestStringsThatJSONWouldAlterAreRefused(t *testing.T) {
+	const latin1 = "caf\xe9"
+	nf4 := Encoding{To: ToNF4}
+	for flag, request := range map[string]interface{ Normalize() error }{
+		"source":      &Convert{Source: latin1, Output: "b", Encoding: nf4},
+		"output":      &Convert{Source: "a", Output: latin1, Encoding: nf4},
+		"calibration": &Convert{Source: "a", Output: "b", Encoding: Encoding{To: ToAWQ, Calibration: latin1}},
+		"skip":        &Convert{Source: "a", Output: "b", Encoding: Encoding{To: ToNF4, Skip: []string{latin1}}},
+		"candidate":   &Validate{Source: "a", Candidate: latin1},
+		"text":        &Validate{Source: "a", Candidate: "b", Checks: Checks{Text: latin1}},
+	} {
+		err := request.Normalize()
+		if usage, found := errors.AsType[*UsageError](err); !found || usage.Flag != flag || !strings.Contains(usage.Problem, `"caf\xe9"`) {
+			t.Errorf("a bad %s gives %v", flag, err)
+		}
+	}
+	// The name as raw bytes, as Python's json writes it, and as Go's does.
+	for _, output := range []string{latin1, `caf\udce9`, `caf\ufffd`} {
+		if got, err := accept(`{"source": "a", "to": "nf4", "output": "` + output + `"}`); err == nil {
+			t.Errorf("%q is accepted as %q", output, got.Output)
+		}
+	}
+	if _, err := accept(`{"source": "模型", "to": "nf4", "output": "café"}`); err != nil {
+		t.Error(err)
 	}
 }
 

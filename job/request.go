@@ -26,6 +26,23 @@ const (
 // Targets lists the values of Encoding.To.
 var Targets = []string{ToBF16, ToF16, ToF32, ToNF4, ToAWQ, ToFP8}
 
+// targetAliases maps the names that PyTorch, vLLM and other tools use to ours.
+var targetAliases = map[string]string{
+	"bfloat16": ToBF16,
+	"fp16":     ToF16, "float16": ToF16, "half": ToF16,
+	"fp32": ToF32, "float32": ToF32, "float": ToF32,
+	"f8": ToFP8, "float8": ToFP8, "fp8_e4m3": ToFP8, "float8_e4m3fn": ToFP8,
+}
+
+// canonicalTarget returns the name in Targets that a spelling means. It leaves an unknown one as it is.
+func canonicalTarget(spelling string) string {
+	name := strings.TrimPrefix(strings.ToLower(strings.TrimSpace(spelling)), "torch.")
+	if slices.Contains(Targets, name) {
+		return name
+	}
+	return cmp.Or(targetAliases[name], spelling)
+}
+
 // The layouts of AWQ weights.
 const (
 	LayoutCompressedTensors = "compressed-tensors"
@@ -108,7 +125,7 @@ type Checks struct {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Convert) Normalize() error {
-	err := cmp.Or(required("source", r.Source), required("output", r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget())
+	err := cmp.Or(required("source", r.Source), checkOutput(r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget())
 	if err == nil && r.CalibrationSamples > MaxCalibrationTokens/r.SeqLen {
 		return misuse("calibration-samples", "must be at most %d at this seq-len", MaxCalibrationTokens/r.SeqLen)
 	}
@@ -122,7 +139,7 @@ func (r *Validate) Normalize() error {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (e *Encoding) Normalize() error {
-	e.To = strings.ToLower(e.To)
+	e.To = canonicalTarget(e.To)
 	e.MaxShardSize = cmp.Or(e.MaxShardSize, DefaultMaxShardSize)
 	if e.To == ToNF4 && e.DoubleQuant == nil {
 		e.DoubleQuant = new(true)
@@ -143,7 +160,13 @@ func (e *Encoding) Normalize() error {
 	case e.MaxShardSize < 0:
 		return misuse("max-shard-size", "must be positive")
 	}
+	if err := requireUTF8("calibration", e.Calibration); err != nil {
+		return err
+	}
 	for _, pattern := range e.Skip {
+		if err := requireUTF8("skip", pattern); err != nil {
+			return err
+		}
 		if _, err := CompileSkip(pattern); err != nil {
 			return err
 		}
@@ -173,14 +196,14 @@ func (c *Checks) Normalize() error {
 	case c.MaxKL != nil && c.Validate == ValidateWeights:
 		return misuse("max-kl", "needs the forward pass, which validate=weights leaves out")
 	}
-	return nil
+	return requireUTF8("text", c.Text)
 }
 
 func required(flag, value string) error {
 	if value == "" {
 		return misuse(flag, "is required")
 	}
-	return nil
+	return requireUTF8(flag, value)
 }
 
 // Decode reads a request from JSON. A key may be spelled as its flag is ("seq-len") or

@@ -10,7 +10,7 @@ func TestTargetGoesOnlyWithWhatCanMeetIt(t *testing.T) {
 		`"to": "nf4", "target-kl": 0.1, "calibration": "text", "calibration_samples": 4`: "",
 		`"to": "awq", "target_kl": 0.1, "awq_stages": "none", "calibration": "text"`:     "",
 		`"to": "awq", "target_kl": 0.1, "max_kl": 0.1, "tune": 5`:                        "",
-		`"to": "nf4", "calibration": "text"`:                                             "calibration",
+		`"to": "fp8", "calibration": "text"`:                                             "calibration",
 		`"to": "nf4", "target_kl": 0.1, "calibration_samples": -1`:                       "calibration-samples",
 		`"to": "fp8", "target_kl": 0.1`:                                                  "target-kl",
 		`"to": "nf4", "target_kl": 0`:                                                    "target-kl",

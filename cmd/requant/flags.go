@@ -51,6 +51,9 @@ func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish fu
 		}
 		setDoubleQuant()
 		setTargetKL()
+		if flags.Changed("calibrated") && !encoding.Calibrated && encoding.ImpliesCalibrated() {
+			return &job.UsageError{Flag: "calibrated", Problem: "cannot be false with --calibration, --calibration-samples or --tune"}
+		}
 		if flags.Changed("calibration-samples") {
 			if err := notZero("calibration-samples", encoding.CalibrationSamples); err != nil {
 				return err

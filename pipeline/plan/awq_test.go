@@ -67,7 +67,7 @@ func TestAWQOptions(t *testing.T) {
 	for flag, encoding := range map[string]job.Encoding{
 		"awq-stages":          {To: job.ToAWQ, AWQStages: "none,range"},
 		"calibration":         {To: job.ToAWQ, AWQStages: job.NoStages, Calibration: "text"},
-		"calibration-samples": {To: job.ToNF4, CalibrationSamples: 8},
+		"calibration-samples": {To: job.ToFP8, CalibrationSamples: 8},
 	} {
 		if misuse, ok := errors.AsType[*job.UsageError](encoding.Normalize()); !ok || misuse.Flag != flag {
 			t.Errorf("%+v gave %v", encoding, misuse)
