@@ -23,11 +23,15 @@ import (
 
 // Client is a view of the jobs in one namespace.
 type Client struct {
-	temporal temporalclient.Client
+	// Namespace must name the connection's own for Delete, since the SDK does not tell it. New sets "default".
+	Namespace string
+	temporal  temporalclient.Client
 }
 
 // New wraps a connection, which stays the caller's to close.
-func New(connection temporalclient.Client) *Client { return &Client{temporal: connection} }
+func New(connection temporalclient.Client) *Client {
+	return &Client{Namespace: temporalclient.DefaultNamespace, temporal: connection}
+}
 
 // Ref names a job. Jobs for one output share an ID; Run, if set, picks one of them, and otherwise the latest is meant.
 type Ref struct {

@@ -51,6 +51,12 @@ type Retry struct {
 // describe follows a job to its latest run, since it starts a new one when its history grows long.
 func (c *Client) describe(ctx context.Context, ref Ref) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
 	described, err := c.temporal.DescribeWorkflowExecution(ctx, ref.ID, ref.Run)
+	if ref.Run == "" && errors.As(err, new(*serviceerror.NotFound)) {
+		// Once the latest job with an id is deleted, the server finds the earlier ones only by their runs.
+		if runs, _ := c.listRuns(ctx, ref.ID); len(runs) > 0 {
+			return c.describe(ctx, Ref{ID: ref.ID, Run: runs[0].GetExecution().GetRunId()})
+		}
+	}
 	// Other programs' workflows may share the namespace.
 	kind := described.GetWorkflowExecutionInfo().GetType().GetName()
 	if errors.As(err, new(*serviceerror.NotFound)) || err == nil && kind != job.WorkflowConvert && kind != job.WorkflowValidate {

@@ -116,6 +116,11 @@ func (s *server) cancel(r *http.Request) (any, error) {
 	return snapshot.Ref, s.Jobs.Cancel(r.Context(), snapshot.ID)
 }
 
+func (s *server) delete(r *http.Request) (any, error) {
+	count, err := s.Jobs.Delete(r.Context(), refOf(r))
+	return map[string]any{"id": refOf(r).ID, "deleted": count}, err
+}
+
 func (s *server) workers(r *http.Request) (any, error) {
 	workers, err := s.Jobs.Workers(r.Context())
 	return map[string]any{"workers": workers}, err

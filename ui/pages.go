@@ -129,7 +129,7 @@ func (s *server) jobPage(r *http.Request) (*view, error) {
 	if request, err := parseRequest(snapshot.Request); err == nil {
 		shown.Command = request.command()
 	}
-	v := &view{Template: "job", Title: nameOf(snapshot.Summary), Data: &shown}
+	v := &view{Template: "job", Title: nameOf(snapshot.Summary), Script: "ended.js", Data: &shown}
 	if snapshot.State == client.StateRunning {
 		v.Script = "job.js"
 	}

@@ -18,6 +18,7 @@ type Jobs interface {
 	Search(ctx context.Context, filter client.Filter, size int, next []byte) (client.Page, error)
 	Status(context.Context, client.Ref) (*client.Snapshot, error)
 	Cancel(ctx context.Context, id string) error
+	Delete(context.Context, client.Ref) (count int, err error)
 	Workers(context.Context) ([]client.Worker, error)
 }
 
@@ -58,6 +59,7 @@ func New(options Options) http.Handler {
 	routes.Handle("POST /api/jobs", endpoint(s.submit))
 	routes.Handle("GET /api/jobs/{id}", endpoint(s.status))
 	routes.Handle("POST /api/jobs/{id}/cancel", endpoint(s.cancel))
+	routes.Handle("POST /api/jobs/{id}/delete", endpoint(s.delete))
 	routes.Handle("GET /api/jobs/{id}/report", endpoint(s.report))
 	routes.Handle("GET /api/jobs/{id}/tensors", endpoint(s.tensors))
 	routes.Handle("POST /api/plan", endpoint(s.plan))

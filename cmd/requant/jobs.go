@@ -147,3 +147,21 @@ func (a *app) cancelCommand() *cobra.Command {
 		}),
 	}
 }
+
+func (a *app) deleteCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use: "delete ID", Short: "Remove ended jobs from the list", Args: arguments("ID"),
+		Long: "Remove the ended jobs with an id from the list. Their outputs and work folders stay.",
+	}
+	run := command.Flags().String("run", "", "delete only the job with this `run`, as jobs --json shows it")
+	command.RunE = a.withServer(func(ctx context.Context, jobs *client.Client, args []string) error {
+		count, err := jobs.Delete(ctx, client.Ref{ID: args[0], Run: *run})
+		if err != nil {
+			return err
+		}
+		return a.print(map[string]any{"id": args[0], "deleted": count}, func() {
+			fmt.Printf("Deleted %s with the id %s. No file was touched.\n", plural(count, "job"), printable(args[0]))
+		})
+	})
+	return command
+}

@@ -19,6 +19,12 @@ type server struct {
 	close   func()
 }
 
+func jobsOn(connection *worker.Connection) *client.Client {
+	jobs := client.New(connection)
+	jobs.Namespace = connection.Namespace
+	return jobs
+}
+
 var errNoServer = errors.New("this needs a server: start `requant serve`, or set TEMPORAL_ADDRESS to a Temporal cluster")
 
 // sharedServer connects to the configured cluster, or to the user's `requant serve`.
@@ -34,7 +40,7 @@ func (a *app) sharedServer(ctx context.Context) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &server{Connection: connection, jobs: client.New(connection), close: connection.Close}, nil
+	return &server{Connection: connection, jobs: jobsOn(connection), close: connection.Close}, nil
 }
 
 // privateServer starts a server and a worker for one job. The server keeps nothing: what
@@ -57,7 +63,7 @@ func (a *app) privateServer(ctx context.Context, device string) (*server, error)
 	if _, err := worker.Start(connection, worker.Options{Device: device, Private: true, Logger: logger}); err != nil {
 		return nil, err
 	}
-	return &server{Connection: connection, jobs: client.New(connection), private: true, close: func() {}}, nil
+	return &server{Connection: connection, jobs: jobsOn(connection), private: true, close: func() {}}, nil
 }
 
 func (a *app) serverLogLevel() string {

@@ -11,7 +11,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/ui"
 	"github.com/requant-project/requant/worker"
@@ -57,7 +56,7 @@ func (w *webUI) listen(address string) error {
 
 // start serves until the listener closes.
 func (w *webUI) start(connection *worker.Connection) {
-	w.Jobs = client.New(connection)
+	w.Jobs = jobsOn(connection)
 	server := &http.Server{Handler: ui.New(w.Options), ReadTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10}
 	go server.Serve(w.listener) //nolint:errcheck // it returns only when the listener closes
 }

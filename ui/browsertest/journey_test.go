@@ -174,6 +174,14 @@ func TestJourney(t *testing.T) {
 		b.count(".jobs tbody tr", 1)
 	})
 
+	step("delete a job", func(b *tab) {
+		b.open(s.base + s.run(b.t, object{"source": filepath.Join(folder, "absent"), "output": filepath.Join(folder, "typo"), "to": "nf4"}, "failed").path())
+		b.see("#outcome", "absent")
+		b.click("#delete")
+		b.click("#confirm .danger")
+		b.count(".jobs tbody tr", 6)
+	})
+
 	step("hostile names stay text", func(b *tab) {
 		const name = `</script><img src=x onerror="window.owned=1">.0.</svg><b id=owned>.weight`
 		hostile := filepath.Join(folder, "<i id=owned>'$(x)")

@@ -1,14 +1,13 @@
 package embedded
 
 import (
-	"crypto/sha256"
 	"database/sql"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/url"
 	"os"
-	"time"
+	"path/filepath"
 
 	"go.temporal.io/sdk/client"
 	"go.temporal.io/server/common/config"
@@ -20,65 +19,82 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-// retention is how long a finished job stays in the list.
-const retention = 365 * 24 * time.Hour
-
-// schemaDigest identifies the tables that users' databases have. Temporal cannot migrate a SQLite
-// file, so an upgrade that changes them must bring a migration along with the new digest.
-const schemaDigest = "d1a0fffb69406ed1"
-
+// prepareDatabase creates or migrates the SQLite file at path. Without a path the database is in memory.
 func prepareDatabase(path string) (*config.SQL, error) {
 	if path == "" {
 		// The plugin gives a database in memory its schema.
 		database := sqliteConfig(storage.UniqueName(), map[string]string{"mode": "memory", "cache": "shared"})
 		return database, createNamespace(database)
 	}
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		if err := createDatabase(path); err != nil {
-			return nil, err
-		}
+	if err := makeCurrent(path); err != nil {
+		return nil, err
 	}
-	if digest, err := readSchemaDigest(path); err != nil {
-		return nil, fmt.Errorf("%s cannot be read; move it away to start with no jobs: %w", path, err)
-	} else if digest != schemaDigest {
-		return nil, fmt.Errorf("%s was written by a requant with another Temporal schema (%s, not %s): "+
-			"finish its jobs with that build, or move it away to start with none", path, digest, schemaDigest)
+	if err := withDatabase(path, keepJobs); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	database := sqliteConfig(path, map[string]string{"mode": "rw", "journal_mode": "wal", "synchronous": "normal"})
 	return database, createNamespace(database)
 }
 
-// createDatabase works under another name, so that a crash never leaves half a schema.
-func createDatabase(path string) error {
-	draft := path + ".new"
-	// A log that outlived its database would be applied to the new one.
-	for _, stale := range []string{draft, draft + "-journal", path + "-wal", path + "-shm"} {
-		if err := os.RemoveAll(stale); err != nil {
+// makeCurrent leaves a database with this build's schema at path. It builds a new or migrated
+// one under another name and renames it, so a crash leaves either the old database or the new one.
+func makeCurrent(path string) error {
+	draft, scratch := path+".new", path+".old"
+	if err := removeDatabases(draft, scratch); err != nil {
+		return err
+	}
+	defer removeDatabases(draft, scratch) //nolint:errcheck // the next start tries again
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		// A log that outlived its database would be applied to the new one.
+		if err := removeDatabases(path); err != nil {
 			return err
 		}
+		if err := withDatabase(draft, createSchema); err != nil {
+			return err
+		}
+		return replace(draft, path)
 	}
-	if err := sqlite.SetupSchema(sqliteConfig(draft, map[string]string{"mode": "rwc"})); err != nil {
+	version, outdated, err := checkSchema(path)
+	if err != nil || !outdated {
 		return err
 	}
-	if digest, err := readSchemaDigest(draft); err != nil {
-		return err
-	} else if digest != schemaDigest {
-		return fmt.Errorf("this build's Temporal has the schema %s, and no migration from %s", digest, schemaDigest)
+	if err := migrate(path, version, scratch, draft); err != nil {
+		return fmt.Errorf("%s could not be migrated, and is as it was: %w", path, err)
 	}
-	return os.Rename(draft, path)
+	return replace(draft, path)
 }
 
-func readSchemaDigest(path string) (string, error) {
-	database, err := sql.Open("sqlite", "file:"+escape(path)+"?mode=rw")
+func removeDatabases(paths ...string) (err error) {
+	for _, path := range paths {
+		for _, suffix := range []string{"", "-journal", "-wal", "-shm"} {
+			err = errors.Join(err, os.RemoveAll(path+suffix))
+		}
+	}
+	return err
+}
+
+// replace renames a database that SQLite has synced, and makes the rename durable.
+func replace(draft, path string) error {
+	if err := os.Rename(draft, path); err != nil {
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(path))
 	if err != nil {
-		return "", err
+		return err
 	}
-	defer database.Close()
-	var statements sql.NullString
-	if err := database.QueryRow(`SELECT group_concat(sql, ';' ORDER BY name) FROM sqlite_schema WHERE name NOT LIKE 'sqlite_%'`).Scan(&statements); err != nil {
-		return "", err
+	defer dir.Close()
+	return dir.Sync()
+}
+
+// withDatabase lends use one connection to a SQLite file, which it creates if need be.
+func withDatabase(path string, use func(*sql.DB) error) error {
+	database, err := sql.Open("sqlite", "file:"+escape(path))
+	if err != nil {
+		return err
 	}
-	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(statements.String))), nil
+	database.SetMaxOpenConns(1) // ATTACH and :memory: hold for one connection only
+	err = use(database)
+	return errors.Join(err, database.Close())
 }
 
 func sqliteConfig(name string, attributes map[string]string) *config.SQL {

@@ -103,6 +103,9 @@ var dynamicSettings = dynamicconfig.StaticClient{
 	dynamicconfig.FrontendMaxNamespaceVisibilityRPSPerInstance.Key(): 1000,
 	// Running the same command again at once reuses its workflow id.
 	dynamicconfig.WorkflowIdReuseMinimalInterval.Key(): time.Duration(0),
+	// Deleting a job would otherwise wait up to 30 s for a checkpoint past its closing tasks. Those
+	// only tell a parent workflow, which jobs do not have, and client.Delete waits until the job is listed as ended.
+	dynamicconfig.TransferProcessorEnsureCloseBeforeDelete.Key(): false,
 	// A busy server may drop the notice that a job has ended, and its client then waits out the poll.
 	dynamicconfig.HistoryLongPollExpirationInterval.Key(): 250 * time.Millisecond,
 }
