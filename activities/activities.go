@@ -7,6 +7,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/requant-project/requant/internal/memory"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/publish"
 	"github.com/requant-project/requant/storage"
@@ -68,12 +69,19 @@ func (h *Host) On(devices Devices) *Activities { return &Activities{host: h, dev
 // DescribeDevice says what would run a job's tensor work.
 func (a *Activities) DescribeDevice(ctx context.Context, choice string) (job.Device, error) {
 	device, err := a.devices.Describe(choice)
-	return device, classify(ctx, err, 0)
+	return device, classify(ctx, err, job.Heartbeat{})
 }
 
-// addDevices tells the workflow where a job's tensor work could run.
+// addDevices tells the workflow where a job's tensor work could run, and refuses a job that this worker has no room for.
 func (a *Activities) addDevices(ctx context.Context, choice string, checks *job.Prepared) (err error) {
 	checks.GPUSeen = choice == job.DefaultDevice && a.host.Cluster.GPUSeen(ctx)
-	checks.CPU, err = a.devices.Describe(choice)
-	return err
+	if checks.CPU, err = a.devices.Describe(choice); err != nil {
+		return err
+	}
+	if choice == "cpu" || choice == job.DefaultDevice && !checks.GPUSeen {
+		if err := checkMemory(*checks, memory.ProcessLimit()); err != nil {
+			return err
+		}
+	}
+	return checkTempDir(ctx, checks.TempBytes)
 }

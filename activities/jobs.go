@@ -2,52 +2,55 @@ package activities
 
 import (
 	"context"
-	"fmt"
-	"os"
+	"errors"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
 )
 
 // withJob lends work a draft's plan and open source.
 func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*work.Job) (T, error)) (result T, err error) {
+	defer func() { err = h.allowForOutage(err, draft.Request.Source, draft.Request.Output) }()
 	if err := draft.Check(); err != nil {
 		return result, err
 	}
 	destination, err := h.destination(draft.Request.Output)
 	if err != nil {
-		return result, blameWorker(err)
+		return result, h.blameWorker(err, job.ErrorFailed)
 	}
 	key := draft.Owner.Run + " " + draft.Plan + " " + destination.Path
 	j, release, err := h.jobs.open(ctx, key, func(ctx context.Context) (*work.Job, error) {
 		p, err := destination.Work.ReadPlan(ctx, draft.Plan)
 		if err != nil {
-			return nil, blameWorker(err)
+			return nil, h.blameWorker(err, job.ErrorFailed)
 		}
 		if err := h.sources().Allow(ctx, p.Source.Path); err != nil {
-			return nil, blameWorker(err)
+			return nil, h.blameWorker(err, job.ErrorFailed)
 		}
-		return destination.Work.Open(ctx, p)
+		j, err := destination.Work.Open(ctx, p)
+		return j, h.blameWorker(err, job.ErrorRefused)
 	})
 	if err != nil {
 		return result, err
 	}
 	defer release()
 	if result, err = use(j); err != nil && ctx.Err() == nil {
-		// A source that changes under a job shows up as any kind of error.
-		if changed := j.CheckSource(ctx); job.IsRefusal(changed) {
-			err = changed
-		}
+		err = h.findCause(ctx, j, err)
 	}
 	return result, err
 }
 
-// blameWorker is for a job that another worker has planned and this one cannot open. That is
-// no fault of the input: the step is tried again, and if the job fails its finished units are kept.
-func blameWorker(err error) error {
-	if !job.IsRefusal(err) {
-		return err
+// findCause looks behind the error of a step. A source that changes under a job shows up as any kind of
+// error, and data counts as bad only if it is in the source and the source is still the one that was planned.
+func (h *Host) findCause(ctx context.Context, j *work.Job, err error) error {
+	bad, isBadData := errors.AsType[*job.DataError](err)
+	changed := j.CheckSource(ctx)
+	switch {
+	case job.IsRefusal(changed), changed != nil && isBadData:
+		return h.blameWorker(changed, job.ErrorRefused)
+	case isBadData && storage.Within(bad.File, j.Path):
+		return errors.New("a file that the job wrote is damaged: " + err.Error())
 	}
-	hostname, _ := os.Hostname()
-	return fmt.Errorf("on %s: %s", hostname, err.Error())
+	return err
 }

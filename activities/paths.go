@@ -21,6 +21,10 @@ func (h *Host) destination(output string) (*publish.Destination, error) {
 	if err != nil {
 		return nil, err
 	}
+	// A link may lead to a path that the result could not name.
+	if err := job.CheckPath(destination.Path); err != nil {
+		return nil, err
+	}
 	return destination, h.Roots.Allow(destination.Work.Path)
 }
 

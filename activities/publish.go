@@ -68,9 +68,9 @@ func (a *Activities) Publish(ctx context.Context, draft job.Draft) error {
 		}
 		destination, err := a.host.destination(draft.Request.Output)
 		if err != nil {
-			return nil, err
+			return nil, a.host.blameWorker(err, job.ErrorRefused)
 		}
-		return nil, destination.Publish(ctx, draft)
+		return nil, a.host.allowForOutage(destination.Publish(ctx, draft), destination.Path)
 	})
 	return err
 }

@@ -144,14 +144,15 @@ func withSides[T any](ctx context.Context, h *Host, trial job.Trial, use func(so
 			return use(j.Source, candidate)
 		})
 	}
+	defer func() { err = h.allowForOutage(err, trial.Pair.Source.Path, trial.Pair.Candidate.Path) }()
 	source, err := h.sources().Open(ctx, trial.Pair.Source)
 	if err != nil {
-		return result, err
+		return result, h.blameWorker(err, job.ErrorRefused)
 	}
 	defer source.Close()
 	candidate, err := h.sources().Open(ctx, trial.Pair.Candidate)
 	if err != nil {
-		return result, err
+		return result, h.blameWorker(err, job.ErrorRefused)
 	}
 	defer candidate.Close()
 	return use(source, candidate)

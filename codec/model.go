@@ -223,5 +223,5 @@ func (c *claims) claim(owner, part *safetensors.Tensor) error {
 
 // refuse names the file and the tensor before the cause.
 func refuse(stored *safetensors.Tensor, format string, args ...any) error {
-	return job.Refuse("%s: tensor %s %s", stored.File().Path(), stored.Name, fmt.Sprintf(format, args...))
+	return job.RefuseData(stored.File().Path(), "tensor %s %s", stored.Name, fmt.Sprintf(format, args...))
 }

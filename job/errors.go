@@ -17,6 +17,9 @@ const (
 	ErrorFailed = "Failed"
 )
 
+// MemoryAdvice ends a message about too little memory.
+const MemoryAdvice = "allow it more, or try a lower --seq-len or --calibration-samples, or --validate weights"
+
 type refusal struct{ error }
 
 func (r refusal) Unwrap() error { return r.error }
@@ -26,6 +29,25 @@ func Refuse(format string, args ...any) error { return refusal{fmt.Errorf(format
 
 // IsRefusal reports whether err is, or wraps, an error from Refuse.
 func IsRefusal(err error) bool { return errors.As(err, new(refusal)) }
+
+// DataError is a refusal of what a tensor in a file holds, such as a NaN. Found in a job's
+// source, it is the only failure that deletes the job's finished units.
+type DataError struct {
+	error
+	File string
+}
+
+func (e *DataError) Unwrap() error { return e.error }
+
+// RefuseData formats a DataError. It is not for anything that another worker could see differently.
+func RefuseData(file, format string, args ...any) error {
+	return &DataError{error: Refuse("%s: %s", file, fmt.Sprintf(format, args...)), File: file}
+}
+
+// RefusalDetails are the details of an ErrorRefused.
+type RefusalDetails struct {
+	BadData bool `json:"bad_data"`
+}
 
 // UsageError is a fault in one field of a request.
 type UsageError struct {

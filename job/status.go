@@ -41,6 +41,9 @@ const (
 	UnitReused  = 'k'
 )
 
+// LocalHeartbeatTimeout suits a server on the worker's own host, where no network can fail and heartbeats cost nothing.
+const LocalHeartbeatTimeout = 5 * time.Second
+
 // Heartbeat is the detail that a running activity reports.
 type Heartbeat struct {
 	Done  int64 `json:"done"`
@@ -49,6 +52,8 @@ type Heartbeat struct {
 	Waiting string `json:"waiting,omitempty"`
 	// Failures counts the attempts that returned an error. Those lost with their worker are free.
 	Failures int `json:"failures,omitempty"`
+	// Waited is the time that has gone into waiting out a store's errors.
+	Waited time.Duration `json:"waited,omitempty"`
 }
 
 // Overview is the part of a plan that people read.

@@ -63,6 +63,8 @@ type Prepared struct {
 	Flops float64 `json:"flops"`
 	// MemoryBytes is roughly what that work holds at once.
 	MemoryBytes int64 `json:"memory_bytes"`
+	// TempBytes is what the gradient check keeps under TMPDIR.
+	TempBytes int64 `json:"temp_bytes,omitempty"`
 	// CPU is the planning worker's own processor.
 	CPU Device `json:"cpu"`
 	// GPUSeen is false when no GPU worker has polled lately, which saves waiting for one.

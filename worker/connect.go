@@ -6,14 +6,12 @@ import (
 	"fmt"
 	"log/slog"
 
-	"go.temporal.io/api/workflowservice/v1"
 	"go.temporal.io/sdk/client"
 	"go.temporal.io/sdk/contrib/envconfig"
 	"go.temporal.io/sdk/log"
 	"google.golang.org/grpc"
 
 	"github.com/requant-project/requant/worker/local"
-	"github.com/requant-project/requant/workflows"
 )
 
 // Connection is a client of a Temporal server.
@@ -48,21 +46,10 @@ func FindServer() (options client.Options, found bool, err error) {
 func Connect(ctx context.Context, options client.Options, logger *slog.Logger) (*Connection, error) {
 	options.Logger = log.NewStructuredLogger(logger)
 	options.Namespace = cmp.Or(options.Namespace, client.DefaultNamespace)
-	options.ConnectionOptions.DialOptions = append(options.ConnectionOptions.DialOptions, grpc.WithChainUnaryInterceptor(patientHeartbeats))
+	options.ConnectionOptions.DialOptions = append(options.ConnectionOptions.DialOptions, grpc.WithChainUnaryInterceptor(rideOutOutages))
 	connected, err := client.DialContext(ctx, options)
 	if err != nil {
 		return nil, fmt.Errorf("cannot reach Temporal at %s: %w", options.HostPort, err)
 	}
 	return &Connection{Client: connected, Address: options.HostPort, Namespace: options.Namespace}, nil
-}
-
-// patientHeartbeats gives a heartbeat as long as the server does. The SDK allows one second and
-// then cancels the activity, so a short stall of the server would cost a long forward pass.
-func patientHeartbeats(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	if method != workflowservice.WorkflowService_RecordActivityTaskHeartbeat_FullMethodName {
-		return invoke(ctx, method, request, reply, conn, options...)
-	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), workflows.HeartbeatTimeout)
-	defer cancel()
-	return invoke(ctx, method, request, reply, conn, append(options, grpc.WaitForReady(true))...)
 }

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -11,8 +12,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.temporal.io/api/serviceerror"
+	"go.temporal.io/api/workflowservice/v1"
 	"go.temporal.io/sdk/activity"
-	"go.temporal.io/sdk/client"
 	"go.temporal.io/sdk/interceptor"
 )
 
@@ -82,10 +84,8 @@ func (w *Worker) Monitor() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(w.metrics.registry, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", func(response http.ResponseWriter, request *http.Request) {
-		ctx, cancel := context.WithTimeout(request.Context(), 2*time.Second)
-		defer cancel()
-		if _, err := w.connection.CheckHealth(ctx, &client.CheckHealthRequest{}); err != nil {
-			http.Error(response, "Temporal cannot be reached", http.StatusServiceUnavailable)
+		if !w.reachesServer(request.Context()) {
+			http.Error(response, "Temporal cannot be reached, or rejects this worker", http.StatusServiceUnavailable)
 		} else if w.cards.poisoned.Load() {
 			http.Error(response, "a card has stopped working: restart the worker", http.StatusServiceUnavailable)
 		} else if w.draining.Load() {
@@ -95,4 +95,15 @@ func (w *Worker) Monitor() http.Handler {
 		}
 	})
 	return mux
+}
+
+// reachesServer makes a call that every worker must be allowed to make. An API key that is
+// scoped to a namespace may not be allowed gRPC's own health check.
+func (w *Worker) reachesServer(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	request := &workflowservice.DescribeNamespaceRequest{Namespace: w.connection.Namespace}
+	_, err := w.connection.WorkflowService().DescribeNamespace(ctx, request)
+	// A server that throttles has answered, and restarting the worker would not help it.
+	return err == nil || errors.As(err, new(*serviceerror.ResourceExhausted))
 }

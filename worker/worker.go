@@ -35,6 +35,8 @@ type Options struct {
 	Slots int
 	// Drain is how long Stop lets running activities finish.
 	Drain time.Duration
+	// HeartbeatTimeout defaults to workflows.HeartbeatTimeout. Activities derive the pace of their heartbeats from it.
+	HeartbeatTimeout time.Duration
 	// Private says that the server ends with this process.
 	Private bool
 	Logger  *slog.Logger
@@ -72,6 +74,11 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 	if options.Slots == 0 {
 		options.Slots = defaultSlots(runtime.GOMAXPROCS(0), memoryLimit())
 	}
+	options.HeartbeatTimeout = cmp.Or(options.HeartbeatTimeout, workflows.HeartbeatTimeout)
+	if options.Private {
+		// This worker dies only with its server. Silence means that the process is suspended, and a retry would lose work.
+		options.HeartbeatTimeout = 0
+	}
 	processor := newProcessor()
 	w := &Worker{
 		Devices: append([]string{processor.name}, cards.names()...), Slots: options.Slots, Failed: make(chan error, 1),
@@ -102,16 +109,15 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 
 func (w *Worker) poller(queue string, slots int, devices activities.Devices, options Options) sdk.Worker {
 	hostname, _ := os.Hostname() // without one, the process id still names the worker
-	interceptors := []interceptor.WorkerInterceptor{&observer{metrics: w.metrics, logger: options.Logger}}
-	if options.Private {
-		interceptors = append(interceptors, &neverLost{})
+	interceptors := []interceptor.WorkerInterceptor{
+		&observer{metrics: w.metrics, logger: options.Logger}, &heartbeatTimeout{timeout: options.HeartbeatTimeout},
 	}
 	poller := sdk.New(w.connection.Client, queue, sdk.Options{
 		Identity:                           job.WorkerIdentity(fmt.Sprintf("%d@%s", os.Getpid(), hostname), w.Devices),
 		MaxConcurrentActivityExecutionSize: slots,
 		DisableWorkflowWorker:              queue != job.Queue,
 		WorkerStopTimeout:                  options.Drain,
-		// Heartbeats carry progress out and cancellation in.
+		// Activities pace their own heartbeats, which carry progress out and cancellation in.
 		MaxHeartbeatThrottleInterval: 500 * time.Millisecond,
 		// How long a workflow task waits for the worker that has the workflow cached, which may be dead.
 		StickyScheduleToStartTimeout: time.Second,

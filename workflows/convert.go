@@ -52,7 +52,9 @@ func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*j
 	if c.phase != job.PhasePublish {
 		err = stoppedBy(ctx, err)
 	}
-	release := job.Release{Task: c.task, Discard: err == nil && result.Passed || temporal.IsCanceledError(err) || c.isUnconvertible(err)}
+	published := err == nil && result.Passed
+	cancelled := ctx.Err() != nil && temporal.IsCanceledError(err)
+	release := job.Release{Task: c.task, Discard: published || cancelled || c.foundBadData(err)}
 	if failure := callLocal(ctx, job.ActivityRelease, release, nil); failure != nil {
 		workflow.GetLogger(ctx).Warn("The work folder could not be tidied", "error", plain(failure))
 	}
@@ -63,10 +65,15 @@ func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*j
 	return conclude(ctx, result)
 }
 
-// isUnconvertible reports whether the source itself was refused, so that no later run can use the finished units.
-func (c *conversion) isUnconvertible(err error) bool {
+// foundBadData reports whether a unit met source data that cannot be converted, so that no later run can use
+// the finished ones. Before that phase, the work folder may still hold the units of another source.
+func (c *conversion) foundBadData(err error) bool {
 	cause, found := errors.AsType[*temporal.ApplicationError](err)
-	return found && cause.Type() == job.ErrorRefused && c.phase == job.PhaseConvert
+	if !found || cause.Type() != job.ErrorRefused || c.phase != job.PhaseConvert {
+		return false
+	}
+	var details job.RefusalDetails
+	return cause.Details(&details) == nil && details.BadData
 }
 
 func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {

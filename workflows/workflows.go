@@ -23,8 +23,9 @@ func Register(registry worker.WorkflowRegistry) {
 	registry.RegisterWorkflowWithOptions(Validate, workflow.RegisterOptions{Name: job.WorkflowValidate})
 }
 
-// HeartbeatTimeout is how long a dead worker holds up a job.
-const HeartbeatTimeout = 5 * time.Second
+// HeartbeatTimeout is how long a dead worker holds up a job, and so bounds the outage of the server that
+// a running activity survives. A worker may replace it for the workflows that it runs.
+const HeartbeatTimeout = 30 * time.Second
 
 // retries has room for many lost workers. Activities count real errors themselves, and give up much sooner.
 var retries = &temporal.RetryPolicy{InitialInterval: 250 * time.Millisecond, MaximumInterval: 5 * time.Second, MaximumAttempts: 200}

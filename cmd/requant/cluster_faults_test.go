@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/requant-project/requant/workflows"
+	"github.com/requant-project/requant/job"
 )
 
 // unitsToFreezeIn keeps a job from ending before a busy test has caught it inside a unit.
@@ -89,8 +89,11 @@ func TestClusterRefusesASourceThatChangesInMidJob(t *testing.T) {
 			freezeInMidUnit(server, output)
 			change(t, filepath.Join(source, "model.safetensors"))
 			server.signal(syscall.SIGCONT)
-			command.exits(exitFailed).says("requant: " + source)
-			absent(t, output, workFolder(output))
+			command.exits(exitFailed).says(source)
+			absent(t, output)
+			if len(finishedUnits(output)) == 0 {
+				t.Error("the finished units are gone, though another worker might see the source unchanged")
+			}
 			s.run(0, conversion(sample, "next", "nf4")...) // the worker is none the worse
 		})
 	}
@@ -147,9 +150,9 @@ func TestClusterSuspendedCommandLosesNoWork(t *testing.T) {
 	hub := s.heldHub()
 	command := s.start(conversion(hubModel, "out", "nf4", "--json", "--verbose")...)
 	hub.holds(command)
-	time.Sleep(workflows.HeartbeatTimeout + time.Second) // by then the server has the timeout's timer in memory
+	time.Sleep(job.LocalHeartbeatTimeout + time.Second) // by then the server has the timeout's timer in memory
 	command.signal(syscall.SIGSTOP)
-	time.Sleep(workflows.HeartbeatTimeout + time.Second)
+	time.Sleep(job.LocalHeartbeatTimeout + time.Second)
 	command.signal(syscall.SIGCONT)
 	time.Sleep(2 * time.Second) // for the server to notice, if it is going to
 	hub.release()

@@ -220,10 +220,11 @@ func (s *sandbox) serve(flags ...string) *process {
 	return server
 }
 
-// worker starts a worker that may use the sandbox and the sample.
+// worker starts a worker that may use the sandbox and the sample. Its steps move on soon after a kill.
 func (s *sandbox) worker(flags ...string) *process {
 	s.t.Helper()
-	return s.start(append([]string{"worker", "--allow", s.dir, "--allow", sample}, flags...)...).says("Worker started")
+	command := []string{"worker", "--allow", s.dir, "--allow", sample, "--heartbeat-timeout", "5s"}
+	return s.start(append(command, flags...)...).says("Worker started")
 }
 
 // submit runs a command with --detach, and returns the job's id.

@@ -46,7 +46,7 @@ func (a *app) serveCommand() *cobra.Command {
 		case !found || isOwnStoppedServer(cluster.HostPort):
 			return a.serve(command.Context(), flags, web)
 		}
-		for _, flag := range []string{"device", "slots", "drain", "metrics"} {
+		for _, flag := range []string{"device", "slots", "drain", "heartbeat-timeout", "metrics"} {
 			if command.Flags().Changed(flag) {
 				return &job.UsageError{Flag: flag, Problem: "is for a worker, and serve runs none for the cluster at " + cluster.HostPort + ": give it to `requant worker`"}
 			}

@@ -2,10 +2,10 @@ package main
 
 import (
 	"crypto/tls"
-	"database/sql"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"os"
@@ -265,34 +265,25 @@ func TestEveryPortAdmitsOnlyTheOwner(t *testing.T) {
 	}
 }
 
-// The first start fails if an upgrade has changed Temporal's schema: see embedded's schemaDigest.
-func TestServeKeepsJobsAndRefusesAnotherSchema(t *testing.T) {
+func TestWorkerThatCannotUseTheSourceKeepsFinishedShards(t *testing.T) {
 	s := newSandbox(t)
-	s.env["REQUANT_HOME"] = s.path("odd #name?%41")
-	server := s.serve()
-	address, id := s.env["TEMPORAL_ADDRESS"], s.submit(conversion(sample, "out", "nf4")...)
-	delete(s.env, "TEMPORAL_ADDRESS") // commands find the server by themselves
-	s.run(0, "status", id, "--wait")
-	s.run(exitFailed, "serve", "--listen", "127.0.0.1:0").says("already running")
-	server.kill()
-	s.run(exitFailed, "jobs").says("needs a server")
-	server = s.serve()
-	if s.run(0, "status", id).says("Passed"); s.env["TEMPORAL_ADDRESS"] != address {
-		t.Errorf("the server moved from %s to %s", address, s.env["TEMPORAL_ADDRESS"])
-	}
-	server.signal(syscall.SIGINT).exits(0)
+	source, output := s.plainSource("source", 100, 4096), s.path("out")
+	s.bareServer()
+	first := s.worker("--slots", "1")
+	command := conversion(source, output, "f32", oneTensorEach)
+	follower := s.start(command...)
+	first.until("finish some units", func() bool { return len(finishedUnits(output)) >= 2 })
+	first.signal(syscall.SIGTERM).exits(0)
+	finished := finishedUnits(output)
 
-	check(t, os.Rename(s.env["REQUANT_HOME"], s.path("state")))
-	s.env["REQUANT_HOME"] = s.path("state")
-	path := local.Home(s.path("state", "server-v1")).Database()
-	database := must(sql.Open("sqlite", path))(t)
-	must(database.Exec("ALTER TABLE executions ADD COLUMN from_the_future TEXT"))(t)
-	check(t, database.Close())
-	before := readFile(t, path)
-	delete(s.env, "TEMPORAL_ADDRESS")
-	if s.run(exitFailed, "serve", "--listen", "127.0.0.1:0").says(path, "another Temporal schema"); readFile(t, path) != before {
-		t.Error("the refused database was changed")
+	check(t, os.Rename(source, s.path("unmounted")))
+	s.worker()
+	follower.exits(exitFailed).says(source)
+	if kept := finishedUnits(output); !maps.Equal(kept, finished) {
+		t.Fatalf("%d of %d finished units are left", len(kept), len(finished))
 	}
+	check(t, os.Rename(s.path("unmounted"), source))
+	s.run(0, command...).says("from an earlier run")
 }
 
 func TestCancelStopsARunningForwardPass(t *testing.T) {

@@ -14,6 +14,8 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/worker"
+	"github.com/requant-project/requant/worker/local"
+	"github.com/requant-project/requant/workflows"
 )
 
 // workerFlags are shared by worker and serve.
@@ -29,6 +31,9 @@ func addWorkerFlags(command *cobra.Command) *workerFlags {
 	flags.StringArrayVar(&f.allow, "allow", nil, "a `folder` or s3:// prefix under which jobs may read and write (repeatable)")
 	flags.IntVar(&f.Slots, "slots", 0, "how many CPU activities run at once (default: by cores and memory)")
 	flags.DurationVar(&f.Drain, "drain", 30*time.Second, "how long running activities may go on after SIGTERM")
+	flags.DurationVar(&f.HeartbeatTimeout, "heartbeat-timeout", 0,
+		fmt.Sprintf("how long a step may be silent before another worker gets it (default %v, or %v on requant serve)",
+			workflows.HeartbeatTimeout, job.LocalHeartbeatTimeout))
 	flags.StringVar(&f.monitor, "metrics", "", "serve /metrics and /healthz at this `HOST:PORT`")
 	return f
 }
@@ -37,6 +42,9 @@ func addWorkerFlags(command *cobra.Command) *workerFlags {
 func (f *workerFlags) check() (err error) {
 	if f.Slots < 0 {
 		return &job.UsageError{Flag: "slots", Problem: "must be more than zero"}
+	}
+	if f.HeartbeatTimeout != 0 && f.HeartbeatTimeout < job.LocalHeartbeatTimeout {
+		return &job.UsageError{Flag: "heartbeat-timeout", Problem: "must be at least " + job.LocalHeartbeatTimeout.String()}
 	}
 	if err := (&job.Checks{Device: f.Device}).Normalize(); err != nil || len(f.allow) == 0 {
 		return err
@@ -48,6 +56,9 @@ func (f *workerFlags) check() (err error) {
 // work runs a worker until ctx ends, then drains it. It calls ready once the worker polls.
 func (f *workerFlags) work(ctx context.Context, connection *worker.Connection, logger *slog.Logger, ready func() error) error {
 	f.Logger = logger
+	if home, err := local.FindHome(); err == nil && home.Address() == connection.Address {
+		f.HeartbeatTimeout = cmp.Or(f.HeartbeatTimeout, job.LocalHeartbeatTimeout)
+	}
 	running, err := worker.Start(connection, f.Options)
 	if err != nil {
 		return err

@@ -154,7 +154,8 @@ func isIntact(ctx context.Context, j *work.Job, index int, unit job.Unit) (bool,
 	if err == nil {
 		shard, err = safetensors.OpenContext(ctx, j.Units.Shard(index, unit.Attempt))
 	}
-	if errors.Is(err, fs.ErrNotExist) || job.IsRefusal(err) {
+	// A shard that this worker may not read is not damaged, and must not be deleted.
+	if errors.Is(err, fs.ErrNotExist) || job.IsRefusal(err) && !errors.Is(err, fs.ErrPermission) {
 		return false, nil
 	}
 	if err != nil {

@@ -94,6 +94,10 @@ func (o Opener) find(ctx context.Context, name string, fromHub func(*hub.Client,
 
 // Open opens a checkpoint that Fetch has located. The caller closes it.
 func (o Opener) Open(ctx context.Context, location job.Location) (model *codec.Model, err error) {
+	// The Hub cache or the working directory may have added to the name that the request gave.
+	if err := job.CheckPath(location.Path); err != nil {
+		return nil, err
+	}
 	if err := o.Allow(ctx, location.Path); err != nil {
 		return nil, err
 	}

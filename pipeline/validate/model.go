@@ -86,7 +86,8 @@ func Prepare(ctx context.Context, source *codec.Model, checks job.Checks) (job.P
 	if exam == nil {
 		return job.Prepared{ForwardSkipped: skipped}, err
 	}
-	return job.Prepared{Flops: exam.flops(), MemoryBytes: exam.memory()}, nil
+	tempBytes := gradient.TempBytes(exam.Config, len(exam.Windows[0]))
+	return job.Prepared{Flops: exam.flops(), MemoryBytes: exam.memory(), TempBytes: tempBytes}, nil
 }
 
 // flops is roughly the arithmetic of the forward pass and the gradient check, which costs about half as much again.

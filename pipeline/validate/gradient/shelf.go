@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
@@ -13,6 +14,11 @@ import (
 type shelf struct {
 	file   *os.File
 	record []byte
+}
+
+// TempBytes is what a check of a window of so many tokens writes under TMPDIR: for each block, an input and a gradient.
+func TempBytes(config *model.Config, tokens int) int64 {
+	return 2 * int64(config.Layers) * int64(min(tokens, MaxTokens)*config.Hidden*tensor.F32.Size())
 }
 
 func newShelf(elements int) (*shelf, error) {
