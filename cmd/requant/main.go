@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -15,6 +16,7 @@ import (
 	"github.com/requant-project/requant/client"
 	_ "github.com/requant-project/requant/cmd/requant/internal/lategc" // makes short commands start sooner
 	"github.com/requant-project/requant/internal/build"
+	"github.com/requant-project/requant/internal/memory"
 	"github.com/requant-project/requant/job"
 )
 
@@ -34,10 +36,36 @@ type app struct {
 	printed bool
 }
 
-func main() { os.Exit(run()) }
+func main() {
+	if stopSignal, supervised := memory.Attach(); supervised {
+		os.Exit(run(stopSignal))
+	}
+	if memory.CanRunOut() {
+		os.Exit(supervise())
+	}
+	os.Exit(run(os.Interrupt, syscall.SIGTERM))
+}
 
-func run() int {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+// supervise runs the command in a child process, so that running out of memory gives a message like any other failure.
+func supervise() int {
+	status, err := memory.Supervise()
+	if err == nil {
+		return status
+	}
+	message := err.Error()
+	if errors.Is(err, memory.ErrExhausted) {
+		if limit := memory.ProcessLimit(); limit.Bytes != memory.Unlimited {
+			message += " under " + limit.Source
+		}
+		message += ": " + job.MemoryAdvice + ". Finished shards are kept"
+	}
+	fmt.Fprintln(os.Stderr, "requant:", message)
+	(&app{json: slices.Contains(os.Args, "--json")}).printFailure(message)
+	return exitFailed
+}
+
+func run(stopSignals ...os.Signal) int {
+	ctx, stop := signal.NotifyContext(context.Background(), stopSignals...)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal kills at once
 	a := &app{}
@@ -56,10 +84,15 @@ func run() int {
 	if status == exitUsage {
 		fmt.Fprintf(os.Stderr, "Run `%s --help` for the usage.\n", command.CommandPath())
 	}
+	a.printFailure(message)
+	return status
+}
+
+// printFailure gives --json its document, if the command has printed none.
+func (a *app) printFailure(message string) {
 	if a.json && !a.printed {
 		_ = a.printJSON(map[string]any{"passed": false, "error": message}) // the status tells of the failure anyway
 	}
-	return status
 }
 
 // interruption replaces whatever error a signal caused, which would only say "context canceled".
@@ -96,8 +129,8 @@ func (a *app) rootCommand() *cobra.Command {
 	root.PersistentFlags().BoolVarP(&a.verbose, "verbose", "v", false, "log what Temporal and the worker are doing")
 	cobra.EnableCommandSorting = false
 	root.AddCommand(a.convertCommand(), a.planCommand(), a.validateCommand(), a.inspectCommand(),
-		a.serveCommand(), a.workerCommand(), a.jobsCommand(), a.statusCommand(), a.cancelCommand(), a.replayCommand(),
-		a.doctorCommand(), a.versionCommand())
+		a.serveCommand(), a.workerCommand(), a.jobsCommand(), a.statusCommand(), a.cancelCommand(), a.deleteCommand(),
+		a.replayCommand(), a.doctorCommand(), a.versionCommand())
 	root.SetGlobalNormalizationFunc(dashesForUnderscores)
 	root.SetFlagErrorFunc(explainFlag)
 	for _, command := range root.Commands() {
