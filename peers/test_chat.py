@@ -72,6 +72,11 @@ TEMPLATES = {
     {%- endif %}
     {{- "[" + turn["role"]|upper + "] " + turn.content|string + eos_token}}
 {%- endfor %}""",
+    "python": r"""{%- for turn in messages %}
+    {{- '%s said %r' % (turn.role.title(), turn.content) }}{{ ' {:>3}|'.format(loop.index) }}
+    {{- turn.content[1:3] }}{{ turn.content.find('?') }}{{ turn.content.rsplit(none, 1) }}
+    {{- turn.reasoning_content }}{{ turn.get('tool_calls') }}{{ pad_token is defined }}
+{%- endfor %}""",
     "deepseek": (
         "{% set s = namespace(after_tool=false, rules='') %}{%- for m in messages %}"
         "{%- if m['role'] == 'system' %}{% set s.rules = s.rules + m['content'] %}{%- endif %}"
@@ -113,6 +118,7 @@ CONVERSATIONS = [
             {"role": "assistant", "content": "It will."},
         ],
     },
+    {"messages": [*turns("A\r\nB"), {"role": "assistant", "content": "C", "reasoning": "D"}]},
 ]
 
 
@@ -121,12 +127,12 @@ def probe(tmp_path_factory):
     return build_probe("chat", tmp_path_factory.mktemp("probe"))
 
 
-def assert_same_texts(probe, folder):
+def assert_same_texts(probe, folder, conversations=CONVERSATIONS):
     reference = AutoTokenizer.from_pretrained(folder)
-    ours = subprocess.check_output([probe, folder], input=json.dumps(CONVERSATIONS), text=True)
+    ours = subprocess.check_output([probe, folder], input=json.dumps(conversations), text=True)
     assert json.loads(ours) == [
         reference.apply_chat_template(row["messages"], tools=row.get("tools"), tokenize=False)
-        for row in CONVERSATIONS
+        for row in conversations
     ]
 
 
@@ -137,6 +143,15 @@ def test_constructs(family, probe, tmp_path):
     tokenizer.chat_template = TEMPLATES.get(family, named)
     tokenizer.save_pretrained(tmp_path)
     assert_same_texts(probe, tmp_path)
+
+
+def test_nulls_reach_the_template(probe, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(SAMPLE)
+    tokenizer.chat_template = "{{ messages }}{{ tools | tojson }}{{ messages[1].content is none }}"
+    tokenizer.save_pretrained(tmp_path)
+    call = {"role": "assistant", "content": None, "name": None, "tool_calls": [CALL]}
+    tools = [FORECAST | {"default": None, "scale": 1.0}]
+    assert_same_texts(probe, tmp_path, [{"messages": [*turns("Snow?"), call], "tools": tools}])
 
 
 def test_published_template(probe, smollm2):

@@ -26,7 +26,7 @@ func render(ctx context.Context, t testing.TB, files map[string]string, messages
 			t.Fatal(err)
 		}
 	}
-	template, err := Open(ctx, dir)
+	template, err := Open(ctx, dir, map[string]string{"bos_token": "<", "eos_token": ">"})
 	if err != nil {
 		return "", err
 	}
@@ -36,38 +36,36 @@ func render(ctx context.Context, t testing.TB, files map[string]string, messages
 
 func only(source string) map[string]string { return map[string]string{"chat_template.jinja": source} }
 
-// The expected texts are those of Python's Jinja.
-func TestLanguage(t *testing.T) {
-	for source, want := range map[string]string{
-		`{{ 'a' + ('b' if 0 else 'c' if 1 else 'd') + 'e' }}{{ 'f' if 0 }}`:                "ace",
-		`{{ '' if messages is defined else x.y.z }}.`:                                      ".",
-		`{% for n in [1, 2, 3,] if n != 2 %}{{ n }}{% endfor %}`:                           "13",
-		`{{ '\\' "\"}}" '\d\u00e9\n' }}`:                                                   "\\\"}}\\d\u00e9\n",
-		`{{ messages[-1].content }}{{ 'a'.split('b')[-1] }}{{ 1 in [-1] }}`:                "hiaFalse",
-		`{{ 'a,b,c'.split(',', 1)[1] }}{{ '\n é\n'.lstrip('\n').rstrip() }}`:               "b,c é",
-		`{{ {'z': [1, 2.5, true, none], 'a': '<é>',} | tojson }}`:                          `{"z": [1, 2.5, true, null], "a": "<é>"}`,
-		`{{ {'z': [], 'a': [1]} | tojson(indent=1) }}`:                                     "{\n \"z\": [],\n \"a\": [\n  1\n ]\n}",
-		`{% for key, _ in messages[0].items() %}{{ key }}{% endfor %}`:                     "rolecontent",
-		"  {% generation %}\r\na{# 'b #}{% raw %}{{ 'c' }}{% endraw %}{% endgeneration %}": "a{{ 'c' }}",
-		`{{ strftime_now('%d %b %Y') }}{{ x is false }}`:                                   "15 Jan 2025False",
-	} {
-		if got, err := render(t.Context(), t, only(source), greeting, "null"); got != want {
-			t.Errorf("%s: got %q, %v", source, got, err)
-		}
+func TestVariables(t *testing.T) {
+	const source = `{{ strftime_now('%d %b %Y') }} {{ tools }} {{ documents }} {{ add_generation_prompt }}`
+	if got, err := render(t.Context(), t, only(source), greeting, "[]"); got != "15 Jan 2025 None None False" {
+		t.Errorf("got %q, %v", got, err)
 	}
 }
 
 func TestMessages(t *testing.T) {
-	for messages, want := range map[string]string{
-		`[{"from":"GPT","value":"a","weight":null}]`:                                             `[{"role": "assistant", "content": "a"}]`,
-		`[{"role":"user","content":[{"type":"text","text":"a"},{"type":"image"},{"text":"b"}]}]`: `[{"role": "user", "content": "a\nb"}]`,
-		`[{"role":"assistant","content":null,"tool_calls":[1]}]`:                                 `[{"role": "assistant", "tool_calls": [1], "content": ""}]`,
+	const (
+		dump      = "{{ messages | tojson }}"
+		onlyUsers = `{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}`
+		parts     = `[{"role":"user","content":[{"type":"text","text":"a"},{"type":"image"},{"text":"b"}]}]`
+		call      = `[{"role":"assistant","content":null,"name":null,"tool_calls":[{"function":{"arguments":"{\"a\": 1}"}}]}]`
+	)
+	for _, test := range []struct{ source, messages, want string }{
+		{dump, `[{"from":"GPT","value":"a","weight":null}]`, `[{"role": "assistant", "content": "a"}]`},
+		{dump, `["{\"role\":\"user\",\"content\":\"[1]\"}"]`, `[{"role": "user", "content": "[1]"}]`},
+		{dump, `[{"role":"a","reasoning":"b"}]`, `[{"thinking": "b", "role": "a", "reasoning": "b", "reasoning_content": "b"}]`},
+		{onlyUsers, parts, "a\nb"},
+		{`{{ messages[0].content | map(attribute='text') | join }}`, parts, "ab"},
+		{onlyUsers, `[{"role":"Human","content":"a"}]`, "a"},
+		{`{{ messages[0].role + messages[0].content }}`, `[{"role":"observation","content":"!"}]`, "observation!"},
+		{`{{ messages[0].content is none }} {{ 'name' in messages[0] }}`, call, "True True"},
+		{`{{ messages[0].content + '-' }}{{ messages[0].tool_calls[0].function.arguments | items | list }}`, call, "-[('a', 1)]"},
 	} {
-		if got, err := render(t.Context(), t, only("{{ messages | tojson }}"), messages, "[]"); got != want {
-			t.Errorf("%s: got %s, %v", messages, got, err)
+		if got, err := render(t.Context(), t, only(test.source), test.messages, "[]"); got != test.want {
+			t.Errorf("%s of %s: got %s, %v", test.source, test.messages, got, err)
 		}
 	}
-	for messages, cause := range map[string]string{`{}`: "not a list", `[1]`: "message 1 is not an object", `[{"role":"a","text":"b"}]`: "values only for ['role', 'text']"} {
+	for messages, cause := range map[string]string{`{}`: "not a list", `[1]`: "message 1 is not an object", `[{"role":"a","text":"b"}]`: `has only ["role" "text"]`} {
 		if _, err := render(t.Context(), t, only("a"), messages, "[]"); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
@@ -80,8 +78,8 @@ func TestFindsTheTemplate(t *testing.T) {
 		files       map[string]string
 		tools, want string
 	}{
-		{map[string]string{configName: `{"chat_template":"{{bos_token}}{{eos_token}}","bos_token":"<","eos_token":{"content":">"}}`}, "null", "<>"},
-		{map[string]string{configName: `{"chat_template":"{{bos_token}}"}`, "special_tokens_map.json": `{"bos_token":"<"}`}, "null", "<"},
+		{map[string]string{configName: `{"chat_template":"{{bos_token}}{{eos_token}}"}`}, "null", "<>"},
+		{map[string]string{configName: `{"chat_template":null}`, "chat_template.json": `{"chat_template":"a"}`}, "null", "a"},
 		{map[string]string{configName: `{"model_max_length":Infinity,"chat_template":"NaN"}`}, "null", "NaN"},
 		{map[string]string{configName: named}, `""`, "plain"},
 		{map[string]string{configName: named}, `"[{}]"`, "tools"},
@@ -104,12 +102,12 @@ func TestTemplatesAreConfined(t *testing.T) {
 	}
 	const forever = `{% for a in range(9999) %}{% for b in range(9999) %}{% for c in range(9999) %}{% endfor %}{% endfor %}{% endfor %}`
 	for source, cause := range map[string]string{
-		`{% include '` + private + `' %}`:                 "it fails",
+		`{% include '` + private + `' %}`:                 "not supported",
 		`{% extends '` + private + `' %}`:                 "cannot parse",
 		forever:                                           "longer than the limit",
 		`{{ 'ab' * 1000000000 }}`:                         "of memory",
 		`{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}`: "limit",
-		`{{ 1 % 0 }}`:                                     "divide by zero",
+		`{{ 1 % 0 }}`:                                     "division by zero",
 		`{{ raise_exception('roles must alternate') }}`:   `rejects the conversation: "roles must alternate"`,
 		`{% if %}`:                                        "cannot parse",
 		`{{ environment }}`:                               "no text",

@@ -1,6 +1,7 @@
 package chat
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -8,98 +9,118 @@ import (
 	"time"
 
 	"github.com/ncruces/go-strftime"
-	"github.com/nikolalohinski/gonja/v2/builtins"
-	"github.com/nikolalohinski/gonja/v2/config"
-	"github.com/nikolalohinski/gonja/v2/exec"
-	"github.com/nikolalohinski/gonja/v2/loaders"
+
+	"github.com/requant-project/requant/formats/internal/jinja"
 )
 
 // today is fixed, so that a template that prints the date gives the same tokens on every run.
 var today = time.Date(2025, time.January, 15, 12, 0, 0, 0, time.UTC)
 
-// engine holds a model's templates. It exists only in the child, where it may change gonja's global tables.
+var functions = map[string]jinja.Function{
+	"strftime_now": func(a jinja.Arguments) any { return strftime.Format(a.Text(), today) },
+	"raise_exception": func(a jinja.Arguments) any {
+		jinja.Fail(fmt.Errorf("it rejects the conversation: %q", a.Text()))
+		return nil
+	},
+}
+
+// engine holds a model's templates. It exists only in the child.
 type engine struct {
 	tokens            map[string]string
-	standard, toolUse func() (*exec.Template, error)
+	standard, toolUse func() (*jinja.Template, error)
+	shown             map[string]bool // the answers of shows, by question
 }
 
 func newEngine(setup setup) *engine {
-	environment := &exec.Environment{
-		Context:           builtins.GlobalFunctions,
-		Filters:           builtins.Filters.Update(pythonFilters()),
-		Tests:             builtins.Tests.Update(pythonTests()),
-		ControlStructures: builtins.ControlStructures,
-		Methods:           pythonMethods(),
+	lazily := func(source string) func() (*jinja.Template, error) {
+		return sync.OnceValues(func() (*jinja.Template, error) { return jinja.Parse(source) })
 	}
-	lazily := func(source string) func() (*exec.Template, error) {
-		return sync.OnceValues(func() (*exec.Template, error) { return compile(source, environment) })
+	return &engine{
+		tokens: setup.Tokens, standard: lazily(setup.Default), toolUse: lazily(cmp.Or(setup.ToolUse, setup.Default)),
+		shown: map[string]bool{},
 	}
-	e := &engine{tokens: setup.Tokens, standard: lazily(setup.Default)}
-	if e.toolUse = e.standard; setup.ToolUse != "" {
-		e.toolUse = lazily(setup.ToolUse)
-	}
-	return e
 }
 
-func compile(source string, environment *exec.Environment) (*exec.Template, error) {
-	const name = "/template"
-	source, literals := translate(source)
-	own := *environment
-	own.Context = environment.Context.Inherit().Update(exec.NewContext(literals))
-	settings := config.New()
-	settings.TrimBlocks, settings.LeftStripBlocks = true, true
-	template, err := exec.NewTemplate(name, settings, loaders.MustNewMemoryLoader(map[string]string{name: source}), &own)
-	if err != nil {
-		return nil, fmt.Errorf("cannot parse it: %w", errors.Unwrap(err)) // the outer error quotes the whole source
-	}
-	return template, nil
-}
-
+// render gives transformers' text. Where transformers would fail, it tries again with the messages tidied.
 func (e *engine) render(conversation Conversation) (string, error) {
-	messages, err := parseMessages(conversation.Messages)
+	variables, err := e.variables(conversation)
 	if err != nil {
 		return "", err
+	}
+	text, err := e.run(variables)
+	if err == nil {
+		return text, nil
+	}
+	variables["messages"], variables["tools"] = tidyMessages(variables["messages"]), withoutNulls(variables["tools"])
+	if text, tidyErr := e.run(variables); tidyErr == nil {
+		return text, nil
+	}
+	return "", err
+}
+
+func (e *engine) variables(conversation Conversation) (map[string]any, error) {
+	messages, err := e.parseMessages(conversation.Messages)
+	if err != nil {
+		return nil, err
 	}
 	tools, err := parseTools(conversation.Tools)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	load := e.standard
-	if tools != nil {
-		load = e.toolUse
-	}
-	template, err := load()
-	if err != nil {
-		return "", err
-	}
-	var raised error
 	variables := map[string]any{
-		"messages": messages, "tools": tools, "add_generation_prompt": false,
-		"strftime_now": func(format string) string { return strftime.Format(format, today) },
-		"raise_exception": func(message string) (string, error) {
-			raised = fmt.Errorf("it rejects the conversation: %q", message)
-			return "", raised
-		},
+		"messages": messages, "tools": tools, "documents": nil, "add_generation_prompt": conversation.AddGenerationPrompt,
+	}
+	for name, function := range functions {
+		variables[name] = function
 	}
 	for name, token := range e.tokens {
 		variables[name] = token
 	}
-	text, err := template.ExecuteToString(exec.NewContext(variables))
-	switch {
-	case raised != nil:
-		return "", raised
-	case err != nil:
-		return "", fmt.Errorf("it fails: %s", innermost(err))
-	case strings.TrimSpace(text) == "":
-		return "", errors.New("it gives no text for the conversation")
+	options, _ := decode(conversation.Options).(*jinja.Dict)
+	for name, value := range options.All() {
+		if value != nil { // a table gives every row the options of any other
+			variables[fmt.Sprint(name)] = value
+		}
 	}
-	return text, nil
+	return variables, nil
 }
 
-// innermost keeps the end of gonja's errors, which name every enclosing statement before the cause.
-func innermost(err error) string {
-	const maxRunes = 300
-	text := strings.Join(strings.Fields(err.Error()), " ")
-	runes := []rune(text[max(0, strings.LastIndex(text, "at line ")):])
-	return string(runes[max(0, len(runes)-maxRunes):])
+func (e *engine) run(variables map[string]any) (string, error) {
+	load := e.standard
+	if variables["tools"] != nil {
+		load = e.toolUse
+	}
+	template, err := load()
+	if err != nil {
+		return "", fmt.Errorf("cannot parse it: %w", err)
+	}
+	text, err := template.Render(variables)
+	if err == nil && strings.TrimSpace(text) == "" {
+		return "", errors.New("it gives no text for the conversation")
+	}
+	return text, err
+}
+
+// probeText has a tab, which would come out escaped if a template printed the list that holds it.
+const probeText = "probe\ttext"
+
+// shows reports whether the template prints probeText for the messages, which are a JSON list.
+func (e *engine) shows(messages string) bool {
+	if answer, isKnown := e.shown[messages]; isKnown {
+		return answer
+	}
+	e.shown[messages] = true // so that the messages reach the template as they are
+	text, _ := e.render(Conversation{Messages: []byte(messages)})
+	e.shown[messages] = strings.Contains(text, probeText)
+	return e.shown[messages]
+}
+
+// knowsParts reports whether the template reads a content that is a list of typed parts.
+func (e *engine) knowsParts() bool {
+	return e.shows(fmt.Sprintf(`[{"role": "user", "content": [{"type": "text", "text": %q}]}]`, probeText))
+}
+
+// knowsRole reports whether the template prints the messages of a role.
+func (e *engine) knowsRole(role string) bool {
+	return e.shows(fmt.Sprintf(`[{"role": %q, "content": %q}]`, role, probeText))
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"io/fs"
-	"strings"
 
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/internal/jsontext"
@@ -28,72 +27,70 @@ type setup struct {
 	Tokens           map[string]string // bos_token and its kin
 }
 
-// readSetup follows transformers: template files win over the templates in the tokenizer's config.
-func readSetup(ctx context.Context, dir string) (*setup, error) {
-	config := map[string]json.RawMessage{}
-	for _, name := range []string{configName, "special_tokens_map.json"} {
-		text, err := readIfPresent(ctx, storage.Join(dir, name), maxConfigBytes)
+// readTemplates follows transformers: template files win over the templates in the tokenizer's config.
+// chat_template.json, which only processors read there, comes last.
+func (s *setup) readTemplates(ctx context.Context, dir string) error {
+	for _, file := range []struct {
+		name     string
+		template *string
+	}{
+		{"chat_template.jinja", &s.Default},
+		{"additional_chat_templates/default.jinja", &s.Default},
+		{"additional_chat_templates/tool_use.jinja", &s.ToolUse},
+	} {
+		text, err := readIfPresent(ctx, storage.Join(dir, file.name), maxTemplateBytes)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		if text == "" {
-			continue
-		}
-		object := jsontext.Standard([]byte(text))
-		if err := jsontext.CheckObject(object); err != nil {
-			return nil, job.Refuse("%s: %w", storage.Join(dir, name), err)
-		}
-		for key, value := range jsontext.Members(object) {
-			config[key] = value
-		}
-		if config["added_tokens_decoder"] != nil {
-			break // a config this recent makes the map obsolete
+		if text != nil {
+			*file.template = string(text)
 		}
 	}
-	found := &setup{Tokens: specialTokens(config)}
-	var defaultErr, toolErr error
-	found.Default, defaultErr = readIfPresent(ctx, storage.Join(dir, "chat_template.jinja"), maxTemplateBytes)
-	found.ToolUse, toolErr = readIfPresent(ctx, storage.Join(dir, "additional_chat_templates", "tool_use.jinja"), maxTemplateBytes)
-	if err := errors.Join(defaultErr, toolErr); err != nil {
-		return nil, err
-	}
-	if found.Default != "" {
-		return found, nil
-	}
-	var named []struct{ Name, Template string }
-	if raw := config["chat_template"]; raw != nil && json.Unmarshal(raw, &found.Default) != nil && json.Unmarshal(raw, &named) != nil {
-		return nil, job.Refuse("%s: chat_template is neither a string nor a list of named templates", storage.Join(dir, configName))
-	}
-	for _, entry := range named {
-		switch entry.Name {
-		case "default":
-			found.Default = entry.Template
-		case "tool_use":
-			found.ToolUse = entry.Template
+	for _, name := range []string{configName, "chat_template.json"} {
+		if s.Default != "" {
+			return nil
+		}
+		if err := s.readConfig(ctx, storage.Join(dir, name)); err != nil {
+			return err
 		}
 	}
-	if found.Default == "" {
-		return nil, job.Refuse("%w in chat_template.jinja, nor a default one in %s", ErrNoTemplate, configName)
+	if s.Default == "" {
+		return job.Refuse("%w in chat_template.jinja, nor a default one in %s", ErrNoTemplate, configName)
 	}
-	return found, nil
+	return nil
 }
 
-func readIfPresent(ctx context.Context, path string, limit int64) (string, error) {
+// readConfig takes the chat_template of a JSON file: one template, a list of named ones, or an object of them.
+func (s *setup) readConfig(ctx context.Context, path string) error {
+	text, err := readIfPresent(ctx, path, maxConfigBytes)
+	if text == nil {
+		return err
+	}
+	var config struct {
+		Template json.RawMessage `json:"chat_template"`
+	}
+	if _, err := jsontext.DecodeObject(text, &config); err != nil {
+		return job.Refuse("%s: %w", path, err)
+	}
+	if config.Template == nil || json.Unmarshal(config.Template, &s.Default) == nil {
+		return nil
+	}
+	byName := map[string]string{}
+	var list []struct{ Name, Template string }
+	if json.Unmarshal(config.Template, &byName) != nil && json.Unmarshal(config.Template, &list) != nil {
+		return job.Refuse("%s: chat_template is neither a string nor a list of named templates", path)
+	}
+	for _, entry := range list {
+		byName[entry.Name] = entry.Template
+	}
+	s.Default, s.ToolUse = byName["default"], byName["tool_use"]
+	return nil
+}
+
+func readIfPresent(ctx context.Context, path string, limit int64) ([]byte, error) {
 	text, err := inputfile.ReadText(ctx, path, limit)
 	if errors.Is(err, fs.ErrNotExist) {
-		return "", nil
+		return nil, nil
 	}
-	return string(text), err
-}
-
-// specialTokens collects the *_token entries, each of which is a string or an object with the string as its content.
-func specialTokens(config map[string]json.RawMessage) map[string]string {
-	tokens := map[string]string{}
-	for name, raw := range config {
-		var token struct{ Content string }
-		if strings.HasSuffix(name, "_token") && (json.Unmarshal(raw, &token.Content) == nil || json.Unmarshal(raw, &token) == nil) {
-			tokens[name] = token.Content
-		}
-	}
-	return tokens
+	return text, err
 }

@@ -31,6 +31,10 @@ type Conversation struct {
 	Messages json.RawMessage
 	// Tools, which may be nil, is a JSON list of the tools on offer.
 	Tools json.RawMessage
+	// Options, which may be nil, is a JSON object of further variables for the template, such as enable_thinking.
+	Options json.RawMessage
+	// AddGenerationPrompt ends the text with the start of the assistant's turn.
+	AddGenerationPrompt bool
 }
 
 // Template renders conversations, one at a time.
@@ -41,10 +45,10 @@ type Template struct {
 	setup    *setup // until it is sent
 }
 
-// Open loads the template of the model in dir. The caller closes it.
-func Open(ctx context.Context, dir string) (*Template, error) {
-	setup, err := readSetup(ctx, dir)
-	if err != nil {
+// Open loads the template of the model in dir, whose tokenizer has the special tokens. The caller closes it.
+func Open(ctx context.Context, dir string, specialTokens map[string]string) (*Template, error) {
+	setup := &setup{Tokens: specialTokens}
+	if err := setup.readTemplates(ctx, dir); err != nil {
 		return nil, err
 	}
 	input, requests, err := os.Pipe()
@@ -59,7 +63,7 @@ func Open(ctx context.Context, dir string) (*Template, error) {
 	return &Template{process: process, requests: requests, replies: json.NewDecoder(process), setup: setup}, nil
 }
 
-// Render returns the text of a whole conversation, without a prompt for a further turn.
+// Render returns the text of a conversation.
 func (t *Template) Render(conversation Conversation) (string, error) {
 	request, err := json.Marshal(request{Setup: t.setup, Conversation: conversation})
 	if err != nil {

@@ -39,6 +39,11 @@ func (r *reader) readFolder(ctx context.Context, folder string) error {
 	if len(names) == 0 {
 		return job.Refuse("%s: the folder has no file that ends in .txt, %s", folder, strings.Join(rowExtensions(), ", "))
 	}
+	// Beside other data, a CSV file is more often an index or a list of labels than text.
+	isCSV := func(name string) bool { return slices.Contains(csvExtensions, extension(name)) }
+	if others := slices.DeleteFunc(slices.Clone(names), isCSV); len(others) > 0 {
+		names = others
+	}
 	for _, name := range r.inOrder(names) {
 		if err := r.readFile(ctx, filepath.Join(folder, name)); err != nil {
 			return err

@@ -1,5 +1,5 @@
 // Package corpus turns text, conversations or token ids into windows of token ids, for validation and calibration.
-// They come from plain text, JSON, Parquet or Arrow files, a folder of those, a Hub data set, or text built in.
+// They come from plain text, JSON, CSV, Parquet or Arrow files, a folder of those, a Hub data set, or text built in.
 package corpus
 
 import (
@@ -72,6 +72,8 @@ type reader struct {
 	templateErr  error
 	tokenizerErr error
 	guessed      string // a column that was read only because no other holds text
+	layout       layout // of the current file
+	skippedRows  int    // that lack the column of the others
 	idleRows     int    // in a row
 }
 
@@ -94,6 +96,9 @@ func read(ctx context.Context, request Request, purpose purpose) (windows [][]in
 	}
 	if r.guessed != "" {
 		notes = append(notes, fmt.Sprintf("the text was taken from the column %.60q, the only one of strings", r.guessed))
+	}
+	if r.skippedRows > 0 {
+		notes = append(notes, fmt.Sprintf("rows without the column that the others have were skipped: %d", r.skippedRows))
 	}
 	if held := len(windows) * len(windows[0]); held < count*length {
 		subject := "the data"

@@ -2,7 +2,6 @@ package corpus
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -12,10 +11,7 @@ import (
 	"github.com/apache/arrow/go/v17/arrow"
 	"github.com/apache/arrow/go/v17/arrow/array"
 	"github.com/apache/arrow/go/v17/arrow/ipc"
-	"github.com/apache/arrow/go/v17/arrow/memory"
 	"github.com/apache/arrow/go/v17/parquet"
-	"github.com/apache/arrow/go/v17/parquet/file"
-	"github.com/apache/arrow/go/v17/parquet/pqarrow"
 
 	"github.com/requant-project/requant/formats/internal/child"
 	"github.com/requant-project/requant/job"
@@ -81,61 +77,40 @@ func openArrowFile(table parquet.ReaderAtSeeker) (batchReader, error) {
 	}{io.NewSectionReader(table, 0, 1<<62), table})
 }
 
-// openParquet reads only the useful columns, a page at a time.
-func openParquet(table parquet.ReaderAtSeeker) (batchReader, error) {
-	properties := parquet.NewReaderProperties(memory.DefaultAllocator)
-	properties.BufferedStreamEnabled = true
-	container, err := file.NewParquetReader(table, file.WithReadProps(properties))
-	if err != nil {
-		return nil, err
-	}
-	// The stored Arrow schema only refines types, and newer writers put some in it that this version lacks.
-	stored := container.MetaData().FileMetaData
-	stored.KeyValueMetadata = nil
-	converter, err := pqarrow.NewFileReader(container, pqarrow.ArrowReadProperties{BatchSize: parquetBatchRows}, memory.DefaultAllocator)
-	if err != nil {
-		return nil, err
-	}
-	schema, err := converter.Schema()
-	if err != nil {
-		return nil, err
-	}
-	columns, err := usefulColumns(schema)
-	if err != nil {
-		return nil, err
-	}
-	var leaves []int
-	for leaf, layout := 0, container.MetaData().Schema; leaf < layout.NumColumns(); leaf++ {
-		if slices.ContainsFunc(columns, func(i int) bool { return schema.Field(i).Name == layout.ColumnRoot(leaf).Name() }) {
-			leaves = append(leaves, leaf)
-		}
-	}
-	return converter.GetRecordReader(context.Background(), leaves, nil)
-}
-
 // usefulColumns returns those that addRecord looks for or, if there are none, the only column of strings.
 func usefulColumns(schema *arrow.Schema) ([]int, error) {
-	var known, companions, texts []int
 	var names []string
+	var texts []int
+	hasPromptList := false
 	for i, field := range schema.Fields() {
 		names = append(names, field.Name)
-		switch name := canonical(field.Name); {
-		case slices.Contains(dataColumns(), name):
-			known = append(known, i)
-		case name == maskColumn || name == toolsColumn:
-			companions = append(companions, i)
-		case slices.Contains([]arrow.Type{arrow.STRING, arrow.LARGE_STRING, arrow.STRING_VIEW}, field.Type.ID()):
+		if slices.Contains([]arrow.Type{arrow.STRING, arrow.LARGE_STRING, arrow.STRING_VIEW}, field.Type.ID()) {
 			texts = append(texts, i)
 		}
+		_, isList := field.Type.(arrow.ListLikeType)
+		hasPromptList = hasPromptList || isList && canonical(field.Name) == promptColumn
 	}
-	switch {
-	case len(known) > 0:
-		return append(known, companions...), nil
+	var wanted []string
+	switch known := canonicalAll(names); {
+	case hasAny(known, dataColumns):
+		wanted = slices.Concat(dataColumns, companionColumns)
+	case hasPair(known) || hasPromptList:
+		wanted = slices.Concat(pairColumns, companionColumns)
 	case len(texts) == 1:
 		return texts, nil
+	default:
+		return nil, noColumn(names)
 	}
-	return nil, noColumn(names)
+	var columns []int
+	for i, name := range names {
+		if slices.Contains(wanted, canonical(name)) {
+			columns = append(columns, i)
+		}
+	}
+	return columns, nil
 }
+
+var errLongTableRow = job.Refuse("a row is over the limit of %d MiB", maxRowBytes>>20)
 
 func writeRows(output io.Writer, batch arrow.Record, columns []int) error {
 	names, values := make([]string, len(columns)), make([]arrow.Array, len(columns))
@@ -146,7 +121,7 @@ func writeRows(output io.Writer, batch arrow.Record, columns []int) error {
 	for row := range int(batch.NumRows()) {
 		line = append(appendObject(line[:0], names, values, row), '\n')
 		if len(line) > maxRowBytes {
-			return job.Refuse("a row is over the limit of %d MiB", maxRowBytes>>20)
+			return errLongTableRow
 		}
 		if _, err := output.Write(line); err != nil {
 			return err
@@ -192,6 +167,10 @@ func appendScalar(line []byte, value any) []byte {
 	text, err := json.Marshal(value)
 	if err != nil { // NaN, which is how pandas spells a missing value
 		return append(line, "null"...)
+	}
+	// A template prints the 2.0 of a tool's arguments differently from 2.
+	if _, isFloat := value.(float64); isFloat && !bytes.ContainsAny(text, ".e") {
+		text = append(text, ".0"...)
 	}
 	return append(line, text...)
 }

@@ -38,13 +38,17 @@ func (r *reader) readFile(ctx context.Context, path string) error {
 		return err
 	}
 	defer file.Close()
-	if err := r.readContent(ctx, file, extension(path)); err != nil {
+	r.layout = layout{}
+	if err = r.readContent(ctx, file, extension(path)); err == nil {
+		err = r.guessColumn()
+	}
+	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	return nil
 }
 
-// readContent knows gzip and tables by their first bytes, and JSON by its extension. Anything else is plain text.
+// readContent knows gzip and tables by their first bytes, and JSON and CSV by their extensions. The rest is text.
 func (r *reader) readContent(ctx context.Context, file inputfile.File, extension string) error {
 	const telling = 64
 	buffered := file.Stream()
@@ -73,11 +77,13 @@ func (r *reader) readContent(ctx context.Context, file inputfile.File, extension
 		return job.Refuse("it starts like neither a Parquet nor an Arrow file")
 	case slices.Contains(jsonExtensions, extension):
 		return r.readJSON(ctx, inputfile.Text(buffered))
+	case slices.Contains(csvExtensions, extension):
+		return r.readCSV(ctx, inputfile.Text(buffered), extension)
 	}
 	return r.readText(ctx, inputfile.Text(buffered))
 }
 
-func rowExtensions() []string { return slices.Concat(jsonExtensions, tableExtensions) }
+func rowExtensions() []string { return slices.Concat(jsonExtensions, tableExtensions, csvExtensions) }
 
 // classify makes a refusal of a reader's error, unless the cause is the disk or the network.
 func classify(err error) error {

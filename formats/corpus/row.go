@@ -1,9 +1,9 @@
 package corpus
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -16,34 +16,16 @@ import (
 )
 
 const (
-	idsColumn   = "input_ids"
-	maskColumn  = "attention_mask"
-	toolsColumn = "tools"
-
-	maxIdleRows     = 1 << 20
-	maxNesting      = 4
-	maxColumnsShown = 30
+	maxIdleRows = 1 << 20
+	maxNesting  = 4
 )
 
-// The columns that are looked for, the best first.
-var (
-	chatColumns = []string{"messages", "conversations", "conversation"}
-	textColumns = []string{"text", "content", "document", "article", "body", "code", "sentence"}
-)
-
-func dataColumns() []string { return slices.Concat([]string{idsColumn}, chatColumns, textColumns) }
-
-func canonical(column string) string { return strings.ToLower(strings.TrimSpace(column)) }
-
-func noColumn(names []string) error {
-	seen := fmt.Sprintf("%.40q", names[:min(len(names), maxColumnsShown)])
-	return job.Refuse("cannot tell which of the columns %s holds the text; name it text, messages or input_ids", seen)
-}
+var errNotUTF8 = job.Refuse("not UTF-8 text; save it in UTF-8")
 
 // addRow adds one valid JSON value.
 func (r *reader) addRow(ctx context.Context, row json.RawMessage) error {
 	if !utf8.Valid(row) {
-		return job.Refuse("not UTF-8 text; save it in UTF-8")
+		return errNotUTF8
 	}
 	// Empty rows compress to nothing, so a small file could hold years of them.
 	if r.idleRows++; r.idleRows > maxIdleRows {
@@ -53,8 +35,8 @@ func (r *reader) addRow(ctx context.Context, row json.RawMessage) error {
 }
 
 // addValue adds a text, a list of ids, a conversation, a record with one of those, or a collection of any of them.
-// record holds the columns beside the value.
-func (r *reader) addValue(ctx context.Context, value json.RawMessage, record map[string]json.RawMessage, depth int) error {
+// beside holds the columns beside the value.
+func (r *reader) addValue(ctx context.Context, value json.RawMessage, beside record, depth int) error {
 	switch {
 	case value[0] == 'n':
 		return nil
@@ -72,24 +54,35 @@ func (r *reader) addValue(ctx context.Context, value json.RawMessage, record map
 	case value[0] == '{' && !isIndexed(items):
 		return r.addRecord(ctx, items, depth)
 	case value[0] == '[' && strings.ContainsRune("-0123456789", rune(items[0].value[0])):
-		return r.addIDs(items, record[maskColumn])
-	case value[0] == '[' && isMessage(items[0].value):
-		return r.addConversation(ctx, chat.Conversation{Messages: value, Tools: record[toolsColumn]})
+		return r.addIDs(items, unquote(beside[maskColumn]))
+	case isMessages(value):
+		return r.addConversation(ctx, beside, value, false)
 	}
 	// The value is a whole column, so the columns beside it run in step.
-	beside := map[string][]member{maskColumn: members(record[maskColumn]), toolsColumn: members(record[toolsColumn])}
+	rows := rowsOf(beside, companionColumns)
 	for i, item := range items {
-		row := map[string]json.RawMessage{}
-		for name, column := range beside {
-			if i < len(column) {
-				row[name] = column[i].value
-			}
+		var row record
+		if i < len(rows) {
+			row = rows[i]
 		}
 		if err := r.addValue(ctx, item.value, row, depth+1); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// rowsOf turns those of an object's whole columns that have the names into rows.
+func rowsOf(columns record, names []string) (rows []record) {
+	for _, name := range names {
+		for i, cell := range members(columns[name]) {
+			if i == len(rows) {
+				rows = append(rows, record{})
+			}
+			rows[i][name] = cell.value
+		}
+	}
+	return rows
 }
 
 // isIndexed recognizes pandas' default JSON, which keys a column's values by row number.
@@ -100,77 +93,43 @@ func isIndexed(items []member) bool {
 	})
 }
 
-func isMessage(value json.RawMessage) bool {
-	var message struct{ Role, From *string }
-	return json.Unmarshal(value, &message) == nil && (message.Role != nil || message.From != nil)
+// isMessages recognizes a list of messages. The list, or each message, may be stored as a string of JSON.
+func isMessages(value json.RawMessage) bool {
+	for first := range jsontext.Elements(unquote(value)) {
+		var message struct{ Role, From *string }
+		return json.Unmarshal(unquote(first), &message) == nil && (message.Role != nil || message.From != nil)
+	}
+	return false
 }
 
-func (r *reader) addRecord(ctx context.Context, columns []member, depth int) error {
-	record, names := map[string]json.RawMessage{}, make([]string, len(columns))
-	var texts, collections []member
-	for i, column := range columns {
-		record[canonical(column.name)], names[i] = column.value, column.name
-		switch column.value[0] {
-		case '"':
-			texts = append(texts, column)
-		case '[':
-			collections = append(collections, column)
-		}
+// holdsBareStrings recognizes a list of strings that are neither messages nor conversations in JSON.
+func holdsBareStrings(list json.RawMessage) bool {
+	for first := range jsontext.Elements(list) {
+		return unquote(first)[0] == '"'
 	}
-	var untemplated error
-	isKnown := false
-	for _, name := range dataColumns() {
-		value, found := record[name]
-		if isKnown = isKnown || found; !found || value[0] == 'n' {
-			continue
-		}
-		if value[0] == '"' && !slices.Contains(textColumns, name) {
-			if value = unquote(value); value == nil {
-				return job.Refuse("the column %s holds a string that is not a JSON list", name)
-			}
-		}
-		if name == idsColumn && value[0] == '[' && slices.Contains(value, '"') {
-			return job.Refuse("the column %s holds strings, not token ids", name)
-		}
-		// A model without a chat template can still use a text column beside the messages.
-		if untemplated = r.addValue(ctx, value, record, depth+1); !errors.Is(untemplated, chat.ErrNoTemplate) {
-			return untemplated
-		}
-	}
-	switch {
-	case isKnown:
-		return untemplated
-	case len(collections) == 1 && isWrapped(collections[0].value):
-		return r.addValue(ctx, collections[0].value, record, depth+1)
-	case len(texts) == 1 && len(collections) == 0 && (r.guessed == "" || r.guessed == texts[0].name):
-		r.guessed = texts[0].name
-		return r.addString(texts[0].value)
-	}
-	return noColumn(names)
+	return false
 }
 
-// isWrapped recognizes the rows in a file of the form {"data": [{...}, ...]}.
-func isWrapped(list json.RawMessage) bool {
-	return strings.HasPrefix(strings.TrimSpace(string(list[1:min(len(list), 256)])), "{")
-}
-
-// unquote returns the list that a JSON string holds as text, or nil.
-func unquote(quoted json.RawMessage) json.RawMessage {
-	var text string
-	var list json.RawMessage
-	if json.Unmarshal(quoted, &text) != nil || json.Unmarshal([]byte(text), &list) != nil || list[0] != '[' {
-		return nil
+// unquote returns the list or object that a string holds as JSON, and any other value as it is.
+func unquote(value json.RawMessage) json.RawMessage {
+	text, _ := jsontext.Unquote(value)
+	if text = bytes.TrimSpace(text); isCollection(text) && json.Valid(text) {
+		return text
 	}
-	return list
+	return value
 }
 
 func (r *reader) addString(quoted json.RawMessage) error {
 	text, _ := jsontext.String(quoted)
+	return r.addDocument(text)
+}
+
+func (r *reader) addDocument(text string) error {
 	if strings.TrimSpace(text) == "" {
 		return nil
 	}
 	r.idleRows = 0
-	return r.tape.addDocument(lineEndings.Replace(text))
+	return r.tape.addDocument(text)
 }
 
 // addIDs leaves out the padding that a mask marks.
@@ -196,17 +155,24 @@ func (r *reader) addIDs(items []member, rawMask json.RawMessage) error {
 	return r.tape.addIDs(ids)
 }
 
-func (r *reader) addConversation(ctx context.Context, conversation chat.Conversation) error {
+// addConversation renders messages with the tools and the template's options that the row has.
+func (r *reader) addConversation(ctx context.Context, row record, messages json.RawMessage, awaitsReply bool) error {
+	words, err := r.openTokenizer(ctx)
+	if err != nil {
+		return err
+	}
 	if r.template == nil && r.templateErr == nil {
-		r.template, r.templateErr = chat.Open(ctx, r.ModelDir)
+		r.template, r.templateErr = chat.Open(ctx, r.ModelDir, words.SpecialTokens())
 	}
 	if r.templateErr != nil {
 		return fmt.Errorf("the data holds conversations, but %w", r.templateErr)
 	}
-	text, err := r.template.Render(conversation)
+	text, err := r.template.Render(chat.Conversation{
+		Messages: messages, Tools: row[toolsColumn], Options: row[optionsColumn], AddGenerationPrompt: awaitsReply,
+	})
 	if err != nil {
 		return err
 	}
 	r.idleRows = 0
-	return r.tape.addText(lineEndings.Replace(text))
+	return r.tape.addText(text)
 }

@@ -3,6 +3,7 @@ package corpus
 import (
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/requant-project/requant/formats/tokenizer"
 	"github.com/requant-project/requant/job"
 )
 
@@ -36,19 +38,25 @@ func spell(windows [][]int32) string {
 func TestShapesOfJSON(t *testing.T) {
 	lines := `{"id":1,"text":"ab"}` + "\n" + `{"id":2,"text":"cd"}` + "\n"
 	for name, content := range map[string]string{
-		"lines":             lines,
-		"as Windows saves":  "\uFEFF\r\n" + strings.ReplaceAll(lines, "\n", "\r\n\r\n"),
-		"gzip":              gzipped(lines),
-		"list":              ` [ {"text":"ab"}, {"text":null}, {"text":" "}, {}, {"text":"cd"} ] `,
-		"Python's numbers":  `{"text":"ab","a":"\\\" NaN \\","b":-Infinity}{"text":NaN}{"text":"cd","b":[Infinity]}`,
-		"strings":           `["ab","cd"]`,
-		"wrapped":           `{"version":"1","data":[{"text":"ab"},{"text":"cd"}]}`,
-		"columns":           `{"id":[1,2],"Text":["ab","cd"]}`,
-		"pandas columns":    `{"text":{"9":"ab","10":"cd"}}`,
-		"pandas index":      `{"0":{"text":"ab"},"1":{"text":"cd"}}`,
-		"the only strings":  `{"n":1,"poem":"ab"}{"n":2,"poem":"cd"}`,
-		"a break of itself": `{"content":"ab\r\n","url":"u"}{"content":"cd"}`,
-		"no template":       `{"messages":[{"role":"user","content":"x"}],"text":"ab"}{"text":"cd"}`,
+		"lines":              lines,
+		"as Windows saves":   "\uFEFF\r\n" + strings.ReplaceAll(lines, "\n", "\r\n\r\n"),
+		"gzip":               gzipped(lines),
+		"list":               ` [ {"text":"ab"}, {"text":null}, {"text":" "}, {}, {"text":"cd"} ] `,
+		"Python's numbers":   `{"text":"ab","a":"\\\" NaN \\","b":-Infinity}{"text":NaN}{"text":"cd","b":[Infinity]}`,
+		"strings":            `["ab","cd"]`,
+		"wrapped":            `{"version":"1","data":[{"text":"ab"},{"text":"cd"}]}`,
+		"columns":            `{"id":[1,2],"Text":["ab","cd"]}`,
+		"pandas columns":     `{"text":{"9":"ab","10":"cd"}}`,
+		"pandas index":       `{"0":{"text":"ab"},"1":{"text":"cd"}}`,
+		"the only strings":   `{"n":1,"poem":"ab"}{"n":2,"poem":"cd"}`,
+		"a break of itself":  `{"content":"ab\n","url":"u"}{"content":"cd"}`,
+		"a row without it":   `{"url":"u"}{"text":"ab"}{"url":"u"}{"id":1}{"text":"cd"}`,
+		"no guessed column":  `{"n":1}{"poem":"ab"}{"n":3}{"poem":"cd"}`,
+		"completions":        `{"prompt":"a","completion":"b","label":true}{"prompt":"cd","completion":null}`,
+		"preferences":        `{"prompt":"a","chosen":"b","rejected":"x"}{"chosen":"cd","rejected":"x"}`,
+		"columns of pairs":   `{"prompt":["a","c"],"completion":["b","d"]}`,
+		"untemplated Alpaca": `{"instruction":"ab","input":"","output":"cd"}`,
+		"no template":        `{"messages":[{"role":"user","content":"x"}],"text":"ab"}{"text":"cd"}`,
 	} {
 		windows, _, err := calibrate(t, map[string]string{"a.jsonl": content}, "a.jsonl", 1, 7)
 		if got := spell(windows); got != "^ab\n\ncd" || err != nil {
@@ -64,11 +72,55 @@ func TestIDsAreUsedAsTheyAre(t *testing.T) {
 		`[1,2,3,4,5,6]`,
 		"[1,2,3]\n[4,5,6]\n",
 		`{"input_ids":[0,1,2,3],"attention_mask":[0,1,1,1]} {"input_ids":"[4.0, 5, 6]"}`,
+		`{"input_ids":"[1,2,3,0,4,5,6]","attention_mask":"[1,1,1,0,1,1,1]"}`,
 		`{"input_ids":[[1,2,3,0],[4,5,6,0]],"attention_mask":[[1,1,1,0],[1,1,1,0]]}`,
 	} {
 		windows, notes, err := calibrate(t, map[string]string{"a.json": content}, "a.json", 2, 3)
 		if !cmp.Equal(windows, [][]int32{{1, 2, 3}, {4, 5, 6}}) || notes != nil || err != nil {
 			t.Errorf("%s: got %v, %q, %v", content, windows, notes, err)
+		}
+	}
+}
+
+func TestOnlyTextNeedsATokenizer(t *testing.T) {
+	folder := saveAll(t, map[string]string{"ids.json": "[1,2,3]", "text.json": `"abc"`})
+	request := Request{Name: filepath.Join(folder, "ids.json"), ModelDir: folder, Count: 1, Length: 3}
+	if windows, err := Windows(t.Context(), request); !cmp.Equal(windows, [][]int32{{1, 2, 3}}) {
+		t.Errorf("got %v, %v", windows, err)
+	}
+	request.Name = filepath.Join(folder, "text.json")
+	if _, err := Windows(t.Context(), request); !errors.Is(err, tokenizer.ErrNone) || strings.Contains(err.Error(), "row") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestSkippedRowsAreCounted(t *testing.T) {
+	content := `{"txt":"a"}{"text":"bc"}{"txt":"d"}`
+	windows, notes, err := calibrate(t, map[string]string{"a.jsonl": content}, "a.jsonl", 1, 3)
+	if spell(windows) != "^bc" || len(notes) != 1 || !strings.HasSuffix(notes[0], "skipped: 2") {
+		t.Errorf("got %q, %q, %v", spell(windows), notes, err)
+	}
+}
+
+func TestPairsBecomeConversations(t *testing.T) {
+	const (
+		template     = brief + "{{ '>' if add_generation_prompt }}{{ mood }}"
+		user, answer = `{"role":"user","content":"Q"}`, `{"role":"assistant","content":"R"}`
+	)
+	for content, want := range map[string]string{
+		`{"instruction":"Q","input":"I","output":"R"}`:                        "^uQ\n\nIaR",
+		`{"system":"S","history":[["H","J"]],"instruction":"Q","output":"R"}`: "^sSuHaJuQaR",
+		`{"question":"Q","answer":4}`:                                         "^uQa4",
+		`{"prompt":[` + user + `]}`:                                           "^uQ>",
+		`{"prompt":[` + user + `],"completion":[` + answer + `]}`:             "^uQaR",
+		`{"prompt":"Q","chosen":[` + answer + `],"rejected":[]}`:              "^uQaR",
+		`{"prompt":"Q","chosen":[` + user + `,` + answer + `]}`:               "^uQaR",
+		fmt.Sprintf(`{"messages":[%q,%q]}`, user, answer):                     "^uQaR",
+		`{"messages":[` + user + `],"chat_template_kwargs":{"mood":"!"}}`:     "^uQ!",
+	} {
+		windows, _, err := calibrate(t, map[string]string{"a.json": content, "chat_template.jinja": template}, "a.json", 1, 99)
+		if got := spell(windows); got != want {
+			t.Errorf("%s: got %q, %v", content, got, err)
 		}
 	}
 }
@@ -90,24 +142,26 @@ func TestConversations(t *testing.T) {
 
 func TestRefusesRows(t *testing.T) {
 	for cause, content := range map[string]string{
-		`row 1: cannot tell which of the columns ["question" "answer"]`: `{"question":"a","answer":"b"}`,
-		`row 2: cannot tell which of the columns ["b"]`:                 `{"a":"x"}{"b":"y"}`,
-		"row 2: not valid JSON":                                         `{"text":"a"} {'text':'b'}`,
-		"row 2: the JSON is cut short":                                  `[{"text":"a"}`,
-		"row 1: not UTF-8":                                              "{\"text\":\"caf\xe9\"}",
-		"a number or a truth value":                                     `{"text":7}`,
-		"value 2 of input_ids":                                          `{"input_ids":[1,-100]}`,
-		"the id 128 is outside":                                         `{"input_ids":[1,128]}`,
-		"attention_mask has 1 values":                                   `{"input_ids":[1,2],"attention_mask":[1]}`,
-		"a string that is not a JSON list":                              `{"messages":"hello"}`,
-		"holds strings, not token ids":                                  `{"input_ids":["1","2"]}`,
-		"mixes input_ids with text":                                     `{"input_ids":[1]}{"text":"a"}`,
-		"has no chat template":                                          `{"messages":[{"role":"user","content":"a"}]}`,
-		"nested more than":                                              `[[[[[[[["a"]]]]]]]]`,
-		"an HTML page":                                                  "<!DOCTYPE html>",
-		"the text is empty":                                             "",
-		"rows in a row are empty":                                       strings.Repeat("null\n", maxIdleRows+1),
-		"over the limit of 64 MiB":                                      `"` + strings.Repeat("a", 2*maxRowBytes),
+		`cannot tell which of the columns ["title" "poem"]`: `{"title":"a","poem":"b"}`,
+		"holds strings, not messages":                       `{"messages":["hello","hi"]}`,
+		"must each be a text or a list":                     `{"question":"a","answer":{"text":"b"}}`,
+		`cannot tell which of the columns ["a" "b"]`:        `{"a":"x"}{"b":"y"}`,
+		"row 2: not valid JSON":                             `{"text":"a"} {'text':'b'}`,
+		"row 2: the JSON is cut short":                      `[{"text":"a"}`,
+		"row 1: not UTF-8":                                  "{\"text\":\"caf\xe9\"}",
+		"a number or a truth value":                         `{"text":7}`,
+		"value 2 of input_ids":                              `{"input_ids":[1,-100]}`,
+		"the id 128 is outside":                             `{"input_ids":[1,128]}`,
+		"attention_mask has 1 values":                       `{"input_ids":[1,2],"attention_mask":[1]}`,
+		"a string that is not a JSON list":                  `{"messages":"hello"}`,
+		"holds strings, not token ids":                      `{"input_ids":["1","2"]}`,
+		"mixes input_ids with text":                         `{"input_ids":[1]}{"text":"a"}`,
+		"has no chat template":                              `{"messages":[{"role":"user","content":"a"}]}`,
+		"nested more than":                                  `[[[[[[[["a"]]]]]]]]`,
+		"an HTML page":                                      "<!DOCTYPE html>",
+		"the text is empty":                                 "",
+		"rows in a row are empty":                           strings.Repeat("null\n", maxIdleRows+1),
+		"over the limit of 64 MiB":                          `"` + strings.Repeat("a", 2*maxRowBytes),
 	} {
 		_, _, err := calibrate(t, map[string]string{"a.json": content}, "a.json", 1, 8)
 		if !job.IsRefusal(err) || !strings.Contains(err.Error(), "a.json: ") || !strings.Contains(err.Error(), cause) {

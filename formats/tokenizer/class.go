@@ -11,6 +11,8 @@ import (
 type tokenizerClass struct {
 	isByteLevel   bool
 	defaultTokens map[string]string
+	// resetsSpecialTokens says that special tokens lose options such as lstrip.
+	resetsSpecialTokens bool
 	// setSteps sets the normalizers, the pre-tokenizers and the model's options.
 	setSteps func(d *definition, c *config)
 }
@@ -50,8 +52,8 @@ var classes = map[string]*tokenizerClass{
 			d.postProcessors = nil
 		},
 	},
-	"Qwen2Tokenizer":   qwenClass(qwenPattern),
-	"Qwen3_5Tokenizer": qwenClass(qwen35Pattern),
+	"Qwen2Tokenizer":   qwenClass(qwenPattern, true),
+	"Qwen3_5Tokenizer": qwenClass(qwen35Pattern, false),
 }
 
 func setLlamaSteps(d *definition, c *config) {
@@ -65,10 +67,11 @@ func setLlamaSteps(d *definition, c *config) {
 	d.model.byteFallback, d.model.fuseUnknown = true, true
 }
 
-func qwenClass(pattern string) *tokenizerClass {
+func qwenClass(pattern string, resetsSpecialTokens bool) *tokenizerClass {
 	return &tokenizerClass{
-		isByteLevel:   true,
-		defaultTokens: map[string]string{"unk_token": endOfText, "eos_token": endOfText, "pad_token": endOfText},
+		resetsSpecialTokens: resetsSpecialTokens,
+		isByteLevel:         true,
+		defaultTokens:       map[string]string{"unk_token": endOfText, "eos_token": endOfText, "pad_token": endOfText},
 		setSteps: func(d *definition, c *config) {
 			d.normalizers = []component{{Type: "NFC"}}
 			d.preTokenizers = []component{splitByPattern(pattern), c.byteLevel(false)}

@@ -58,17 +58,8 @@ func readConfig(ctx context.Context, files folder) (*config, error) {
 	return c, files.parse(ctx, "added_tokens.json", c.readAddedTokens)
 }
 
-// decodeObject decodes a JSON object that Python wrote, and returns it as standard JSON.
-func decodeObject(content []byte, target any) ([]byte, error) {
-	object := jsontext.Standard(content)
-	if err := jsontext.CheckObject(object); err != nil {
-		return nil, err
-	}
-	return object, json.Unmarshal(object, target)
-}
-
 func (c *config) readTokenizerConfig(content []byte) error {
-	object, err := decodeObject(content, c)
+	object, err := jsontext.DecodeObject(content, c)
 	if err != nil {
 		return err
 	}
@@ -81,13 +72,13 @@ func (c *config) readModelConfig(content []byte) error {
 		Type  string `json:"model_type"`
 		Class string `json:"tokenizer_class"`
 	}
-	_, err := decodeObject(content, &model)
+	_, err := jsontext.DecodeObject(content, &model)
 	c.modelType, c.Class = model.Type, cmp.Or(c.Class, model.Class)
 	return err
 }
 
 func (c *config) readSpecialTokensMap(content []byte) error {
-	object, err := decodeObject(content, &struct{}{})
+	object, err := jsontext.DecodeObject(content, &struct{}{})
 	if err != nil {
 		return err
 	}
@@ -129,7 +120,7 @@ func (c *config) setNamed(name string, value []byte) error {
 
 func (c *config) readAddedTokens(content []byte) error {
 	var ids map[string]int
-	if _, err := decodeObject(content, &ids); err != nil {
+	if _, err := jsontext.DecodeObject(content, &ids); err != nil {
 		return err
 	}
 	isSpecial := map[string]bool{}
@@ -159,18 +150,21 @@ func (c *config) apply(d *definition, source string) {
 		}
 	}
 	class := c.chooseClass(source)
-	// A byte-level vocabulary under a SentencePiece class, or the reverse, is a mislabelled one: the class
-	// would drop every space. transformers makes this exception only for the repositories that it knows by name.
-	if class != nil && (source == vocabJSON || class.isByteLevel == d.isByteLevel()) {
+	// A byte-level tokenizer.json under a SentencePiece class, or the reverse, is mislabelled: the class would
+	// drop every space. transformers makes this exception only for the repositories that it knows by name.
+	if class != nil && source == tokenizerJSON && class.isByteLevel != d.isByteLevel() {
+		class = nil
+	}
+	if class != nil {
 		c.setDefaults(class.defaultTokens)
-		if source == tokenizerJSON || !d.isByteLevel() {
+		if isTiktoken := source != tokenizerJSON && d.isByteLevel(); !isTiktoken { // which no class rebuilds
 			class.rebuild(d, c)
 		}
 	}
 	if c.FixMistralRegex && strings.Contains(c.modelType, "stral") && len(d.preTokenizers) > 1 {
 		d.preTokenizers[0] = splitByPattern(tekkenPattern)
 	}
-	c.addTokens(d)
+	c.addTokens(d, class != nil && class.resetsSpecialTokens)
 	// With a tokenizer.json, its post-processor decides and add_bos_token is ignored.
 	if source != tokenizerJSON && c.AddBOS != nil && *c.AddBOS {
 		d.bos = c.named["bos_token"].Content
@@ -179,7 +173,7 @@ func (c *config) apply(d *definition, source string) {
 }
 
 // addTokens appends the configured tokens, and then each special token that is not among them.
-func (c *config) addTokens(d *definition) {
+func (c *config) addTokens(d *definition, resetsSpecial bool) {
 	for _, id := range slices.Sorted(maps.Keys(c.AddedByID)) {
 		d.added = append(d.added, c.AddedByID[id])
 	}
@@ -199,7 +193,9 @@ func (c *config) addTokens(d *definition) {
 		isAdded[token.Content] = true
 	}
 	for _, token := range special {
-		if !isAdded[token.Content] {
+		if resetsSpecial {
+			d.added = append(d.added, addedToken{Content: token.Content, Special: true})
+		} else if !isAdded[token.Content] {
 			d.added = append(d.added, token)
 		}
 	}

@@ -9,6 +9,8 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+
+	"github.com/requant-project/requant/formats/internal/jsontext"
 )
 
 // maxReservedTokens bounds the placeholders that fill the gaps between special tokens.
@@ -61,7 +63,7 @@ func (d *definition) readTekken(content []byte) error {
 			Text string `json:"token_str"`
 		} `json:"special_tokens"`
 	}
-	if _, err := decodeObject(content, &file); err != nil {
+	if _, err := jsontext.DecodeObject(content, &file); err != nil {
 		return err
 	}
 	if file.Special == nil {

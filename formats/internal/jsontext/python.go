@@ -3,6 +3,7 @@ package jsontext
 import (
 	"bufio"
 	"bytes"
+	"encoding/json"
 	"io"
 	"slices"
 )
@@ -27,6 +28,15 @@ func Standard(text []byte) []byte {
 		}
 	}
 	return append(standard, text[copied:]...)
+}
+
+// DecodeObject decodes a JSON object that Python wrote into target, and returns it as standard JSON.
+func DecodeObject(text []byte, target any) ([]byte, error) {
+	object := Standard(text)
+	if err := CheckObject(object); err != nil {
+		return nil, err
+	}
+	return object, json.Unmarshal(object, target)
 }
 
 // NonFiniteAsNull replaces Python's non-finite numbers in a stream with null, which is what NaN means in a data set.

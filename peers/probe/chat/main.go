@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"github.com/requant-project/requant/formats/chat"
+	"github.com/requant-project/requant/formats/tokenizer"
 )
 
 func main() {
@@ -27,7 +28,11 @@ func run() error {
 	if err := json.NewDecoder(os.Stdin).Decode(&conversations); err != nil {
 		return err
 	}
-	template, err := chat.Open(context.Background(), os.Args[1])
+	words, err := tokenizer.Open(context.Background(), os.Args[1])
+	if err != nil {
+		return err
+	}
+	template, err := chat.Open(context.Background(), os.Args[1], words.SpecialTokens())
 	if err != nil {
 		return err
 	}

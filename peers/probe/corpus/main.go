@@ -7,10 +7,8 @@ import (
 	"flag"
 	"log"
 	"os"
-	"path/filepath"
 
 	"github.com/requant-project/requant/formats/corpus"
-	"github.com/requant-project/requant/formats/tokenizer"
 )
 
 func main() {
@@ -21,10 +19,6 @@ func main() {
 	flag.IntVar(&request.Count, "count", 1, "how many windows")
 	flag.IntVar(&request.Length, "length", 2, "of how many tokens")
 	flag.Parse()
-	var err error
-	if request.Tokenizer, err = tokenizer.Load(context.Background(), filepath.Join(request.ModelDir, "tokenizer.json")); err != nil {
-		log.Fatal(err)
-	}
 	windows, notes, err := corpus.Calibration(context.Background(), request)
 	if err == nil {
 		err = json.NewEncoder(os.Stdout).Encode(map[string]any{"windows": windows, "notes": notes})

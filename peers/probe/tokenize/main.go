@@ -1,5 +1,6 @@
-// Command tokenize lets the conformance tests and the benchmarks compare our tokenizer with Hugging Face's. It takes the path
-// of a tokenizer.json and a JSON list of texts on standard input, and prints their ids, the BOS id and the time taken as JSON.
+// Command tokenize lets the conformance tests and the benchmarks compare our tokenizer with Hugging Face's. It takes
+// a model's folder or a lone tokenizer.json, and a JSON list of texts on standard input. It prints their ids,
+// the BOS id, the special tokens and the time taken as JSON.
 package main
 
 import (
@@ -8,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/requant-project/requant/formats/tokenizer"
@@ -22,24 +24,30 @@ func main() {
 
 func run() error {
 	if len(os.Args) != 2 {
-		return errors.New("usage: tokenize TOKENIZER.json <TEXTS.json")
+		return errors.New("usage: tokenize MODEL|TOKENIZER.json <TEXTS.json")
 	}
 	var texts []string
 	if err := json.NewDecoder(os.Stdin).Decode(&texts); err != nil {
 		return err
 	}
 	var result struct {
-		BOS           *int32    `json:"bos"`
-		IDs           [][]int32 `json:"ids"`
-		LoadSeconds   float64   `json:"load_seconds"`
-		EncodeSeconds float64   `json:"encode_seconds"`
+		BOS           *int32            `json:"bos"`
+		SpecialTokens map[string]string `json:"special_tokens"`
+		IDs           [][]int32         `json:"ids"`
+		LoadSeconds   float64           `json:"load_seconds"`
+		EncodeSeconds float64           `json:"encode_seconds"`
+	}
+	open := tokenizer.Open
+	if filepath.Ext(os.Args[1]) == ".json" {
+		open = tokenizer.Load
 	}
 	start := time.Now()
-	tok, err := tokenizer.Load(context.Background(), os.Args[1])
+	tok, err := open(context.Background(), os.Args[1])
 	if err != nil {
 		return err
 	}
 	result.LoadSeconds = time.Since(start).Seconds()
+	result.SpecialTokens = tok.SpecialTokens()
 	if id, ok := tok.BOS(); ok {
 		result.BOS = &id
 	}
