@@ -67,7 +67,8 @@ func retry(ctx context.Context, source *codec.Model, pairs []Pair, verdicts []ve
 			return nil, err
 		}
 	}
-	return r.notes(), nil
+	byOutputs, err := r.judgeByOutputs(ctx, source)
+	return r.notes(byOutputs), err
 }
 
 func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial {
@@ -120,20 +121,26 @@ func (r *retrial) judge(ctx context.Context, i int) error {
 	if len(pair.Source.Shape) < 2 {
 		return r.judgeVector(i)
 	}
-	var factors []float64
-	if producer := r.producer[i]; producer >= 0 {
-		factors = r.gains[producer].columnFactors(pair.Source.Shape[1], r.heads)
-	}
-	hasRowGains := r.isProducer[i] && !r.isNF4
-	isRescaled := factors != nil && !r.isStaleRouter(i) || hasRowGains && failed
+	f := r.newFit(i)
+	isRescaled := f.factors != nil && !r.isStaleRouter(i) || f.rowGains != nil && failed
 	if !pair.Candidate.IsPacked() && !isRescaled {
 		return nil
 	}
-	fit, err := fitMatrix(ctx, pair, factors, hasRowGains)
+	err := f.measure(ctx)
 	if err == nil {
-		r.verdicts[i], r.gains[i] = fit.verdict(), fit.rowGains
+		r.verdicts[i] = f.verdict()
+		r.gains[i] = f.knownGains(r.verdicts[i])
 	}
 	return err
+}
+
+// newFit prepares to measure a matrix whose producer has been judged.
+func (r *retrial) newFit(i int) *fit {
+	var factors []float64
+	if producer := r.producer[i]; producer >= 0 {
+		factors = r.gains[producer].columnFactors(r.pairs[i].Source.Shape[1], r.heads)
+	}
+	return newFit(r.pairs[i], factors, r.isProducer[i] && !r.isNF4)
 }
 
 // isStaleRouter tells a router that was left as it was when its norm was rescaled, as AutoAWQ leaves them.
@@ -193,7 +200,7 @@ func DecodeAll(weight *codec.Weight) ([]float32, error) {
 	return values, nil
 }
 
-func (r *retrial) notes() []string {
+func (r *retrial) notes(byOutputs int) []string {
 	norms, stale := 0, 0
 	for i, pair := range r.pairs {
 		if len(pair.Source.Shape) == 1 && r.gains[i] != nil {
@@ -211,6 +218,10 @@ func (r *retrial) notes() []string {
 	}
 	if tuned := r.tunedNorms.Load(); tuned > 0 {
 		notes = append(notes, fmt.Sprintf("%d norms differ from the source's, by no more than tuning explains.", tuned))
+	}
+	if byOutputs > 0 {
+		notes = append(notes, fmt.Sprintf("%d weights are far from the source's, as error feedback leaves those whose inputs have outliers. "+
+			"They passed by their outputs on the source's activations.", byOutputs))
 	}
 	if stale > 0 {
 		notes = append(notes, fmt.Sprintf("%d routers read a rescaled norm but were not rescaled to match, which changes the routing.", stale))

@@ -82,6 +82,11 @@ func (b floatBlock) calibrate() {
 
 // write stores the projections as 4-bit integers, which tamper may change, unless that is nil.
 func (b floatBlock) write(t *testing.T, tamper func(module string, m *codectest.Int4)) string {
+	return b.writeAs(t, `"num_attention_heads": 4, `, tamper)
+}
+
+// writeAs is write with the members of the config.
+func (b floatBlock) writeAs(t *testing.T, members string, tamper func(module string, m *codectest.Int4)) string {
 	parts := codectest.Tensors{}
 	for name, values := range b {
 		switch module := strings.TrimSuffix(name, ".weight"); {
@@ -95,7 +100,7 @@ func (b floatBlock) write(t *testing.T, tamper func(module string, m *codectest.
 			maps.Copy(parts, codectest.GEMM.Store(m, blockPrefix+module))
 		}
 	}
-	return parts.Write(t, codectest.GEMM.Config(`"num_attention_heads": 4, `, groupSize))
+	return parts.Write(t, codectest.GEMM.Config(members, groupSize))
 }
 
 func judgeCalibrated(t *testing.T, change func(floatBlock), tamper func(string, *codectest.Int4)) *Comparison {
@@ -247,5 +252,29 @@ func TestNF4MayBeTunedButNotFolded(t *testing.T) {
 				t.Errorf("the notes say %q", notes)
 			}
 		})
+	}
+}
+
+func TestNormsAreUnfoldedAsTheirModelTypeAppliesThem(t *testing.T) {
+	for config, isZeroCentred := range map[string]bool{
+		`"model_type": "gemma2"`: true, `"model_type": "qwen3_next"`: true, `"model_type": "nemotron"`: true,
+		`"model_type": "other", "text_config": {"model_type": "qwen3_5_text", "num_attention_heads": 4}`: true,
+		`"model_type": "gemma3n_text"`: false, `"model_type": "gemma4"`: false,
+	} {
+		for _, offset := range []float32{0, 1} {
+			source, candidate := newFloatBlock(), newFloatBlock()
+			candidate.calibrate()
+			for _, norm := range []string{"input_layernorm.weight", "post_attention_layernorm.weight"} {
+				for i := range side {
+					source[norm][i] -= offset
+					candidate[norm][i] -= offset
+				}
+			}
+			members := config + `, "num_attention_heads": 4, `
+			comparison := compareFolders(t, source.writeAs(t, members, nil), candidate.writeAs(t, members, untampered))
+			if passes := comparison.Failed == 0; passes != (isZeroCentred == (offset == 1)) {
+				t.Errorf("%s, folded around %v: got %v", config, -offset, comparison.Faults)
+			}
+		}
 	}
 }

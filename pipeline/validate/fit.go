@@ -30,6 +30,8 @@ const (
 	leastColumnGain, mostColumnGain = 0.35, 1.65
 	// sureShift is the number of standard errors at which a group's mean error is no accident.
 	sureShift = 8
+	// spreadError is more than rounding and ordinary error feedback leave of a 4-bit row.
+	spreadError = 0.2
 	// negligible is the share of a weight's mean square below which an error is ignored.
 	negligible = 1e-4
 )
@@ -45,11 +47,18 @@ type fit struct {
 	// nf4 is the candidate, if that is its format.
 	nf4 *quant.NF4
 
+	// unknownPeaks holds, for each group of the current row, the largest value in a column whose factor is unknown.
+	unknownPeaks []float32
+
 	total   quant.Error
 	columns []moments
 	// broken is the worst group that nothing excuses, and strays the worst group of each row that is too unlike the source's.
 	broken suspect
 	strays []suspect
+	// coarseRows are those whose error is above spreadError.
+	coarseRows []int
+	// outputs is nil unless the weight is judged by its outputs.
+	outputs *outputErrors
 }
 
 // suspect is a run of a row, and what is wrong with it.
@@ -75,28 +84,40 @@ type rowProfile struct {
 const unlike = "bear no likeness to the source's"
 
 // moments are the sums that give the least-squares gain from expected to decoded values.
-type moments struct{ product, square float64 }
+type moments struct{ product, square, fourth float64 }
 
-func fitMatrix(ctx context.Context, pair Pair, factors []float64, isProducer bool) (*fit, error) {
-	source, err := pair.Source.Decoder()
-	if err != nil {
-		return nil, err
-	}
-	candidate, err := pair.Candidate.Decoder()
-	if err != nil {
-		return nil, err
-	}
+// effectiveCount is how many values of equal size would weigh in the gain as these do.
+func (m moments) effectiveCount() float64 { return m.square * m.square / m.fourth }
+
+func newFit(pair Pair, factors []float64, isProducer bool) *fit {
 	width := pair.Source.Shape[len(pair.Source.Shape)-1]
-	rows, batch := pair.Source.Elements()/width, max(1, stream.ChunkSize/width)
 	size, _ := pair.Candidate.Int4Groups()
 	f := &fit{Pair: pair, factors: factors, groupSize: cmp.Or(size, quant.NF4BlockSize), columns: make([]moments, width)}
+	f.unknownPeaks = make([]float32, (width+f.groupSize-1)/f.groupSize)
 	if isProducer {
-		f.rowGains = make(gains, rows)
+		f.rowGains = make(gains, f.rows())
 	}
-	if pair.Candidate.Format == codec.FormatNF4 {
-		packed, err := pair.Candidate.Packed()
+	return f
+}
+
+func (f *fit) rows() int { return f.Source.Elements() / len(f.columns) }
+
+// measure reads both sides.
+func (f *fit) measure(ctx context.Context) error {
+	source, err := f.Source.Decoder()
+	if err != nil {
+		return err
+	}
+	candidate, err := f.Candidate.Decoder()
+	if err != nil {
+		return err
+	}
+	width, rows := len(f.columns), f.rows()
+	batch := max(1, stream.ChunkSize/width)
+	if f.Candidate.Format == codec.FormatNF4 {
+		packed, err := f.Candidate.Packed()
 		if err != nil {
-			return nil, err
+			return err
 		}
 		f.nf4, _ = packed.(*quant.NF4)
 	}
@@ -109,32 +130,42 @@ func fitMatrix(ctx context.Context, pair Pair, factors []float64, isProducer boo
 				candidate.Decode(quant.Fast, decoded, row*width)
 				f.addRow(row, expected, decoded)
 			}
-		}, pair.Source, pair.Candidate)
+		}, f.Source, f.Candidate)
 	}
-	return f, ctx.Err()
+	return ctx.Err()
 }
 
 func (f *fit) addRow(index int, expected, decoded []float32) {
 	row, width := rowProfile{index: index}, len(expected)
-	var unknownPeak float32
+	clear(f.unknownPeaks)
 	for column, factor := range f.factors {
 		if expected[column] *= float32(factor); math.IsNaN(factor) {
-			unknownPeak = max(unknownPeak, decoded[column], -decoded[column])
+			group := column / f.groupSize
+			f.unknownPeaks[group] = max(f.unknownPeaks[group], decoded[column], -decoded[column])
 			expected[column], decoded[column] = 0, 0*decoded[column] // a NaN stays one
 		}
 	}
 	if f.rowGains != nil {
 		f.rowGains[index] = matchGain(expected, decoded)
 	}
+	if f.outputs != nil {
+		f.outputs.addRow(expected, decoded, f.rowGains != nil)
+	}
 	whole := quant.Fast.Compare(expected, decoded)
 	f.total.Add(whole)
-	row.peak, row.meanSquare = float64(max(quant.Fast.Peak(expected), unknownPeak)), whole.SourceSumSquares/float64(width)
+	if whole.Relative() > spreadError {
+		f.coarseRows = append(f.coarseRows, index)
+	}
+	row.peak, row.meanSquare = float64(max(quant.Fast.Peak(expected), slices.Max(f.unknownPeaks))), whole.SourceSumSquares/float64(width)
 	if f.rowGains != nil && whole.Relative() > maxFourBitError {
 		f.rowGains[index] = math.NaN() // too little is left of the row to tell its gain
 	}
 	for from := 0; from < width; from += f.groupSize {
 		to := min(from+f.groupSize, width)
 		f.addGroup(&row, from, expected[from:to], decoded[from:to])
+		if f.outputs != nil {
+			f.outputs.addGroup(from, expected[from:to], f.absmaxStep(index*width+from))
+		}
 	}
 	if row.stray.fault != "" && row.peak*row.peak < outlierSize*outlierSize*row.meanSquare {
 		f.strays = append(f.strays, row.stray)
@@ -168,6 +199,7 @@ func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 		shift, errors, energy = shift+got-want, errors+(got-want)*(got-want), energy+want*want
 		columns[i].product += want * got
 		columns[i].square += want * want
+		columns[i].fourth += want * want * want * want
 		if value < low {
 			low = value
 		}
@@ -181,6 +213,7 @@ func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 	isUnlike := errors > maxGroupError*maxGroupError*max(energy, row.meanSquare/2)
 	switch {
 	case math.Sqrt(errors) <= f.absmaxStep(row.index*len(f.columns)+from):
+	case math.Sqrt(errors) <= float64(f.unknownPeaks[from/f.groupSize])/15: // that value made the steps coarse
 	case isUnlike && (low == high || errors > row.peak*row.peak):
 		f.broken.keepWorse(group, unlike+", as from a wrong scale")
 	case math.Abs(shift) > max(halfStep, 0.1*math.Sqrt(row.meanSquare)) && shift*shift*count > sureShift*sureShift*(errors-shift*shift):
@@ -200,11 +233,15 @@ func (f *fit) absmaxStep(element int) float64 {
 	return widestGap * float64(f.nf4.Nested.Absmax[element/f.nf4.BlockSize/f.nf4.Nested.BlockSize])
 }
 
+func (f *fit) negligibleError() float64 {
+	return negligible * f.total.SourceSumSquares / float64(f.Source.Elements())
+}
+
 // localFault describes the worst group that counts against the weight.
 func (f *fit) localFault() string {
-	floor := negligible * f.total.SourceSumSquares / float64(f.Source.Elements())
+	floor := f.negligibleError()
 	worst, strays := f.broken, slices.DeleteFunc(f.strays, func(s suspect) bool { return s.meanSquareError <= floor })
-	if len(strays) > f.Source.Elements()/len(f.columns)/rowsPerStray {
+	if len(strays) > f.rows()/rowsPerStray {
 		for _, stray := range strays {
 			worst.keepWorse(stray, stray.fault)
 		}
@@ -225,20 +262,41 @@ func (f *fit) verdict() verdict {
 	}
 	result := f.within(f.total, limit)
 	result.isUnfolded = true
+	result.isSpread = limit == maxFourBitError && f.isSpread()
 	result.fault = cmp.Or(result.fault, f.localFault(), f.gainFault())
 	return result
+}
+
+// isSpread reports whether many rows are coarse. It takes more of them to explain a group that looks broken.
+func (f *fit) isSpread() bool {
+	if f.broken.meanSquareError > f.negligibleError() {
+		return len(f.coarseRows) > f.rows()/4
+	}
+	return len(f.coarseRows) > f.rows()/16
+}
+
+// knownGains returns the row gains, less those that a failed weight's coarse rows would misstate.
+func (f *fit) knownGains(result verdict) gains {
+	if f.rowGains != nil && result.isSpread && result.fault != "" {
+		for _, row := range f.coarseRows {
+			f.rowGains[row] = math.NaN()
+		}
+	}
+	return f.rowGains
 }
 
 // gainFault looks for scales that were folded into one side of an input only.
 func (f *fit) gainFault() string {
 	// Rounding hides the gain of a column that is smaller than a step, and error feedback zeroes one that no input reaches.
-	const leastRows = 32
+	// The gain of a column that a few large rows dominate is only their rounding.
+	const leastRows, leastEffectiveRows = 32, 6
 	visible := 16 * f.total.SumSquares / float64(len(f.columns))
 	var all moments
 	for column, sums := range f.columns {
 		all.product, all.square = all.product+sums.product, all.square+sums.square
 		gain := sums.product / sums.square
-		if f.Source.Elements() >= leastRows*len(f.columns) && max(1, gain*gain)*sums.square > visible && gain != 0 && (gain < leastColumnGain || gain > mostColumnGain) {
+		hasRows := f.rows() >= leastRows && sums.effectiveCount() >= leastEffectiveRows
+		if hasRows && max(1, gain*gain)*sums.square > visible && gain != 0 && (gain < leastColumnGain || gain > mostColumnGain) {
 			return fmt.Sprintf("column %d of %s is %.3g times what the source's and the scale of its input make it", column, f.Source.Name, gain)
 		}
 	}

@@ -52,6 +52,8 @@ type verdict struct {
 	row   report.Tensor
 	// isUnfolded says that folded scales were allowed for.
 	isUnfolded bool
+	// isSpread says that a 4-bit weight is far from the source's in many of its rows, and not in a few places.
+	isSpread bool
 }
 
 func (c *Comparison) count(verdicts []verdict) {
