@@ -33,7 +33,10 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 		if err != nil {
 			return planned, err
 		}
-		planned = job.Planned{Stages: p.Stages(), Summary: p.Overview, Checks: checks}
+		if err := destination.SpareUserFiles(ctx, p, model.Checkpoint.Dir); err != nil {
+			return planned, err
+		}
+		planned = job.Planned{Stages: p.Stages(), Summary: p.Overview, Checks: checks, NeedsAssembly: p.NeedsAssembly()}
 		if err := a.addDevices(ctx, task.Request.Device, &planned.Checks); err != nil {
 			return planned, err
 		}
@@ -53,5 +56,12 @@ func (a *Activities) CopyFiles(ctx context.Context, draft job.Draft) (string, er
 func (a *Activities) ConvertShard(ctx context.Context, task job.UnitTask) (job.Unit, error) {
 	return run(ctx, func(progress stream.Progress) (job.Unit, error) {
 		return withJob(ctx, a.host, task.Draft, func(j *work.Job) (job.Unit, error) { return convert.Shard(ctx, j, task, progress) })
+	})
+}
+
+// Assemble regroups a draft's units into the output's shards.
+func (a *Activities) Assemble(ctx context.Context, draft job.Draft) ([]job.Shard, error) {
+	return run(ctx, func(progress stream.Progress) ([]job.Shard, error) {
+		return withJob(ctx, a.host, draft, func(j *work.Job) ([]job.Shard, error) { return convert.Assemble(ctx, j, draft, progress) })
 	})
 }

@@ -43,7 +43,7 @@ func (a *Activities) CompareWeights(ctx context.Context, trial job.Trial) (job.F
 				return job.Finding{}, err
 			}
 			finding, err := validate.Figures(findings.Weights)
-			finding.Notes = findings.Notes
+			finding.Notes = append(validate.ZeroWeightsNotes(findings.Tensors), findings.Notes...)
 			return finding, err
 		})
 	})

@@ -13,6 +13,9 @@ const quantizationKey = "quantization_config"
 // quantizationKeys adds the spelling of the first compressed-tensors releases.
 var quantizationKeys = []string{quantizationKey, "compression_config"}
 
+// weightsFileKey points transformers to weights under another name than the usual one, which outputs have.
+const weightsFileKey = "transformers_weights"
+
 // dtypeKeys are the two spellings of a config's dtype, the one that wins first.
 var dtypeKeys = []string{"dtype", "torch_dtype"}
 
@@ -58,7 +61,9 @@ func modelDType(source *checkpoint.Checkpoint) tensor.DType {
 // quantization is its new quantization_config, or nil for a dense output.
 func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization any) (*checkpoint.Config, error) {
 	config := source.Clone()
-	hasDType := false
+	config.Delete(weightsFileKey)
+	// A component of diffusers takes its dtype from its loader, which warns of any key that it does not know.
+	_, hasDType := config.Raw("_diffusers_version")
 	err := editStorageKeys(config, func(section *checkpoint.Config, key string) error {
 		if slices.Contains(quantizationKeys, key) {
 			section.Delete(key)
@@ -80,6 +85,9 @@ func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization an
 // WithoutStorageKeys returns a config less the keys that say how its weights are stored.
 func WithoutStorageKeys(source *checkpoint.Config) (*checkpoint.Config, error) {
 	config := source.Clone()
+	if config != nil {
+		config.Delete(weightsFileKey)
+	}
 	return config, editStorageKeys(config, func(section *checkpoint.Config, key string) error {
 		section.Delete(key)
 		return nil

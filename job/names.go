@@ -38,6 +38,7 @@ const (
 	ActivityCopyFiles      = "CopyFiles"
 	ActivityConvertShard   = "ConvertShard"
 	ActivityCalibrateBlock = "CalibrateBlock"
+	ActivityAssemble       = "Assemble"
 	ActivitySearch         = "Search"
 	ActivityCompareWeights = "CompareWeights"
 	ActivityCompareForward = "CompareForward"

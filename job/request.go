@@ -77,6 +77,7 @@ type Convert struct {
 	Output string `json:"output"`
 	Encoding
 	Checks
+	FileChoice
 	Overwrite bool `json:"overwrite,omitempty"`
 }
 
@@ -125,7 +126,7 @@ type Checks struct {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Convert) Normalize() error {
-	err := cmp.Or(required("source", r.Source), checkOutput(r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget())
+	err := cmp.Or(required("source", r.Source), checkOutput(r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget(), r.FileChoice.check())
 	if err == nil && r.CalibrationSamples > MaxCalibrationTokens/r.SeqLen {
 		return misuse("calibration-samples", "must be at most %d at this seq-len", MaxCalibrationTokens/r.SeqLen)
 	}

@@ -40,6 +40,8 @@ type Choice struct {
 	Digest  string   `json:"digest"`
 	Stages  []Stage  `json:"stages"`
 	Summary Overview `json:"summary"`
+	// NeedsAssembly is as in Planned.
+	NeedsAssembly bool `json:"needs_assembly,omitempty"`
 	// OutOfReach says that no point meets the target. The plan is then only for the report.
 	OutOfReach bool `json:"out_of_reach,omitempty"`
 	// Note tells those who follow the job what was chosen.

@@ -2,6 +2,7 @@ package job
 
 import (
 	"encoding/json"
+	"fmt"
 	"regexp"
 )
 
@@ -44,6 +45,8 @@ type Planned struct {
 	Stages  []Stage  `json:"stages"`
 	Summary Overview `json:"summary"`
 	Checks  Prepared `json:"checks"`
+	// NeedsAssembly says that the units have to be regrouped into the output's shards.
+	NeedsAssembly bool `json:"needs_assembly,omitempty"`
 }
 
 // Stage is a run of consecutive units that one activity makes.
@@ -88,6 +91,35 @@ type Draft struct {
 	// Files names the attempt whose copies of the config and other files count.
 	Files string `json:"files,omitempty"`
 	Units []Unit `json:"units,omitempty"`
+	// Shards is empty unless the units have been assembled into other files.
+	Shards []Shard `json:"shards,omitempty"`
+}
+
+// Shard is a weights file of a draft that has been read back.
+type Shard struct {
+	// File is its name in the folder of the units.
+	File string `json:"file"`
+	// Stamp changes if the file is touched.
+	Stamp string `json:"stamp"`
+}
+
+// UnitFileName names one of the files that an attempt at a unit, or at assembly, writes.
+func UnitFileName(index int, attempt, extension string) string {
+	return fmt.Sprintf("%05d.%s.%s", index, attempt, extension)
+}
+
+var isShardFile = regexp.MustCompile(`^\d+\.[a-z0-9]+\.safetensors$`).MatchString
+
+// ShardFiles lists the files that the draft would publish as its weights.
+func (d Draft) ShardFiles() []Shard {
+	if len(d.Shards) > 0 {
+		return d.Shards
+	}
+	shards := make([]Shard, len(d.Units))
+	for index, unit := range d.Units {
+		shards[index] = Shard{File: UnitFileName(index, unit.Attempt, "safetensors"), Stamp: unit.Stamp}
+	}
+	return shards
 }
 
 // IsToken reports whether a name is like those of attempts and digests, and so is safe in a path.
@@ -98,6 +130,9 @@ func (d Draft) Check() error {
 	sound := IsToken(d.Plan) && (d.Files == "" || IsToken(d.Files))
 	for _, unit := range d.Units {
 		sound = sound && (unit.Attempt == "" || IsToken(unit.Attempt))
+	}
+	for _, shard := range d.Shards {
+		sound = sound && isShardFile(shard.File)
 	}
 	if !sound {
 		return Refuse("the job's state names files that requant did not write")
@@ -113,13 +148,15 @@ type UnitTask struct {
 	Previous *Unit `json:"previous,omitempty"`
 }
 
-// Unit is one shard of the output that has been written, synced and read back.
+// Unit is one part of the output's weights that has been written, synced and read back.
 type Unit struct {
 	// Attempt is part of the name of each of its files, so that no two attempts share one.
 	Attempt  string `json:"attempt,omitempty"`
 	Checksum string `json:"checksum,omitempty"`
 	// Stamp changes if the shard is touched after it was read back.
 	Stamp string `json:"stamp,omitempty"`
+	// Source is the fingerprint of the source that the unit was made from.
+	Source string `json:"source,omitempty"`
 	// Reused is set when an earlier run made the unit.
 	Reused bool `json:"reused,omitempty"`
 	// Fault says how the shard differed from its source, in which case it is gone.

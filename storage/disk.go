@@ -46,7 +46,7 @@ func (Disk) Stat(_ context.Context, path string) (Entry, error) {
 }
 
 func diskEntry(info fs.FileInfo) Entry {
-	return Entry{Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Stamp: Stamp(info)}
+	return Entry{Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Mode: info.Mode(), Modified: info.ModTime(), Stamp: Stamp(info)}
 }
 
 // Stamp is the Stamp of a local file.
@@ -81,8 +81,33 @@ func (Disk) Move(_ context.Context, from, to string) error {
 	return SyncDir(filepath.Dir(to))
 }
 
+// Remove implements Store.
+func (Disk) Remove(_ context.Context, path string) error {
+	err := os.Remove(path)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrExist) { // the second is a folder that is not empty
+		return nil
+	}
+	return err
+}
+
 // RemoveAll implements Store.
-func (Disk) RemoveAll(_ context.Context, path string) error { return os.RemoveAll(path) }
+func (d Disk) RemoveAll(ctx context.Context, path string) error {
+	if IsMountPoint(path) {
+		return nil
+	}
+	if info, err := os.Lstat(path); err == nil && info.IsDir() {
+		entries, err := os.ReadDir(path)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		for _, entry := range entries {
+			if err := d.RemoveAll(ctx, filepath.Join(path, entry.Name())); err != nil {
+				return err
+			}
+		}
+	}
+	return d.Remove(ctx, path)
+}
 
 // Room implements Store.
 func (Disk) Room(_ context.Context, dir string) (int64, error) {

@@ -137,6 +137,11 @@ func (Any) Move(ctx context.Context, from, to string) error {
 	return change(from, func(s Store) error { return s.Move(ctx, from, to) })
 }
 
+// Remove implements Store.
+func (Any) Remove(ctx context.Context, path string) error {
+	return change(path, func(s Store) error { return s.Remove(ctx, path) })
+}
+
 // RemoveAll implements Store.
 func (Any) RemoveAll(ctx context.Context, path string) error {
 	return change(path, func(s Store) error { return s.RemoveAll(ctx, path) })

@@ -5,9 +5,13 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"io"
+	"io/fs"
 	"strings"
+	"time"
 )
 
 // Reader finds files by path. A missing file gives an error that wraps fs.ErrNotExist.
@@ -28,7 +32,9 @@ type Store interface {
 	MakeDir(ctx context.Context, dir string) error
 	// Move renames a file, replacing any at to, or a folder. On success the new name is durable.
 	Move(ctx context.Context, from, to string) error
-	// RemoveAll deletes a file or a folder. A missing one is no error.
+	// Remove deletes a file, a link or an empty folder. A missing path, or a folder that holds something, is no error.
+	Remove(ctx context.Context, path string) error
+	// RemoveAll deletes a file or a folder, without following links or entering mounts. A missing one is no error.
 	RemoveAll(ctx context.Context, path string) error
 	// Room is the number of bytes that can still be written in a folder.
 	Room(ctx context.Context, dir string) (int64, error)
@@ -39,6 +45,10 @@ type Entry struct {
 	Name  string
 	Size  int64
 	IsDir bool
+	// Mode is 0 in a store that has no modes. List gives that of a link itself.
+	Mode fs.FileMode
+	// Modified is set by Stat, in a store that keeps it.
+	Modified time.Time
 	// Stamp changes whenever a file's content may have.
 	Stamp string
 }
@@ -70,6 +80,18 @@ func ReadFile(ctx context.Context, store Reader, path string) ([]byte, error) {
 	}
 	defer file.Close()
 	return io.ReadAll(file)
+}
+
+// SHA256 returns the digest of a file, in hexadecimal.
+func SHA256(ctx context.Context, store Reader, path string) (string, error) {
+	file, err := store.Open(ctx, path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	digest := sha256.New()
+	_, err = io.Copy(digest, file)
+	return hex.EncodeToString(digest.Sum(nil)), err
 }
 
 // Write durably creates a file of size bytes from content.

@@ -57,6 +57,8 @@ func newForm() form {
 			{Key: "scales", Label: "Scales", Type: "select", Default: "automatic", Choices: []string{job.ScalesBlock, job.ScalesChannel}, For: "fp8"},
 			{Key: "pack_experts", Label: "Quantize routed experts", Type: "checkbox", For: "nf4 awq", Help: "Even where only vLLM can then load the result."},
 			{Key: "skip", Label: "Tensors to leave unquantized", Type: "lines", Help: "One pattern a line, such as layers.0 or *.down_proj."},
+			{Key: "include", Label: "Further files to copy", Type: "lines", Help: "One pattern a line, such as evals/*.json. The tokenizer, licences and model card are always copied."},
+			{Key: "exclude", Label: "Files not to copy", Type: "lines", Help: "One pattern a line, such as adapter_*."},
 			{Key: "max_shard_size", Label: "Largest shard", Type: "text", Default: job.DefaultMaxShardSize.String()},
 		},
 		Checks: []field{

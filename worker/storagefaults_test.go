@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"maps"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -31,15 +32,33 @@ import (
 )
 
 // These tests run the real workflow and activities over a store that fails at its nth
-// operation, for every n, in each way that an output is published.
+// operation, for every n, in each way that an output is published. Files of the user's, planted
+// in the output and in the work folder, must be in place at every moment.
 
 type place struct {
-	name      string
-	inBucket  bool
-	overwrite bool
+	name     string
+	inBucket bool
+	// holds is what the output has to begin with, beside the user's files.
+	holds map[string]string
 }
 
-var places = []place{{"new folder", false, false}, {"overwritten folder", false, true}, {"new prefix", true, false}, {"overwritten prefix", true, true}}
+var (
+	oldCheckpoint = map[string]string{
+		"model.safetensors": "old", "config.json": `{"auto_map": {"AutoModel": "stale.Model"}}`, "stale.py": "stale",
+		"additional_chat_templates/stale.jinja": "stale",
+	}
+	places = []place{
+		{"new folder", false, nil}, {"clone", false, map[string]string{}}, {"overwritten folder", false, oldCheckpoint},
+		{"new prefix", true, nil}, {"overwritten prefix", true, oldCheckpoint},
+	}
+	usersFiles = map[string]string{
+		".git/HEAD": "mine", "README.md": "mine", "m2/model.safetensors": "mine", "additional_chat_templates/notes": "mine",
+	}
+	newFiles = []string{
+		"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json", "config.json",
+		"tokenizer.model", "additional_chat_templates/rag.jinja", "README.md",
+	}
+)
 
 var errInjected = errors.New("injected fault")
 
@@ -138,8 +157,10 @@ func sweep(t *testing.T, name string, try func(t *testing.T, s *scene, n int) (r
 					break
 				}
 			}
-			if t.Logf("%d operations", n); n < 50 || len(undisturbed.output(t)) != 6 {
-				t.Errorf("only %d operations were reached, for the files %v", n, maps.Keys(undisturbed.output(t)))
+			want := slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(slices.Clone(newFiles), maps.Keys(undisturbed.planted)))))
+			got := slices.Sorted(maps.Keys(undisturbed.output(t)))
+			if t.Logf("%d operations", n); n < 50 || !slices.Equal(got, want) {
+				t.Errorf("%d operations were reached, for the files %v; want %v", n, got, want)
 			}
 		})
 	}
@@ -149,6 +170,8 @@ type scene struct {
 	root      string
 	request   job.Convert
 	old, want map[string]string
+	// planted holds the user's files in the output.
+	planted map[string]string
 }
 
 func newScene(t *testing.T, place place) *scene {
@@ -162,7 +185,7 @@ func newScene(t *testing.T, place place) *scene {
 		s.root = t.TempDir()
 	}
 	s.request = job.Convert{
-		Source: s.root + "/source", Output: s.root + "/out", Overwrite: place.overwrite,
+		Source: s.root + "/source", Output: s.root + "/out", Overwrite: len(place.holds) > 0,
 		Encoding: job.Encoding{To: job.ToBF16, MaxShardSize: 100}, Checks: job.Checks{Validate: job.ValidateWeights},
 	}
 	var weights bytes.Buffer
@@ -170,12 +193,31 @@ func newScene(t *testing.T, place place) *scene {
 	if err := safetensors.Write(&weights, tensors, func(info safetensors.Info) []byte { return bytes.Repeat([]byte(info.Name+"123"), 40) }); err != nil {
 		t.Fatal(err)
 	}
-	put(t, s.request.Source, map[string]string{"model.safetensors": weights.String(), "config.json": "{}", "tokenizer.model": "words", "sub/notes": "more"})
-	if place.overwrite {
-		s.old = map[string]string{"model.safetensors": "old", "config.json": `{"old": 1}`, "sub/stale": "stale"}
+	put(t, s.request.Source, map[string]string{
+		"model.safetensors": weights.String(), "config.json": "{}", "tokenizer.model": "words",
+		"additional_chat_templates/rag.jinja": "more", "README.md": "the source's",
+	})
+	put(t, s.root, map[string]string{plantedInWork: "mine"})
+	if place.holds != nil {
+		s.planted, s.old = usersFiles, maps.Clone(usersFiles)
+		maps.Copy(s.old, place.holds)
 		put(t, s.request.Output, s.old)
 	}
 	return s
+}
+
+const plantedInWork = ".out.requant/plan-b.json"
+
+func (s *scene) wantUsersFiles(t *testing.T, after string) {
+	paths := []string{storage.Join(s.root, plantedInWork)}
+	for name := range s.planted {
+		paths = append(paths, storage.Join(s.request.Output, name))
+	}
+	for _, path := range paths {
+		if data, err := storage.ReadFile(t.Context(), storage.Any{}, path); string(data) != "mine" {
+			t.Errorf("after %s the user's %s holds %q (%v)", after, path, data, err)
+		}
+	}
 }
 
 func put(t *testing.T, dir string, files map[string]string) {
@@ -194,6 +236,9 @@ func (s *scene) convert(t *testing.T, n int, fault func(first bool, operation fu
 	_, err = s.run(t, func(name, path string, operation func() error) error {
 		mutex.Lock()
 		defer mutex.Unlock()
+		if name == "move" || name == "remove" {
+			defer s.wantUsersFiles(t, name+" "+path)
+		}
 		if count++; n < 0 || count <= n {
 			return operation()
 		}
@@ -247,7 +292,7 @@ func (s *scene) wantPublished(t *testing.T, hit string) {
 	if got := s.output(t); !maps.Equal(got, s.want) {
 		t.Fatalf("after a fault at %s the output holds %q, want %q", hit, got, s.want)
 	}
-	if left, _ := (storage.Any{}).List(t.Context(), s.root+"/.out.requant"); len(left) > 1 { // a lock may stay
+	if left, _ := (storage.Any{}).List(t.Context(), s.root+"/.out.requant"); len(left) > 2 { // the user's file stays, and a lock may
 		t.Fatalf("after a fault at %s the work folder holds %v", hit, left)
 	}
 }

@@ -123,6 +123,9 @@ func (c *conversion) makeCandidate(ctx workflow.Context) (trial job.Trial, err e
 		var missed *job.Miss
 		if !c.hasUnsearchedBaseline() {
 			trial = job.Trial{Draft: new(c.wholeDraft()), Checks: c.task.Request.Checks}
+			if err := c.assemble(ctx, trial.Draft); err != nil {
+				return trial, err
+			}
 			if err := compareForward(ctx, &trial, c.whyNotRun(), &c.Placement, &c.phase); err != nil {
 				return trial, err
 			}
@@ -134,6 +137,14 @@ func (c *conversion) makeCandidate(ctx workflow.Context) (trial job.Trial, err e
 			return trial, err
 		}
 	}
+}
+
+// assemble comes before validation, so that the gate reads the files that would be published.
+func (c *conversion) assemble(ctx workflow.Context, draft *job.Draft) error {
+	if !c.Planned.NeedsAssembly || c.Search.OutOfReach || slices.ContainsFunc(c.Units, isFaulty) {
+		return nil
+	}
+	return call(ctx, job.ActivityAssemble, *draft, &draft.Shards)
 }
 
 // whyNotRun returns "" for a candidate that the forward pass should run.

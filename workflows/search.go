@@ -37,6 +37,7 @@ func (c *conversion) choose(ctx workflow.Context, missed *job.Miss) error {
 	}
 	c.Search = Search{Baseline: baseline, Point: choice.Point, OutOfReach: choice.OutOfReach, Note: choice.Note}
 	c.Planned.Digest, c.Planned.Stages, c.Planned.Summary = choice.Digest, choice.Stages, choice.Summary
+	c.Planned.NeedsAssembly = choice.NeedsAssembly
 	c.Planned.Summary.Estimate(c.Planned.Checks, *c.Placement.device())
 	c.Files, c.Units, c.states = baseline.Files, baseline.Units, nil
 	if choice.Point == 0 {

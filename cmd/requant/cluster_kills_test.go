@@ -3,7 +3,6 @@
 package main
 
 import (
-	"encoding/json"
 	"flag"
 	"fmt"
 	"maps"
@@ -11,13 +10,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"testing"
 	"time"
-
-	"github.com/requant-project/requant/job"
 )
 
 var (
@@ -103,14 +98,14 @@ func (k *killTrial) disturb(output string, delay time.Duration) (resume time.Dur
 		return 0, false
 	}
 	killed := time.Now()
-	var finished map[int]time.Time
+	var finished map[string]string
 	if k.kill != nil {
 		k.kill()
-		finished = finishedShards(k.t, output)
+		finished = finishedUnits(output)
 		k.revive()
 	} else {
 		command.kill()
-		finished = finishedShards(k.t, output)
+		finished = finishedUnits(output)
 		if exists(output) && !exists(filepath.Join(workFolder(output), "publishing.json")) {
 			// The job had ended, and was deleting its work folder.
 			check(k.t, os.RemoveAll(workFolder(output)))
@@ -118,30 +113,18 @@ func (k *killTrial) disturb(output string, delay time.Duration) (resume time.Dur
 		}
 		command = k.convert(output)
 	}
+	// A unit that is made again gets a new record, which lasts until the work folder is deleted.
+	for ; !command.hasExited(); time.Sleep(2 * time.Millisecond) {
+		for path, record := range finishedUnits(output) {
+			if before, wasFinished := finished[path]; wasFinished && record != before {
+				k.t.Fatalf("%s was finished before the kill after %v, and yet made again", path, delay)
+			}
+		}
+	}
 	command.exits(0)
 	resume = time.Since(killed)
-	shards := must(filepath.Glob(filepath.Join(output, "*.safetensors")))(k.t)
-	for index, written := range finished {
-		if !must(os.Stat(shards[index]))(k.t).ModTime().Equal(written) {
-			k.t.Errorf("%s was finished before the kill after %v, and yet made again", shards[index], delay)
-		}
-	}
 	k.kept += len(finished)
 	return resume, true
-}
-
-// finishedShards says when the shard of each finished unit was written.
-func finishedShards(t testing.TB, output string) map[int]time.Time {
-	written := map[int]time.Time{}
-	for path, record := range finishedUnits(output) {
-		var unit job.Unit
-		check(t, json.Unmarshal([]byte(record), &unit))
-		stem := strings.TrimSuffix(path, ".json")
-		if shard, err := os.Stat(stem + "." + unit.Attempt + ".safetensors"); err == nil { // publishing may have moved it
-			written[must(strconv.Atoi(filepath.Base(stem)))(t)] = shard.ModTime()
-		}
-	}
-	return written
 }
 
 // watchForPartial fails the test if an output is ever seen with files missing, until stop is called.

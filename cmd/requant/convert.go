@@ -26,7 +26,8 @@ func (a *app) convertCommand() *cobra.Command {
 		Args: arguments("SOURCE", "OUTPUT"),
 	}
 	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
-	command.Flags().BoolVar(&request.Overwrite, "overwrite", false, "replace a checkpoint at OUTPUT once the new one has passed")
+	addFileFlags(command, &request.FileChoice)
+	command.Flags().BoolVar(&request.Overwrite, "overwrite", false, "replace a checkpoint at OUTPUT once the new one has passed; your other files there stay")
 	detach := addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Output = args[0], args[1]

@@ -27,12 +27,12 @@ func TestConvertPrintsThePlanAndASummary(t *testing.T) {
 	writeFile(t, s.path("source", "pytorch_model.bin"), "a second copy")
 	before := digests(t, source)
 	done := s.run(0, briefly("convert", "source", "out", "--to", "nf4")...)
-	done.says("Passed, and published "+s.path("out"), "KL", "Top-1", "Perplexity", "Gradients", "pytorch_model.bin", s.path("out", report.PageName))
+	done.says("Passed, and published "+s.path("out"), "KL", "Top-1", "Perplexity", "Gradients", "pytorch_model.bin", "extra/", s.path("out", report.PageName))
 	if plan := done.stderr.String(); strings.Count(plan, "3.67M parameters") != 1 || !strings.Contains(plan, "on cpu") {
 		t.Errorf("want one plan line that names the device: %v", done)
 	}
 	published := digests(t, s.path("out"))
-	for _, name := range []string{"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "extra/unknown.dat"} {
+	for _, name := range []string{"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"} {
 		if published[name] != before[name] {
 			t.Errorf("%s is not a byte-equal copy", name)
 		}
@@ -40,14 +40,14 @@ func TestConvertPrintsThePlanAndASummary(t *testing.T) {
 	if difference := cmp.Diff(before, digests(t, source)); difference != "" {
 		t.Errorf("the source changed:\n%s", difference)
 	}
-	absent(t, s.path("out", "pytorch_model.bin"), workFolder(s.path("out")), s.path("state"))
+	absent(t, s.path("out", "pytorch_model.bin"), s.path("out", "extra"), workFolder(s.path("out")), s.path("state"))
 }
 
 func TestNF4FromFP8EqualsNF4ByWayOfBF16(t *testing.T) {
 	s := newSandbox(t)
 	direct := s.run(0, briefly("convert", sample, "direct", "--to", "nf4", "--json")...)
 	dense := s.run(0, conversion(sample, "dense", "bf16", "--json")...).says("3.67M parameters")
-	s.run(0, conversion("dense", "indirect", "nf4")...).says("only the weights were checked")
+	s.run(0, conversion("dense", "indirect", "nf4")...).says("Weights verified, but the model was not run; published")
 	if !cmp.Equal(readTensors(t, s.path("direct")), readTensors(t, s.path("indirect"))) {
 		t.Error("the two ways give different tensors")
 	}
@@ -60,6 +60,9 @@ func TestNF4FromFP8EqualsNF4ByWayOfBF16(t *testing.T) {
 		if value, present := weightsOnly[key]; full[key] == nil || !present || value != nil {
 			t.Errorf("%s is %v after a full validation, and %v (present: %t) without", key, full[key], value, present)
 		}
+	}
+	if full["verified"] != "forward" || weightsOnly["verified"] != "weights" {
+		t.Errorf("verified is %v after a full validation, and %v without", full["verified"], weightsOnly["verified"])
 	}
 	if full["passed"] != true || full["version"] == nil || weightsOnly["forward_skipped"] == nil {
 		t.Errorf("the reports lack a verdict, a version or a reason: %v\n%v", direct, dense)

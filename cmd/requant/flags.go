@@ -63,6 +63,12 @@ func addEncodingFlags(command *cobra.Command, encoding *job.Encoding) (finish fu
 	}
 }
 
+func addFileFlags(command *cobra.Command, choice *job.FileChoice) {
+	flags := command.Flags()
+	flags.StringArrayVar(&choice.Include, "include", nil, "also copy the source's files or folders that match a `glob` (repeatable)")
+	flags.StringArrayVar(&choice.Exclude, "exclude", nil, "do not copy the source's files or folders that match a `glob` (repeatable)")
+}
+
 // addCheckFlags returns a function to call after parsing.
 func addCheckFlags(command *cobra.Command, checks *job.Checks) (finish func() error) {
 	flags := command.Flags()

@@ -26,6 +26,7 @@ func (a *app) planCommand() *cobra.Command {
 		Args:  arguments("SOURCE"),
 	}
 	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
+	addFileFlags(command, &request.FileChoice)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source = args[0]
 		if err := cmp.Or(finishEncoding(), finishChecks(), request.Checks.Normalize()); err != nil {

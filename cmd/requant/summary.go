@@ -37,11 +37,17 @@ func (a *app) printResult(result *job.Result) error {
 func printSummary(result *job.Result, r *report.Report) {
 	t := newTable()
 	defer t.Flush()
+	passed := "Passed"
+	if r.Verified == report.VerifiedWeights {
+		passed = "Weights verified, but the model was not run"
+	}
 	switch {
+	case result.Output != "" && r.Verified == report.VerifiedWeights:
+		t.row("%s; published %s", passed, result.Output)
 	case result.Output != "":
-		t.row("Passed, and published %s", result.Output)
+		t.row("%s, and published %s", passed, result.Output)
 	case r.Passed:
-		t.row("Passed")
+		t.row("%s", passed)
 	default:
 		t.row("Did not pass:")
 		for _, failure := range r.Failures {
@@ -56,9 +62,12 @@ func printSummary(result *job.Result, r *report.Report) {
 		t.row("  Target\t%s", describeSearch(r.Search))
 	}
 	t.row("  Weights\t%s", describeWeights(r.Weights))
-	if r.Forward == nil {
+	switch {
+	case r.Verified == report.VerifiedWeights:
 		t.row("  Forward pass\tnot run, so only the weights were checked: %s", r.ForwardSkipped)
-	} else {
+	case r.Forward == nil:
+		t.row("  KL divergence\tnot measured: %s", r.ForwardSkipped)
+	default:
 		t.row("  KL divergence\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, 2*r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
 		t.row("  Top-1\t%.1f%% of the likeliest next tokens are the source's", 100*r.Top1Agreement)
 		t.row("  Perplexity\t%.5g -> %.5g", r.PerplexitySource, r.PerplexityCandidate)
@@ -91,15 +100,26 @@ func describeWeights(w report.Weights) string {
 	return fmt.Sprintf("all %s read back; the largest error is %.2g%%, in %s", humanize.Comma(int64(w.Checked)), 100*w.WorstRelativeError, w.Worst)
 }
 
+// describeLeftOut names the files, and a few of the tensors. listed may be only some of the count.
 func describeLeftOut(listed []report.LeftOut, count int) string {
-	var names []string
-	for _, item := range listed[:min(len(listed), 3)] {
-		names = append(names, item.Name)
+	const mostFiles, mostTensors = 40, 3
+	var files, tensors []string
+	for _, item := range listed {
+		if item.IsFile {
+			files = append(files, item.Name)
+		} else {
+			tensors = append(tensors, item.Name)
+		}
 	}
+	names := slices.Concat(files[:min(len(files), mostFiles)], tensors[:min(len(tensors), mostTensors)])
 	if count > len(names) {
 		names = append(names, fmt.Sprintf("and %d more", count-len(names)))
 	}
-	return strings.Join(names, ", ")
+	description := strings.Join(names, ", ")
+	if len(files) > 0 {
+		description += " (--include copies more files)"
+	}
+	return description
 }
 
 func describePlan(plan job.Overview, device job.Device) string {

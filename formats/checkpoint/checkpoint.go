@@ -199,14 +199,6 @@ func (c *Checkpoint) Context() context.Context { return c.ctx }
 // Shards returns the open files.
 func (c *Checkpoint) Shards() []*safetensors.File { return c.shards }
 
-// TokenizerPath returns the path of the model's tokenizer.json, if it has one.
-func (c *Checkpoint) TokenizerPath() (path string, found bool) {
-	if !c.Has(tokenizerName) {
-		return "", false
-	}
-	return c.path(tokenizerName), true
-}
-
 // Close unmaps every shard.
 func (c *Checkpoint) Close() error {
 	var err error

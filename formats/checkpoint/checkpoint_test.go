@@ -147,13 +147,11 @@ func TestOpenRefuses(t *testing.T) {
 }
 
 func TestOpenOneFile(t *testing.T) {
-	dir := files{singleName: shard(1, "a"), "lone.safetensors": shard(2, "b"), first: shard(3, "a"), ConfigName: "{}", tokenizerName: "{}"}.create(t)
+	dir := files{singleName: shard(1, "a"), "lone.safetensors": shard(2, "b"), first: shard(3, "a"), ConfigName: "{}", "tokenizer.json": "{}"}.create(t)
 	for name, hasNeighbours := range map[string]bool{singleName: true, "lone.safetensors": false} {
 		c := mustOpen(t, filepath.Join(dir, name))
-		copied, _, err := c.Extras()
-		must(t, err)
-		if _, found := c.TokenizerPath(); found != hasNeighbours || (c.Config != nil) != hasNeighbours || (len(copied) == 1) != hasNeighbours {
-			t.Errorf("%s: tokenizer %v, config %v, extras %v", name, found, c.Config, copied)
+		if found := c.Has("tokenizer.json"); found != hasNeighbours || (c.Config != nil) != hasNeighbours {
+			t.Errorf("%s: tokenizer %v, config %v", name, found, c.Config)
 		}
 	}
 	if _, err := Open(t.Context(), filepath.Join(dir, first)); !job.IsRefusal(err) {
@@ -190,35 +188,10 @@ func TestIndexRoundTrip(t *testing.T) {
 	}
 }
 
-func TestHolds(t *testing.T) {
-	for _, test := range []struct {
-		names []string
-		want  bool
-	}{
-		{[]string{ConfigName, first, "notes.txt"}, true},
-		{[]string{singleName, "requant-report.json"}, true},
-		{[]string{singleName, "thesis.tex"}, false},
-		{[]string{ConfigName, "features.safetensors"}, false},
-		{[]string{ConfigName, "models/" + singleName}, false},
-		{nil, false},
-	} {
-		folder := files{}
-		for _, name := range test.names {
-			folder[name] = "x"
-		}
-		if Holds(t.Context(), folder.create(t)) != test.want {
-			t.Errorf("%v: want %v", test.names, test.want)
-		}
-	}
-}
-
 func TestOpensTheSample(t *testing.T) {
 	c := mustOpen(t, "../../testdata/tiny-llama-fp8")
-	copied, leftOut, err := c.Extras()
-	must(t, err)
-	want := []string{"generation_config.json", "tokenizer.json", "tokenizer_config.json"}
-	if diff := cmp.Diff(want, pathsOf(copied)); diff != "" || len(leftOut) > 0 || len(c.Shards()) != 2 {
-		t.Errorf("%d shards, left out %v, %s", len(c.Shards()), leftOut, diff)
+	if diff := cmp.Diff([]string{IndexName, first, second}, c.WeightFiles()); diff != "" {
+		t.Error(diff)
 	}
 }
 

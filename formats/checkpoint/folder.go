@@ -16,21 +16,6 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-// Holds reports whether dir is plainly a checkpoint and so may be replaced by another: it has weights under
-// their conventional names, and either a config or nothing but what a conversion writes.
-func Holds(ctx context.Context, dir string) bool {
-	names, err := listNames(ctx, dir)
-	if err != nil {
-		return false
-	}
-	isWeights := func(name string) bool {
-		part, numbered := parseShardName(name)
-		return name == singleName || numbered && part.stem == "model"
-	}
-	isForeign := func(name string) bool { return !isWeights(name) && name != IndexName && !isReport(name) }
-	return slices.ContainsFunc(names, isWeights) && (slices.Contains(names, ConfigName) || !slices.ContainsFunc(names, isForeign))
-}
-
 // addFolder picks a folder's weights in the order that transformers does.
 func (c *Checkpoint) addFolder() error {
 	var named string

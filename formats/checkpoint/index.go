@@ -20,19 +20,13 @@ const (
 	ConfigName = "config.json"
 	IndexName  = singleName + indexSuffix
 
-	tokenizerName = "tokenizer.json"
-	singleName    = "model" + shardSuffix
-	shardSuffix   = ".safetensors"
-	indexSuffix   = ".index.json"
+	singleName  = "model" + shardSuffix
+	shardSuffix = ".safetensors"
+	indexSuffix = ".index.json"
 )
 
 // ShardName returns the conventional name of shard i, counted from 0, of count.
-func ShardName(i, count int) string {
-	if count == 1 {
-		return singleName
-	}
-	return fmt.Sprintf("model-%05d-of-%05d%s", i+1, count, shardSuffix)
-}
+func ShardName(i, count int) string { return WeightNames("").Shard(i, count) }
 
 // Index returns the content of an index file for shards, which maps file names to their tensors.
 // No two tensors may share a name.

@@ -3,7 +3,6 @@ package checkpoint
 import (
 	"bytes"
 	"os"
-	"slices"
 	"testing"
 
 	"github.com/requant-project/requant/storage/storagetest"
@@ -42,15 +41,5 @@ func TestPicklesOpenFromADiskOrAStore(t *testing.T) {
 				}
 			}
 		}
-	}
-}
-
-func TestPicklesAreNeededOnlyWithoutSafetensors(t *testing.T) {
-	pickles := []string{ConfigName, "pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin", pickleName + indexSuffix}
-	if got := Needed(append(slices.Clone(pickles), "training_args.bin", "tf_model.h5")); !slices.Equal(got, pickles) {
-		t.Errorf("got %v", got)
-	}
-	if got := Needed(append(slices.Clone(pickles), singleName)); !slices.Equal(got, []string{ConfigName, singleName}) {
-		t.Errorf("got %v", got)
 	}
 }

@@ -19,9 +19,7 @@ func TestARemoteFolderOpensAsALocalOneDoes(t *testing.T) {
 	}
 	describe := func(path string) []any {
 		c := mustOpen(t, path)
-		copied, leftOut, err := c.Extras()
-		must(t, err)
-		return []any{contents(c), copied, leftOut, c.Has(ConfigName), c.Has("absent.json")}
+		return []any{contents(c), c.Has(ConfigName), c.Has("absent.json")}
 	}
 	for _, below := range []string{"", "/single/lone.safetensors"} {
 		if diff := cmp.Diff(describe(folder.create(t)+below), describe(bucket.URL+"/model"+below)); diff != "" {

@@ -30,6 +30,14 @@ type Forward struct {
 	LayerErrors []float64 `json:"layer_errors"`
 	// Routing is nil unless the model is a mixture of experts.
 	Routing *Routing `json:"routing,omitempty"`
+	// F16Peak is nil unless loaders run the candidate in F16.
+	F16Peak *Peak `json:"f16_peak,omitempty"`
+}
+
+// Peak is a model's largest activation, in magnitude.
+type Peak struct {
+	Value float64 `json:"value"`
+	Where string  `json:"where"`
 }
 
 // Histogram counts values in bins of equal width on a logarithmic scale.

@@ -18,10 +18,18 @@ const (
 	PageName = "requant-report.html"
 )
 
+// The values of Report.Verified.
+const (
+	VerifiedForward = "forward"
+	VerifiedWeights = "weights"
+)
+
 // Report is the verdict on a candidate checkpoint and the figures behind it.
 type Report struct {
 	Version int  `json:"version"`
 	Passed  bool `json:"passed"`
+	// Verified is VerifiedForward if the model was run, and VerifiedWeights if it was only read back.
+	Verified string `json:"verified"`
 	// Failures says why the candidate did not pass.
 	Failures []string `json:"failures"`
 	// Notes are findings that a user should read but that stop nothing.
@@ -46,10 +54,26 @@ type Report struct {
 	// Search is nil unless the conversion had a target for its KL.
 	Search *Search `json:"search,omitempty"`
 
+	// Files lists the side files that a conversion copied. Overwriting the output replaces those that are unchanged.
+	Files []File `json:"files,omitempty"`
 	// LeftOut lists files and tensors that the source holds and the output does not, and
 	// LeftOutCount counts them. A long list is cut; `requant plan --json` has all of it.
 	LeftOut      []LeftOut `json:"left_out,omitempty"`
 	LeftOutCount int       `json:"left_out_count,omitempty"`
+}
+
+// File is a side file of an output.
+type File struct {
+	Path   string `json:"path"`
+	SHA256 string `json:"sha256"`
+}
+
+// SetVerified derives Verified from the checks that ran.
+func (r *Report) SetVerified() {
+	r.Verified = VerifiedWeights
+	if r.Forward != nil || r.Device != "" { // a model without a head runs, and has no figures
+		r.Verified = VerifiedForward
+	}
 }
 
 // Checkpoint sums up one side of a comparison.
@@ -77,6 +101,7 @@ type Limits struct {
 type LeftOut struct {
 	Name   string `json:"name"`
 	Reason string `json:"reason"`
+	IsFile bool   `json:"is_file,omitempty"`
 }
 
 // Weights sums up the comparison of every stored weight with its source.
@@ -137,5 +162,6 @@ func Parse(data []byte) (*Report, error) {
 	if r.ForwardSkipped != "" {
 		r.Forward = nil
 	}
+	r.SetVerified() // the first reports lack the key
 	return &r, nil
 }

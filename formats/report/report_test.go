@@ -31,7 +31,7 @@ func TestNewerReportIsRefused(t *testing.T) {
 }
 
 func TestTableRoundTrip(t *testing.T) {
-	for _, rows := range [][]Tensor{nil, {{"a.weight", "bf16", "nf4", 1 << 40, 5, 0.09, 1e-3}, {"é<b>", "i64", "i64", 0, 0, 0, 0}}} {
+	for _, rows := range [][]Tensor{nil, {{"a.weight", "bf16", "nf4", 1 << 40, 5, 0.09, 1e-3, true}, {"é<b>", "i64", "i64", 0, 0, 0, 0, false}}} {
 		data, err := MarshalTable(rows)
 		if err != nil {
 			t.Fatal(err)

@@ -24,7 +24,12 @@ type Tensor struct {
 	// RelativeError is the norm of the error over the norm of the source.
 	RelativeError float64
 	MaxError      float64
+	// IsZero marks a matrix that is all zeros in the source.
+	IsZero bool
 }
+
+// requiredColumns are those that every table has. The first tables lack the others.
+const requiredColumns = 7
 
 var tableSchema = func() *arrow.Schema {
 	version := arrow.MetadataFrom(map[string]string{"requant.version": strconv.Itoa(Version)})
@@ -36,6 +41,7 @@ var tableSchema = func() *arrow.Schema {
 		{Name: "bytes", Type: arrow.PrimitiveTypes.Int64},
 		{Name: "relative_error", Type: arrow.PrimitiveTypes.Float64},
 		{Name: "max_error", Type: arrow.PrimitiveTypes.Float64},
+		{Name: "is_zero", Type: arrow.FixedWidthTypes.Boolean},
 	}, &version)
 }()
 
@@ -51,6 +57,7 @@ func MarshalTable(rows []Tensor) ([]byte, error) {
 		builder.Field(4).(*array.Int64Builder).Append(row.Bytes)
 		builder.Field(5).(*array.Float64Builder).Append(row.RelativeError)
 		builder.Field(6).(*array.Float64Builder).Append(row.MaxError)
+		builder.Field(7).(*array.BooleanBuilder).Append(row.IsZero)
 	}
 	record := builder.NewRecord()
 	defer record.Release()
@@ -71,6 +78,9 @@ func ParseTable(data []byte) ([]Tensor, error) {
 	}
 	defer table.Release()
 	for i, field := range tableSchema.Fields() {
+		if i >= requiredColumns && i >= int(table.NumCols()) {
+			break
+		}
 		if i >= int(table.NumCols()) || table.Column(i).Name() != field.Name || !arrow.TypeEqual(table.Column(i).DataType(), field.Type) {
 			return nil, fmt.Errorf("the tensor table lacks the column %q", field.Name)
 		}
@@ -89,6 +99,7 @@ func ParseTable(data []byte) ([]Tensor, error) {
 				Bytes:         record.Column(4).(*array.Int64).Value(i),
 				RelativeError: record.Column(5).(*array.Float64).Value(i),
 				MaxError:      record.Column(6).(*array.Float64).Value(i),
+				IsZero:        record.NumCols() > requiredColumns && record.Column(7).(*array.Boolean).Value(i),
 			})
 		}
 	}

@@ -15,9 +15,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/convert"
+	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
@@ -55,7 +57,16 @@ func makeBlock(ctx context.Context, j *work.Job, task job.UnitTask, lend Lender,
 
 // reuse is convert.Reuse for a unit that also needs its figures.
 func reuse(ctx context.Context, j *work.Job, index int) (job.Unit, bool, error) {
-	unit, found, err := convert.Reuse(ctx, j, index)
+	unit, found, err := convert.Reuse(ctx, j, index, func(unit job.Unit, shard *safetensors.File) (bool, error) {
+		if unit.Source != "" {
+			return false, nil // the source's checksum has changed
+		}
+		written, err := j.Store.Stat(ctx, shard.Path())
+		if err != nil {
+			return false, err
+		}
+		return plan.UnchangedSince(j.Source.Checkpoint, written.Modified)
+	})
 	if found {
 		figures, unreadable := storage.ReadFile(ctx, j.Store, j.Units.File(index, unit.Attempt, validate.CalibrationExtension))
 		found = unreadable == nil && json.Valid(figures)

@@ -76,7 +76,7 @@ func (b *block) examinePart(p *part, stored *codec.Weight, comparison *validate.
 	default:
 		comparison.Pass(report.Tensor{
 			Name: p.Name, SourceFormat: p.From, Format: p.To, Elements: int64(stored.Elements()), Bytes: stored.Bytes(),
-			RelativeError: relative, MaxError: d.Max,
+			RelativeError: relative, MaxError: d.Max, IsZero: validate.IsZeroMatrix(p.source, d.SourceSumSquares),
 		})
 	}
 	return nil

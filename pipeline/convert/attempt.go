@@ -4,10 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"sync/atomic"
-
-	"github.com/zeebo/xxh3"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
@@ -37,7 +33,7 @@ func NewAttempt(ctx context.Context, j *work.Job, task job.UnitTask) (*Attempt, 
 		return nil, err
 	}
 	a := &Attempt{job: j, task: task, name: storage.UniqueName(), layout: layout}
-	if a.file, err = j.Store.Create(ctx, a.Path(work.ShardExtension), layout.Size); err != nil {
+	if a.file, err = j.Units.Store.Create(ctx, a.Path(work.ShardExtension), layout.Size); err != nil {
 		return nil, err
 	}
 	if _, err := a.file.WriteAt(layout.Header, 0); err != nil {
@@ -127,61 +123,11 @@ func (a *Attempt) readBack(ctx context.Context, examine Examiner) (job.Unit, err
 	if err := storage.WriteFile(ctx, a.job.Store, a.job.Units.Table(a.task.Index, a.name), table); err != nil {
 		return job.Unit{}, err
 	}
-	sum, err := checksum(ctx, written.Checkpoint.Shards()[0])
-	return job.Unit{Attempt: a.name, Checksum: sum}, err
-}
-
-// Reuse returns the unit that an earlier attempt finished, if its shard is still as it was read back.
-func Reuse(ctx context.Context, j *work.Job, index int) (unit job.Unit, found bool, err error) {
-	if unit, found, err = j.Units.Recorded(ctx, index); !found {
-		return job.Unit{}, false, err
-	}
-	intact, err := isIntact(ctx, j, index, unit)
-	if err != nil {
-		return job.Unit{}, false, err
-	}
-	if !intact {
-		return job.Unit{}, false, j.Store.RemoveAll(ctx, j.Units.Shard(index, unit.Attempt))
-	}
-	unit.Reused = true
-	unit.Stamp, err = stamp(ctx, j, index, unit)
-	return unit, err == nil, err
-}
-
-func isIntact(ctx context.Context, j *work.Job, index int, unit job.Unit) (bool, error) {
-	_, err := j.Store.Stat(ctx, j.Units.Table(index, unit.Attempt))
-	var shard *safetensors.File
-	if err == nil {
-		shard, err = safetensors.OpenContext(ctx, j.Units.Shard(index, unit.Attempt))
-	}
-	// A shard that this worker may not read is not damaged, and must not be deleted.
-	if errors.Is(err, fs.ErrNotExist) || job.IsRefusal(err) && !errors.Is(err, fs.ErrPermission) {
-		return false, nil
-	}
-	if err != nil {
-		return false, err
-	}
-	defer shard.Close()
-	sum, err := checksum(ctx, shard)
-	return sum == unit.Checksum, err
+	sum, err := stream.Checksum(ctx, written.Checkpoint.Shards()[0])
+	return job.Unit{Attempt: a.name, Checksum: sum, Source: a.job.Plan.Fingerprint}, err
 }
 
 func stamp(ctx context.Context, j *work.Job, index int, unit job.Unit) (string, error) {
 	entry, err := j.Store.Stat(ctx, j.Units.Shard(index, unit.Attempt))
 	return entry.Stamp, err
-}
-
-// checksum adds up the hashes of a file's pieces, each seeded by its place, so that all cores can share the work.
-func checksum(ctx context.Context, shard *safetensors.File) (string, error) {
-	const pieceSize = 4 << 20
-	data := shard.Bytes()
-	var sum atomic.Uint64
-	err := stream.Each(ctx, (len(data)+pieceSize-1)/pieceSize, func(i int, _ *stream.Scratch) error {
-		piece := data[i*pieceSize : min((i+1)*pieceSize, len(data))]
-		safetensors.Prefetch(piece)
-		defer safetensors.Release(piece)
-		sum.Add(xxh3.HashSeed(piece, uint64(i)))
-		return nil
-	})
-	return fmt.Sprintf("%016x", sum.Load()), err
 }

@@ -4,15 +4,19 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
 	"path"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
@@ -34,7 +38,8 @@ func Files(ctx context.Context, j *work.Job) (string, error) {
 	group.SetLimit(8) // each file waits for a sync
 	for name, data := range ownFiles(j) {
 		group.Go(func() error {
-			return writeAndReadBack(groupCtx, j.Store, storage.Join(dir, name), bytes.NewReader(data), int64(len(data)))
+			store := storage.NoWiderThan(j.Store, configMode(j))
+			return writeAndReadBack(groupCtx, store, storage.Join(dir, name), bytes.NewReader(data), int64(len(data)))
 		})
 	}
 	for _, file := range j.Plan.Files {
@@ -48,19 +53,28 @@ func Files(ctx context.Context, j *work.Job) (string, error) {
 	return attempt, nil
 }
 
-func ownFiles(j *work.Job) map[string][]byte {
-	shards := map[string][]safetensors.Info{}
-	for index := range j.Plan.Units {
-		shards[checkpoint.ShardName(index, len(j.Plan.Units))] = j.Tensors(index)
+// configMode returns the permissions of the source's config, or 0 if that is not a local file.
+func configMode(j *work.Job) fs.FileMode {
+	info, err := os.Stat(storage.Join(j.Source.Checkpoint.Dir, checkpoint.ConfigName))
+	if err != nil || j.Source.Checkpoint.Dir == "" {
+		return 0
 	}
-	files := map[string][]byte{checkpoint.IndexName: checkpoint.Index(shards)}
+	return info.Mode()
+}
+
+func ownFiles(j *work.Job) map[string][]byte {
+	shards, tensors := j.Plan.Shards(), map[string][]safetensors.Info{}
+	for index, shard := range shards {
+		tensors[j.Plan.Names.Shard(index, len(shards))] = j.TensorsOf(shard.Weights)
+	}
+	files := map[string][]byte{j.Plan.Names.Index(): checkpoint.Index(tensors)}
 	if j.Plan.Config != "" {
 		files[checkpoint.ConfigName] = []byte(j.Plan.Config)
 	}
 	return files
 }
 
-func copyFile(ctx context.Context, j *work.Job, dir string, file checkpoint.Extra) error {
+func copyFile(ctx context.Context, j *work.Job, dir string, file sidefiles.File) error {
 	from := storage.Join(j.Source.Checkpoint.Dir, file.Path)
 	original, err := j.Store.Open(ctx, from)
 	if err != nil {
@@ -72,7 +86,7 @@ func copyFile(ctx context.Context, j *work.Job, dir string, file checkpoint.Extr
 			return err
 		}
 	}
-	err = writeAndReadBack(ctx, j.Store, storage.Join(dir, file.Path), original, file.Size)
+	err = writeAndReadBack(ctx, storage.NoWiderThan(j.Store, file.Mode), storage.Join(dir, file.Path), original, file.Size)
 	if more, _ := original.Read(make([]byte, 1)); errors.Is(err, io.EOF) || err == nil && more > 0 {
 		return job.Refuse("%s has changed since the job was planned: run it again", from)
 	}
@@ -80,20 +94,13 @@ func copyFile(ctx context.Context, j *work.Job, dir string, file checkpoint.Extr
 }
 
 func writeAndReadBack(ctx context.Context, store storage.Store, path string, content io.Reader, size int64) error {
-	meant, stored := sha256.New(), sha256.New()
+	meant := sha256.New()
 	if err := storage.Write(ctx, store, path, io.TeeReader(content, meant), size); err != nil {
 		return err
 	}
-	file, err := store.Open(ctx, path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if _, err := io.Copy(stored, file); err != nil {
-		return err
-	}
-	if !bytes.Equal(meant.Sum(nil), stored.Sum(nil)) {
+	stored, err := storage.SHA256(ctx, store, path)
+	if err == nil && stored != hex.EncodeToString(meant.Sum(nil)) {
 		return fmt.Errorf("%s reads back differently from what was written", path)
 	}
-	return nil
+	return err
 }

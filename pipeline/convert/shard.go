@@ -17,34 +17,41 @@ import (
 
 // Shard makes one unit by streaming: each tile of the source is decoded and encoded while it is in the cache.
 func Shard(ctx context.Context, j *work.Job, task job.UnitTask, progress stream.Progress) (job.Unit, error) {
-	if unit, found, err := Reuse(ctx, j, task.Index); found || err != nil {
+	if unit, found, err := Reuse(ctx, j, task.Index, encodesAlike(ctx, j, task.Index, progress)); found || err != nil {
 		return unit, err
 	}
-	entries, weights := j.Plan.Units[task.Index].Weights, j.Weights(task.Index)
 	attempt, err := NewAttempt(ctx, j, task)
 	if err != nil {
 		return job.Unit{}, err
 	}
 	defer attempt.Close()
+	if err := encodeUnit(ctx, j, task.Index, attempt, progress.Part(0, 2)); err != nil {
+		return job.Unit{}, err
+	}
+	return attempt.Finish(ctx, ReadBack(j.Weights(task.Index), j.Plan.Units[task.Index].Weights, progress.Part(1, 2)))
+}
 
+// tensorWriter takes bytes of a tensor, from an offset into it.
+type tensorWriter interface {
+	WriteTensor(name string, offset int, data []byte) error
+}
+
+func encodeUnit(ctx context.Context, j *work.Job, index int, out tensorWriter, progress stream.Progress) error {
+	entries, weights := j.Plan.Units[index].Weights, j.Weights(index)
 	elements := make([]int, len(weights))
 	for i, weight := range weights {
 		elements[i] = weight.Elements()
 	}
-	err = stream.Run(ctx, elements, func(i int) (stream.Handler, error) {
-		return newWriter(attempt, weights[i], j.Plan.EncodingOf(entries[i]))
-	}, progress.Part(0, 2))
-	if err != nil {
-		return job.Unit{}, err
-	}
-	return attempt.Finish(ctx, ReadBack(weights, entries, progress.Part(1, 2)))
+	return stream.Run(ctx, elements, func(i int) (stream.Handler, error) {
+		return newWriter(out, weights[i], j.Plan.EncodingOf(entries[i]))
+	}, progress)
 }
 
-func newWriter(attempt *Attempt, weight *codec.Weight, encoding codec.Encoding) (stream.Handler, error) {
+func newWriter(shard tensorWriter, weight *codec.Weight, encoding codec.Encoding) (stream.Handler, error) {
 	if encoding == nil {
-		return &copier{attempt, weight}, nil
+		return &copier{shard, weight}, nil
 	}
-	out := destination{attempt, weight, encoding.Tensors(weight)}
+	out := destination{shard, weight, encoding.Tensors(weight)}
 	if layout, isInt4 := encoding.(codec.Int4Packer); isInt4 {
 		codes, err := layout.NewRepacker(weight)
 		return &repacker{out, codes}, err
@@ -56,20 +63,20 @@ func newWriter(attempt *Attempt, weight *codec.Weight, encoding codec.Encoding) 
 
 // destination is the tensors that one weight is written to.
 type destination struct {
-	attempt *Attempt
+	shard   tensorWriter
 	weight  *codec.Weight
 	tensors []safetensors.Info
 }
 
 func (d destination) writeElements(offset int, data []byte) error {
-	return d.attempt.WriteTensor(d.tensors[0].Name, offset, data)
+	return d.shard.WriteTensor(d.tensors[0].Name, offset, data)
 }
 
 // finish writes the tensors after the first.
 func (d destination) finish(tables [][]byte) error {
 	defer d.weight.Release()
 	for i, data := range tables {
-		if err := d.attempt.WriteTensor(d.tensors[i+1].Name, 0, data); err != nil {
+		if err := d.shard.WriteTensor(d.tensors[i+1].Name, 0, data); err != nil {
 			return err
 		}
 	}
@@ -171,15 +178,15 @@ func (r *repacker) Finish() error { return r.finish(r.codes.Tables) }
 
 // copier writes the bytes of a weight that no encoding applies to.
 type copier struct {
-	attempt *Attempt
-	weight  *codec.Weight
+	shard  tensorWriter
+	weight *codec.Weight
 }
 
 func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
 	data := c.weight.Span(chunk.First, chunk.Count)
 	safetensors.Prefetch(data)
 	defer safetensors.Release(data)
-	return c.attempt.WriteTensor(c.weight.Name, chunk.First*c.weight.CodeBits()/8, data)
+	return c.shard.WriteTensor(c.weight.Name, chunk.First*c.weight.CodeBits()/8, data)
 }
 
 func (c *copier) Finish() error {

@@ -14,11 +14,15 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
 )
 
-// Version is the version of the plan file, and of the work folder around it.
-const Version = 1
+// Version is the version of the plan file, and of the work folder around it. Parse reads every earlier one.
+const Version = 2
+
+// unitsVersion changes only when finished units of earlier versions can no longer be reused.
+const unitsVersion = 1
 
 // MaxUnits keeps the list of finished units well inside one Temporal payload.
 const MaxUnits = 4000
@@ -29,18 +33,26 @@ type Plan struct {
 	EncoderVersion int          `json:"encoder_version"`
 	Source         job.Location `json:"source"`
 	// Identity changes if the source does, so that two sources never mix in one output.
-	Identity string       `json:"identity"`
-	Encoding job.Encoding `json:"encoding"`
-	Units    []Unit       `json:"units"`
+	Identity string `json:"identity"`
+	// Settings does the same for the files beside the config that say how the weights are stored.
+	Settings string `json:"settings,omitempty"`
+	// Fingerprint is set by AddFingerprint.
+	Fingerprint string       `json:"fingerprint,omitempty"`
+	Encoding    job.Encoding `json:"encoding"`
+	Units       []Unit       `json:"units"`
+	// ShardLengths counts the weights in each shard of the output. It is nil if the shards are the units.
+	ShardLengths []int `json:"shard_lengths,omitempty"`
+	// Names is the stem of the shards' names.
+	Names checkpoint.WeightNames `json:"names,omitempty"`
 	// Calibration is nil unless the last units are decoder blocks.
 	Calibration *Calibration `json:"calibration,omitempty"`
 	// Search is nil unless the encoding has a TargetKL. Package search adds it.
 	Search *Search `json:"search,omitempty"`
 	// Config is the text of the output's config.json, and empty if the source has none.
-	Config   string             `json:"config,omitempty"`
-	Files    []checkpoint.Extra `json:"files"`
-	LeftOut  []report.LeftOut   `json:"left_out"`
-	Overview job.Overview       `json:"overview"`
+	Config   string           `json:"config,omitempty"`
+	Files    []sidefiles.File `json:"files"`
+	LeftOut  []report.LeftOut `json:"left_out"`
+	Overview job.Overview     `json:"overview"`
 }
 
 // Calibration is the part of a plan that goes through the model block by block.
@@ -53,7 +65,7 @@ type Calibration struct {
 	Notes []string `json:"notes,omitempty"`
 }
 
-// Unit is one shard of the output.
+// Unit is one piece of work: a shard of the output, or a calibrated block.
 type Unit struct {
 	Weights []Entry `json:"weights"`
 	Bytes   int64   `json:"bytes"`
@@ -78,6 +90,10 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 	if plan.Identity, err = model.Checkpoint.Identity(); err != nil {
 		return nil, err
 	}
+	if plan.Settings, err = model.Checkpoint.SettingsDigest(); err != nil {
+		return nil, err
+	}
+	plan.Names, plan.LeftOut = model.Checkpoint.OutputNames(), slices.Clone(model.Dropped)
 	fates, err := decide(model, encoding)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", location.Name, err)
@@ -90,19 +106,18 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 		}
 		plan.Config = string(config.Bytes())
 	}
-	if err := plan.cutIntoUnits(model, fates); err != nil {
-		return nil, err
-	}
-	if err := plan.listFiles(model); err != nil {
-		return nil, err
+	plan.cutIntoUnits(model, fates)
+	assembledBytes := plan.cutIntoShards(model)
+	if count := max(len(plan.Units), len(plan.ShardLengths)); count > MaxUnits {
+		return nil, job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", count, MaxUnits)
 	}
 	plan.summarize(model, fates.notes)
+	plan.Overview.DiskBytes += assembledBytes
 	return plan, plan.checkSearchable()
 }
 
-// cutIntoUnits fills shards in order. A weight's tensors stay together, as loaders of NF4 expect.
-// Blocks come last, so that whatever streaming refuses is refused before the long work.
-func (p *Plan) cutIntoUnits(model *codec.Model, fates *fates) error {
+// cutIntoUnits puts calibrated blocks last, so that whatever streaming refuses is refused before the long work.
+func (p *Plan) cutIntoUnits(model *codec.Model, fates *fates) {
 	entries, blocks := fates.entries, make([]Unit, fates.blocks)
 	for i, weight := range model.Weights() {
 		size := p.size(weight, entries[i])
@@ -110,43 +125,18 @@ func (p *Plan) cutIntoUnits(model *codec.Model, fates *fates) error {
 			blocks[layer] = Unit{append(blocks[layer].Weights, entries[i]), blocks[layer].Bytes + size}
 			continue
 		}
-		if len(p.Units) == 0 || p.Units[len(p.Units)-1].Bytes+size > int64(p.Encoding.MaxShardSize) {
-			p.Units = append(p.Units, Unit{})
-		}
-		unit := &p.Units[len(p.Units)-1]
-		unit.Weights = append(unit.Weights, entries[i])
-		unit.Bytes += size
+		p.Units = p.appendToShards(p.Units, entries[i], size)
 	}
 	if len(blocks) > 0 {
 		p.Calibration, p.Units = &Calibration{FirstUnit: len(p.Units)}, append(p.Units, blocks...)
 	}
-	if len(p.Units) > MaxUnits {
-		return job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", len(p.Units), MaxUnits)
-	}
-	return nil
-}
-
-func (p *Plan) listFiles(model *codec.Model) error {
-	files, leftOut, err := model.Checkpoint.Extras()
-	p.LeftOut = slices.Clone(model.Dropped)
-	for _, file := range leftOut {
-		p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: file.Reason})
-	}
-	for _, file := range files {
-		if model.DescribesQuantization(file.Path) {
-			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: "describes the source's quantization"})
-			continue
-		}
-		p.Files = append(p.Files, file)
-	}
-	return err
 }
 
 func (p *Plan) summarize(model *codec.Model, notes []string) {
 	source := model.Summary(p.Source.Name)
 	overview := job.Overview{
 		Source: source.Name, SourceFormat: source.Format, To: p.Encoding.To, Parameters: source.Parameters,
-		SourceBytes: source.Bytes, Shards: len(p.Units), MemoryBytes: streamingMemory, Notes: notes,
+		SourceBytes: source.Bytes, Shards: len(p.Shards()), MemoryBytes: streamingMemory, Notes: notes,
 	}
 	for _, unit := range p.Units {
 		overview.OutputBytes += unit.Bytes
@@ -160,9 +150,6 @@ func (p *Plan) summarize(model *codec.Model, notes []string) {
 	}
 	overview.BitsPerWeight = report.Checkpoint{Parameters: source.Parameters, Bytes: overview.OutputBytes}.BitsPerWeight()
 	overview.DiskBytes = overview.OutputBytes + int64(len(model.Weights()))*bookkeepingPerWeight
-	for _, file := range p.Files {
-		overview.DiskBytes += file.Size
-	}
 	p.Overview = overview
 }
 
@@ -216,7 +203,7 @@ func (p *Plan) Stages() []job.Stage {
 func (p *Plan) Key() string {
 	encoding := p.Encoding
 	encoding.TargetKL = nil
-	parts := []any{p.Version, p.EncoderVersion, p.Source.Path, p.Identity, encoding, p.Units}
+	parts := []any{unitsVersion, p.EncoderVersion, p.Source.Path, p.Identity, encoding, p.Units}
 	if p.Calibration != nil {
 		parts = append(parts, p.Calibration.Windows)
 	}
@@ -235,11 +222,11 @@ func Parse(data []byte) (*Plan, error) {
 	if err := json.Unmarshal(data, &plan); err != nil {
 		return nil, job.Refuse("the plan file is damaged: %w", err)
 	}
-	if plan.Version != Version || plan.EncoderVersion != codec.EncoderVersion {
+	if plan.Version < 1 || plan.Version > Version || plan.EncoderVersion != codec.EncoderVersion {
 		return nil, job.Refuse("another version of requant planned this job (plan %d, encoder %d; this worker has %d and %d): submit it again",
 			plan.Version, plan.EncoderVersion, Version, codec.EncoderVersion)
 	}
-	if slices.ContainsFunc(plan.Files, func(file checkpoint.Extra) bool { return !filepath.IsLocal(file.Path) }) {
+	if slices.ContainsFunc(plan.Files, func(file sidefiles.File) bool { return !filepath.IsLocal(file.Path) }) {
 		return nil, job.Refuse("the plan names a file outside the source")
 	}
 	return &plan, nil

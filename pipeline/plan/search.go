@@ -28,7 +28,11 @@ type Search struct {
 // AddSearch makes a complete plan a baseline, given the tokens of the search and of the gate.
 func (p *Plan) AddSearch(windows, validation [][]int32) {
 	measures := Digest(mustMarshal([]any{p.Key(), windows}))
-	p.Search = &Search{Windows: windows, MeasuresKey: measures, ChoicesKey: Digest(mustMarshal([]any{measures, validation, p.Encoding.TargetKL}))}
+	p.Search = &Search{
+		Windows:     windows,
+		MeasuresKey: Digest([]byte(measures + p.Fingerprint)),
+		ChoicesKey:  Digest(mustMarshal([]any{measures, validation, p.Encoding.TargetKL})),
+	}
 }
 
 // Module is the least that loaders can take dense: one linear layer, or all that vLLM fuses.
@@ -109,6 +113,7 @@ func (p *Plan) Revise(source *codec.Model, dense []Module) (*Plan, error) {
 		calibration.FirstUnit = revised.Calibration.FirstUnit
 		revised.Calibration = &calibration
 	}
+	revised.Fingerprint, revised.Files, revised.LeftOut = p.Fingerprint, p.Files, p.LeftOut
 	revised.Search = new(*p.Search)
 	revised.Search.IsMixed = len(dense) > 0
 	added, err := p.addedNotes(source)

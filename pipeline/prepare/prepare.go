@@ -20,7 +20,7 @@ import (
 // Preparer reads text within some roots.
 type Preparer struct {
 	Roots *storage.Roots
-	// Offline leaves a Hub data set where it is. A plan is then only for show.
+	// Offline leaves a Hub data set where it is, and reads no weights. A plan is then only for show.
 	Offline  bool
 	Progress stream.Progress
 }
@@ -33,6 +33,9 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	}
 	planned, err := plan.New(source, location, request.Encoding)
 	if err != nil {
+		return nil, job.Prepared{}, err
+	}
+	if err := planned.AddFiles(ctx, source, request.FileChoice); err != nil {
 		return nil, job.Prepared{}, err
 	}
 	for _, file := range planned.Files {
@@ -50,6 +53,11 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	calibrating := calibrate.Preparation{Plan: planned, Source: source, SeqLen: request.SeqLen, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
 	if err := calibrating.Prepare(ctx, &checks); err != nil {
 		return nil, checks, err
+	}
+	if !p.Offline {
+		if err := planned.AddFingerprint(ctx, source.Checkpoint); err != nil {
+			return nil, checks, err
+		}
 	}
 	searching := search.Preparation{Plan: planned, Source: source, Checks: request.Checks, Windows: searchWindows, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
 	err = searching.Prepare(ctx, &checks)

@@ -5,8 +5,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/prepare"
@@ -14,16 +14,19 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 )
 
+// version is that of the JSON that `requant plan --json` prints.
+const version = 1
+
 // Preview is a plan as people and their scripts read it.
 type Preview struct {
 	Version int `json:"version"`
 	job.Overview
 	Device job.Device `json:"device"`
 	// ForwardSkipped says why only the weights would be checked.
-	ForwardSkipped string             `json:"forward_skipped,omitempty"`
-	Tensors        []plan.Entry       `json:"tensors"`
-	Files          []checkpoint.Extra `json:"files"`
-	LeftOut        []report.LeftOut   `json:"left_out"`
+	ForwardSkipped string           `json:"forward_skipped,omitempty"`
+	Tensors        []plan.Entry     `json:"tensors"`
+	Files          []sidefiles.File `json:"files"`
+	LeftOut        []report.LeftOut `json:"left_out"`
 }
 
 // New plans a conversion whose checks would run on a device. It needs no output.
@@ -41,7 +44,7 @@ func New(ctx context.Context, opener source.Opener, request job.Convert, device 
 	if err != nil {
 		return nil, err
 	}
-	preview := &Preview{Version: plan.Version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped, Files: p.Files, LeftOut: p.LeftOut}
+	preview := &Preview{Version: version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped, Files: p.Files, LeftOut: p.LeftOut}
 	preview.Estimate(checks, device)
 	for _, unit := range p.Units {
 		preview.Tensors = append(preview.Tensors, unit.Weights...)

@@ -150,19 +150,13 @@ func (d *Destination) Release(ctx context.Context, owner job.Owner, discard bool
 		return err
 	}
 	if keep {
-		return store.RemoveAll(ctx, d.claimPath())
+		return store.Remove(ctx, d.claimPath())
 	}
-	entries, err := store.List(ctx, d.Work.Path)
-	for _, entry := range entries {
-		if err == nil && entry.Name != claimName && entry.Name != lockName {
-			err = store.RemoveAll(ctx, storage.Join(d.Work.Path, entry.Name))
-		}
-	}
-	if err != nil {
+	if err := d.clearWork(ctx); err != nil {
 		return err
 	}
 	// The claim goes last: from then on the folder may be another job's, and not empty.
-	if err := store.RemoveAll(ctx, d.claimPath()); err != nil {
+	if err := store.Remove(ctx, d.claimPath()); err != nil {
 		return err
 	}
 	if !storage.IsURL(d.Path) {

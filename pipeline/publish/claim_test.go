@@ -111,7 +111,7 @@ func TestStalledPlanningSparesTheWorkOfItsRetry(t *testing.T) {
 			return err
 		}
 		mustClaim(t, d, claimOf("1", "cluster"), nil).Close()
-		inFlight := d.Work.Units(p.Key()).Shard(0, "attempt")
+		inFlight := d.Work.Units(p.Key()).Shard(0, storage.UniqueName())
 		if err := errors.Join(begin("1"), storage.WriteFile(ctx, store, inFlight, []byte("half")), begin("1")); err != nil {
 			t.Fatal(err)
 		}

@@ -5,16 +5,15 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
 )
@@ -40,92 +39,121 @@ func (d *Destination) complete(ctx context.Context, begun *intent) error {
 	case arrived:
 		return storage.SyncDir(filepath.Dir(d.Path))
 	}
-	return d.replace(ctx, begun)
+	return d.create(ctx, begun)
 }
 
-// replace puts the finished folder in the output's place in one step.
-func (d *Destination) replace(ctx context.Context, begun *intent) error {
+// create gives the finished folder the output's name in one step, unless something has taken that name meanwhile.
+func (d *Destination) create(ctx context.Context, begun *intent) error {
 	store, files := d.Work.Store, d.Work.Files(begun.Files)
 	if err := d.gather(ctx, begun, files); err != nil {
 		return err
 	}
-	if err := d.Check(ctx, begun.Request.Overwrite); err != nil {
+	_, err := store.Stat(ctx, d.Path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return store.Move(ctx, files, d.Path)
+	}
+	if err != nil {
 		return err
 	}
-	if existing, err := os.Stat(d.Path); err == nil {
-		// A folder that the user has made private stays so.
-		if err := os.Chmod(files, existing.Mode()); err != nil {
-			return err
-		}
-	}
-	err := store.Move(ctx, files, d.Path)
-	if !errors.Is(err, fs.ErrExist) || !begun.Request.Overwrite {
+	begun.InPlace = true
+	if err := d.saveIntent(ctx, begun); err != nil {
 		return err
 	}
-	if unix.Renameat2(unix.AT_FDCWD, files, unix.AT_FDCWD, d.Path, unix.RENAME_EXCHANGE) == nil {
-		return storage.SyncDir(filepath.Dir(d.Path))
-	}
-	// Network filesystems cannot exchange, so there the output is missing for a moment.
-	if err := store.Move(ctx, d.Path, storage.Join(d.Work.Path, replacedName)); err != nil {
-		return err
-	}
-	return store.Move(ctx, files, d.Path)
+	return d.fill(ctx, begun, false)
 }
 
 // fill moves files into an output folder that stays. Nothing can load it until the last has arrived.
 func (d *Destination) fill(ctx context.Context, begun *intent, reportArrived bool) error {
 	store, files := d.Work.Store, d.Work.Files(begun.Files)
 	if !reportArrived {
-		if err := d.vacate(ctx, begun.Request.Overwrite); err != nil {
+		if err := d.vacate(ctx, begun); err != nil {
 			return err
 		}
-		if err := store.Move(ctx, storage.Join(files, report.FileName), storage.Join(d.Path, report.FileName)); err != nil {
+		if err := d.moveIn(ctx, files, report.FileName); err != nil {
 			return err
 		}
 	}
 	if err := d.gather(ctx, begun, d.Path); err != nil {
 		return err
 	}
-	entries, err := store.List(ctx, files)
+	arriving, err := listFiles(ctx, store, files)
 	if err != nil {
 		return err
 	}
-	slices.SortStableFunc(entries, byLoadOrder)
-	return d.moveAll(ctx, entries, files, d.Path)
+	output := &inventory{Folder: sidefiles.NewFolder(ctx, store, d.Path)}
+	arriving = slices.DeleteFunc(arriving, func(relative string) bool {
+		return slices.Contains(begun.Optional, relative) && output.isTaken(relative)
+	})
+	if err := output.Err(); err != nil {
+		return err
+	}
+	slices.SortStableFunc(arriving, byLoadOrder)
+	if err := inLoadOrder(arriving, func(relative string) error { return d.moveIn(ctx, files, relative) }); err != nil {
+		return err
+	}
+	return store.RemoveAll(ctx, files)
 }
 
-// vacate moves an old checkpoint into the work folder, starting with what makes it loadable.
-func (d *Destination) vacate(ctx context.Context, overwrite bool) error {
-	store, replaced := d.Work.Store, storage.Join(d.Work.Path, replacedName)
-	if moved, err := store.List(ctx, replaced); err != nil {
+func (d *Destination) moveIn(ctx context.Context, from, relative string) error {
+	to := storage.Join(d.Path, relative)
+	if err := d.Work.Store.MakeDir(ctx, storage.Dir(to)); err != nil {
 		return err
-	} else if len(moved) == 0 {
-		if err := d.Check(ctx, overwrite); err != nil {
+	}
+	return d.Work.Store.Move(ctx, storage.Join(from, relative), to)
+}
+
+// vacate deletes the old checkpoint's own files. It records them first, since half a checkpoint
+// no longer shows which they are.
+func (d *Destination) vacate(ctx context.Context, begun *intent) error {
+	store := d.Work.Store
+	if err := removeOwn(ctx, store, d.Path, begun.Replaces); err != nil {
+		return err
+	}
+	old, err := d.inventory(ctx)
+	if err != nil {
+		return err
+	}
+	if len(begun.Replaces) == 0 || len(old.own) > 0 {
+		if err := old.check(begun.Request.Overwrite); err != nil {
 			return err
 		}
 	}
-	old, err := d.contents(ctx)
-	if err != nil || len(old) == 0 {
+	files := d.Work.Files(begun.Files)
+	arriving, err := listFiles(ctx, store, files)
+	if err != nil {
 		return err
 	}
-	if err := store.MakeDir(ctx, replaced); err != nil {
+	for _, relative := range arriving {
+		if !slices.Contains(begun.Optional, relative) {
+			if err := d.refuseIfTaken(ctx, old, files, relative); err != nil {
+				return err
+			}
+		}
+	}
+	if len(old.own) == 0 {
+		return old.Err()
+	}
+	begun.Replaces = old.own
+	if err := d.saveIntent(ctx, begun); err != nil {
 		return err
 	}
-	slices.SortStableFunc(old, func(a, b storage.Entry) int { return byLoadOrder(b, a) })
-	return d.moveAll(ctx, old, d.Path, replaced)
+	return removeOwn(ctx, store, d.Path, begun.Replaces)
 }
 
-// gather moves the shards into dir under their final names, and clears away unfinished small files.
+// gather moves the shards into dir under their final names.
 func (d *Destination) gather(ctx context.Context, begun *intent, dir string) error {
-	store, files := d.Work.Store, d.Work.Files(begun.Files)
+	store, files, shards := d.Work.Store, d.Work.Files(begun.Files), begun.ShardFiles()
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(movesAtOnce)
-	for index, unit := range begun.Units {
+	for index, shard := range shards {
 		group.Go(func() error {
-			from, to := d.Work.Units(begun.Key).Shard(index, unit.Attempt), storage.Join(dir, checkpoint.ShardName(index, len(begun.Units)))
-			err := store.Move(groupCtx, from, to)
-			if errors.Is(err, fs.ErrNotExist) { // moved before
-				_, err = store.Stat(groupCtx, to)
+			name := begun.Stem.Shard(index, len(shards))
+			err := store.Move(groupCtx, d.Work.Units(begun.Key).Named(shard.File), storage.Join(dir, name))
+			// An earlier attempt has moved it, into the output or among the files that are to follow.
+			for _, place := range []string{dir, files} {
+				if errors.Is(err, fs.ErrNotExist) {
+					_, err = store.Stat(groupCtx, storage.Join(place, name))
+				}
 			}
 			return err
 		})
@@ -136,31 +164,50 @@ func (d *Destination) gather(ctx context.Context, begun *intent, dir string) err
 	entries, err := store.List(ctx, files)
 	for _, entry := range entries {
 		if err == nil && strings.HasSuffix(entry.Name, storage.TemporarySuffix) {
-			err = store.RemoveAll(ctx, storage.Join(files, entry.Name))
+			err = store.Remove(ctx, storage.Join(files, entry.Name))
 		}
 	}
 	return err
 }
 
-// moveAll takes entries that are sorted byLoadOrder, either way. It moves those of one rank side by side.
-func (d *Destination) moveAll(ctx context.Context, entries []storage.Entry, from, to string) error {
+// listFiles returns the relative paths of all the files under a folder.
+func listFiles(ctx context.Context, store storage.Store, dir string) (files []string, err error) {
+	folder := sidefiles.NewFolder(ctx, store, dir)
+	for pending := folder.List("."); len(pending) > 0; pending = pending[1:] {
+		if folder.HasFile(pending[0]) {
+			files = append(files, pending[0])
+		} else {
+			pending = append(pending, folder.List(pending[0])...)
+		}
+	}
+	return files, folder.Err()
+}
+
+// inLoadOrder takes paths that are sorted byLoadOrder, either way. It handles those of one rank side by side.
+func inLoadOrder(paths []string, handle func(relative string) error) error {
 	var group errgroup.Group
 	group.SetLimit(movesAtOnce)
-	for i, entry := range entries {
-		if i > 0 && byLoadOrder(entries[i-1], entry) != 0 {
+	for i, relative := range paths {
+		if i > 0 && byLoadOrder(paths[i-1], relative) != 0 {
 			if err := group.Wait(); err != nil {
 				return err
 			}
 		}
-		group.Go(func() error {
-			return d.Work.Store.Move(ctx, storage.Join(from, entry.Name), storage.Join(to, entry.Name))
-		})
+		group.Go(func() error { return handle(relative) })
 	}
 	return group.Wait()
 }
 
-// byLoadOrder puts last the files that make a folder loadable.
-func byLoadOrder(a, b storage.Entry) int {
-	rank := map[string]int{checkpoint.IndexName: 1, checkpoint.ConfigName: 2}
-	return cmp.Compare(rank[a.Name], rank[b.Name])
+// byLoadOrder puts last the files that make a folder loadable: the index, and then the config.
+func byLoadOrder(a, b string) int {
+	rank := func(relative string) int {
+		switch {
+		case relative == checkpoint.ConfigName, relative == "params.json", relative == "open_clip_config.json":
+			return 2
+		case strings.HasSuffix(relative, ".index.json"):
+			return 1
+		}
+		return 0
+	}
+	return cmp.Compare(rank(a), rank(b))
 }

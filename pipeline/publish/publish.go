@@ -5,22 +5,22 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"reflect"
-	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/storage"
 )
 
 const (
-	intentVersion = 1
+	intentVersion = 2
 	intentName    = "publishing.json"
-	replacedName  = "replaced"
 )
 
 // intent is written once an output has passed, before anything moves. Whoever finds
@@ -32,17 +32,36 @@ type intent struct {
 	Key string `json:"key"`
 	// Report is the digest of the report. It names the run, so an output that holds it is ours.
 	Report string `json:"report"`
-	// InPlace moves files into the output folder, which must itself stay.
+	// Stem starts the names of the shards.
+	Stem checkpoint.WeightNames `json:"stem,omitempty"`
+	// InPlace moves files into an output folder that exists, or into a bucket.
 	InPlace bool `json:"in_place"`
+	// Optional lists the side files that give way to the user's own.
+	Optional []string `json:"optional,omitempty"`
+	// Replaces lists the old checkpoint's files, once they are about to be deleted.
+	Replaces []ownFile `json:"replaces,omitempty"`
 }
 
 func (d *Destination) intent(ctx context.Context) (*intent, error) {
 	path := storage.Join(d.Work.Path, intentName)
 	found, err := readJSON[intent](ctx, d.Work.Store, path)
-	if found != nil && (found.Version != intentVersion || found.Check() != nil || !job.IsToken(found.Key)) {
+	if found == nil {
+		return nil, err
+	}
+	isSound := found.Check() == nil && job.IsToken(found.Key) && !strings.Contains(string(found.Stem), "/")
+	if found.Version < 1 || found.Version > intentVersion || !isSound {
 		return nil, job.Refuse("%s is damaged, or was written by a newer requant", path)
 	}
-	return found, err
+	if found.Version < intentVersion {
+		if err := d.migrate(ctx, found); err != nil {
+			return nil, err
+		}
+	}
+	return found, nil
+}
+
+func (d *Destination) saveIntent(ctx context.Context, begun *intent) error {
+	return writeJSON(ctx, d.Work.Store, storage.Join(d.Work.Path, intentName), begun)
 }
 
 // Publish makes a draft that has passed the output. It succeeds again if repeated.
@@ -66,15 +85,17 @@ func (d *Destination) begin(ctx context.Context, draft job.Draft) (*intent, erro
 	if err != nil {
 		return nil, err
 	}
-	begun := &intent{Version: intentVersion, Draft: draft, Key: p.Key(), InPlace: d.mustStay()}
-	units := d.Work.Units(begun.Key)
-	for index, unit := range draft.Units {
-		shard := units.Shard(index, unit.Attempt)
-		if entry, err := store.Stat(ctx, shard); err != nil {
-			return nil, err
-		} else if entry.Stamp != unit.Stamp {
-			return nil, job.Refuse("%s was changed after it had been read back: run the job again", shard)
+	if len(draft.ShardFiles()) != len(p.Shards()) {
+		return nil, job.Refuse("the job's state does not have the shards that its plan lists: run the job again")
+	}
+	begun := &intent{Version: intentVersion, Draft: draft, Key: p.Key(), Stem: p.Names}
+	for _, file := range p.Files {
+		if file.Optional || sidefiles.IsDocument(file.Path) { // a plan of version 1 marks none
+			begun.Optional = append(begun.Optional, file.Path)
 		}
+	}
+	if err := d.Work.Units(begun.Key).CheckUntouched(ctx, draft.ShardFiles()); err != nil {
+		return nil, err
 	}
 	verdict, err := storage.ReadFile(ctx, store, storage.Join(d.Work.Files(draft.Files), report.FileName))
 	if err != nil {
@@ -84,19 +105,9 @@ func (d *Destination) begin(ctx context.Context, draft job.Draft) (*intent, erro
 	if err := d.Check(ctx, draft.Request.Overwrite); err != nil {
 		return nil, err
 	}
-	return begun, writeJSON(ctx, store, storage.Join(d.Work.Path, intentName), begun)
-}
-
-// mustStay reports whether replacing the output folder is impossible, or would strand a shell in a deleted one.
-func (d *Destination) mustStay() bool {
-	if storage.IsURL(d.Path) || storage.Within(d.Work.Path, d.Path) {
-		return true
-	}
-	processes, _ := filepath.Glob("/proc/[0-9]*/cwd") // the pattern is well formed
-	return slices.ContainsFunc(processes, func(link string) bool {
-		dir, _ := os.Readlink(link)
-		return dir == d.Path
-	})
+	_, missing := os.Lstat(d.Path)
+	begun.InPlace = storage.IsURL(d.Path) || missing == nil
+	return begun, d.saveIntent(ctx, begun)
 }
 
 // Recover finishes a publication that an earlier run left midway. It reports whether
@@ -118,8 +129,7 @@ func (d *Destination) Recover(ctx context.Context, request job.Convert) (finishe
 	if ours, err := d.holdsReport(ctx, d.Path, begun); err != nil || ours && finished {
 		return ours, err
 	}
-	return false, errors.Join(d.Work.Store.RemoveAll(ctx, storage.Join(d.Work.Path, replacedName)),
-		d.Work.Store.RemoveAll(ctx, storage.Join(d.Work.Path, intentName)))
+	return false, d.Work.Store.Remove(ctx, storage.Join(d.Work.Path, intentName))
 }
 
 // isMidway reports whether files have begun to move and some have yet to, so that the work folder must not be deleted.

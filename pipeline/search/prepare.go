@@ -83,6 +83,9 @@ func (p Preparation) addCosts(config *model.Config, tokens int, checks *job.Prep
 	}
 	overview.LargestOutputBytes = overview.OutputBytes + all/2
 	const passingStates = 3
+	if p.Plan.Calibration != nil {
+		overview.DiskBytes += overview.LargestOutputBytes // the chosen blocks are assembled into shards
+	}
 	overview.DiskBytes += overview.LargestOutputBytes + int64(config.Layers+passingStates)*stateSize(tokens, config.Hidden)
 
 	if p.Plan.Calibration != nil {

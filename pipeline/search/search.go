@@ -54,7 +54,7 @@ func Choose(ctx context.Context, j *work.Job, task job.SearchTask, dev *tensor.D
 	}
 	choice = job.Choice{
 		Point: max(point, 0), OutOfReach: point == outOfReach, Stages: revised.Stages(), Summary: revised.Overview,
-		Note: announce(revised.Search.Found, misses),
+		NeedsAssembly: revised.NeedsAssembly(), Note: announce(revised.Search.Found, misses),
 	}
 	choice.Digest, err = j.SavePlan(ctx, revised)
 	return choice, err
@@ -100,7 +100,7 @@ func revise(ctx context.Context, j *work.Job, c *curve, point int, misses []job.
 			return nil, err
 		}
 	}
-	return revised, inherit(ctx, j.Folder, revised, j.Plan, copier(j.Store))
+	return revised, inherit(ctx, j.Folder, revised, j.Plan, copier(j.Units.Store))
 }
 
 func describe(baseline *plan.Plan, c *curve, point int, misses []job.Miss) *report.Search {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"path"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/report/htmlreport"
@@ -31,7 +33,7 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 	if trial.Weights, err = Figures(readBack.Weights); err != nil {
 		return nil, err
 	}
-	trial.Weights.Notes = j.Plan.Overview.Notes
+	trial.Weights.Notes = append(ZeroWeightsNotes(readBack.Tensors), j.Plan.Overview.Notes...)
 	var candidate *codec.Model
 	if readBack.Failed == 0 {
 		if candidate, err = j.OpenDraft(ctx, draft); err != nil {
@@ -56,8 +58,25 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 	dir := j.Path
 	if verdict.Passed {
 		dir = j.Files(draft.Files)
+		if verdict.Files, err = listCopies(ctx, j, dir); err != nil {
+			return nil, err
+		}
 	}
 	return save(ctx, j.Store, dir, verdict, readBack.Tensors)
+}
+
+func listCopies(ctx context.Context, j *work.Job, dir string) ([]report.File, error) {
+	files := make([]report.File, len(j.Plan.Files))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(8) // in a bucket, each file is a request
+	for i, file := range j.Plan.Files {
+		files[i].Path = file.Path
+		group.Go(func() (err error) {
+			files[i].SHA256, err = storage.SHA256(ctx, j.Store, storage.Join(dir, file.Path))
+			return err
+		})
+	}
+	return files, group.Wait()
 }
 
 // addSearch fails a conversion whose target is out of reach. found is nil if the job stopped before its search.

@@ -64,6 +64,7 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 	}
 	r.Failures = append(r.Failures, failures(r)...)
 	r.Passed = len(r.Failures) == 0
+	r.SetVerified()
 	if r.Notes == nil {
 		r.Notes = []string{}
 	}
@@ -92,6 +93,9 @@ func failures(r *report.Report) []string {
 			found = append(found, fmt.Sprintf("the mean KL is %.4g, above the limit of %g (--max-kl)", r.KLMean, r.Limits.KL))
 		}
 		if fault := layerFault(r.LayerErrors, r.Limits.LayerError); fault != "" {
+			found = append(found, fault)
+		}
+		if fault := overflowFault(r.F16Peak); fault != "" {
 			found = append(found, fault)
 		}
 	}

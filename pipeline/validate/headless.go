@@ -1,6 +1,7 @@
 package validate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,18 +19,19 @@ const NoLogits = "the model has no head, and so no logits to compare"
 
 // compareHidden runs a model without a head, and holds its hidden states to the limit that any model's must meet.
 func (e *Exam) compareHidden(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
-	layerErrors, err := forward.LayerErrors(ctx, dev, e.source, candidate, e.Windows, progress)
+	figures, err := forward.CompareHidden(ctx, dev, e.source, candidate, e.Windows, progress)
 	if nonFinite, found := errors.AsType[*forward.NonFiniteError](err); found {
 		return job.Finding{Fault: nonFinite.Error(), Device: dev.Name()}, nil
 	}
 	if err != nil {
 		return job.Finding{}, err
 	}
-	limit := defaultLimits(candidate).LayerError
+	layerErrors, limit := figures.LayerErrors, defaultLimits(candidate).LayerError
 	note := fmt.Sprintf("Both models were run, and judged by their hidden states: the last layer's is off by %.3g of its norm, "+
 		"and the worst layer's by %.3g (the limit is %g).", layerErrors[len(layerErrors)-1], slices.Max(layerErrors), limit)
 	return job.Finding{
-		Fault: layerFault(layerErrors, limit), Skipped: NoLogits, Device: dev.Name(), Notes: append(slices.Clone(e.Notes), note),
+		Fault: cmp.Or(layerFault(layerErrors, limit), overflowFault(figures.F16Peak)), Skipped: NoLogits, Device: dev.Name(),
+		Notes: slices.Concat(e.Notes, []string{note}, overflowNotes(figures.F16Peak)),
 	}, nil
 }
 

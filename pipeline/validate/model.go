@@ -121,7 +121,7 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 		return job.Finding{}, err
 	}
 	finding, err := Figures(figures)
-	finding.Device, finding.Notes = dev.Name(), e.Notes
+	finding.Device, finding.Notes = dev.Name(), slices.Concat(e.Notes, overflowNotes(figures.F16Peak))
 	// Guessing gives a perplexity of about the vocabulary's size.
 	if figures.PerplexitySource > float64(e.Config.Vocabulary)/2 {
 		finding.Notes = append(finding.Notes, fmt.Sprintf("The source's own perplexity, %.0f, is near chance for %d tokens. Unless its weights are random, "+

@@ -105,6 +105,7 @@ func (p Pair) pass(difference quant.Error) verdict {
 	return verdict{row: report.Tensor{
 		Name: p.Source.Name, SourceFormat: p.Source.Format, Format: p.Candidate.Format,
 		Elements: int64(p.Source.Elements()), Bytes: p.Candidate.Bytes(), RelativeError: difference.Relative(), MaxError: difference.Max,
+		IsZero: IsZeroMatrix(p.Source, difference.SourceSumSquares),
 	}}
 }
 

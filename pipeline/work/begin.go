@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/storage"
@@ -65,7 +64,7 @@ func (f Folder) survey(ctx context.Context, p *plan.Plan) (stale []string, kept 
 			}
 			stale, kept = append(stale, unfinished...), kept+size
 		case path == planPath, p.Search != nil && path == f.Measures(p.Search):
-		case isPerRun(entry.Name):
+		case IsOwnName(entry.Name) && !strings.HasSuffix(entry.Name, storage.TemporarySuffix):
 			stale = append(stale, path)
 		}
 	}
@@ -92,18 +91,9 @@ func (u Units) survey(ctx context.Context) (stale []string, kept int64, err erro
 	for _, entry := range entries {
 		if parts := strings.SplitN(entry.Name, ".", 3); len(parts) > 1 && finished[parts[0]+"."+parts[1]] {
 			kept += entry.Size
-		} else {
+		} else if unitFile.MatchString(entry.Name) {
 			stale = append(stale, storage.Join(u.Path, entry.Name))
 		}
 	}
 	return stale, kept, nil
-}
-
-func isPerRun(name string) bool {
-	for _, prefix := range []string{begunPrefix, planPrefix, unitsPrefix, filesPrefix, searchPrefix, "requant-report.", report.TableName} {
-		if strings.HasPrefix(name, prefix) {
-			return true
-		}
-	}
-	return false
 }

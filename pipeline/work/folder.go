@@ -16,6 +16,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"regexp"
 	"strings"
 
 	"github.com/requant-project/requant/formats/report"
@@ -31,6 +32,16 @@ const (
 	filesPrefix  = "files-"
 	searchPrefix = "search-"
 )
+
+// Digests have 24 hexadecimal digits, and attempts 12 characters of base 32.
+var (
+	ownName = regexp.MustCompile(`^((begun|search)-[0-9a-f]{24}|plan-[0-9a-f]{24}\.json|units-([0-9a-f]{24}){1,2}|` +
+		`files-[a-z2-7]{12}|requant-report\.(json|html)|requant-tensors\.parquet|.*\.[a-z2-7]{12}\.requant-tmp)$`)
+	unitFile = regexp.MustCompile(`^\d{5}\.(json|[a-z2-7]{12})(\.|$)`)
+)
+
+// IsOwnName reports whether requant gives a name to something at the top of a work folder. Nothing else is deleted there.
+func IsOwnName(name string) bool { return ownName.MatchString(name) }
 
 // Folder is a work folder.
 type Folder struct {

@@ -2,6 +2,8 @@ package work
 
 import (
 	"context"
+	"io/fs"
+	"os"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
@@ -10,12 +12,14 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/source"
+	"github.com/requant-project/requant/storage"
 )
 
 // Job is a planned conversion with its source open. It is safe for concurrent use.
 type Job struct {
 	Folder
-	Plan   *plan.Plan
+	Plan *plan.Plan
+	// Units has a Store whose files are as private as the source's weights.
 	Units  Units
 	Source *codec.Model
 }
@@ -26,7 +30,22 @@ func (f Folder) Open(ctx context.Context, p *plan.Plan) (*Job, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Job{Folder: f, Plan: p, Units: f.Units(p.Key()), Source: plan.View(model, p.Encoding.To)}, nil
+	units := f.Units(p.Key())
+	units.Store = storage.NoWiderThan(f.Store, narrowestMode(model.Checkpoint))
+	return &Job{Folder: f, Plan: p, Units: units, Source: plan.View(model, p.Encoding.To)}, nil
+}
+
+// narrowestMode returns the rights that all of a source's shards give, or 0 for a remote source.
+func narrowestMode(source *checkpoint.Checkpoint) fs.FileMode {
+	mode := fs.ModePerm
+	for _, shard := range source.Shards() {
+		info, err := os.Stat(shard.Path())
+		if err != nil {
+			return 0
+		}
+		mode &= info.Mode() | 0o600
+	}
+	return mode
 }
 
 // Close unmaps the source.
@@ -53,7 +72,11 @@ func openUnchanged(ctx context.Context, f Folder, p *plan.Plan) (*codec.Model, e
 		return nil, err
 	}
 	identity, err := model.Checkpoint.Identity()
-	if err == nil && identity != p.Identity {
+	settings := p.Settings // which a plan of version 1 lacks
+	if err == nil && settings != "" {
+		settings, err = model.Checkpoint.SettingsDigest()
+	}
+	if err == nil && (identity != p.Identity || settings != p.Settings) {
 		err = job.Refuse("%s has changed since the job was planned: run it again", p.Source.Path)
 	}
 	if err != nil {
@@ -71,8 +94,8 @@ func (j *Job) OpenShards(ctx context.Context, files string, shards ...string) (*
 // OpenDraft opens the whole of an unpublished output.
 func (j *Job) OpenDraft(ctx context.Context, draft job.Draft) (*codec.Model, error) {
 	var shards []string
-	for index, unit := range draft.Units {
-		shards = append(shards, j.Units.Shard(index, unit.Attempt))
+	for _, shard := range draft.ShardFiles() {
+		shards = append(shards, j.Units.Named(shard.File))
 	}
 	return j.OpenShards(ctx, draft.Files, shards...)
 }
@@ -88,10 +111,14 @@ func (j *Job) Weights(index int) []*codec.Weight {
 }
 
 // Tensors lists what a unit's shard stores.
-func (j *Job) Tensors(index int) []safetensors.Info {
+func (j *Job) Tensors(index int) []safetensors.Info { return j.TensorsOf(j.Plan.Units[index].Weights) }
+
+// TensorsOf lists what the output stores for some of the plan's weights.
+func (j *Job) TensorsOf(entries []plan.Entry) []safetensors.Info {
 	var tensors [][]safetensors.Info
-	for i, weight := range j.Weights(index) {
-		tensors = append(tensors, j.Plan.Tensors(weight, j.Plan.Units[index].Weights[i]))
+	for _, entry := range entries {
+		weight, _ := j.Source.Weight(entry.Name) // the source is the one that was planned
+		tensors = append(tensors, j.Plan.Tensors(weight, entry))
 	}
 	return slices.Concat(tensors...)
 }

@@ -25,7 +25,24 @@ type Units struct {
 
 // File is the path of one of an attempt's files.
 func (u Units) File(index int, attempt, extension string) string {
-	return storage.Join(u.Path, fmt.Sprintf("%05d.%s.%s", index, attempt, extension))
+	return u.Named(job.UnitFileName(index, attempt, extension))
+}
+
+// Named is the path of a file in the folder.
+func (u Units) Named(name string) string { return storage.Join(u.Path, name) }
+
+// CheckUntouched refuses shards that have changed since they were read back.
+func (u Units) CheckUntouched(ctx context.Context, shards []job.Shard) error {
+	for _, shard := range shards {
+		entry, err := u.Store.Stat(ctx, u.Named(shard.File))
+		if err != nil {
+			return err
+		}
+		if entry.Stamp != shard.Stamp {
+			return job.Refuse("%s was changed after it had been read back: run the job again", u.Named(shard.File))
+		}
+	}
+	return nil
 }
 
 // Shard is the path of an attempt's weights.

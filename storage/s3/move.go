@@ -139,6 +139,9 @@ func ignoredTheSource(copied *s3.UploadPartCopyOutput, err error) bool {
 	return wasAnswered && response.HTTPStatusCode() == http.StatusOK
 }
 
+// Remove implements storage.Store.
+func (s *Store) Remove(ctx context.Context, path string) error { return s.remove(ctx, path) }
+
 // RemoveAll implements storage.Store. It also frees the uploads that killed workers left under a folder.
 func (s *Store) RemoveAll(ctx context.Context, path string) error {
 	var freeing sync.WaitGroup

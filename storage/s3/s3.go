@@ -88,6 +88,7 @@ func (s *Store) Stat(ctx context.Context, url string) (storage.Entry, error) {
 		object, err := s.head(ctx, url)
 		if err == nil {
 			entry.Size, entry.Stamp = aws.ToInt64(object.ContentLength), aws.ToString(object.ETag)
+			entry.Modified = aws.ToTime(object.LastModified)
 			// Some servers answer for a folder as if it were an empty object.
 			if entry.Size > 0 {
 				return entry, nil

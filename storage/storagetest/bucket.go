@@ -135,6 +135,14 @@ func (b *Bucket) Move(ctx context.Context, from, to string) error {
 	return b.RemoveAll(ctx, from)
 }
 
+// Remove implements storage.Store.
+func (b *Bucket) Remove(_ context.Context, url string) error {
+	b.mutex.Lock()
+	defer b.mutex.Unlock()
+	delete(b.objects, url)
+	return nil
+}
+
 // RemoveAll implements storage.Store.
 func (b *Bucket) RemoveAll(_ context.Context, url string) error {
 	b.mutex.Lock()

@@ -57,6 +57,11 @@ func (f Faulty) Move(ctx context.Context, from, to string) error {
 	return f.Do("move", from, func() error { return f.Store.Move(ctx, from, to) })
 }
 
+// Remove implements storage.Store.
+func (f Faulty) Remove(ctx context.Context, path string) error {
+	return f.Do("remove", path, func() error { return f.Store.Remove(ctx, path) })
+}
+
 // RemoveAll implements storage.Store.
 func (f Faulty) RemoveAll(ctx context.Context, path string) error {
 	return f.Do("remove", path, func() error { return f.Store.RemoveAll(ctx, path) })

@@ -129,6 +129,12 @@ func (s suite) folders() {
 	s.must(s.store.Move(s.Context(), s.path("out"), s.path("moved")))
 	s.holds("moved/deep/"+awkward, []byte("deep"))
 	s.holds("moved/empty", nil)
+	for _, name := range []string{"moved/empty", "moved/deep", "moved/none"} {
+		s.must(s.store.Remove(s.Context(), s.path(name)))
+	}
+	_, err := s.store.Stat(s.Context(), s.path("moved/empty"))
+	s.wants(err, fs.ErrNotExist)
+	s.holds("moved/deep/"+awkward, []byte("deep"))
 	s.must(s.store.RemoveAll(s.Context(), s.path("out")))
 	s.must(s.store.RemoveAll(s.Context(), s.path("moved")))
 	s.lists("out-2")

@@ -78,16 +78,17 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	}
 	result := c.tally.report(windows)
 	result.Routing = routingReport(c.models[Source].Config, c.routing)
+	result.F16Peak = (*report.Peak)(c.peaks[Candidate])
 	return result, nil
 }
 
-// LayerErrors is Compare for a source without a head, of which only the hidden states can be compared.
-func LayerErrors(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64)) ([]float64, error) {
+// CompareHidden is Compare for a source without a head. Of the figures, it gives only LayerErrors and F16Peak.
+func CompareHidden(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64)) (*report.Forward, error) {
 	c, err := runBoth(ctx, dev, source, candidate, windows, progress, defaultLimits)
 	if err != nil {
 		return nil, err
 	}
-	return c.tally.layerErrors(float64(c.total)), nil
+	return &report.Forward{LayerErrors: c.tally.layerErrors(float64(c.total)), F16Peak: (*report.Peak)(c.peaks[Candidate])}, nil
 }
 
 func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*comparison, error) {
@@ -106,6 +107,7 @@ func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 		models: models, limits: limits, progress: progress,
 		tally: newTally(config.Layers), routing: newRoutingTallies(config, models[Candidate].Config),
 	}
+	c.peaks[Candidate] = newPeak(candidate.DType)
 	for _, window := range windows {
 		if len(window) < 2 {
 			return nil, job.Refuse("a window needs at least 2 tokens, and one has %d", len(window))
@@ -145,6 +147,7 @@ type comparison struct {
 	limits  limits
 	tally   *tally
 	routing []*routingTally
+	peaks   [2]*peak
 
 	progress  func(done, total int64)
 	done      float64
@@ -175,12 +178,15 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	}
 	err = model.Stream(ctx, order, func(place model.Place, block *model.Block) error {
 		side := Side(slices.Index(c.models[:], place.Model))
+		c.peaks[side].watch(block)
+		observeHidden := func(hidden *tensor.Tensor) { c.peaks[side].observe(hidden, hiddenStateIn(place.Layer)) }
 		for _, b := range batches {
-			output, err := c.runBlock(block, b.hidden[side])
+			output, err := c.runBlock(block, b.hidden[side], observeHidden)
 			if err != nil {
 				return err
 			}
 			b.hidden[side] = output.Keep()
+			observeHidden(output)
 			if block.Mixture != nil {
 				b.routings[side] = block.Mixture.Routing
 			}
@@ -205,10 +211,11 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 
 // runBlock frees hidden and returns the block's output. Only attention needs a long window whole, so an
 // MLP takes it a batch at a time. A mixture does not, since its experts would be read again each time.
-func (c *comparison) runBlock(block *model.Block, hidden *tensor.Tensor) (output *tensor.Tensor, err error) {
+func (c *comparison) runBlock(block *model.Block, hidden *tensor.Tensor, observe func(*tensor.Tensor)) (output *tensor.Tensor, err error) {
 	err = hidden.Device().Scope(func() error {
 		attended := block.Attention.Forward(hidden)
 		hidden.Free()
+		observe(attended)
 		if block.Mixture != nil || attended.Dim(1) <= c.limits.batchTokens {
 			output = block.MLP.Forward(attended).Keep()
 			return nil

@@ -115,6 +115,8 @@ func (c *comparison) score(s stretch, outputs [2]model.Layer, first int32) error
 	var categoricals [2]tensor.Categorical
 	for side, output := range outputs {
 		logits := output.Forward(s.normalized[side]).Squeeze(0)
+		c.peaks[side].observe(s.normalized[side], "the input of the head")
+		c.peaks[side].observe(logits, "a logit")
 		categoricals[side] = logits.Categorical()
 		targets := make([]int32, len(s.predictions))
 		for i, p := range s.predictions {
