@@ -47,6 +47,8 @@ func (r *reader) readCSV(ctx context.Context, source io.Reader, extension string
 		case number <= titleRows || isBlank(cells):
 		case header == nil:
 			header = cells
+			// Under a header such as "id, text", the space after a delimiter is no part of a cell.
+			rows.skipsSpace = len(header) > 1 && strings.HasPrefix(header[1], " ")
 		default:
 			err = r.addCSVRow(ctx, header, cells)
 		}
@@ -131,8 +133,9 @@ func appendCSVCell(row []byte, column, cell string) []byte {
 // csvReader splits rows as pandas does. encoding/csv either rejects a quote inside a cell or, with LazyQuotes,
 // lets one swallow the rows after it.
 type csvReader struct {
-	source    *bufio.Reader
-	delimiter byte
+	source     *bufio.Reader
+	delimiter  byte
+	skipsSpace bool
 }
 
 // next returns the cells of a row, or io.EOF.
@@ -158,6 +161,9 @@ func (c csvReader) next() (cells []string, err error) {
 			isQuoted = true
 		case character == c.delimiter && !isQuoted:
 			cells, cell = append(cells, string(cell)), cell[:0]
+			if c.skipsSpace {
+				c.skip(' ')
+			}
 		default:
 			cell = append(cell, character)
 		}

@@ -12,6 +12,7 @@ func TestShapesOfCSV(t *testing.T) {
 	for name, content := range map[string]string{
 		"clean.csv":       clean,
 		"windows.csv":     "\uFEFF" + strings.ReplaceAll(clean, "\n", "\r\n"),
+		"spaces.csv":      strings.ReplaceAll(strings.ReplaceAll(clean, ",", ", "), "a, ", "a,"),
 		"packed.csv.gz":   gzipped(clean),
 		"title.csv":       "My data,\n\n" + clean,
 		"semicolons.csv":  "sep=;\nurl; Text \nu;\"a,\"\"b\"\"\nc\"\n;\nu;NA\nu\nu;d\"e;;",

@@ -82,6 +82,9 @@ func (t *Tokenizer) registerAdded(tokens []addedToken, splitsSpecial bool) (ids 
 }
 
 func (a *addedTokens) insert(spelling string, token addedToken) {
+	if spelling == "" { // the normalizer has dropped it all
+		return
+	}
 	if a.children == nil {
 		a.children, a.ends = map[edge]int32{}, map[int32]addedToken{}
 	}

@@ -150,9 +150,9 @@ func (c *config) apply(d *definition, source string) {
 		}
 	}
 	class := c.chooseClass(source)
-	// A byte-level tokenizer.json under a SentencePiece class, or the reverse, is mislabelled: the class would
-	// drop every space. transformers makes this exception only for the repositories that it knows by name.
-	if class != nil && source == tokenizerJSON && class.isByteLevel != d.isByteLevel() {
+	// A tokenizer.json of another kind than its class is mislabelled: the class would drop every space, or spell
+	// each word letter by letter. transformers makes this exception only for the repositories that it knows by name.
+	if class != nil && source == tokenizerJSON && (class.isByteLevel != d.isByteLevel() || d.model.scores != nil) {
 		class = nil
 	}
 	if class != nil {

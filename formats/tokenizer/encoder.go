@@ -13,7 +13,7 @@ const (
 
 // encoder gathers the ids of one text at a time.
 type encoder struct {
-	model   *bpe
+	model   *model
 	addText sink // takes normalized text without added tokens
 	ids     []int32
 
@@ -26,7 +26,7 @@ type encoder struct {
 
 type span struct{ start, end int32 }
 
-func newEncoder(model *bpe, preTokenizers []preTokenizer) *encoder {
+func newEncoder(model *model, preTokenizers []preTokenizer) *encoder {
 	e := &encoder{model: model, seen: map[string]span{}, merger: merger{table: &model.merges}}
 	e.addText = func(piece string, _ bool) { e.addPiece(piece) }
 	for _, stage := range slices.Backward(preTokenizers) {
@@ -67,6 +67,10 @@ func (e *encoder) addWord(word string) {
 }
 
 func (e *encoder) addNewWord(word string) {
+	if e.model.unigram != nil {
+		e.ids = e.model.appendLikeliest(e.ids, e.spell(word))
+		return
+	}
 	if e.model.ignoreMerges {
 		if whole := e.model.id(e.spell(word)); whole != noToken {
 			e.addID(whole)

@@ -11,12 +11,13 @@ const (
 	wordMark = "\u2581" // SentencePiece's stand-in for a space
 )
 
-// bpe is a byte-pair-encoding model.
-type bpe struct {
+// model splits a word into tokens, by byte-pair encoding unless it has unigram scores.
+type model struct {
 	vocabulary
 	commonIDs    [alphabetEnd]int32 // of the characters that include the byte-level alphabet
 	fallbackIDs  [256]int32         // of <0xHH>; all noToken without byte_fallback
 	unknownID    int32
+	unigram      *unigram
 	merges       mergeTable
 	fuseUnknown  bool
 	ignoreMerges bool
@@ -28,18 +29,21 @@ type bpe struct {
 	joins [256][256]bool
 }
 
-func newBPE(section *modelSection) (*bpe, error) {
+func newModel(section *modelSection) (*model, error) {
 	if err := section.check(); err != nil {
 		return nil, err
 	}
-	m := &bpe{fuseUnknown: section.fuseUnknown, ignoreMerges: section.ignoreMerges}
+	m := &model{fuseUnknown: section.fuseUnknown, ignoreMerges: section.ignoreMerges}
 	if err := m.setVocabulary(section); err != nil {
 		return nil, err
+	}
+	if section.scores != nil {
+		return m, m.setUnigram(section)
 	}
 	return m, m.setMerges(section)
 }
 
-func (m *bpe) setVocabulary(section *modelSection) error {
+func (m *model) setVocabulary(section *modelSection) error {
 	m.vocabulary = newVocabulary(&section.tokens, section.ids)
 	for character := range m.commonIDs {
 		m.commonIDs[character] = m.id(utf8.AppendRune(nil, rune(character)))
@@ -60,11 +64,11 @@ func (m *bpe) setVocabulary(section *modelSection) error {
 		dropsNothing = true
 	}
 	// A dropped character would make neighbours of two word marks.
-	m.keepsWordsApart = dropsNothing && !m.ignoreMerges && m.id([]byte(wordMark)) != noToken
+	m.keepsWordsApart = dropsNothing && !m.ignoreMerges && section.scores == nil && m.id([]byte(wordMark)) != noToken
 	return nil
 }
 
-func (m *bpe) setMerges(section *modelSection) error {
+func (m *model) setMerges(section *modelSection) error {
 	count := len(section.merges.ends) / 2
 	m.merges = newMergeTable(count)
 	for first := 0; first < count; first += lookupBatch {
@@ -84,7 +88,7 @@ func (m *bpe) setMerges(section *modelSection) error {
 }
 
 // addMerges adds at most lookupBatch merges, from the first rank on.
-func (m *bpe) addMerges(parts *spellings, first, count int) error {
+func (m *model) addMerges(parts *spellings, first, count int) error {
 	var batch [lookupBatch]struct{ left, right, result vocabularySlot }
 	merges := batch[:count]
 	for i := range merges {
@@ -106,7 +110,7 @@ func (m *bpe) addMerges(parts *spellings, first, count int) error {
 	return nil
 }
 
-func (m *bpe) noteJoin(left, right []byte) {
+func (m *model) noteJoin(left, right []byte) {
 	last, _ := utf8.DecodeLastRune(left)
 	first, _ := utf8.DecodeRune(right)
 	if int(max(last, first)) < len(characterBytes) {
@@ -118,7 +122,7 @@ func (m *bpe) noteJoin(left, right []byte) {
 }
 
 // appendCharacters appends the tokens that a word starts as, before any merge.
-func (m *bpe) appendCharacters(ids []int32, word []byte) []int32 {
+func (m *model) appendCharacters(ids []int32, word []byte) []int32 {
 	// The reference holds an unknown token back until the next known character, even past fallback bytes.
 	unknownHeld := false
 	for len(word) > 0 {
@@ -150,7 +154,7 @@ func (m *bpe) appendCharacters(ids []int32, word []byte) []int32 {
 	return ids
 }
 
-func (m *bpe) hasFallback(encoded []byte) bool {
+func (m *model) hasFallback(encoded []byte) bool {
 	for _, value := range encoded {
 		if m.fallbackIDs[value] == noToken {
 			return false

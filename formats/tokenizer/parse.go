@@ -29,6 +29,7 @@ type component struct {
 	UseRegex         *bool  `json:"use_regex"`
 	Replacement      string `json:"replacement"`
 	PrependScheme    string `json:"prepend_scheme"`
+	Charsmap         []byte `json:"precompiled_charsmap"`
 	Split            *bool  `json:"split"`
 
 	Single []struct {
@@ -114,7 +115,7 @@ func (d *definition) readTokenizerJSON(text []byte) error {
 
 func (d *definition) build() (t *Tokenizer, err error) {
 	t = &Tokenizer{specialTokens: d.specialTokens}
-	if t.model, err = newBPE(&d.model); err != nil {
+	if t.model, err = newModel(&d.model); err != nil {
 		return nil, err
 	}
 	if t.normalizers, err = newNormalizers(d.normalizers); err != nil {

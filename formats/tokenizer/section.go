@@ -20,6 +20,10 @@ type modelSection struct {
 	tokens spellings
 	ids    []int32   // of tokens
 	merges spellings // the left and the right part of each
+
+	// Only a Unigram model has these.
+	scores    []float64
+	unknownID *int32
 }
 
 type bpeOptions struct {
@@ -34,11 +38,14 @@ func (s *modelSection) read(reader *jsontext.Reader) error {
 	return decodeMembers(reader, map[string]any{
 		"type": &s.kind, "vocab": s.readVocabulary, "merges": s.readMerges, "unk_token": &s.unknown, "dropout": &s.dropout,
 		"continuing_subword_prefix": &s.prefix, "end_of_word_suffix": &s.suffix,
-		"fuse_unk": &s.fuseUnknown, "byte_fallback": &s.byteFallback, "ignore_merges": &s.ignoreMerges,
+		"unk_id": &s.unknownID, "fuse_unk": &s.fuseUnknown, "byte_fallback": &s.byteFallback, "ignore_merges": &s.ignoreMerges,
 	})
 }
 
 func (s *modelSection) readVocabulary(reader *jsontext.Reader) error {
+	if reader.At('[') {
+		return s.readScoredTokens(reader)
+	}
 	for token := range reader.Members() {
 		value := reader.Value()
 		id, err := strconv.ParseUint(string(value), 10, 31)
@@ -119,8 +126,14 @@ func (s *modelSection) setTokens(tokens []string) {
 	}
 }
 
-// maxTokenBytes bounds the work of deriveMerges, which is quadratic in the length of a token.
-const maxTokenBytes = 2048
+// checkTokenLength bounds the work of deriveMerges and viterbi, which is quadratic in the length of a token.
+func checkTokenLength(length int) error {
+	const maxTokenBytes = 2048
+	if length > maxTokenBytes {
+		return unsupported("a token of more than %d bytes", maxTokenBytes)
+	}
+	return nil
+}
 
 // deriveMerges is for the formats that store no merges: any two tokens that spell a third merge, at its rank.
 // The ways to spell one token are ordered by the rank of their left part, or else by its length.
@@ -131,8 +144,8 @@ func (s *modelSection) deriveMerges(ranked []string, byLeftRank bool) error {
 		ranks[token] = index + 1 // so that 0 means no token
 	}
 	for _, token := range ranked {
-		if len(token) > maxTokenBytes {
-			return unsupported("a token of more than %d bytes", maxTokenBytes)
+		if err := checkTokenLength(len(token)); err != nil {
+			return err
 		}
 		var cuts []int
 		for cut := range token {
@@ -155,8 +168,10 @@ func (s *modelSection) check() error {
 	switch {
 	case !s.isPresent:
 		return errors.New("there is no model; this is not a tokenizer.json")
+	case s.scores != nil:
+		return nil
 	case s.kind == "" && !s.hasMerges: // early files name no type
-		return unsupported("a model other than BPE")
+		return unsupported("a model other than BPE or Unigram")
 	case s.kind != "" && s.kind != "BPE":
 		return unsupported("model %q", s.kind)
 	case s.dropout != 0:

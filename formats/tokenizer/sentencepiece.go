@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"google.golang.org/protobuf/encoding/protowire"
 )
@@ -10,9 +11,9 @@ import (
 // The numbers of the fields and enums in SentencePiece's ModelProto.
 const (
 	modelPieces, modelTrainer, modelNormalizer = 1, 2, 3
-	pieceText, pieceType                       = 1, 3
+	pieceText, pieceScore, pieceType           = 1, 2, 3
 	trainerModelType, trainerByteFallback      = 3, 35
-	normalizerName, normalizerCharsmap         = 1, 2
+	normalizerCharsmap                         = 2
 
 	controlPiece, userDefinedPiece = 3, 4
 	unigramModel                   = 1
@@ -24,7 +25,7 @@ var trainerTokens = map[string]struct {
 	defaultText        string
 }{"unk_token": {40, 45, "<unk>"}, "bos_token": {41, 46, "<s>"}, "eos_token": {42, 47, "</s>"}}
 
-// isSentencePiece tells a ModelProto, which starts with its first piece, from tiktoken's lines of base64.
+// isSentencePiece tells a ModelProto, which starts with the tags of its first piece, from tiktoken's lines of base64.
 func isSentencePiece(content []byte) bool {
 	return len(content) > 2 && content[0] == '\n' && content[2] == '\n'
 }
@@ -37,48 +38,55 @@ func (d *definition) readSentencePiece(content []byte, c *config) error {
 	}
 	trainer, trainerErr := decodeProto(model.last(modelTrainer))
 	normalizer, normalizerErr := decodeProto(model.last(modelNormalizer))
-	pieces, symbols, piecesErr := decodePieces(model[modelPieces])
+	pieces, piecesErr := decodePieces(model[modelPieces])
 	if err := errors.Join(trainerErr, normalizerErr, piecesErr); err != nil {
 		return err
 	}
 	if model[modelTrainer] == nil {
 		return errDamagedProto
 	}
-	c.fallbackExtra = symbols
-	if err := d.model.deriveMerges(pieces, false); err != nil {
+	c.fallbackExtra = pieces.symbols
+	isGeneric := c.chooseClass("") == nil
+	if isGeneric {
+		d.setSentencePieceSteps(trainer, normalizer, c)
+	}
+	// Each class is BPE, whatever the file was trained as.
+	if isGeneric && trainer.number(trainerModelType, unigramModel) == unigramModel {
+		d.model.scores, d.model.unknownID = pieces.scores, new(trainer.number(trainerTokens["unk_token"].idField, 0))
+	} else if err := d.model.deriveMerges(pieces.texts, false); err != nil {
 		return err
 	}
-	if c.chooseClass("") == nil {
-		if trainer.number(trainerModelType, unigramModel) == unigramModel {
-			return unsupported("a Unigram model")
-		}
-		if len(normalizer.last(normalizerCharsmap)) > 0 {
-			return unsupported("the normalization rule %.40q", normalizer.last(normalizerName))
-		}
-		d.setSentencePieceSteps(trainer, c)
-		renamePlaceholders(pieces, c.AddedByID)
+	if isGeneric {
+		renamePlaceholders(pieces.texts, c.AddedByID)
 	}
-	d.model.setTokens(pieces)
+	d.model.setTokens(pieces.texts)
 	return nil
 }
 
-// decodePieces returns the pieces in the order of their ids, and those of them that are matched whole.
-func decodePieces(messages [][]byte) (pieces []string, symbols []addedToken, err error) {
+// pieceList is in the order of the ids.
+type pieceList struct {
+	texts   []string
+	scores  []float64
+	symbols []addedToken // the pieces that are matched whole
+}
+
+func decodePieces(messages [][]byte) (pieces pieceList, err error) {
 	for _, message := range messages {
 		piece, err := decodeProto(message)
 		if err != nil {
-			return nil, nil, err
+			return pieceList{}, err
 		}
 		text, kind := string(piece.last(pieceText)), piece.number(pieceType, 0)
-		pieces = append(pieces, text)
+		score, _ := protowire.ConsumeFixed32(piece.last(pieceScore)) // 0 if there is none
+		pieces.texts, pieces.scores = append(pieces.texts, text), append(pieces.scores, float64(math.Float32frombits(score)))
 		if kind == controlPiece || kind == userDefinedPiece {
-			symbols = append(symbols, addedToken{Content: text, Special: kind == controlPiece})
+			pieces.symbols = append(pieces.symbols, addedToken{Content: text, Special: kind == controlPiece})
 		}
 	}
-	return pieces, symbols, nil
+	return pieces, nil
 }
 
-func (d *definition) setSentencePieceSteps(trainer protoMessage, c *config) {
+func (d *definition) setSentencePieceSteps(trainer, normalizer protoMessage, c *config) {
 	tokens := map[string]string{}
 	for name, fields := range trainerTokens {
 		if trainer.number(fields.idField, 0) < 0 {
@@ -90,7 +98,10 @@ func (d *definition) setSentencePieceSteps(trainer protoMessage, c *config) {
 		}
 	}
 	c.setDefaults(tokens)
-	d.normalizers = []component{markSpaces()}
+	if table := normalizer.last(normalizerCharsmap); len(table) > 0 {
+		d.normalizers = []component{{Type: "Precompiled", Charsmap: table}}
+	}
+	d.normalizers = append(d.normalizers, markSpaces())
 	d.model.bpeOptions = bpeOptions{
 		unknown: new(tokens["unk_token"]), fuseUnknown: true, byteFallback: trainer.number(trainerByteFallback, 0) != 0,
 	}

@@ -25,11 +25,12 @@ func (d *definition) readTiktoken(content []byte, c *config) error {
 		if len(fields) == 0 {
 			continue
 		}
-		token, err := base64.StdEncoding.AppendDecode(nil, fields[0])
-		if err != nil || len(fields) != 2 {
+		token, tokenErr := base64.StdEncoding.AppendDecode(nil, fields[0])
+		rank, rankErr := strconv.Atoi(string(fields[len(fields)-1]))
+		if len(fields) != 2 || tokenErr != nil || rankErr != nil {
 			return errors.New("neither a SentencePiece model nor a tiktoken file")
 		}
-		if string(fields[1]) != strconv.Itoa(len(tokens)) {
+		if rank != len(tokens) {
 			return unsupported("a tiktoken file whose ranks do not count up from 0")
 		}
 		tokens = append(tokens, string(appendByteLevel(nil, string(token))))

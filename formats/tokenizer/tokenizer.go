@@ -1,5 +1,5 @@
 // Package tokenizer turns text into the same ids as transformers' AutoTokenizer does from a model's folder.
-// It implements BPE, both byte-level and SentencePiece-style, and refuses whatever else a file asks for.
+// It implements BPE, both byte-level and SentencePiece-style, and Unigram, and refuses whatever else a file asks for.
 package tokenizer
 
 import (
@@ -17,7 +17,7 @@ type Tokenizer struct {
 	normalizers      []normalizer
 	normalizedTokens addedTokens // cut out of the normalized text
 	preTokenizers    []preTokenizer
-	model            *bpe
+	model            *model
 	prefix           []int32 // what the post-processor puts before a text
 	specialTokens    map[string]string
 	encoders         sync.Pool // of *encoder

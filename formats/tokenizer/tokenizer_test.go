@@ -77,7 +77,7 @@ var unsupportedFiles = []string{
 	`{"model":{"type":"BPE","dropout":0.1}}`,
 	`{"model":{"type":"BPE","end_of_word_suffix":"</w>"}}`,
 	`{` + tinyModel + `,"normalizer":{"type":"Sequence","normalizers":[{"type":"Lowercase"}]}}`,
-	`{` + tinyModel + `,"normalizer":{"type":"Replace","pattern":{"Regex":" +"},"content":" "}}`,
+	`{` + tinyModel + `,"normalizer":{"type":"Replace","pattern":{"Regex":"\\b"},"content":" "}}`,
 	`{` + tinyModel + `,"pre_tokenizer":{"type":"Whitespace"}}`,
 	`{` + tinyModel + `,"post_processor":{"type":"BertProcessing"}}`,
 	splitBy(`\w+`), splitBy(`(a+)+b`), splitBy(`[a[b]]`), splitBy(`[\p{L}&&a]`), splitBy(`a++`), splitBy(`(?m:.)`), splitBy(`(a`),
