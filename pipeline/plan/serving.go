@@ -63,6 +63,11 @@ func (s serving) share(ranks int) (parts []model.Linear, divides bool) {
 	if s.config.Heads%ranks != 0 || s.config.KVHeads%ranks != 0 && ranks%s.config.KVHeads != 0 {
 		return nil, false
 	}
+	// vLLM pads the vocabulary, and then gives each rank an equal number of the embedding's rows.
+	const padding = 64
+	if padded := (s.config.Vocabulary + padding - 1) / padding * padding; padded%ranks != 0 {
+		return nil, false
+	}
 	for _, part := range s.linears {
 		width, sharers := &part.Outputs, ranks
 		switch {
