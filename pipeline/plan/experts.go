@@ -41,10 +41,14 @@ func (c *linearChoice) leavesExpertsDense() bool {
 	return false
 }
 
-// checkNF4Experts is checkExperts for NF4, in which no skip list keeps vLLM's experts dense.
+// checkNF4Experts is checkExperts for NF4, in which vLLM reads no skip list for experts and expects all to be packed.
 func (c *linearChoice) checkNF4Experts(result *fates) error {
 	if c.leavesExpertsDense() {
-		result.notes = append(result.notes, "vLLM quantizes dense experts to plain NF4 as it loads them, so it does not run the model that is validated.")
+		if c.packsExperts {
+			return job.Refuse("nothing loads NF4 in which only some blocks' routed experts stay dense: " +
+				"keep them all dense with --skip experts, skip none of them and add --pack-experts, or use --to fp8")
+		}
+		result.notes = append(result.notes, "vLLM cannot load NF4 with dense experts; transformers can.")
 	}
 	return c.checkExperts(result, "NF4", "AWQ (--to awq)")
 }

@@ -58,7 +58,7 @@ func (m Module) Patterns() (patterns []string) {
 }
 
 // CanMixExperts reports whether some blocks' routed experts may stay dense while others' are packed.
-// transformers 5 loads no such model, and in NF4 vLLM would quantize the dense ones.
+// transformers 5 loads no such model, and in NF4 neither does vLLM.
 func (p *Plan) CanMixExperts() bool { return p.Encoding.PackExperts && p.Encoding.To == job.ToAWQ }
 
 // Modules lists, block by block, what a plan quantizes. source is in the plan's View.
