@@ -87,6 +87,18 @@ def load_exactly(folder: Path, **options: Any) -> Any:
     return model.eval()
 
 
+def load_in_f32(folder: Path) -> Any:
+    """Load a model so that it computes in F32, with only its weights quantized."""
+    # In training mode bitsandbytes leaves its weights as they are stored.
+    model = load_exactly(folder, dtype=torch.float32).train()
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype, module.compute_type_is_set = torch.float32, True
+        # compressed-tensors would round the activations to FP8.
+        module.quantization_enabled = False
+    return model
+
+
 def assert_same_bits(got: Tensors, want: Tensors) -> None:
     """Names, dtypes, shapes and bytes must agree, so -0 differs from 0."""
     assert got.keys() == want.keys(), f"on one side only: {sorted(got.keys() ^ want.keys())}"

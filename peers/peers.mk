@@ -1,5 +1,5 @@
 # Other tools as oracles and baselines; peers/README.md describes them.
-# The including Makefile sets GO, TOOLS and CUDA_ENV, and has the targets build and cuda.
+# The including Makefile sets GO, TOOLS, CONDA_CREATE and CUDA_ENV, and has the targets build and cuda.
 
 PEERS := $(TOOLS)/peers
 # AutoAWQ is the oracle for one layout. It stays off the import path, where transformers would find it.
@@ -7,6 +7,12 @@ PEERS_AUTOAWQ := autoawq==0.2.9
 PEERS_STAMP := $(PEERS)/installed-$(firstword $(shell echo $(PEERS_AUTOAWQ) | cat - peers/requirements*.txt | cksum))
 PEERS_TORCH := $(shell sed -n 's/^torch==//p' peers/requirements.txt)
 PEERS_PIP := $(PEERS)/bin/python -m pip install --quiet --root-user-action=ignore
+
+# vLLM needs other versions of transformers and compressed-tensors, so it has an environment of its own.
+VLLM := $(TOOLS)/vllm
+VLLM_STAMP := $(VLLM)/installed-$(firstword $(shell cat peers/vllm_tests/requirements*.txt | cksum))
+VLLM_TORCH := $(shell sed -n 's/^torch==//p' peers/vllm_tests/requirements.txt)
+VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --root-user-action=ignore --no-deps --no-compile
 
 REQUANT ?= bin/requant
 # Sections of the benchmarks to run (all by default), and their flags.
@@ -17,7 +23,13 @@ WIKITEXT ?= $(TOOLS)/wikitext-2
 PEERS_ENV := GO='$(GO)' TOOLS='$(abspath $(TOOLS))' REQUANT='$(abspath $(REQUANT))' \
 	HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 DISABLE_TELEMETRY=1 TOKENIZERS_PARALLELISM=false
 
-.PHONY: peers lint-python conformance bench
+# No telemetry, no network but loopback, and the engine inside the tests' own process.
+VLLM_ENV := VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo \
+	VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind \
+	VLLM_CACHE_ROOT='$(abspath $(VLLM))/cache' VLLM_LOGGING_LEVEL=WARNING
+VLLM_PYTEST := $(PEERS_ENV) $(VLLM_ENV) $(VLLM)/bin/python -m pytest peers/vllm_tests
+
+.PHONY: peers vllm lint-python conformance conformance-vllm conformance-vllm-quick bench
 
 peers: $(PEERS_STAMP) ## Install the Python peers
 
@@ -34,6 +46,15 @@ $(PEERS_STAMP):
 	$(PEERS_PIP) --no-deps --upgrade --target $(PEERS)/modelopt --requirement peers/requirements-modelopt.txt
 	touch $@
 
+vllm: $(VLLM_STAMP) ## Install vLLM for CPUs
+
+$(VLLM_STAMP):
+	rm -rf $(VLLM)
+	$(CONDA_CREATE) $(abspath $(VLLM)) python=3.12 pytorch-cpu=$(VLLM_TORCH) pip
+	$(VLLM_PIP) --require-hashes --requirement peers/vllm_tests/requirements-wheels.txt
+	$(VLLM_PIP) --requirement peers/vllm_tests/requirements.txt
+	touch $@
+
 lint-python: peers ## Lint and type-check the Python code
 	cd peers && $(abspath $(PEERS))/bin/ruff check
 	cd peers && $(abspath $(PEERS))/bin/ruff format --check
@@ -41,6 +62,12 @@ lint-python: peers ## Lint and type-check the Python code
 
 conformance: build peers ## Check our outputs in the peers' loaders, and theirs in ours
 	$(PEERS_ENV) $(PEERS)/bin/python -m pytest peers $(PYTEST_FLAGS)
+
+conformance-vllm: build vllm ## Load our outputs in vLLM, and compare them with transformers
+	$(VLLM_PYTEST) $(PYTEST_FLAGS)
+
+conformance-vllm-quick: build vllm ## The part of that which CI runs
+	$(VLLM_PYTEST) -m quick $(PYTEST_FLAGS)
 
 bench: build peers ## Time requant beside the peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) TQDM_DISABLE=1 PYTHONPATH=peers \

@@ -6,35 +6,10 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from goldens.llama import hashed_weight
-from harness import load_exactly, read_config, read_tensors, write_checkpoint
+from families import FAMILIES, MIXTURES, write_model
+from harness import load_exactly, load_in_f32, read_tensors
 
-SMALL = {
-    "vocab_size": 2048,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
-FAMILIES = {
-    "llama": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 8},
-    "qwen2": {},
-    "qwen3": {"head_dim": 32},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "mlp_only_layers": [0]},
-    # As in the real model, 128 does not divide the rows of kv_a_proj_with_mqa.
-    "deepseek_v3": EXPERTS
-    | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
-    | {"q_lora_rank": 128, "kv_lora_rank": 128, "num_key_value_heads": 4}
-    | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
-}
-MIXTURES = ["mixtral", "qwen3_moe", "deepseek_v3"]
 TOKENS = [[(37 * i * i + 11 * i + 5) % 2048 for i in range(48)]]
 QUICK = ["--samples", 2, "--seq-len", 64]
 
@@ -45,16 +20,7 @@ def source(tmp_path_factory):
 
     @functools.cache
     def build(family, fused=False):
-        folder = tmp_path_factory.mktemp(family)
-        config = AutoConfig.for_model(family, **SMALL | FAMILIES[family])
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(folder, save_original_format=not fused)
-        weights = {}
-        for name, stored in read_tensors(folder).items():
-            matrix = stored.flatten(0, -2) if stored.dim() > 2 else stored
-            values = hashed_weight(name, matrix.shape).reshape(stored.shape)
-            weights[name] = (values / 2 if "_proj" in name else values).to(stored.dtype)
-        return write_checkpoint(folder / "model", weights, read_config(folder))
+        return write_model(tmp_path_factory.mktemp(family), family, fused=fused)
 
     return build
 
@@ -86,13 +52,7 @@ def convert(requant, source, output, target, *options):
 
 def assert_transformers_agrees(output, source, our_logits):
     """It must compute what we validated, which lies much nearer than the source does."""
-    # In training mode bitsandbytes leaves its weights as they are stored.
-    model = load_exactly(output, dtype=torch.float32).train()
-    for module in model.modules():
-        if hasattr(module, "compute_dtype"):
-            module.compute_dtype, module.compute_type_is_set = torch.float32, True
-        # Only weights are validated, so FP8 activations are turned off.
-        module.quantization_enabled = False
+    model = load_in_f32(output)
     with torch.no_grad():
         theirs = model(torch.tensor(TOKENS)).logits
     ours = our_logits(output)

@@ -1,0 +1,1 @@
+"""Our outputs in vLLM, which has an environment of its own: run `make conformance-vllm`."""
