@@ -87,7 +87,7 @@ func (a *Activities) Judge(ctx context.Context, trial job.Trial) (job.Result, er
 			return withJob(ctx, a.host, *trial.Draft, func(j *work.Job) (job.Result, error) { return a.judgeDraft(ctx, j, trial) })
 		}
 		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (job.Result, error) {
-			verdict, err := validate.Judge(source, candidate, trial)
+			verdict, err := validate.JudgePair(ctx, source, candidate, trial)
 			if err != nil {
 				return job.Result{}, err
 			}

@@ -101,6 +101,12 @@ func TestValidateStopsPlantedFaults(t *testing.T) {
 			})
 			s.run(0, conversion("unscaled", candidate, "bf16", "--overwrite")...)
 		}},
+		"other stop token": {"nf4", "eos_token_id", func(s *sandbox, candidate string) {
+			writeFile(s.t, filepath.Join(candidate, "generation_config.json"), `{"eos_token_id": 9}`)
+		}},
+		"no tokenizer": {"nf4", "tokenizer", func(s *sandbox, candidate string) {
+			check(s.t, os.Remove(filepath.Join(candidate, "tokenizer.json")))
+		}},
 		"wrong rope base": {"nf4", "rope", func(s *sandbox, candidate string) {
 			replaceIn(s.t, filepath.Join(candidate, "config.json"), "10000", "500000")
 		}},

@@ -94,3 +94,10 @@ func readIfPresent(ctx context.Context, path string, limit int64) ([]byte, error
 	}
 	return text, err
 }
+
+// Source returns the text of the default template of the model in dir.
+func Source(ctx context.Context, dir string) (string, error) {
+	var found setup
+	err := found.readTemplates(ctx, dir)
+	return found.Default, err
+}

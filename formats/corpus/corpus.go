@@ -24,6 +24,12 @@ import (
 //go:embed passage.txt builtin/*.txt
 var embedded embed.FS
 
+// Passage returns the built-in validation text, which has prose, code, mathematics and several languages.
+func Passage() string {
+	text, _ := embedded.ReadFile("passage.txt") // it is embedded
+	return string(text)
+}
+
 // Request says which windows are wanted.
 type Request struct {
 	// Name is a file, a folder or a Hub data set. "" means the built-in text.

@@ -3,11 +3,13 @@ package sidefiles
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"path"
 	"slices"
 
+	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
@@ -94,6 +96,19 @@ func (f *Folder) listing(folder string) map[string]storage.Entry {
 		}
 	}
 	return listing
+}
+
+// Config reads a file that holds a JSON object.
+func (f *Folder) Config(relative string) (*checkpoint.Config, error) {
+	text, err := inputfile.ReadText(f.ctx, f.Path(relative), maxTextBytes)
+	if err != nil {
+		return nil, err
+	}
+	config, err := checkpoint.ParseConfig(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", f.Path(relative), err)
+	}
+	return config, nil
 }
 
 // text returns nil for a file that is missing or is not readable text.

@@ -20,9 +20,10 @@ var (
 		`(spiece|spm|spm_char|sentencepiece(\.bpe)?|tiktoken)\.model`, `(\w+_)?vocab(-src|-tgt)?\.(json|txt)`,
 		`merges\.txt`, `bpe\.codes`, `dict\.txt`, `prophetnet\.tokenizer`,
 	)
-	processorFile = anyOf(`(video_)?preprocessor_config\.json`, `processor_config\.json`, `audio_tokenizer_config\.json`)
-	settingsFile  = anyOf(
-		`(tokenizer_config|special_tokens_map|added_tokens|generation_config|normalizer|emoji|word_shape)\.json`,
+	tokenizerSettings = anyOf(`(tokenizer_config|special_tokens_map|added_tokens)\.json`)
+	processorFile     = anyOf(`(video_)?preprocessor_config\.json`, `processor_config\.json`, `audio_tokenizer_config\.json`)
+	settingsFile      = anyOf(
+		`(generation_config|normalizer|emoji|word_shape)\.json`,
 		`word_pronunciation\.json`, `chat_template\.(jinja|json)`, `open_clip_config\.json`,
 		`(modules|config_sentence_transformers|sentence_\w+_config)\.json`, `(hf_quant|quantize|quant|quantization)_config\.json`,
 	)
@@ -35,11 +36,14 @@ var (
 // IsVocabulary reports whether a file at the top of a model folder holds a tokenizer's vocabulary.
 func IsVocabulary(name string) bool { return vocabularyFile.MatchString(name) }
 
+// IsTokenizerSettings reports whether a file holds a tokenizer's special tokens and options.
+func IsTokenizerSettings(name string) bool { return tokenizerSettings.MatchString(name) }
+
 // IsProcessorConfig reports whether a file says how images, video or audio are prepared for the model.
 func IsProcessorConfig(name string) bool { return processorFile.MatchString(name) }
 
 func isLoaderName(name string) bool {
-	return IsVocabulary(name) || IsProcessorConfig(name) || settingsFile.MatchString(name)
+	return IsVocabulary(name) || IsTokenizerSettings(name) || IsProcessorConfig(name) || settingsFile.MatchString(name)
 }
 
 // The documents that go with a model. The words after "license" are listed, so that license_key.txt is not one.

@@ -12,6 +12,7 @@ import (
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/report/htmlreport"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/validate/generation"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
 )
@@ -54,6 +55,16 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 	}
 	if j.Plan.Search != nil {
 		addSearch(j.Plan.Search.Found, verdict)
+	}
+	if candidate != nil && len(draft.Request.Exclude) > 0 {
+		// Side files are copies, so only the user's own choice can make them differ from the source's.
+		differences, err := generation.Faults(ctx, j.Source.Checkpoint, candidate.Checkpoint)
+		if err != nil {
+			return nil, err
+		}
+		for _, difference := range differences {
+			verdict.Notes = append(verdict.Notes, "With --exclude, "+difference+".")
+		}
 	}
 	dir := j.Path
 	if verdict.Passed {

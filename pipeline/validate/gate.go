@@ -2,6 +2,7 @@ package validate
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/validate/generation"
 )
 
 // defaultLimits returns the thresholds for a candidate's format. They are loose enough for the
@@ -68,6 +70,21 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 	if r.Notes == nil {
 		r.Notes = []string{}
 	}
+	return r, nil
+}
+
+// JudgePair is Judge for a candidate whose side files are not known to be copies of the source's.
+func JudgePair(ctx context.Context, source, candidate *codec.Model, trial job.Trial) (*report.Report, error) {
+	r, err := Judge(source, candidate, trial)
+	if err != nil {
+		return nil, err
+	}
+	faults, err := generation.Faults(ctx, source.Checkpoint, candidate.Checkpoint)
+	if err != nil {
+		return nil, err
+	}
+	r.Failures = append(r.Failures, faults...)
+	r.Passed = len(r.Failures) == 0
 	return r, nil
 }
 
