@@ -30,7 +30,7 @@ type form struct {
 
 func newForm() form {
 	return form{
-		Source: field{Key: "source", Label: "Source", Type: "text", Default: "such as HuggingFaceTB/SmolLM2-135M-Instruct", Help: "A folder, a .safetensors file, a Hub name or an s3:// URL."},
+		Source: field{Key: "source", Label: "Source", Type: "text", Default: "such as HuggingFaceTB/SmolLM2-135M-Instruct", Help: "A folder, a file of weights, a Hub name or an s3:// URL."},
 		Places: []field{
 			{Key: "output", Label: "Output folder", Type: "text", For: "convert", Default: "a new or empty folder", Help: "It appears only once the result has passed validation."},
 			{Key: "overwrite", Label: "Replace a checkpoint that is already there", Type: "checkbox", For: "convert"},

@@ -12,7 +12,7 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-const sourceHelp = "SOURCE is a folder, a .safetensors file, a Hub name (ORG/NAME[@REVISION]) or an s3:// URL."
+const sourceHelp = "SOURCE is a folder, a file of weights, a Hub name (ORG/NAME[@REVISION]) or an s3:// URL."
 
 func (a *app) convertCommand() *cobra.Command {
 	var request job.Convert

@@ -117,10 +117,15 @@ func (c cache) checkUnlisted(snapshot string) error {
 	if partial, _ := fs.Glob(os.DirFS(c.path("blobs")), "*"+incompleteSuffix); len(partial) > 0 {
 		return errors.New("a download was interrupted")
 	}
-	for _, pattern := range []string{"config.json", "*.safetensors"} {
-		if found, _ := fs.Glob(os.DirFS(snapshot), pattern); len(found) == 0 {
-			return fmt.Errorf("it has no %s", pattern)
-		}
+	has := func(pattern string) bool {
+		found, _ := fs.Glob(os.DirFS(snapshot), pattern)
+		return len(found) > 0
+	}
+	switch {
+	case !has("config.json"):
+		return errors.New("it has no config.json")
+	case !has("*.safetensors") && !has("pytorch_model*.bin"):
+		return errors.New("it has no *.safetensors or pytorch_model*.bin")
 	}
 	return fs.WalkDir(os.DirFS(snapshot), ".", func(path string, _ fs.DirEntry, err error) error {
 		if _, statErr := os.Stat(filepath.Join(snapshot, path)); err == nil && statErr != nil {

@@ -49,7 +49,7 @@ func (r Repo) valid() bool {
 	organization, name, _ := strings.Cut(r.ID, "/")
 	return repoPart.MatchString(organization) && repoPart.MatchString(name) && revisionPath.MatchString(r.Revision) &&
 		!strings.Contains(r.ID, "--") && !strings.Contains(r.ID+"@"+r.Revision, "..") &&
-		!strings.HasSuffix(name, ".git") && !strings.HasSuffix(name, ".safetensors")
+		!strings.HasSuffix(name, ".git") && !strings.HasSuffix(name, ".safetensors") && name != "pytorch_model.bin"
 }
 
 // String returns the form that Parse reads.
