@@ -1,7 +1,7 @@
 """Quantizes a model with a tool that patches transformers, and so needs a process of its own.
 
-Usage: producers.py gptqmodel|modelopt SOURCE FOLDER. Each subfolder of FOLDER gets a checkpoint,
-and beside it NAME.expected, a safetensors file of the weights as the tool itself decodes them.
+Usage: producers.py gptqmodel|modelopt|auto_round SOURCE FOLDER. Each subfolder of FOLDER gets a
+checkpoint, and beside it NAME.expected, a safetensors file of the weights as the tool decodes them.
 """
 
 import sys
@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
+from transformers import AutoTokenizer
 
 from harness import Tensors, load_exactly, read_config, read_tensors, write_checkpoint
 
@@ -84,6 +85,39 @@ def modelopt(source: Path, folder: Path) -> None:
         save_file(expected, folder / f"{name}.expected")
 
 
+def auto_round(source: Path, folder: Path) -> None:
+    from auto_round import AutoRound
+
+    def quantizer(symmetric: bool) -> AutoRound:
+        own_settings = {
+            "mlp.down_proj": {"bits": 4, "group_size": 32},
+            "self_attn.o_proj": {"bits": 16},
+        }
+        return AutoRound(
+            load_exactly(source),
+            AutoTokenizer.from_pretrained(source),
+            scheme="W4A16",
+            sym=symmetric,
+            layer_config={f"model.layers.0.{name}": own for name, own in own_settings.items()},
+            iters=0,
+            disable_opt_rtn=True,
+            device_map="cpu",
+        )
+
+    for name, symmetric, packing in (
+        ("default", True, "auto_round"),
+        ("asymmetric", False, "auto_round"),
+        ("gptqmodel", False, "auto_round:gptqmodel"),
+        ("dynamic", True, "auto_gptq"),
+    ):
+        # A model that is not saved holds its rounded weights as floats.
+        rounded = quantizer(symmetric).quantize()[0].state_dict()
+        save_file({n: rounded[n] for n in filter(is_linear, rounded)}, folder / f"{name}.expected")
+        quantizer(symmetric).quantize_and_save(str(folder / "saved" / name), format=packing)
+        next((folder / "saved" / name).rglob("config.json")).parent.rename(folder / name)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    {"gptqmodel": gptqmodel, "modelopt": modelopt}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    tools = {"gptqmodel": gptqmodel, "modelopt": modelopt, "auto_round": auto_round}
+    tools[sys.argv[1]](*map(Path, sys.argv[2:]))

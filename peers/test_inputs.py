@@ -18,8 +18,15 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, BitsAndBytesConfig, FineGrainedFP8Config
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    FineGrainedFP8Config,
+)
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.models.gemma4.modeling_gemma4 import Gemma4ClippableLinear
 
 from harness import (
     PASSAGE,
@@ -33,6 +40,7 @@ from harness import (
 from producers import GROUP, as_linear, is_linear, round_groups
 
 WEIGHTS_ONLY = ["--validate", "weights"]
+BRIEFLY = ["--samples", 1, "--seq-len", 64]
 
 
 @pytest.fixture(scope="module")
@@ -199,14 +207,109 @@ def test_mistrals_own_format(requant, source, tmp_path):
     load_exactly(tmp_path / "nf4")
 
 
+def produce(tool, source, folder, **variables):
+    """Run a tool of producers.py, and return the files of weights that it expects."""
+    command = [sys.executable, ROOT / "peers" / "producers.py", tool, source, folder]
+    subprocess.run(command, env=os.environ | variables, check=True)
+    return list(folder.glob("*.expected"))
+
+
 @pytest.mark.parametrize(("tool", "count"), [("gptqmodel", 2), ("modelopt", 3)])
 def test_tools_that_need_a_process(requant, source, tmp_path, tool, count):
     installed = Path(sys.prefix) / tool
     assert installed.exists(), f"{tool} is not installed in {installed}"
-    command = [sys.executable, ROOT / "peers" / "producers.py", tool, source, tmp_path]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
-    results = list(tmp_path.glob("*.expected"))
+    results = produce(tool, source, tmp_path, PYTHONPATH=str(installed))
     assert len(results) == count
     for result in results:
         to = "f16" if tool == "gptqmodel" else "bf16"
         check_decoding(requant, source, result.with_suffix(""), load_file(result), to)
+
+
+def test_auto_round(requant, source, tmp_path):
+    """Its exports in each packing, with one layer in smaller groups and one left dense."""
+    results = produce("auto_round", source, tmp_path)
+    assert len(results) == 4
+    for result in results:
+        folder, dense = result.with_suffix(""), result.with_suffix(".dense")
+        requant("convert", folder, dense, "--to", "f32", *WEIGHTS_ONLY)
+        ours = load_exactly(dense).state_dict()
+        for name, expected in load_file(result).items():
+            # The expected weights are rounded to BF16, and a wrong step is ten times this.
+            assert (ours[name] - expected).norm() < 0.03 * expected.norm(), (folder.name, name)
+        requant("validate", source, folder, *WEIGHTS_ONLY)
+    repacked = tmp_path / "repacked"
+    requant("convert", tmp_path / "default", repacked, "--to", "awq", *WEIGHTS_ONLY)
+    ours = loaded_weights(repacked)
+    for name, expected in load_file(tmp_path / "default.expected").items():
+        assert (ours[name] - expected).norm() < 0.03 * expected.norm(), name
+
+
+@pytest.mark.parametrize("layout", ["zip", "legacy", "sharded"])
+def test_pytorch_pickles(requant, source, tmp_path, layout):
+    """A tied head and strided weights give the very output that safetensors do."""
+    weights = load_exactly(source).state_dict()
+    for name in filter(is_linear, weights):
+        weights[name] = weights[name].T.contiguous().T if "mlp" in name else weights[name]
+    folder = write_checkpoint(tmp_path / "pickled", {}, read_config(source))
+    (folder / "model.safetensors").unlink()
+    homes = dict.fromkeys(weights, "pytorch_model.bin")
+    if layout == "sharded":
+        homes = {name: f"pytorch_model-0000{1 + ('mlp' in name)}-of-00002.bin" for name in weights}
+        index = {"metadata": {}, "weight_map": homes}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    for file in set(homes.values()):
+        shard = {name: weight for name, weight in weights.items() if homes[name] == file}
+        torch.save(shard, folder / file, _use_new_zipfile_serialization=layout != "legacy")
+    load_exactly(folder)
+    for name, origin in {"got": folder, "want": source}.items():
+        requant("convert", origin, tmp_path / name, "--to", "nf4", *BRIEFLY)
+    assert_same_bits(read_tensors(tmp_path / "got"), read_tensors(tmp_path / "want"))
+    assert not list((tmp_path / "got").glob("pytorch_model*"))
+    load_exactly(tmp_path / "got")
+
+
+TARGETS = {
+    "bf16": ["bf16"],
+    "fp8-block": ["fp8"],
+    "fp8-channel": ["fp8", "--scales", "channel"],
+    "nf4": ["nf4"],
+    "nf4-calibrated": ["nf4", "--calibrated", "--calibration-samples", 2],
+    "awq": ["awq", "--calibration-samples", 2],
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("loader", [AutoModel, AutoModelForCausalLM])
+@torch.no_grad()
+def test_names_without_the_prefix(requant, source, tmp_path, loader, target):
+    """As a base model without any head, and as a causal one whose head is tied."""
+    config, is_headless = read_config(source), loader is AutoModel
+    if is_headless:
+        config |= {"architectures": ["LlamaModel"], "tie_word_embeddings": False}
+    tensors = {name.removeprefix("model."): x for name, x in read_tensors(source).items()}
+    folder, output = write_checkpoint(tmp_path / "bare", tensors, config), tmp_path / "output"
+    report = requant(
+        "convert", folder, output, "--to", *TARGETS[target], "--skip", "o_proj", *BRIEFLY
+    )
+    assert ("judged by their hidden states" in " ".join(report["notes"])) == is_headless
+    states = []
+    for path in folder, output:
+        model, loading = loader.from_pretrained(path, output_loading_info=True, device_map="cpu")
+        assert not any(loading.values()), loading
+        states.append(model(torch.arange(2, 50)[None])[0].float())
+    assert (states[1] - states[0]).norm() < 0.2 * states[0].norm()
+
+
+def test_infinite_clipping_bounds(requant, source, tmp_path):
+    """Gemma 4's towers keep them as buffers beside their linear layers."""
+    settings = SimpleNamespace(use_clipped_linears=True)
+    buffers = dict(Gemma4ClippableLinear(settings, 8, 8).named_buffers(prefix="tower.proj"))
+    assert buffers and all(bound.isinf() for bound in buffers.values())
+    folder = write_checkpoint(
+        tmp_path / "bounded", read_tensors(source) | buffers, read_config(source)
+    )
+    for target in "f16", "fp8", "nf4":
+        requant("convert", folder, tmp_path / target, "--to", target, *WEIGHTS_ONLY)
+        written = read_tensors(tmp_path / target)
+        assert all(written[name] == bound for name, bound in buffers.items())
+    requant("validate", folder, tmp_path / "nf4", *WEIGHTS_ONLY)
