@@ -29,7 +29,7 @@ VLLM_ENV := VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_S
 	VLLM_CACHE_ROOT='$(abspath $(VLLM))/cache' VLLM_LOGGING_LEVEL=WARNING
 VLLM_PYTEST := $(PEERS_ENV) $(VLLM_ENV) $(VLLM)/bin/python -m pytest peers/vllm_tests
 
-.PHONY: peers vllm lint-python conformance conformance-vllm conformance-vllm-quick bench
+.PHONY: peers vllm lint-python conformance conformance-architectures conformance-vllm conformance-vllm-quick bench
 
 peers: $(PEERS_STAMP) ## Install the Python peers
 
@@ -68,6 +68,9 @@ conformance-vllm: build vllm ## Load our outputs in vLLM, and compare them with 
 
 conformance-vllm-quick: build vllm ## The part of that which CI runs
 	$(VLLM_PYTEST) -m quick $(PYTEST_FLAGS)
+
+conformance-architectures: build peers ## Quantize a tiny model of each of transformers' architectures, and load it there
+	$(PEERS_ENV) ALL_ARCHITECTURES=1 $(PEERS)/bin/python -m pytest peers/test_architectures.py $(PYTEST_FLAGS)
 
 bench: build peers ## Time requant beside the peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) TQDM_DISABLE=1 PYTHONPATH=peers \

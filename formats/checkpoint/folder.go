@@ -25,6 +25,10 @@ func (c *Checkpoint) addFolder() error {
 	switch {
 	case named != "" && !filepath.IsLocal(named):
 		return job.Refuse("%s: transformers_weights %q is outside the model's folder", c.path(ConfigName), named)
+	case named != "" && !c.Has(named) && (c.Has(IndexName) || c.Has(singleName)):
+		named = "" // the key is stale, which planning refuses and validation reports
+	}
+	switch {
 	case strings.HasSuffix(named, indexSuffix):
 		return c.addIndexed(path.Clean(named))
 	case named != "":

@@ -35,7 +35,7 @@ func (b *block) tune() error {
 	norms := b.trainedNorms()
 	for i, p := range norms {
 		if p != nil {
-			task.Norms[i] = &tune.Norm{Gain: p.values, Epsilon: b.model.NormEpsilon, DType: p.source.DType}
+			task.Norms[i] = &tune.Norm{Gain: p.values, Epsilon: b.model.NormEpsilon, DType: b.denseDType(p)}
 		}
 	}
 	b.data = b.trainingData()

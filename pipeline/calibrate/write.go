@@ -13,6 +13,7 @@ import (
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/awq"
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
 )
 
 // accept takes a result. A block waits in memory as 4-bit codes, since shared scales may yet be withdrawn.
@@ -63,10 +64,19 @@ func (b *block) foldDense() error {
 	return nil
 }
 
+// denseDType is the type in which the output stores a part that is not quantized.
+func (b *block) denseDType(p *part) tensor.DType {
+	if cast, isCast := b.Plan.EncodingOf(p.Entry).(codec.Dense); isCast {
+		return cast.DType
+	}
+	return p.source.DType
+}
+
 func (b *block) packDense(p *part, values []float32) (err error) {
-	quant.Fast.Round(values, p.source.DType)
-	p.values, p.stored = values, [][]byte{make([]byte, len(values)*p.source.DType.Size())}
-	quant.Fast.Narrow(p.stored[0], values, p.source.DType)
+	dtype := b.denseDType(p)
+	quant.Fast.Round(values, dtype)
+	p.values, p.stored = values, [][]byte{make([]byte, len(values)*dtype.Size())}
+	quant.Fast.Narrow(p.stored[0], values, dtype)
 	p.checksum, err = checksum(b.ctx, len(values), func(dst []float32, first int) { copy(dst, values[first:]) })
 	return err
 }

@@ -41,17 +41,22 @@ func quantizeAWQ(source *codec.Model, encoding job.Encoding, skipped map[string]
 	if err != nil {
 		return nil, err
 	}
-	dense := slices.Concat(choice.denseModules, choice.denseFused)
-	if layout.Layout == job.LayoutGEMM {
-		if err := checkSkipList(dense, choice.quantized); err != nil {
-			return nil, err
-		}
+	dense, err := choice.int4SkipList(layout)
+	if err != nil {
+		return nil, err
 	}
 	encoding.GroupSize = layout.GroupSize
 	result.encoding, result.quantization = encoding, layout.Config(dense)
 	result.blocks, result.blockOf = config.Layers, blockWeights(source, config, choice.quantized)
 	result.notes = slices.Concat(result.notes, notes, []string{choice.serving(config).int4Note(layout.GroupSize)})
 	return result, choice.suitExperts(result, layout, dense)
+}
+
+func (c *linearChoice) int4SkipList(layout codec.Int4) ([]string, error) {
+	if layout.Layout == job.LayoutGEMM {
+		return c.dense.notConverted(c.quantized)
+	}
+	return c.dense.ignore(), nil
 }
 
 // calibratable returns the config of a model that the forward pass can run. A refusal says who needs that, and what does not.

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -31,19 +32,18 @@ func (c *linearChoice) checkExperts(result *fates, format, instead string) error
 		"use %s, or add --pack-experts for an output that only vLLM loads", format, instead)
 }
 
-// leavesExpertsDense reports whether the routed experts of some decoder block stay dense.
-func (c *linearChoice) leavesExpertsDense() bool {
-	for name := range c.reasons {
-		if strings.HasSuffix(model.FusedModule(name), ".experts") {
-			return true
-		}
-	}
-	return false
+// hasDenseExperts reports whether some decoder block has routed experts that are stored apart and stay dense.
+func (c *linearChoice) hasDenseExperts(source *codec.Model) bool {
+	return slices.ContainsFunc(source.Weights(), func(w *codec.Weight) bool {
+		// In a known family, only the layers that are run have a reason.
+		isDense := c.reasons[w.Name] != "" || c.isUnknown && len(w.Shape) == 2 && strings.HasSuffix(w.Name, weightSuffix)
+		return isDense && strings.HasSuffix(model.FusedModule(w.Name), ".experts")
+	})
 }
 
 // checkNF4Experts is checkExperts for NF4, in which vLLM reads no skip list for experts and expects all to be packed.
 func (c *linearChoice) checkNF4Experts(result *fates) error {
-	if c.leavesExpertsDense() {
+	if c.leavesExpertsDense {
 		if c.packsExperts {
 			return job.Refuse("nothing loads NF4 in which only some blocks' routed experts stay dense: " +
 				"keep them all dense with --skip experts, skip none of them and add --pack-experts, or use --to fp8")
@@ -57,14 +57,18 @@ func (c *linearChoice) checkNF4Experts(result *fates) error {
 // looks only for packed ones there, and runs on random weights in their place.
 func (c *linearChoice) checkDenseExperts(result *fates, layout codec.Int4) error {
 	switch {
-	case layout.Layout != job.LayoutCompressedTensors || !c.leavesExpertsDense():
+	case layout.Layout != job.LayoutCompressedTensors || !c.leavesExpertsDense:
 		return nil
 	case result.encoding.PackExperts:
 		result.notes = append(result.notes, "Some routed experts stay dense, which only vLLM loads in this layout: transformers 5 puts random weights in their place.")
 		return nil
 	}
+	remedy := "quantize them all, use --to fp8"
+	if c.isUnknown {
+		remedy = "use --to fp8"
+	}
 	return job.Refuse("transformers 5 does not load dense experts in the %s layout, and would run on random weights: "+
-		"quantize them all, use --to fp8, or add --pack-experts for an output that only vLLM loads", layout.Layout)
+		"%s, or add --pack-experts for an output that only vLLM loads", layout.Layout, remedy)
 }
 
 // suitExperts makes a plan for AWQ one whose experts load, or refuses it.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/loading"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -29,6 +30,10 @@ type fates struct {
 const reasonSkipped = "matches --skip"
 
 func decide(model *codec.Model, encoding job.Encoding) (*fates, error) {
+	if named := loading.StaleFileName(model.Checkpoint); named != "" {
+		return nil, job.Refuse("transformers_weights in config.json names %s, and there is no such file: "+
+			"restore it, or delete that key if the weights that are there are the right ones", named)
+	}
 	skipped, err := matchSkips(model, encoding.Skip)
 	if err != nil {
 		return nil, err
@@ -36,13 +41,25 @@ func decide(model *codec.Model, encoding job.Encoding) (*fates, error) {
 	if dtype, isCast := castTargets[encoding.To]; isCast {
 		return cast(model, encoding, dtype, skipped), nil
 	}
+	quantize := quantizeNF4
 	switch encoding.To {
 	case job.ToFP8:
-		return quantizeFP8(model, encoding, skipped)
+		quantize = quantizeFP8
 	case job.ToAWQ:
-		return quantizeAWQ(model, encoding, skipped)
+		quantize = quantizeAWQ
 	}
-	return quantizeNF4(model, encoding, skipped)
+	result, err := quantize(model, encoding, skipped)
+	if err != nil {
+		return nil, err
+	}
+	return result, checkLoadable(model, result.method())
+}
+
+// method returns the output's quant_method.
+func (f *fates) method() string {
+	settings, _ := f.quantization.(map[string]any)
+	method, _ := settings["quant_method"].(string)
+	return method
 }
 
 // matchSkips returns the names of the weights that the patterns match.

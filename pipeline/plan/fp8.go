@@ -3,7 +3,6 @@ package plan
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -43,11 +42,12 @@ func quantizeFP8(source *codec.Model, encoding job.Encoding, skipped map[string]
 		result.notes = append(result.notes, note)
 	}
 	encoding.Scales = cmp.Or(encoding.Scales, job.ScalesBlock)
-	dense := slices.Concat(linears.denseModules, linears.denseFused)
+	dense := linears.dense.ignore()
 	if encoding.Scales == job.ScalesBlock {
-		if err := checkSkipList(dense, linears.quantized); err != nil {
+		if dense, err = linears.dense.notConverted(linears.quantized); err != nil {
 			return nil, err
 		}
+		linears.castDenseWeights(source, result.entries)
 		if config, err := model.ConfigOf(source); err == nil { // else the architecture is unknown
 			result.notes = append(result.notes, linears.serving(config).fp8BlockNote())
 		}

@@ -15,8 +15,11 @@ import (
 
 const (
 	weightSuffix = ".weight"
-	embedding    = "model.embed_tokens"
 	outputHead   = "lm_head"
+	// A base model, which has no head, saves its weights without basePrefix.
+	basePrefix   = "model."
+	embedding    = "embed_tokens"
+	blocksPrefix = "layers."
 )
 
 // linearChoice says which matrices are quantized. Loaders swap whole linear modules, so
@@ -25,11 +28,14 @@ type linearChoice struct {
 	quantized map[string]bool
 	// reasons holds, by weight name, why a linear layer stays dense.
 	reasons map[string]string
-	// denseModules are full module paths; denseFused are the paths of vLLM's fused modules among them.
-	denseModules, denseFused []string
+	dense   skipList
+	// isUnknown says that the linear layers were identified by name.
+	isUnknown bool
 	// packsExperts says that some routed expert is quantized, which not every loader can take in every format.
 	packsExperts bool
-	notes        []string
+	// leavesExpertsDense says that some are not.
+	leavesExpertsDense bool
+	notes              []string
 }
 
 func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice, error) {
@@ -37,7 +43,7 @@ func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice,
 	if err != nil {
 		return nil, err
 	}
-	choice := &linearChoice{quantized: map[string]bool{}, reasons: map[string]string{}, denseModules: []string{outputHead}, notes: notes}
+	choice := &linearChoice{quantized: map[string]bool{}, reasons: map[string]string{}, isUnknown: len(notes) > 0, notes: notes}
 	skippedFused := map[string]bool{}
 	for _, linear := range linears {
 		if skipped[linear.Module+weightSuffix] && linear.Fused != "" {
@@ -66,28 +72,26 @@ func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice,
 	if len(choice.quantized) == 0 {
 		return nil, job.Refuse("--skip leaves no linear layer to quantize")
 	}
-	choice.listDense(source)
+	choice.dense = newSkipList(source, choice.quantized)
+	if choice.isUnknown && slices.ContainsFunc(source.Weights(), isUnidentified) {
+		choice.dense.pattern = allBut(choice.quantized)
+	}
+	choice.leavesExpertsDense = choice.hasDenseExperts(source)
+	choice.noteDenseShare(source)
 	return choice, nil
 }
 
-// listDense names every matrix that stays dense, those that the forward pass never reaches included.
-func (c *linearChoice) listDense(source *codec.Model) {
-	fused := map[string]bool{}
+// noteDenseShare warns of an output that is mostly dense.
+func (c *linearChoice) noteDenseShare(source *codec.Model) {
 	var packed, dense int
 	for _, weight := range source.Weights() {
-		module, isModule := strings.CutSuffix(weight.Name, weightSuffix)
 		switch {
 		case c.quantized[weight.Name]:
 			packed += weight.Elements()
-		case len(weight.Shape) > 1 && module != embedding && module != outputHead:
+		case len(weight.Shape) > 1 && !isEmbeddingOrHead(weight):
 			dense += weight.Elements()
-			if isModule && len(weight.Shape) == 2 {
-				c.denseModules, fused[model.FusedModule(module)] = append(c.denseModules, module), true
-			}
 		}
 	}
-	delete(fused, "")
-	c.denseFused = slices.Sorted(maps.Keys(fused))
 	if dense > packed {
 		c.notes = append(c.notes, fmt.Sprintf("%.0f%% of the weights in the blocks stay dense.", 100*float64(dense)/float64(dense+packed)))
 	}
@@ -104,6 +108,19 @@ func (c *linearChoice) whyDense(weight *codec.Weight) string {
 		return "is the output head"
 	}
 	return "is not a linear layer of a decoder block"
+}
+
+// castDenseWeights gives dense weights the model's dtype, as transformers does when it loads the source. With NF4, and
+// with block FP8 that it expands, it takes every "weight" as stored, and an F32 norm in a BF16 model fails to run.
+func (c *linearChoice) castDenseWeights(source *codec.Model, entries []Entry) {
+	isMixed := slices.ContainsFunc(source.Weights(), func(w *codec.Weight) bool { return isEmbedding(w) && w.DType == source.DType })
+	for i, weight := range source.Weights() {
+		// An unknown architecture may compute in F32 with a matrix that it stores so, such as a router.
+		isMeant := isMixed && c.isUnknown && isUnidentified(weight)
+		if weight.IsFloat() && strings.HasSuffix(weight.Name, weightSuffix) && !c.quantized[weight.Name] && !isMeant {
+			entries[i].To = codec.Dense{DType: source.DType}.Format()
+		}
+	}
 }
 
 func findLinears(source *codec.Model, skipped map[string]bool) (linears []model.Linear, notes []string, err error) {
@@ -123,7 +140,24 @@ func findLinears(source *codec.Model, skipped map[string]bool) (linears []model.
 }
 
 // llamaLinear matches the names that are plain linear modules in every model of transformers.
-var llamaLinear = regexp.MustCompile(`^model\.layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|gate_up|down)_proj\.weight$`)
+var llamaLinear = regexp.MustCompile(`^(model\.)?layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|gate_up|down)_proj\.weight$`)
+
+func isLlamaLinear(weight *codec.Weight) bool {
+	return llamaLinear.MatchString(weight.Name) && len(weight.Shape) == 2 && weight.IsFloat() && weight.Elements() > 0
+}
+
+func isEmbedding(weight *codec.Weight) bool {
+	return strings.TrimPrefix(weight.Name, basePrefix) == embedding+weightSuffix
+}
+
+func isEmbeddingOrHead(weight *codec.Weight) bool {
+	return isEmbedding(weight) || slices.Contains(heads, strings.TrimSuffix(weight.Name, weightSuffix))
+}
+
+// isUnidentified reports whether a matrix has a name that does not say what kind of module holds it.
+func isUnidentified(weight *codec.Weight) bool {
+	return len(weight.Shape) > 1 && weight.IsFloat() && !isEmbeddingOrHead(weight) && !isLlamaLinear(weight)
+}
 
 // linearsByName serves architectures that are laid out as Llama is. A matrix of any
 // other name may or may not be a linear module, so the user has to skip it.
@@ -133,13 +167,13 @@ func linearsByName(source *codec.Model, skipped map[string]bool, stranger string
 	for _, weight := range source.Weights() {
 		module := strings.TrimSuffix(weight.Name, weightSuffix)
 		switch {
-		case llamaLinear.MatchString(weight.Name) && len(weight.Shape) == 2 && weight.IsFloat() && weight.Elements() > 0:
+		case isLlamaLinear(weight):
 			linears = append(linears, model.Linear{Module: module, Fused: model.FusedModule(module)})
-		case len(weight.Shape) > 1 && weight.IsFloat() && module != embedding && module != outputHead && !skipped[weight.Name]:
+		case isUnidentified(weight) && !skipped[weight.Name]:
 			unknown = append(unknown, module)
 		}
 	}
-	if _, hasEmbedding := source.Weight(embedding + weightSuffix); len(linears) == 0 || !hasEmbedding {
+	if len(linears) == 0 || !slices.ContainsFunc(source.Weights(), isEmbedding) {
 		return nil, job.Refuse("%s and cannot tell its linear layers, so a quantized copy might not load; --to bf16, f16 and f32 work for any model", stranger)
 	}
 	if len(unknown) > 0 {

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/dlclark/regexp2"
+
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
@@ -67,7 +69,8 @@ func inVLLM(module string) string {
 // loaders say whether an entry of a skip list covers a module.
 var loaders = map[string]func(entry, module string) bool{
 	"transformers": func(entry, module string) bool {
-		return regexp.MustCompile("^"+entry).MatchString(module) || strings.HasSuffix(module, entry)
+		matches, _ := regexp2.MustCompile("^"+entry, regexp2.None).MatchString(module) // it fails only with a timeout
+		return matches || strings.HasSuffix(module, entry)
 	},
 	"vLLM, by whole names": func(entry, module string) bool { return strings.HasPrefix(inVLLM(module)+".", entry+".") },
 	"vLLM, by substrings":  func(entry, module string) bool { return strings.Contains(inVLLM(module), entry) },

@@ -1,8 +1,6 @@
 package plan
 
 import (
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -28,8 +26,9 @@ func quantizeNF4(model *codec.Model, encoding job.Encoding, skipped map[string]b
 		}
 		result.entries = append(result.entries, entry)
 	}
-	dense := slices.Concat(linears.denseModules, linears.denseFused)
-	if err := checkSkipList(dense, linears.quantized); err != nil {
+	linears.castDenseWeights(model, result.entries)
+	dense, err := linears.dense.notConverted(linears.quantized)
+	if err != nil {
 		return nil, err
 	}
 	result.quantization = codec.NF4{DoubleQuant: *encoding.DoubleQuant}.Config(model.DType, dense)
@@ -52,24 +51,5 @@ func calibrateNF4(source *codec.Model, linears *linearChoice, result *fates) err
 		}
 	}
 	result.blocks, result.blockOf = config.Layers, blockWeights(source, config, linears.quantized)
-	return nil
-}
-
-// checkSkipList refuses a list that transformers would read as covering a quantized
-// module, since it matches an entry as any prefix of a name.
-func checkSkipList(dense []string, quantized map[string]bool) error {
-	listed, lengths := map[string]bool{}, map[int]bool{}
-	for _, module := range dense {
-		listed[module], lengths[len(module)] = true, true
-	}
-	ends := slices.Sorted(maps.Keys(lengths))
-	for _, name := range slices.Sorted(maps.Keys(quantized)) {
-		module := strings.TrimSuffix(name, weightSuffix)
-		for _, end := range ends {
-			if end < len(module) && listed[module[:end]] {
-				return job.Refuse("loaders would take %s for %s, which stays dense: add --skip %[1]s", module, module[:end])
-			}
-		}
-	}
 	return nil
 }

@@ -79,17 +79,15 @@ func (c *linearChoice) describeRepacked(result *fates, layout codec.Int4, isSour
 	if err := c.checkDenseExperts(result, layout); err != nil {
 		return false, err
 	}
-	dense, isGEMM := slices.Concat(c.denseModules, c.denseFused), layout.Layout == job.LayoutGEMM
-	if isSourceSymmetric && !isGEMM {
+	dense, err := c.int4SkipList(layout)
+	if err != nil {
+		return false, err
+	}
+	if isSourceSymmetric && layout.Layout != job.LayoutGEMM {
 		result.quantization = codec.SymmetricInt4{Int4: layout}.Config(dense)
 		return true, nil
 	}
 	result.quantization = layout.Config(dense)
-	if isGEMM {
-		if err := checkSkipList(dense, c.quantized); err != nil {
-			return false, err
-		}
-	}
 	instead := "--to awq on the original model"
 	if isSourceSymmetric {
 		instead = "--layout " + job.LayoutCompressedTensors

@@ -12,6 +12,7 @@ import (
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/loading"
 	"github.com/requant-project/requant/pipeline/validate/generation"
 )
 
@@ -60,6 +61,11 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 		if fault = cmp.Or(fault, untruthfulConfig(candidate)); fault != "" {
 			r.Failures = append(r.Failures, fault)
 		}
+		loaded, err := loading.Check(source, candidate, trial.Draft != nil)
+		if err != nil {
+			return nil, err
+		}
+		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)
 	}
 	if trial.Checks.MaxKL != nil {
 		r.Limits.KL = *trial.Checks.MaxKL

@@ -1,0 +1,100 @@
+"""Builds a tiny random model of any architecture that transformers has, from its default config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig
+from transformers.models.auto import modeling_auto
+
+from harness import copy_tokenizer
+
+LAYERS, WIDTH, VOCABULARY = 3, 128, 2048
+MOST_PARAMETERS = 30_000_000
+# The class of each model type. A later table wins, so a wrapper gets its towers.
+CLASSES: dict[str, str] = {
+    **modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+# The values that make a model small, each with the keys that take it.
+SMALL = {
+    LAYERS: "num_hidden_layers num_layers n_layer n_layers depth encoder_layers decoder_layers "
+    "num_decoder_layers",
+    WIDTH: "hidden_size d_model n_embd embed_dim out_hidden_size projection_dim q_lora_rank "
+    "kv_lora_rank moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size lru_width output_dim "
+    "hidden_size_per_layer_input o_lora_rank mamba_d_ssm",
+    2 * WIDTH: "intermediate_size intermediate_size_mlp ffn_dim d_ff ffn_hidden_size "
+    "encoder_ffn_dim decoder_ffn_dim dense_intermediate_size",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    2: "num_attention_heads num_key_value_heads num_heads n_head n_heads num_experts_per_tok "
+    "encoder_attention_heads decoder_attention_heads moe_k moe_topk top_k_experts index_n_heads "
+    "num_experts_per_token linear_num_key_heads linear_num_value_heads linear_num_heads "
+    "swa_num_attention_heads swa_num_key_value_heads mamba_n_heads",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num "
+    "mamba_num_heads",
+    64: "head_dim d_kv v_head_dim qk_head_dim mamba_d_head mamba_head_dim index_head_dim",
+    32: "qk_nope_head_dim qk_rope_head_dim mamba_d_state mamba_chunk_size",
+    1: "n_group topk_group first_k_dense_replace n_groups n_shared_experts "
+    "pad_token_id bos_token_id eos_token_id",
+    0: "num_kv_shared_layers",
+}
+VALUES = {key: value for value, keys in SMALL.items() for key in keys.split()}
+ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": WIDTH}
+# These default to None, which their models do not take.
+REQUIRED = {"num_experts_per_tok", "n_routed_experts", "n_shared_experts", "num_experts"}
+REQUIRED |= {"num_key_value_heads", "head_dim"}
+OWN_SETTINGS: dict[str, dict[str, Any]] = {
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "zaya": {"num_experts_per_tok": 1},
+    "granitemoehybrid": {"mamba_n_heads": 4, "layer_types": ["mamba", "attention", "mamba"]},
+    "bamba": {"mamba_n_heads": 4, "attn_layer_indices": [1]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+}
+
+
+def shrink(settings: dict[str, Any], values: dict[str, int]) -> dict[str, Any]:
+    layers, small = settings.get("num_hidden_layers"), {}
+    for key, value in settings.items():
+        if key == "per_layer_config":
+            continue  # the config derives it from the layers' types
+        if isinstance(value, dict):
+            value = shrink(value, values)
+        elif isinstance(value, list) and len(value) == layers:
+            # The first layers, and then one of another kind if there is any.
+            first = value[: LAYERS - 1]
+            value = [*first, next((kind for kind in value if kind not in first), value[-1])]
+        elif key in values and (type(value) is int or (value is None and key in REQUIRED)):
+            value = values[key]
+        small[key] = value
+    if "qk_rope_head_dim" in small and "head_dim" in small:
+        small["head_dim"] = small["qk_rope_head_dim"]
+    return small
+
+
+def model_class(model_type: str) -> Any:
+    return getattr(transformers, CLASSES[model_type])
+
+
+def tiny_config(model_type: str) -> Any:
+    default = AutoConfig.for_model(model_type)
+    # Multimodal RoPE divides a head of 128 among its axes.
+    is_multimodal = "_vl" in model_type or "_omni" in model_type
+    settings = shrink(default.to_dict(), VALUES | (ONE_HEAD if is_multimodal else {}))
+    return type(default).from_dict(settings | OWN_SETTINGS.get(model_type, {}))
+
+
+def write_tiny_model(folder: Path, model_type: str) -> Path:
+    """Save a seeded BF16 model as save_pretrained does, under the names of published files."""
+    config, build = tiny_config(model_type), model_class(model_type)._from_config
+    with torch.device("meta"):
+        if (count := build(config).num_parameters()) > MOST_PARAMETERS:
+            raise ValueError(f"{model_type} still has {count} parameters")
+    torch.manual_seed(0)
+    build(config, dtype=torch.bfloat16).save_pretrained(folder)
+    copy_tokenizer(folder)
+    return folder
