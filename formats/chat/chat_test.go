@@ -109,6 +109,7 @@ func TestTemplatesAreConfined(t *testing.T) {
 		`{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}`: "limit",
 		`{{ 1 % 0 }}`:                                     "division by zero",
 		`{{ raise_exception('roles must alternate') }}`:   `rejects the conversation: "roles must alternate"`,
+		`{{ [] | groupby if tools is none }}`:             `the filter "groupby" is not supported`,
 		`{% if %}`:                                        "cannot parse",
 		`{{ environment }}`:                               "no text",
 	} {

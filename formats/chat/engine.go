@@ -48,8 +48,8 @@ func (e *engine) render(conversation Conversation) (string, error) {
 		return "", err
 	}
 	text, err := e.run(variables)
-	if err == nil {
-		return text, nil
+	if err == nil || errors.Is(err, jinja.ErrUnsupported) {
+		return text, err
 	}
 	variables["messages"], variables["tools"] = tidyMessages(variables["messages"]), withoutNulls(variables["tools"])
 	if text, tidyErr := e.run(variables); tidyErr == nil {

@@ -97,6 +97,7 @@ func (c *config) readSpecialTokens(object []byte) (extra []addedToken, err error
 			}
 		case isList && len(extra) == 0:
 			err = json.Unmarshal(value, &extra)
+			extra = append([]addedToken{}, extra...) // even a null list counts as one
 		case slices.Contains(standardTokens, key), strings.HasSuffix(key, "_token") && value[0] == '"':
 			err = c.setNamed(key, value)
 		}

@@ -17,7 +17,7 @@ var filters map[string]filter
 func applyFilter(name string, value any, a Arguments) any {
 	apply := filters[name]
 	if apply == nil {
-		panic(failf("the filter %q is not supported", name))
+		panic(unsupported("the filter %q", name))
 	}
 	return apply(value, a)
 }
@@ -161,7 +161,7 @@ func round(value any, a Arguments) any {
 	case rule == "floor":
 		return math.Floor(float(value)*scale) / scale
 	case digits < 0:
-		panic(failf("rounding to a negative precision is not supported"))
+		panic(unsupported("rounding to a negative precision"))
 	case !is[float64](value):
 		return integer(value)
 	}

@@ -20,14 +20,18 @@ func (f formatSpec) apply(value any) string {
 	switch f.kind {
 	case "s":
 		body = fmt.Sprintf("%"+f.precision+"s", str(value))
-	case "d", "x", "X", "b":
+	case "c":
+		if body = str(value); !isString(value) {
+			body = string(rune(integer(value)))
+		}
+	case "d", "x", "X", "o", "b":
 		body = fmt.Sprintf(verb+f.precision+f.kind, integer(value))
 	case "f", "e", "E", "g", "G":
 		body = fmt.Sprintf(verb+cmp.Or(f.precision, ".6")+f.kind, float(value))
 	case "%":
 		body = fmt.Sprintf(verb+cmp.Or(f.precision, ".6")+"f%%", 100*float(value))
 	default:
-		panic(failf("the format type %q is not supported", f.kind))
+		panic(unsupported("the format type %q", f.kind))
 	}
 	for f.groupsDigits && ungrouped.MatchString(body) {
 		body = ungrouped.ReplaceAllString(body, "$1,$2")
@@ -142,7 +146,7 @@ func braceFormat(format string, a Arguments) any {
 func applyBraceSpec(spec string, value any) string {
 	parts := braceSpec.FindStringSubmatch(spec)
 	if parts == nil {
-		panic(failf("the format specification %.40q is not supported", spec))
+		panic(unsupported("the format specification %.40q", spec))
 	}
 	f := formatSpec{
 		fill: parts[1], alignment: parts[2], sign: parts[3], prefix: parts[4],

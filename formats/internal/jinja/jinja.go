@@ -6,10 +6,14 @@
 package jinja
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"strings"
 )
+
+// ErrUnsupported marks something that Jinja may render and this package does not.
+var ErrUnsupported = errors.New("not supported")
 
 // Template is a parsed template.
 type Template struct{ body statement }
@@ -42,6 +46,10 @@ func Fail(err error) { panic(failure{err}) }
 
 // failf formats the argument of a panic.
 func failf(format string, args ...any) failure { return failure{fmt.Errorf(format, args...)} }
+
+func unsupported(format string, args ...any) failure {
+	return failf("%s is %w", fmt.Sprintf(format, args...), ErrUnsupported)
+}
 
 func catch(err *error, line *int) {
 	switch cause := recover().(type) {

@@ -79,7 +79,7 @@ func calculate(operator string, left, right any) any {
 		return result
 	}
 	if max(math.Abs(a), math.Abs(b), math.Abs(result)) >= 1<<53 {
-		panic(failf("arithmetic on integers of more than 53 bits is not supported"))
+		panic(unsupported("arithmetic on integers of more than 53 bits"))
 	}
 	return int(result)
 }

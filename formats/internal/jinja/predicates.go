@@ -42,5 +42,5 @@ func applyTest(name string, value any, a Arguments) bool {
 	case name == "sameas":
 		return repr(value) == repr(other)
 	}
-	panic(failf("the test %q is not supported", name))
+	panic(unsupported("the test %q", name))
 }
