@@ -16,8 +16,8 @@ const pickleName = "pytorch_model.bin"
 
 var (
 	pickleExtensions = []string{".bin", ".pt", ".pth", ".ckpt"}
-	// modelPickle matches a model's one pickle, its shards and their index.
-	modelPickle = regexp.MustCompile(`^pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?$`)
+	// modelPickle matches a model's one pickle, or its shards.
+	modelPickle = regexp.MustCompile(`^(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin$`)
 )
 
 // IsModelFile reports whether a file has a name under which loaders look for all of a model's weights,
@@ -39,5 +39,6 @@ func usesPickles(names []string) bool {
 		isVisibleShard := strings.HasSuffix(name, shardSuffix) && !strings.HasPrefix(name, ".") && path.Dir(name) == "."
 		return isVisibleShard && !isAdapter(name) && (strings.Contains(name, "model") || isConsolidated(name))
 	}
-	return slices.ContainsFunc(names, modelPickle.MatchString) && !slices.ContainsFunc(names, isModelSafetensors)
+	hasPickles := slices.ContainsFunc(names, modelPickle.MatchString) || slices.Contains(names, pickleName+indexSuffix)
+	return hasPickles && !slices.ContainsFunc(names, isModelSafetensors)
 }

@@ -23,6 +23,7 @@ func TestPicklesOpenFromADiskOrAStore(t *testing.T) {
 		"legacy":              {pickleName: readPickle(t, "legacy.bin")},
 		"indexed":             {part: zipped, pickleName + indexSuffix: `{"weight_map": {"tied": "` + part + `"}}`},
 		"without an index":    {part: zipped},
+		"of diffusers":        {"diffusion_pytorch_model.bin": zipped},
 		"beside a value head": {pickleName: zipped, "value_head.safetensors": shard(1, "v")},
 		"beside safetensors":  {pickleName: "x", singleName: readPickle(t, "expected.safetensors")},
 	} {

@@ -14,6 +14,7 @@ import (
 // These limits bound the time and memory that a malformed pickle can take. A tensor needs about 30 instructions.
 const (
 	maxInstructions = 1 << 21
+	maxPickleBytes  = 64 << 20
 	maxStringBytes  = 4096
 )
 
@@ -284,8 +285,9 @@ func parseLong(data []byte) any {
 
 // spend counts work against the limit.
 func (u *unpickler) spend(instructions int) {
-	if u.instructions += instructions; u.instructions > maxInstructions {
-		u.fail(fmt.Errorf("the pickle has more than %d instructions; save the model in smaller shards", maxInstructions))
+	if u.instructions += instructions; u.instructions > maxInstructions || u.consumed > maxPickleBytes {
+		u.fail(fmt.Errorf("the pickle has more than %d instructions or %d bytes; save the model in smaller shards",
+			maxInstructions, maxPickleBytes))
 	}
 }
 

@@ -133,6 +133,7 @@ func badFiles() map[string][]byte {
 		"holds no state dict":                        saved("\x80\x02]."),
 		"an overlong string":                         saved("\x80\x02X\xff\xff\xff\x7f"),
 		"instructions":                               saved(strings.Repeat("N", maxInstructions+1)),
+		"or 67108864 bytes":                          zipped(zip.Deflate, map[string]string{"data.pkl": strings.Repeat(pickledString(string(make([]byte, 4096))), 1<<14+1)}),
 		"a reference to nothing":                     saved("\x80\x02h\x07."),
 		"reaches outside its storage":                saved(pickledView(4, 1, []int{2, 2}, []int{2, 1})),
 		"strides [-1] reaches outside":               saved(pickledView(4, 3, []int{2}, []int{-1})),

@@ -1,4 +1,4 @@
-"""Writes formats/pytorch/testdata: one state dict as torch.save writes it in each format, and as safetensors."""
+"""Writes formats/pytorch/testdata: one state dict in torch.save's formats, and as safetensors."""
 
 import collections
 from pathlib import Path
