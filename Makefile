@@ -61,7 +61,7 @@ lint-go: $(GOLANGCI) cuda-toolkit
 	cd internal/simd/gen && $(GO) vet ./... && $(GOLANGCI) run ./...
 
 lint-shell: $(SHELLCHECK)
-	$(SHELLCHECK) .ci/run cuda/scripts/*.sh deploy/scripts/*.sh
+	$(SHELLCHECK) .ci/run cuda/scripts/*.sh deploy/scripts/*.sh cmd/requant/testdata/*.sh
 
 $(GOLANGCI):
 	$(CONDA_CREATE) $(abspath $(@D)/..) golangci-lint=$(GOLANGCI_VERSION)

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"testing"
 
+	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
 )
 
@@ -55,4 +56,19 @@ func TestClusterTakesJobsFromTheSDKExample(t *testing.T) {
 	s.serve()
 	s.launch(s.path("submit"), sample, s.path("out"), "nf4").exits(0).says("Published " + s.path("out"))
 	s.launch(s.path("submit"), sample, s.path("out"), "nf4").exits(1).says("Refused: ", "not empty")
+}
+
+func TestClusterDeletesEveryRunOfAJob(t *testing.T) {
+	s := newSandbox(t)
+	s.devServer("limit.historyCount.suggestContinueAsNew=30", `history.transferProcessorUpdateAckInterval="1s"`)
+	s.temporal(0, "operator", "namespace", "create", "--namespace", "models")
+	s.env["TEMPORAL_NAMESPACE"] = "models"
+	working := s.worker()
+	command := briefly("convert", sample, "out", "--to", "awq", "--calibration-samples", "2", "--detach", "--json")
+	first := decode[client.Ref](s.run(0, command...))
+	s.run(0, "status", first.ID, "--wait")
+	countRuns := func() int { return len(decode[[]any](s.temporal(0, "workflow", "list", "--output", "json"))) }
+	working.until("list the job's runs", func() bool { return countRuns() > 1 })
+	s.run(0, "delete", first.ID, "--run", first.Run).says("Deleted 1 job")
+	working.until("delete every run", func() bool { return countRuns() == 0 })
 }

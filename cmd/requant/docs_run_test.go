@@ -115,7 +115,7 @@ func (e example) run(s *sandbox) {
 	if !e.has("cancel") { // which needs a job that is still running
 		hub.release()
 	}
-	if e.onCluster || e.has("jobs", "status", "cancel", "worker", "--detach=true") {
+	if e.onCluster || e.has("jobs", "status", "cancel", "delete", "worker", "--detach=true") {
 		s.serve()
 	}
 	for i, arg := range args {
@@ -124,6 +124,9 @@ func (e example) run(s *sandbox) {
 			s.run(0, conversion(sample, arg, "nf4")...)
 		case "ID":
 			args[i] = s.submit(conversion(hubModel, "OUTPUT", "nf4")...)
+			if e.has("delete") { // which needs a job that has ended
+				s.run(0, "status", args[i], "--wait")
+			}
 		case "HISTORY.json":
 			writeFile(s.t, s.path(arg), readFile(s.t, filepath.Join(repository, "workflows/testdata/nf4.json")))
 		}

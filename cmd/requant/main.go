@@ -8,15 +8,13 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"slices"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/requant-project/requant/client"
 	_ "github.com/requant-project/requant/cmd/requant/internal/lategc" // makes short commands start sooner
+	"github.com/requant-project/requant/cmd/requant/internal/supervisor"
 	"github.com/requant-project/requant/internal/build"
-	"github.com/requant-project/requant/internal/memory"
 	"github.com/requant-project/requant/job"
 )
 
@@ -36,36 +34,10 @@ type app struct {
 	printed bool
 }
 
-func main() {
-	if stopSignal, supervised := memory.Attach(); supervised {
-		os.Exit(run(stopSignal))
-	}
-	if memory.CanRunOut() {
-		os.Exit(supervise())
-	}
-	os.Exit(run(os.Interrupt, syscall.SIGTERM))
-}
+func main() { os.Exit(run()) }
 
-// supervise runs the command in a child process, so that running out of memory gives a message like any other failure.
-func supervise() int {
-	status, err := memory.Supervise()
-	if err == nil {
-		return status
-	}
-	message := err.Error()
-	if errors.Is(err, memory.ErrExhausted) {
-		if limit := memory.ProcessLimit(); limit.Bytes != memory.Unlimited {
-			message += " under " + limit.Source
-		}
-		message += ": " + job.MemoryAdvice + ". Finished shards are kept"
-	}
-	fmt.Fprintln(os.Stderr, "requant:", message)
-	(&app{json: slices.Contains(os.Args, "--json")}).printFailure(message)
-	return exitFailed
-}
-
-func run(stopSignals ...os.Signal) int {
-	ctx, stop := signal.NotifyContext(context.Background(), stopSignals...)
+func run() int {
+	ctx, stop := signal.NotifyContext(context.Background(), supervisor.StopSignals...)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal kills at once
 	a := &app{}
@@ -84,15 +56,10 @@ func run(stopSignals ...os.Signal) int {
 	if status == exitUsage {
 		fmt.Fprintf(os.Stderr, "Run `%s --help` for the usage.\n", command.CommandPath())
 	}
-	a.printFailure(message)
-	return status
-}
-
-// printFailure gives --json its document, if the command has printed none.
-func (a *app) printFailure(message string) {
 	if a.json && !a.printed {
 		_ = a.printJSON(map[string]any{"passed": false, "error": message}) // the status tells of the failure anyway
 	}
+	return status
 }
 
 // interruption replaces whatever error a signal caused, which would only say "context canceled".

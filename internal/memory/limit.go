@@ -1,7 +1,8 @@
-// Package memory finds the limits on this process's memory, and reports running out of it in one line.
+// Package memory finds the limits on this process's memory.
 package memory
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"os"
@@ -23,9 +24,9 @@ type Limit struct {
 // ProcessLimit returns the tightest of the cgroup's limit, ulimit -d and ulimit -v.
 func ProcessLimit() Limit {
 	tightest := Limit{Bytes: Unlimited}
-	consider := func(bytes int64, source string) {
-		if bytes < tightest.Bytes {
-			tightest = Limit{max(bytes, 0), source}
+	consider := func(size int64, source string) {
+		if size < tightest.Bytes {
+			tightest = Limit{max(size, 0), source}
 		}
 	}
 	if share, err := memlimit.FromCgroup(); err == nil {
@@ -36,6 +37,16 @@ func ProcessLimit() Limit {
 		consider(addressSpace-reservedAddressSpace(), "ulimit -v, which counts mapped files too")
 	}
 	return tightest
+}
+
+// AllocationsCanFail is true under ulimit -d or -v, and with strict overcommit.
+// Otherwise every allocation succeeds, and the kernel kills a process that uses too much.
+func AllocationsCanFail() bool {
+	if rlimit(unix.RLIMIT_DATA) != Unlimited || rlimit(unix.RLIMIT_AS) != Unlimited {
+		return true
+	}
+	mode, _ := os.ReadFile("/proc/sys/vm/overcommit_memory") // without /proc, assume the default
+	return bytes.HasPrefix(mode, []byte("2"))
 }
 
 func rlimit(resource int) int64 {
