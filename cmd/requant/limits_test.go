@@ -68,14 +68,17 @@ func TestUnusableTempDirIsFoundBeforeTheWork(t *testing.T) {
 	s.refuses(briefly("validate", sample, "out"), "TMPDIR", "free")
 }
 
-func TestPathsThatAreNotUTF8AreRefusedByName(t *testing.T) {
+func TestPathsThatAreNotUTF8AreNamedAndNeverAltered(t *testing.T) {
 	const latin1, quoted = "caf\xe9", `caf\xe9`
 	s := newSandbox(t)
 	s.run(exitUsage, conversion(sample, latin1, "nf4")...).says(quoted, "UTF-8")
 
 	source := s.copyOf(sample, "source")
 	writeFile(t, filepath.Join(source, "LICENSE-"+latin1+".txt"), "terms")
-	s.refuses(conversion(source, "out", "nf4"), quoted, "UTF-8")
+	s.run(0, conversion(source, "converted", "nf4")...).says(quoted)
+	if leftOut := readReport(t, s.path("converted")).LeftOut; len(leftOut) != 1 || !strings.Contains(leftOut[0].Reason, "UTF-8") {
+		t.Errorf("the report leaves out %v", leftOut)
+	}
 
 	odd := s.path(latin1)
 	check(t, os.Mkdir(odd, 0o755))

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"unicode/utf8"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/internal/inputfile"
@@ -25,7 +26,9 @@ type Folder struct {
 	store    storage.Reader
 	dir      string
 	listings map[string]map[string]storage.Entry
-	err      error
+	// notUTF8 holds the paths that the listings omit because a plan, which is JSON, could not name them.
+	notUTF8 []string
+	err     error
 }
 
 // NewFolder reads nothing yet. A folder that does not exist is an empty one.
@@ -93,6 +96,8 @@ func (f *Folder) listing(folder string) map[string]storage.Entry {
 	for _, entry := range entries {
 		if fs.ValidPath(entry.Name) && entry.Name != "." { // a bucket's keys may hold any text
 			listing[entry.Name] = entry
+		} else if !utf8.ValidString(entry.Name) {
+			f.notUTF8 = append(f.notUTF8, path.Join(folder, entry.Name))
 		}
 	}
 	return listing

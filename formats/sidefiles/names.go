@@ -89,6 +89,7 @@ const (
 	reasonExport      = "an export for another runtime"
 	reasonTraining    = "training data or state"
 	reasonTool        = "a hidden file, or another tool's state"
+	reasonNotUTF8     = "its name is not valid UTF-8"
 	reasonReport      = "the report of an earlier conversion"
 )
 

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/kballard/go-shellquote"
@@ -91,6 +92,11 @@ func (s *selector) walk(folder string) {
 			s.visitFolder(relative)
 		} else if !slices.Contains(s.converted, relative) {
 			s.visitFile(relative)
+		}
+	}
+	for _, relative := range s.notUTF8 {
+		if path.Dir(relative) == folder {
+			s.leaveOut(strconv.Quote(relative), reasonNotUTF8)
 		}
 	}
 }

@@ -38,11 +38,6 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	if err := planned.AddFiles(ctx, source, request.FileChoice); err != nil {
 		return nil, job.Prepared{}, err
 	}
-	for _, file := range planned.Files {
-		if err := job.CheckPath(storage.Join(source.Checkpoint.Dir, file.Path)); err != nil {
-			return nil, job.Prepared{}, err
-		}
-	}
 	checks, err := p.Checks(ctx, source, request.Checks)
 	if err != nil {
 		return nil, checks, err
