@@ -8,9 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, Features, Json, List
 from pyarrow import feather
-from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from harness import VALIDATION_TEXT, build_probe
@@ -72,18 +71,26 @@ def windows_of(tmp_path_factory, smollm2):
 def samples(smollm2):
     """A table of each kind, and the ids that it stands for."""
     tokenizer = AutoTokenizer.from_pretrained(smollm2)
-    # AutoTokenizer builds a pre-tokenizer of its own, so tokenizer.json is the judge of ids.
-    encode = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         for question, answer in zip(TEXTS, reversed(TEXTS), strict=True)
     ]
     rendered = "".join(tokenizer.apply_chat_template(chats, tokenize=False))
+    questions, answers = TEXTS, TEXTS[::-1]
+    completed = "\n\n".join(map(str.__add__, questions, answers))
+    preferences = {"prompt": [chat[:1] for chat in chats], "chosen": [chat[1:] for chat in chats]}
+    alpaca = {"instruction": questions, "input": [""] * len(TEXTS), "output": answers}
     padded = dict(tokenizer(TEXTS, padding=True))
     numbers = {"id": list(range(len(TEXTS))), "source": ["passage"] * len(TEXTS)}
     return {
-        "text": (pa.table({**numbers, "text": TEXTS}), encode("\n\n".join(TEXTS)).ids),
-        "chat": (pa.table({**numbers, "messages": chats}), encode(rendered).ids),
+        "text": (pa.table({**numbers, "text": TEXTS}), tokenizer.encode("\n\n".join(TEXTS))),
+        "chat": (pa.table({**numbers, "messages": chats}), tokenizer.encode(rendered)),
+        "completions": (
+            pa.table({"prompt": questions, "completion": answers}),
+            tokenizer.encode(completed),
+        ),
+        "preferences": (pa.table(preferences), tokenizer.encode(rendered)),
+        "alpaca": (pa.table(alpaca), tokenizer.encode(rendered)),
         "ids": (pa.table(padded), [i for row in tokenizer(TEXTS).input_ids for i in row]),
     }
 
@@ -110,6 +117,40 @@ def test_column_type(name, column_type, samples, windows_of, tmp_path):
     table, ids = samples["text"]
     WRITERS[name](pa.table({"text": table["text"].cast(column_type)}), tmp_path / name)
     assert windows_of(tmp_path / name)["windows"] == cut(ids)
+
+
+@pytest.mark.parametrize("kind", ["completions", "preferences", "alpaca"])
+@pytest.mark.parametrize("name", ["snappy.parquet", "datasets.jsonl", "pandas.json"])
+def test_pairs(name, kind, samples, windows_of, tmp_path):
+    test_writer(name, kind, samples, windows_of, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["text", "completions", "alpaca"])
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv.gz", "\t")]
+)
+def test_csv(name, delimiter, kind, samples, windows_of, tmp_path):
+    table, ids = samples[kind]
+    table.to_pandas().to_csv(tmp_path / name, sep=delimiter)
+    assert windows_of(tmp_path / name) == {"windows": cut(ids), "notes": None}
+
+
+@pytest.mark.parametrize("feature", [List(Json()), Json()])
+@pytest.mark.parametrize("save", ["to_parquet", "to_json", "save_to_disk"])
+def test_messages_stored_as_json(save, feature, samples, windows_of, tmp_path):
+    table, ids = samples["chat"]
+    rows = table.select(["messages"]).to_pydict()
+    path = tmp_path / {"to_json": "a.jsonl"}.get(save, "a")
+    getattr(Dataset.from_dict(rows, features=Features(messages=feature)), save)(path)
+    assert windows_of(path)["windows"] == cut(ids)
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("kind", ["text", "chat", "ids"])
+def test_every_row_group_is_read(kind, version, samples, windows_of, tmp_path):
+    table, ids = samples[kind]
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=70, data_page_version=version)
+    assert windows_of(tmp_path / "a.parquet", 1, 2 * len(ids))["windows"] == [ids]
 
 
 def test_builtin_corpus_fills_the_default(windows_of):

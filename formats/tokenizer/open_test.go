@@ -101,7 +101,8 @@ func TestOpenNamesWhatItCannotRead(t *testing.T) {
 		{files{tokenizerJSON: byteLevelJSON, configJSON: `{"bos_token":`}, nil, "tokenizer_config.json: not valid JSON"},
 	} {
 		_, err := test.files.open(t)
-		hasKind := errors.Is(err, ErrNone) == (test.kind == ErrNone) && errors.Is(err, ErrUnsupported) == (test.kind == ErrUnsupported)
+		hasKind := errors.Is(err, ErrNone) == errors.Is(test.kind, ErrNone) &&
+			errors.Is(err, ErrUnsupported) == errors.Is(test.kind, ErrUnsupported)
 		if !job.IsRefusal(err) || !hasKind || !strings.Contains(fmt.Sprint(err), test.cause) {
 			t.Errorf("want %v with %q, got %v", test.kind, test.cause, err)
 		}
