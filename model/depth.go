@@ -54,6 +54,7 @@ func DepthNotes(m *codec.Model) []string {
 }
 
 // storedLayers returns the path of the largest list of layers, and the numbers in it.
+// It returns none if another list is nearly as large, since the config may then count both.
 func storedLayers(m *codec.Model) (stack string, layers map[int]bool) {
 	elements, numbers := map[string]int{}, map[string]map[int]bool{}
 	for _, weight := range m.Weights() {
@@ -72,6 +73,11 @@ func storedLayers(m *codec.Model) (stack string, layers map[int]bool) {
 		return "", nil
 	}
 	stack = slices.MaxFunc(slices.Sorted(maps.Keys(elements)), func(a, b string) int { return cmp.Compare(elements[a], elements[b]) })
+	for other, count := range elements {
+		if other != stack && 2*count > elements[stack] {
+			return "", nil
+		}
+	}
 	return stack, numbers[stack]
 }
 

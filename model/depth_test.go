@@ -10,6 +10,14 @@ import (
 	"github.com/requant-project/requant/model"
 )
 
+func TestTwoListsOfLayersGetNoNote(t *testing.T) {
+	layer := codectest.Zeros(safetensors.F32, 2)
+	parts := codectest.Tensors{"low.layers.0.weight": layer, "high.layers.0.weight": layer}
+	if notes := model.DepthNotes(codectest.Open(t, parts.Write(t, `{"num_hidden_layers": 2}`))); notes != nil {
+		t.Errorf("got %q", notes)
+	}
+}
+
 func TestLayersThatTheConfigDoesNotNameAreNoted(t *testing.T) {
 	for _, c := range []struct{ stack, config, phrase string }{
 		{"model.layers", `{"num_hidden_layers": 4}`, ""},
