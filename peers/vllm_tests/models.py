@@ -90,4 +90,10 @@ MODELS = {
     "deepseek_mtp": Model("deepseek_v3", DEEPSEEK, draft_layer=True),
     # requant does not run Phi-3, whose checkpoints store q, k and v as one matrix.
     "phi3": Model("phi3", {"pad_token_id": 0}, ("layers.0.*.qkv_proj", "layers.1.*.gate_up_proj")),
+    # Nor Qwen2-MoE. Its experts must be skipped, which puts a regular expression in the skip list.
+    "qwen2_moe": Model(
+        "qwen2_moe",
+        EXPERT_WIDTH | {"num_experts": 4, "shared_expert_intermediate_size": 256},
+        ("mlp", "layers.1.self_attn.v_proj"),
+    ),
 }

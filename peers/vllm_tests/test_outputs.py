@@ -32,6 +32,7 @@ CASES = [
     ],
     *[Case("deepseek_no_q_lora", layout, scattered=True) for layout in QUANTIZED],
     *[Case("phi3", layout, scattered=True) for layout in ["channel", "block", "nf4"]],
+    *[Case("qwen2_moe", layout, scattered=True) for layout in ["channel", "block"]],
     Case("sample", "f32"),
     Case("sample", "awq", options=("--group-size=32",)),
     Case("sample", "gemm", options=("--group-size=64",)),
