@@ -83,7 +83,7 @@ def model_class(model_type: str) -> Any:
 def tiny_config(model_type: str) -> Any:
     default = AutoConfig.for_model(model_type)
     # Multimodal RoPE divides a head of 128 among its axes.
-    is_multimodal = "_vl" in model_type or "_omni" in model_type
+    is_multimodal = any(mark in model_type for mark in ("_vl", "_omni", "cosmos3"))
     settings = shrink(default.to_dict(), VALUES | (ONE_HEAD if is_multimodal else {}))
     return type(default).from_dict(settings | OWN_SETTINGS.get(model_type, {}))
 

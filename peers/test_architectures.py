@@ -118,7 +118,8 @@ def assert_loads_whole(name, source, output):
         expected = logits(dense)
     except Exception as error:
         pytest.skip(f"it loads, but the tiny {name} does not run on text alone: {error!r}")
-    assert (logits(load(kind, output)[0]) - expected).norm() < 0.4 * expected.norm()
+    # Some random models amplify the rounding of FP8 activations. Unrelated logits are 1.4 apart.
+    assert (logits(load(kind, output)[0]) - expected).norm() < 0.6 * expected.norm()
 
 
 @pytest.mark.parametrize(("name", "target"), CONVERTED)

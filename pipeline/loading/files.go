@@ -12,6 +12,10 @@ import (
 
 // fileFault says why loaders would not find the weights in a candidate's folder, if they find its source's.
 func fileFault(source, candidate *codec.Model) string {
+	const diffusers = "diffusion_pytorch_model"
+	if source.Checkpoint.OutputNames() == diffusers && candidate.Checkpoint.OutputNames() != diffusers {
+		return "diffusers would not find the candidate's weights: their files are not named " + diffusers
+	}
 	why := whyNotFound(candidate)
 	if why == "" || isMistralNative(candidate) || whyNotFound(source) != "" {
 		return ""
@@ -44,7 +48,8 @@ func whyNotFound(model *codec.Model) string {
 	case named != "" && !strings.HasSuffix(named, ".safetensors") && !strings.HasSuffix(named, ".safetensors.index.json"):
 		return fmt.Sprintf("transformers_weights in config.json names %s, which is neither a .safetensors file nor an index", named)
 	case named == "" && !slices.ContainsFunc(weightFiles, folder.Has):
-		return fmt.Sprintf("they are in %s, and there is neither %s nor %s", path.Base(folder.Shards()[0].Path()), weightFiles[0], weightFiles[1])
+		first := path.Base(folder.Shards()[0].Path())
+		return fmt.Sprintf("they are in %s, and there is neither %s nor %s", first, weightFiles[0], weightFiles[1])
 	case hasMistralNames(model):
 		return "the tensors have Mistral's own names, such as tok_embeddings.weight"
 	}

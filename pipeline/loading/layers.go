@@ -64,7 +64,8 @@ func listLayers(candidate *codec.Model) []*layer {
 	}
 	isHead := func(l *layer) bool { return l.kind == head }
 	isDecoderEmbedding := func(l *layer) bool {
-		return l.kind == embedding && slices.Contains([]string{"model.embed_tokens", "model.language_model.embed_tokens"}, arch.paths(l.path)[0])
+		usual := []string{"model.embed_tokens", "model.language_model.embed_tokens"}
+		return l.kind == embedding && slices.Contains(usual, arch.paths(l.path)[0])
 	}
 	if arch.generates() && !slices.ContainsFunc(layers, isHead) && slices.ContainsFunc(layers, isDecoderEmbedding) {
 		layers = append(layers, &layer{path: "lm_head", kind: head})

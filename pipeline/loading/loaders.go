@@ -104,7 +104,10 @@ func compressedLoaders(config *settings) []loader {
 	isExpertForVLLM := func(l *layer) bool {
 		return l.kind == expert && (l.hasPackedPeers || config.Format == "pack-quantized" && len(l.weight.Shape) == 2)
 	}
-	first := loader{name: transformers, lists: lists, paths: withClasses(linearsInTransformers), needsListed: isOfKind(linear, head, embedding)}
+	first := loader{
+		name: transformers, lists: lists, paths: withClasses(linearsInTransformers),
+		needsListed: isOfKind(linear, head, embedding),
+	}
 	if config.Version != nil { // the library turns transformers' paths into stored ones as it saves, for vLLM
 		first.fallback = withClasses(asStored)
 	}
@@ -131,7 +134,9 @@ func gptqLoaders(config *settings) []loader {
 		inBlock.selects = true
 		lists = append(lists, inBlock)
 	}
-	return []loader{{name: "a loader of GPTQ", lists: lists, paths: asStored, keepsHead: !config.QuantizesHead, needsListed: isAmongPacked}}
+	return []loader{
+		{name: "a loader of GPTQ", lists: lists, paths: asStored, keepsHead: !config.QuantizesHead, needsListed: isAmongPacked},
+	}
 }
 
 func autoRoundLoaders(config *settings) []loader {

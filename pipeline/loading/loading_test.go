@@ -252,5 +252,9 @@ func TestWeightFiles(t *testing.T) {
 	expectFault(t, usual, open("", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"), "index.json")
 	expectFault(t, usual, open(named, "model.safetensors"), "transformers_weights")
 	expectFault(t, usual, open(named, "weights.safetensors"), "")
+	const component = `, "_class_name": "AutoencoderKL"`
+	diffusers := open(component, "diffusion_pytorch_model.safetensors")
+	expectFault(t, diffusers, diffusers, "")
+	expectFault(t, diffusers, open(component, "model.safetensors"), "diffusers")
 	expectFault(t, lone, lone, "") // transformers does not load the source either
 }

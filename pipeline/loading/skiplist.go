@@ -42,9 +42,11 @@ func (r loader) check(layers []*layer) (faults []string) {
 		}
 		switch why, isExplicit := r.whyDense(l, paths); {
 		case l.isPacked() && why != "" && (isExplicit || l.kind != expert && isSure(l)):
-			skipped = append(skipped, fmt.Sprintf("%s is quantized, but %s would look for a dense weight, because %s", l.path, r.name, why))
+			skipped = append(skipped, fmt.Sprintf("%s is quantized, but %s would look for a dense weight, because %s",
+				l.path, r.name, why))
 		case !l.isPacked() && why == "" && r.needsListed != nil && r.needsListed(l) && isSure(l):
-			unlisted = append(unlisted, fmt.Sprintf("%s is dense, but %s would look for a quantized weight, because %s", l.path, r.name, r.whyQuantized(l)))
+			unlisted = append(unlisted, fmt.Sprintf("%s is dense, but %s would look for a quantized weight, because %s",
+				l.path, r.name, r.whyQuantized(l)))
 		}
 	}
 	for _, list := range r.lists {

@@ -113,7 +113,8 @@ func (c storageCheck) fp8(l *layer) string {
 func (c storageCheck) modelOpt(l *layer) string {
 	switch algorithm := c.config.algorithm(); algorithm {
 	case "FP8":
-		return cmp.Or(scaleName(l.weight, "weight_scale"), scaleShape(l.weight, "quant_algo FP8", -1, -1), c.inputScale(l, "quant_algo is FP8"))
+		return cmp.Or(scaleName(l.weight, "weight_scale"), scaleShape(l.weight, "quant_algo FP8", -1, -1),
+			c.inputScale(l, "quant_algo is FP8"))
 	case "FP8_PER_CHANNEL_PER_TOKEN":
 		return cmp.Or(scaleName(l.weight, "weight_scale"), scaleShape(l.weight, "quant_algo "+algorithm, 1, -1))
 	}
@@ -124,7 +125,8 @@ func (c storageCheck) modelOpt(l *layer) string {
 func (c storageCheck) compressed(l *layer) (fault string) {
 	// Early releases of llm-compressor wrote "frozen".
 	if status := c.config.Status; status != "compressed" && status != "frozen" {
-		return fmt.Sprintf(`is quantized, but quantization_status is %q, so transformers would look for a dense weight`, cmp.Or(status, "initialized"))
+		return fmt.Sprintf(`is quantized, but quantization_status is %q, so transformers would look for a dense weight`,
+			cmp.Or(status, "initialized"))
 	}
 	for _, name := range c.groupsOf(l) {
 		if fault = c.fitsGroup(l, c.config.Groups[name]); fault == "" {
@@ -136,7 +138,8 @@ func (c storageCheck) compressed(l *layer) (fault string) {
 
 // groupsOf prefers a group that names a layer to one that names its class, as loaders do.
 func (c storageCheck) groupsOf(l *layer) []string {
-	all := slices.DeleteFunc(slices.Sorted(maps.Keys(c.config.Groups)), func(name string) bool { return c.config.Groups[name].Weights == nil })
+	all := slices.Sorted(maps.Keys(c.config.Groups))
+	all = slices.DeleteFunc(all, func(name string) bool { return c.config.Groups[name].Weights == nil })
 	for _, paths := range [][]string{inVLLM(l), {"Linear"}} {
 		matching := slices.DeleteFunc(slices.Clone(all), func(name string) bool {
 			_, found := c.targets[name].matchAny(paths)
