@@ -32,6 +32,7 @@ from harness import (
     PASSAGE,
     ROOT,
     assert_same_bits,
+    copy_tokenizer,
     load_exactly,
     read_config,
     read_tensors,
@@ -58,6 +59,7 @@ def source(bf16_sample, tmp_path_factory):
 
 def check_decoding(requant, source, folder, expected, to="bf16"):
     """Compare every quantized weight bit for bit, and return requant's verdict on the folder."""
+    copy_tokenizer(folder)  # saving a model leaves it out, and validate wants it
     dense = folder.with_name(folder.name + "-dense")
     requant("convert", folder, dense, "--to", to, *WEIGHTS_ONLY)
     ours = read_tensors(dense)
