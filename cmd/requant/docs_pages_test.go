@@ -54,7 +54,7 @@ func readManual(t *testing.T) (pages []*page) {
 		help.calls = help.parseShell(t, command.Example, 1)
 		pages = append(pages, help)
 	}
-	for _, path := range globAll(t, "README.md", "docs/*.md", "*/README.md") {
+	for _, path := range globAll(t, "README.md", "CHANGELOG.md", "docs/*.md", "*/README.md") {
 		pages = append(pages, readPage(t, path))
 	}
 	return pages

@@ -28,6 +28,6 @@ print_notices() {
 
 deploy/scripts/install.sh "$program" "$work/$name"
 mkdir -p "$manual" "$(dirname "$archive")"
-cp -r --parents README.md docs deploy/requant-worker.service "$manual"
+cp -r --parents README.md CHANGELOG.md docs deploy/requant-worker.service "$manual"
 print_notices >"$manual/THIRD-PARTY-NOTICES.txt"
 tar -C "$work" -czf "$archive" --sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX "$name"
