@@ -15,6 +15,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"go.temporal.io/sdk/client"
 	"go.temporal.io/sdk/log"
@@ -250,17 +251,23 @@ func (s *scene) convert(t *testing.T, n int, fault func(first bool, operation fu
 	return hit, err
 }
 
-func (s *scene) run(t *testing.T, do func(name, path string, operation func() error) error) (result job.Result, err error) {
-	host := &activities.Host{Store: storagetest.Faulty{Store: storage.Any{}, Do: do}, Cluster: forgetfulCluster{}}
+func (s *scene) run(t *testing.T, do func(name, path string, operation func() error) error) (job.Result, error) {
+	request, _ := json.Marshal(s.request)
+	return runConvert(storagetest.Faulty{Store: storage.Any{}, Do: do}, noDevices{}, request)
+}
+
+// runConvert runs the real workflow and activities in Temporal's test environment.
+func runConvert(store storage.Store, devices activities.Devices, request json.RawMessage) (result job.Result, err error) {
+	host := &activities.Host{Store: store, Cluster: forgetfulCluster{}}
 	defer host.Close()
 	var suite testsuite.WorkflowTestSuite
 	suite.SetLogger(log.NewStructuredLogger(slog.New(slog.DiscardHandler)))
 	env := suite.NewTestWorkflowEnvironment()
 	env.SetStartWorkflowOptions(client.StartWorkflowOptions{ID: storage.UniqueName()})
 	workflows.Register(env)
-	env.RegisterActivity(host.On(noDevices{}))
-	input, _ := json.Marshal(s.request)
-	env.ExecuteWorkflow(job.WorkflowConvert, json.RawMessage(input), (*workflows.Progress)(nil))
+	env.RegisterActivity(host.On(devices))
+	env.SetTestTimeout(10 * time.Minute)
+	env.ExecuteWorkflow(job.WorkflowConvert, request, (*workflows.Progress)(nil))
 	err = env.GetWorkflowResult(&result)
 	return result, err
 }

@@ -1,0 +1,169 @@
+package worker_test
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/internal/fixture"
+	"github.com/requant-project/requant/internal/simd"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
+	"github.com/requant-project/requant/tensor/cpu"
+)
+
+const (
+	// goldenPath has a line for each case: its name, the hash of its config.json, and the hash of its tensors.
+	goldenPath = "testdata/golden.txt"
+	// goldenVocabulary keeps the embedding and the head small.
+	goldenVocabulary = 128
+	// goldenCalibration is completed by the path of the calibration data.
+	goldenCalibration = `"calibration_samples": 3, "calibration": %q`
+	goldenNF4         = `"to": "nf4", "pack_experts": true`
+)
+
+// goldenCase is one conversion. options are JSON keys of the request.
+type goldenCase struct {
+	name, options string
+	// from names a source that writeGoldenSources makes, or an earlier case. It is "" for the BF16 source.
+	from string
+	// families limits the case to these, unless it is empty.
+	families []string
+}
+
+var (
+	oneDenseOneSparse = []string{"llama", "deepseek_v3"}
+	goldenCases       = []goldenCase{
+		{name: "bf16-from-fp8", options: `"to": "bf16"`, from: "fp8"},
+		{name: "f16", options: `"to": "f16"`},
+		{name: "f32", options: `"to": "f32"`},
+		{name: "nf4", options: goldenNF4},
+		{name: "nf4-single", options: goldenNF4 + `, "double_quant": false`},
+		{name: "nf4-skip", options: goldenNF4 + `, "skip": ["layers.1.self_attn"]`},
+		{name: "nf4-calibrated", options: goldenNF4 + `, ` + goldenCalibration},
+		{name: "nf4-tuned", options: goldenNF4 + `, "tune": 3, ` + goldenCalibration, families: oneDenseOneSparse},
+		{name: "bf16-from-nf4", options: `"to": "bf16"`, from: "nf4"},
+		{name: "fp8-block", options: `"to": "fp8", "scales": "block"`, from: "aligned"},
+		{name: "fp8-channel", options: `"to": "fp8", "scales": "channel"`},
+		{name: "awq", options: `"to": "awq", ` + goldenCalibration},
+		{name: "awq-gemm", options: `"to": "awq", "layout": "gemm", "group_size": 64, "pack_experts": true, ` + goldenCalibration, from: "fp8"},
+		{name: "awq-rounded", options: `"to": "awq", "awq_stages": "none", "group_size": 32`},
+		{name: "awq-skip", options: `"to": "awq", "awq_stages": "scales", "skip": ["o_proj"], ` + goldenCalibration, families: oneDenseOneSparse},
+		{name: "awq-tuned", options: `"to": "awq", "tune": 3, ` + goldenCalibration, families: oneDenseOneSparse},
+		{name: "awq-repacked", options: `"to": "awq", "layout": "compressed-tensors", "pack_experts": true`, from: "awq-gemm"},
+		{name: "f16-from-awq", options: `"to": "f16"`, from: "awq"},
+	}
+)
+
+// TestOutputBytesArePinned converts every family to every format. Calibration rounds differently on each
+// instruction set, so the test runs itself again in a process that has only the portable kernels.
+func TestOutputBytesArePinned(t *testing.T) {
+	if simd.Best != simd.Portable {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+		child.Env = append(os.Environ(), "REQUANT_SIMD=portable")
+		if output, err := child.CombinedOutput(); err != nil {
+			t.Fatalf("%v\n%s", err, output)
+		}
+		return
+	}
+	golden, err := os.ReadFile(goldenPath)
+	if err != nil {
+		t.Fatal(err)
+	}
+	pinned := strings.Split(string(golden), "\n")
+	for _, family := range fixture.Families {
+		t.Run(family, func(t *testing.T) {
+			t.Parallel()
+			folder := writeGoldenSources(t, family)
+			for _, c := range goldenCases {
+				if len(c.families) > 0 && !slices.Contains(c.families, family) {
+					continue
+				}
+				line := family + "/" + c.name + " " + hashCheckpoint(t, c.convert(t, folder))
+				if !slices.Contains(pinned, line) {
+					t.Errorf("%s lacks the line: %s", goldenPath, line)
+				}
+			}
+		})
+	}
+}
+
+// writeGoldenSources fills a new folder with a family's model in BF16 and in FP8, and with token IDs to calibrate on.
+func writeGoldenSources(t *testing.T, family string) (folder string) {
+	folder = t.TempDir()
+	random := rand.New(rand.NewPCG(1, 2))
+	ids := make([]int, 200)
+	for i := range ids {
+		ids[i] = random.IntN(goldenVocabulary)
+	}
+	tokens, err := json.Marshal(map[string]any{"input_ids": ids})
+	keys := fixture.Keys{"vocab_size": goldenVocabulary}
+	// FP8 block scales need projections whose widths are multiples of 128.
+	aligned := fixture.Keys{"vocab_size": goldenVocabulary, "head_dim": 64}
+	if family == "deepseek_v3" {
+		aligned = fixture.Keys{"vocab_size": goldenVocabulary, "qk_rope_head_dim": 32}
+	}
+	err = errors.Join(err,
+		fixture.Spec{Family: family, Keys: aligned}.Write(filepath.Join(folder, "aligned")),
+		os.WriteFile(filepath.Join(folder, "tokens.jsonl"), tokens, 0o644),
+		fixture.Spec{Family: family, Keys: keys}.Write(filepath.Join(folder, "source")),
+		fixture.Spec{Family: family, Keys: keys, FP8: true}.Write(filepath.Join(folder, "fp8")),
+	)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return folder
+}
+
+func (c goldenCase) convert(t *testing.T, folder string) (output string) {
+	source, output := filepath.Join(folder, "source"), filepath.Join(folder, c.name)
+	if c.from != "" {
+		source = filepath.Join(folder, c.from)
+	}
+	options := c.options
+	if strings.Contains(options, goldenCalibration) {
+		options = fmt.Sprintf(options, filepath.Join(folder, "tokens.jsonl"))
+	}
+	request := fmt.Sprintf(`{"source": %q, "output": %q, "validate": "weights", "seq_len": 16, %s}`, source, output, options)
+	if _, err := runConvert(storage.Any{}, hostCPU{}, json.RawMessage(request)); err != nil {
+		t.Fatalf("%s: %v", c.name, err)
+	}
+	return output
+}
+
+// hashCheckpoint returns a hash of config.json, and one of every tensor's name, type, shape and bytes.
+func hashCheckpoint(t *testing.T, folder string) string {
+	config, err := os.ReadFile(filepath.Join(folder, checkpoint.ConfigName))
+	if err != nil {
+		t.Fatal(err)
+	}
+	opened, err := checkpoint.Open(t.Context(), folder)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer opened.Close()
+	var lines []string
+	for _, stored := range opened.Tensors() {
+		lines = append(lines, fmt.Sprintf("%s %v %v %x", stored.Name, stored.DType, stored.Shape, sha256.Sum256(stored.Data())))
+	}
+	slices.Sort(lines)
+	return fmt.Sprintf("%.6x %.10x", sha256.Sum256(config), sha256.Sum256([]byte(strings.Join(lines, "\n"))))
+}
+
+type hostCPU struct{ noDevices }
+
+func (hostCPU) Use(_ context.Context, _ string, work func(*tensor.Device) error) error {
+	device := tensor.NewDevice(cpu.Default())
+	err := device.Scope(func() error { return work(device) })
+	return errors.Join(err, device.Close())
+}
