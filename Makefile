@@ -69,8 +69,9 @@ $(GOLANGCI):
 $(SHELLCHECK):
 	$(CONDA_CREATE) $(abspath $(@D)/..) shellcheck=$(SHELLCHECK_VERSION)
 
-generate: generate-cuda ## Regenerate the assembly and the PTX
+generate: generate-cuda ## Regenerate the assembly, the PTX and the table of flags
 	$(GO) generate ./internal/simd ./tensor/cpu/...
+	$(GO) test ./job -run TestDocsTable -update
 
 check-generated: ## Fail if generated files or go.mod are stale
 	before=$$(git ls-files -z --cached --others --exclude-standard | xargs -0 sha256sum) && $(MAKE) generate && \

@@ -17,6 +17,8 @@ const (
 // Stages lists the stages of AWQ in the order that they run.
 var Stages = []string{StageScales, StageRange, StageFeedback}
 
+var allStages = strings.Join(Stages, ",")
+
 // Defaults and limits of calibration.
 const (
 	DefaultCalibrationSamples = 128
@@ -26,33 +28,35 @@ const (
 	MinTuneSamples = 2
 )
 
-func (e *Encoding) normalizeCalibration() error {
-	switch {
-	case e.To != ToAWQ && e.AWQStages != "":
-		return misuse("awq-stages", "applies to awq only")
-	case e.To != ToNF4 && e.Calibrated:
-		return misuse("calibrated", "applies to nf4 only; awq is always calibrated")
-	case e.Tune < 0 || e.Tune > MaxTuneSteps:
-		return misuse("tune", "must be between 0 and %d steps", MaxTuneSteps)
-	}
+// normalizeCalibration applies the rules that span several options of calibration.
+func (e *Encoding) normalizeCalibration() (err error) {
 	e.Calibrated = e.Calibrated || e.ImpliesCalibrated()
-	if e.To == ToAWQ && e.AWQStages != NoStages {
-		named := strings.Split(cmp.Or(strings.ReplaceAll(e.AWQStages, " ", ""), strings.Join(Stages, ",")), ",")
-		if slices.ContainsFunc(named, func(stage string) bool { return !slices.Contains(Stages, stage) }) {
-			return misuse("awq-stages", "must be %s, or some of %s joined by commas, not %q", NoStages, strings.Join(Stages, ", "), e.AWQStages)
+	if e.AWQStages != "" && e.AWQStages != NoStages {
+		if e.AWQStages, err = sortStages(e.AWQStages); err != nil {
+			return err
 		}
-		e.AWQStages = strings.Join(slices.DeleteFunc(slices.Clone(Stages), func(stage string) bool { return !slices.Contains(named, stage) }), ",")
 	}
 	if len(e.StagesOn()) == 0 {
 		return e.refuseCalibration()
 	}
-	switch e.CalibrationSamples = cmp.Or(e.CalibrationSamples, DefaultCalibrationSamples); {
-	case e.CalibrationSamples < 0:
-		return misuse("calibration-samples", "must be more than zero")
-	case e.Tune > 0 && e.CalibrationSamples < MinTuneSamples:
+	e.CalibrationSamples = cmp.Or(e.CalibrationSamples, DefaultCalibrationSamples)
+	if e.Tune > 0 && e.CalibrationSamples < MinTuneSamples {
 		return misuse("calibration-samples", "must be at least %d for tuning, which holds some out", MinTuneSamples)
 	}
 	return nil
+}
+
+// sortStages rewrites a list of stages in the order that they run, without spaces or repeats.
+func sortStages(list string) (string, error) {
+	named := strings.Split(cmp.Or(strings.ReplaceAll(list, " ", ""), allStages), ",")
+	for _, stage := range named {
+		if !slices.Contains(Stages, stage) {
+			return "", misuse("awq-stages", "must be %s, or some of %s joined by commas, not %q",
+				NoStages, strings.Join(Stages, ", "), list)
+		}
+	}
+	isLeftOut := func(stage string) bool { return !slices.Contains(named, stage) }
+	return strings.Join(slices.DeleteFunc(slices.Clone(Stages), isLeftOut), ","), nil
 }
 
 // ImpliesCalibrated reports whether an NF4 encoding has an option that only calibration would use.
@@ -68,9 +72,7 @@ func (e *Encoding) refuseCalibration() error {
 	switch {
 	case e.Tune > 0:
 		return misuse("tune", "applies only to nf4, and to awq with at least one stage")
-	case e.TargetKL != nil && e.CalibrationSamples >= 0: // the search reads the text
-	case e.CalibrationSamples < 0:
-		return misuse("calibration-samples", "must be more than zero")
+	case e.TargetKL != nil: // the search reads the calibration data
 	case e.Calibration != "":
 		return misuse("calibration", unused)
 	case e.CalibrationSamples != 0:

@@ -13,18 +13,9 @@ type FileChoice struct {
 	Exclude []string `json:"exclude,omitempty"`
 }
 
-func (c FileChoice) check() error {
-	if err := checkFilePatterns("include", c.Include); err != nil {
-		return err
-	}
-	return checkFilePatterns("exclude", c.Exclude)
-}
-
-func checkFilePatterns(flag string, patterns []string) error {
-	for _, pattern := range patterns {
-		if _, err := path.Match(pattern, ""); err != nil || !filepath.IsLocal(pattern) {
-			return misuse(flag, "takes a pattern of paths inside the source's folder, such as 'evals/*.json', not %q", pattern)
-		}
+func checkFilePattern(flag, pattern string) error {
+	if _, err := path.Match(pattern, ""); err != nil || !filepath.IsLocal(pattern) {
+		return misuse(flag, "takes a pattern of paths inside the source's folder, such as 'evals/*.json', not %q", pattern)
 	}
 	return nil
 }

@@ -7,41 +7,10 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"math"
 	"regexp"
 	"slices"
 	"strings"
 )
-
-// The formats that a conversion can write.
-const (
-	ToBF16 = "bf16"
-	ToF16  = "f16"
-	ToF32  = "f32"
-	ToNF4  = "nf4"
-	ToAWQ  = "awq"
-	ToFP8  = "fp8"
-)
-
-// Targets lists the values of Encoding.To.
-var Targets = []string{ToBF16, ToF16, ToF32, ToNF4, ToAWQ, ToFP8}
-
-// targetAliases maps the names that PyTorch, vLLM and other tools use to ours.
-var targetAliases = map[string]string{
-	"bfloat16": ToBF16,
-	"fp16":     ToF16, "float16": ToF16, "half": ToF16,
-	"fp32": ToF32, "float32": ToF32, "float": ToF32,
-	"f8": ToFP8, "float8": ToFP8, "fp8_e4m3": ToFP8, "float8_e4m3fn": ToFP8,
-}
-
-// canonicalTarget returns the name in Targets that a spelling means. It leaves an unknown one as it is.
-func canonicalTarget(spelling string) string {
-	name := strings.TrimPrefix(strings.ToLower(strings.TrimSpace(spelling)), "torch.")
-	if slices.Contains(Targets, name) {
-		return name
-	}
-	return cmp.Or(targetAliases[name], spelling)
-}
 
 // The layouts of AWQ weights.
 const (
@@ -126,78 +95,80 @@ type Checks struct {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Convert) Normalize() error {
-	err := cmp.Or(required("source", r.Source), checkOutput(r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget(), r.FileChoice.check())
-	if err == nil && r.CalibrationSamples > MaxCalibrationTokens/r.SeqLen {
-		return misuse("calibration-samples", "must be at most %d at this seq-len", MaxCalibrationTokens/r.SeqLen)
+	if err := cmp.Or(required("source", r.Source), checkOutput(r.Output)); err != nil {
+		return err
 	}
-	return err
+	if err := r.Encoding.Normalize(); err != nil {
+		return err
+	}
+	if err := r.Checks.Normalize(); err != nil {
+		return err
+	}
+	if most := MaxCalibrationTokens / r.SeqLen; r.CalibrationSamples > most {
+		return misuse("calibration-samples", "must be at most %d at this seq-len", most)
+	}
+	if err := r.checkTargetKL(); err != nil {
+		return err
+	}
+	return normalizeOptions(slices.Concat(r.FileChoice.Options(), r.OutputOptions()), r.To)
 }
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Validate) Normalize() error {
-	return cmp.Or(required("source", r.Source), required("candidate", r.Candidate), r.Checks.Normalize())
+	if err := cmp.Or(required("source", r.Source), required("candidate", r.Candidate)); err != nil {
+		return err
+	}
+	return r.Checks.Normalize()
 }
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (e *Encoding) Normalize() error {
+	if e.To == "" {
+		return misuse("to", "is required: one of %s", strings.Join(Targets, ", "))
+	}
 	e.To = canonicalTarget(e.To)
-	e.MaxShardSize = cmp.Or(e.MaxShardSize, DefaultMaxShardSize)
-	if e.To == ToNF4 && e.DoubleQuant == nil {
-		e.DoubleQuant = new(true)
-	}
-	switch {
-	case !slices.Contains(Targets, e.To):
-		return misuse("to", "must be one of %s, not %q", strings.Join(Targets, ", "), e.To)
-	case e.To != ToNF4 && e.DoubleQuant != nil:
-		return misuse("double-quant", "applies to nf4 only")
-	case e.Layout != "" && (e.To != ToAWQ || e.Layout != LayoutCompressedTensors && e.Layout != LayoutGEMM):
-		return misuse("layout", "applies to awq, and must be %s or %s", LayoutCompressedTensors, LayoutGEMM)
-	case e.GroupSize != 0 && (e.To != ToAWQ || !slices.Contains([]int{32, 64, 128}, e.GroupSize)):
-		return misuse("group-size", "applies to awq, and must be 32, 64 or 128")
-	case e.Scales != "" && (e.To != ToFP8 || e.Scales != ScalesBlock && e.Scales != ScalesChannel):
-		return misuse("scales", "applies to fp8, and must be %s or %s", ScalesBlock, ScalesChannel)
-	case e.PackExperts && e.To != ToNF4 && e.To != ToAWQ:
-		return misuse("pack-experts", "applies to nf4 and awq only")
-	case e.MaxShardSize < 0:
-		return misuse("max-shard-size", "must be positive")
-	}
-	if err := requireUTF8("calibration", e.Calibration); err != nil {
+	if err := normalizeOptions(e.Options(), e.To); err != nil {
 		return err
-	}
-	for _, pattern := range e.Skip {
-		if err := requireUTF8("skip", pattern); err != nil {
-			return err
-		}
-		if _, err := CompileSkip(pattern); err != nil {
-			return err
-		}
 	}
 	return e.normalizeCalibration()
 }
 
-var deviceName = regexp.MustCompile(`^(auto|cpu|cuda(:\d{1,3})?)$`)
+const needsForwardPass = "needs the forward pass, which validate=weights leaves out"
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (c *Checks) Normalize() error {
-	c.Device = cmp.Or(c.Device, DefaultDevice)
-	c.Validate = cmp.Or(c.Validate, ValidateFull)
-	c.Samples = cmp.Or(c.Samples, DefaultSamples)
-	c.SeqLen = cmp.Or(c.SeqLen, DefaultSeqLen)
-	switch {
-	case !deviceName.MatchString(c.Device):
-		return misuse("device", "must be auto, cpu, cuda or cuda:N, not %q", c.Device)
-	case c.Validate != ValidateFull && c.Validate != ValidateWeights:
-		return misuse("validate", "must be full or weights, not %q", c.Validate)
-	case c.SeqLen < 2 || c.SeqLen > MaxSeqLen:
-		return misuse("seq-len", "must be between 2 and %d", MaxSeqLen)
-	case c.Samples < 1 || c.Samples > MaxTokens/c.SeqLen:
-		return misuse("samples", "must be between 1 and %d at this seq-len", MaxTokens/c.SeqLen)
-	case c.MaxKL != nil && !(*c.MaxKL >= 0 && *c.MaxKL <= math.MaxFloat64):
-		return misuse("max-kl", "must be a finite number, zero or more")
-	case c.MaxKL != nil && c.Validate == ValidateWeights:
-		return misuse("max-kl", "needs the forward pass, which validate=weights leaves out")
+	if err := normalizeOptions(c.Options(), ""); err != nil {
+		return err
 	}
-	return requireUTF8("text", c.Text)
+	switch {
+	case c.Samples > MaxTokens/c.SeqLen:
+		return misuse("samples", "must be between 1 and %d at this seq-len", MaxTokens/c.SeqLen)
+	case c.MaxKL != nil && c.Validate == ValidateWeights:
+		return misuse("max-kl", needsForwardPass)
+	}
+	return nil
+}
+
+// checkTargetKL checks TargetKL against the options of validation.
+func (r *Convert) checkTargetKL() error {
+	switch {
+	case r.TargetKL == nil:
+		return nil
+	case r.Validate == ValidateWeights:
+		return misuse("target-kl", needsForwardPass)
+	case r.MaxKL != nil && *r.MaxKL < *r.TargetKL:
+		return misuse("max-kl", "would stop an output that meets target-kl: leave it out, as the target is the gate's limit")
+	}
+	return nil
+}
+
+var deviceName = regexp.MustCompile(`^(auto|cpu|cuda(:\d{1,3})?)$`)
+
+func checkDevice(flag, device string) error {
+	if !deviceName.MatchString(device) {
+		return misuse(flag, "must be auto, cpu, cuda or cuda:N, not %q", device)
+	}
+	return nil
 }
 
 func required(flag, value string) error {

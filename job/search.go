@@ -1,24 +1,5 @@
 package job
 
-import "math"
-
-// checkTarget holds TargetKL against the rest of a normalized request.
-func (r *Convert) checkTarget() error {
-	switch {
-	case r.TargetKL == nil:
-		return nil
-	case r.To != ToNF4 && r.To != ToAWQ:
-		return misuse("target-kl", "applies to nf4 and awq only")
-	case !(*r.TargetKL > 0 && *r.TargetKL <= math.MaxFloat64):
-		return misuse("target-kl", "must be a finite number above zero")
-	case r.Validate == ValidateWeights:
-		return misuse("target-kl", "needs the forward pass, which validate=weights leaves out")
-	case r.MaxKL != nil && *r.MaxKL < *r.TargetKL:
-		return misuse("max-kl", "would stop an output that meets target-kl: leave it out, as the target is the gate's limit")
-	}
-	return nil
-}
-
 // SearchTask is the input of the activity that chooses which modules stay dense.
 type SearchTask struct {
 	// Baseline is the finished draft in which none does.

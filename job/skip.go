@@ -23,3 +23,8 @@ func CompileSkip(pattern string) (*regexp.Regexp, error) {
 	}
 	return matcher, nil
 }
+
+func checkSkipPattern(_, pattern string) error {
+	_, err := CompileSkip(pattern)
+	return err
+}

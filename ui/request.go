@@ -11,7 +11,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 
@@ -47,7 +46,13 @@ func parseRequest(data []byte) (request, error) {
 	return parsed, job.Decode(data, parsed.value())
 }
 
-func (r request) value() interface{ Normalize() error } {
+// jobRequest is a *job.Convert or a *job.Validate.
+type jobRequest interface {
+	Normalize() error
+	Options() []job.Option
+}
+
+func (r request) value() jobRequest {
 	if r.convert != nil {
 		return r.convert
 	}
@@ -65,9 +70,14 @@ type location struct {
 func (r request) locations() []location {
 	var all []location
 	if c, v := r.convert, r.validate; c != nil {
-		all = []location{{"source", &c.Source, true}, {"output", &c.Output, false}, {"calibration", &c.Calibration, true}, {"text", &c.Text, false}}
+		all = []location{{"source", &c.Source, true}, {"output", &c.Output, false}}
 	} else {
-		all = []location{{"source", &v.Source, true}, {"candidate", &v.Candidate, true}, {"text", &v.Text, false}}
+		all = []location{{"source", &v.Source, true}, {"candidate", &v.Candidate, true}}
+	}
+	for _, option := range r.value().Options() {
+		if option.IsPath {
+			all = append(all, location{option.Key(), option.Field.(*string), option.MayBeHub})
+		}
 	}
 	return slices.DeleteFunc(all, func(l location) bool { return *l.name == "" })
 }
@@ -141,14 +151,12 @@ func (s *server) allow(ctx context.Context, l location) error {
 
 // chosen returns the keys of a normalized request that do not have their default values.
 func (r request) chosen() map[string]any {
-	plain := request{validate: &job.Validate{}}
-	if r.convert != nil {
-		plain = request{convert: &job.Convert{Encoding: job.Encoding{To: r.convert.To}}}
+	keys := keysOf(r.value())
+	for _, option := range r.value().Options() {
+		if option.IsDefault() {
+			delete(keys, option.Key())
+		}
 	}
-	_ = plain.value().Normalize() // it lacks its paths, and gets its defaults all the same
-	keys, defaults := keysOf(r.value()), keysOf(plain.value())
-	defaults["calibration_samples"] = json.Number(fmt.Sprint(job.DefaultCalibrationSamples)) // wherever it applies
-	maps.DeleteFunc(keys, func(key string, value any) bool { return key != "to" && reflect.DeepEqual(value, defaults[key]) })
 	return keys
 }
 

@@ -2,14 +2,12 @@ package ui
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"math"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -251,15 +249,16 @@ func TestCommand(t *testing.T) {
 
 // Run again would silently drop an option that the form lacks.
 func TestFormHasEveryOption(t *testing.T) {
-	form := string(must(json.Marshal(newForm()))(t))
-	for _, option := range reflect.VisibleFields(reflect.TypeFor[job.Convert]()) {
-		if key, _, _ := strings.Cut(option.Tag.Get("json"), ","); key != "" && key != "to" && !strings.Contains(form, fmt.Sprintf(`"Key":%q`, key)) {
-			t.Errorf("newForm has no field for %s", key)
+	var page strings.Builder
+	check(t, templates().ExecuteTemplate(&page, "new.html", &view{Data: map[string]any{"Form": newForm()}}))
+	for _, option := range new(job.Convert).Options() {
+		if !strings.Contains(page.String(), fmt.Sprintf(`data-key=%q`, option.Key())) {
+			t.Errorf("the form has no field for %s", option.Key())
 		}
 	}
 	for _, target := range job.Targets {
-		if !strings.Contains(form, fmt.Sprintf(`"Name":%q`, target)) {
-			t.Errorf("newForm has no format %s", target)
+		if !strings.Contains(page.String(), fmt.Sprintf(`name="to" value=%q`, target)) {
+			t.Errorf("the form has no format %s", target)
 		}
 	}
 }

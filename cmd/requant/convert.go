@@ -9,7 +9,6 @@ import (
 	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/source"
-	"github.com/requant-project/requant/storage"
 )
 
 const sourceHelp = "SOURCE is a folder, a file of weights, a Hub name (ORG/NAME[@REVISION]) or an s3:// URL."
@@ -25,24 +24,23 @@ func (a *app) convertCommand() *cobra.Command {
 			"  requant convert ./model ./model-awq --to awq --calibration chats.jsonl",
 		Args: arguments("SOURCE", "OUTPUT"),
 	}
-	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
-	addFileFlags(command, &request.FileChoice)
-	command.Flags().BoolVar(&request.Overwrite, "overwrite", false, "replace a checkpoint at OUTPUT once the new one has passed; your other files there stay")
+	addFlags(command, request.Options())
 	detach := addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Output = args[0], args[1]
-		if err := cmp.Or(finishEncoding(), finishChecks()); err != nil {
+		if err := finishConvertFlags(command, &request); err != nil {
 			return err
 		}
-		if err := cmp.Or(absolute(source.Absolute, &request.Source), absolute(storage.Absolute, &request.Output)); err != nil {
+		if err := cmp.Or(makeAbsolute(true, &request.Source), makeAbsolute(false, &request.Output)); err != nil {
 			return err
 		}
 		if err := request.Normalize(); err != nil {
 			return err
 		}
-		err := a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
+		submit := func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
 			return jobs.Convert(ctx, request)
-		})
+		}
+		err := a.runJob(command.Context(), request.Device, *detach, submit)
 		return source.ExplainFailure(err, request.Source, request.Calibration)
 	}
 	return command
@@ -55,18 +53,23 @@ func (a *app) validateCommand() *cobra.Command {
 		Short: "Judge a converted checkpoint, ours or another tool's, against its source",
 		Args:  arguments("SOURCE", "CANDIDATE"),
 	}
-	finishChecks, detach := addCheckFlags(command, &request.Checks), addDetachFlag(command)
+	addFlags(command, request.Options())
+	detach := addDetachFlag(command)
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source, request.Candidate = args[0], args[1]
-		if err := cmp.Or(finishChecks(), absolute(source.Absolute, &request.Source, &request.Candidate)); err != nil {
+		if err := finishFlags(command, request.Options()); err != nil {
+			return err
+		}
+		if err := cmp.Or(makeAbsolute(true, &request.Source), makeAbsolute(true, &request.Candidate)); err != nil {
 			return err
 		}
 		if err := request.Normalize(); err != nil {
 			return err
 		}
-		err := a.runJob(command.Context(), request.Device, *detach, func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
+		submit := func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
 			return jobs.Validate(ctx, request)
-		})
+		}
+		err := a.runJob(command.Context(), request.Device, *detach, submit)
 		return source.ExplainFailure(err, request.Source, request.Candidate)
 	}
 	return command

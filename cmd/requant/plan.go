@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -25,11 +26,13 @@ func (a *app) planCommand() *cobra.Command {
 		Long:  "Say what a conversion would do, from headers and config alone.\n\n" + sourceHelp,
 		Args:  arguments("SOURCE"),
 	}
-	finishEncoding, finishChecks := addEncodingFlags(command, &request.Encoding), addCheckFlags(command, &request.Checks)
-	addFileFlags(command, &request.FileChoice)
+	addFlags(command, slices.Concat(request.Encoding.Options(), request.FileChoice.Options(), request.Checks.Options()))
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source = args[0]
-		if err := cmp.Or(finishEncoding(), finishChecks(), request.Checks.Normalize()); err != nil {
+		if err := finishConvertFlags(command, &request); err != nil {
+			return err
+		}
+		if err := cmp.Or(request.Encoding.Normalize(), request.Checks.Normalize()); err != nil {
 			return err
 		}
 		device, err := worker.DescribeDevice(request.Device)

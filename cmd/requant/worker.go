@@ -27,7 +27,8 @@ type workerFlags struct {
 
 func addWorkerFlags(command *cobra.Command) *workerFlags {
 	f, flags := &workerFlags{}, command.Flags()
-	addDeviceFlag(command, &f.Device)
+	flags.StringVar(&f.Device, "device", job.DefaultDevice, "which GPUs to use: auto, cpu (none), cuda or cuda:N")
+	complete(command, "device", job.DefaultDevice, "cpu", "cuda")
 	flags.StringArrayVar(&f.allow, "allow", nil, "a `folder` or s3:// prefix under which jobs may read and write (repeatable)")
 	flags.IntVar(&f.Slots, "slots", 0, "how many CPU activities run at once (default: by cores and memory)")
 	flags.DurationVar(&f.Drain, "drain", 30*time.Second, "how long running activities may go on after SIGTERM")

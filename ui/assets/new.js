@@ -7,16 +7,20 @@ const inUse = (field) => !field.closest("[hidden]");
 const note = (text) => element("p", { className: "muted" }, text);
 let planning, timer;
 
-function calibrates() {
-  const { to, calibrated, tune, target_kl: target, awq_stages: stages } = form.elements;
-  const hasTarget = Boolean(target.value.trim());
-  if (to.value === "nf4") return calibrated.checked || Number(tune.value) > 0 || hasTarget;
-  return to.value === "awq" && (stages.value.trim() !== "none" || hasTarget);
+// isOn reports whether a control's value, or else its default, asks for anything.
+function isOn(control) {
+  if (control.type === "checkbox") return control.checked;
+  return !["none", "0"].includes(control.value.trim() || control.placeholder);
 }
 
+// showApplicable shows the fields that the kind of job and its target take, then those that calibration adds.
 function showApplicable() {
-  const chosen = form.elements.kind.value === "validate" ? ["validate"] : ["convert", form.elements.to.value, calibrates() && "calibrating"];
-  for (const part of form.querySelectorAll("[data-for]")) part.hidden = !part.dataset.for.split(" ").some((name) => chosen.includes(name));
+  const chosen = form.elements.kind.value === "validate" ? ["validate"] : ["convert", form.elements.to.value];
+  for (const part of form.querySelectorAll("[data-for]")) {
+    part.hidden = !part.dataset.for.split(" ").some((name) => chosen.includes(name));
+  }
+  const calibrates = fields.some((field) => field.matches(".starts-calibration") && inUse(field) && isOn(controlOf(field)));
+  for (const field of form.querySelectorAll(".needs-calibration")) field.hidden ||= !calibrates;
 }
 
 function fill(values) {
