@@ -10,26 +10,14 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// expertNames are the names under which a family's loaders expect experts that are stored apart.
-type expertNames struct{ module, gate, up, down string }
+// ExpertNames are the names under which a family's loaders expect experts that are stored apart.
+type ExpertNames struct{ Module, Gate, Up, Down string }
 
-// fusingFamilies hold experts as gate_up_proj [experts, 2*width, hidden], gate rows first, and
-// down_proj [experts, hidden, width]. Others use those names for other layouts.
-var fusingFamilies = map[string]expertNames{
-	"mixtral":     {"block_sparse_moe", "w1", "w3", "w2"},
-	"qwen3_moe":   {"mlp", "gate_proj", "up_proj", "down_proj"},
-	"deepseek_v3": {"mlp", "gate_proj", "up_proj", "down_proj"},
-}
-
-// PerExpert returns the model with its fused 3-D expert tensors, dense or FP8, seen as one matrix
-// for each expert and projection. Nothing is read or copied, and the two share one checkpoint.
-func (m *Model) PerExpert() *Model {
-	var family string
-	if _, err := m.Checkpoint.Config.Get("model_type", &family); err != nil {
-		return m // the fault is reported where the config is parsed
-	}
-	names, fuses := fusingFamilies[family]
-	if !fuses || !slices.ContainsFunc(m.weights, func(w *Weight) bool { return len(w.Shape) == 3 }) {
+// SplitExperts returns the model with its fused expert tensors, dense or FP8, seen as one matrix for each expert
+// and projection. Those are gate_up_proj [experts, 2*width, hidden], gate rows first, and down_proj
+// [experts, hidden, width]. Nothing is read or copied, and the two models share one checkpoint.
+func (m *Model) SplitExperts(names ExpertNames) *Model {
+	if !slices.ContainsFunc(m.weights, func(w *Weight) bool { return len(w.Shape) == 3 }) {
 		return m
 	}
 	split := *m
@@ -45,10 +33,10 @@ func (m *Model) PerExpert() *Model {
 	return &split
 }
 
-func (n expertNames) split(whole *Weight) []*Weight {
+func (n ExpertNames) split(whole *Weight) []*Weight {
 	block, rest, _ := strings.Cut(whole.Name, ".mlp.")
-	block += "." + n.module + "."
-	projections := map[string][]string{"experts.gate_up_proj": {n.gate, n.up}, "experts.down_proj": {n.down}}[rest]
+	block += "." + n.Module + "."
+	projections := map[string][]string{"experts.gate_up_proj": {n.Gate, n.Up}, "experts.down_proj": {n.Down}}[rest]
 	fp8, isFP8 := whole.storage.(fp8Storage)
 	_, isDense := whole.storage.(Dense)
 	switch {

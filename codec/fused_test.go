@@ -61,7 +61,7 @@ func TestFusedFP8ExpertsSplitWithTheirScales(t *testing.T) {
 			t.Fatalf("scales %v: %v", test.scaleShape, err)
 		}
 		defer whole.Close()
-		split := whole.PerExpert()
+		split := whole.SplitExperts(codec.ExpertNames{Module: "mlp", Gate: "gate_proj", Up: "up_proj", Down: "down_proj"})
 		if got, want := split.Summary(""), whole.Summary(""); got != want || len(split.Weights()) != 2*experts {
 			t.Fatalf("scales %v: %d weights sum up to %+v, want %+v", test.scaleShape, len(split.Weights()), got, want)
 		}

@@ -37,7 +37,7 @@ func TestSpanDecoderFetchesOnlyWhatIsRead(t *testing.T) {
 				return nil
 			}
 			model := must(codec.OpenPath(t.Context(), bucket.URL+"/model"))
-			weight := model.PerExpert().Weights()[0]
+			weight := model.SplitExperts(codec.ExpertNames{Gate: "gate", Up: "up", Down: "down"}).Weights()[0]
 			decoder, values := must(weight.SpanDecoder()), codectest.Normals(1, codec.RunAlignment, 1)
 			span := weight.Span(weight.Elements()/2, len(values))
 			safetensors.Prefetch(span)

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,13 +12,13 @@ import (
 
 // find returns a weight by name. Tied embeddings may be stored under either name or both;
 // when both are, each is used as it is, as transformers does.
-func (c *Config) find(m *codec.Model, name string) (*codec.Weight, bool) {
+func find(spec *Spec, m *codec.Model, name string) (*codec.Weight, bool) {
 	weight, found := m.Weight(name)
-	if !found && c.TiedEmbeddings {
-		switch name {
+	if !found && spec.TiedEmbeddings {
+		switch embedding := spec.Embedding().Name; name {
 		case HeadName:
-			return m.Weight(c.name(EmbeddingName))
-		case c.name(EmbeddingName):
+			return m.Weight(embedding)
+		case embedding:
 			return m.Weight(HeadName)
 		}
 	}
@@ -31,19 +32,18 @@ var inertSuffixes = []string{
 	".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".input_scale", ".output_scale",
 }
 
-// Check makes sure from headers alone that the forward pass is that of the checkpoint.
+// checkWeights makes sure from headers alone that the forward pass is that of the checkpoint.
 // A weight that is missing or misshapen is refused. One that sits in a module that the pass
 // runs, but that the config does not call for, gives ErrUnsupported. Modules beyond the
-// pass, such as layers for multi-token prediction, are let be.
-func (c *Config) Check(m *codec.Model) error {
-	m = m.PerExpert()
+// pass, such as layers for multi-token prediction, are ignored.
+func checkWeights(spec *Spec, m *codec.Model) error {
 	expected := make(map[string]bool, len(m.Weights()))
-	parameters := c.Parameters()
-	if c.TiedEmbeddings {
-		parameters = append(parameters, Parameter{HeadName, []int{c.Vocabulary, c.Hidden}})
+	parameters := spec.Parameters()
+	if spec.TiedEmbeddings {
+		parameters = append(parameters, spec.Head())
 	}
 	for _, parameter := range parameters {
-		weight, found := c.find(m, parameter.Name)
+		weight, found := find(spec, m, parameter.Name)
 		if !found {
 			return job.Refuse("tensor %s is missing, though config.json calls for it", parameter.Name)
 		}
@@ -57,21 +57,23 @@ func (c *Config) Check(m *codec.Model) error {
 	}
 	for _, weight := range m.Weights() {
 		hasSuffix := func(suffix string) bool { return strings.HasSuffix(weight.Name, suffix) }
-		if !expected[weight.Name] && c.runs(weight.Name) && !slices.ContainsFunc(inertSuffixes, hasSuffix) {
-			return unsupported("tensor %s, which this %s config does not call for", weight.Name, c.Family)
+		if !expected[weight.Name] && isRun(spec, weight.Name) && !slices.ContainsFunc(inertSuffixes, hasSuffix) {
+			return fmt.Errorf("%w tensor %s, which this %s config does not call for",
+				ErrUnsupported, weight.Name, spec.Family)
 		}
 	}
 	return nil
 }
 
-// runs reports whether a tensor's name puts it in a module of the forward pass.
-func (c *Config) runs(name string) bool {
-	if rest, inLayer := strings.CutPrefix(name, c.name(layersPrefix)); inLayer {
+// isRun reports whether a tensor's name puts it in a module of the forward pass.
+func isRun(spec *Spec, name string) bool {
+	if rest, inLayer := strings.CutPrefix(name, spec.BlocksPrefix()); inLayer {
 		number, _, _ := strings.Cut(rest, ".")
 		layer, err := strconv.Atoi(number)
-		return err == nil && layer < c.Layers
+		return err == nil && layer < spec.Layers
 	}
-	return slices.ContainsFunc([]string{EmbeddingName, FinalNormName, HeadName}, func(weight string) bool {
-		return strings.HasPrefix(name, strings.TrimSuffix(c.name(weight), "weight"))
+	outside := []string{spec.Embedding().Name, spec.OutputNorm().Weight, HeadName}
+	return slices.ContainsFunc(outside, func(weight string) bool {
+		return strings.HasPrefix(name, strings.TrimSuffix(weight, "weight"))
 	})
 }

@@ -3,41 +3,49 @@ package model
 import (
 	"context"
 	"slices"
-	"strings"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/model/families"
 )
 
-// ConfigOf parses a checkpoint's config, fits it to the way that the weights are stored, and checks them against it.
-func ConfigOf(m *codec.Model) (*Config, error) {
-	config, err := fittedConfig(m)
+// ParseConfig reads a config as transformers 4 or 5 writes it. An architecture or a setting
+// that the forward pass lacks gives ErrUnsupported, and a senseless value a refusal.
+func ParseConfig(config *checkpoint.Config) (*Spec, error) { return families.Parse(config) }
+
+// SpecOf parses a checkpoint's config, names the weights as the checkpoint does, and checks them from their headers.
+func SpecOf(m *codec.Model) (*Spec, error) {
+	spec, err := uncheckedSpec(m)
 	if err != nil {
 		return nil, err
 	}
-	if err := config.Check(m); err != nil {
+	if err := checkWeights(spec, PerExpert(m)); err != nil {
 		return nil, err
 	}
-	return config, nil
+	return spec, nil
 }
 
-func fittedConfig(m *codec.Model) (*Config, error) {
-	config, err := ParseConfig(m.Checkpoint.Config)
+func uncheckedSpec(m *codec.Model) (*Spec, error) {
+	spec, err := ParseConfig(m.Checkpoint.Config)
 	if err != nil {
 		return nil, err
 	}
-	config.isBare = m.IsBare()
+	if m.IsBare() {
+		spec.Root = ""
+	}
 	// Embedding models are saved from the base class, and some keep the class of the model that they were made from.
-	_, hasHead := config.find(m, HeadName)
-	config.Headless = !hasHead && (config.isBaseClass || config.isBare)
-	return config, nil
+	_, hasHead := find(spec, m, HeadName)
+	spec.Headless = !hasHead && (spec.BaseClass || m.IsBare())
+	return spec, nil
 }
 
-// name returns what the checkpoint calls a module or weight of the base model, given its name in a causal model.
-func (c *Config) name(full string) string {
-	if c.isBare {
-		return strings.TrimPrefix(full, codec.BasePrefix)
+// PerExpert returns a view of m that has one matrix for each expert and projection, if its family fuses them.
+func PerExpert(m *codec.Model) *codec.Model {
+	names := families.FusedExperts(m.Checkpoint.Config)
+	if names == nil {
+		return m
 	}
-	return full
+	return m.SplitExperts(codec.ExpertNames(*names))
 }
 
 // OpenCheckpoint is codec.OpenPath, less the tensors that the model's architecture has no place for.
@@ -60,12 +68,12 @@ func dropUnusedBiases(m *codec.Model) error {
 	if len(biases) == 0 {
 		return nil
 	}
-	config, err := fittedConfig(m)
+	spec, err := uncheckedSpec(m)
 	if err != nil {
 		return nil //nolint:nilerr // whatever needs the config reports its faults
 	}
 	unbiased := map[string]bool{}
-	for _, linear := range config.AllLinears() {
+	for _, linear := range spec.AllLinears() {
 		unbiased[linear.Module+".bias"] = !linear.Bias
 	}
 	var unused []*codec.Weight

@@ -57,7 +57,7 @@ func TestOnlyABaseModelMayLackItsHead(t *testing.T) {
 		if delete(stored.Weights, model.HeadName); c.isBare {
 			stored = withoutPrefix(stored)
 		}
-		config, err := model.ConfigOf(stored.Open(t))
+		config, err := model.SpecOf(stored.Open(t))
 		if c.expected == nil && (err != nil || !config.Headless) || c.expected != nil && !c.expected(err) {
 			t.Errorf("%s, bare %v: got %v", c.class, c.isBare, err)
 		}

@@ -11,9 +11,10 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/parts"
 )
 
-func parse(t testing.TB, keys Keys) *model.Config {
+func parse(t testing.TB, keys Keys) *model.Spec {
 	t.Helper()
 	return Must(model.ParseConfig(Config(t, keys)))(t)
 }
@@ -80,7 +81,8 @@ func TestAbsentKeysTakeTheFamilysDefaults(t *testing.T) {
 		file := Config(t, Keys{"model_type": family, "num_attention_heads": 64, "hidden_size": 128})
 		file.Delete("num_key_value_heads")
 		c := Must(model.ParseConfig(file))(t)
-		if got := [3]int{c.KVHeads, c.HeadDim, c.Windows[0]}; got != want {
+		attention := c.Blocks[0][0].Branch.(parts.AttentionSpec)
+		if got := [3]int{attention.KVHeads, attention.HeadDim, attention.Window}; got != want {
 			t.Errorf("%s: KV heads, head size and window are %v, want %v", family, got, want)
 		}
 	}
@@ -98,14 +100,14 @@ func TestDifferences(t *testing.T) {
 		{Keys{"tie_word_embeddings": true}, nil, nil},
 		{nil, Keys{"tie_word_embeddings": true}, []string{"tie_word_embeddings"}},
 		{Keys{"rope_theta": 5e5}, Keys{"rope_parameters": Keys{"rope_theta": 1e4}}, []string{"rope_theta"}},
-		{nil, yarn(4), []string{"rope_type"}},
+		{nil, yarn(4), []string{"rope_type", "factor", "max_position_embeddings or its original", "beta_slow", "beta_fast", "truncate", "attention_factor"}},
 		{yarn(2), yarn(4), []string{"factor", "attention_factor"}},
 		{nil, Keys{"rms_norm_eps": 1e-5, "attention_bias": true}, []string{"rms_norm_eps", "attention_bias"}},
-		{nil, Keys{"model_type": "qwen2"}, []string{"model_type"}},
-		{nil, Keys{"model_type": "mistral", "num_hidden_layers": 3}, []string{"num_hidden_layers", "sliding_window"}},
+		{nil, Keys{"model_type": "qwen2"}, []string{"model_type", "attention_bias"}},
+		{nil, Keys{"model_type": "mistral", "num_hidden_layers": 3}, []string{"model_type", "num_hidden_layers", "sliding_window"}},
 	} {
 		var keys []string
-		for _, difference := range parse(t, test.ours).Differences(parse(t, test.theirs)) {
+		for _, difference := range parse(t, test.ours).Diff(parse(t, test.theirs)) {
 			key, _, _ := strings.Cut(difference, ":")
 			keys = append(keys, key)
 		}
@@ -157,7 +159,7 @@ func FuzzParseConfig(f *testing.F) {
 			}
 			return
 		}
-		if differences := c.Differences(c); len(differences) > 0 || !(c.FlopsPerToken(8) > 0) {
+		if differences := c.Diff(c); len(differences) > 0 || !(c.FlopsPerToken(8) > 0) {
 			t.Fatalf("%+v differs from itself in %v, or costs nothing", c, differences)
 		}
 	})

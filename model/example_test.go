@@ -14,7 +14,7 @@ import (
 )
 
 // A Llama made from nothing learns a phrase by heart, a byte to a token.
-func ExampleConfig_NewVariables() {
+func Example() {
 	file, err := checkpoint.ParseConfig([]byte(`{"model_type": "llama", "vocab_size": 128, "hidden_size": 32,
 		"intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}`))
 	if err != nil {

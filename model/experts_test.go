@@ -14,6 +14,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/parts"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -64,12 +65,12 @@ func TestEveryMixtureSettingIsADifference(t *testing.T) {
 		"n_routed_experts": 16, "moe_intermediate_size": 4, "n_shared_experts": 2, "num_experts_per_tok": 1, "n_group": 2,
 		"topk_group": 1, "norm_topk_prob": false, "routed_scaling_factor": 1, "first_k_dense_replace": 0,
 	}) {
-		if len(base.Differences(parse(t, Mixture("deepseek_v3", Keys{key: value})))) == 0 {
+		if len(base.Diff(parse(t, Mixture("deepseek_v3", Keys{key: value})))) == 0 {
 			t.Errorf("%s %v makes no difference", key, value)
 		}
 	}
 	respelled := parse(t, Mixture("qwen3_moe", Keys{"num_experts": nil, "num_local_experts": 6}))
-	if differences := parse(t, Mixture("qwen3_moe", nil)).Differences(respelled); len(differences) > 0 {
+	if differences := parse(t, Mixture("qwen3_moe", nil)).Diff(respelled); len(differences) > 0 {
 		t.Errorf("another spelling differs in %v", differences)
 	}
 }
@@ -85,8 +86,11 @@ func TestFoldingAlongTheMappingsChangesNothing(t *testing.T) {
 			if readers += len(mapping.Routers) + len(mapping.Consumers); !mapping.Foldable() {
 				continue
 			}
-			produced := []string{mapping.Norm}
-			if mapping.Producer != nil {
+			var produced []string
+			var offset float32
+			if mapping.Norm != nil {
+				produced, offset = []string{mapping.Norm.Weight}, float32(mapping.Norm.Offset)
+			} else {
 				produced = []string{mapping.Producer.Module + ".weight", mapping.Producer.Module + ".bias"}
 			}
 			channels := mapping.Consumers[0].Inputs
@@ -94,7 +98,9 @@ func TestFoldingAlongTheMappingsChangesNothing(t *testing.T) {
 				scale := 0.25 + 3*random.Float32()
 				for _, name := range produced {
 					values := c.Weights[name].Values
-					Weight{Values: values[channel*len(values)/channels : (channel+1)*len(values)/channels]}.Scale(1 / scale)
+					for i := channel * len(values) / channels; i < (channel+1)*len(values)/channels; i++ {
+						values[i] = (values[i]+offset)/scale - offset
+					}
 				}
 				for _, linear := range slices.Concat(mapping.Routers, mapping.Consumers) {
 					for row := range linear.Outputs {
@@ -163,7 +169,7 @@ func TestCancellingStopsBetweenExperts(t *testing.T) {
 		defer cancel()
 		ran := 0
 		err := model.Stream(ctx, stored.Places(), func(_ model.Place, block *model.Block) error {
-			block.Mixture.EachExpert([]int{0, 1, 2}, func(int, *model.MLP) { ran++; cancel() })
+			block.Mixture.EachExpert([]int{0, 1, 2}, func(int, *parts.MLP) { ran++; cancel() })
 			return nil
 		})
 		if !errors.Is(err, context.Canceled) || ran != 1 || stored.Device.LiveBuffers() != 0 {
@@ -188,7 +194,8 @@ func TestCheckOfExperts(t *testing.T) {
 			c = c.Fused(t)
 		}
 		edit(c.Weights)
-		return parse(t, keys).Check(c.Open(t))
+		_, err := model.SpecOf(c.Open(t))
+		return err
 	}
 	const experts = "model.layers.1.mlp.experts."
 	if err := check(func(w map[string]Weight) { delete(w, experts+"5.up_proj.weight") }, false); !job.IsRefusal(err) {

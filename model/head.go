@@ -1,43 +1,26 @@
 package model
 
 import (
+	"fmt"
+
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/model/parts"
 	"github.com/requant-project/requant/tensor"
 )
 
-var errHeadless = unsupported("the logits of a model without a head")
+var errHeadless = fmt.Errorf("%w the logits of a model without a head", ErrUnsupported)
 
-// Head turns the last block's hidden states into logits.
-type Head struct {
-	Norm, Output Layer
-}
-
-// NewHead builds the final norm and the projection onto the vocabulary.
-func (c *Config) NewHead(weights Weights) *Head {
-	return &Head{Norm: c.finalNorm(weights), Output: weights.Matrix(Parameter{HeadName, []int{c.Vocabulary, c.Hidden}})}
-}
-
-func (c *Config) finalNorm(weights Weights) Layer {
-	b := &builder{Config: c, weights: weights}
-	return b.norm(Parameter{c.name(FinalNormName), []int{c.Hidden}}, c.NormEpsilon)
-}
-
-// Forward maps [..., hidden] to [..., vocabulary].
-func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
-	return h.Output.Forward(h.Norm.Forward(x))
-}
-
-// WithHead lends the final norm and the head for the length of a visit, which runs in a scope of its own.
+// WithHead loads the final norm and the head for the length of a visit, which runs in a scope of its own.
 func (s *Stored) WithHead(visit func(*Head) error) error {
 	if s.Headless {
 		return errHeadless
 	}
-	lent := &loan{model: s}
-	defer lent.end()
-	head := s.NewHead(lent)
-	if lent.err != nil {
-		return lent.err
+	loaded := &loadedWeights{model: s}
+	defer loaded.free()
+	head := &Head{Norm: s.NewFinalNorm(loaded), Output: loaded.Matrix(s.Head())}
+	if loaded.err != nil {
+		return loaded.err
 	}
 	return s.Device.Scope(func() error { return visit(head) })
 }
@@ -59,15 +42,15 @@ func (s *Stored) WithSlicedHead(visit func(*SlicedHead) error) error {
 	if s.Headless {
 		return errHeadless
 	}
-	lent := &loan{model: s}
-	defer lent.end()
-	head := &SlicedHead{Norm: s.finalNorm(lent), model: s, weight: lent.take(Parameter{Name: HeadName})}
+	loaded := &loadedWeights{model: s}
+	defer loaded.free()
+	head := &SlicedHead{Norm: s.NewFinalNorm(loaded), model: s, weight: loaded.take(s.Head())}
 	defer head.release()
-	if lent.err == nil && (head.weight.IsPacked() || head.weight.DType == tensor.F64) {
-		head.decode, lent.err = decoderOf(head.weight)
+	if loaded.err == nil && (head.weight.IsPacked() || head.weight.DType == tensor.F64) {
+		head.decode, loaded.err = decoderOf(head.weight)
 	}
-	if lent.err != nil {
-		return lent.err
+	if loaded.err != nil {
+		return loaded.err
 	}
 	return s.Device.Scope(func() error { return visit(head) })
 }
@@ -81,7 +64,7 @@ func (h *SlicedHead) Slice(first, count int) Layer {
 		h.span = h.weight.Span(first*width, count*width)
 		safetensors.Prefetch(h.span)
 		h.rows = dev.Borrow(h.span, dtype, count, width)
-		return dense(h.rows)
+		return parts.Dense(h.rows)
 	}
 	values := make([]float32, count*width)
 	h.decode(values, first*width)
@@ -89,7 +72,7 @@ func (h *SlicedHead) Slice(first, count int) Layer {
 		defer h.rows.Free()
 		h.rows = h.rows.Cast(dtype) // which rounds nothing, and allows the products of that type
 	}
-	return dense(h.rows)
+	return parts.Dense(h.rows)
 }
 
 func (h *SlicedHead) release() {

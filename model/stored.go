@@ -14,7 +14,7 @@ import (
 // they are stored, packed or not, and activations are F32. Its methods make tensors, so they
 // belong inside a Device.Scope.
 type Stored struct {
-	*Config
+	*Spec
 	Device *tensor.Device
 
 	weights *codec.Model
@@ -22,15 +22,20 @@ type Stored struct {
 
 // Open parses a checkpoint's config and checks its weights against it. It reads no weight.
 func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
-	m = m.PerExpert()
-	config, err := ConfigOf(m)
+	m = PerExpert(m)
+	spec, err := SpecOf(m)
 	if err != nil {
 		return nil, err
 	}
-	return &Stored{Config: config, Device: dev, weights: m}, nil
+	return &Stored{Spec: spec, Device: dev, weights: m}, nil
 }
 
-// OpenPair opens two checkpoints whose hidden states and logits can be held against each other.
+// Overlay returns the same model with a shard's weights in place of its own.
+func (s *Stored) Overlay(shard *codec.Model) *Stored {
+	return &Stored{Spec: s.Spec, Device: s.Device, weights: s.weights.Overlay(shard)}
+}
+
+// OpenPair opens two checkpoints whose hidden states and logits can be compared.
 func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stored, err error) {
 	if pair[0], err = Open(dev, source); err != nil {
 		return pair, fmt.Errorf("source: %w", err)
@@ -47,20 +52,10 @@ func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stor
 	return pair, nil
 }
 
-// CheckTokens refuses an id that has no row in the embedding.
-func (c *Config) CheckTokens(tokens []int32) error {
-	for _, token := range tokens {
-		if token < 0 || int(token) >= c.Vocabulary {
-			return job.Refuse("token id %d is beyond the embedding's %d rows: the tokenizer does not fit the model", token, c.Vocabulary)
-		}
-	}
-	return nil
-}
-
 // Embed looks up windows of one length, reading only the rows that they name.
 // It returns [windows, tokens, hidden].
 func (s *Stored) Embed(windows ...[]int32) (*tensor.Tensor, error) {
-	table := s.weight(s.name(EmbeddingName))
+	table := s.weight(s.Embedding().Name)
 	decode, err := decoderOf(table)
 	if err != nil {
 		return nil, err
@@ -78,6 +73,9 @@ func (s *Stored) Embed(windows ...[]int32) (*tensor.Tensor, error) {
 		for position, token := range window {
 			decode(rows[(i*tokens+position)*s.Hidden:][:s.Hidden], int(token)*s.Hidden)
 		}
+	}
+	for i := range rows {
+		rows[i] *= float32(s.EmbeddingScale)
 	}
 	return tensor.FromSlice(s.Device, rows, len(windows), tokens, s.Hidden), nil
 }
@@ -97,15 +95,15 @@ func (s *Stored) Places() []Place {
 	return places
 }
 
-// Stream visits blocks in the given order. Each is borrowed while the one before it computes,
+// Stream visits blocks in the given order. Each is loaded while the one before it computes,
 // so that disk reads and uploads overlap the arithmetic, and afterwards leaves both the device
 // and resident memory. Routed experts come and go likewise while their block runs.
 // A visit runs in a scope of its own: Keep hands a tensor to the caller.
 func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error) error {
-	lender := func(i int) *Stored { return order[i].Model }
-	build := func(i int, weights Weights) *Block { return lender(i).NewBlock(order[i].Layer, weights) }
-	return lendInTurn(ctx, len(order), lender, build, func(i int, block *Block) error {
-		return lender(i).Device.Scope(func() error { return visit(order[i], block) })
+	modelOf := func(i int) *Stored { return order[i].Model }
+	build := func(i int, weights Weights) *Block { return modelOf(i).NewBlock(order[i].Layer, weights) }
+	return loadInTurn(ctx, len(order), modelOf, build, func(i int, block *Block) error {
+		return modelOf(i).Device.Scope(func() error { return visit(order[i], block) })
 	})
 }
 
@@ -137,9 +135,9 @@ func (s *Stored) Variables() (Tensors, error) {
 	return variables, nil
 }
 
-// weight returns one that Check has found.
+// weight returns one that checkWeights has found.
 func (s *Stored) weight(name string) *codec.Weight {
-	weight, _ := s.find(s.weights, name)
+	weight, _ := find(s.Spec, s.weights, name)
 	return weight
 }
 

@@ -108,7 +108,7 @@ func TestCheck(t *testing.T) {
 		if delete(c.Weights, test.name); test.shape != nil {
 			c.Weights[test.name] = Hashed(test.name, test.shape...)
 		}
-		err := parse(t, nil).Check(c.Open(t))
+		_, err := model.SpecOf(c.Open(t))
 		if test.is == nil && err != nil || test.is != nil && (!test.is(err) || !strings.Contains(err.Error(), test.name)) {
 			t.Errorf("%s %v: got %v", test.name, test.shape, err)
 		}

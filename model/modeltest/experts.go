@@ -37,7 +37,7 @@ func (c Checkpoint) Fused(t testing.TB) Checkpoint {
 		if strings.HasSuffix(linear.Module, "down_proj") || strings.HasSuffix(linear.Module, "w2") {
 			name, rows = linear.Fused+".down_proj", linear.Outputs
 		}
-		weights[name] = Weight{[]int{config.Experts.Count, rows, linear.Inputs}, append(weights[name].Values, weights[linear.Module+".weight"].Values...)}
+		weights[name] = Weight{[]int{config.Experts().Count, rows, linear.Inputs}, append(weights[name].Values, weights[linear.Module+".weight"].Values...)}
 		delete(weights, linear.Module+".weight")
 	}
 	fused := Checkpoint{c.Config, map[string]Weight{}}

@@ -92,7 +92,7 @@ func TestEveryFamilyInBothLayouts(t *testing.T) {
 			if kl, plain := r.kl(heldOut), newRig(t, source, encoding, nil).finish().kl(heldOut); !(kl < 1.1*plain) {
 				t.Errorf("the KL is %g, and %g under plain rounding", kl, plain)
 			}
-			if experts := configOf(t, source).Experts; experts != nil {
+			if experts := specOf(t, source).Experts(); experts != nil {
 				routed := 0
 				for _, tokens := range calibration.Layers[len(calibration.Layers)-1].ExpertTokens {
 					routed += tokens
@@ -233,7 +233,7 @@ func TestPreparation(t *testing.T) {
 		len(long.Plan.Calibration.Notes) != 0 {
 		t.Errorf("the notes are %q and %q", short.Plan.Calibration.Notes, long.Plan.Calibration.Notes)
 	}
-	perToken := int64(2 * 2 * configOf(t, source).Hidden)
+	perToken := int64(2 * 2 * specOf(t, source).Hidden)
 	if more := long.Plan.Overview.DiskBytes - short.Plan.Overview.DiskBytes; more < 2*(4096-16)*perToken {
 		t.Errorf("longer windows add only %d bytes of disk", more)
 	}

@@ -8,23 +8,23 @@ import (
 	"github.com/requant-project/requant/quant/awq"
 )
 
-func widestInput(config *model.Config) (widest int) {
-	for _, linear := range config.Linears() {
+func widestInput(spec *model.Spec) (widest int) {
+	for _, linear := range spec.Linears() {
 		widest = max(widest, linear.Inputs)
 	}
 	return widest
 }
 
 // blockFlops is the arithmetic that takes one token through all the blocks.
-func blockFlops(config *model.Config, length int) float64 {
-	return config.FlopsPerToken(length) - 2*float64(config.Vocabulary)*float64(config.Hidden)
+func blockFlops(spec *model.Spec, length int) float64 {
+	return spec.FlopsPerToken(length) - 2*float64(spec.Vocabulary)*float64(spec.Hidden)
 }
 
 // flops is roughly the arithmetic of calibration. Products in F32, at half the rate, count twice.
-func flops(config *model.Config, tokens, length int) float64 {
-	total := float64(tokens) * blockFlops(config, length)
-	for layer := range config.Layers {
-		for _, mapping := range config.Mappings(layer) {
+func flops(spec *model.Spec, tokens, length int) float64 {
+	total := float64(tokens) * blockFlops(spec, length)
+	for layer := range spec.Layers {
+		for _, mapping := range spec.Mappings(layer) {
 			width, outputs := float64(widthOf(mapping)), 0.0
 			for _, linear := range mapping.Consumers {
 				outputs += float64(linear.Outputs)
@@ -33,7 +33,7 @@ func flops(config *model.Config, tokens, length int) float64 {
 			const perElement = 20_000
 			total += perElement * outputs * width
 			if tokens > 0 {
-				total += width * width * (float64(expectedTokens(config, mapping, tokens)) + 2*width/3 + 2*outputs)
+				total += width * width * (float64(expectedTokens(spec, mapping, tokens)) + 2*width/3 + 2*outputs)
 			}
 		}
 	}
@@ -42,11 +42,11 @@ func flops(config *model.Config, tokens, length int) float64 {
 
 // Memory is roughly the most bytes that a block's work holds, beside its output: a pass's statistics, and then either
 // the weights and a batch of activations or a second copy of the widest statistics and some slabs of a weight.
-func Memory(config *model.Config, windows, length int) (most int64) {
+func Memory(spec *model.Spec, windows, length int) (most int64) {
 	batch := int64(min(windows, batchWindows(length)) * length)
-	for layer := range config.Layers {
+	for layer := range spec.Layers {
 		var weights, widest, perToken int64
-		mappings := config.Mappings(layer)
+		mappings := spec.Mappings(layer)
 		for _, mapping := range mappings {
 			widest = max(widest, int64(widthOf(mapping)))
 			for _, linear := range mapping.Consumers {
@@ -55,8 +55,8 @@ func Memory(config *model.Config, windows, length int) (most int64) {
 				}
 			}
 		}
-		if perToken = 4 * (5*widest + 8*int64(config.Hidden)); config.Experts != nil {
-			perToken += 8 * int64(config.Experts.Rule.PerToken) * int64(config.Hidden)
+		if perToken = 4 * (5*widest + 8*int64(spec.Hidden)); spec.Experts() != nil {
+			perToken += 8 * int64(spec.Experts().Rule.PerToken) * int64(spec.Hidden)
 		}
 		slabs := awq.WorkingMemory(int(widest))
 		most = max(most, slabs)
@@ -71,20 +71,20 @@ func Memory(config *model.Config, windows, length int) (most int64) {
 
 // tuningFlops is roughly what tuning adds: the output's own forward pass, and three passes' worth for
 // each step, to which the work on each weight and the held-out checks add half as much again.
-func tuningFlops(config *model.Config, tokens, length, steps int) float64 {
-	return blockFlops(config, length) * (float64(tokens) + 4.5*float64(steps)*float64(max(length, tune.BatchTokens)))
+func tuningFlops(spec *model.Spec, tokens, length, steps int) float64 {
+	return blockFlops(spec, length) * (float64(tokens) + 4.5*float64(steps)*float64(max(length, tune.BatchTokens)))
 }
 
 // tuningMemory is roughly the most bytes that a block's training holds: its variables, a step's tape and the pool of windows.
-func tuningMemory(config *model.Config, windows, length int) (most int64) {
-	for layer := range config.Layers {
+func tuningMemory(spec *model.Spec, windows, length int) (most int64) {
+	for layer := range spec.Layers {
 		var trained []model.Linear
-		for _, mapping := range config.Mappings(layer) {
+		for _, mapping := range spec.Mappings(layer) {
 			trained = append(trained, slices.DeleteFunc(mapping.Consumers, isFrozen)...)
 		}
 		most = max(most, tune.Memory(trained))
 	}
-	hidden, pool := int64(config.Hidden), int64(min(windows*length, max(length, tune.PoolTokens)))
-	perToken := 4 * (8*int64(widestInput(config)) + 24*hidden)
+	hidden, pool := int64(spec.Hidden), int64(min(windows*length, max(length, tune.PoolTokens)))
+	perToken := 4 * (8*int64(widestInput(spec)) + 24*hidden)
 	return most + int64(max(length, tune.BatchTokens))*perToken + 2*pool*hidden*int64(spillType.Size())
 }

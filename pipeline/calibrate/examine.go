@@ -63,7 +63,8 @@ func (b *block) examinePart(p *part, stored *codec.Weight, comparison *validate.
 	if err != nil {
 		return err
 	}
-	d, err := p.weight.Compare(b.ctx, b.dev, candidate, p.scales, p.probe)
+	source := p.effective(p.weight)
+	d, err := source.Compare(b.ctx, b.dev, p.effective(candidate), p.scales, p.probe)
 	if err != nil {
 		return err
 	}

@@ -48,7 +48,7 @@ func (b *block) figures() report.CalibratedLayer {
 }
 
 func (b *block) describeExperts(layer *report.CalibratedLayer) {
-	layer.ExpertTokens = make([]int, b.model.Experts.Count)
+	layer.ExpertTokens = make([]int, b.model.Experts().Count)
 	for expert := range layer.ExpertTokens {
 		tokens, isQuantized := b.expertTokens[expert]
 		if layer.ExpertTokens[expert] = tokens; isQuantized && tokens < awq.MinTokens {

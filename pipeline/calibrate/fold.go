@@ -24,10 +24,13 @@ func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
 	if !mapping.Foldable() {
 		return f, false
 	}
-	if mapping.Norm != "" {
-		f.producers = append(f.producers, b.parts[mapping.Norm])
-	} else if f.producers = append(f.producers, b.parts[mapping.Producer.Module+weightSuffix]); mapping.Producer.Bias {
-		f.producers = append(f.producers, b.parts[mapping.Producer.Module+biasSuffix])
+	if mapping.Norm != nil {
+		f.producers = append(f.producers, b.parts[mapping.Norm.Weight])
+	} else {
+		f.producers = append(f.producers, b.parts[mapping.Producer.Module+weightSuffix])
+		if mapping.Producer.Bias {
+			f.producers = append(f.producers, b.parts[mapping.Producer.Module+biasSuffix])
+		}
 	}
 	for _, linear := range slices.Concat(mapping.Consumers, mapping.Routers) {
 		f.readers = append(f.readers, b.parts[linear.Module+weightSuffix])
@@ -35,8 +38,8 @@ func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
 	if slices.ContainsFunc(slices.Concat(f.producers, f.readers), func(p *part) bool { return p == nil || !p.hasHeadroom() }) {
 		return f, false
 	}
-	if mapping.Norm != "" {
-		norm := f.producers[0].weight
+	if mapping.Norm != nil {
+		norm := f.producers[0].effective(f.producers[0].weight)
 		f.gain = norm.Rows(0, norm.Outputs).Float32s()
 	}
 	return f, true
@@ -49,7 +52,7 @@ func (p *part) hasHeadroom() bool {
 	if p.quantized && p.dtype == tensor.F16 && p.largest/awq.MaxScale < smallestNormalF16 {
 		return false
 	}
-	return p.largest*overhang*math.Pow(awq.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
+	return (p.largest+p.norm.Offset)*overhang*math.Pow(awq.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
 }
 
 // realize derives each scale from the folded norm as it will be stored, so that rounding the norm costs nothing.
@@ -57,16 +60,18 @@ func (f fold) realize(scales []float32) []float32 {
 	if f.gain == nil {
 		return scales
 	}
-	stored := make([]float32, len(scales))
+	norm := f.producers[0]
+	offset, stored := float32(norm.norm.Offset), make([]float32, len(scales))
 	for i, scale := range scales {
-		stored[i] = f.gain[i] / scale
+		stored[i] = f.gain[i]/scale - offset
 	}
-	quant.Fast.Round(stored, f.producers[0].source.DType)
+	quant.Fast.Round(stored, norm.source.DType)
 	for i, gain := range f.gain {
-		if size := math.Abs(float64(stored[i])); size == 0 || f.producers[0].dtype == tensor.F16 && size < smallestNormalF16 {
+		folded := stored[i] + offset
+		if size := math.Abs(float64(folded)); size == 0 || norm.dtype == tensor.F16 && size < smallestNormalF16 {
 			scales[i] = 1
 		} else {
-			scales[i] = gain / stored[i]
+			scales[i] = gain / folded
 		}
 	}
 	return scales
@@ -79,4 +84,20 @@ func (f fold) apply(scales []float32) {
 	for _, p := range f.readers {
 		p.scales = scales
 	}
+}
+
+// effective returns what a part's stored values multiply by: a norm's gain, or any other weight as it is.
+func (p *part) effective(stored awq.Weight) awq.Weight {
+	rows := stored.Rows
+	stored.Rows = func(first, count int) *tensor.Tensor { return p.norm.Gain(rows(first, count)) }
+	return stored
+}
+
+// folded returns the values to store for a dense part, with the scales folded in.
+func (p *part) folded(dev *tensor.Device) []float32 {
+	if p.weight.Divisors == nil {
+		return p.weight.Folded(dev, p.scales).Float32s() // adding and subtracting an offset would round
+	}
+	gain := p.effective(p.weight)
+	return p.norm.WeightFor(gain.Folded(dev, p.scales)).Float32s()
 }

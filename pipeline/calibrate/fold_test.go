@@ -79,13 +79,13 @@ func TestFoldingLeavesTheLogitsUnchanged(t *testing.T) {
 			folded.Weights[weight.Name] = Weight{Shape: weight.Shape, Values: make([]float32, weight.Elements())}
 			Must(weight.Decoder())(t).Decode(quant.Fast, folded.Weights[weight.Name].Values, 0)
 		}
-		for layer := range configOf(t, source).Layers {
+		for layer := range specOf(t, source).Layers {
 			r.withBlock(layer, func(b *block) {
 				if folds := foldAtRandom(t, b, random); folds < 3 {
 					t.Errorf("%+v: only %d inputs were scaled", spec, folds)
 				}
 				for name, p := range b.parts {
-					values := p.weight.Folded(b.dev, p.scales).Float32s()
+					values := p.folded(b.dev)
 					if strings.HasSuffix(name, "norm.weight") { // as it will be stored, which must cost nothing
 						quant.Fast.Round(values, tensor.BF16)
 					}

@@ -33,11 +33,11 @@ func passes(mappings []model.Mapping, budget int64) [][]model.Mapping {
 }
 
 // expectedTokens is how many of the tokens reach an input, if routing is even.
-func expectedTokens(config *model.Config, mapping model.Mapping, tokens int) int {
+func expectedTokens(config *model.Spec, mapping model.Mapping, tokens int) int {
 	if mapping.Expert == model.AllTokens {
 		return tokens
 	}
-	return tokens * config.Experts.Rule.PerToken / config.Experts.Count
+	return tokens * config.Experts().Rule.PerToken / config.Experts().Count
 }
 
 // gather runs the source's block over all the calibration data and returns the moments of some of its inputs,
@@ -58,7 +58,7 @@ func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*awq.Moments, 
 	return moments, b.exact.withInput(func() error {
 		for i, mapping := range mappings {
 			moments[i].Free()
-			moments[i] = awq.NewMoments(b.dev, widthOf(mapping), expectedTokens(b.model.Config, mapping, len(windows)*len(windows[0])))
+			moments[i] = awq.NewMoments(b.dev, widthOf(mapping), expectedTokens(b.model.Spec, mapping, len(windows)*len(windows[0])))
 		}
 		return b.exact.run(output, func(block *model.Block) {
 			block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })

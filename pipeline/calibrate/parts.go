@@ -29,6 +29,8 @@ type part struct {
 	weight    awq.Weight
 	scales    []float32
 	quantized bool
+	// norm is set for the weight of a norm that produces an input.
+	norm model.Norm
 	// format is how a quantized weight is stored, and decoded the dtype to which its decoder rounds.
 	format  awq.Format
 	decoded tensor.DType
@@ -83,6 +85,9 @@ func (b *block) survey() error {
 		b.parts[source.Name] = p
 	}
 	for _, mapping := range b.model.Mappings(b.layer) {
+		if norm := mapping.Norm; norm != nil && b.parts[norm.Weight] != nil {
+			b.parts[norm.Weight].norm = *norm
+		}
 		for _, linear := range mapping.Consumers {
 			if p := b.parts[linear.Module+weightSuffix]; p != nil {
 				p.weight.KeepUnrounded = b.isTuned() && !isFrozen(linear)

@@ -35,38 +35,38 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if planned == nil {
 		return nil
 	}
-	config, err := model.ConfigOf(p.Source)
+	spec, err := model.SpecOf(p.Source)
 	if err != nil {
 		return err
 	}
 	count, length := encoding.CalibrationSamples, p.SeqLen
 	if _, onHub := source.OnHub(encoding.Calibration); count > 0 && (!onHub || !p.Offline) {
-		if planned.Windows, planned.Notes, err = p.Read(ctx, config, count); err != nil {
+		if planned.Windows, planned.Notes, err = p.Read(ctx, spec, count); err != nil {
 			return err
 		}
 		count, length = len(planned.Windows), len(planned.Windows[0])
 	}
-	if note := fewTokensNote(count*length, widestInput(config)); note != "" {
+	if note := fewTokensNote(count*length, widestInput(spec)); note != "" {
 		planned.Notes = append(planned.Notes, note)
 	}
 	overview := &p.Plan.Overview
 	overview.Notes = append(overview.Notes, planned.Notes...)
-	overview.DiskBytes += int64(min(config.Layers-1, 2)) * spillSize(config, count, length)
+	overview.DiskBytes += int64(min(spec.Layers-1, 2)) * spillSize(spec, count, length)
 	var largest int64
 	for _, unit := range p.Plan.Units[planned.FirstUnit:] {
 		largest = max(largest, unit.Bytes)
 	}
-	checks.Flops += flops(config, count*length, length)
-	checks.MemoryBytes = max(checks.MemoryBytes, largest+Memory(config, count, length))
+	checks.Flops += flops(spec, count*length, length)
+	checks.MemoryBytes = max(checks.MemoryBytes, largest+Memory(spec, count, length))
 	if encoding.Tune == 0 {
 		return nil
 	}
 	if count < job.MinTuneSamples {
 		return job.Refuse("the calibration data fills only one window of %d tokens, and --tune needs a second to hold out: give it more, or lower --seq-len", length)
 	}
-	overview.DiskBytes += 2*spillSize(config, count, length) + largest
-	checks.Flops += tuningFlops(config, count*length, length, encoding.Tune)
-	checks.MemoryBytes = max(checks.MemoryBytes, largest+tuningMemory(config, count, length))
+	overview.DiskBytes += 2*spillSize(spec, count, length) + largest
+	checks.Flops += tuningFlops(spec, count*length, length, encoding.Tune)
+	checks.MemoryBytes = max(checks.MemoryBytes, largest+tuningMemory(spec, count, length))
 	return nil
 }
 
@@ -85,7 +85,7 @@ func fewTokensNote(tokens, widest int) string {
 }
 
 // Read returns the first count windows of the calibration data, or all that it has, and notes on where it fell short.
-func (p Preparation) Read(ctx context.Context, config *model.Config, count int) (windows [][]int32, notes []string, err error) {
+func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (windows [][]int32, notes []string, err error) {
 	name := p.Plan.Encoding.Calibration
 	if _, onHub := source.OnHub(name); name != "" && !onHub {
 		if err := p.Roots.AllowTree(name); err != nil {
@@ -93,7 +93,7 @@ func (p Preparation) Read(ctx context.Context, config *model.Config, count int) 
 		}
 	}
 	windows, notes, err = corpus.Calibration(ctx, corpus.Request{
-		Name: name, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: config.Vocabulary,
+		Name: name, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: spec.Vocabulary,
 		Count: count, Length: p.SeqLen, Progress: p.Progress,
 	})
 	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
@@ -106,7 +106,7 @@ func (p Preparation) Read(ctx context.Context, config *model.Config, count int) 
 	for i, note := range notes {
 		notes[i] = "For calibration, " + note + "."
 	}
-	return windows, notes, config.CheckTokens(slices.Concat(windows...))
+	return windows, notes, spec.CheckTokens(slices.Concat(windows...))
 }
 
 // uncalibratedAdvice says how to get the same format without calibration data.

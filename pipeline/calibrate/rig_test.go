@@ -41,13 +41,13 @@ func smallLlama(t *testing.T, layers int) Checkpoint {
 	return New(t, Keys{"intermediate_size": 64, "num_hidden_layers": layers, "num_key_value_heads": 4, "vocab_size": 200})
 }
 
-func configOf(t *testing.T, source *codec.Model) *model.Config {
+func specOf(t *testing.T, source *codec.Model) *model.Spec {
 	return Must(model.ParseConfig(source.Checkpoint.Config))(t)
 }
 
 func randomWindows(t *testing.T, source *codec.Model, seed uint64, count, length int) (windows [][]int32) {
 	for i := range uint64(count) {
-		windows = append(windows, Tokens(1000*seed+i, length, configOf(t, source).Vocabulary))
+		windows = append(windows, Tokens(1000*seed+i, length, specOf(t, source).Vocabulary))
 	}
 	return windows
 }

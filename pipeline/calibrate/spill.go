@@ -21,7 +21,7 @@ const (
 	spillType = tune.StateType
 )
 
-func spillSize(config *model.Config, windows, length int) int64 {
+func spillSize(config *model.Spec, windows, length int) int64 {
 	batches := (windows + batchWindows(length) - 1) / batchWindows(length)
 	return spill.Size(int64(windows*length)*int64(config.Hidden*spillType.Size()), batches)
 }

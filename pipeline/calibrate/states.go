@@ -91,7 +91,7 @@ func (t *trail) run(output string, prepare func(*model.Block), progress stream.P
 	defer from.close()
 	var to *spill.Writer
 	if output != "" {
-		if to, err = spill.Create(t.ctx, t.Store, output, spillSize(t.model.Config, len(windows), len(windows[0]))); err != nil {
+		if to, err = spill.Create(t.ctx, t.Store, output, spillSize(t.model.Spec, len(windows), len(windows[0]))); err != nil {
 			return err
 		}
 	}

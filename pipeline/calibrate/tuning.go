@@ -33,9 +33,10 @@ func (b *block) tune() error {
 		return nil
 	}
 	norms := b.trainedNorms()
+	task.Norms = make([]*tune.Norm, len(norms))
 	for i, p := range norms {
 		if p != nil {
-			task.Norms[i] = &tune.Norm{Gain: p.values, Epsilon: b.model.NormEpsilon, DType: b.denseDType(p)}
+			task.Norms[i] = &tune.Norm{Norm: p.norm, Values: p.values, DType: b.denseDType(p)}
 		}
 	}
 	b.data = b.trainingData()
@@ -52,11 +53,11 @@ func (b *block) tune() error {
 }
 
 // packTuned replaces the calibrated weights with what training made of them.
-func (b *block) packTuned(norms [2]*part, trained [2]*tune.Norm) error {
+func (b *block) packTuned(norms []*part, trained []*tune.Norm) error {
 	for _, p := range b.parts {
 		var err error
-		if i := slices.Index(norms[:], p); i >= 0 {
-			err = b.packDense(p, trained[i].Gain)
+		if i := slices.Index(norms, p); i >= 0 {
+			err = b.packDense(p, trained[i].Values)
 		} else if p.trained != nil {
 			err = b.pack(p, p.trained.Codes)
 		} else {
@@ -70,12 +71,16 @@ func (b *block) packTuned(norms [2]*part, trained [2]*tune.Norm) error {
 	return nil
 }
 
-// trainedNorms returns the norms before attention and the MLP. One that a skipped layer reads stays as it is, and is nil.
-func (b *block) trainedNorms() (norms [2]*part) {
-	names := b.model.ResidualNorms(b.layer)
+// trainedNorms returns the norm before each sublayer. One that a skipped layer reads stays as it is, and is nil.
+func (b *block) trainedNorms() []*part {
+	preNorms := b.model.PreNorms(b.layer)
+	norms := make([]*part, len(preNorms))
 	for _, mapping := range b.model.Mappings(b.layer) {
-		if i := slices.Index(names[:], mapping.Norm); i >= 0 && len(b.quantizedOf(mapping)) == len(mapping.Consumers) {
-			norms[i] = b.parts[mapping.Norm]
+		if mapping.Norm == nil || len(b.quantizedOf(mapping)) < len(mapping.Consumers) {
+			continue
+		}
+		if i := slices.Index(preNorms, *mapping.Norm); i >= 0 {
+			norms[i] = b.parts[mapping.Norm.Weight]
 		}
 	}
 	return norms
@@ -149,11 +154,7 @@ func (b *block) withDraft(use func(*model.Block) error) error {
 
 // withBlockOf lends a block whose weights are a shard's, and the source's where that has none.
 func (b *block) withBlockOf(shard *codec.Model, layer int, use func(*model.Block) error) error {
-	stored, err := model.Open(b.dev, b.Source.Overlay(shard))
-	if err != nil {
-		return err
-	}
-	return withBlock(b.ctx, stored, layer, use)
+	return withBlock(b.ctx, b.model.Overlay(shard), layer, use)
 }
 
 // examineTuned runs the written block, which must be no worse than the calibrated one on the held-out windows.

@@ -69,7 +69,7 @@ func TestTheReportedLossIsTheWrittenModels(t *testing.T) {
 			got, want := hiddenStates(t, r.output(), windows[7]), hiddenStates(t, source, windows[7])
 			for layer, figures := range r.report().Calibration.Layers {
 				kept := figures.Tuning.Kept()
-				if loss := relativeLoss(got[layer], want[layer], configOf(t, source).Hidden); !(math.Abs(loss/kept.HeldOut-1) < 0.1) {
+				if loss := relativeLoss(got[layer], want[layer], specOf(t, source).Hidden); !(math.Abs(loss/kept.HeldOut-1) < 0.1) {
 					t.Errorf("layer %d: the loss is %g, and the report has %+v", layer, loss, figures.Tuning)
 				}
 				for _, point := range figures.Tuning.Points {
@@ -131,7 +131,7 @@ func TestTuningMemoryIsPlannedAndFlat(t *testing.T) {
 		return newRig(t, source, job.Encoding{Tune: steps}, randomWindows(t, source, 1, windows, 64)).finish()
 	}
 	small, large := run(1, 8, 2), run(2, 8, 6)
-	config := configOf(t, large.Source)
+	config := specOf(t, large.Source)
 	if planned := max(tuningMemory(config, 8, 64), Memory(config, 8, 64)); large.peak > small.peak+small.peak/20 || int64(large.peak) > planned {
 		t.Errorf("the peak grows from %d to %d bytes, and the plan says %d", small.peak, large.peak, planned)
 	}

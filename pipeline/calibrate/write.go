@@ -57,7 +57,7 @@ func (b *block) foldDense() error {
 		if p.quantized {
 			continue
 		}
-		if err := b.dev.Scope(func() error { return b.packDense(p, p.weight.Folded(b.dev, p.scales).Float32s()) }); err != nil {
+		if err := b.dev.Scope(func() error { return b.packDense(p, p.folded(b.dev)) }); err != nil {
 			return err
 		}
 	}

@@ -60,11 +60,11 @@ func (c *linearChoice) int4SkipList(layout codec.Int4) ([]string, error) {
 }
 
 // calibratable returns the config of a model that the forward pass can run. A refusal says who needs that, and what does not.
-func calibratable(source *codec.Model, who, instead string) (*model.Config, error) {
+func calibratable(source *codec.Model, who, instead string) (*model.Spec, error) {
 	if source.Checkpoint.Config == nil {
 		return nil, job.Refuse("there is no config.json, and %s has to run the model: put one beside a file named model.safetensors", who)
 	}
-	config, err := model.ConfigOf(source)
+	config, err := model.SpecOf(source)
 	if errors.Is(err, model.ErrUnsupported) {
 		return nil, job.Refuse("%s has to run the model, but %v; %s", who, err, instead)
 	}
@@ -105,7 +105,7 @@ func chooseGroups(weights []*codec.Weight, encoding job.Encoding) (layout codec.
 
 // blockWeights says which block writes each weight that calibration may change: the quantized
 // linear layers, and the norms, biases and routers that scales are folded into.
-func blockWeights(source *codec.Model, config *model.Config, quantized map[string]bool) map[string]int {
+func blockWeights(source *codec.Model, config *model.Spec, quantized map[string]bool) map[string]int {
 	blockOf := map[string]int{}
 	for layer := range config.Layers {
 		routers := map[string]bool{}
@@ -115,7 +115,7 @@ func blockWeights(source *codec.Model, config *model.Config, quantized map[strin
 			}
 		}
 		for _, parameter := range config.BlockParameters(layer) {
-			weight, _ := source.Weight(parameter.Name) // config.Check has found it
+			weight, _ := source.Weight(parameter.Name) // model.SpecOf has found it
 			if quantized[weight.Name] || weight.DType != tensor.F64 && (len(weight.Shape) == 1 || routers[weight.Name]) {
 				blockOf[weight.Name] = layer
 			}

@@ -15,7 +15,7 @@ func View(source *codec.Model, to string) *codec.Model {
 	if _, isCast := castTargets[to]; isCast {
 		return source
 	}
-	return source.PerExpert()
+	return model.PerExpert(source)
 }
 
 // checkExperts holds back an output whose packed experts transformers 5 cannot run, until

@@ -48,7 +48,7 @@ func quantizeFP8(source *codec.Model, encoding job.Encoding, skipped map[string]
 			return nil, err
 		}
 		linears.castDenseWeights(source, result.entries)
-		if config, err := model.ConfigOf(source); err == nil { // else the architecture is unknown
+		if config, err := model.SpecOf(source); err == nil { // else the architecture is unknown
 			result.notes = append(result.notes, linears.serving(config).fp8BlockNote())
 		}
 	}

@@ -127,7 +127,7 @@ func findLinears(source *codec.Model, skipped map[string]bool) (linears []model.
 	if source.Checkpoint.Config == nil {
 		return nil, nil, job.Refuse("there is no config.json, without which nothing can load a quantized model: put one beside a file named model.safetensors, or use --to bf16, f16 or f32")
 	}
-	config, err := model.ConfigOf(source)
+	config, err := model.SpecOf(source)
 	if err == nil {
 		return config.AllLinears(), nil, nil
 	}

@@ -62,7 +62,7 @@ func (m Module) Patterns() (patterns []string) {
 func (p *Plan) CanMixExperts() bool { return p.Encoding.PackExperts && p.Encoding.To == job.ToAWQ }
 
 // Modules lists, block by block, what a plan quantizes. source is in the plan's View.
-func (p *Plan) Modules(source *codec.Model, config *model.Config) (modules []Module) {
+func (p *Plan) Modules(source *codec.Model, config *model.Spec) (modules []Module) {
 	entries, positions := map[string]Entry{}, map[string]int{}
 	for _, unit := range p.Units {
 		for _, entry := range unit.Weights {

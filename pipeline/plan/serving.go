@@ -12,11 +12,11 @@ import (
 
 // serving works out, from shapes alone, how vLLM shares a model's quantized layers among GPUs.
 type serving struct {
-	config  *model.Config
+	config  *model.Spec
 	linears []model.Linear
 }
 
-func (c *linearChoice) serving(config *model.Config) serving {
+func (c *linearChoice) serving(config *model.Spec) serving {
 	return serving{config, slices.DeleteFunc(config.Linears(), func(l model.Linear) bool { return !c.quantized[l.Module+weightSuffix] })}
 }
 

@@ -60,7 +60,7 @@ func newMeter(ctx context.Context, j *work.Job, draft job.Draft, dev *tensor.Dev
 		return nil, err
 	}
 	dev.SetPrecision(tensor.Fast)
-	m.source, m.rounded, m.modules = pair[0], pair[1], j.Plan.Modules(j.Source, pair[0].Config)
+	m.source, m.rounded, m.modules = pair[0], pair[1], j.Plan.Modules(j.Source, pair[0].Spec)
 	return m, nil
 }
 

@@ -43,26 +43,26 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if exam == nil {
 		return job.Refuse("--target-kl needs a forward pass, but %s", skipped)
 	}
-	if exam.Config.Headless {
+	if exam.Spec.Headless {
 		return job.Refuse("--target-kl cannot apply: %s", validate.NoLogits)
 	}
 	count := max(1, min(p.Windows, maxTokens/p.Checks.SeqLen))
 	var windows [][]int32
 	if _, onHub := source.OnHub(p.Plan.Encoding.Calibration); !onHub || !p.Offline {
-		if windows, err = p.read(ctx, exam.Config, count); err != nil {
+		if windows, err = p.read(ctx, exam.Spec, count); err != nil {
 			return err
 		}
 	}
 	p.Plan.AddSearch(windows, exam.Windows)
-	p.addCosts(exam.Config, count*p.Checks.SeqLen, checks)
+	p.addCosts(exam.Spec, count*p.Checks.SeqLen, checks)
 	return nil
 }
 
 // read takes the windows that follow those of calibration, or the last that there are.
-func (p Preparation) read(ctx context.Context, config *model.Config, count int) ([][]int32, error) {
+func (p Preparation) read(ctx context.Context, spec *model.Spec, count int) ([][]int32, error) {
 	name, calibrated := p.Plan.Encoding.Calibration, p.Plan.Encoding.CalibrationSamples
 	data := calibrate.Preparation{Plan: p.Plan, Source: p.Source, SeqLen: p.Checks.SeqLen, Roots: p.Roots, Progress: p.Progress}
-	all, _, err := data.Read(ctx, config, calibrated+count)
+	all, _, err := data.Read(ctx, spec, calibrated+count)
 	if err != nil {
 		return nil, err
 	}
@@ -75,10 +75,10 @@ func (p Preparation) read(ctx context.Context, config *model.Config, count int) 
 }
 
 // addCosts counts the disk for the largest output that the search may choose, beside the baseline.
-func (p Preparation) addCosts(config *model.Config, tokens int, checks *job.Prepared) {
+func (p Preparation) addCosts(spec *model.Spec, tokens int, checks *job.Prepared) {
 	overview := &p.Plan.Overview
 	var all int64
-	for _, module := range p.Plan.Modules(plan.View(p.Source, p.Plan.Encoding.To), config) {
+	for _, module := range p.Plan.Modules(plan.View(p.Source, p.Plan.Encoding.To), spec) {
 		all += module.Bytes
 	}
 	overview.LargestOutputBytes = overview.OutputBytes + all/2
@@ -86,18 +86,18 @@ func (p Preparation) addCosts(config *model.Config, tokens int, checks *job.Prep
 	if p.Plan.Calibration != nil {
 		overview.DiskBytes += overview.LargestOutputBytes // the chosen blocks are assembled into shards
 	}
-	overview.DiskBytes += overview.LargestOutputBytes + int64(config.Layers+passingStates)*stateSize(tokens, config.Hidden)
+	overview.DiskBytes += overview.LargestOutputBytes + int64(spec.Layers+passingStates)*stateSize(tokens, spec.Hidden)
 
 	if p.Plan.Calibration != nil {
 		checks.Flops *= 1.5 // some blocks are calibrated again
 	}
-	checks.Flops += expectedPasses * float64(tokens) * config.FlopsPerToken(p.Checks.SeqLen)
+	checks.Flops += expectedPasses * float64(tokens) * spec.FlopsPerToken(p.Checks.SeqLen)
 	batch := batchTokens
-	if config.Experts != nil {
+	if spec.Experts() != nil {
 		batch = mixtureBatchTokens
 	}
 	// The pass back holds a batch's tape and a few states, or else the head and a few slices of logits.
-	tape := 2 * int64(max(p.Checks.SeqLen, min(tokens, batch))) * config.ActivationElements()
-	head := int64(config.Vocabulary)*int64(config.Hidden)/2 + 8*int64(min(logitsAtOnce, tokens*config.Vocabulary))
-	checks.MemoryBytes = max(checks.MemoryBytes, 4*max(config.HeldElements()+tape, head)+5*stateSize(tokens, config.Hidden))
+	tape := 2 * int64(max(p.Checks.SeqLen, min(tokens, batch))) * spec.ActivationElements()
+	head := int64(spec.Vocabulary)*int64(spec.Hidden)/2 + 8*int64(min(logitsAtOnce, tokens*spec.Vocabulary))
+	checks.MemoryBytes = max(checks.MemoryBytes, 4*max(spec.HeldElements()+tape, head)+5*stateSize(tokens, spec.Hidden))
 }

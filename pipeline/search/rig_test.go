@@ -109,11 +109,11 @@ func (r *rig) keeping(dense []plan.Module) *rig {
 	return r.in(r.t.TempDir()).begin(Must(r.Plan.Revise(r.Source, dense))(r.t))
 }
 
-func configOf(t *testing.T, source *codec.Model) *model.Config {
+func specOf(t *testing.T, source *codec.Model) *model.Spec {
 	return Must(model.ParseConfig(source.Checkpoint.Config))(t)
 }
 
-func (r *rig) modules() []plan.Module { return r.Plan.Modules(r.Source, configOf(r.t, r.Source)) }
+func (r *rig) modules() []plan.Module { return r.Plan.Modules(r.Source, specOf(r.t, r.Source)) }
 
 func (r *rig) meter() *meter {
 	m := Must(newMeter(r.t.Context(), r.Job, r.draft, r.dev, noProgress))(r.t)

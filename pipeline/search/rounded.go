@@ -97,8 +97,8 @@ func (m *meter) foldedFactors(layer int, mappings []model.Mapping) ([][]float32,
 		inputFactors := map[string][]float32{}
 		for i, mapping := range mappings {
 			switch producer := mapping.Producer; {
-			case mapping.Norm != "":
-				factors[i], err = normFactors(m.sides(mapping.Norm))
+			case mapping.Norm != nil:
+				factors[i], err = m.normFactors(mapping.Norm)
 			case producer != nil && isScaled && isPacked(*producer) && isPacked(mapping.Consumers[0]):
 				source, baseline := m.sides(producer.Module + weightSuffix)
 				factors[i], err = rowFactors(source, baseline, inputFactors[producer.Module])
@@ -114,7 +114,9 @@ func (m *meter) foldedFactors(layer int, mappings []model.Mapping) ([][]float32,
 	})
 }
 
-func normFactors(source, baseline *codec.Weight) ([]float32, error) {
+// normFactors compares the gains of a norm in the two models.
+func (m *meter) normFactors(norm *model.Norm) ([]float32, error) {
+	source, baseline := m.sides(norm.Weight)
 	before, err := validate.DecodeAll(source)
 	if err != nil {
 		return nil, err
@@ -124,7 +126,7 @@ func normFactors(source, baseline *codec.Weight) ([]float32, error) {
 		return nil, err
 	}
 	for i, after := range factors {
-		factors[i] = ratio(float64(after), float64(before[i]))
+		factors[i] = ratio(float64(after)+norm.Offset, float64(before[i])+norm.Offset)
 	}
 	return factors, nil
 }

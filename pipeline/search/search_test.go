@@ -188,7 +188,7 @@ func TestOnlyBlocksThatAreAlikeAndWorthItAreShared(t *testing.T) {
 		}
 		baseline := Must(plan.New(source, job.Location{}, encoding))(t)
 		baseline.AddSearch(nil, nil)
-		modules := baseline.Modules(source, configOf(t, source))
+		modules := baseline.Modules(source, specOf(t, source))
 		// Blocks 7 and 8 are alike too, but block 9 would spend longer on its input than they take.
 		revised := Must(baseline.Revise(source, []plan.Module{modules[4*2], modules[4*6+1], modules[4*9+3]}))(t)
 		var got []int

@@ -1,12 +1,15 @@
 package tune
 
-import "github.com/requant-project/requant/tensor"
+import (
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/tensor"
+)
 
-// Norm is an RMS norm, and the dtype that holds its gain.
+// Norm is an RMS norm, with the values of its stored weight and the dtype that holds them.
 type Norm struct {
-	Gain    []float32
-	Epsilon float64
-	DType   tensor.DType
+	model.Norm
+	Values []float32
+	DType  tensor.DType
 }
 
 // trainedNorm is the layer that computes with a Norm under training.
@@ -19,20 +22,20 @@ type trainedNorm struct {
 
 func newTrainedNorm(run *training, norm *Norm) *trainedNorm {
 	n := &trainedNorm{
-		Norm: norm, run: run, start: tensor.FromSlice(run.dev, norm.Gain),
-		growth: run.variable(run.dev.Zeros(tensor.F32, len(norm.Gain)), growthRate),
+		Norm: norm, run: run, start: norm.Gain(tensor.FromSlice(run.dev, norm.Values)),
+		growth: run.variable(run.dev.Zeros(tensor.F32, len(norm.Values)), growthRate),
 	}
-	run.keepers = append(run.keepers, func() { n.Gain = n.gain().Float32s() })
+	run.keepers = append(run.keepers, func() { n.Values = n.weight().Float32s() })
 	return n
 }
 
-func (n *trainedNorm) gain() *tensor.Tensor {
-	gain := n.start.Mul(n.growth.Exp())
+func (n *trainedNorm) weight() *tensor.Tensor {
+	weight := n.WeightFor(n.start.Mul(n.growth.Exp()))
 	if n.run.asStored {
-		return gain.Cast(n.DType).Cast(tensor.F32)
+		return weight.Cast(n.DType).Cast(tensor.F32)
 	}
-	return gain
+	return weight
 }
 
 // Forward implements model.Layer.
-func (n *trainedNorm) Forward(x *tensor.Tensor) *tensor.Tensor { return x.RMSNorm(n.gain(), n.Epsilon) }
+func (n *trainedNorm) Forward(x *tensor.Tensor) *tensor.Tensor { return n.Apply(x, n.weight()) }

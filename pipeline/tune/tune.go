@@ -1,5 +1,6 @@
 // Package tune trains one quantized block so that, fed the quantized model's own hidden states, it
-// gives the source's. It trains each weight's rounding, each group's step and the gains of the two norms.
+// gives the source's. It trains each weight's rounding, each group's step and the gain of the norm
+// before each sublayer.
 //
 // Everything here makes tensors, and so belongs inside a Device.Scope.
 package tune
@@ -20,8 +21,8 @@ import (
 type Task struct {
 	// Matrices holds the linear layers that are trained, by module.
 	Matrices map[string]*Matrix
-	// Norms are those before attention and before the MLP. Either may be nil.
-	Norms    [2]*Norm
+	// Norms holds the norm before each sublayer, or nil for one that is not trained.
+	Norms    []*Norm
 	Data     *Data
 	Steps    int
 	Seed     uint64
@@ -92,9 +93,9 @@ func (t *training) attach() {
 		}
 		return layer
 	})
-	for i, half := range []*model.Residual{&t.block.Attention, &t.block.MLP} {
-		if t.Norms[i] != nil {
-			half.Norm = newTrainedNorm(t, t.Norms[i])
+	for i, norm := range t.Norms {
+		if norm != nil {
+			t.block.Sublayers[i].Norm = newTrainedNorm(t, norm)
 		}
 	}
 }

@@ -68,15 +68,15 @@ func tuneGain(t *testing.T, trained, heldOut float32) (gain float32, curve repor
 	}}
 	same := model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.Copy() })
 	nothing := model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.MulScalar(0) })
-	block := &model.Block{Attention: model.Residual{Norm: same, Branch: same}, MLP: model.Residual{Norm: same, Branch: nothing}}
-	norm, dev := &Norm{Gain: []float32{1}, DType: tensor.F32}, modeltest.Device(t)
+	block := &model.Block{Sublayers: []model.Residual{{Norm: same, Branch: same}, {Norm: same, Branch: nothing}}}
+	norm, dev := &Norm{Values: []float32{1}, DType: tensor.F32}, modeltest.Device(t)
 	if err := dev.Scope(func() (err error) {
-		curve, err = Block(t.Context(), dev, block, Task{Norms: [2]*Norm{norm}, Data: data, Steps: 400, Progress: func(_, _ int64) {}})
+		curve, err = Block(t.Context(), dev, block, Task{Norms: []*Norm{norm}, Data: data, Steps: 400, Progress: func(_, _ int64) {}})
 		return err
 	}); err != nil {
 		t.Fatal(err)
 	}
-	return norm.Gain[0], curve
+	return norm.Values[0], curve
 }
 
 func TestTheBestStateIsKept(t *testing.T) {

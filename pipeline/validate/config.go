@@ -59,7 +59,7 @@ func differingKeys(source, candidate *checkpoint.Config, ours bool) ([]string, e
 	sourceModel, sourceErr := model.ParseConfig(source)
 	candidateModel, candidateErr := model.ParseConfig(candidate)
 	if sourceErr == nil && candidateErr == nil {
-		return sourceModel.Differences(candidateModel), nil
+		return sourceModel.Diff(candidateModel), nil
 	}
 	return materialKeys(source, candidate, sourceErr != nil && candidateErr != nil), nil
 }

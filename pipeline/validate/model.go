@@ -20,7 +20,7 @@ import (
 
 // Exam is a source that requant can run, and the text to run it on.
 type Exam struct {
-	Config  *model.Config
+	Spec    *model.Spec
 	Windows [][]int32
 	Notes   []string
 	source  *codec.Model
@@ -34,7 +34,7 @@ func NewExam(ctx context.Context, source *codec.Model, checks job.Checks) (exam 
 		return nil, "--validate weights leaves it out", nil
 	}
 	exam = &Exam{source: source, checks: checks}
-	if exam.Config, skipped, err = runnable(source); skipped == "" && err == nil {
+	if exam.Spec, skipped, err = runnable(source); skipped == "" && err == nil {
 		exam.Windows, skipped, err = exam.tokenize(ctx, source)
 	}
 	switch {
@@ -44,32 +44,32 @@ func NewExam(ctx context.Context, source *codec.Model, checks job.Checks) (exam 
 		return nil, "", job.Refuse("--max-kl and --text need a forward pass, but %s", skipped)
 	case skipped != "":
 		return nil, skipped, nil
-	case exam.Config.Headless && checks.MaxKL != nil:
+	case exam.Spec.Headless && checks.MaxKL != nil:
 		return nil, "", job.Refuse("--max-kl cannot apply: %s", NoLogits)
 	}
 	if len(exam.Windows) < checks.Samples || len(exam.Windows[0]) < checks.SeqLen {
 		exam.Notes = append(exam.Notes, fmt.Sprintf("The validation text fills only %d of %d windows, of %d tokens; --text takes a longer one.",
 			len(exam.Windows), checks.Samples, len(exam.Windows[0])))
 	}
-	if err := exam.Config.CheckTokens(slices.Concat(exam.Windows...)); err != nil {
+	if err := exam.Spec.CheckTokens(slices.Concat(exam.Windows...)); err != nil {
 		return nil, "", err
 	}
 	return exam, "", nil
 }
 
-// runnable returns the config of a model that the forward pass can run, or the reason that it cannot.
-func runnable(m *codec.Model) (config *model.Config, reason string, err error) {
+// runnable returns the spec of a model that the forward pass can run, or the reason that it cannot.
+func runnable(m *codec.Model) (spec *model.Spec, reason string, err error) {
 	if m.Checkpoint.Config == nil {
 		return nil, "there is no config.json", nil
 	}
-	config, err = model.ConfigOf(m)
+	spec, err = model.SpecOf(m)
 	switch {
 	case errors.Is(err, model.ErrUnsupported):
 		return nil, err.Error(), nil
 	case job.IsRefusal(err):
 		return nil, "", fmt.Errorf("%w; --validate weights goes on without running the model", err)
 	}
-	return config, "", err
+	return spec, "", err
 }
 
 func (e *Exam) tokenize(ctx context.Context, m *codec.Model) (windows [][]int32, reason string, err error) {
@@ -86,20 +86,20 @@ func Prepare(ctx context.Context, source *codec.Model, checks job.Checks) (job.P
 	if exam == nil {
 		return job.Prepared{ForwardSkipped: skipped}, err
 	}
-	tempBytes := gradient.TempBytes(exam.Config, len(exam.Windows[0]))
+	tempBytes := gradient.TempBytes(exam.Spec, len(exam.Windows[0]))
 	return job.Prepared{Flops: exam.flops(), MemoryBytes: exam.memory(), TempBytes: tempBytes}, nil
 }
 
 // flops is roughly the arithmetic of the forward pass and the gradient check, which costs about half as much again.
 func (e *Exam) flops() float64 {
 	length := len(e.Windows[0])
-	return 2 * 1.5 * float64(len(e.Windows)*length) * e.Config.FlopsPerToken(length)
+	return 2 * 1.5 * float64(len(e.Windows)*length) * e.Spec.FlopsPerToken(length)
 }
 
 // memory is roughly the bytes that the checks hold: a few blocks, a batch of activations, and the
 // gradient check's head with three copies of its logits.
 func (e *Exam) memory() int64 {
-	c := e.Config
+	c := e.Spec
 	tokens := int64(max(len(e.Windows[0]), min(len(e.Windows)*len(e.Windows[0]), 4096)))
 	return 3*2*c.HeldElements() + 4*tokens*c.ActivationElements() + int64(c.Vocabulary)*int64(2*c.Hidden+3*4*gradient.MaxTokens)
 }
@@ -110,7 +110,7 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 		return job.Finding{Fault: fault}, err
 	}
 	dev.SetPrecision(tensor.Fast)
-	if e.Config.Headless {
+	if e.Spec.Headless {
 		return e.compareHidden(ctx, dev, candidate, progress)
 	}
 	figures, err := forward.Compare(ctx, dev, e.source, candidate, e.Windows, progress)
@@ -123,20 +123,20 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 	finding, err := Figures(figures)
 	finding.Device, finding.Notes = dev.Name(), slices.Concat(e.Notes, overflowNotes(figures.F16Peak))
 	// Guessing gives a perplexity of about the vocabulary's size.
-	if figures.PerplexitySource > float64(e.Config.Vocabulary)/2 {
+	if figures.PerplexitySource > float64(e.Spec.Vocabulary)/2 {
 		finding.Notes = append(finding.Notes, fmt.Sprintf("The source's own perplexity, %.0f, is near chance for %d tokens. Unless its weights are random, "+
-			"it is damaged or was misread, and agreeing with it proves little.", figures.PerplexitySource, e.Config.Vocabulary))
+			"it is damaged or was misread, and agreeing with it proves little.", figures.PerplexitySource, e.Spec.Vocabulary))
 	}
 	return finding, err
 }
 
 // unfit says why a candidate cannot stand in for the source, whatever its weights.
 func (e *Exam) unfit(candidate *codec.Model) (string, error) {
-	config, reason, err := runnable(candidate)
+	spec, reason, err := runnable(candidate)
 	if job.IsRefusal(err) {
 		reason, err = strings.ReplaceAll(errors.Unwrap(err).Error(), candidate.Checkpoint.Dir+"/", ""), nil
 	}
-	if config != nil && config.Headless && !e.Config.Headless {
+	if spec != nil && spec.Headless && !e.Spec.Headless {
 		reason = "it has no " + model.HeadName
 	}
 	if reason != "" || err != nil {
@@ -150,7 +150,7 @@ const gradientSeed = 1
 
 // Gradient checks that the candidate can be trained through.
 func (e *Exam) Gradient(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
-	if e.Config.Headless {
+	if e.Spec.Headless {
 		return job.Finding{Skipped: NoLogits}, nil
 	}
 	dev.SetPrecision(tensor.Fast)

@@ -11,7 +11,7 @@ import (
 
 // CompareModels compares every weight of two checkpoints that any tool may have written.
 func CompareModels(ctx context.Context, source, candidate *codec.Model, progress stream.Progress) (*Comparison, error) {
-	source, candidate = source.PerExpert(), candidate.PerExpert().NamedLike(source)
+	source, candidate = model.PerExpert(source), model.PerExpert(candidate).NamedLike(source)
 	comparison := &Comparison{}
 	pairs, err := pairUp(source, candidate, comparison)
 	if err != nil {

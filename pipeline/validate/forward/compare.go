@@ -11,6 +11,7 @@ import (
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/model/parts"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
@@ -77,7 +78,7 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 		return nil, err
 	}
 	result := c.tally.report(windows)
-	result.Routing = routingReport(c.models[Source].Config, c.routing)
+	result.Routing = routingReport(c.models[Source].Spec, c.routing)
 	result.F16Peak = (*report.Peak)(c.peaks[Candidate])
 	return result, nil
 }
@@ -99,13 +100,13 @@ func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	if len(windows) == 0 {
 		return nil, job.Refuse("there is no text to compare the models on")
 	}
-	config := models[Source].Config
-	if experts := config.Experts; experts != nil {
+	spec := models[Source].Spec
+	if experts := spec.Experts(); experts != nil {
 		limits.batchTokens = max(limits.batchTokens, min(limits.expertTokens*experts.Count/experts.Rule.PerToken, limits.passTokens/2))
 	}
 	c := &comparison{
 		models: models, limits: limits, progress: progress,
-		tally: newTally(config.Layers), routing: newRoutingTallies(config, models[Candidate].Config),
+		tally: newTally(spec.Layers), routing: newRoutingTallies(spec, models[Candidate].Spec),
 	}
 	c.peaks[Candidate] = newPeak(candidate.DType)
 	for _, window := range windows {
@@ -117,7 +118,7 @@ func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 		}
 		c.total += int64(len(window))
 	}
-	c.headShare = 2 * float64(config.Vocabulary) * float64(config.Hidden) / config.FlopsPerToken(len(windows[0]))
+	c.headShare = 2 * float64(spec.Vocabulary) * float64(spec.Hidden) / spec.FlopsPerToken(len(windows[0]))
 
 	for rest := windows; len(rest) > 0; {
 		count := fitting(rest, limits.passTokens)
@@ -209,25 +210,34 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	})
 }
 
-// runBlock frees hidden and returns the block's output. Only attention needs a long window whole, so an
-// MLP takes it a batch at a time. A mixture does not, since its experts would be read again each time.
+// runBlock frees hidden and returns the block's output. It calls observe with the hidden state between sublayers.
 func (c *comparison) runBlock(block *model.Block, hidden *tensor.Tensor, observe func(*tensor.Tensor)) (output *tensor.Tensor, err error) {
 	err = hidden.Device().Scope(func() error {
-		attended := block.Attention.Forward(hidden)
-		hidden.Free()
-		observe(attended)
-		if block.Mixture != nil || attended.Dim(1) <= c.limits.batchTokens {
-			output = block.MLP.Forward(attended).Keep()
-			return nil
+		for i, sublayer := range block.Sublayers {
+			if i > 0 {
+				observe(hidden)
+			}
+			input := hidden
+			hidden = c.runSublayer(sublayer, input)
+			input.Free()
 		}
-		var outputs []*tensor.Tensor
-		for _, part := range c.limits.inBatches(attended) {
-			outputs = append(outputs, block.MLP.Forward(part))
-		}
-		output = tensor.Cat(1, outputs...).Keep()
+		output = hidden.Keep()
 		return nil
 	})
 	return output, err
+}
+
+// runSublayer gives an MLP a long window one batch at a time. Attention needs the whole window,
+// and a mixture would read its experts again for each batch.
+func (c *comparison) runSublayer(sublayer model.Residual, hidden *tensor.Tensor) *tensor.Tensor {
+	if _, isMLP := sublayer.Branch.(*parts.MLP); !isMLP || hidden.Dim(1) <= c.limits.batchTokens {
+		return sublayer.Forward(hidden)
+	}
+	var outputs []*tensor.Tensor
+	for _, batch := range c.limits.inBatches(hidden) {
+		outputs = append(outputs, sublayer.Forward(batch))
+	}
+	return tensor.Cat(1, outputs...)
 }
 
 func (c *comparison) embed(windows [][]int32) (batches []*batch, err error) {

@@ -15,12 +15,12 @@ type routingTally struct {
 }
 
 // newRoutingTallies has an entry for each layer, which is nil unless both models have as many experts there and choose as many.
-func newRoutingTallies(source, candidate *model.Config) []*routingTally {
+func newRoutingTallies(source, candidate *model.Spec) []*routingTally {
 	tallies := make([]*routingTally, source.Layers)
 	for layer := range tallies {
 		if source.IsSparse(layer) && candidate.IsSparse(layer) &&
-			source.Experts.Count == candidate.Experts.Count && source.Experts.Rule.PerToken == candidate.Experts.Rule.PerToken {
-			tallies[layer] = &routingTally{perExpert: make([]int, source.Experts.Count)}
+			source.Experts().Count == candidate.Experts().Count && source.Experts().Rule.PerToken == candidate.Experts().Rule.PerToken {
+			tallies[layer] = &routingTally{perExpert: make([]int, source.Experts().Count)}
 		}
 	}
 	return tallies
@@ -42,13 +42,13 @@ func (t *routingTally) add(routings [2]*tensor.Routing) {
 	}
 }
 
-func routingReport(config *model.Config, tallies []*routingTally) *report.Routing {
+func routingReport(spec *model.Spec, tallies []*routingTally) *report.Routing {
 	var result report.Routing
 	for layer, t := range tallies {
 		if t == nil {
 			continue
 		}
-		result.ExpertsPerToken = config.Experts.Rule.PerToken
+		result.ExpertsPerToken = spec.Experts().Rule.PerToken
 		figures := report.LayerRouting{
 			Layer: layer, Tokens: t.perExpert,
 			Agreement: float64(t.agreed) / float64(t.tokens),

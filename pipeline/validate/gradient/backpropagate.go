@@ -67,12 +67,17 @@ func (c *checker) backpropagate(ctx context.Context, p pass) (lastInput []float3
 		if p.verify {
 			c.prepare(layer, block)
 		}
-		// Each half is checked alone, so that a fault in one is not diluted by the other.
-		attention := c.newStep(layer, "attention", block.Attention, block.Attention.Update, input)
-		mlp := c.newStep(layer, "MLP", block.MLP, block.MLP.Update, attention.output.Float32s())
+		// Each sublayer is checked alone, so that a fault in one is not diluted by another.
+		var steps []step
+		for i, sublayer := range block.Sublayers {
+			if i > 0 {
+				input = steps[i-1].output.Float32s()
+			}
+			steps = append(steps, c.newStep(layer, sublayer.Kind, sublayer, sublayer.Update, input))
+		}
 		freezeRouting(block)
-		for _, half := range []step{mlp, attention} {
-			if gradient, err = c.backward(ctx, p, half, gradient); err != nil {
+		for _, step := range slices.Backward(steps) {
+			if gradient, err = c.backward(ctx, p, step, gradient); err != nil {
 				return err
 			}
 		}
@@ -164,7 +169,7 @@ func (c *checker) backward(ctx context.Context, p pass, s step, outputGradient [
 		}
 		return output, p.requireFinite(output, "output near the input", s.layer, s.part)
 	}
-	derivative, err := claim.verify(c.random, p.model.NormEpsilon)
+	derivative, err := claim.verify(c.random, p.model.FinalNorm.Epsilon)
 	if err == nil {
 		c.record(s.layer, s.part, derivative)
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/parts"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -28,9 +29,9 @@ func scaled(layer *model.Layer, factor float64) {
 // scaled: a factor of 1 is sound, and 0 drops the term.
 
 // composeNorm scales the term that comes from the norm's divisor.
-func composeNorm(half *model.Residual, factor float64) {
-	sound := half.Norm
-	half.Norm = model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
+func composeNorm(sublayer *model.Residual, factor float64) {
+	sound := sublayer.Norm
+	sublayer.Norm = model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
 		gain := sound.Forward(x.Device().Full(tensor.F32, 1000, x.Dim(-1)))
 		divisor := x.Mul(x).Mean(-1).AddScalar(1e-6).Sqrt().Unsqueeze(-1)
 		return x.Div(scaleGradient(divisor, factor)).Mul(gain)
@@ -39,8 +40,8 @@ func composeNorm(half *model.Residual, factor float64) {
 
 // composeSwiGLU scales the term that comes from the sigmoid's slope.
 func composeSwiGLU(block *model.Block, factor float64) {
-	mlp := block.MLP.Branch.(*model.MLP)
-	block.MLP.Branch = model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
+	mlp := block.Sublayers[1].Branch.(*parts.MLP)
+	block.Sublayers[1].Branch = model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
 		gate := mlp.Gate.Forward(x)
 		return mlp.Down.Forward(gate.Mul(scaleGradient(gate.Sigmoid(), factor)).Mul(mlp.Up.Forward(x)))
 	})
@@ -49,7 +50,7 @@ func composeSwiGLU(block *model.Block, factor float64) {
 // composeAttention scales the term that comes from the softmax's denominator.
 func composeAttention(block *model.Block, factor float64) {
 	a := attentionOf(block)
-	block.Attention.Branch = model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
+	block.Sublayers[0].Branch = model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
 		tokens := x.Dim(1)
 		heads := func(projection model.Layer) *tensor.Tensor {
 			return projection.Forward(x).Reshape(1, tokens, -1, a.HeadDim)
@@ -71,22 +72,22 @@ func composeAttention(block *model.Block, factor float64) {
 	})
 }
 
-func attentionOf(block *model.Block) *model.Attention {
-	return block.Attention.Branch.(*model.Attention)
+func attentionOf(block *model.Block) *parts.Attention {
+	return block.Sublayers[0].Branch.(*parts.Attention)
 }
 
-// faults are keyed by the half that a failure should name, and then by the rule.
+// faults are keyed by the sublayer that a failure should name, and then by the rule.
 var faults = map[string]func(block *model.Block, factor float64){
-	"attention: norm":    func(b *model.Block, factor float64) { composeNorm(&b.Attention, factor) },
+	"attention: norm":    func(b *model.Block, factor float64) { composeNorm(&b.Sublayers[0], factor) },
 	"attention: softmax": composeAttention,
 	"attention: query":   func(b *model.Block, factor float64) { scaled(&attentionOf(b).Query, factor) },
 	"attention: key":     func(b *model.Block, factor float64) { scaled(&attentionOf(b).Key, factor) },
 	"attention: value":   func(b *model.Block, factor float64) { scaled(&attentionOf(b).Value, factor) },
 	"attention: rope":    func(b *model.Block, factor float64) { scaled(&attentionOf(b).Rotary, factor) },
-	"MLP: norm":          func(b *model.Block, factor float64) { composeNorm(&b.MLP, factor) },
+	"MLP: norm":          func(b *model.Block, factor float64) { composeNorm(&b.Sublayers[1], factor) },
 	"MLP: sigmoid":       composeSwiGLU,
-	"MLP: gate":          func(b *model.Block, factor float64) { scaled(&b.MLP.Branch.(*model.MLP).Gate, factor) },
-	"MLP: packed linear": func(b *model.Block, factor float64) { scaled(&b.MLP.Branch.(*model.MLP).Down, factor) },
+	"MLP: gate":          func(b *model.Block, factor float64) { scaled(&b.Sublayers[1].Branch.(*parts.MLP).Gate, factor) },
+	"MLP: packed linear": func(b *model.Block, factor float64) { scaled(&b.Sublayers[1].Branch.(*parts.MLP).Down, factor) },
 }
 
 func checkWithFault(t *testing.T, m *codec.Model, window []int32, plant func(int, *model.Block)) *report.GradientCheck {
@@ -103,11 +104,11 @@ func TestPlantedFaultsAreCaught(t *testing.T) {
 	} {
 		window := append([]int32{0}, Tokens(1, 15, 40)...)
 		for rule, plant := range faults {
-			half, _, _ := strings.Cut(rule, ":")
+			sublayer, _, _ := strings.Cut(rule, ":")
 			for _, factor := range []float64{1, 0.95, 0} {
 				result := checkWithFault(t, m, window, func(_ int, block *model.Block) { plant(block, factor) })
 				t.Logf("%s model, %s times %v: error %.2g", name, rule, factor, result.MaxRelativeError)
-				if sound := factor == 1; result.Passed != sound || strings.Contains(result.Reason, half) == sound {
+				if sound := factor == 1; result.Passed != sound || strings.Contains(result.Reason, sublayer) == sound {
 					t.Errorf("%s model, %s times %v: got %+v", name, rule, factor, result)
 				}
 			}
@@ -123,7 +124,7 @@ func TestAFailureNamesItsBlock(t *testing.T) {
 	} {
 		result := checkWithFault(t, m, Tokens(1, 8, 40), func(layer int, block *model.Block) {
 			if layer == 1 {
-				scaled(&block.MLP.Norm, factor)
+				scaled(&block.Sublayers[1].Norm, factor)
 			}
 		})
 		if result.Passed || !strings.HasPrefix(result.Reason, want) || !(result.MaxRelativeError > Tolerance) {

@@ -17,8 +17,8 @@ type shelf struct {
 }
 
 // TempBytes is what a check of a window of so many tokens writes under TMPDIR: for each block, an input and a gradient.
-func TempBytes(config *model.Config, tokens int) int64 {
-	return 2 * int64(config.Layers) * int64(min(tokens, MaxTokens)*config.Hidden*tensor.F32.Size())
+func TempBytes(spec *model.Spec, tokens int) int64 {
+	return 2 * int64(spec.Layers) * int64(min(tokens, MaxTokens)*spec.Hidden*tensor.F32.Size())
 }
 
 func newShelf(elements int) (*shelf, error) {

@@ -1,8 +1,10 @@
-package model
+package families
 
 import (
 	"cmp"
 	"math"
+
+	"github.com/requant-project/requant/model/parts"
 )
 
 // ropeObject is rope_scaling as transformers 4 writes it, or rope_parameters as 5 does.
@@ -28,34 +30,44 @@ type ropeObject struct {
 	SlidingLayers any `json:"sliding_attention"`
 }
 
-func (file *configFile) rope() (RoPE, error) {
-	object := file.RoPE
-	rope := RoPE{
+func (k *keys) ropeObject() ropeObject {
+	if len(get[map[string]any](k, "rope_scaling", nil)) > 0 {
+		return get(k, "rope_scaling", ropeObject{})
+	}
+	return get(k, "rope_parameters", ropeObject{})
+}
+
+// rope reads the RoPE of a family in which all layers have the same.
+func (k *keys) rope() parts.RoPE { return k.ropeFrom(k.ropeObject(), get(k, "rope_theta", 10000.0)) }
+
+// ropeFrom completes an object from the config's other keys. theta serves if it has none of its own.
+func (k *keys) ropeFrom(object ropeObject, theta float64) parts.RoPE {
+	rope := parts.RoPE{
 		Kind:      cmp.Or(object.Kind, object.OldKind, "default"),
-		Theta:     firstSet(10000, object.Theta, file.RoPETheta),
+		Theta:     valueOr(object.Theta, theta),
 		Amplitude: 1,
 	}
-	switch share := firstSet(1, object.RotatedShare, file.RotatedShare); {
+	switch share := valueOr(object.RotatedShare, get(k, "partial_rotary_factor", 1.0)); {
 	case share != 1:
-		return rope, unsupported("partial_rotary_factor %v", share)
-	case file.RoPEInterleaved:
-		return rope, unsupported("rope_interleaved")
+		k.unsupported("partial_rotary_factor %v", share)
+	case get(k, "rope_interleaved", false):
+		k.unsupported("rope_interleaved")
 	case object.QueryScaling != nil:
-		return rope, unsupported("llama_4_scaling_beta")
+		k.unsupported("llama_4_scaling_beta")
 	case object.Sections != nil:
-		return rope, unsupported("mrope_section")
+		k.unsupported("mrope_section")
 	case object.FullLayers != nil || object.SlidingLayers != nil:
-		return rope, unsupported("rope settings per layer type")
+		k.unsupported("rope settings per layer type")
 	case rope.Theta <= 1:
-		return rope, refuseConfig("rope_theta is %v, but must be above 1", rope.Theta)
+		k.refuse("rope_theta is %v, but must be above 1", rope.Theta)
 	}
 	if rope.Kind == "default" {
-		return rope, nil
+		return rope
 	}
 
-	longest := firstSet(0, file.MaxPositions)
-	original := firstSet(longest, file.OriginalContext, object.OriginalContext)
-	rope.Factor = firstSet(0, object.Factor)
+	longest := get(k, "max_position_embeddings", 0.0)
+	original := get(k, "original_max_position_embeddings", valueOr(object.OriginalContext, longest))
+	rope.Factor = valueOr(object.Factor, 0)
 	switch rope.Kind {
 	case "linear":
 	case "dynamic":
@@ -65,14 +77,15 @@ func (file *configFile) rope() (RoPE, error) {
 		rope.LowFrequency, rope.HighFrequency = object.LowFrequency, object.HighFrequency
 	case "yarn":
 		rope.Context = original
-		rope.Factor = firstSet(longest/original, object.Factor)
+		rope.Factor = valueOr(object.Factor, longest/original)
 		rope.BetaFast, rope.BetaSlow = cmp.Or(object.BetaFast, 32), cmp.Or(object.BetaSlow, 1)
-		rope.Truncate = firstSet(true, object.Truncate)
-		rope.Amplitude = firstSet(object.yarnAmplitude(rope.Factor), object.Amplitude)
+		rope.Truncate = valueOr(object.Truncate, true)
+		rope.Amplitude = valueOr(object.Amplitude, object.yarnAmplitude(rope.Factor))
 	default:
-		return rope, unsupported("rope type %q", rope.Kind)
+		k.unsupported("rope type %q", rope.Kind)
 	}
-	return rope, rope.checkScaling()
+	k.checkScaling(rope)
+	return rope
 }
 
 func yarnGrowth(factor, magnitude float64) float64 { return 1 + 0.1*magnitude*math.Log(max(factor, 1)) }
@@ -84,32 +97,27 @@ func (o ropeObject) yarnAmplitude(factor float64) float64 {
 	return yarnGrowth(factor, 1)
 }
 
-// sharpness is what latent attention multiplies its scores by, to make up for a stretched context.
-func (o ropeObject) sharpness(rope RoPE) float64 {
-	growth := yarnGrowth(rope.Factor, o.MagnitudeAll)
-	return growth * growth
-}
-
-func (r RoPE) checkScaling() error {
+func (k *keys) checkScaling(r parts.RoPE) {
 	switch {
 	case r.Kind != "linear" && r.Context < 1:
-		return refuseConfig("%s rope needs a positive context length (max_position_embeddings or its original), not %v", r.Kind, r.Context)
+		k.refuse("%s rope needs a positive context length (max_position_embeddings or its original), not %v",
+			r.Kind, r.Context)
 	case r.Factor <= 0:
-		return refuseConfig("%s rope needs a positive factor, not %v", r.Kind, r.Factor)
+		k.refuse("%s rope needs a positive factor, not %v", r.Kind, r.Factor)
 	case r.Kind == "llama3" && (r.LowFrequency <= 0 || r.HighFrequency < r.LowFrequency):
-		return refuseConfig("llama3 rope needs 0 < low_freq_factor <= high_freq_factor, not %v and %v", r.LowFrequency, r.HighFrequency)
+		k.refuse("llama3 rope needs 0 < low_freq_factor <= high_freq_factor, not %v and %v",
+			r.LowFrequency, r.HighFrequency)
 	case r.Kind == "yarn" && (r.BetaSlow <= 0 || r.BetaFast < r.BetaSlow):
-		return refuseConfig("yarn rope needs 0 < beta_slow <= beta_fast, not %v and %v", r.BetaSlow, r.BetaFast)
+		k.refuse("yarn rope needs 0 < beta_slow <= beta_fast, not %v and %v", r.BetaSlow, r.BetaFast)
 	case !(r.Amplitude > 0) || math.IsInf(r.Amplitude, 0):
-		return refuseConfig("yarn rope needs a positive attention_factor, not %v", r.Amplitude)
+		k.refuse("yarn rope needs a positive attention_factor, not %v", r.Amplitude)
 	}
-	return nil
 }
 
-// firstSet returns the first value that the config sets, or else fallback.
-func firstSet[T any](fallback T, values ...*T) T {
-	if value := cmp.Or(values...); value != nil {
-		return *value
+// valueOr returns the value that the config sets, or else fallback.
+func valueOr[T any](value *T, fallback T) T {
+	if value == nil {
+		return fallback
 	}
-	return fallback
+	return *value
 }

@@ -1,4 +1,4 @@
-package model
+package parts
 
 import "math"
 
@@ -6,18 +6,20 @@ import "math"
 // Fields that its Kind does not read are zero, so equal values rotate alike.
 type RoPE struct {
 	// Kind is default, linear, dynamic, llama3 or yarn.
-	Kind   string
-	Theta  float64
-	Factor float64
+	Kind   string  `key:"rope_type"`
+	Theta  float64 `key:"rope_theta"`
+	Factor float64 `key:"factor"`
 	// Context is the length that the unscaled frequencies were trained for.
-	Context float64
+	Context float64 `key:"max_position_embeddings or its original"`
 	// LowFrequency and HighFrequency bound llama3's blend, in turns per Context.
-	LowFrequency, HighFrequency float64
+	LowFrequency  float64 `key:"low_freq_factor"`
+	HighFrequency float64 `key:"high_freq_factor"`
 	// BetaSlow and BetaFast bound yarn's blend likewise; Truncate rounds its ends outwards.
-	BetaSlow, BetaFast float64
-	Truncate           bool
+	BetaSlow float64 `key:"beta_slow"`
+	BetaFast float64 `key:"beta_fast"`
+	Truncate bool    `key:"truncate"`
 	// Amplitude multiplies the cosines and sines.
-	Amplitude float64
+	Amplitude float64 `key:"attention_factor"`
 }
 
 // Tables returns the cosines and sines [tokens, headDim/2] of a window's positions.

@@ -1,4 +1,4 @@
-package model
+package parts
 
 import "github.com/requant-project/requant/tensor"
 
@@ -16,7 +16,7 @@ func (f LayerFunc) Forward(x *tensor.Tensor) *tensor.Tensor { return f(x) }
 
 // Weights supplies the parameters that layers are built from.
 type Weights interface {
-	// Vector returns a norm's gain or a bias, in the activations' dtype.
+	// Vector returns a norm's weight or a bias, in the activations' dtype.
 	Vector(Parameter) *tensor.Tensor
 	// Matrix returns the product with the transpose of a weight [outputs, inputs].
 	Matrix(Parameter) Layer
@@ -24,9 +24,8 @@ type Weights interface {
 
 // Block is one decoder block. It maps hidden states [batch, tokens, hidden] to the same shape.
 type Block struct {
-	Attention, MLP Residual
-
-	// Mixture is the MLP's branch in a block that has experts, and otherwise nil.
+	Sublayers []Residual
+	// Mixture is the branch that has experts, or nil.
 	Mixture *Mixture
 
 	linears linearSlots
@@ -47,20 +46,32 @@ func (slots linearSlots) wrap(wrap func(Linear, Layer) Layer) {
 }
 
 // NewBlock builds one of the model's blocks. It asks weights for a routed expert's each time that runs.
-func (c *Config) NewBlock(layer int, weights Weights) *Block {
-	b, halves := &builder{Config: c, weights: weights}, c.layout(layer)
-	build := func(h half) Residual { return Residual{b.norm(h.norm, c.NormEpsilon), h.branch.build(b)} }
-	block := &Block{Attention: build(halves[0]), MLP: build(halves[1])}
-	block.Mixture, _ = block.MLP.Branch.(*Mixture)
+func (s *Spec) NewBlock(layer int, weights Weights) *Block {
+	b, path, block := &Builder{spec: s, weights: weights}, s.blockPath(layer), &Block{}
+	for _, sublayer := range s.Blocks[layer] {
+		residual := Residual{Kind: sublayer.Branch.Kind(), Norm: b.Norm(path.Norm(sublayer.Pre, s.Hidden))}
+		residual.Branch = sublayer.Branch.Build(path, b)
+		if sublayer.Post != nil {
+			residual.PostNorm = b.Norm(path.Norm(*sublayer.Post, s.Hidden))
+		}
+		if mixture, isMixture := residual.Branch.(*Mixture); isMixture {
+			block.Mixture = mixture
+		}
+		block.Sublayers = append(block.Sublayers, residual)
+	}
 	block.linears = b.slots
 	return block
 }
 
-// Forward runs attention and then the MLP.
+// Forward runs the sublayers in turn.
 func (b *Block) Forward(x *tensor.Tensor) *tensor.Tensor {
-	attended := b.Attention.Forward(x)
-	defer attended.Free()
-	return b.MLP.Forward(attended)
+	for i, sublayer := range b.Sublayers {
+		if i > 0 {
+			defer x.Free()
+		}
+		x = sublayer.Forward(x)
+	}
+	return x
 }
 
 // WrapLinears replaces each linear layer with what wrap makes of it: one with an
@@ -73,12 +84,14 @@ func (b *Block) WrapLinears(wrap func(Linear, Layer) Layer) {
 	}
 }
 
-// Residual is half a block: a branch that reads the normalized hidden state and is added to it.
+// Residual runs a Sublayer. PostNorm may be nil.
 type Residual struct {
-	Norm, Branch Layer
+	// Kind is what reports call the branch.
+	Kind                   string
+	Norm, Branch, PostNorm Layer
 }
 
-// Forward returns x + Branch(Norm(x)), and frees what it made on the way.
+// Forward returns x + Update(x), and frees what it made on the way.
 func (r Residual) Forward(x *tensor.Tensor) (sum *tensor.Tensor) {
 	err := x.Device().Scope(func() error {
 		sum = x.Add(r.Update(x)).Keep()
@@ -92,26 +105,24 @@ func (r Residual) Forward(x *tensor.Tensor) (sum *tensor.Tensor) {
 
 // Update returns what Forward adds to x, free of the rounding that a large x would bring.
 func (r Residual) Update(x *tensor.Tensor) *tensor.Tensor {
-	return r.Branch.Forward(r.Norm.Forward(x))
-}
-
-// builder makes layers of weights, and remembers where the linear ones went.
-type builder struct {
-	*Config
-	weights Weights
-	slots   linearSlots
-}
-
-func (b *builder) norm(gain Parameter, epsilon float64) Layer {
-	vector := b.weights.Vector(gain)
-	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.RMSNorm(vector, epsilon) })
-}
-
-func (b *builder) linear(into *Layer, linear Linear) {
-	b.slots = append(b.slots, linearSlot{linear, into})
-	product := b.weights.Matrix(linear.weight())
-	if *into = product; linear.Bias {
-		bias := b.weights.Vector(linear.bias())
-		*into = LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return product.Forward(x).Add(bias) })
+	update := r.Branch.Forward(r.Norm.Forward(x))
+	if r.PostNorm == nil {
+		return update
 	}
+	return r.PostNorm.Forward(update)
+}
+
+// Head turns the last block's hidden states into logits.
+type Head struct {
+	Norm, Output Layer
+}
+
+// NewFinalNorm builds the norm before the head.
+func (s *Spec) NewFinalNorm(weights Weights) Layer {
+	return (&Builder{spec: s, weights: weights}).Norm(s.OutputNorm())
+}
+
+// Forward maps [..., hidden] to [..., vocabulary].
+func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
+	return h.Output.Forward(h.Norm.Forward(x))
 }

@@ -1,0 +1,87 @@
+// Package families turns a config.json into a parts.Spec. Each model_type is one file, and one line in the list here.
+package families
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/model/parts"
+)
+
+var families = map[string]family{
+	"deepseek_v3": deepSeekV3,
+	"llama":       llama,
+	"mistral":     mistral,
+	"mixtral":     mixtral,
+	"qwen2":       qwen2,
+	"qwen3":       qwen3,
+	"qwen3_moe":   qwen3MoE,
+}
+
+// ErrUnsupported marks a model that may be sound, but whose mathematics is not implemented.
+var ErrUnsupported = errors.New("the forward pass does not support")
+
+type family struct {
+	// defaults are what transformers assumes for keys that are absent. A null is not absent: it turns a default off.
+	defaults map[string]any
+	// spec reads the family's own keys, and assembles the model. c holds the sizes, which have been checked.
+	spec func(k *keys, c *parts.Config) *parts.Spec
+	// fusedExperts is set if transformers may save a block's experts as gate_up_proj [experts, 2*width, hidden],
+	// gate rows first, and down_proj [experts, hidden, width]. It holds the names of experts that are stored apart.
+	fusedExperts *parts.MLPNames
+}
+
+// Parse reads a config as transformers 4 or 5 writes it. An architecture or a setting
+// that the forward pass lacks gives ErrUnsupported, and a senseless value a refusal.
+func Parse(config *checkpoint.Config) (*parts.Spec, error) {
+	var modelType string
+	if _, err := config.Get("model_type", &modelType); err != nil {
+		return nil, err
+	}
+	family, known := families[modelType]
+	if modelType == "" {
+		return nil, unsupported("a checkpoint without a model_type in %s", checkpoint.ConfigName)
+	} else if !known {
+		return nil, unsupported("model_type %q", modelType)
+	}
+	k := newKeys(config, family.defaults)
+	isBaseClass := k.checkClass(modelType)
+	sizes := k.sizes(modelType)
+	if k.err != nil {
+		return nil, k.err
+	}
+	spec := family.spec(k, sizes)
+	if k.err != nil {
+		return nil, k.err
+	}
+	spec.BaseClass = isBaseClass
+	return spec, nil
+}
+
+// FusedExperts returns the names under which a model's fused experts are seen one by one,
+// or nil if its family is not known to fuse them.
+func FusedExperts(config *checkpoint.Config) *parts.MLPNames {
+	var modelType string
+	_, _ = config.Get("model_type", &modelType) // Parse reports a value of the wrong type
+	return families[modelType].fusedExperts
+}
+
+// checkClass requires a causal language model or the family's base class, such as Qwen3MoeModel, and reports
+// whether it is the latter. Other classes that end in Model may attend in both directions.
+func (k *keys) checkClass(modelType string) (isBaseClass bool) {
+	classes := get[[]string](k, "architectures", nil)
+	base := strings.ReplaceAll(modelType, "_", "") + "Model"
+	isBaseClass = slices.ContainsFunc(classes, func(class string) bool { return strings.EqualFold(class, base) })
+	isCausal := slices.ContainsFunc(classes, func(class string) bool { return strings.HasSuffix(class, "ForCausalLM") })
+	switch {
+	case len(classes) > 0 && !isCausal && !isBaseClass:
+		k.unsupported("architecture %q", classes[0])
+	case !get(k, "is_causal", true):
+		k.unsupported("attention that is not causal (is_causal)")
+	case len(get[map[string]any](k, "per_layer_config", nil)) > 0:
+		k.unsupported("per_layer_config")
+	}
+	return isBaseClass
+}

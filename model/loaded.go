@@ -1,0 +1,118 @@
+package model
+
+import (
+	"cmp"
+	"context"
+	"sync"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/model/parts"
+	"github.com/requant-project/requant/tensor"
+)
+
+// loadedWeights holds a few of a stored model's weights on its device. Layers that were built
+// from it must not run if err is set.
+type loadedWeights struct {
+	model *Stored
+	// ctx is that of the stream, for the experts that a block loads as it runs.
+	ctx context.Context
+	err error
+
+	weights  []*codec.Weight
+	onDevice []interface{ Free() }
+	reading  sync.WaitGroup
+}
+
+// loadInTurn builds and visits count blocks or experts. It loads each one before it visits the previous one,
+// so that disk reads and uploads overlap the arithmetic.
+func loadInTurn[T any](
+	ctx context.Context, count int, modelOf func(i int) *Stored,
+	build func(i int, weights Weights) T, visit func(i int, built T) error,
+) error {
+	var current, next *loadedWeights
+	defer func() {
+		current.free()
+		next.free()
+	}()
+	var built, upcoming T
+	for i := -1; i < count; i++ {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		current.free()
+		current, built, next = next, upcoming, nil
+		if i+1 < count {
+			next = &loadedWeights{model: modelOf(i + 1), ctx: ctx}
+			upcoming = build(i+1, next)
+			if next.err != nil {
+				return next.err
+			}
+		}
+		if i >= 0 {
+			if err := visit(i, built); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// LoadExperts implements parts.ExpertLoader.
+func (l *loadedWeights) LoadExperts(count int, build func(int, Weights) *parts.MLP, visit func(int, *parts.MLP)) error {
+	return loadInTurn(l.ctx, count, func(int) *Stored { return l.model }, build, func(i int, expert *parts.MLP) error {
+		visit(i, expert)
+		return nil
+	})
+}
+
+// Vector implements Weights.
+func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor { return l.decode(l.take(p)) }
+
+// Matrix implements Weights.
+func (l *loadedWeights) Matrix(p Parameter) Layer {
+	weight, dev := l.take(p), l.model.Device
+	l.reading.Go(weight.Parts[0].Warm)
+	if data, isDense := weight.Dense(); isDense {
+		if weight.DType == tensor.F64 {
+			return parts.Dense(l.decode(weight))
+		}
+		borrowed := dev.Borrow(data, weight.DType, weight.Shape...)
+		l.onDevice = append(l.onDevice, borrowed)
+		return parts.Dense(borrowed)
+	}
+	packed, err := weight.Packed()
+	if err != nil {
+		l.err = cmp.Or(l.err, err)
+		return nil
+	}
+	borrowed := dev.BorrowPacked(packed)
+	l.onDevice = append(l.onDevice, borrowed)
+	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.LinearPacked(borrowed) })
+}
+
+func (l *loadedWeights) take(p Parameter) *codec.Weight {
+	weight := l.model.weight(p.Name)
+	l.weights = append(l.weights, weight)
+	return weight
+}
+
+func (l *loadedWeights) decode(weight *codec.Weight) *tensor.Tensor {
+	values, err := l.model.decode(weight)
+	l.err = cmp.Or(l.err, err)
+	l.onDevice = append(l.onDevice, values)
+	return values
+}
+
+// free takes the weights off the device and out of resident memory. l may be nil.
+func (l *loadedWeights) free() {
+	if l == nil {
+		return
+	}
+	l.reading.Wait()
+	for _, held := range l.onDevice {
+		held.Free()
+	}
+	for _, weight := range l.weights {
+		weight.Release()
+	}
+}

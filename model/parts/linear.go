@@ -1,0 +1,81 @@
+package parts
+
+import "strings"
+
+// Role says which tokens a linear layer sees, and what for.
+type Role uint8
+
+// The roles.
+const (
+	// Plain layers see every token.
+	Plain Role = iota
+	// Router layers choose experts, and are never quantized.
+	Router
+	// Routed layers belong to an expert, and see only its tokens.
+	Routed
+)
+
+// Linear names one linear layer of a decoder block.
+type Linear struct {
+	// Module is the full path, without ".weight".
+	Module string
+	Layer  int
+	// Fused is the module that vLLM merges this one into, if any. Its parts must share one format.
+	Fused           string
+	Outputs, Inputs int
+	Bias            bool
+	Role            Role
+}
+
+// Path is a module of a model, under which parts name their weights.
+type Path struct {
+	// Hidden is the width of the hidden state.
+	Hidden int
+
+	prefix string
+	layer  int
+}
+
+// Child returns the path of a module inside p.
+func (p Path) Child(name string) Path {
+	p.prefix += name + "."
+	return p
+}
+
+// Norm gives a norm inside p its full name and its width.
+func (p Path) Norm(norm Norm, width int) Norm {
+	norm.Weight, norm.width = p.prefix+norm.Weight, width
+	return norm
+}
+
+// Linear names a linear layer inside p.
+func (p Path) Linear(name string, outputs, inputs int, bias bool) Linear {
+	module := p.prefix + name
+	return Linear{Module: module, Layer: p.layer, Fused: FusedModule(module), Outputs: outputs, Inputs: inputs, Bias: bias}
+}
+
+var fusedNames = map[string]string{
+	"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj",
+	"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj",
+	"q_a_proj": "fused_qkv_a_proj", "kv_a_proj_with_mqa": "fused_qkv_a_proj",
+}
+
+// FusedModule names the module that vLLM merges a linear one into, or gives "".
+// All of a block's routed experts are one module there.
+func FusedModule(module string) string {
+	const experts = ".experts"
+	if at := strings.Index(module, experts+"."); at >= 0 {
+		return module[:at+len(experts)]
+	}
+	parent := module[:strings.LastIndexByte(module, '.')+1]
+	if fused := fusedNames[module[len(parent):]]; fused != "" {
+		return parent + fused
+	}
+	return ""
+}
+
+func (l Linear) weight() Parameter {
+	return Parameter{l.Module + ".weight", []int{l.Outputs, l.Inputs}}
+}
+
+func (l Linear) bias() Parameter { return Parameter{l.Module + ".bias", []int{l.Outputs}} }

@@ -1,0 +1,202 @@
+// Package parts holds what decoders are made of: norms, attention, MLPs and mixtures of experts. A Spec says how one
+// model puts them together. The package knows no family, config file or storage format.
+//
+// Most parts come as a pair: an XSpec holds the settings and names the weights, and builds the layer X that runs.
+package parts
+
+import (
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/requant-project/requant/job"
+)
+
+// The usual names of the weights outside the blocks.
+const (
+	UsualRoot     = "model."
+	EmbeddingName = UsualRoot + embedding
+	HeadName      = "lm_head.weight"
+
+	embedding = "embed_tokens.weight"
+)
+
+// Spec says what a model computes and which weights it reads.
+// Here and in the parts, a field's tag is the config key by which Diff reports it, or "-" if Diff ignores it.
+type Spec struct {
+	// Family is the model_type, for messages.
+	Family string `key:"-"`
+	// Root is the prefix of every weight's name but the head's.
+	Root string `key:"-"`
+
+	Vocabulary int `key:"vocab_size"`
+	Hidden     int `key:"hidden_size"`
+	Layers     int `key:"num_hidden_layers"`
+	Heads      int `key:"num_attention_heads"`
+	KVHeads    int `key:"num_key_value_heads"`
+
+	// EmbeddingScale multiplies the embeddings that enter the first block.
+	EmbeddingScale float64
+	Blocks         []BlockSpec
+	FinalNorm      Norm
+
+	TiedEmbeddings bool `key:"-"`
+	// BaseClass says that the config names the family's class without a head.
+	BaseClass bool `key:"-"`
+	// Headless marks a checkpoint that ends at its final norm, as embedding models do.
+	Headless bool `key:"-"`
+
+	// rotaryTables maps a rotaryKey to its latest rotaryTables.
+	rotaryTables sync.Map
+}
+
+// BlockSpec lists a block's sublayers in the order that they run.
+type BlockSpec []Sublayer
+
+// Sublayer adds Post(Branch(Pre(x))) to the hidden state x. Post may be nil.
+type Sublayer struct {
+	Pre    Norm
+	Branch Branch
+	Post   *Norm
+}
+
+// Branch describes the part of a sublayer that lies between its norms. Each method takes the block's path.
+type Branch interface {
+	// Kind is what reports call the branch.
+	Kind() string
+	// Mappings lists the inputs of the branch's linear layers, of which the first comes from pre.
+	Mappings(block Path, pre Norm) []Mapping
+	// Vectors lists the weights that belong to no linear layer.
+	Vectors(block Path) []Parameter
+	// Cost is what a token takes in a window of so many tokens.
+	Cost(block Path, tokens int) Cost
+	Build(block Path, b *Builder) Layer
+}
+
+// Parameter is a weight that the forward pass reads.
+type Parameter struct {
+	Name  string
+	Shape []int
+}
+
+// Embedding is the table of token embeddings.
+func (s *Spec) Embedding() Parameter {
+	return Parameter{s.Root + embedding, []int{s.Vocabulary, s.Hidden}}
+}
+
+// CheckTokens refuses an id that has no row in the embedding.
+func (s *Spec) CheckTokens(tokens []int32) error {
+	for _, token := range tokens {
+		if token < 0 || int(token) >= s.Vocabulary {
+			return job.Refuse("token id %d is beyond the embedding's %d rows: the tokenizer does not fit the model",
+				token, s.Vocabulary)
+		}
+	}
+	return nil
+}
+
+// Head is the projection onto the vocabulary. A model with tied embeddings need not store it.
+func (s *Spec) Head() Parameter { return Parameter{HeadName, []int{s.Vocabulary, s.Hidden}} }
+
+// OutputNorm is the FinalNorm with its full name.
+func (s *Spec) OutputNorm() Norm { return Path{prefix: s.Root}.Norm(s.FinalNorm, s.Hidden) }
+
+// BlocksPrefix precedes the block's number in the name of each of its weights.
+func (s *Spec) BlocksPrefix() string { return s.Root + "layers." }
+
+func (s *Spec) blockPath(layer int) Path {
+	return Path{prefix: s.BlocksPrefix() + strconv.Itoa(layer) + ".", layer: layer, Hidden: s.Hidden}
+}
+
+// PreNorms returns the norm before each of a block's sublayers, with its full name.
+func (s *Spec) PreNorms(layer int) (norms []Norm) {
+	for _, sublayer := range s.Blocks[layer] {
+		norms = append(norms, s.blockPath(layer).Norm(sublayer.Pre, s.Hidden))
+	}
+	return norms
+}
+
+// Mappings lists a block's inputs in the order that they are computed, experts by number.
+// Each linear layer reads exactly one, and a Producer is a consumer of an earlier one.
+func (s *Spec) Mappings(layer int) (mappings []Mapping) {
+	for i, pre := range s.PreNorms(layer) {
+		mappings = append(mappings, s.Blocks[layer][i].Branch.Mappings(s.blockPath(layer), pre)...)
+	}
+	return mappings
+}
+
+// Linears lists the linear layers that may be quantized, block by block and in the order of
+// the Mappings. Routers and the head are not among them.
+func (s *Spec) Linears() []Linear {
+	return slices.DeleteFunc(s.AllLinears(), func(l Linear) bool { return l.Role == Router })
+}
+
+// AllLinears is Linears with the routers among them.
+func (s *Spec) AllLinears() (linears []Linear) {
+	for layer := range s.Blocks {
+		linears = append(linears, s.blockLinears(layer)...)
+	}
+	return linears
+}
+
+func (s *Spec) blockLinears(layer int) (linears []Linear) {
+	for _, mapping := range s.Mappings(layer) {
+		linears = append(linears, mapping.Routers...)
+		linears = append(linears, mapping.Consumers...)
+	}
+	return linears
+}
+
+// BlockParameters lists one block's weights.
+func (s *Spec) BlockParameters(layer int) (parameters []Parameter) {
+	block := s.blockPath(layer)
+	for _, sublayer := range s.Blocks[layer] {
+		parameters = append(parameters, block.Norm(sublayer.Pre, s.Hidden).Parameter())
+		parameters = append(parameters, sublayer.Branch.Vectors(block)...)
+		if sublayer.Post != nil {
+			parameters = append(parameters, block.Norm(*sublayer.Post, s.Hidden).Parameter())
+		}
+	}
+	for _, linear := range s.blockLinears(layer) {
+		parameters = append(parameters, linear.weight())
+		if linear.Bias {
+			parameters = append(parameters, linear.bias())
+		}
+	}
+	return parameters
+}
+
+// Parameters lists the model's weights. A tied head is not listed apart from the embedding.
+func (s *Spec) Parameters() []Parameter {
+	parameters := []Parameter{s.Embedding()}
+	for layer := range s.Blocks {
+		parameters = append(parameters, s.BlockParameters(layer)...)
+	}
+	parameters = append(parameters, s.OutputNorm().Parameter())
+	if !s.TiedEmbeddings && !s.Headless {
+		parameters = append(parameters, s.Head())
+	}
+	return parameters
+}
+
+// IsSparse reports whether a block has experts.
+func (s *Spec) IsSparse(layer int) bool { return s.Blocks[layer].mixture() != nil }
+
+// Experts returns the settings that the model's mixtures of experts share, or nil if it has none.
+func (s *Spec) Experts() *MixtureSpec {
+	for _, block := range s.Blocks {
+		if mixture := block.mixture(); mixture != nil {
+			return mixture
+		}
+	}
+	return nil
+}
+
+func (b BlockSpec) mixture() *MixtureSpec {
+	for _, sublayer := range b {
+		if mixture, isMixture := sublayer.Branch.(MixtureSpec); isMixture {
+			return &mixture
+		}
+	}
+	return nil
+}
