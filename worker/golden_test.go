@@ -15,8 +15,8 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/formats/checkpoint"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/internal/simd"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/cpu"

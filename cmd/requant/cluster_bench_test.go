@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/requant-project/requant/client"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 )
 
 func timed(work func()) time.Duration {

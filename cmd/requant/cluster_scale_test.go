@@ -15,8 +15,8 @@ import (
 	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 )
 
 // The sizes at which Temporal starts to warn. Its hard limits are four to five times as much.

@@ -8,10 +8,10 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/convert"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/awq"

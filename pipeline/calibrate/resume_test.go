@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/storage/storagetest"
 )
 

@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/plan"
 )
 

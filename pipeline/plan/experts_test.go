@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/formats/safetensors"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/plan"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/dlclark/regexp2"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/internal/fixture"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/plan"
 )
 
