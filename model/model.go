@@ -18,6 +18,7 @@ type (
 	RoPE      = parts.RoPE
 	Parameter = parts.Parameter
 	Linear    = parts.Linear
+	Role      = parts.Role
 	Norm      = parts.Norm
 	Mapping   = parts.Mapping
 	Weights   = parts.Weights

@@ -188,7 +188,7 @@ func gradientAt(t *testing.T, m *codec.Model, window []int32, at int) (gradient 
 			}
 			hidden = stored.NewBlock(layer, weights).Forward(hidden)
 		}
-		mean := stored.NewHead(weights).Forward(hidden).CrossEntropy(tensor.FromSlice(dev, window[1:], 1, len(window)-1))
+		mean := (&model.Head{Norm: stored.NewFinalNorm(weights), Output: weights.Matrix(stored.Head())}).Forward(hidden).CrossEntropy(tensor.FromSlice(dev, window[1:], 1, len(window)-1))
 		mean.Backward()
 		gradient, loss = input.Grad().Float32s(), mean.Item()
 		return nil
