@@ -5,13 +5,21 @@ linters:
   enable:
     - depguard
     - errorlint
+    - forbidigo
     - misspell
     - nolintlint
     - unconvert
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      - { linters: [forbidigo], path-except: "^(pipeline|model|activities|workflows)/" }
+      - { linters: [forbidigo], path: _test\.go }
   settings:
+    forbidigo:
+      forbid:
+        - pattern: ^(job\.(To|Layout|Scales)[A-Z]\w*|quant\.(NF4|FP8|Int[48]|E[45]M|Nested|DoubleQuant)\w*)$
+          msg: only targets and formats name a format; ask the plan for a weight's format, or the weight for its traits
     depguard:
       # Imports point down the table in docs/architecture.md. Tests may reach up, for realistic inputs.
       rules:
@@ -27,6 +35,7 @@ linters:
             - github.com/requant-project/requant/workflows
             - github.com/requant-project/requant/activities
             - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/target
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -52,6 +61,7 @@ linters:
             - github.com/requant-project/requant/workflows
             - github.com/requant-project/requant/activities
             - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/target
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -76,6 +86,7 @@ linters:
           allow:
             - github.com/requant-project/requant/activities
             - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/target
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -91,6 +102,22 @@ linters:
             - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
           allow:
             - github.com/requant-project/requant/pipeline
+            - github.com/requant-project/requant/target
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        target:
+          list-mode: lax
+          files: ["${base-path}/target/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/target
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -179,6 +206,15 @@ linters:
             - github.com/requant-project/requant/quant
             - github.com/requant-project/requant/tensor
             - github.com/requant-project/requant/internal
+        concrete-formats:
+          files:
+            - ${base-path}/pipeline/**
+            - ${base-path}/model/**
+            - ${base-path}/activities/**
+            - ${base-path}/workflows/**
+            - "!$test"
+          deny:
+            - { pkg: github.com/requant-project/requant/codec/format$, desc: "ask the plan for a weight's format, or the weight for its traits" }
         server:
           files: ["!${base-path}/cmd/**", "!${base-path}/worker/embedded/**"]
           deny:

@@ -18,7 +18,7 @@ SHELLCHECK := $(TOOLS)/shellcheck-$(SHELLCHECK_VERSION)/bin/shellcheck
 TAGS := cuda,cluster,browser
 
 ARM64_PACKAGES := ./internal/simd ./quant/... ./codec/... ./tensor/... ./model/... ./formats/...
-ARM64_CORE := ./internal/simd ./quant ./codec ./formats/safetensors
+ARM64_CORE := ./internal/simd ./quant ./codec/... ./formats/safetensors
 # These start their own program again, which the kernel can do only if binfmt_misc knows the emulator.
 ARM64_LEFT_OUT := $(if $(wildcard /proc/sys/fs/binfmt_misc/qemu-aarch64),,formats/chat formats/corpus formats/internal/child)
 # QEMU gives no address with a SIGBUS, so Go takes it for a nil pointer.

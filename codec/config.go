@@ -1,17 +1,22 @@
 package codec
 
 import (
+	"bytes"
+	"errors"
+	"io/fs"
 	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
 const quantizationKey = "quantization_config"
 
-// quantizationKeys adds the spelling of the first compressed-tensors releases.
-var quantizationKeys = []string{quantizationKey, "compression_config"}
+// QuantizationKeys adds the spelling of the first compressed-tensors releases.
+var QuantizationKeys = []string{quantizationKey, "compression_config"}
 
 // weightsFileKey points transformers to weights under another name than the usual one, which outputs have.
 const weightsFileKey = "transformers_weights"
@@ -21,7 +26,14 @@ var dtypeKeys = []string{"dtype", "torch_dtype"}
 
 var torchDTypes = map[string]tensor.DType{"bfloat16": tensor.BF16, "float16": tensor.F16, "float32": tensor.F32}
 
-func torchName(dtype tensor.DType) string {
+// TorchDType returns the dtype that has a name in PyTorch.
+func TorchDType(name string) (tensor.DType, bool) {
+	dtype, known := torchDTypes[name]
+	return dtype, known
+}
+
+// TorchName returns PyTorch's name for a dtype.
+func TorchName(dtype tensor.DType) string {
 	for name, known := range torchDTypes {
 		if known == dtype {
 			return name
@@ -45,7 +57,7 @@ func modelDType(source *checkpoint.Checkpoint) tensor.DType {
 	elements := map[tensor.DType]int{}
 	for _, stored := range source.Tensors() {
 		if dtype, isFloat := floatDTypes[stored.DType]; isFloat && strings.HasSuffix(stored.Name, "weight") {
-			elements[atMostF32(dtype)] += stored.Elements()
+			elements[AtMostF32(dtype)] += stored.Elements()
 		}
 	}
 	commonest := tensor.BF16
@@ -59,22 +71,22 @@ func modelDType(source *checkpoint.Checkpoint) tensor.DType {
 
 // OutputConfig returns source's config as it is true of an output in dtype.
 // quantization is its new quantization_config, or nil for a dense output.
-func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization any) (*checkpoint.Config, error) {
+func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization map[string]any) (*checkpoint.Config, error) {
 	config := source.Clone()
 	config.Delete(weightsFileKey)
 	// A component of diffusers takes its dtype from its loader, which warns of any key that it does not know.
 	_, hasDType := config.Raw("_diffusers_version")
 	err := editStorageKeys(config, func(section *checkpoint.Config, key string) error {
-		if slices.Contains(quantizationKeys, key) {
+		if slices.Contains(QuantizationKeys, key) {
 			section.Delete(key)
 			return nil
 		}
 		hasDType = hasDType || section == config
-		return section.Set(key, torchName(dtype))
+		return section.Set(key, TorchName(dtype))
 	})
 	if err == nil && !hasDType {
 		// Every version of transformers reads this spelling.
-		err = config.Set("torch_dtype", torchName(dtype))
+		err = config.Set("torch_dtype", TorchName(dtype))
 	}
 	if err == nil && quantization != nil {
 		err = config.Set(quantizationKey, quantization)
@@ -101,7 +113,7 @@ func editStorageKeys(config *checkpoint.Config, edit func(section *checkpoint.Co
 		raw, _ := config.Raw(key)
 		var err error
 		switch {
-		case slices.Contains(quantizationKeys, key) || slices.Contains(dtypeKeys, key):
+		case slices.Contains(QuantizationKeys, key) || slices.Contains(dtypeKeys, key):
 			err = edit(config, key)
 		case strings.HasSuffix(key, "_config") && strings.HasPrefix(string(raw), "{"):
 			err = editSection(config, key, raw, edit)
@@ -122,4 +134,36 @@ func editSection(config *checkpoint.Config, key string, raw []byte, edit func(*c
 		return err
 	}
 	return config.Set(key, section)
+}
+
+// ParseSection parses a JSON object from a model's folder. An error names where it is.
+func ParseSection(source *checkpoint.Checkpoint, where string, data []byte) (*checkpoint.Config, error) {
+	section, err := checkpoint.ParseConfig(data)
+	if err != nil {
+		return nil, job.Refuse("%s: %v", storage.Join(source.Dir, where), err)
+	}
+	return section, nil
+}
+
+// ReadSideFile returns the JSON object in a file of the model's folder, or nil if there is no such file.
+func ReadSideFile(source *checkpoint.Checkpoint, name string) (*checkpoint.Config, error) {
+	const limit = 64 << 20
+	if !source.Has(name) {
+		return nil, nil
+	}
+	ctx, path := source.Context(), storage.Join(source.Dir, name)
+	entry, err := storage.Any{}.Stat(ctx, path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case entry.IsDir || entry.Size == 0 || entry.Size > limit: // a pipe or a device has no size
+		return nil, job.Refuse("%s is not a file of 1 to %d bytes", path, limit)
+	}
+	data, err := storage.ReadFile(ctx, storage.Any{}, path)
+	if err != nil {
+		return nil, err
+	}
+	return ParseSection(source, name, bytes.TrimPrefix(data, []byte("\uFEFF")))
 }

@@ -16,21 +16,30 @@ var floatDTypes = map[safetensors.DType]tensor.DType{
 	safetensors.F64: tensor.F64, safetensors.F32: tensor.F32, safetensors.BF16: tensor.BF16, safetensors.F16: tensor.F16,
 }
 
-func denseWeight(stored *safetensors.Tensor) *Weight {
-	weight := &Weight{Name: stored.Name, Shape: stored.Shape, Format: strings.ToLower(string(stored.DType)), Parts: []*safetensors.Tensor{stored}}
+// FloatDType returns the dtype of a tensor of plain floats, and false for any other tensor.
+func FloatDType(stored safetensors.DType) (tensor.DType, bool) {
+	dtype, isFloat := floatDTypes[stored]
+	return dtype, isFloat
+}
+
+// UnquantizedWeight returns the weight that one tensor holds by itself.
+func UnquantizedWeight(stored *safetensors.Tensor) *Weight {
+	weight := &Weight{
+		Name: stored.Name, Shape: stored.Shape, Format: Copy{stored.DType}.Name(), Parts: []*safetensors.Tensor{stored},
+	}
 	if dtype, isFloat := floatDTypes[stored.DType]; isFloat {
-		weight.DType, weight.storage = dtype, Dense{dtype}
+		weight.DType, weight.Storage = dtype, Dense{dtype}
 	}
 	return weight
 }
 
-// Dense stores plain floats.
+// Dense is the Format and the Storage of plain floats.
 type Dense struct{ DType tensor.DType }
 
-// Format implements Encoding.
-func (d Dense) Format() string { return strings.ToLower(d.DType.String()) }
+// Name implements Format.
+func (d Dense) Name() string { return strings.ToLower(d.DType.String()) }
 
-// Tensors implements Encoding.
+// Tensors implements Format.
 func (d Dense) Tensors(w *Weight) []safetensors.Info {
 	return []safetensors.Info{{Name: w.Name, DType: safetensors.DType(d.DType.String()), Shape: w.Shape}}
 }
@@ -51,8 +60,18 @@ func (e denseEncoder) Encode(k quant.Kernels, dst []byte, values []float32, _ in
 
 func (denseEncoder) Finish() [][]byte { return nil }
 
-func (d Dense) decoder(w *Weight) (Decoder, error) {
-	decoder := denseDecoder{d.DType, w.codes()}
+// Traits implements Storage.
+func (Dense) Traits() Traits { return Traits{Limits: DenseLimits} }
+
+// SplitRows implements RowSplitter.
+func (d Dense) SplitRows(*Weight, int) func(int) Storage { return func(int) Storage { return d } }
+
+// CanReorderRows implements RowReorderer.
+func (Dense) CanReorderRows() bool { return true }
+
+// Decoder implements Storage.
+func (d Dense) Decoder(w *Weight) (Decoder, error) {
+	decoder := denseDecoder{d.DType, w.Codes()}
 	if w.MayBeInfinite() {
 		return bufferDecoder{decoder}, nil
 	}
@@ -86,7 +105,7 @@ type bufferDecoder struct{ denseDecoder }
 // Check also passes an infinity that the source's value rounds to, and leaves it out of the difference.
 func (d bufferDecoder) Check(k quant.Kernels, source, decoded []float32, first int) (quant.Error, int) {
 	rounded, finite := make([]float32, len(source)), slices.Clone(decoded)
-	k.Widen(rounded, narrowed(source, d.dtype), d.dtype)
+	k.Widen(rounded, Narrowed(source, d.dtype), d.dtype)
 	for i, value := range decoded {
 		if math.IsInf(float64(value), 0) && value == rounded[i] {
 			source[i], finite[i] = 0, 0
@@ -101,41 +120,28 @@ func (d bufferDecoder) Check(k quant.Kernels, source, decoded []float32, first i
 
 // FirstDifferent returns the first index at which two runs differ in any bit, or -1.
 func FirstDifferent(a, b []float32) int {
-	if bytes.Equal(floatBytes(a), floatBytes(b)) {
+	if bytes.Equal(FloatBytes(a), FloatBytes(b)) {
 		return -1
 	}
 	return quant.Portable.FirstMisrounded(a, b, tensor.F32)
 }
 
-// floatBytes views floats as their bytes, which are little-endian on every platform that requant builds for.
-func floatBytes(values []float32) []byte {
+// FloatBytes views floats as their bytes, which are little-endian on every platform that requant builds for.
+func FloatBytes(values []float32) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), 4*len(values))
 }
 
-// atMostF32 maps F64, which decoders carry as F32, to that.
-func atMostF32(dtype tensor.DType) tensor.DType {
+// AtMostF32 maps F64, which decoders carry as F32, to that.
+func AtMostF32(dtype tensor.DType) tensor.DType {
 	if dtype == tensor.F64 {
 		return tensor.F32
 	}
 	return dtype
 }
 
-func narrowed(values []float32, dtype tensor.DType) []byte {
+// Narrowed returns the bytes of values in a float dtype.
+func Narrowed(values []float32, dtype tensor.DType) []byte {
 	data := make([]byte, len(values)*dtype.Size())
 	quant.Fast.Narrow(data, values, dtype)
 	return data
-}
-
-// readFloats returns all of a small companion tensor, and refuses one that is not finite floats.
-func readFloats(stored *safetensors.Tensor) ([]float32, error) {
-	dtype, isFloat := floatDTypes[stored.DType]
-	if !isFloat {
-		return nil, refuse(stored, "is %s, where floats belong", stored.DType)
-	}
-	values := make([]float32, stored.Elements())
-	quant.Fast.Widen(values, stored.Data(), dtype)
-	if bad := quant.Fast.FirstBeyond(values, tensor.F32); bad >= 0 {
-		return nil, refuse(stored, "holds %v at element %d", values[bad], bad)
-	}
-	return values, nil
 }

@@ -1,11 +1,11 @@
-// Package codec reads and writes the stored formats of weights. Each format has files of its own
-// for its tensor names, its config, its decoder and, if requant writes it, its encoder.
+// Package codec defines a model's weights and the formats that store them, without naming any quantized format.
 // Formats meet in the middle: any run of any weight decodes to floats.
+//
+// Package format has the quantized formats, package view regroups a model's weights, and package reader opens one.
 package codec
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"slices"
 
@@ -24,88 +24,56 @@ type Model struct {
 	DType tensor.DType
 	// Method is the quantization that loaders are told to expect, or empty.
 	Method string
+	// Quantization holds the settings that Method comes from, or nil.
+	Quantization *checkpoint.Config
 	// Dropped lists the tensors that mean nothing once the weights are decoded.
 	Dropped []report.LeftOut
+	// IsTranslated says that the weights have been given the names of transformers.
+	IsTranslated bool
 
 	weights []*Weight
 	byName  map[string]*Weight
-	// isTranslated says that the weights have been given the names of transformers.
-	isTranslated bool
 }
 
-// Open groups a checkpoint's tensors into weights. It reads headers, the config and
-// small records of shapes, and refuses a quantization that it cannot decode.
-func Open(source *checkpoint.Checkpoint) (*Model, error) {
-	settings, err := readQuantization(source)
-	if err != nil {
-		return nil, err
+// NewModel returns a model of a checkpoint that has no weights yet.
+func NewModel(source *checkpoint.Checkpoint) *Model {
+	return &Model{Checkpoint: source, DType: modelDType(source), byName: map[string]*Weight{}}
+}
+
+// Add appends a weight. It reports false, and adds nothing, if the name is taken.
+func (m *Model) Add(weight *Weight) bool {
+	if m.byName[weight.Name] != nil {
+		return false
 	}
-	model := &Model{Checkpoint: source, DType: modelDType(source), Method: settings.Method, byName: map[string]*Weight{}}
-	parts := &claims{Checkpoint: source, owners: map[*safetensors.Tensor]string{}}
-	packed, err := findAllPacked(parts, settings, model.DType)
-	if err != nil {
-		return nil, err
-	}
-	var unclaimed []*safetensors.Tensor
-	for _, stored := range source.Tensors() {
-		weight := packed[stored]
-		switch {
-		case weight != nil:
-		case parts.owners[stored] != "":
-			continue
-		case (len(packed) > 0 || settings.Method != "") && isActivationScale(stored.Name):
-			model.Dropped = append(model.Dropped, report.LeftOut{Name: stored.Name, Reason: "scales quantized activations or a quantized cache, which the output does not have"})
-			continue
-		default:
-			weight, unclaimed = denseWeight(stored), append(unclaimed, stored)
+	m.weights = append(m.weights, weight)
+	m.byName[weight.Name] = weight
+	return true
+}
+
+// WithWeights returns a view that has other weights and shares m's checkpoint. If two have one name it returns m,
+// so that the steps which check names report the fault.
+func (m *Model) WithWeights(weights []*Weight) *Model {
+	view := *m
+	view.weights = make([]*Weight, 0, len(weights))
+	view.byName = make(map[string]*Weight, len(weights))
+	for _, weight := range weights {
+		if !view.Add(weight) {
+			return m
 		}
-		if other := model.byName[weight.Name]; other != nil {
-			return nil, refuse(stored, "and %s both hold %s", other.Parts[0].Name, weight.Name)
-		}
-		model.weights, model.byName[weight.Name] = append(model.weights, weight), weight
 	}
-	if err := refuseStrays(unclaimed); err != nil {
-		return nil, err
-	}
-	if err := checkGPTQLabel(model.weights, settings.Int4); err != nil {
-		return nil, err
-	}
-	model.dropTiedHead()
-	if err := model.translateMistral(); err != nil {
-		return nil, err
-	}
-	return model, nil
-}
-
-// OpenPath opens the checkpoint at a path as a Model, which the caller closes. ctx is as for checkpoint.Open.
-func OpenPath(ctx context.Context, path string) (*Model, error) {
-	return Adopt(checkpoint.Open(ctx, path))
-}
-
-// Adopt is Open for a checkpoint that has just been opened, and which it closes on failure.
-func Adopt(source *checkpoint.Checkpoint, err error) (*Model, error) {
-	if err != nil {
-		return nil, err
-	}
-	model, err := Open(source)
-	if err != nil {
-		source.Close()
-	}
-	return model, err
+	return &view
 }
 
 // Close unmaps the checkpoint.
 func (m *Model) Close() error { return m.Checkpoint.Close() }
 
 // TextConfig returns the config of the language model: the text_config of a model with several parts, or else the whole.
-func (m *Model) TextConfig() *checkpoint.Config { return textConfig(m.Checkpoint.Config) }
-
-func textConfig(whole *checkpoint.Config) *checkpoint.Config {
-	raw, _ := whole.Raw("text_config")
+func (m *Model) TextConfig() *checkpoint.Config {
+	raw, _ := m.Checkpoint.Config.Raw("text_config")
 	if text, err := checkpoint.ParseConfig(raw); err == nil {
 		return text
 	}
-	return whole
+	return m.Checkpoint.Config
 }
 
 // Weights lists the weights in the checkpoint's order.
@@ -124,21 +92,6 @@ func (m *Model) Drop(reason string, weights ...*Weight) {
 		m.Dropped = append(m.Dropped, report.LeftOut{Name: weight.Name, Reason: reason})
 	}
 	m.weights = slices.DeleteFunc(m.weights, func(w *Weight) bool { return m.byName[w.Name] == nil })
-}
-
-// dropTiedHead leaves out a tied head that is only a second name for the embedding's bytes, as in a PyTorch
-// pickle. save_pretrained does likewise, and an output would otherwise store the matrix twice.
-func (m *Model) dropTiedHead() {
-	var tied bool
-	_, _ = m.Checkpoint.Config.Get("tie_word_embeddings", &tied) // a head is kept unless this is plainly true
-	head, found := m.byName["lm_head.weight"]
-	if !tied || !found {
-		return
-	}
-	isEmbedding := func(w *Weight) bool { return w != head && w.Parts[0].SharesBytes(head.Parts[0]) }
-	if slices.ContainsFunc(m.weights, isEmbedding) {
-		m.Drop("is tied to the embedding, and shares its storage", head)
-	}
 }
 
 // FormatShare is the part of a model that is stored in one format.
@@ -185,43 +138,7 @@ func (m *Model) Summary(name string) report.Checkpoint {
 	return summary
 }
 
-// findAllPacked returns the quantized weights by the tensors that hold their codes.
-func findAllPacked(parts *claims, settings quantization, dtype tensor.DType) (map[*safetensors.Tensor]*Weight, error) {
-	packed := map[*safetensors.Tensor]*Weight{}
-	for _, stored := range parts.Tensors() {
-		// NF4 goes first, because bitsandbytes can label its codes as any dtype.
-		weight, err := findNF4(stored, parts)
-		if weight == nil && err == nil {
-			weight, err = findInt4(stored, parts, settings)
-		}
-		if weight == nil && err == nil {
-			weight, err = findFP8(stored, parts, settings, dtype)
-		}
-		if err != nil {
-			return nil, err
-		}
-		if weight != nil {
-			packed[stored] = weight
-		}
-	}
-	return packed, nil
-}
-
-// claims records which weight each companion tensor serves, so that none is used twice or forgotten.
-type claims struct {
-	*checkpoint.Checkpoint
-	owners map[*safetensors.Tensor]string
-}
-
-func (c *claims) claim(owner, part *safetensors.Tensor) error {
-	if other := c.owners[part]; other != "" {
-		return refuse(part, "belongs to both %s and %s", other, owner.Name)
-	}
-	c.owners[part] = owner.Name
-	return nil
-}
-
-// refuse names the file and the tensor before the cause.
-func refuse(stored *safetensors.Tensor, format string, args ...any) error {
+// Refuse formats an error that names a tensor and its file before the cause.
+func Refuse(stored *safetensors.Tensor, format string, args ...any) error {
 	return job.RefuseData(stored.File().Path(), "tensor %s %s", stored.Name, fmt.Sprintf(format, args...))
 }

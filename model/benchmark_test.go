@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/tensor"
@@ -25,7 +26,7 @@ func BenchmarkBlock(b *testing.B) {
 				"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 1,
 			}).Open(b)
 			dense := Convert(b, source, codec.Dense{DType: tensor.BF16})
-			packed := Convert(b, dense, codec.NF4{DoubleQuant: true})
+			packed := Convert(b, dense, format.NF4{DoubleQuant: true})
 			b.Run("bf16/forward", func(b *testing.B) { benchmarkBlock(b, dense, false) })
 			b.Run("nf4/forward", func(b *testing.B) { benchmarkBlock(b, packed, false) })
 			b.Run("nf4/backward", func(b *testing.B) { benchmarkBlock(b, packed, true) })

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/model/families"
 )
@@ -45,12 +47,12 @@ func PerExpert(m *codec.Model) *codec.Model {
 	if names == nil {
 		return m
 	}
-	return m.SplitExperts(codec.ExpertNames(*names))
+	return view.SplitExperts(m, view.ExpertNames(*names))
 }
 
-// OpenCheckpoint is codec.OpenPath, less the tensors that the model's architecture has no place for.
+// OpenCheckpoint is reader.OpenPath, less the tensors that the model's architecture has no place for.
 func OpenCheckpoint(ctx context.Context, path string) (*codec.Model, error) {
-	m, err := codec.OpenPath(ctx, path)
+	m, err := reader.OpenPath(ctx, path)
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +66,7 @@ func OpenCheckpoint(ctx context.Context, path string) (*codec.Model, error) {
 // dropUnusedBiases takes out of a checkpoint the all-zero biases that AutoGPTQ gives to layers that have none.
 // It leaves alone an architecture that this package does not know.
 func dropUnusedBiases(m *codec.Model) error {
-	biases := slices.DeleteFunc(slices.Clone(m.Weights()), func(w *codec.Weight) bool { return !m.IsInt4Bias(w) })
+	biases := slices.DeleteFunc(slices.Clone(m.Weights()), func(w *codec.Weight) bool { return !m.MayBeSpareBias(w) })
 	if len(biases) == 0 {
 		return nil
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/codectest"
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
@@ -28,7 +29,7 @@ func TestEitherNamingGivesTheSameLogits(t *testing.T) {
 		full, dev := modeltest.New(t, modeltest.Keys{"tie_word_embeddings": tied}), modeltest.Device(t)
 		prefixed, bare := full.Open(t), withoutPrefix(full).Open(t)
 		var logits [][]float32
-		for _, m := range []*codec.Model{prefixed, bare, prefixed.NamedLike(bare), bare.NamedLike(prefixed)} {
+		for _, m := range []*codec.Model{prefixed, bare, view.NamedLike(prefixed, bare), view.NamedLike(bare, prefixed)} {
 			stored := modeltest.Must(model.Open(dev, m))(t)
 			modeltest.Must(0, stored.WithHead(func(head *model.Head) error {
 				hidden := modeltest.Must(stored.Run(t.Context(), modeltest.Tokens(1, 8, 40)))(t)

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
@@ -213,7 +214,7 @@ func TestCheckOfExperts(t *testing.T) {
 }
 
 func TestPackedExpertsComputeAsTheirDecodedValues(t *testing.T) {
-	for _, encoding := range []codec.Streamed{codec.NF4{}, codec.FP8{PerChannel: true}} {
+	for _, encoding := range []codec.Streamed{format.NF4{}, format.FP8{PerChannel: true}} {
 		m := Convert(t, New(t, Mixture("deepseek_v3", nil)).Open(t), encoding)
 		withStored(t, m, func(stored *model.Stored) {
 			want := stored.Logits(Must(stored.Variables())(t), tensor.FromSlice(stored.Device, window, 1, len(window)))

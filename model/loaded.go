@@ -72,13 +72,13 @@ func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor { return l.decode(l.t
 func (l *loadedWeights) Matrix(p Parameter) Layer {
 	weight, dev := l.take(p), l.model.Device
 	l.reading.Go(weight.Parts[0].Warm)
-	if data, isDense := weight.Dense(); isDense {
-		if weight.DType == tensor.F64 {
-			return parts.Dense(l.decode(weight))
-		}
+	if data, isDense := weight.Dense(); isDense && weight.DType != tensor.F64 {
 		borrowed := dev.Borrow(data, weight.DType, weight.Shape...)
 		l.onDevice = append(l.onDevice, borrowed)
 		return parts.Dense(borrowed)
+	}
+	if !weight.IsPacked() {
+		return parts.Dense(l.decode(weight))
 	}
 	packed, err := weight.Packed()
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
@@ -32,7 +33,7 @@ func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
 
 // Overlay returns the same model with a shard's weights in place of its own.
 func (s *Stored) Overlay(shard *codec.Model) *Stored {
-	return &Stored{Spec: s.Spec, Device: s.Device, weights: s.weights.Overlay(shard)}
+	return &Stored{Spec: s.Spec, Device: s.Device, weights: view.Overlay(s.weights, shard)}
 }
 
 // OpenPair opens two checkpoints whose hidden states and logits can be compared.
@@ -40,7 +41,7 @@ func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stor
 	if pair[0], err = Open(dev, source); err != nil {
 		return pair, fmt.Errorf("source: %w", err)
 	}
-	if pair[1], err = Open(dev, candidate.NamedLike(source)); err != nil {
+	if pair[1], err = Open(dev, view.NamedLike(candidate, source)); err != nil {
 		return pair, fmt.Errorf("candidate: %w", err)
 	}
 	outline := func(s *Stored) string {

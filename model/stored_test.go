@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
@@ -38,7 +39,7 @@ func TestStoredWeightsComputeAsTheirDecodedValues(t *testing.T) {
 	for name, m := range map[string]*codec.Model{
 		"bf16": Convert(t, source, codec.Dense{DType: tensor.BF16}),
 		"f16":  Convert(t, source, codec.Dense{DType: tensor.F16}),
-		"nf4":  Convert(t, source, codec.NF4{DoubleQuant: true}),
+		"nf4":  Convert(t, source, format.NF4{DoubleQuant: true}),
 		"fp8":  OpenPath(t, "../testdata/tiny-llama-fp8"),
 	} {
 		withStored(t, m, func(stored *model.Stored) {

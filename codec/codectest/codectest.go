@@ -14,6 +14,7 @@ import (
 	"github.com/x448/float16"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
 )
@@ -104,7 +105,7 @@ func (ts Tensors) Write(t testing.TB, config string) string {
 // Open opens a model until the test ends.
 func Open(t testing.TB, dir string) *codec.Model {
 	t.Helper()
-	model, err := codec.OpenPath(t.Context(), dir)
+	model, err := reader.OpenPath(t.Context(), dir)
 	if err != nil {
 		t.Fatal(err)
 	}

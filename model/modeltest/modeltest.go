@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model"
@@ -152,7 +153,7 @@ func write(t testing.TB, config *checkpoint.Config, infos []safetensors.Info, da
 // OpenPath opens a checkpoint until the test ends.
 func OpenPath(t testing.TB, path string) *codec.Model {
 	t.Helper()
-	m := Must(codec.OpenPath(t.Context(), path))(t)
+	m := Must(reader.OpenPath(t.Context(), path))(t)
 	t.Cleanup(func() { m.Close() })
 	return m
 }

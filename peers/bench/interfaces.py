@@ -19,7 +19,7 @@ from bench.table import Row, against_time, rate
 from harness import SAMPLE
 
 POLL_SECONDS = 0.02
-# The BF16 size of the weight in package codec's benchmarks.
+# The BF16 size of the weight in codec/format's benchmarks.
 CODEC_BYTES = 2 * 2048 * 4096
 
 
@@ -75,10 +75,10 @@ def by_api(bench: Bench, url: str, request: dict[str, str]) -> Run:
 
 
 def packages(bench: Bench) -> Iterator[Row]:
-    """Package codec called from Go on one core, in bytes of BF16, with no files and no server."""
+    """The formats called from Go on one core, in bytes of BF16, with no files and no server."""
     source, copy = np.ones((2, CODEC_BYTES), np.uint8)
     limit = CODEC_BYTES / fastest(partial(np.copyto, copy, source), repeats=10) / 1e6
     for benchmark in ("Decode", "Encode"):
-        rates = bench.go_rates("./codec", f"^Benchmark{benchmark}$", "MB/s", "-benchtime=0.1s")
+        rates = bench.go_rates("./codec/format", f"^Benchmark{benchmark}$", "MB/s", "-benchtime=0.1s")
         for name, ours in rates.items():
             yield rate(f"{benchmark} {name}", "MB/s", ours, "copying memory", limit)

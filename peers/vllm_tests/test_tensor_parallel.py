@@ -4,7 +4,6 @@ import re
 
 import pytest
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.quantization.utils import marlin_utils
 
 from vllm_tests import engine, kernels
 from vllm_tests.models import DEEPSEEK, Model
@@ -24,8 +23,8 @@ MODELS = {
 }
 
 
-def listed(notes, heading):
-    found = re.search(rf"{heading}: ([\d, ]+)", " ".join(notes))
+def listed(notes):
+    found = re.search(r"tensor-parallel sizes: ([\d, ]+)", " ".join(notes))
     return [size for size in map(int, found[1].split(",")) if size in SIZES] if found else []
 
 
@@ -38,16 +37,6 @@ def load_at_each_size(output):
         except (AssertionError, ValueError) as refusal:
             print(f"size {size}: {refusal!r}")
     return models
-
-
-def suits_marlin(module, group_size):
-    """Whether a quantized module needs no padding for the Marlin kernel."""
-    if isinstance(module, RoutedExperts):
-        return marlin_utils.check_moe_marlin_supports_layer(module, group_size)
-    if not hasattr(module, "weight_packed"):
-        return True
-    shape = module.output_size_per_partition, module.input_size_per_partition
-    return marlin_utils.marlin_padded_nk(*shape, group_size) == shape
 
 
 def cuts_blocks(module):
@@ -66,18 +55,13 @@ def plan_and_load(requant, folder, name, flags):
 def test_awq_sizes(requant, tmp_path, name, group_size):
     flags = ["--to", "awq", "--awq-stages", "none", "--group-size", group_size]
     notes, models = plan_and_load(requant, tmp_path, name, flags)
-    assert listed(notes, "tensor-parallel sizes") == list(models)
-    assert listed(notes, "Marlin kernel at") == [
-        size
-        for size, model in models.items()
-        if all(suits_marlin(module, group_size) for module in model.modules())
-    ]
+    assert listed(notes) == list(models)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_block_fp8_sizes(requant, tmp_path, name):
     notes, models = plan_and_load(requant, tmp_path, name, LAYOUTS["block"])
-    assert listed(notes, "tensor-parallel sizes") == [
+    assert listed(notes) == [
         size for size, model in models.items() if not any(map(cuts_blocks, model.modules()))
     ]
 

@@ -240,7 +240,7 @@ func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err 
 		}
 	}
 	task := awq.Task{
-		Format: consumers[0].format,
+		Format: consumers[0].grid.Format,
 		Stages: b.stages,
 		Emit:   func(index int, result awq.Result) error { return b.accept(consumers[index], result) },
 	}

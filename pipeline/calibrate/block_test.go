@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/corpus"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/tokenizer"
@@ -119,7 +120,7 @@ func TestAnExpertThatIsNeverChosenFallsBack(t *testing.T) {
 	if layer.ExpertTokens[3] != 0 || !slices.Equal(layer.ColdExperts, []int{3}) || layer.Fallback == "" || !strings.Contains(strings.Join(verdict.Notes, " "), "1 of 4 experts") {
 		t.Errorf("the report has %+v and the notes %q", layer, verdict.Notes)
 	}
-	if cold, _ := r.output().Weight("model.layers.0.block_sparse_moe.experts.3.w2.weight"); cold.Format != codec.FormatPackedInt4 {
+	if cold, _ := r.output().Weight("model.layers.0.block_sparse_moe.experts.3.w2.weight"); cold.Format != format.NamePackedInt4 {
 		t.Errorf("the cold expert is %s", cold.Format)
 	}
 	requireNoneWorse(t, verdict.Calibration)

@@ -4,6 +4,7 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/quant/awq"
 )
@@ -23,7 +24,7 @@ func (b *block) figures() report.CalibratedLayer {
 	}
 	for _, mapping := range b.model.Mappings(b.layer) {
 		for _, linear := range mapping.Consumers {
-			p := b.parts[linear.Module+weightSuffix]
+			p := b.parts[linear.Module+codec.WeightSuffix]
 			if p == nil {
 				continue
 			}

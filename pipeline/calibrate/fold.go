@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/awq"
@@ -27,13 +28,13 @@ func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
 	if mapping.Norm != nil {
 		f.producers = append(f.producers, b.parts[mapping.Norm.Weight])
 	} else {
-		f.producers = append(f.producers, b.parts[mapping.Producer.Module+weightSuffix])
+		f.producers = append(f.producers, b.parts[mapping.Producer.Module+codec.WeightSuffix])
 		if mapping.Producer.Bias {
-			f.producers = append(f.producers, b.parts[mapping.Producer.Module+biasSuffix])
+			f.producers = append(f.producers, b.parts[mapping.Producer.Module+codec.BiasSuffix])
 		}
 	}
 	for _, linear := range slices.Concat(mapping.Consumers, mapping.Routers) {
-		f.readers = append(f.readers, b.parts[linear.Module+weightSuffix])
+		f.readers = append(f.readers, b.parts[linear.Module+codec.WeightSuffix])
 	}
 	if slices.ContainsFunc(slices.Concat(f.producers, f.readers), func(p *part) bool { return p == nil || !p.hasHeadroom() }) {
 		return f, false

@@ -30,11 +30,11 @@ type shapesOnly struct {
 	reads int
 }
 
-type view = tensor.View
+type heldView = tensor.View
 
 func (*shapesOnly) Supports(tensor.DType) bool       { return true }
 func (*shapesOnly) Alloc(int) (tensor.Buffer, error) { return nil, nil }
-func (b *shapesOnly) Read(dst []byte, _ view) error {
+func (b *shapesOnly) Read(dst []byte, _ heldView) error {
 	b.reads++
 	binary.LittleEndian.PutUint32(dst, math.Float32bits(1+1/float32(b.reads)))
 	for filled := 4; filled < len(dst); filled *= 2 {
@@ -42,25 +42,25 @@ func (b *shapesOnly) Read(dst []byte, _ view) error {
 	}
 	return nil
 }
-func (*shapesOnly) Free(tensor.Buffer)                                    {}
-func (*shapesOnly) Write(view, []byte)                                    {}
-func (*shapesOnly) Fill(view, float64)                                    {}
-func (*shapesOnly) Copy(_, _ view)                                        {}
-func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ view)                     {}
-func (*shapesOnly) Affine(_, _ view, _, _ float64)                        {}
-func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ view)                {}
-func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ view)                   {}
-func (*shapesOnly) Gather(_, _, _ view)                                   {}
-func (*shapesOnly) MatMul(_, _, _ view, _ tensor.Precision)               {}
-func (*shapesOnly) RMSNorm(_, _, _ view, _ float64)                       {}
-func (*shapesOnly) SwiGLU(_, _, _ view)                                   {}
-func (*shapesOnly) RoPE(_, _, _, _ view)                                  {}
-func (*shapesOnly) Attention(tensor.AttentionViews, tensor.AttentionSpec) {}
-func (*shapesOnly) Snap(_, _ view, _ *tensor.Levels)                      {}
-func (*shapesOnly) AddGram(_, _ view)                                     {}
-func (*shapesOnly) CholeskyPanel(_, _ view)                               {}
-func (*shapesOnly) GridErrors(_, _, _, _, _ view, _ *tensor.Levels)       {}
-func (*shapesOnly) RoundPanel(_, _, _, _, _, _ view, _ *tensor.Levels)    {}
+func (*shapesOnly) Free(tensor.Buffer)                                     {}
+func (*shapesOnly) Write(heldView, []byte)                                 {}
+func (*shapesOnly) Fill(heldView, float64)                                 {}
+func (*shapesOnly) Copy(_, _ heldView)                                     {}
+func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ heldView)                  {}
+func (*shapesOnly) Affine(_, _ heldView, _, _ float64)                     {}
+func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ heldView)             {}
+func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ heldView)                {}
+func (*shapesOnly) Gather(_, _, _ heldView)                                {}
+func (*shapesOnly) MatMul(_, _, _ heldView, _ tensor.Precision)            {}
+func (*shapesOnly) RMSNorm(_, _, _ heldView, _ float64)                    {}
+func (*shapesOnly) SwiGLU(_, _, _ heldView)                                {}
+func (*shapesOnly) RoPE(_, _, _, _ heldView)                               {}
+func (*shapesOnly) Attention(tensor.AttentionViews, tensor.AttentionSpec)  {}
+func (*shapesOnly) Snap(_, _ heldView, _ *tensor.Levels)                   {}
+func (*shapesOnly) AddGram(_, _ heldView)                                  {}
+func (*shapesOnly) CholeskyPanel(_, _ heldView)                            {}
+func (*shapesOnly) GridErrors(_, _, _, _, _ heldView, _ *tensor.Levels)    {}
+func (*shapesOnly) RoundPanel(_, _, _, _, _, _ heldView, _ *tensor.Levels) {}
 
 // allocated are weights that count towards a device's peak, as uploaded ones fill a card.
 type allocated struct{ *tensor.Device }

@@ -4,7 +4,6 @@ import (
 	"math"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/tune"
@@ -14,8 +13,6 @@ import (
 )
 
 const (
-	weightSuffix = ".weight"
-	biasSuffix   = ".bias"
 	// overhang is how far beyond the largest weight a point of its grid may lie, with a margin.
 	overhang = 1.25
 )
@@ -31,9 +28,8 @@ type part struct {
 	quantized bool
 	// norm is set for the weight of a norm that produces an input.
 	norm model.Norm
-	// format is how a quantized weight is stored, and decoded the dtype to which its decoder rounds.
-	format  awq.Format
-	decoded tensor.DType
+	// grid is what a quantized weight is rounded to.
+	grid codec.Grid
 	// dtype is the one in which the stored values must be finite, and largest is the source's greatest magnitude.
 	dtype   tensor.DType
 	largest float64
@@ -64,8 +60,9 @@ func (b *block) survey() error {
 	b.parts = map[string]*part{}
 	for i, source := range b.Weights(b.task.Index) {
 		p := &part{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dtype: source.DType}
-		b.chooseFormat(p)
-		if p.quantized {
+		if format, isQuantized := b.Plan.FormatOf(p.Entry).(codec.Calibrated); isQuantized {
+			p.quantized, p.grid = true, format.Grid(source)
+			p.dtype = p.grid.Range
 			b.toRound += int64(source.Elements())
 		}
 		var err error
@@ -79,8 +76,8 @@ func (b *block) survey() error {
 			return p.refuseRange()
 		}
 		source.Release()
-		if len(source.Shape) == 1 && b.Plan.Encoding.Layout == job.LayoutGEMM {
-			p.dtype = tensor.F16 // loaders of F16 scales compute in F16
+		if grid := b.Plan.Format().(codec.Calibrated).Grid(source); len(source.Shape) == 1 && grid.RangeAdvice != "" {
+			p.dtype = grid.Range // loaders compute in it, so a folded norm or bias must fit it too
 		}
 		b.parts[source.Name] = p
 	}
@@ -89,7 +86,7 @@ func (b *block) survey() error {
 			b.parts[norm.Weight].norm = *norm
 		}
 		for _, linear := range mapping.Consumers {
-			if p := b.parts[linear.Module+weightSuffix]; p != nil {
+			if p := b.parts[linear.Module+codec.WeightSuffix]; p != nil {
 				p.weight.KeepUnrounded = b.isTuned() && !isFrozen(linear)
 			}
 		}
@@ -97,27 +94,12 @@ func (b *block) survey() error {
 	return nil
 }
 
-func (b *block) chooseFormat(p *part) {
-	encoding := b.Plan.Encoding
-	switch layout := (codec.Int4{Layout: encoding.Layout, GroupSize: encoding.GroupSize}); p.To {
-	case codec.FormatNF4:
-		p.quantized, p.dtype = true, codec.NF4{}.Range(p.source)
-		p.decoded, p.format = p.dtype, awq.Format{GroupSize: quant.NF4BlockSize, DType: tensor.F32, Levels: (*tensor.Levels)(quant.NF4Codebook())}
-		if *encoding.DoubleQuant {
-			p.format.Store = quant.DoubleQuantized
-		}
-	case layout.Format():
-		p.quantized, p.dtype = true, layout.ScaleDType(p.source)
-		p.decoded, p.format = tensor.F32, awq.Format{GroupSize: layout.GroupSize, DType: p.dtype, Symmetric: p.Symmetric}
-	}
-}
-
 func (p *part) refuseRange() error {
 	switch {
 	case math.IsNaN(p.largest) || math.IsInf(p.largest, 0):
 		return p.source.Refuse("holds NaN or an infinity: the source is damaged")
-	case p.dtype == tensor.F16 && p.source.DType != tensor.F16:
-		return p.source.Refuse("holds %g, too large for the F16 of the gemm layout; --layout compressed-tensors has the range", p.largest)
+	case p.grid.RangeAdvice != "" && p.source.DType != p.dtype:
+		return p.source.Refuse("holds %g, too large for %s", p.largest, p.grid.RangeAdvice)
 	}
 	return p.source.Refuse("holds %g, too near the end of %v's range to be rounded; --skip keeps it dense", p.largest, p.dtype)
 }
@@ -148,7 +130,7 @@ func reader(dev *tensor.Device, weight *codec.Weight) (awq.Weight, error) {
 // quantizedOf returns the consumers of an input that are quantized.
 func (b *block) quantizedOf(mapping model.Mapping) (consumers []*part) {
 	for _, linear := range mapping.Consumers {
-		if p := b.parts[linear.Module+weightSuffix]; p != nil {
+		if p := b.parts[linear.Module+codec.WeightSuffix]; p != nil {
 			consumers = append(consumers, p)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/corpus"
@@ -112,7 +113,7 @@ func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (win
 // uncalibratedAdvice says how to get the same format without calibration data.
 func (p Preparation) uncalibratedAdvice() string {
 	if p.Plan.Encoding.Calibrated {
-		return "convert to plain NF4, without the calibration flags"
+		return "convert to plain " + strings.ToUpper(p.Plan.Encoding.To) + ", without the calibration flags"
 	}
 	return "round without calibration, with --awq-stages none"
 }

@@ -26,7 +26,7 @@ func (b *block) tune() error {
 	task := tune.Task{Matrices: map[string]*tune.Matrix{}, Steps: b.Plan.Encoding.Tune, Seed: uint64(b.layer), Progress: b.phase(tuningPhase)}
 	for _, p := range b.parts {
 		if p.trained != nil {
-			task.Matrices[strings.TrimSuffix(p.Name, weightSuffix)] = p.trained
+			task.Matrices[strings.TrimSuffix(p.Name, codec.WeightSuffix)] = p.trained
 		}
 	}
 	if len(task.Matrices) == 0 {

@@ -25,18 +25,18 @@ func (b *block) accept(p *part, result awq.Result) error {
 	}
 	p.errors, p.kept = result.Errors, result.Kept
 	if p.weight.KeepUnrounded {
-		p.trained = &tune.Matrix{Format: p.format, Codes: result.Codes, Decoded: p.dtype}
+		p.trained = &tune.Matrix{Format: p.grid.Format, Codes: result.Codes, Decoded: p.dtype}
 	}
 	return b.pack(p, result.Codes)
 }
 
 // pack lays codes out, and works out what they stand for without the help of a decoder.
 func (b *block) pack(p *part, codes awq.Codes) (err error) {
-	p.stored = b.Plan.EncodingOf(p.Entry).(codec.Packer).Pack(p.source, codes.Codes, codes.Steps, codes.Zeros)
-	steps, size := p.format.Stored(codes.Steps), p.format.GroupSize
+	p.stored = b.Plan.FormatOf(p.Entry).(codec.Calibrated).Pack(p.source, codes)
+	steps, size := p.grid.Stored(codes.Steps), p.grid.GroupSize
 	var levels [256]float32
 	for code := range byte(16) {
-		levels[code] = p.format.Level(code)
+		levels[code] = p.grid.Level(code)
 	}
 	p.checksum, err = checksum(b.ctx, len(codes.Codes), func(dst []float32, first int) {
 		for at := 0; at < len(dst); at += size {
@@ -46,7 +46,7 @@ func (b *block) pack(p *part, codes awq.Codes) (err error) {
 				values[i] = (levels[code] - zero) * step
 			}
 		}
-		quant.Fast.Round(dst, p.decoded)
+		quant.Fast.Round(dst, p.grid.Decoded)
 	})
 	return err
 }
@@ -66,7 +66,7 @@ func (b *block) foldDense() error {
 
 // denseDType is the type in which the output stores a part that is not quantized.
 func (b *block) denseDType(p *part) tensor.DType {
-	if cast, isCast := b.Plan.EncodingOf(p.Entry).(codec.Dense); isCast {
+	if cast, isCast := b.Plan.FormatOf(p.Entry).(codec.Dense); isCast {
 		return cast.DType
 	}
 	return p.source.DType

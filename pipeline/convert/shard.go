@@ -3,6 +3,7 @@ package convert
 
 import (
 	"context"
+	"fmt"
 	"math"
 	"slices"
 
@@ -43,22 +44,23 @@ func encodeUnit(ctx context.Context, j *work.Job, index int, out tensorWriter, p
 		elements[i] = weight.Elements()
 	}
 	return stream.Run(ctx, elements, func(i int) (stream.Handler, error) {
-		return newWriter(out, weights[i], j.Plan.EncodingOf(entries[i]))
+		return newWriter(out, weights[i], j.Plan.FormatOf(entries[i]))
 	}, progress)
 }
 
-func newWriter(shard tensorWriter, weight *codec.Weight, encoding codec.Encoding) (stream.Handler, error) {
-	if encoding == nil {
-		return &copier{shard, weight}, nil
-	}
-	out := destination{shard, weight, encoding.Tensors(weight)}
-	if layout, isInt4 := encoding.(codec.Int4Packer); isInt4 {
-		codes, err := layout.NewRepacker(weight)
+func newWriter(shard tensorWriter, weight *codec.Weight, format codec.Format) (stream.Handler, error) {
+	out := destination{shard, weight, format.Tensors(weight)}
+	switch format := format.(type) {
+	case codec.Copy:
+		return &copier{out}, nil
+	case codec.Repacking:
+		codes, err := format.NewRepacker(weight)
 		return &repacker{out, codes}, err
+	case codec.Streamed:
+		decoder, err := weight.SpanDecoder()
+		return &transcoder{out, decoder, format.NewEncoder(weight), format.Range(weight)}, err
 	}
-	streamed := encoding.(codec.Streamed)
-	decoder, err := weight.SpanDecoder()
-	return &transcoder{out, decoder, streamed.NewEncoder(weight), streamed.Range(weight)}, err
+	return nil, fmt.Errorf("%s cannot be written as %s without calibration", weight.Name, format.Name())
 }
 
 // destination is the tensors that one weight is written to.
@@ -159,37 +161,31 @@ func (t *transcoder) refuseValue(value float32, element int) error {
 
 func (t *transcoder) Finish() error { return t.finish(t.encoder.Finish()) }
 
-// repacker moves the codes of a 4-bit integer weight into another layout.
+// repacker moves the codes of a quantized weight into another layout.
 type repacker struct {
 	destination
-	codes *codec.Repacker
+	codes codec.Repacker
 }
 
 func (r *repacker) Chunk(chunk stream.Chunk, scratch *stream.Scratch) error {
 	for strip := range chunk.Bands(r.codes.StripSize(), r.weight.Elements()) {
-		if err := r.writeElements(strip.First/2, r.codes.Strip(scratch.Bytes, strip.First)); err != nil {
+		if err := r.writeElements(r.codes.Strip(scratch.Bytes, strip.First)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (r *repacker) Finish() error { return r.finish(r.codes.Tables) }
+func (r *repacker) Finish() error { return r.finish(r.codes.Tables()) }
 
-// copier writes the bytes of a weight that no encoding applies to.
-type copier struct {
-	shard  tensorWriter
-	weight *codec.Weight
-}
+// copier writes the bytes of a weight unchanged.
+type copier struct{ destination }
 
 func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
 	data := c.weight.Span(chunk.First, chunk.Count)
 	safetensors.Prefetch(data)
 	defer safetensors.Release(data)
-	return c.shard.WriteTensor(c.weight.Name, chunk.First*c.weight.CodeBits()/8, data)
+	return c.writeElements(chunk.First*c.weight.CodeBits()/8, data)
 }
 
-func (c *copier) Finish() error {
-	c.weight.Release()
-	return nil
-}
+func (c *copier) Finish() error { return c.finish(nil) }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
@@ -22,7 +23,7 @@ func (p *Plan) AddFiles(ctx context.Context, model *codec.Model, choice job.File
 			return job.Refuse("AWQ rescales the inputs of the layers that the adapter in %s reads, so the adapter would be wrong: "+
 				"merge it first, or leave it out with --exclude 'adapter_*'", p.Source.Name)
 		}
-		if model.DescribesQuantization(file.Path) {
+		if reader.DescribesQuantization(model, file.Path) {
 			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: "describes the source's quantization", IsFile: true})
 			continue
 		}

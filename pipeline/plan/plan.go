@@ -1,4 +1,4 @@
-// Package plan decides, from headers and config alone, the fate of every tensor of a
+// Package plan decides, from headers and config alone, the format of every weight of a
 // source and the shards of its output. Whatever can be refused that early is refused here.
 package plan
 
@@ -13,9 +13,9 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
-	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/target"
 )
 
 // Version is the version of the plan file, and of the work folder around it. Parse reads every earlier one.
@@ -71,22 +71,25 @@ type Unit struct {
 	Bytes   int64   `json:"bytes"`
 }
 
-// Entry is the fate of one weight.
+// Entry says how one weight is written.
 type Entry struct {
 	Name string `json:"name"`
 	From string `json:"from"`
 	To   string `json:"to"`
 	// Reason says why a weight does not get the target format.
 	Reason string `json:"reason,omitempty"`
-	// Symmetric marks 4-bit integers that have no zero points.
+	// Symmetric marks integers that have no zero points.
 	Symmetric bool `json:"symmetric,omitempty"`
 }
 
 // New plans the conversion of a model. The encoding has been normalized.
 func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Plan, error) {
-	model = View(model, encoding.To)
+	to, err := target.Named(encoding.To)
+	if err != nil {
+		return nil, err
+	}
+	model = to.View(model)
 	plan := &Plan{Version: Version, EncoderVersion: codec.EncoderVersion, Source: location, Encoding: encoding}
-	var err error
 	if plan.Identity, err = model.Checkpoint.Identity(); err != nil {
 		return nil, err
 	}
@@ -94,41 +97,50 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 		return nil, err
 	}
 	plan.Names, plan.LeftOut = model.Checkpoint.OutputNames(), slices.Clone(model.Dropped)
-	fates, err := decide(model, encoding)
+	choice, err := target.Decide(to, model, encoding)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", location.Name, err)
 	}
-	plan.Encoding = fates.encoding
+	plan.Encoding = choice.Options
 	if source := model.Checkpoint.Config; source != nil {
-		config, err := codec.OutputConfig(source, fates.dtype, fates.quantization)
+		config, err := codec.OutputConfig(source, choice.DType, choice.Quantization)
 		if err != nil {
 			return nil, err
 		}
 		plan.Config = string(config.Bytes())
 	}
-	plan.cutIntoUnits(model, fates)
+	plan.cutIntoUnits(model, choice)
 	assembledBytes := plan.cutIntoShards(model)
 	if count := max(len(plan.Units), len(plan.ShardLengths)); count > MaxUnits {
 		return nil, job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", count, MaxUnits)
 	}
-	plan.summarize(model, fates.notes)
+	plan.summarize(model, choice.Notes)
 	plan.Overview.DiskBytes += assembledBytes
-	return plan, plan.checkSearchable()
+	return plan, nil
 }
 
-// cutIntoUnits puts calibrated blocks last, so that whatever streaming refuses is refused before the long work.
-func (p *Plan) cutIntoUnits(model *codec.Model, fates *fates) {
-	entries, blocks := fates.entries, make([]Unit, fates.blocks)
-	for i, weight := range model.Weights() {
-		size := p.size(weight, entries[i])
-		if layer, isCalibrated := fates.blockOf[weight.Name]; isCalibrated {
-			blocks[layer] = Unit{append(blocks[layer].Weights, entries[i]), blocks[layer].Bytes + size}
+// cutIntoUnits gives each weight the format that the target chose, and a unit. Calibrated blocks come last, so that
+// whatever streaming refuses is refused before the long work.
+func (p *Plan) cutIntoUnits(model *codec.Model, choice *target.Choice) {
+	blocks := make([]Unit, choice.Blocks)
+	for _, weight := range model.Weights() {
+		format, reason := choice.Except(weight)
+		entry := Entry{Name: weight.Name, From: weight.Format, Reason: reason}
+		if format == nil {
+			entry.Symmetric = choice.Symmetric
+			format = p.target().Format(p.Encoding, entry.Symmetric)
+		}
+		entry.To = format.Name()
+		size := sizeIn(format, weight)
+		if layer, isCalibrated := choice.BlockOf[weight.Name]; isCalibrated {
+			blocks[layer] = Unit{append(blocks[layer].Weights, entry), blocks[layer].Bytes + size}
 			continue
 		}
-		p.Units = p.appendToShards(p.Units, entries[i], size)
+		p.Units = p.appendToShards(p.Units, entry, size)
 	}
 	if len(blocks) > 0 {
-		p.Calibration, p.Units = &Calibration{FirstUnit: len(p.Units)}, append(p.Units, blocks...)
+		p.Calibration = &Calibration{FirstUnit: len(p.Units)}
+		p.Units = append(p.Units, blocks...)
 	}
 }
 
@@ -159,29 +171,6 @@ const (
 	// bookkeepingPerWeight covers a weight's lines in the headers, index, plan and tables.
 	bookkeepingPerWeight = 2 << 10
 )
-
-// EncodingOf returns how an entry is written, or nil if its bytes are copied.
-func (p *Plan) EncodingOf(entry Entry) codec.Encoding {
-	if entry.Symmetric {
-		return codec.SymmetricInt4{Int4: codec.Int4{Layout: p.Encoding.Layout, GroupSize: p.Encoding.GroupSize}}
-	}
-	return codec.EncodingFor(entry.To, p.Encoding)
-}
-
-// Tensors lists what the output stores for a weight.
-func (p *Plan) Tensors(weight *codec.Weight, entry Entry) []safetensors.Info {
-	if encoding := p.EncodingOf(entry); encoding != nil {
-		return encoding.Tensors(weight)
-	}
-	return []safetensors.Info{weight.Parts[0].Info}
-}
-
-func (p *Plan) size(weight *codec.Weight, entry Entry) (bytes int64) {
-	for _, stored := range p.Tensors(weight, entry) {
-		bytes += stored.Bytes()
-	}
-	return bytes
-}
 
 // Stages lists the runs of units that the workflow makes.
 func (p *Plan) Stages() []job.Stage {
@@ -228,6 +217,9 @@ func Parse(data []byte) (*Plan, error) {
 	}
 	if slices.ContainsFunc(plan.Files, func(file sidefiles.File) bool { return !filepath.IsLocal(file.Path) }) {
 		return nil, job.Refuse("the plan names a file outside the source")
+	}
+	if err := plan.checkFormats(); err != nil {
+		return nil, err
 	}
 	return &plan, nil
 }

@@ -6,8 +6,8 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
-	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target"
 )
 
 // Search is the part of a plan that has a target for its KL. The first plan, the baseline, is that of
@@ -57,10 +57,6 @@ func (m Module) Patterns() (patterns []string) {
 	return patterns
 }
 
-// CanMixExperts reports whether some blocks' routed experts may stay dense while others' are packed.
-// transformers 5 loads no such model, and in NF4 neither does vLLM.
-func (p *Plan) CanMixExperts() bool { return p.Encoding.PackExperts && p.Encoding.To == job.ToAWQ }
-
 // Modules lists, block by block, what a plan quantizes. source is in the plan's View.
 func (p *Plan) Modules(source *codec.Model, config *model.Spec) (modules []Module) {
 	entries, positions := map[string]Entry{}, map[string]int{}
@@ -70,7 +66,7 @@ func (p *Plan) Modules(source *codec.Model, config *model.Spec) (modules []Modul
 		}
 	}
 	for _, linear := range config.Linears() {
-		entry, name := entries[linear.Module+weightSuffix], cmp.Or(linear.Fused, linear.Module)
+		entry, name := entries[linear.Module+codec.WeightSuffix], cmp.Or(linear.Fused, linear.Module)
 		if entry.Reason != "" {
 			continue
 		}
@@ -81,7 +77,7 @@ func (p *Plan) Modules(source *codec.Model, config *model.Spec) (modules []Modul
 		module := &modules[positions[name]]
 		module.Linears = append(module.Linears, linear)
 		module.Parameters += int64(weight.Elements())
-		module.Bytes += p.size(weight, keep(weight, "")) - p.size(weight, entry)
+		module.Bytes += sizeIn(target.Unquantized(weight), weight) - sizeIn(p.FormatOf(entry), weight)
 	}
 	return modules
 }
@@ -94,7 +90,7 @@ func (p *Plan) Revise(source *codec.Model, dense []Module) (*Plan, error) {
 	for _, module := range dense {
 		encoding.Skip = slices.Concat(encoding.Skip, module.Patterns())
 		for _, linear := range module.Linears {
-			kept[linear.Module+weightSuffix] = true
+			kept[linear.Module+codec.WeightSuffix] = true
 		}
 	}
 	revised, err := New(source, p.Source, encoding)
@@ -156,12 +152,4 @@ func (p *Plan) SharedBlocks(other *Plan) map[int]int {
 		}
 	}
 	return shared
-}
-
-// checkSearchable refuses a target for a plan that rounds nothing.
-func (p *Plan) checkSearchable() error {
-	if p.Encoding.TargetKL != nil && p.Encoding.To == job.ToAWQ && p.Calibration == nil {
-		return job.Refuse("%s holds 4-bit integers already, which are kept as they are: for --target-kl, convert the original model", p.Source.Name)
-	}
-	return nil
 }

@@ -49,7 +49,7 @@ func (p *Plan) cutIntoShards(model *codec.Model) (rewritten int64) {
 	for _, unit := range p.Units {
 		for _, entry := range unit.Weights {
 			weight, _ := model.Weight(entry.Name) // the entries were made from this model
-			shards = p.appendToShards(shards, entry, p.size(weight, entry))
+			shards = p.appendToShards(shards, entry, sizeIn(p.FormatOf(entry), weight))
 		}
 	}
 	if slices.EqualFunc(shards, p.Units, func(a, b Unit) bool { return len(a.Weights) == len(b.Weights) }) {
@@ -67,7 +67,7 @@ func (p *Plan) cutIntoShards(model *codec.Model) (rewritten int64) {
 }
 
 // appendToShards puts a weight in the last shard, or in a new one if it does not fit.
-// A weight's tensors stay together, as loaders of NF4 expect.
+// A weight's tensors stay together, as some loaders expect.
 func (p *Plan) appendToShards(shards []Unit, entry Entry, size int64) []Unit {
 	if len(shards) == 0 || shards[len(shards)-1].Bytes+size > int64(p.Encoding.MaxShardSize) {
 		shards = append(shards, Unit{})

@@ -78,7 +78,7 @@ func (p Preparation) read(ctx context.Context, spec *model.Spec, count int) ([][
 func (p Preparation) addCosts(spec *model.Spec, tokens int, checks *job.Prepared) {
 	overview := &p.Plan.Overview
 	var all int64
-	for _, module := range p.Plan.Modules(plan.View(p.Source, p.Plan.Encoding.To), spec) {
+	for _, module := range p.Plan.Modules(p.Plan.View(p.Source), spec) {
 		all += module.Bytes
 	}
 	overview.LargestOutputBytes = overview.OutputBytes + all/2

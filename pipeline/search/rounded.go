@@ -52,13 +52,13 @@ func (m *meter) roundedLinears(layer int) (map[string]*roundedLinear, error) {
 	}
 	for i, mapping := range mappings {
 		for _, linear := range mapping.Consumers {
-			_, weight := m.sides(linear.Module + weightSuffix)
+			_, weight := m.sides(linear.Module + codec.WeightSuffix)
 			if !weight.IsPacked() {
 				continue
 			}
 			rounded := &roundedLinear{weight: weight, inputFactors: factors[i]}
 			if linear.Bias {
-				bias, _ := m.sides(linear.Module + biasSuffix)
+				bias, _ := m.sides(linear.Module + codec.BiasSuffix)
 				if rounded.bias, err = validate.DecodeAll(bias); err != nil {
 					return nil, err
 				}
@@ -71,8 +71,6 @@ func (m *meter) roundedLinears(layer int) (map[string]*roundedLinear, error) {
 	}
 	return linears, nil
 }
-
-const weightSuffix, biasSuffix = ".weight", ".bias"
 
 // sides returns a weight that both models were found to have when they were opened.
 func (m *meter) sides(name string) (source, baseline *codec.Weight) {
@@ -90,7 +88,7 @@ func (m *meter) foldedFactors(layer int, mappings []model.Mapping) ([][]float32,
 	}
 	isScaled := slices.Contains(m.Plan.Encoding.StagesOn(), job.StageScales)
 	isPacked := func(linear model.Linear) bool {
-		_, weight := m.sides(linear.Module + weightSuffix)
+		_, weight := m.sides(linear.Module + codec.WeightSuffix)
 		return weight.IsPacked()
 	}
 	return remember(m, fmt.Sprint("factors-", layer), func() (_ [][]float32, err error) {
@@ -100,7 +98,7 @@ func (m *meter) foldedFactors(layer int, mappings []model.Mapping) ([][]float32,
 			case mapping.Norm != nil:
 				factors[i], err = m.normFactors(mapping.Norm)
 			case producer != nil && isScaled && isPacked(*producer) && isPacked(mapping.Consumers[0]):
-				source, baseline := m.sides(producer.Module + weightSuffix)
+				source, baseline := m.sides(producer.Module + codec.WeightSuffix)
 				factors[i], err = rowFactors(source, baseline, inputFactors[producer.Module])
 			}
 			if err != nil {

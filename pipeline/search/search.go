@@ -18,6 +18,7 @@ import (
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/target"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -40,7 +41,7 @@ func Choose(ctx context.Context, j *work.Job, task job.SearchTask, dev *tensor.D
 	if err != nil {
 		return choice, err
 	}
-	c := newCurve(m.modules, costs, j.Plan.CanMixExperts(), m.divergence)
+	c := newCurve(m.modules, costs, target.CanMixExperts(j.Plan.Encoding), m.divergence)
 	if slices.ContainsFunc(misses, func(miss job.Miss) bool { return miss.Point < 0 || miss.Point > c.last() || !(miss.KL > 0) }) {
 		return choice, job.Refuse("the job's state names a miss that is not on its curve")
 	}

@@ -13,12 +13,12 @@ import (
 	"github.com/requant-project/requant/quant"
 )
 
-// isCalibrated reports whether a candidate's weights may be more than rounded: it made 4-bit integers, or
-// most of its quantized weights are outside their format's bound. A few outside it are damage.
+// isCalibrated reports whether a candidate's weights may be more than rounded: it has new codes of a format that is always calibrated,
+// or most of its quantized weights are outside their format's bound. A few outside it are damage.
 func isCalibrated(pairs []Pair, verdicts []verdict) bool {
 	packed, outside := 0, 0
 	for i, pair := range pairs {
-		if pair.Candidate.IsInt4() && !pair.Source.IsInt4() {
+		if pair.Candidate.Traits().Unbounded && !pair.isRepacked() {
 			return true
 		}
 		if pair.Candidate.IsPacked() {
@@ -42,8 +42,8 @@ type retrial struct {
 	gains      []gains
 	heads      int
 	normOffset float64
-	// isNF4 rules folds out. Double quantization distorts a weak row's size, which must not be taken for one.
-	isNF4      bool
+	// noFolds says that the candidate's format rules folded scales out.
+	noFolds    bool
 	tunedNorms atomic.Int64
 }
 
@@ -84,7 +84,7 @@ func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial 
 	}
 	for i, pair := range pairs {
 		r.index[pair.Source.Name] = i
-		r.isNF4 = r.isNF4 || pair.Candidate.Format == codec.FormatNF4
+		r.noFolds = r.noFolds || pair.Candidate.Traits().NoFolds
 	}
 	for _, pair := range pairs {
 		producer, found := r.index[producerOf(source, pair.Source)]
@@ -140,7 +140,7 @@ func (r *retrial) newFit(i int) *fit {
 	if producer := r.producer[i]; producer >= 0 {
 		factors = r.gains[producer].columnFactors(r.pairs[i].Source.Shape[1], r.heads)
 	}
-	return newFit(r.pairs[i], factors, r.isProducer[i] && !r.isNF4)
+	return newFit(r.pairs[i], factors, r.isProducer[i] && !r.noFolds)
 }
 
 // isStaleRouter tells a router that was left as it was when its norm was rescaled, as AutoAWQ leaves them.
@@ -173,7 +173,7 @@ func (r *retrial) judgeVector(i int) error {
 			source[channel] = candidate[channel]
 		}
 	}
-	r.verdicts[i] = pair.within(quant.Fast.Compare(source, candidate), maxUnfoldedDenseError)
+	r.verdicts[i] = pair.within(quant.Fast.Compare(source, candidate), codec.DenseLimits.Weight)
 	return nil
 }
 
@@ -181,7 +181,7 @@ func (r *retrial) judgeVector(i int) error {
 func (r *retrial) judgeNorm(i int, source, candidate []float32) {
 	switch found := normGains(source, candidate, r.normOffset); {
 	case found == nil:
-	case !r.isNF4:
+	case !r.noFolds:
 		r.gains[i], r.verdicts[i] = found, r.pairs[i].pass(quant.Error{})
 	case found.mayBeTuned():
 		r.verdicts[i] = r.pairs[i].pass(quant.Fast.Compare(source, candidate))

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/codectest"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
 )
@@ -216,7 +216,7 @@ func (b floatBlock) writeNF4(t *testing.T, isQuantized bool) string {
 					group[i] = min(max(value, -limit), limit)
 				}
 			}
-			maps.Copy(parts, encodeSquare(codec.NF4{DoubleQuant: true}, blockPrefix+name, values))
+			maps.Copy(parts, encodeSquare(format.NF4{DoubleQuant: true}, blockPrefix+name, values))
 		}
 	}
 	return parts.Write(t, "{}")

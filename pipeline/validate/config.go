@@ -35,12 +35,14 @@ func configFault(source, candidate *checkpoint.Config, ours bool) (string, error
 
 // untruthfulConfig says how a config would make loaders expect other weights than there are.
 func untruthfulConfig(candidate *codec.Model) string {
-	holds := func(matches func(*codec.Weight) bool) bool { return slices.ContainsFunc(candidate.Weights(), matches) }
-	switch {
-	case candidate.Method != "" && !holds((*codec.Weight).IsPacked):
+	if candidate.Method != "" && !slices.ContainsFunc(candidate.Weights(), (*codec.Weight).IsPacked) {
 		return "the candidate's config says that it is quantized with " + candidate.Method + ", but its weights are dense"
-	case candidate.Method != "bitsandbytes" && candidate.Checkpoint.Config != nil && holds(func(w *codec.Weight) bool { return w.Format == codec.FormatNF4 }):
-		return "the candidate's weights are NF4, but its config.json does not say so"
+	}
+	for _, weight := range candidate.Weights() {
+		needed := weight.Traits().Method
+		if needed != "" && needed != candidate.Method && candidate.Checkpoint.Config != nil {
+			return "the candidate's weights are " + strings.ToUpper(weight.Format) + ", but its config.json does not say so"
+		}
 	}
 	return ""
 }

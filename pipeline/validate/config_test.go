@@ -4,15 +4,15 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/codectest"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/safetensors"
 )
 
 func TestConfigMustTellOfTheWeights(t *testing.T) {
 	values := codectest.Normals(1, side*side, 0.02)
 	dense := codectest.Tensors{"a.weight": codectest.Floats(safetensors.BF16, values, side, side)}
-	packed := encodeSquare(codec.NF4{}, "a.weight", values)
+	packed := encodeSquare(format.NF4{}, "a.weight", values)
 	for _, c := range []struct {
 		tensors      codectest.Tensors
 		config, want string

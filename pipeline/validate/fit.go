@@ -12,13 +12,14 @@ import (
 	"github.com/requant-project/requant/quant"
 )
 
-// The limits on a calibrated weight. Errors are norms of differences, as shares of the expected norm. An honest
-// 4-bit weight is near 0.1, and one with swapped nibbles or transposed is 1 or more.
+// The limits on a calibrated weight. Errors are norms of differences, as shares of the expected norm.
+// The limit on a whole weight is one of its format's traits.
 const (
-	maxUnfoldedDenseError = 0.1
-	maxFP8Error           = 0.15
-	maxFourBitError       = 0.6
-	maxGroupError         = 0.85
+	// maxRowError is the error beyond which too little is left of a row to tell its gain.
+	maxRowError = 0.6
+	// defaultGroupSize is the length of the runs that are measured in a format that has no groups.
+	defaultGroupSize = 64
+	maxGroupError    = 0.85
 	// A value of outlierSize times its row's root mean square makes its neighbours' steps coarse, and
 	// error feedback carries their errors all along the row, so maxGroupError skips such rows.
 	outlierSize = 8
@@ -44,8 +45,8 @@ type fit struct {
 	// rowGains are estimated only for a producer, whose readers must then agree with them.
 	rowGains  gains
 	groupSize int
-	// nf4 is the candidate, if that is its format.
-	nf4 *quant.NF4
+	// scales is nil unless the candidate's scales may be quantized themselves.
+	scales codec.CoarseScales
 
 	// unknownPeaks holds, for each group of the current row, the largest value in a column whose factor is unknown.
 	unknownPeaks []float32
@@ -91,8 +92,8 @@ func (m moments) effectiveCount() float64 { return m.square * m.square / m.fourt
 
 func newFit(pair Pair, factors []float64, isProducer bool) *fit {
 	width := pair.Source.Shape[len(pair.Source.Shape)-1]
-	size, _ := pair.Candidate.Int4Groups()
-	f := &fit{Pair: pair, factors: factors, groupSize: cmp.Or(size, quant.NF4BlockSize), columns: make([]moments, width)}
+	size := cmp.Or(pair.Candidate.Traits().GroupSize, defaultGroupSize)
+	f := &fit{Pair: pair, factors: factors, groupSize: size, columns: make([]moments, width)}
 	f.unknownPeaks = make([]float32, (width+f.groupSize-1)/f.groupSize)
 	if isProducer {
 		f.rowGains = make(gains, f.rows())
@@ -114,13 +115,7 @@ func (f *fit) measure(ctx context.Context) error {
 	}
 	width, rows := len(f.columns), f.rows()
 	batch := max(1, stream.ChunkSize/width)
-	if f.Candidate.Format == codec.FormatNF4 {
-		packed, err := f.Candidate.Packed()
-		if err != nil {
-			return err
-		}
-		f.nf4, _ = packed.(*quant.NF4)
-	}
+	f.scales, _ = candidate.(codec.CoarseScales)
 	expected, decoded := make([]float32, width), make([]float32, width)
 	for from := 0; from < rows && ctx.Err() == nil; from += batch {
 		to := min(from+batch, rows)
@@ -157,14 +152,14 @@ func (f *fit) addRow(index int, expected, decoded []float32) {
 		f.coarseRows = append(f.coarseRows, index)
 	}
 	row.peak, row.meanSquare = float64(max(quant.Fast.Peak(expected), slices.Max(f.unknownPeaks))), whole.SourceSumSquares/float64(width)
-	if f.rowGains != nil && whole.Relative() > maxFourBitError {
-		f.rowGains[index] = math.NaN() // too little is left of the row to tell its gain
+	if f.rowGains != nil && whole.Relative() > maxRowError {
+		f.rowGains[index] = math.NaN()
 	}
 	for from := 0; from < width; from += f.groupSize {
 		to := min(from+f.groupSize, width)
 		f.addGroup(&row, from, expected[from:to], decoded[from:to])
 		if f.outputs != nil {
-			f.outputs.addGroup(from, expected[from:to], f.absmaxStep(index*width+from))
+			f.outputs.addGroup(from, expected[from:to], f.scaleStep(index*width+from))
 		}
 	}
 	if row.stray.fault != "" && row.peak*row.peak < outlierSize*outlierSize*row.meanSquare {
@@ -212,7 +207,7 @@ func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 	group, halfStep := suspect{meanSquareError: errors, row: row.index, column: from, count: len(expected)}, float64(high-low)/30
 	isUnlike := errors > maxGroupError*maxGroupError*max(energy, row.meanSquare/2)
 	switch {
-	case math.Sqrt(errors) <= f.absmaxStep(row.index*len(f.columns)+from):
+	case math.Sqrt(errors) <= f.scaleStep(row.index*len(f.columns)+from):
 	case math.Sqrt(errors) <= float64(f.unknownPeaks[from/f.groupSize])/15: // that value made the steps coarse
 	case isUnlike && (low == high || errors > row.peak*row.peak):
 		f.broken.keepWorse(group, unlike+", as from a wrong scale")
@@ -223,14 +218,13 @@ func (f *fit) addGroup(row *rowProfile, from int, expected, decoded []float32) {
 	}
 }
 
-// absmaxStep is the widest gap between the absmax that double quantization can store for an element, or 0 without it.
+// scaleStep is the widest gap between the quantized scales that an element could have, or 0 if scales are exact.
 // A block that is weaker than that is lost by any tool, or even negated.
-func (f *fit) absmaxStep(element int) float64 {
-	const widestGap = 1.0 / 64
-	if f.nf4 == nil || f.nf4.Nested == nil {
+func (f *fit) scaleStep(element int) float64 {
+	if f.scales == nil {
 		return 0
 	}
-	return widestGap * float64(f.nf4.Nested.Absmax[element/f.nf4.BlockSize/f.nf4.Nested.BlockSize])
+	return f.scales.ScaleStep(element)
 }
 
 func (f *fit) negligibleError() float64 {
@@ -253,16 +247,9 @@ func (f *fit) localFault() string {
 }
 
 func (f *fit) verdict() verdict {
-	limit := maxUnfoldedDenseError
-	if f.Candidate.IsPacked() {
-		limit = maxFP8Error
-		if f.Candidate.CodeBits() < 8 {
-			limit = maxFourBitError
-		}
-	}
-	result := f.within(f.total, limit)
+	result := f.within(f.total, f.Candidate.Traits().Limits.Weight)
 	result.isUnfolded = true
-	result.isSpread = limit == maxFourBitError && f.isSpread()
+	result.isSpread = f.Candidate.CodeBits() < 8 && f.isSpread()
 	result.fault = cmp.Or(result.fault, f.localFault(), f.gainFault())
 	return result
 }

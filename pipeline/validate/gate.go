@@ -12,26 +12,19 @@ import (
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/pipeline/loading"
 	"github.com/requant-project/requant/pipeline/validate/generation"
+	"github.com/requant-project/requant/target/loading"
 )
 
-// defaultLimits returns the thresholds for a candidate's format. They are loose enough for the
-// smallest models, which lose the most; the read-back is what catches a fault in one weight.
+// defaultLimits returns the limits of a candidate's coarsest format.
 func defaultLimits(candidate *codec.Model) report.Limits {
-	bits := 16
+	limits := codec.DenseLimits.Model
 	for _, weight := range candidate.Weights() {
-		if weight.IsPacked() {
-			bits = min(bits, weight.CodeBits())
+		if own := weight.Traits().Limits.Model; own.KL > limits.KL {
+			limits = own
 		}
 	}
-	switch {
-	case bits < 8:
-		return report.Limits{KL: 1, LayerError: 0.9}
-	case bits < 16:
-		return report.Limits{KL: 0.1, LayerError: 0.5}
-	}
-	return report.Limits{KL: 0.02, LayerError: 0.2}
+	return limits
 }
 
 // Judge turns the findings of a trial into a report with a verdict. The caller names the two sides.
@@ -61,10 +54,7 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 		if fault = cmp.Or(fault, untruthfulConfig(candidate)); fault != "" {
 			r.Failures = append(r.Failures, fault)
 		}
-		loaded, err := loading.Check(source, candidate, trial.Draft != nil)
-		if err != nil {
-			return nil, err
-		}
+		loaded := loading.Check(source, candidate, trial.Draft != nil)
 		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)
 	}
 	if trial.Checks.MaxKL != nil {

@@ -5,13 +5,14 @@ import (
 	"strings"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/stream"
 )
 
 // CompareModels compares every weight of two checkpoints that any tool may have written.
 func CompareModels(ctx context.Context, source, candidate *codec.Model, progress stream.Progress) (*Comparison, error) {
-	source, candidate = model.PerExpert(source), model.PerExpert(candidate).NamedLike(source)
+	source, candidate = model.PerExpert(source), view.NamedLike(model.PerExpert(candidate), source)
 	comparison := &Comparison{}
 	pairs, err := pairUp(source, candidate, comparison)
 	if err != nil {
@@ -37,7 +38,7 @@ func pairUp(source, candidate *codec.Model, comparison *Comparison) (pairs []Pai
 			continue
 		}
 		idle := isDerived(weight.Name)
-		if source.IsInt4Bias(weight) {
+		if source.MayBeSpareBias(weight) {
 			if idle, err = isZeroBias(weight); err != nil {
 				return nil, err
 			}

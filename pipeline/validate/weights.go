@@ -80,6 +80,12 @@ func judgeEach(ctx context.Context, pairs []Pair, progress stream.Progress) ([]v
 	return verdicts, err
 }
 
+// isRepacked reports whether both sides hold calibrated codes of one width, which a conversion only moves.
+func (p Pair) isRepacked() bool {
+	source, candidate := p.Source.Traits(), p.Candidate.Traits()
+	return source.Unbounded && candidate.Unbounded && source.Bits == candidate.Bits
+}
+
 // mismatch says why the two sides cannot even be compared.
 func (p Pair) mismatch() string {
 	switch {
@@ -135,15 +141,15 @@ func reading(first, count int, use func(), weights ...*codec.Weight) {
 type comparer struct {
 	Pair
 	source, candidate codec.Decoder
-	// isRepacked wants the two sides equal.
-	isRepacked bool
-	outcomes   []outcome
-	verdict    *verdict
+	// mustEqual is set for a repacked weight.
+	mustEqual bool
+	outcomes  []outcome
+	verdict   *verdict
 }
 
 func newComparer(pair Pair, verdict *verdict) (stream.Handler, error) {
 	c := &comparer{
-		Pair: pair, isRepacked: pair.Source.IsInt4() && pair.Candidate.IsInt4(),
+		Pair: pair, mustEqual: pair.isRepacked(),
 		outcomes: make([]outcome, stream.Chunks(pair.Source.Elements())), verdict: verdict,
 	}
 	if !pair.Source.IsFloat() {
@@ -192,7 +198,7 @@ func (c *comparer) tile(result *outcome, first, count int, scratch *stream.Scrat
 		}
 	}
 	difference, bad := c.candidate.Check(kernels, source, decoded, first)
-	if c.isRepacked && bad < 0 {
+	if c.mustEqual && bad < 0 {
 		bad = codec.FirstDifferent(source, decoded)
 	}
 	if bad >= 0 {

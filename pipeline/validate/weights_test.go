@@ -10,6 +10,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/codectest"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -73,7 +74,7 @@ func TestPlantedFaultsInRoundedWeights(t *testing.T) {
 	dense := func(name string) codectest.Tensors {
 		return encodeSquare(codec.Dense{DType: tensor.BF16}, name, values)
 	}
-	for _, encoding := range []codec.Streamed{codec.Dense{DType: tensor.F16}, codec.NF4{}, codec.FP8{PerChannel: true}} {
+	for _, encoding := range []codec.Streamed{codec.Dense{DType: tensor.F16}, format.NF4{}, format.FP8{PerChannel: true}} {
 		scale := encoding.Tensors(&codec.Weight{Name: name, Shape: []int{side, side}})
 		faults := map[string]func(parts codectest.Tensors){
 			"":                func(codectest.Tensors) {},
@@ -90,7 +91,7 @@ func TestPlantedFaultsInRoundedWeights(t *testing.T) {
 		}
 		for fault, plant := range faults {
 			for _, neighbours := range [][]string{nil, {"a.weight", "b.weight"}} {
-				t.Run(fmt.Sprint(encoding.Format(), " ", fault, neighbours), func(t *testing.T) {
+				t.Run(fmt.Sprint(encoding.Name(), " ", fault, neighbours), func(t *testing.T) {
 					source, candidate := dense(name), encodeSquare(encoding, name, values)
 					plant(candidate)
 					for _, other := range neighbours {
@@ -107,7 +108,7 @@ func TestPlantedFaultsInRoundedWeights(t *testing.T) {
 func TestOneWrongCodeFailsRoundingAndRepacking(t *testing.T) {
 	values := codectest.Normals(2, side*side, 0.02)
 	values[side+1] = 0.05
-	source, fp8 := encodeSquare(codec.Dense{DType: tensor.F32}, "m.weight", values), encodeSquare(codec.FP8{}, "m.weight", values)
+	source, fp8 := encodeSquare(codec.Dense{DType: tensor.F32}, "m.weight", values), encodeSquare(format.FP8{}, "m.weight", values)
 	fp8["m.weight"].Data[side+1] -= 2
 	m := codectest.RoundToInt4(values, side, 32)
 	gemm := codectest.GEMM.Store(m, "m").Write(t, codectest.GEMM.Config("", 32))

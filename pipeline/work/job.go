@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
@@ -32,7 +33,7 @@ func (f Folder) Open(ctx context.Context, p *plan.Plan) (*Job, error) {
 	}
 	units := f.Units(p.Key())
 	units.Store = storage.NoWiderThan(f.Store, narrowestMode(model.Checkpoint))
-	return &Job{Folder: f, Plan: p, Units: units, Source: plan.View(model, p.Encoding.To)}, nil
+	return &Job{Folder: f, Plan: p, Units: units, Source: p.View(model)}, nil
 }
 
 // narrowestMode returns the rights that all of a source's shards give, or 0 for a remote source.
@@ -88,7 +89,7 @@ func openUnchanged(ctx context.Context, f Folder, p *plan.Plan) (*codec.Model, e
 
 // OpenShards opens shard files as a model, under the config in an attempt's Files folder.
 func (j *Job) OpenShards(ctx context.Context, files string, shards ...string) (*codec.Model, error) {
-	return codec.Adopt(checkpoint.OpenFiles(ctx, j.Files(files), shards))
+	return reader.Adopt(checkpoint.OpenFiles(ctx, j.Files(files), shards))
 }
 
 // OpenDraft opens the whole of an unpublished output.

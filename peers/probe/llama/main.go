@@ -19,7 +19,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/cpu"
@@ -89,7 +89,7 @@ func run(args []string) error {
 }
 
 func (p *probe) open(path string) (*model.Stored, error) {
-	m, err := codec.OpenPath(context.Background(), path)
+	m, err := reader.OpenPath(context.Background(), path)
 	if err != nil {
 		return nil, err
 	}

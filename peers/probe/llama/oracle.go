@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/validate/forward"
@@ -67,8 +68,8 @@ func (p *probe) check() (any, error) {
 }
 
 func (p *probe) pair() (source, candidate *codec.Model, windows [][]int32, err error) {
-	source, sourceErr := codec.OpenPath(context.Background(), p.args[0])
-	candidate, candidateErr := codec.OpenPath(context.Background(), p.args[1])
+	source, sourceErr := reader.OpenPath(context.Background(), p.args[0])
+	candidate, candidateErr := reader.OpenPath(context.Background(), p.args[1])
 	windows, err = readWindows(p.args[2])
 	return source, candidate, windows, cmp.Or(sourceErr, candidateErr, err)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
@@ -57,7 +58,7 @@ func logProbabilities(t *testing.T, m *codec.Model, window []int32) (rows [][]fl
 
 func TestFiguresMatchTheirDefinitionsUnderAnyLimits(t *testing.T) {
 	source := New(t, nil).Open(t)
-	candidate := Convert(t, source, codec.NF4{})
+	candidate := Convert(t, source, format.NF4{})
 	windows := randomWindows(20, 20, 20, 7, 2, 20, 12)
 
 	const tokens = 101
@@ -131,7 +132,7 @@ func TestATinyDivergenceSurvivesSlicing(t *testing.T) {
 
 func TestAQuantizedHeadIsSlicedToo(t *testing.T) {
 	source, windows := New(t, nil).Open(t), randomWindows(12)
-	candidate := ConvertWhere(t, source, codec.NF4{}, func(name string) bool { return name == model.HeadName })
+	candidate := ConvertWhere(t, source, format.NF4{}, func(name string) bool { return name == model.HeadName })
 	rows, loss := logProbabilities(t, candidate, windows[0]), 0.0
 	for i, target := range windows[0][1:] {
 		loss -= rows[i][target] / 11

@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
@@ -24,7 +25,7 @@ import (
 const sample = "../../../testdata/tiny-llama-fp8"
 
 func packed(t *testing.T, m *codec.Model) *codec.Model {
-	return Convert(t, m, codec.NF4{DoubleQuant: true})
+	return Convert(t, m, format.NF4{DoubleQuant: true})
 }
 
 // check runs at Fast precision, as the pipeline does, and insists on a result that a report can hold.

@@ -1,0 +1,44 @@
+package target
+
+import (
+	"errors"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/tensor"
+)
+
+// calibratable returns the config of a model that the forward pass can run. A refusal says who needs that, and what does not.
+func calibratable(source *codec.Model, who, instead string) (*model.Spec, error) {
+	if source.Checkpoint.Config == nil {
+		return nil, job.Refuse("there is no config.json, and %s has to run the model: "+
+			"put one beside a file named model.safetensors", who)
+	}
+	spec, err := model.SpecOf(source)
+	if errors.Is(err, model.ErrUnsupported) {
+		return nil, job.Refuse("%s has to run the model, but %v; %s", who, err, instead)
+	}
+	return spec, err
+}
+
+// blockWeights says which block writes each weight that calibration may change: the quantized
+// linear layers, and the norms, biases and routers that scales are folded into.
+func blockWeights(source *codec.Model, spec *model.Spec, quantized map[string]bool) map[string]int {
+	blockOf := map[string]int{}
+	for layer := range spec.Layers {
+		routers := map[string]bool{}
+		for _, mapping := range spec.Mappings(layer) {
+			for _, router := range mapping.Routers {
+				routers[router.Module+codec.WeightSuffix] = true
+			}
+		}
+		for _, parameter := range spec.BlockParameters(layer) {
+			weight, _ := source.Weight(parameter.Name) // model.SpecOf has found it
+			if quantized[weight.Name] || weight.DType != tensor.F64 && (len(weight.Shape) == 1 || routers[weight.Name]) {
+				blockOf[weight.Name] = layer
+			}
+		}
+	}
+	return blockOf
+}

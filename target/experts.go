@@ -1,0 +1,52 @@
+package target
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
+)
+
+// checkExperts refuses an output whose packed experts transformers 5 cannot run, until
+// --pack-experts asks for it. output names the format, and instead is what would load.
+func (c *linearChoice) checkExperts(choice *Choice, output, instead string) error {
+	switch {
+	case !c.packsExperts:
+		return nil
+	case choice.Options.PackExperts:
+		choice.note("The routed experts are packed for vLLM: transformers 5 cannot run them as " + output + ".")
+		return nil
+	}
+	return job.Refuse("transformers 5 cannot run a mixture's experts as %s, and leaving them dense would save little: "+
+		"use %s, or add --pack-experts for an output that only vLLM loads", output, instead)
+}
+
+// hasDenseExperts reports whether some decoder block has routed experts that are stored apart and stay dense.
+func (c *linearChoice) hasDenseExperts(source *codec.Model) bool {
+	return slices.ContainsFunc(source.Weights(), func(w *codec.Weight) bool {
+		// In a known family, only the layers that are run have a reason.
+		isDense := c.reasons[w.Name] != "" || c.isUnknown && len(w.Shape) == 2 && strings.HasSuffix(w.Name, codec.WeightSuffix)
+		return isDense && strings.HasSuffix(model.FusedModule(w.Name), ".experts")
+	})
+}
+
+// checkDenseExperts refuses dense experts beside compressed-tensors' packed integers. transformers 5
+// looks only for packed experts there, and runs on random weights in their place.
+func (c *linearChoice) checkDenseExperts(choice *Choice) error {
+	switch {
+	case !c.leavesExpertsDense:
+		return nil
+	case choice.Options.PackExperts:
+		choice.note("Some routed experts stay dense, which only vLLM loads in this layout: " +
+			"transformers 5 puts random weights in their place.")
+		return nil
+	}
+	remedy := "quantize them all, use --to fp8"
+	if c.isUnknown {
+		remedy = "use --to fp8"
+	}
+	return job.Refuse("transformers 5 does not load dense experts in the %s layout, and would run on random weights: "+
+		"%s, or add --pack-experts for an output that only vLLM loads", job.LayoutCompressedTensors, remedy)
+}
