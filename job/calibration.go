@@ -41,7 +41,7 @@ func (e *Encoding) normalizeCalibration() (err error) {
 	}
 	e.CalibrationSamples = cmp.Or(e.CalibrationSamples, DefaultCalibrationSamples)
 	if e.Tune > 0 && e.CalibrationSamples < MinTuneSamples {
-		return misuse("calibration-samples", "must be at least %d for tuning, which holds some out", MinTuneSamples)
+		return usageErrorf("calibration-samples", "must be at least %d for tuning, which holds some out", MinTuneSamples)
 	}
 	return nil
 }
@@ -51,7 +51,7 @@ func sortStages(list string) (string, error) {
 	named := strings.Split(cmp.Or(strings.ReplaceAll(list, " ", ""), allStages), ",")
 	for _, stage := range named {
 		if !slices.Contains(Stages, stage) {
-			return "", misuse("awq-stages", "must be %s, or some of %s joined by commas, not %q",
+			return "", usageErrorf("awq-stages", "must be %s, or some of %s joined by commas, not %q",
 				NoStages, strings.Join(Stages, ", "), list)
 		}
 	}
@@ -71,12 +71,12 @@ func (e *Encoding) refuseCalibration() error {
 	const unused = "applies only to nf4, and to awq with at least one stage or a target-kl"
 	switch {
 	case e.Tune > 0:
-		return misuse("tune", "applies only to nf4, and to awq with at least one stage")
+		return usageErrorf("tune", "applies only to nf4, and to awq with at least one stage")
 	case e.TargetKL != nil: // the search reads the calibration data
 	case e.Calibration != "":
-		return misuse("calibration", unused)
+		return usageErrorf("calibration", unused)
 	case e.CalibrationSamples != 0:
-		return misuse("calibration-samples", unused)
+		return usageErrorf("calibration-samples", unused)
 	}
 	return nil
 }

@@ -30,7 +30,7 @@ func Refuse(format string, args ...any) error { return refusal{fmt.Errorf(format
 // IsRefusal reports whether err is, or wraps, an error from Refuse.
 func IsRefusal(err error) bool { return errors.As(err, new(refusal)) }
 
-// DataError is a refusal of what a tensor in a file holds, such as a NaN. Found in a job's
+// DataError refuses a tensor's values, such as a NaN. When it comes from a job's
 // source, it is the only failure that deletes the job's finished units.
 type DataError struct {
 	error
@@ -39,7 +39,7 @@ type DataError struct {
 
 func (e *DataError) Unwrap() error { return e.error }
 
-// RefuseData formats a DataError. It is not for anything that another worker could see differently.
+// RefuseData formats a DataError. Use it only for a fault that every worker would find.
 func RefuseData(file, format string, args ...any) error {
 	return &DataError{error: Refuse("%s: %s", file, fmt.Sprintf(format, args...)), File: file}
 }
@@ -58,6 +58,6 @@ type UsageError struct {
 
 func (e *UsageError) Error() string { return e.Flag + " " + e.Problem }
 
-func misuse(flag, format string, args ...any) error {
+func usageErrorf(flag, format string, args ...any) error {
 	return &UsageError{Flag: flag, Problem: fmt.Sprintf(format, args...)}
 }

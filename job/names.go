@@ -13,9 +13,9 @@ const (
 const (
 	// Queue carries the workflows and every activity that runs on a CPU.
 	Queue = "requant"
-	// GPUQueue carries tensor work for cards. A worker takes one task per card.
+	// GPUQueue carries tensor work for GPUs. A worker takes one task per GPU.
 	GPUQueue = "requant-gpu"
-	// GPUProbeQueue is polled by GPU workers even while their cards are busy,
+	// GPUProbeQueue is polled by GPU workers even while their GPUs are busy,
 	// which tells a busy GPU from a missing one.
 	GPUProbeQueue = "requant-gpu-probe"
 )

@@ -3,6 +3,7 @@ package job
 import (
 	"fmt"
 	"math"
+	"reflect"
 	"slices"
 	"strings"
 )
@@ -71,38 +72,20 @@ func (o Option) IsDefault() bool { return o.value() == nil || o.value() == o.Def
 
 // value returns what the field holds, or nil if the request leaves the option out.
 func (o Option) value() any {
-	switch field := o.Field.(type) {
-	case *string:
-		return nilIfZero(*field)
-	case *int:
-		return nilIfZero(*field)
-	case *bool:
-		return nilIfZero(*field)
-	case *ByteSize:
-		return nilIfZero(*field)
-	case **bool:
-		return dereference(*field)
-	case **float64:
-		return dereference(*field)
-	case *[]string:
-		if len(*field) == 0 {
-			return nil
-		}
-		return *field
+	field := reflect.ValueOf(o.Field).Elem()
+	if field.IsZero() {
+		return nil
 	}
-	panic("job: the field of --" + o.Flag + " has a type that options do not support")
+	return reflect.Indirect(field).Interface()
 }
 
 func (o Option) setDefault() {
 	switch value := o.Default.(type) {
-	case string:
-		*o.Field.(*string) = value
-	case int:
-		*o.Field.(*int) = value
-	case ByteSize:
-		*o.Field.(*ByteSize) = value
+	case nil:
 	case bool: // only a *bool can tell false from left out
 		*o.Field.(**bool) = &value
+	default:
+		reflect.ValueOf(o.Field).Elem().Set(reflect.ValueOf(value))
 	}
 }
 
@@ -116,7 +99,7 @@ func normalizeOptions(options []Option, target string) error {
 				option.setDefault()
 			}
 		case !applies:
-			return misuse(option.Flag, "applies to %s only", joinWords(option.For, "", "and"))
+			return usageErrorf(option.Flag, "applies to %s only", joinWords(option.For, "", "and"))
 		default:
 			if err := option.check(value); err != nil {
 				return err
@@ -128,7 +111,7 @@ func normalizeOptions(options []Option, target string) error {
 
 func (o Option) check(value any) error {
 	if text := fmt.Sprint(value); len(o.Choices) > 0 && !slices.Contains(o.Choices, text) {
-		return misuse(o.Flag, "must be one of %s, not %q", strings.Join(o.Choices, ", "), text)
+		return usageErrorf(o.Flag, "must be one of %s, not %q", strings.Join(o.Choices, ", "), text)
 	}
 	switch value := value.(type) {
 	case int:
@@ -148,13 +131,13 @@ func (o Option) check(value any) error {
 func (o Option) checkNumber(value float64) error {
 	switch {
 	case math.IsNaN(value) || math.IsInf(value, 0):
-		return misuse(o.Flag, "must be a finite number")
+		return usageErrorf(o.Flag, "must be a finite number")
 	case o.Max > 0 && (value < float64(o.Min) || value > float64(o.Max)):
-		return misuse(o.Flag, "must be between %d and %d", o.Min, o.Max)
+		return usageErrorf(o.Flag, "must be between %d and %d", o.Min, o.Max)
 	case o.Positive && value <= 0:
-		return misuse(o.Flag, "must be more than zero")
+		return usageErrorf(o.Flag, "must be more than zero")
 	case value < 0:
-		return misuse(o.Flag, "must be zero or more")
+		return usageErrorf(o.Flag, "must be zero or more")
 	}
 	return nil
 }
@@ -180,18 +163,4 @@ func joinWords(words []string, quote, conjunction string) string {
 		text = quote + strings.Join(words[:last], quote+", "+quote) + quote + " " + conjunction + " " + text
 	}
 	return text
-}
-
-func nilIfZero[T comparable](value T) any {
-	if value == *new(T) {
-		return nil
-	}
-	return value
-}
-
-func dereference[T any](pointer *T) any {
-	if pointer == nil {
-		return nil
-	}
-	return *pointer
 }

@@ -1,4 +1,4 @@
-// Package job holds what clients, workflows and workers say to each other: requests with
+// Package job holds the types that clients, workflows and workers exchange: requests with
 // their defaults and checks, results, progress and names. It imports nothing of requant.
 package job
 
@@ -65,7 +65,7 @@ type Encoding struct {
 	Layout    string `json:"layout,omitempty"`
 	GroupSize int    `json:"group_size,omitempty"`
 	Scales    string `json:"scales,omitempty"`
-	// Calibrated makes NF4 follow the activations, as AWQ always does.
+	// Calibrated makes NF4 choose its codes by the activations, as AWQ always does.
 	Calibrated bool `json:"calibrated,omitempty"`
 	// Tune is how many steps of gradient descent each block gets after calibration.
 	Tune int `json:"tune,omitempty"`
@@ -74,7 +74,7 @@ type Encoding struct {
 	CalibrationSamples int    `json:"calibration_samples,omitempty"`
 	// AWQStages is some of Stages, joined by commas, or NoStages.
 	AWQStages string `json:"awq_stages,omitempty"`
-	// TargetKL keeps dense the fewest bytes that bring the mean KL under it.
+	// TargetKL leaves unquantized the fewest bytes that bring the mean KL under it.
 	TargetKL *float64 `json:"target_kl,omitempty"`
 	// PackExperts quantizes routed experts even where only vLLM can then load the output.
 	PackExperts  bool     `json:"pack_experts,omitempty"`
@@ -105,7 +105,7 @@ func (r *Convert) Normalize() error {
 		return err
 	}
 	if most := MaxCalibrationTokens / r.SeqLen; r.CalibrationSamples > most {
-		return misuse("calibration-samples", "must be at most %d at this seq-len", most)
+		return usageErrorf("calibration-samples", "must be at most %d at this seq-len", most)
 	}
 	if err := r.checkTargetKL(); err != nil {
 		return err
@@ -124,7 +124,7 @@ func (r *Validate) Normalize() error {
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (e *Encoding) Normalize() error {
 	if e.To == "" {
-		return misuse("to", "is required: one of %s", strings.Join(Targets, ", "))
+		return usageErrorf("to", "is required: one of %s", strings.Join(Targets, ", "))
 	}
 	e.To = canonicalTarget(e.To)
 	if err := normalizeOptions(e.Options(), e.To); err != nil {
@@ -142,9 +142,9 @@ func (c *Checks) Normalize() error {
 	}
 	switch {
 	case c.Samples > MaxTokens/c.SeqLen:
-		return misuse("samples", "must be between 1 and %d at this seq-len", MaxTokens/c.SeqLen)
+		return usageErrorf("samples", "must be between 1 and %d at this seq-len", MaxTokens/c.SeqLen)
 	case c.MaxKL != nil && c.Validate == ValidateWeights:
-		return misuse("max-kl", needsForwardPass)
+		return usageErrorf("max-kl", needsForwardPass)
 	}
 	return nil
 }
@@ -155,9 +155,10 @@ func (r *Convert) checkTargetKL() error {
 	case r.TargetKL == nil:
 		return nil
 	case r.Validate == ValidateWeights:
-		return misuse("target-kl", needsForwardPass)
+		return usageErrorf("target-kl", needsForwardPass)
 	case r.MaxKL != nil && *r.MaxKL < *r.TargetKL:
-		return misuse("max-kl", "would stop an output that meets target-kl: leave it out, as the target is the gate's limit")
+		return usageErrorf("max-kl",
+			"would stop an output that meets target-kl: leave it out, as the target is the gate's limit")
 	}
 	return nil
 }
@@ -166,14 +167,14 @@ var deviceName = regexp.MustCompile(`^(auto|cpu|cuda(:\d{1,3})?)$`)
 
 func checkDevice(flag, device string) error {
 	if !deviceName.MatchString(device) {
-		return misuse(flag, "must be auto, cpu, cuda or cuda:N, not %q", device)
+		return usageErrorf(flag, "must be auto, cpu, cuda or cuda:N, not %q", device)
 	}
 	return nil
 }
 
 func required(flag, value string) error {
 	if value == "" {
-		return misuse(flag, "is required")
+		return usageErrorf(flag, "is required")
 	}
 	return requireUTF8(flag, value)
 }
@@ -183,7 +184,7 @@ func required(flag, value string) error {
 func Decode(data []byte, request any) error {
 	var fields map[string]json.RawMessage
 	if err := json.Unmarshal(data, &fields); err != nil {
-		return misuse("request", "must be one JSON object")
+		return usageErrorf("request", "must be one JSON object")
 	}
 	spelled := make(map[string]json.RawMessage, len(fields))
 	//workflowcheck:ignore the result is a map, and the error names no key
@@ -191,7 +192,7 @@ func Decode(data []byte, request any) error {
 		spelled[strings.ReplaceAll(key, "-", "_")] = value
 	}
 	if len(spelled) < len(fields) {
-		return misuse("request", "spells one key in two ways")
+		return usageErrorf("request", "spells one key in two ways")
 	}
 	data, err := json.Marshal(spelled)
 	if err != nil {
@@ -200,7 +201,7 @@ func Decode(data []byte, request any) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(request); err != nil {
-		return misuse("request", "is not understood: %s", strings.TrimPrefix(err.Error(), "json: "))
+		return usageErrorf("request", "is not understood: %s", strings.TrimPrefix(err.Error(), "json: "))
 	}
 	return nil
 }

@@ -11,7 +11,7 @@ import (
 func CompileSkip(pattern string) (*regexp.Regexp, error) {
 	expression, isRegexp := strings.CutPrefix(pattern, "re:")
 	if strings.Trim(expression, ".") == "" {
-		return nil, misuse("skip", "needs a pattern")
+		return nil, usageErrorf("skip", "needs a pattern")
 	}
 	if !isRegexp {
 		glob := strings.NewReplacer(`\*`, `.*`, `\?`, `.`).Replace(regexp.QuoteMeta(strings.Trim(pattern, ".")))
@@ -19,7 +19,7 @@ func CompileSkip(pattern string) (*regexp.Regexp, error) {
 	}
 	matcher, err := regexp.Compile(expression)
 	if err != nil {
-		return nil, misuse("skip", "pattern %q is wrong: %v", pattern, err)
+		return nil, usageErrorf("skip", "pattern %q is wrong: %v", pattern, err)
 	}
 	return matcher, nil
 }

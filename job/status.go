@@ -50,7 +50,7 @@ type Heartbeat struct {
 	Total int64 `json:"total"`
 	// Waiting is the reason last given to ReportWait.
 	Waiting string `json:"waiting,omitempty"`
-	// Failures counts the attempts that returned an error. Those lost with their worker are free.
+	// Failures counts the attempts that returned an error. An attempt whose worker died does not count.
 	Failures int `json:"failures,omitempty"`
 	// Waited is the time that has gone into waiting out a store's errors.
 	Waited time.Duration `json:"waited,omitempty"`
@@ -79,9 +79,10 @@ type Overview struct {
 	Notes   []string `json:"notes,omitempty"`
 }
 
-// Estimate completes the overview of a job whose checks run on a device.
+// Estimate adds the job's time, and the memory of its checks, given the device that they run on.
 func (o *Overview) Estimate(checks Prepared, device Device) {
 	const diskBytesPerSecond, startUp = 1.5e9, 300 * time.Millisecond
-	o.Seconds = startUp.Seconds() + float64(o.SourceBytes+o.DiskBytes)/diskBytesPerSecond + checks.Flops/device.FlopsPerSecond
+	diskSeconds := float64(o.SourceBytes+o.DiskBytes) / diskBytesPerSecond
+	o.Seconds = startUp.Seconds() + diskSeconds + checks.Flops/device.FlopsPerSecond
 	o.MemoryBytes += checks.MemoryBytes
 }

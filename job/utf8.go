@@ -19,7 +19,7 @@ func CheckPath(path string) error {
 // requireUTF8 is CheckPath for a field of a request.
 func requireUTF8(flag, value string) error {
 	if !utf8.ValidString(value) {
-		return misuse(flag, "must be valid UTF-8, which %q is not", value)
+		return usageErrorf(flag, "must be valid UTF-8, which %q is not", value)
 	}
 	return nil
 }
@@ -30,7 +30,7 @@ func checkOutput(output string) error {
 		return err
 	}
 	if strings.ContainsRune(output, utf8.RuneError) {
-		return misuse("output", "must be valid UTF-8, and %+q has U+FFFD in place of bytes that were not", output)
+		return usageErrorf("output", "must be valid UTF-8, and %+q has U+FFFD in place of bytes that were not", output)
 	}
 	return nil
 }

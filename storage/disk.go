@@ -28,7 +28,8 @@ func (Disk) Create(_ context.Context, path string, size int64) (File, error) {
 	// Reserving a large file finds a full disk now, and spares each write an allocation.
 	// Filesystems that cannot reserve work all the same.
 	if size >= writeBehindSize {
-		if err := unix.Fallocate(int(file.Fd()), 0, 0, size); errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || errors.Is(err, unix.EFBIG) {
+		err := unix.Fallocate(int(file.Fd()), 0, 0, size)
+		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || errors.Is(err, unix.EFBIG) {
 			created.Close()
 			return nil, &fs.PathError{Op: "reserve", Path: path, Err: err}
 		}
@@ -46,10 +47,13 @@ func (Disk) Stat(_ context.Context, path string) (Entry, error) {
 }
 
 func diskEntry(info fs.FileInfo) Entry {
-	return Entry{Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Mode: info.Mode(), Modified: info.ModTime(), Stamp: Stamp(info)}
+	return Entry{
+		Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Mode: info.Mode(),
+		Modified: info.ModTime(), Stamp: Stamp(info),
+	}
 }
 
-// Stamp is the Stamp of a local file.
+// Stamp returns Entry.Stamp for a local file: its size and modification time.
 func Stamp(info fs.FileInfo) string {
 	return fmt.Sprintf("%x-%x", info.Size(), info.ModTime().UnixNano())
 }
@@ -145,11 +149,12 @@ type diskFile struct {
 	synced bool
 }
 
-// WriteAt starts the disk on the data without waiting for it, so that Sync has little left to do.
+// WriteAt starts writeback without waiting for it, so that Sync has little left to do.
 func (f *diskFile) WriteAt(data []byte, offset int64) (int, error) {
 	n, err := f.file.WriteAt(data, offset)
 	if n >= writeBehindSize {
-		_ = unix.SyncFileRange(int(f.file.Fd()), offset, int64(n), unix.SYNC_FILE_RANGE_WRITE) // a hint: Sync reports faults
+		// This is only a hint. Sync reports any error.
+		_ = unix.SyncFileRange(int(f.file.Fd()), offset, int64(n), unix.SYNC_FILE_RANGE_WRITE)
 	}
 	return n, err
 }

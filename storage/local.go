@@ -32,7 +32,7 @@ type Change struct {
 	Time  time.Time
 }
 
-// LastChange follows links.
+// LastChange returns a file's inode and ctime. It follows links.
 func LastChange(path string) (Change, error) {
 	var status unix.Stat_t
 	if err := unix.Stat(path, &status); err != nil {

@@ -13,7 +13,7 @@ import (
 // multipartProbeBytes is just over the size from which an object is uploaded in parts.
 const multipartProbeBytes = 8<<20 + 1
 
-// Probe tries in a folder each kind of write that a job needs. It uses names that nothing else has, and deletes only those.
+// Probe tries in a folder each kind of write that a job needs. It writes and deletes only files with unique names.
 func Probe(ctx context.Context, store Store, dir string) (err error) {
 	p := &probe{store: store, prefix: Join(dir, ".requant-doctor-"+UniqueName())}
 	defer func() {
@@ -21,7 +21,10 @@ func Probe(ctx context.Context, store Store, dir string) (err error) {
 			err = errors.Join(err, fmt.Errorf("%s* could not be deleted: %w", p.prefix, leftErr))
 		}
 	}()
-	steps := []probeStep{{"cannot be written", p.write}, {"cannot move a file, which in a bucket is a copy and a deletion", p.move}}
+	steps := []probeStep{
+		{"cannot be written", p.write},
+		{"cannot move a file, which in a bucket is a copy and a deletion", p.move},
+	}
 	if IsURL(dir) {
 		steps = append(steps, probeStep{"cannot take a multipart upload", p.uploadInParts},
 			probeStep{"cannot do the conditional writes that keep two jobs out of one output", p.swap})
@@ -84,7 +87,7 @@ func (p *probe) roundTrip(ctx context.Context, content []byte) error {
 
 func (p *probe) write(ctx context.Context) error { return p.roundTrip(ctx, []byte(p.prefix)) }
 
-// move takes the file that write made.
+// move renames the file that write made.
 func (p *probe) move(ctx context.Context) error {
 	from, to := p.paths[0], p.newPath()
 	if err := p.store.Move(ctx, from, to); err != nil {

@@ -21,14 +21,14 @@ type Remote interface {
 	ReadAt(ctx context.Context, path, stamp string, dst []byte, offset int64) error
 }
 
-// Swapper is a Store without locks, in which writers take turns by conditional writes.
+// Swapper is a Store without locks, in which writers exclude each other by compare-and-swap.
 type Swapper interface {
 	// Swap writes a small file only if it still has the stamp or, for an empty stamp, does
 	// not exist. Otherwise it returns ErrChanged.
 	Swap(ctx context.Context, path, stamp string, data []byte) error
 }
 
-// ErrChanged is a file that no longer has the stamp that it was expected to.
+// ErrChanged reports that a file no longer has the expected stamp.
 var ErrChanged = errors.New("it was changed or replaced meanwhile")
 
 var remotes sync.Map // of scheme to func() (Remote, error)
@@ -57,12 +57,13 @@ var urlStart = regexp.MustCompile(`^([a-z][a-z0-9]*)://`)
 // IsURL reports whether a path names something other than a local file.
 func IsURL(path string) bool { return urlStart.MatchString(path) }
 
-// RemoteOf returns what serves a URL.
+// RemoteOf returns the Remote that serves a URL.
 func RemoteOf(url string) (Remote, error) {
 	scheme, _, _ := strings.Cut(url, "://")
 	open, found := remotes.Load(scheme)
 	if !found {
-		return nil, job.Refuse("%s:// is not a kind of storage that requant knows: use a folder, s3://BUCKET/PREFIX, or ORG/NAME for the Hub", scheme)
+		return nil, job.Refuse("%s:// is not a kind of storage that requant knows: "+
+			"use a folder, s3://BUCKET/PREFIX, or ORG/NAME for the Hub", scheme)
 	}
 	return open.(func() (Remote, error))()
 }
@@ -82,49 +83,50 @@ func Dir(name string) string {
 // Any is the Store of every path: local ones, and URLs of the registered schemes.
 type Any struct{}
 
-// on calls use with what serves a path, which must be able to do what T can.
-func on[T, R any](path string, use func(T) (R, error)) (result R, err error) {
+// withStore calls use with the store that serves a path. It refuses a store that does not implement T.
+func withStore[T, R any](path string, use func(T) (R, error)) (result R, err error) {
 	var served any = Disk{}
 	if IsURL(path) {
 		if served, err = RemoteOf(path); err != nil {
 			return result, err
 		}
 	}
-	able, isAble := served.(T)
-	if !isAble {
+	store, implements := served.(T)
+	if !implements {
 		return result, job.Refuse("%s cannot be written to", path)
 	}
-	return use(able)
+	return use(store)
 }
 
+// change is withStore for an operation without a result.
 func change[T any](path string, use func(T) error) error {
-	_, err := on(path, func(s T) (any, error) { return nil, use(s) })
+	_, err := withStore(path, func(s T) (any, error) { return nil, use(s) })
 	return err
 }
 
 // Open implements Store.
 func (Any) Open(ctx context.Context, path string) (io.ReadCloser, error) {
-	return on(path, func(r Reader) (io.ReadCloser, error) { return r.Open(ctx, path) })
+	return withStore(path, func(r Reader) (io.ReadCloser, error) { return r.Open(ctx, path) })
 }
 
 // Stat implements Store.
 func (Any) Stat(ctx context.Context, path string) (Entry, error) {
-	return on(path, func(r Reader) (Entry, error) { return r.Stat(ctx, path) })
+	return withStore(path, func(r Reader) (Entry, error) { return r.Stat(ctx, path) })
 }
 
 // List implements Store.
 func (Any) List(ctx context.Context, dir string) ([]Entry, error) {
-	return on(dir, func(r Reader) ([]Entry, error) { return r.List(ctx, dir) })
+	return withStore(dir, func(r Reader) ([]Entry, error) { return r.List(ctx, dir) })
 }
 
 // Create implements Store.
 func (Any) Create(ctx context.Context, path string, size int64) (File, error) {
-	return on(path, func(s Store) (File, error) { return s.Create(ctx, path, size) })
+	return withStore(path, func(s Store) (File, error) { return s.Create(ctx, path, size) })
 }
 
 // Room implements Store.
 func (Any) Room(ctx context.Context, dir string) (int64, error) {
-	return on(dir, func(s Store) (int64, error) { return s.Room(ctx, dir) })
+	return withStore(dir, func(s Store) (int64, error) { return s.Room(ctx, dir) })
 }
 
 // MakeDir implements Store.

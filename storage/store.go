@@ -36,7 +36,7 @@ type Store interface {
 	Remove(ctx context.Context, path string) error
 	// RemoveAll deletes a file or a folder, without following links or entering mounts. A missing one is no error.
 	RemoveAll(ctx context.Context, path string) error
-	// Room is the number of bytes that can still be written in a folder.
+	// Room returns the free space of a folder, in bytes.
 	Room(ctx context.Context, dir string) (int64, error)
 }
 
@@ -49,7 +49,7 @@ type Entry struct {
 	Mode fs.FileMode
 	// Modified is set by Stat, in a store that keeps it.
 	Modified time.Time
-	// Stamp changes whenever a file's content may have.
+	// Stamp changes whenever a file's content may have, as an ETag does.
 	Stamp string
 }
 
@@ -125,5 +125,5 @@ func WriteFile(ctx context.Context, store Store, path string, data []byte) error
 	return nil
 }
 
-// TemporarySuffix ends the name of a file that a WriteFile cut short may leave behind.
+// TemporarySuffix ends the name of the file that an interrupted WriteFile may leave behind.
 const TemporarySuffix = ".requant-tmp"

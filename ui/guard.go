@@ -14,32 +14,34 @@ import (
 // maxRequestBytes is far more than any request needs.
 const maxRequestBytes = 64 << 10
 
-const policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
-	"form-action 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+const contentSecurityPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; " +
+	"connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 
-// guard lets through only the token's holder, and no other site acting through their browser.
+// guard requires the token, and refuses requests that another site makes through the user's browser.
 func (s *server) guard(next http.Handler) http.Handler {
 	origins := http.NewCrossOriginProtection()
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		header := w.Header()
-		header.Set("Content-Security-Policy", policy)
+		header.Set("Content-Security-Policy", contentSecurityPolicy)
 		header.Set("X-Content-Type-Options", "nosniff")
 		header.Set("Referrer-Policy", "same-origin")
 		header.Set("Cache-Control", "no-store")
 		r.Body = http.MaxBytesReader(w, r.Body, maxRequestBytes)
-		inAddress := s.isToken(r.URL.Query().Get("token"))
+		tokenInURL := s.isToken(r.URL.Query().Get("token"))
 		switch {
 		case !s.isOurHost(r.Host):
-			fail(w, r, &problem{status: http.StatusForbidden, Message: "requant does not answer to this host name: use the address that it printed, or add the name with --allow-host"})
+			const advice = "use the address that it printed, or add the name with --allow-host"
+			fail(w, r, newProblem(http.StatusForbidden, "requant does not answer to this host name: "+advice))
 		case origins.Check(r) != nil:
-			fail(w, r, &problem{status: http.StatusForbidden, Message: "a request from another site may not change anything"})
-		case inAddress && !isAPI(r):
+			fail(w, r, newProblem(http.StatusForbidden, "a request from another site may not change anything"))
+		case tokenInURL && !isAPI(r):
 			s.signIn(w, r)
-		case inAddress, s.hasToken(r), strings.HasPrefix(r.URL.Path, "/assets/"):
+		case tokenInURL, s.hasToken(r), strings.HasPrefix(r.URL.Path, "/assets/"):
 			next.ServeHTTP(w, r)
 		default:
 			header.Set("WWW-Authenticate", "Bearer")
-			fail(w, r, &problem{status: http.StatusUnauthorized, Message: "this needs the token: open the whole address that requant serve printed when it last started"})
+			const advice = "open the whole address that requant serve printed when it last started"
+			fail(w, r, newProblem(http.StatusUnauthorized, "this needs the token: "+advice))
 		}
 	})
 }
@@ -58,7 +60,8 @@ func (s *server) isToken(given string) bool {
 
 func (s *server) hasToken(r *http.Request) bool {
 	cookie, err := r.Cookie(cookieName(r))
-	return s.isToken(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")) || err == nil && s.isToken(cookie.Value)
+	bearer := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
+	return s.isToken(bearer) || err == nil && s.isToken(cookie.Value)
 }
 
 // cookieName keeps two servers on one host apart, since cookies ignore ports.
@@ -68,7 +71,9 @@ func cookieName(r *http.Request) string {
 
 // signIn moves the token from the address into a cookie, so that it is not passed on with a link.
 func (s *server) signIn(w http.ResponseWriter, r *http.Request) {
-	http.SetCookie(w, &http.Cookie{Name: cookieName(r), Value: s.Token, Path: "/", HttpOnly: true, SameSite: http.SameSiteLaxMode})
+	http.SetCookie(w, &http.Cookie{
+		Name: cookieName(r), Value: s.Token, Path: "/", HttpOnly: true, SameSite: http.SameSiteLaxMode,
+	})
 	query := r.URL.Query()
 	query.Del("token")
 	// A path that starts with two slashes would name another host.

@@ -18,12 +18,12 @@ import (
 const (
 	defaultPageSize = "25"
 	maxPageSize     = 200
-	// progressPatience is how long a list waits for the workers to say how far its running jobs are.
-	progressPatience = 750 * time.Millisecond
+	// progressTimeout is how long a list waits for the workers to say how far its running jobs are.
+	progressTimeout = 750 * time.Millisecond
 )
 
-// listed is a row of the list of jobs.
-type listed struct {
+// jobRow is a row of the list of jobs.
+type jobRow struct {
 	client.Summary
 	Progress *progress `json:"progress,omitempty"`
 }
@@ -45,36 +45,37 @@ func (s *server) list(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, &job.UsageError{Flag: "next", Problem: "must come from the page before"}
 	}
-	found, err := s.Jobs.Search(r.Context(), client.Filter{State: client.State(query.Get("state")), Text: query.Get("q")}, size, next)
+	filter := client.Filter{State: client.State(query.Get("state")), Text: query.Get("q")}
+	found, err := s.Jobs.Search(r.Context(), filter, size, next)
 	if err != nil {
 		return nil, err
 	}
 	return struct {
-		Jobs []listed `json:"jobs"`
+		Jobs []jobRow `json:"jobs"`
 		Next string   `json:"next,omitempty"`
 	}{s.withProgress(r.Context(), found.Jobs), base64.RawURLEncoding.EncodeToString(found.Next)}, nil
 }
 
 // withProgress leaves out the progress of a job whose worker is slow or gone.
-func (s *server) withProgress(ctx context.Context, summaries []client.Summary) []listed {
-	ctx, cancel := context.WithTimeout(ctx, progressPatience)
+func (s *server) withProgress(ctx context.Context, summaries []client.Summary) []jobRow {
+	ctx, cancel := context.WithTimeout(ctx, progressTimeout)
 	defer cancel()
-	var asking errgroup.Group
-	asking.SetLimit(8)
-	rows := make([]listed, len(summaries))
+	var queries errgroup.Group
+	queries.SetLimit(8)
+	rows := make([]jobRow, len(summaries))
 	for i, summary := range summaries {
 		rows[i].Summary = summary
 		if summary.State != client.StateRunning {
 			continue
 		}
-		asking.Go(func() error {
+		queries.Go(func() error {
 			if now, err := s.Jobs.Status(ctx, summary.Ref); err == nil && (now.Phase != "" || now.Waiting != "") {
 				rows[i].Progress = &progress{Phase: now.Phase, Done: now.Done, Total: now.Total, Waiting: now.Waiting}
 			}
 			return nil
 		})
 	}
-	_ = asking.Wait() // none of them fails
+	_ = queries.Wait() // none of them fails
 	return rows
 }
 
@@ -111,7 +112,7 @@ func (s *server) cancel(r *http.Request) (any, error) {
 		return nil, err
 	}
 	if snapshot.State != client.StateRunning {
-		return nil, &problem{status: http.StatusConflict, Message: "the job has already ended"}
+		return nil, newProblem(http.StatusConflict, "the job has already ended")
 	}
 	return snapshot.Ref, s.Jobs.Cancel(r.Context(), snapshot.ID)
 }

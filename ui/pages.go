@@ -72,7 +72,7 @@ func writePage(w http.ResponseWriter, status int, v *view) {
 	_, _ = text.WriteTo(w) // it fails only when the client has gone
 }
 
-// nameOf is what people call a job: the last part of its output or candidate.
+// nameOf is a job's display name: the last part of its output or candidate.
 func nameOf(summary client.Summary) string {
 	_, target, _ := summary.Subject()
 	return path.Base(cmp.Or(target, summary.ID))
@@ -100,10 +100,11 @@ func (s *server) newPage(r *http.Request) (*view, error) {
 			return nil, err
 		}
 		if request, err := parseRequest(earlier.Request); err == nil {
-			values = request.chosen()
+			values = request.nonDefaults()
 		}
 	}
-	return &view{Template: "new", Title: "New job", Script: "new.js", Data: map[string]any{"Form": newForm(), "Values": values, "Cluster": s.Cluster}}, nil
+	data := map[string]any{"Form": newForm(), "Values": values, "Cluster": s.Cluster}
+	return &view{Template: "new", Title: "New job", Script: "new.js", Data: data}, nil
 }
 
 type jobView struct {
@@ -124,7 +125,9 @@ func (s *server) jobPage(r *http.Request) (*view, error) {
 	if err != nil {
 		return nil, err
 	}
-	shown := jobView{Snapshot: snapshot, API: "/api/jobs/" + url.PathEscape(snapshot.ID), Query: "?run=" + url.QueryEscape(snapshot.Run)}
+	shown := jobView{
+		Snapshot: snapshot, API: "/api/jobs/" + url.PathEscape(snapshot.ID), Query: "?run=" + url.QueryEscape(snapshot.Run),
+	}
 	shown.Source, shown.Target, shown.To = snapshot.Subject()
 	if request, err := parseRequest(snapshot.Request); err == nil {
 		shown.Command = request.command()
@@ -155,7 +158,8 @@ func (s *server) comparePage(r *http.Request) (*view, error) {
 	if err != nil {
 		return nil, err
 	}
-	shown := &compareView{Choices: slices.DeleteFunc(recent.Jobs, func(summary client.Summary) bool { return summary.Verdict == nil })}
+	hasNoVerdict := func(summary client.Summary) bool { return summary.Verdict == nil }
+	shown := &compareView{Choices: slices.DeleteFunc(recent.Jobs, hasNoVerdict)}
 	var results []htmlreport.Result
 	for i, side := range []string{"a", "b"} {
 		key := r.URL.Query().Get(side)
@@ -170,7 +174,8 @@ func (s *server) comparePage(r *http.Request) (*view, error) {
 		if err != nil {
 			return nil, err
 		}
-		results, shown.Chosen[i] = append(results, result), keyOf(snapshot.Ref)
+		results = append(results, result)
+		shown.Chosen[i] = keyOf(snapshot.Ref)
 		if !slices.ContainsFunc(shown.Choices, func(choice client.Summary) bool { return choice.Ref == snapshot.Ref }) {
 			shown.Choices = append(shown.Choices, snapshot.Summary)
 		}
@@ -181,7 +186,7 @@ func (s *server) comparePage(r *http.Request) (*view, error) {
 	return &view{Template: "compare", Title: "Compare", Data: shown}, err
 }
 
-// Label tells a job from others with the same name.
+// Label adds the format and the time to a job's name, since several jobs may share it.
 func (*compareView) Label(summary client.Summary) string {
 	_, _, to := summary.Subject()
 	return nameOf(summary) + " · " + cmp.Or(to, "validation") + " · " + humanize.Time(summary.Ended)

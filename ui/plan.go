@@ -14,11 +14,11 @@ import (
 	"github.com/requant-project/requant/pipeline/source"
 )
 
-// forecast is what submitting a request would do.
-type forecast struct {
+// planResponse is what submitting a request would do.
+type planResponse struct {
 	Command string       `json:"command,omitempty"`
 	Plan    *planSummary `json:"plan,omitempty"`
-	// Skipped says why there is no plan for a request that may well be sound.
+	// Skipped says why there is no plan for a request that may still be valid.
 	Skipped string `json:"skipped,omitempty"`
 	// Hub is set if planning has to ask the Hub, and was not told to. A half-typed path should not be sent there.
 	Hub      bool       `json:"hub,omitempty"`
@@ -41,7 +41,7 @@ func (s *server) plan(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &forecast{Refusals: []*problem{}}
+	f := &planResponse{Refusals: []*problem{}}
 	if f.refuse(s.resolve(r.Context(), request)) {
 		return f, nil
 	}
@@ -60,14 +60,17 @@ func (s *server) plan(r *http.Request) (any, error) {
 	for _, l := range locations {
 		switch {
 		case l.field == "output":
-			f.refuse(blame(l.field, s.checkOutput(r.Context(), *request.convert)))
+			f.refuse(withField(l.field, s.checkOutput(r.Context(), *request.convert)))
 		case s.Cluster && l.onHub():
 			f.Skipped = "This server does not contact the Hub. A worker makes the plan when the job starts."
 		// A worker also follows links into its Hub cache, which is not this server's to read.
 		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(source.Folder(r.Context(), *l.name)) != nil):
-			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.", *l.name, errUnreadable)
+			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.",
+				*l.name, errUnreadable)
 		case l.field == "source" && l.onHub() && r.URL.Query().Get("hub") != "true":
-			f.Skipped, f.Hub = fmt.Sprintf("%s is not a folder here, so it is taken for a model on the Hub. Planning reads only its headers and tokenizer.", *l.name), true
+			f.Hub = true
+			f.Skipped = *l.name + " is not a folder here, so it is taken for a model on the Hub. " +
+				"Planning reads only its headers and tokenizer."
 		}
 	}
 	if f.Skipped == "" {
@@ -77,8 +80,8 @@ func (s *server) plan(r *http.Request) (any, error) {
 	return f, nil
 }
 
-// refuse notes an error, and reports whether there was one.
-func (f *forecast) refuse(err error) bool {
+// refuse adds an error to the refusals, and reports whether there was one.
+func (f *planResponse) refuse(err error) bool {
 	if err != nil {
 		f.Refusals = append(f.Refusals, classify(err))
 	}
@@ -117,9 +120,12 @@ func (s *server) preview(ctx context.Context, request job.Convert) (*planSummary
 	}
 	planned, err := preview.New(ctx, s.Opener, request, device, ignoreProgress)
 	if err != nil {
-		return nil, blame(s.fieldAtFault(ctx, request, err), err)
+		return nil, withField(s.fieldAtFault(ctx, request, err), err)
 	}
-	summary := &planSummary{Overview: planned.Overview, Device: device.Name, ForwardSkipped: planned.ForwardSkipped, Dense: planned.Dense(), LeftOut: len(planned.LeftOut)}
+	summary := &planSummary{
+		Overview: planned.Overview, Device: device.Name, ForwardSkipped: planned.ForwardSkipped,
+		Dense: planned.Dense(), LeftOut: len(planned.LeftOut),
+	}
 	if device.Name == "" {
 		summary.Seconds = 0
 	}
@@ -130,7 +136,8 @@ func ignoreProgress(int64, int64) {}
 
 var flagName = regexp.MustCompile(`--[a-z][a-z-]*`)
 
-// fieldAtFault finds where a refusal belongs: at a source that does not open, a file or an option that it names, or else the format.
+// fieldAtFault picks the field beside which a refusal is shown: the source if it does not open,
+// else a file or an option that the refusal names, else the format.
 func (s *server) fieldAtFault(ctx context.Context, conversion job.Convert, refusal error) string {
 	_, model, err := s.Opener.Peek(ctx, conversion.Source)
 	if err != nil {

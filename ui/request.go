@@ -82,10 +82,10 @@ func (r request) locations() []location {
 	return slices.DeleteFunc(all, func(l location) bool { return *l.name == "" })
 }
 
-// onHub is for a location that has been resolved.
+// onHub reports whether a resolved location is a repository on the Hub.
 func (l location) onHub() bool { return !filepath.IsAbs(*l.name) && !storage.IsURL(*l.name) }
 
-// accept makes a request mean the same on every worker, and refuses one that is wrong or that this server's worker may not run.
+// accept makes a request's paths absolute and fills in its defaults. It refuses wrong options, and paths outside --allow.
 func (s *server) accept(ctx context.Context, r request) error {
 	if err := s.resolve(ctx, r); err != nil {
 		return err
@@ -101,7 +101,7 @@ func (s *server) resolve(ctx context.Context, r request) (err error) {
 			err = s.allow(ctx, l)
 		}
 		if err != nil {
-			return blame(l.field, err)
+			return withField(l.field, err)
 		}
 	}
 	return nil
@@ -136,7 +136,7 @@ func (l location) resolveForCluster() (err error) {
 
 var errUnreadable = errors.New("it is outside the folders that this server may read (--allow)")
 
-// mayRead guards every path that the UI itself opens.
+// mayRead reports whether the UI itself may open a path. Every such read must ask it first.
 func (s *server) mayRead(path string) bool {
 	return (!s.Cluster || s.Opener.Roots != nil) && s.Opener.Roots.Allow(path) == nil
 }
@@ -149,8 +149,8 @@ func (s *server) allow(ctx context.Context, l location) error {
 	return s.Opener.Roots.Allow(*l.name)
 }
 
-// chosen returns the keys of a normalized request that do not have their default values.
-func (r request) chosen() map[string]any {
+// nonDefaults returns the keys of a normalized request that do not have their default values.
+func (r request) nonDefaults() map[string]any {
 	keys := keysOf(r.value())
 	for _, option := range r.value().Options() {
 		if option.IsDefault() {
@@ -162,7 +162,7 @@ func (r request) chosen() map[string]any {
 
 // command returns the command line that submits a normalized request.
 func (r request) command() string {
-	keys := r.chosen()
+	keys := r.nonDefaults()
 	var words []string
 	if c := r.convert; c != nil {
 		words = []string{"requant", "convert", c.Source, c.Output, "--to", c.To}

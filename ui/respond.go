@@ -11,7 +11,7 @@ import (
 	"github.com/requant-project/requant/job"
 )
 
-// problem is why a request was not served.
+// problem is an error with an HTTP status.
 type problem struct {
 	status  int
 	Message string `json:"error"`
@@ -21,8 +21,12 @@ type problem struct {
 
 func (p *problem) Error() string { return p.Message }
 
-// blame puts an error down to a field, unless it names its own.
-func blame(field string, err error) error {
+func newProblem(status int, message string) *problem {
+	return &problem{status: status, Message: message}
+}
+
+// withField attaches a field of the request to an error, unless the error names its own.
+func withField(field string, err error) error {
 	if err == nil || errors.As(err, new(*job.UsageError)) {
 		return err
 	}
@@ -43,7 +47,8 @@ func classify(err error) *problem {
 	case errors.As(err, new(*client.Failure)):
 		p.status = http.StatusConflict
 	case errors.As(err, new(*http.MaxBytesError)):
-		p.status, p.Message = http.StatusRequestEntityTooLarge, fmt.Sprintf("the request is larger than %d bytes", maxRequestBytes)
+		p.status = http.StatusRequestEntityTooLarge
+		p.Message = fmt.Sprintf("the request is larger than %d bytes", maxRequestBytes)
 	}
 	return p
 }

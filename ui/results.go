@@ -18,9 +18,10 @@ import (
 // maxSavedBytes bounds a report or table read from an output. That of the largest model is a few megabytes.
 const maxSavedBytes = 64 << 20
 
-var errNoReport = &problem{status: http.StatusNotFound, Message: "the job has no report: it is still running, or it ended before the verdict"}
+var errNoReport = newProblem(http.StatusNotFound,
+	"the job has no report: it is still running, or it ended before the verdict")
 
-// result joins the report that Temporal holds with the tensor table in the job's folder, if that is still this run's.
+// result joins the report that Temporal holds with the tensor table in the job's folder, unless a later run replaced it.
 func (s *server) result(ctx context.Context, snapshot *client.Snapshot) (htmlreport.Result, error) {
 	if snapshot.Result == nil {
 		return htmlreport.Result{}, errNoReport
@@ -116,11 +117,13 @@ func (s *server) tensors(r *http.Request) (any, error) {
 		return nil, err
 	}
 	if result.NoTensors != "" {
-		return nil, &problem{status: http.StatusNotFound, Message: result.NoTensors}
+		return nil, newProblem(http.StatusNotFound, result.NoTensors)
 	}
 	rows := make([]tensorRow, len(result.Tensors))
 	for i, t := range result.Tensors {
-		rows[i] = tensorRow{t.Name, t.SourceFormat, t.Format, t.Elements, t.Bytes, finite(t.RelativeError), finite(t.MaxError)}
+		rows[i] = tensorRow{
+			t.Name, t.SourceFormat, t.Format, t.Elements, t.Bytes, finite(t.RelativeError), finite(t.MaxError),
+		}
 	}
 	return map[string]any{"tensors": rows}, nil
 }

@@ -65,7 +65,7 @@ func New(options Options) http.Handler {
 	routes.Handle("POST /api/plan", endpoint(s.plan))
 	routes.Handle("GET /api/workers", endpoint(s.workers))
 	routes.HandleFunc("GET /", func(w http.ResponseWriter, r *http.Request) {
-		fail(w, r, &problem{status: http.StatusNotFound, Message: "there is nothing at this address"})
+		fail(w, r, newProblem(http.StatusNotFound, "there is nothing at this address"))
 	})
 	return s.guard(routes)
 }

@@ -14,8 +14,8 @@ import (
 // cluster tells activities about the server that their worker polls.
 type cluster struct {
 	*Connection
-	private  bool
-	hasCards bool
+	private bool
+	hasGPUs bool
 }
 
 func (c cluster) Name() string {
@@ -25,7 +25,7 @@ func (c cluster) Name() string {
 	return c.Address + "/" + c.Namespace
 }
 
-// Running takes a job on another cluster, which it cannot ask, to be alive.
+// Running reports whether the job that holds a claim is running. A job on another cluster is assumed to be.
 func (c cluster) Running(ctx context.Context, claim publish.Claim) (bool, error) {
 	latest, err := c.DescribeWorkflowExecution(ctx, claim.Owner.Workflow, "")
 	if err == nil && latest.GetWorkflowExecutionInfo().GetFirstRunId() == claim.Owner.Run {
@@ -42,8 +42,8 @@ func (c cluster) Running(ctx context.Context, claim publish.Claim) (bool, error)
 }
 
 func (c cluster) GPUSeen(ctx context.Context) bool {
-	if c.private || c.hasCards {
-		return c.hasCards
+	if c.private || c.hasGPUs {
+		return c.hasGPUs
 	}
 	queue, err := c.DescribeTaskQueue(ctx, job.GPUProbeQueue, enumspb.TASK_QUEUE_TYPE_ACTIVITY)
 	return err != nil || len(queue.GetPollers()) > 0

@@ -46,7 +46,8 @@ func FindServer() (options client.Options, found bool, err error) {
 func Connect(ctx context.Context, options client.Options, logger *slog.Logger) (*Connection, error) {
 	options.Logger = log.NewStructuredLogger(logger)
 	options.Namespace = cmp.Or(options.Namespace, client.DefaultNamespace)
-	options.ConnectionOptions.DialOptions = append(options.ConnectionOptions.DialOptions, grpc.WithChainUnaryInterceptor(rideOutOutages))
+	connection := &options.ConnectionOptions
+	connection.DialOptions = append(connection.DialOptions, grpc.WithChainUnaryInterceptor(resendDuringOutages))
 	connected, err := client.DialContext(ctx, options)
 	if err != nil {
 		return nil, fmt.Errorf("cannot reach Temporal at %s: %w", options.HostPort, err)

@@ -22,4 +22,4 @@ func (hostDriver) Open(ordinal int) (tensor.Backend, error) { return cuda.Open(o
 
 func (hostDriver) IsOutOfMemory(err error) bool { return errors.Is(err, cuda.ErrOutOfMemory) }
 
-func unusedGPU() string { return "" }
+func unusedGPUHint() string { return "" }

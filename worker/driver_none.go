@@ -8,7 +8,7 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// hostDriver has no cards: the CUDA binding cannot be in a program that must start without a driver.
+// hostDriver has no GPUs: the CUDA binding cannot be in a program that must start without a driver.
 type hostDriver struct{}
 
 func (hostDriver) Count() (int, error) { return 0, errCPUBuild }
@@ -22,7 +22,7 @@ func (hostDriver) IsOutOfMemory(error) bool { return false }
 // driverFiles exist where an NVIDIA driver is loaded: on a host, in a container, under WSL.
 var driverFiles = []string{"/proc/driver/nvidia/version", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"}
 
-func unusedGPU() string {
+func unusedGPUHint() string {
 	for _, path := range driverFiles {
 		if _, err := os.Stat(path); err == nil {
 			return "This host has an NVIDIA driver, but " + errCPUBuild.Error() + "."

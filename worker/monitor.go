@@ -24,21 +24,25 @@ type metrics struct {
 	seconds  *prometheus.HistogramVec
 }
 
-func newMetrics(cards *cards) *metrics {
+func newMetrics(gpus *gpuPool) *metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	factory := promauto.With(registry)
-	factory.NewGaugeFunc(prometheus.GaugeOpts{Name: "requant_usable_cards", Help: "GPUs on which this worker takes work."}, func() float64 {
-		if cards.poisoned.Load() {
+	usable := prometheus.GaugeOpts{Name: "requant_usable_cards", Help: "GPUs on which this worker takes work."}
+	factory.NewGaugeFunc(usable, func() float64 {
+		if gpus.broken.Load() {
 			return 0
 		}
-		return float64(cards.count())
+		return float64(gpus.count())
 	})
 	return &metrics{
 		registry: registry,
-		running:  factory.NewGaugeVec(prometheus.GaugeOpts{Name: "requant_activities_running", Help: "Activities in progress."}, []string{"activity"}),
+		running: factory.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "requant_activities_running", Help: "Activities in progress.",
+		}, []string{"activity"}),
 		seconds: factory.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "requant_activity_seconds", Help: "Attempts that have ended, by how long they took.", Buckets: prometheus.ExponentialBuckets(0.05, 4, 9),
+			Name: "requant_activity_seconds", Help: "Attempts that have ended, by how long they took.",
+			Buckets: prometheus.ExponentialBuckets(0.05, 4, 9),
 		}, []string{"activity", "outcome"}),
 	}
 }
@@ -50,7 +54,9 @@ type observer struct {
 	logger  *slog.Logger
 }
 
-func (o *observer) InterceptActivity(_ context.Context, next interceptor.ActivityInboundInterceptor) interceptor.ActivityInboundInterceptor {
+func (o *observer) InterceptActivity(
+	_ context.Context, next interceptor.ActivityInboundInterceptor,
+) interceptor.ActivityInboundInterceptor {
 	return &observedActivity{interceptor.ActivityInboundInterceptorBase{Next: next}, o}
 }
 
@@ -61,7 +67,8 @@ type observedActivity struct {
 
 func (a *observedActivity) ExecuteActivity(ctx context.Context, input *interceptor.ExecuteActivityInput) (any, error) {
 	info, start, metrics := activity.GetInfo(ctx), time.Now(), a.observer.metrics
-	logger := a.observer.logger.With("job", info.WorkflowExecution.ID, "activity", info.ActivityType.Name, "id", info.ActivityID, "attempt", info.Attempt)
+	logger := a.observer.logger.With("job", info.WorkflowExecution.ID, "activity", info.ActivityType.Name,
+		"id", info.ActivityID, "attempt", info.Attempt)
 	logger.Debug("Activity started")
 	running := metrics.running.WithLabelValues(info.ActivityType.Name)
 	running.Inc()
@@ -79,15 +86,15 @@ func (a *observedActivity) ExecuteActivity(ctx context.Context, input *intercept
 }
 
 // Monitor serves /metrics for Prometheus, and /healthz, which fails while the server
-// cannot be reached, once a card has stopped working, and while the worker drains.
+// cannot be reached, once a GPU has stopped working, and while the worker drains.
 func (w *Worker) Monitor() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(w.metrics.registry, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", func(response http.ResponseWriter, request *http.Request) {
 		if !w.reachesServer(request.Context()) {
 			http.Error(response, "Temporal cannot be reached, or rejects this worker", http.StatusServiceUnavailable)
-		} else if w.cards.poisoned.Load() {
-			http.Error(response, "a card has stopped working: restart the worker", http.StatusServiceUnavailable)
+		} else if w.gpus.broken.Load() {
+			http.Error(response, "a GPU has stopped working: restart the worker", http.StatusServiceUnavailable)
 		} else if w.draining.Load() {
 			http.Error(response, "draining", http.StatusServiceUnavailable)
 		} else {

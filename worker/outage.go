@@ -14,23 +14,24 @@ import (
 )
 
 const (
-	// heartbeatPatience is how long one heartbeat is resent before a fresher one takes its place.
-	heartbeatPatience = 3 * time.Second
-	resendPause       = 250 * time.Millisecond
+	// heartbeatResendLimit is how long one heartbeat is resent before a fresher one takes its place.
+	heartbeatResendLimit = 3 * time.Second
+	resendPause          = 250 * time.Millisecond
 )
 
-// rideOutOutages is a gRPC interceptor that keeps a throttled or unreachable server from costing an
+// resendDuringOutages is a gRPC interceptor that keeps a throttled or unreachable server from costing an
 // activity its work. The SDK alone cancels an activity whose heartbeat fails for a second, and drops
 // a result that it cannot deliver in ten.
-func rideOutOutages(
-	ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption,
+func resendDuringOutages(
+	ctx context.Context, method string, request, reply any,
+	conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption,
 ) error {
 	send := func(ctx context.Context) error { return invoke(ctx, method, request, reply, conn, options...) }
 	switch method {
 	case workflowservice.WorkflowService_RecordActivityTaskHeartbeat_FullMethodName:
 		// A lost heartbeat is no reason to stop. If the server has given the activity
 		// to another worker, it says so in answer to the next one that gets through.
-		if err := resend(ctx, heartbeatPatience, send); !isTransient(err) {
+		if err := resend(ctx, heartbeatResendLimit, send); !isTransient(err) {
 			return err
 		}
 		return nil
@@ -40,9 +41,9 @@ func rideOutOutages(
 	return send(ctx)
 }
 
-// resend repeats a call while it fails for a transient reason. patience replaces the deadline of ctx.
-func resend(ctx context.Context, patience time.Duration, send func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+// resend repeats a call while it fails for a transient reason. limit replaces the deadline of ctx.
+func resend(ctx context.Context, limit time.Duration, send func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
 	defer cancel()
 	for pause := resendPause; ; pause = min(2*pause, 4*resendPause) {
 		err := send(ctx)
@@ -58,7 +59,8 @@ func resend(ctx context.Context, patience time.Duration, send func(context.Conte
 }
 
 var transientCodes = []codes.Code{
-	codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded, codes.Canceled, codes.Aborted, codes.Internal, codes.Unknown,
+	codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded, codes.Canceled,
+	codes.Aborted, codes.Internal, codes.Unknown,
 }
 
 func isTransient(err error) bool { return slices.Contains(transientCodes, status.Code(err)) }

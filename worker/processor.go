@@ -18,27 +18,28 @@ var flopsPerCore = map[simd.Level]float64{simd.Portable: 3e9, simd.AVX2: 50e9, s
 // so a second would add to the memory and not to the speed.
 type processor struct {
 	name string
-	turn chan struct{}
+	// lock is a mutex whose wait a context can cancel.
+	lock chan struct{}
 }
 
 func newProcessor() *processor {
 	backend := cpu.Default()
 	defer backend.Close()
-	return &processor{name: backend.Name(), turn: make(chan struct{}, 1)}
+	return &processor{name: backend.Name(), lock: make(chan struct{}, 1)}
 }
 
 func (p *processor) Describe(choice string) (job.Device, error) {
 	device := job.Device{Name: p.name, FlopsPerSecond: flopsPerCore[simd.Best] * float64(runtime.GOMAXPROCS(0))}
 	if choice != "cpu" {
-		device.Hint = unusedGPU()
+		device.Hint = unusedGPUHint()
 	}
 	return device, nil
 }
 
 func (p *processor) Use(ctx context.Context, _ string, work func(*tensor.Device) error) error {
 	select {
-	case p.turn <- struct{}{}:
-		defer func() { <-p.turn }()
+	case p.lock <- struct{}{}:
+		defer func() { <-p.lock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -53,12 +54,12 @@ func runOn(backend tensor.Backend, work func(*tensor.Device) error) (err error) 
 
 // DescribeDevice says what a worker on this host would use for a choice of device.
 func DescribeDevice(choice string) (job.Device, error) {
-	cards, err := findCards(choice)
+	gpus, err := findGPUs(choice)
 	if err != nil {
 		return job.Device{}, err
 	}
-	if cards.count() > 0 {
-		return cards.Describe(choice)
+	if gpus.count() > 0 {
+		return gpus.Describe(choice)
 	}
 	return newProcessor().Describe(choice)
 }

@@ -24,7 +24,7 @@ import (
 
 // Options configures a worker.
 type Options struct {
-	// Device is auto for every card, cpu for none, cuda for every card and at least one, or cuda:N.
+	// Device is auto for every GPU, cpu for none, cuda for every GPU and at least one, or cuda:N.
 	Device string
 	// Driver defaults to that of this build.
 	Driver GPUDriver
@@ -44,27 +44,27 @@ type Options struct {
 
 // Worker is a running worker.
 type Worker struct {
-	// Devices describes the CPU, and each card in use.
+	// Devices describes the CPU, and each GPU in use.
 	Devices []string
 	Slots   int
-	// Failed delivers the error after which the worker can poll no more, as when its namespace is deleted.
+	// Failed delivers the error after which the worker stops polling, as when its namespace is deleted.
 	Failed chan error
 
 	connection *Connection
 	host       *activities.Host
-	cards      *cards
+	gpus       *gpuPool
 	metrics    *metrics
-	cpu        sdk.Worker
-	gpu        []sdk.Worker
+	cpuPoller  sdk.Worker
+	gpuPollers []sdk.Worker
 	stopGPU    func()
 	draining   atomic.Bool
 }
 
-// Start polls the CPU queue and, with cards, the GPU queues.
+// Start polls the CPU queue and, with GPUs, the GPU queues.
 func Start(connection *Connection, options Options) (*Worker, error) {
 	// Otherwise the SDK hashes the whole executable, which takes longer than a small job.
 	sdk.SetBinaryChecksum(build.Version())
-	cards, err := selectCards(cmp.Or[GPUDriver](options.Driver, hostDriver{}), options.Device)
+	gpus, err := selectGPUs(cmp.Or[GPUDriver](options.Driver, hostDriver{}), options.Device)
 	if err != nil {
 		return nil, err
 	}
@@ -76,29 +76,36 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 	}
 	options.HeartbeatTimeout = cmp.Or(options.HeartbeatTimeout, workflows.HeartbeatTimeout)
 	if options.Private {
-		// This worker dies only with its server. Silence means that the process is suspended, and a retry would lose work.
+		// This worker dies only with its server. Silence means that the process is suspended,
+		// and a retry would lose work.
 		options.HeartbeatTimeout = 0
 	}
 	processor := newProcessor()
 	w := &Worker{
-		Devices: append([]string{processor.name}, cards.names()...), Slots: options.Slots, Failed: make(chan error, 1),
-		connection: connection, cards: cards, metrics: newMetrics(cards),
-		host: &activities.Host{Store: options.Store, Roots: options.Roots, Cluster: cluster{connection, options.Private, cards.count() > 0}},
+		Devices: append([]string{processor.name}, gpus.names()...), Slots: options.Slots, Failed: make(chan error, 1),
+		connection: connection, gpus: gpus, metrics: newMetrics(gpus),
+		host: &activities.Host{
+			Store: options.Store, Roots: options.Roots, Cluster: cluster{connection, options.Private, gpus.count() > 0},
+		},
 	}
-	w.stopGPU = sync.OnceFunc(func() { stopAll(w.gpu) })
-	cards.onPoisoned = func(err error) {
-		options.Logger.Error("A card has stopped working, so this worker takes no more GPU work until it is restarted", "error", err)
-		// A lone command that insists on a card must fail, since no other worker will come.
+	w.stopGPU = sync.OnceFunc(func() { stopAll(w.gpuPollers) })
+	gpus.onBroken = func(err error) {
+		options.Logger.Error("A GPU has stopped working, so this worker takes no more GPU work until it is restarted",
+			"error", err)
+		// A private worker that was told to use a GPU keeps polling, so that its job fails: no other worker will come.
 		if !options.Private || options.Device == job.DefaultDevice {
 			go w.stopGPU()
 		}
 	}
-	w.cpu = w.poller(job.Queue, options.Slots, processor, options)
-	workflows.Register(w.cpu)
-	if cards.count() > 0 {
-		w.gpu = []sdk.Worker{w.poller(job.GPUQueue, cards.count(), cards, options), w.poller(job.GPUProbeQueue, 2, cards, options)}
+	w.cpuPoller = w.poller(job.Queue, options.Slots, processor, options)
+	workflows.Register(w.cpuPoller)
+	if gpus.count() > 0 {
+		w.gpuPollers = []sdk.Worker{
+			w.poller(job.GPUQueue, gpus.count(), gpus, options),
+			w.poller(job.GPUProbeQueue, 2, gpus, options),
+		}
 	}
-	for _, poller := range append([]sdk.Worker{w.cpu}, w.gpu...) {
+	for _, poller := range append([]sdk.Worker{w.cpuPoller}, w.gpuPollers...) {
 		if err := poller.Start(); err != nil {
 			w.Stop()
 			return nil, fmt.Errorf("starting the worker: %w", err)
@@ -140,7 +147,7 @@ func (w *Worker) Stop() {
 	w.draining.Store(true)
 	var stopping sync.WaitGroup
 	stopping.Go(w.stopGPU)
-	stopping.Go(w.cpu.Stop)
+	stopping.Go(w.cpuPoller.Stop)
 	stopping.Wait()
 	w.host.Close()
 }

@@ -76,5 +76,6 @@ func (a *app) validateCommand() *cobra.Command {
 }
 
 func addDetachFlag(command *cobra.Command) *bool {
-	return command.Flags().Bool("detach", false, "submit the job, print its id and return; needs requant serve or a cluster")
+	return command.Flags().Bool("detach", false,
+		"submit the job, print its id and return; needs requant serve or a cluster")
 }

@@ -18,8 +18,8 @@ import (
 )
 
 var phaseLabels = map[job.Phase]string{
-	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseSearch: "Searching", job.PhaseWeights: "Comparing weights",
-	job.PhaseForward: "Forward pass", job.PhaseGradient: "Gradient check",
+	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseSearch: "Searching",
+	job.PhaseWeights: "Comparing weights", job.PhaseForward: "Forward pass", job.PhaseGradient: "Gradient check",
 }
 
 // With no terminal, a phase gets a line once it has a rate to show, and more at intervals.
@@ -35,14 +35,14 @@ type display struct {
 
 	phase    job.Phase
 	bar      *mpb.Bar
-	meter    meter
+	meter    rateMeter
 	caption  atomic.Value
 	nextLine time.Time
 }
 
 func newDisplay(out *os.File) *display {
 	d := &display{out: out, said: map[string]bool{}}
-	// A terminal that gives no size, as some containers' do, would be drawn no bars.
+	// A terminal that reports no size, as in some containers, gets lines: mpb would draw nothing on it.
 	if _, rows, err := term.GetSize(int(out.Fd())); err == nil && rows > 1 && os.Getenv("TERM") != "dumb" {
 		d.bars = mpb.New(mpb.WithOutput(out), mpb.WithWidth(30))
 		d.out = d.bars
@@ -50,7 +50,7 @@ func newDisplay(out *os.File) *display {
 	return d
 }
 
-// interval is how often the display is worth bringing up to date.
+// interval is the time between updates of the display.
 func (d *display) interval() time.Duration {
 	if d.bars != nil {
 		return 500 * time.Millisecond
@@ -60,15 +60,16 @@ func (d *display) interval() time.Duration {
 
 func (d *display) show(snapshot *client.Snapshot) {
 	d.showPlan(snapshot.Plan, snapshot.Device)
-	d.sayOnce(snapshot.Chosen)
+	d.printOnce(snapshot.Chosen)
 	d.showWait(snapshot.Waiting)
 	if snapshot.IsStepWaiting {
-		d.sayOnce(waitLine(snapshot.Waiting))
+		d.printOnce(waitLine(snapshot.Waiting))
 	}
 	for _, retry := range snapshot.Retries {
-		d.sayOnce(fmt.Sprintf("Trying %s again (attempt %d): %s.", retry.Step, retry.Attempt, retry.Cause))
+		d.printOnce(fmt.Sprintf("Trying %s again (attempt %d): %s.", retry.Step, retry.Attempt, retry.Cause))
 	}
-	label, inBytes := phaseLabels[snapshot.Phase], snapshot.Phase == job.PhasePlan || snapshot.Phase == job.PhaseConvert
+	label := phaseLabels[snapshot.Phase]
+	inBytes := snapshot.Phase == job.PhasePlan || snapshot.Phase == job.PhaseConvert
 	if snapshot.Phase == job.PhaseConvert && snapshot.Calibrates() {
 		label, inBytes = "Calibrating", false
 	}
@@ -91,7 +92,7 @@ func (d *display) show(snapshot *client.Snapshot) {
 
 func (d *display) showWait(reason string) {
 	if reason != "" && !d.private {
-		d.sayOnce(waitLine(reason))
+		d.printOnce(waitLine(reason))
 	}
 }
 
@@ -109,8 +110,8 @@ func printWaits(ctx context.Context) context.Context {
 
 func (d *display) showPlan(plan *job.Overview, device *job.Device) {
 	if plan != nil {
-		d.sayOnce(describePlan(*plan, *device))
-		d.sayOnce(device.Hint)
+		d.printOnce(describePlan(*plan, *device))
+		d.printOnce(device.Hint)
 	}
 }
 
@@ -118,11 +119,13 @@ const barSteps = 1000
 
 func (d *display) begin(phase job.Phase, label string) {
 	d.finishBar(true)
-	d.phase, d.meter, d.nextLine = phase, meter{}, time.Now().Add(firstLineDelay)
+	d.phase, d.meter = phase, rateMeter{}
+	d.nextLine = time.Now().Add(firstLineDelay)
 	if d.bars != nil {
 		d.caption.Store("")
 		caption := decor.Any(func(decor.Statistics) string { return d.caption.Load().(string) })
-		d.bar = d.bars.AddBar(barSteps, mpb.PrependDecorators(decor.Name(label, decor.WC{W: 18, C: decor.DindentRight})),
+		name := decor.Name(label, decor.WC{W: 18, C: decor.DindentRight})
+		d.bar = d.bars.AddBar(barSteps, mpb.PrependDecorators(name),
 			mpb.AppendDecorators(decor.NewPercentage("%d"), decor.OnComplete(caption, "")))
 	}
 }
@@ -137,7 +140,7 @@ func (d *display) finishBar(completed bool) {
 	}
 }
 
-func (d *display) sayOnce(line string) {
+func (d *display) printOnce(line string) {
 	if line != "" && !d.said[line] {
 		d.said[line] = true
 		fmt.Fprintln(d.out, printable(line))
@@ -151,15 +154,15 @@ func (d *display) close(completed bool) {
 	}
 }
 
-// meter works out a rate from the last half minute, which forgets the burst of shards that a resumed job reuses.
-type meter struct{ samples []reading }
+// rateMeter measures the last half minute only, so the shards that a resumed job reuses do not inflate the rate.
+type rateMeter struct{ samples []reading }
 
 type reading struct {
 	at   time.Time
 	done int64
 }
 
-func (m *meter) describe(now time.Time, done, total int64, inBytes bool) string {
+func (m *rateMeter) describe(now time.Time, done, total int64, inBytes bool) string {
 	// A retry takes progress back, which starts the measurement again.
 	if len(m.samples) > 0 && done < m.samples[len(m.samples)-1].done {
 		m.samples = nil
@@ -173,7 +176,7 @@ func (m *meter) describe(now time.Time, done, total int64, inBytes bool) string 
 		return ""
 	}
 	rate := float64(done-first.done) / now.Sub(first.at).Seconds()
-	left := ", " + roughly(float64(total-done)/rate) + " left"
+	left := ", " + formatSeconds(float64(total-done)/rate) + " left"
 	if inBytes {
 		return fmt.Sprintf(", %v/s%s", job.ByteSize(rate), left)
 	}

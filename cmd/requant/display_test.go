@@ -10,7 +10,7 @@ import (
 
 func TestMeterForgetsTheBurstOfAResumedJob(t *testing.T) {
 	const megabyte = 1_000_000
-	var m meter
+	var m rateMeter
 	start := time.Now()
 	if got := m.describe(start, 0, 2000*megabyte, true); got != "" {
 		t.Errorf("one reading gives %q", got)
@@ -25,7 +25,7 @@ func TestMeterForgetsTheBurstOfAResumedJob(t *testing.T) {
 }
 
 func TestMeterStartsAgainAfterARetry(t *testing.T) {
-	var m meter
+	var m rateMeter
 	var got string
 	start := time.Now()
 	for second, done := range []int64{50, 60, 0, 10} {
@@ -49,7 +49,7 @@ func TestPrivateServerIsNeverWaitedFor(t *testing.T) {
 
 func TestCountHasThreeDigits(t *testing.T) {
 	for parameters, want := range map[int64]string{0: "0", 999: "999", 134_515_008: "135M", 999_600_000: "1B", 8_030_261_248: "8.03B"} {
-		if got := count(parameters); got != want {
+		if got := formatCount(parameters); got != want {
 			t.Errorf("%d gives %q, want %q", parameters, got, want)
 		}
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/requant-project/requant/worker"
 )
 
-type diagnosis struct {
+type checkResult struct {
 	Subject string `json:"subject"`
 	Passed  bool   `json:"passed"`
 	Detail  string `json:"detail"`
@@ -26,22 +26,22 @@ func (a *app) doctorCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "doctor [FOLDER or s3://PREFIX]...",
 		Short: "Check the CPU, the GPU driver, the server and storage",
-		Long: "Check the CPU, the GPU driver and the server, and write, move, read and delete a small file in each place named\n" +
-			"(default: here). In a bucket, also try a multipart upload of 8 MiB and conditional writes.",
+		Long: "Check the CPU, the GPU driver and the server, and write, move, read and delete a small file in each place\n" +
+			"named (default: here). In a bucket, also try a multipart upload of 8 MiB and conditional writes.",
 		RunE: func(command *cobra.Command, places []string) error {
 			ctx, cancel := context.WithTimeout(command.Context(), time.Minute)
 			defer cancel()
-			var found []diagnosis
+			var found []checkResult
 			add := func(subject, detail string, err error) {
 				if err != nil {
 					detail = err.Error()
 				}
-				found = append(found, diagnosis{subject, err == nil, detail})
+				found = append(found, checkResult{subject, err == nil, detail})
 			}
 			add("Version", build.Version(), nil)
 			processor, err := worker.DescribeDevice("cpu")
 			add("CPU", processor.Name, err)
-			detail, err := worker.TestCards()
+			detail, err := worker.TestGPUs()
 			add("GPU", detail, err)
 			detail, err = a.checkServer(ctx)
 			add("Server", detail, err)
@@ -52,13 +52,13 @@ func (a *app) doctorCommand() *cobra.Command {
 				detail, err = checkStorage(command.Context(), place) // a store gives up on a silent server by itself
 				add("Storage", detail, err)
 			}
-			return a.printDiagnoses(found)
+			return a.printCheckResults(found)
 		},
 	}
 }
 
-func (a *app) printDiagnoses(found []diagnosis) error {
-	passed := !slices.ContainsFunc(found, func(d diagnosis) bool { return !d.Passed })
+func (a *app) printCheckResults(found []checkResult) error {
+	passed := !slices.ContainsFunc(found, func(d checkResult) bool { return !d.Passed })
 	err := a.print(map[string]any{"passed": passed, "checks": found}, func() {
 		t := newTable()
 		defer t.Flush()

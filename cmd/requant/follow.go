@@ -56,7 +56,8 @@ func (a *app) followShared(ctx context.Context, jobs *client.Client, ref client.
 type stillRunning struct{ id string }
 
 func (s stillRunning) Error() string {
-	return fmt.Sprintf("job %s goes on: `requant status %[1]s --wait` follows it again, and `requant cancel %[1]s` stops it", s.id)
+	const message = "job %s goes on: `requant status %[1]s --wait` follows it again, and `requant cancel %[1]s` stops it"
+	return fmt.Sprintf(message, s.id)
 }
 
 // conclude prints the result of a job that has one, and returns the error to exit with.
@@ -97,22 +98,22 @@ func follow(ctx context.Context, jobs *client.Client, ref client.Ref, display *d
 }
 
 const (
-	// firstLook leaves the smallest jobs alone, since each look costs the server and the worker a little.
-	firstLook = 200 * time.Millisecond
-	// lookTimeout is how long the server may take to say how a job stands.
-	lookTimeout = 8 * time.Second
+	// firstPollDelay is long enough for the smallest jobs to end without a status query, which would slow them.
+	firstPollDelay = 200 * time.Millisecond
+	// pollTimeout is how long the server may take to answer a status query.
+	pollTimeout = 8 * time.Second
 )
 
-// watch looks at a job again and again, until it or ctx ends.
+// watch polls a job's status until the job or ctx ends.
 func watch(ctx context.Context, jobs *client.Client, ref client.Ref, display *display) {
-	for pause := firstLook; ; pause = min(2*pause, display.interval()) {
+	for pause := firstPollDelay; ; pause = min(2*pause, display.interval()) {
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(pause):
 		}
-		lookCtx, cancel := context.WithTimeout(ctx, lookTimeout)
-		snapshot, err := jobs.Status(lookCtx, ref)
+		pollCtx, cancel := context.WithTimeout(ctx, pollTimeout)
+		snapshot, err := jobs.Status(pollCtx, ref)
 		cancel()
 		switch {
 		case err == nil && snapshot.State != client.StateRunning, ctx.Err() != nil:

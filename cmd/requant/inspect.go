@@ -38,7 +38,8 @@ func (a *app) inspectCommand() *cobra.Command {
 			return err
 		}
 		defer model.Close()
-		found := inspection{Checkpoint: model.Summary(location.Name), Shards: len(model.Checkpoint.Shards()), Formats: model.Formats()}
+		found := inspection{Checkpoint: model.Summary(location.Name), Formats: model.Formats()}
+		found.Shards = len(model.Checkpoint.Shards())
 		found.BitsPerWeight = found.Checkpoint.BitsPerWeight()
 		if _, err := model.Checkpoint.Config.Get("model_type", &found.ModelType); err != nil {
 			return err
@@ -58,11 +59,13 @@ func printInspection(found inspection, listTensors bool) {
 	if found.ModelType != "" {
 		name += " (" + found.ModelType + ")"
 	}
-	t.row("%s: %s parameters, %v in %s, %.2f bits per weight\n", name, count(found.Parameters), job.ByteSize(found.Bytes), plural(found.Shards, "shard"), found.BitsPerWeight)
+	t.row("%s: %s parameters, %v in %s, %.2f bits per weight\n",
+		name, formatCount(found.Parameters), job.ByteSize(found.Bytes), plural(found.Shards, "shard"), found.BitsPerWeight)
 	t.row("FORMAT\tTENSORS\tPARAMETERS\tSIZE\tBITS PER WEIGHT")
 	for _, share := range found.Formats {
 		bits := report.Checkpoint{Parameters: share.Parameters, Bytes: share.Bytes}.BitsPerWeight()
-		t.row("%s\t%d\t%s\t%v\t%.2f", share.Format, share.Tensors, count(share.Parameters), job.ByteSize(share.Bytes), bits)
+		parameters := formatCount(share.Parameters)
+		t.row("%s\t%d\t%s\t%v\t%.2f", share.Format, share.Tensors, parameters, job.ByteSize(share.Bytes), bits)
 	}
 	if listTensors {
 		t.row("\nTENSOR\tFORMAT\tSHAPE\tSIZE")

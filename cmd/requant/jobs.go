@@ -15,8 +15,10 @@ import (
 	"github.com/requant-project/requant/job"
 )
 
+type serverAction func(ctx context.Context, jobs *client.Client, args []string) error
+
 // withServer adapts a command that needs `requant serve` or a cluster.
-func (a *app) withServer(run func(ctx context.Context, jobs *client.Client, args []string) error) func(*cobra.Command, []string) error {
+func (a *app) withServer(run serverAction) func(*cobra.Command, []string) error {
 	return func(command *cobra.Command, args []string) error {
 		server, err := a.sharedServer(command.Context())
 		if err != nil {
@@ -69,7 +71,8 @@ func printJobs(all []client.Summary) {
 		if summary.Verdict != nil && summary.Verdict.KLMean != nil {
 			kl = fmt.Sprintf("%.3g", *summary.Verdict.KLMean)
 		}
-		t.row("%s\t%s\t%s\t%s\t%s\t%s", summary.ID, summary.State, humanize.Time(summary.Started), cmp.Or(to, "-"), kl, source)
+		started := humanize.Time(summary.Started)
+		t.row("%s\t%s\t%s\t%s\t%s\t%s", summary.ID, summary.State, started, cmp.Or(to, "-"), kl, source)
 	}
 }
 
@@ -107,7 +110,8 @@ func printStatus(s *client.Snapshot) {
 	}
 	if s.Units != "" {
 		running := strings.Count(s.Units, string(job.UnitRunning))
-		t.row("Shards\t%d of %d done, %d running", len(s.Units)-running-strings.Count(s.Units, string(job.UnitWaiting)), len(s.Units), running)
+		waiting := strings.Count(s.Units, string(job.UnitWaiting))
+		t.row("Shards\t%d of %d done, %d running", len(s.Units)-running-waiting, len(s.Units), running)
 	}
 	if s.Chosen != "" {
 		t.row("Chosen\t%s", s.Chosen)
@@ -123,8 +127,8 @@ func printStatus(s *client.Snapshot) {
 	}
 }
 
-// cancelPatience is how long cancel waits to see the job end.
-const cancelPatience = 15 * time.Second
+// cancelTimeout is how long cancel waits to see the job end.
+const cancelTimeout = 15 * time.Second
 
 func (a *app) cancelCommand() *cobra.Command {
 	return &cobra.Command{
@@ -134,7 +138,7 @@ func (a *app) cancelCommand() *cobra.Command {
 			if err := jobs.Cancel(ctx, ref.ID); err != nil {
 				return err
 			}
-			waitCtx, stop := context.WithTimeout(ctx, cancelPatience)
+			waitCtx, stop := context.WithTimeout(ctx, cancelTimeout)
 			defer stop()
 			_, err := jobs.Wait(waitCtx, ref)
 			outcome := "ended before it could be cancelled"
@@ -143,7 +147,9 @@ func (a *app) cancelCommand() *cobra.Command {
 			} else if !ended && err != nil {
 				outcome = "will stop and clean up as soon as a worker answers"
 			}
-			return a.print(map[string]string{"id": ref.ID, "outcome": outcome}, func() { fmt.Printf("Job %s %s.\n", printable(ref.ID), outcome) })
+			return a.print(map[string]string{"id": ref.ID, "outcome": outcome}, func() {
+				fmt.Printf("Job %s %s.\n", printable(ref.ID), outcome)
+			})
 		}),
 	}
 }

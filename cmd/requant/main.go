@@ -29,7 +29,7 @@ const (
 type app struct {
 	json    bool
 	verbose bool
-	// started is false while only the command line can be at fault.
+	// started is set once the command line has parsed. Any error before that is a usage error.
 	started bool
 	printed bool
 }
@@ -48,7 +48,8 @@ func run() int {
 	if ctx.Err() != nil && !errors.As(err, new(stillRunning)) {
 		err = interruption(command)
 	}
-	status, message := a.exitStatus(err), printable(err.Error())
+	status := a.exitStatus(err)
+	message := printable(err.Error())
 	if usage, found := errors.AsType[*job.UsageError](err); found && command.Flag(usage.Flag) != nil {
 		message = "--" + message
 	}
@@ -57,7 +58,7 @@ func run() int {
 		fmt.Fprintf(os.Stderr, "Run `%s --help` for the usage.\n", command.CommandPath())
 	}
 	if a.json && !a.printed {
-		_ = a.printJSON(map[string]any{"passed": false, "error": message}) // the status tells of the failure anyway
+		_ = a.printJSON(map[string]any{"passed": false, "error": message}) // the exit status reports the failure anyway
 	}
 	return status
 }

@@ -37,7 +37,7 @@ func (a *app) logger(level slog.Level) *slog.Logger {
 	return slog.New(slog.NewTextHandler(os.Stderr, options))
 }
 
-// silent is above every level. A command that follows one job reports its failures in its own words.
+// silent is above every level. A command that follows a job prints its failures itself, and needs no log.
 const silent = slog.LevelError + 1
 
 // printable keeps names from a checkpoint from acting as terminal controls.

@@ -13,7 +13,7 @@ import (
 	"github.com/requant-project/requant/worker"
 )
 
-// opener reads whatever the user can.
+// opener reads any path or URL that the user may read: it is not confined by --allow.
 var opener = source.Opener{Store: storage.Any{}}
 
 func ignoreProgress(int64, int64) {}
@@ -51,8 +51,10 @@ func (a *app) planCommand() *cobra.Command {
 func printPlan(p *preview.Preview) {
 	t := newTable()
 	defer t.Flush()
-	t.row("Source\t%s: %s parameters, %v, %s", p.Source, count(p.Parameters), job.ByteSize(p.SourceBytes), p.SourceFormat)
-	t.row("Output\t%v of %s in %s, %.2f bits per weight", job.ByteSize(p.OutputBytes), p.To, plural(p.Shards, "shard"), p.BitsPerWeight)
+	t.row("Source\t%s: %s parameters, %v, %s",
+		p.Source, formatCount(p.Parameters), job.ByteSize(p.SourceBytes), p.SourceFormat)
+	t.row("Output\t%v of %s in %s, %.2f bits per weight",
+		job.ByteSize(p.OutputBytes), p.To, plural(p.Shards, "shard"), p.BitsPerWeight)
 	if p.LargestOutputBytes > 0 {
 		t.row("Target\tthe search may keep up to half of the weights dense, for %s", describeSize(p.Overview))
 	}
@@ -70,7 +72,8 @@ func printPlan(p *preview.Preview) {
 		t.row("Validation\tonly the weights; no forward pass: %s", p.ForwardSkipped)
 	}
 	t.row("Device\t%s", p.Device.Name)
-	t.row("Needs\t%v of disk, about %v of memory, about %s", job.ByteSize(p.DiskBytes), job.ByteSize(p.MemoryBytes), roughly(p.Seconds))
+	t.row("Needs\t%v of disk, about %v of memory, about %s",
+		job.ByteSize(p.DiskBytes), job.ByteSize(p.MemoryBytes), formatSeconds(p.Seconds))
 	for _, note := range append(p.Notes, p.Device.Hint) {
 		if note != "" {
 			t.row("Note: %s", note)

@@ -25,7 +25,9 @@ func (a *app) replayCommand() *cobra.Command {
 			if err := workflows.Replay(log.NewStructuredLogger(a.logger(silent)), history); err != nil {
 				return fmt.Errorf("%s does not replay on this build: %w", args[0], err)
 			}
-			return a.print(map[string]bool{"passed": true}, func() { fmt.Println("The history replays: this build can take the job over.") })
+			return a.print(map[string]bool{"passed": true}, func() {
+				fmt.Println("The history replays: this build can take the job over.")
+			})
 		},
 	}
 }

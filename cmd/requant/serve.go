@@ -27,8 +27,10 @@ func (a *app) serveCommand() *cobra.Command {
 		Args: cobra.NoArgs,
 	}
 	flags, web := addWorkerFlags(command), &webUI{}
-	listen := command.Flags().String("listen", "", "serve the UI at this `HOST:PORT` (default "+usualListen+", or any free port if that is taken)")
-	command.Flags().StringArrayVar(&web.Hosts, "allow-host", nil, "a host `name` by which the UI may be reached, as behind a proxy (repeatable)")
+	listen := command.Flags().String("listen", "",
+		"serve the UI at this `HOST:PORT` (default "+defaultListen+", or any free port if that is taken)")
+	command.Flags().StringArrayVar(&web.Hosts, "allow-host", nil,
+		"a host `name` by which the UI may be reached, as behind a proxy (repeatable)")
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		if err := flags.check(); err != nil {
 			return err
@@ -48,7 +50,8 @@ func (a *app) serveCommand() *cobra.Command {
 		}
 		for _, flag := range []string{"device", "slots", "drain", "heartbeat-timeout", "metrics"} {
 			if command.Flags().Changed(flag) {
-				return &job.UsageError{Flag: flag, Problem: "is for a worker, and serve runs none for the cluster at " + cluster.HostPort + ": give it to `requant worker`"}
+				const problem = "is for a worker, and serve runs none for the cluster at %s: give it to `requant worker`"
+				return &job.UsageError{Flag: flag, Problem: fmt.Sprintf(problem, cluster.HostPort)}
 			}
 		}
 		connection, err := worker.Connect(command.Context(), cluster, a.logger(slog.LevelWarn))
@@ -88,7 +91,7 @@ func (a *app) serve(ctx context.Context, flags *workerFlags, web *webUI) error {
 	if err != nil {
 		return err
 	}
-	lock, err := home.Occupy(ctx)
+	lock, err := home.Lock(ctx)
 	if err != nil {
 		return err
 	}
@@ -97,7 +100,9 @@ func (a *app) serve(ctx context.Context, flags *workerFlags, web *webUI) error {
 	if err != nil {
 		return err
 	}
-	temporal, err := embedded.Start(embedded.Options{Database: home.Database(), Port: portIfFree(home.Address()), Identity: identity, LogLevel: a.serverLogLevel()})
+	temporal, err := embedded.Start(embedded.Options{
+		Database: home.Database(), Port: portIfFree(home.Address()), Identity: identity, LogLevel: a.serverLogLevel(),
+	})
 	if err != nil {
 		return err
 	}
@@ -117,7 +122,8 @@ func (a *app) serve(ctx context.Context, flags *workerFlags, web *webUI) error {
 		return worker.DescribeDevice(choice)
 	}
 	web.start(connection)
-	return flags.work(ctx, connection, a.logger(slog.LevelInfo), func() error { return a.printConnection(home, web.address) })
+	ready := func() error { return a.printConnection(home, web.address) }
+	return flags.work(ctx, connection, a.logger(slog.LevelInfo), ready)
 }
 
 // portIfFree keeps the server's last port, so that its clients and workers find it again.
@@ -139,7 +145,8 @@ func (a *app) printConnection(home local.Home, address string) error {
 	}
 	return a.print(map[string]any{"url": address, "environment": environment}, func() {
 		fmt.Printf("Ready. Open the UI:\n\n  %s\n\n", address)
-		fmt.Println("This user's requant commands and workers find the server by themselves.\nThe temporal command and SDK clients need:")
+		fmt.Println("This user's requant commands and workers find the server by themselves.")
+		fmt.Println("The temporal command and SDK clients need:")
 		for _, variable := range home.Environment() {
 			fmt.Printf("  export %s='%s'\n", variable[0], strings.ReplaceAll(variable[1], "'", `'\''`))
 		}

@@ -68,7 +68,8 @@ func printSummary(result *job.Result, r *report.Report) {
 	case r.Forward == nil:
 		t.row("  KL divergence\tnot measured: %s", r.ForwardSkipped)
 	default:
-		t.row("  KL divergence\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s", r.KLMean, 2*r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
+		t.row("  KL divergence\t%.4g ± %.2g (limit %g), p99 %.3g, over %s tokens on %s",
+			r.KLMean, 2*r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
 		t.row("  Top-1\t%.1f%% of the likeliest next tokens are the source's", 100*r.Top1Agreement)
 		t.row("  Perplexity\t%.5g -> %.5g", r.PerplexitySource, r.PerplexityCandidate)
 		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)", slices.Max(r.LayerErrors), r.Limits.LayerError)
@@ -83,7 +84,8 @@ func printSummary(result *job.Result, r *report.Report) {
 		t.row("  Left out\t%s", describeLeftOut(r.LeftOut, r.LeftOutCount))
 	}
 	if result.ReportPath != "" {
-		t.row("  Report\t%s, and %s beside it", storage.Join(storage.Dir(result.ReportPath), report.PageName), report.FileName)
+		page := storage.Join(storage.Dir(result.ReportPath), report.PageName)
+		t.row("  Report\t%s, and %s beside it", page, report.FileName)
 	}
 	for _, note := range r.Notes {
 		t.row("Note: %s", note)
@@ -97,10 +99,11 @@ func describeWeights(w report.Weights) string {
 	case w.Worst == "":
 		return fmt.Sprintf("all %s read back, and equal to the source", humanize.Comma(int64(w.Checked)))
 	}
-	return fmt.Sprintf("all %s read back; the largest error is %.2g%%, in %s", humanize.Comma(int64(w.Checked)), 100*w.WorstRelativeError, w.Worst)
+	return fmt.Sprintf("all %s read back; the largest error is %.2g%%, in %s",
+		humanize.Comma(int64(w.Checked)), 100*w.WorstRelativeError, w.Worst)
 }
 
-// describeLeftOut names the files, and a few of the tensors. listed may be only some of the count.
+// describeLeftOut names the files, and a few of the tensors. count is the total, of which listed may be a part.
 func describeLeftOut(listed []report.LeftOut, count int) string {
 	const mostFiles, mostTensors = 40, 3
 	var files, tensors []string
@@ -123,12 +126,13 @@ func describeLeftOut(listed []report.LeftOut, count int) string {
 }
 
 func describePlan(plan job.Overview, device job.Device) string {
-	return fmt.Sprintf("%s: %s parameters, %v %s -> %v %s in %s, on %s; about %s.", plan.Source, count(plan.Parameters),
-		job.ByteSize(plan.SourceBytes), plan.SourceFormat, describeSize(plan), plan.To, plural(plan.Shards, "shard"), device.Name, roughly(plan.Seconds))
+	return fmt.Sprintf("%s: %s parameters, %v %s -> %v %s in %s, on %s; about %s.",
+		plan.Source, formatCount(plan.Parameters), job.ByteSize(plan.SourceBytes), plan.SourceFormat,
+		describeSize(plan), plan.To, plural(plan.Shards, "shard"), device.Name, formatSeconds(plan.Seconds))
 }
 
-// count writes a number of parameters as the field does: 135M, 8.03B.
-func count(parameters int64) string {
+// formatCount writes a number of parameters as the field does: 135M, 8.03B.
+func formatCount(parameters int64) string {
 	// Rounding first makes 999.6 million 1B.
 	rounded, _ := strconv.ParseFloat(fmt.Sprintf("%.3g", float64(parameters)), 64)
 	value, prefix := humanize.ComputeSI(rounded)
@@ -142,7 +146,7 @@ func plural(n int, noun string) string {
 	return humanize.Comma(int64(n)) + " " + noun
 }
 
-func roughly(seconds float64) string {
+func formatSeconds(seconds float64) string {
 	switch duration := time.Duration(seconds * float64(time.Second)); {
 	case duration < 90*time.Second:
 		return fmt.Sprintf("%.0f s", max(seconds, 1))

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// arguments wants exactly the named arguments.
+// arguments requires exactly the named arguments.
 func arguments(names ...string) cobra.PositionalArgs {
 	return func(command *cobra.Command, args []string) error {
 		if len(args) == len(names) {
@@ -36,11 +36,12 @@ var valuesOfType = map[string]string{
 	"duration": "a time such as 30s or 5m", "size": "a size such as 2GB or 512MiB",
 }
 
-// explainFlag puts a flag that does not parse in the user's terms.
+// explainFlag rewrites pflag's parse errors, and suggests a flag for one that does not exist.
 func explainFlag(command *cobra.Command, err error) error {
 	if invalid, found := errors.AsType[*pflag.InvalidValueError](err); found {
 		flag := invalid.GetFlag()
-		return fmt.Errorf("--%s must be %s, not %q", flag.Name, cmp.Or(valuesOfType[flag.Value.Type()], flag.Value.Type()), invalid.GetValue())
+		expected := cmp.Or(valuesOfType[flag.Value.Type()], flag.Value.Type())
+		return fmt.Errorf("--%s must be %s, not %q", flag.Name, expected, invalid.GetValue())
 	}
 	unknown, found := errors.AsType[*pflag.NotExistError](err)
 	if !found {
@@ -57,8 +58,10 @@ func explainFlag(command *cobra.Command, err error) error {
 	return errors.New(message)
 }
 
-// habits holds, for some flags, what other tools call them.
-var habits = map[string][]string{"to": {"format", "dtype"}, "overwrite": {"force"}, "skip": {"ignore"}, "listen": {"port", "host"}}
+// flagSynonyms holds, for some flags, what other tools call them.
+var flagSynonyms = map[string][]string{
+	"to": {"format", "dtype"}, "overwrite": {"force"}, "skip": {"ignore"}, "listen": {"port", "host"},
+}
 
 // similarFlags borrows cobra's search for similar commands.
 func similarFlags(command *cobra.Command, typed string) []string {
@@ -67,7 +70,8 @@ func similarFlags(command *cobra.Command, typed string) []string {
 	}
 	flags := &cobra.Command{SuggestionsMinimumDistance: min(2, len(typed)/3)}
 	command.Flags().VisitAll(func(flag *pflag.Flag) {
-		flags.AddCommand(&cobra.Command{Use: flag.Name, SuggestFor: habits[flag.Name], Run: func(*cobra.Command, []string) {}})
+		run := func(*cobra.Command, []string) {} // cobra suggests only commands that can run
+		flags.AddCommand(&cobra.Command{Use: flag.Name, SuggestFor: flagSynonyms[flag.Name], Run: run})
 	})
 	return flags.SuggestionsFor(typed)
 }

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	usualListen    = "127.0.0.1:8642"
+	defaultListen  = "127.0.0.1:8642"
 	minTokenLength = 16
 )
 
@@ -25,7 +25,7 @@ const (
 type webUI struct {
 	ui.Options
 	listener net.Listener
-	// address is what to open, token and all.
+	// address is the URL to open, with the token in it.
 	address string
 }
 
@@ -34,11 +34,12 @@ func (w *webUI) listen(address string) error {
 	if len(w.Token) < minTokenLength || url.QueryEscape(w.Token) != w.Token {
 		return fmt.Errorf("REQUANT_TOKEN must be %d or more letters, digits, dashes and underscores", minTokenLength)
 	}
-	host, _, err := net.SplitHostPort(cmp.Or(address, usualListen))
+	host, _, err := net.SplitHostPort(cmp.Or(address, defaultListen))
 	if err != nil {
-		return &job.UsageError{Flag: "listen", Problem: fmt.Sprintf("must be HOST:PORT, such as %s, not %q", usualListen, address)}
+		problem := fmt.Sprintf("must be HOST:PORT, such as %s, not %q", defaultListen, address)
+		return &job.UsageError{Flag: "listen", Problem: problem}
 	}
-	if w.listener, err = net.Listen("tcp", cmp.Or(address, usualListen)); err != nil && address == "" {
+	if w.listener, err = net.Listen("tcp", cmp.Or(address, defaultListen)); err != nil && address == "" {
 		w.listener, err = net.Listen("tcp", net.JoinHostPort(host, "0"))
 	}
 	if err != nil {
@@ -47,7 +48,8 @@ func (w *webUI) listen(address string) error {
 	bound := w.listener.Addr().(*net.TCPAddr)
 	if bound.IP.IsUnspecified() {
 		name, _ := os.Hostname() // without one, the UI still answers to its addresses
-		host, w.Hosts = "localhost", append(w.Hosts, name)
+		w.Hosts = append(w.Hosts, name)
+		host = "localhost"
 	}
 	w.Hosts = append(w.Hosts, host)
 	w.address = "http://" + net.JoinHostPort(host, strconv.Itoa(bound.Port)) + "/?token=" + w.Token
@@ -57,6 +59,8 @@ func (w *webUI) listen(address string) error {
 // start serves until the listener closes.
 func (w *webUI) start(connection *worker.Connection) {
 	w.Jobs = jobsOn(connection)
-	server := &http.Server{Handler: ui.New(w.Options), ReadTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10}
+	server := &http.Server{
+		Handler: ui.New(w.Options), ReadTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+	}
 	go server.Serve(w.listener) //nolint:errcheck // it returns only when the listener closes
 }

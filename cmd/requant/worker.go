@@ -29,7 +29,8 @@ func addWorkerFlags(command *cobra.Command) *workerFlags {
 	f, flags := &workerFlags{}, command.Flags()
 	flags.StringVar(&f.Device, "device", job.DefaultDevice, "which GPUs to use: auto, cpu (none), cuda or cuda:N")
 	complete(command, "device", job.DefaultDevice, "cpu", "cuda")
-	flags.StringArrayVar(&f.allow, "allow", nil, "a `folder` or s3:// prefix under which jobs may read and write (repeatable)")
+	flags.StringArrayVar(&f.allow, "allow", nil,
+		"a `folder` or s3:// prefix under which jobs may read and write (repeatable)")
 	flags.IntVar(&f.Slots, "slots", 0, "how many CPU activities run at once (default: by cores and memory)")
 	flags.DurationVar(&f.Drain, "drain", 30*time.Second, "how long running activities may go on after SIGTERM")
 	flags.DurationVar(&f.HeartbeatTimeout, "heartbeat-timeout", 0,
@@ -39,7 +40,7 @@ func addWorkerFlags(command *cobra.Command) *workerFlags {
 	return f
 }
 
-// check turns the flags into options.
+// check refuses wrong flags, and resolves --allow into Roots.
 func (f *workerFlags) check() (err error) {
 	if f.Slots < 0 {
 		return &job.UsageError{Flag: "slots", Problem: "must be more than zero"}
@@ -55,7 +56,9 @@ func (f *workerFlags) check() (err error) {
 }
 
 // work runs a worker until ctx ends, then drains it. It calls ready once the worker polls.
-func (f *workerFlags) work(ctx context.Context, connection *worker.Connection, logger *slog.Logger, ready func() error) error {
+func (f *workerFlags) work(
+	ctx context.Context, connection *worker.Connection, logger *slog.Logger, ready func() error,
+) error {
 	f.Logger = logger
 	if home, err := local.FindHome(); err == nil && home.Address() == connection.Address {
 		f.HeartbeatTimeout = cmp.Or(f.HeartbeatTimeout, job.LocalHeartbeatTimeout)
@@ -72,13 +75,14 @@ func (f *workerFlags) work(ctx context.Context, connection *worker.Connection, l
 		}
 		logger.Info("Serving /metrics and /healthz", "address", address)
 	}
-	logger.Info("Worker started", "server", connection.Address, "namespace", connection.Namespace, "devices", running.Devices, "slots", running.Slots)
+	logger.Info("Worker started", "server", connection.Address, "namespace", connection.Namespace,
+		"devices", running.Devices, "slots", running.Slots)
 	if err := ready(); err != nil {
 		return err
 	}
 	select {
 	case err := <-running.Failed:
-		return fmt.Errorf("the worker can poll no more: %w", err)
+		return fmt.Errorf("the worker has stopped polling: %w", err)
 	case <-ctx.Done():
 		logger.Info("Draining; a second signal stops at once", "limit", f.Drain.String())
 		return nil
@@ -107,7 +111,8 @@ func (a *app) workerCommand() *cobra.Command {
 	flags := addWorkerFlags(command)
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		if len(flags.allow) == 0 {
-			return &job.UsageError{Flag: "allow", Problem: "is required: name a folder or s3:// prefix under which jobs may read and write"}
+			const problem = "is required: name a folder or s3:// prefix under which jobs may read and write"
+			return &job.UsageError{Flag: "allow", Problem: problem}
 		}
 		if err := flags.check(); err != nil {
 			return err

@@ -61,14 +61,18 @@ func (c cache) writeListing(commit string, files listing) error {
 	if err != nil {
 		return err
 	}
-	return replace(c.path("trees", commit+".json"), func(temporary string) error { return os.WriteFile(temporary, text, 0o666) })
+	return replaceAtomically(c.path("trees", commit+".json"), func(temporary string) error {
+		return os.WriteFile(temporary, text, 0o666)
+	})
 }
 
 func (c cache) writeRef(revision, commit string) error {
 	if c.commitOf(revision) == commit {
 		return nil
 	}
-	return replace(c.path("refs", revision), func(temporary string) error { return os.WriteFile(temporary, []byte(commit), 0o666) })
+	return replaceAtomically(c.path("refs", revision), func(temporary string) error {
+		return os.WriteFile(temporary, []byte(commit), 0o666)
+	})
 }
 
 // commitOf returns the commit that a revision last stood for, or "".
@@ -76,15 +80,15 @@ func (c cache) commitOf(revision string) string {
 	if sha1Digest.MatchString(revision) {
 		return revision
 	}
-	text, _ := os.ReadFile(c.path("refs", revision)) // no ref, no commit
+	text, _ := os.ReadFile(c.path("refs", revision)) // no ref means no commit
 	if commit := strings.TrimSpace(string(text)); sha1Digest.MatchString(commit) {
 		return commit
 	}
 	return ""
 }
 
-// wholeSnapshot returns a revision's folder if every wanted file is there, and else says what is lacking.
-func (c cache) wholeSnapshot(revision string, wanted func(listing) []string) (string, error) {
+// completeSnapshot returns a revision's folder if every wanted file is there, and else says what is lacking.
+func (c cache) completeSnapshot(revision string, wanted func(listing) []string) (string, error) {
 	commit := c.commitOf(revision)
 	snapshot := c.snapshot(commit)
 	if _, err := os.Stat(snapshot); commit == "" || err != nil {
@@ -151,7 +155,8 @@ func (c cache) checkRoom(ctx context.Context, files listing, paths []string) err
 	if err != nil || needed <= room {
 		return nil // a disk that cannot say is found to be full by writing to it
 	}
-	return fmt.Errorf("%w: the download needs %v, and the cache at %s has %v free; free some, or set HF_HOME to a larger disk",
+	return fmt.Errorf("%w: the download needs %v, and the cache at %s has %v free; "+
+		"free some, or set HF_HOME to a larger disk",
 		syscall.ENOSPC, job.ByteSize(needed), c.root, job.ByteSize(room))
 }
 
@@ -160,8 +165,8 @@ func hasSize(path string, size int64) bool {
 	return err == nil && info.Mode().IsRegular() && info.Size() == size
 }
 
-// replace puts what create makes at path in one step. It never writes through a link that was there.
-func replace(path string, create func(temporary string) error) error {
+// replaceAtomically has create make a temporary file, and renames it to path. It never writes through a link.
+func replaceAtomically(path string, create func(temporary string) error) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
 		return err
 	}

@@ -30,7 +30,7 @@ type Client struct {
 	Keep func(paths []string) []string
 
 	StallTimeout time.Duration // how long a request may go without receiving anything
-	RetryDelay   time.Duration // before the first retry; it doubles with each that gains nothing
+	RetryDelay   time.Duration // before the first retry; it doubles with each that makes no progress
 
 	tokenFile  string // where Token was read from, if it was
 	rangeBytes int64  // the most that one request asks for; 0 means defaultRangeBytes
@@ -46,7 +46,8 @@ func FromEnvironment() *Client {
 		}
 		return value
 	}
-	home := cmp.Or(pathIn("HF_HOME"), filepath.Join(cmp.Or(pathIn("XDG_CACHE_HOME"), filepath.Join(userHome, ".cache")), "huggingface"))
+	userCache := cmp.Or(pathIn("XDG_CACHE_HOME"), filepath.Join(userHome, ".cache"))
+	home := cmp.Or(pathIn("HF_HOME"), filepath.Join(userCache, "huggingface"))
 	token := cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))
 	tokenFile := ""
 	if token == "" {
@@ -93,7 +94,7 @@ func (c *Client) cacheOf(repo Repo) (cache, error) {
 }
 
 func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress func(done, total int64)) (string, error) {
-	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
+	cached, cacheErr := cache.completeSnapshot(repo.Revision, c.wanted)
 	if c.Offline {
 		if cacheErr != nil {
 			return "", cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr))
@@ -102,12 +103,12 @@ func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress 
 	}
 	attempts := maxAttempts
 	if cacheErr == nil {
-		attempts = 1 // the cache will do, so do not keep the user waiting
+		attempts = 1 // the cache is complete, so do not keep the user waiting
 	}
 	commit, files, err := c.describe(ctx, repo, cache, attempts)
 	switch {
 	case err == nil:
-	case cacheErr == nil && cacheWillDo(ctx, err):
+	case cacheErr == nil && canUseCache(ctx, err):
 		return cached, nil
 	case job.IsRefusal(err) || ctx.Err() != nil:
 		return "", cache.markUnknown(err)
@@ -126,7 +127,9 @@ func explainPermission(err error) error {
 
 // fetchSnapshot writes the listing first and the ref last, so that an interrupted download is seen to be
 // incomplete and leaves an older snapshot usable.
-func (c *Client) fetchSnapshot(ctx context.Context, repo Repo, cache cache, commit string, files listing, progress func(done, total int64)) error {
+func (c *Client) fetchSnapshot(
+	ctx context.Context, repo Repo, cache cache, commit string, files listing, progress func(done, total int64),
+) error {
 	wanted := c.wanted(files)
 	if len(wanted) == 0 {
 		return job.Refuse("the repository has no usable files")
@@ -158,7 +161,7 @@ func (c *Client) fetchSnapshot(ctx context.Context, repo Repo, cache cache, comm
 				client: c, file: files[path], address: c.fileAddress(repo, commit, path),
 				hasReceived: &hasReceived, onSize: func(size int64) { meter.set(path, size) },
 			}
-			if err := transfer.into(ctx, cache, cache.link(commit, path)); err != nil {
+			if err := transfer.downloadAndLink(ctx, cache, cache.link(commit, path)); err != nil {
 				return fmt.Errorf("%s: %w", path, err)
 			}
 			return nil
@@ -168,9 +171,9 @@ func (c *Client) fetchSnapshot(ctx context.Context, repo Repo, cache cache, comm
 	case err == nil:
 		return cache.writeRef(repo.Revision, commit)
 	case hasReceived.Load():
-		return err // the Hub has let us in, so a denial is a token that ran out, and the step is tried again
+		return err // the Hub served us before, so a denial means an expired token, and the step is retried
 	default:
-		return refuseIfBarred(err)
+		return refuseIfInaccessible(err)
 	}
 }
 

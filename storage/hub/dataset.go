@@ -46,7 +46,7 @@ func (c *Client) OpenDataset(ctx context.Context, repo Repo) (*Dataset, error) {
 		if !isCached && cache.writeListing(commit, files) == nil {
 			_ = cache.writeRef(repo.Revision, commit)
 		}
-	case !isCached || !cacheWillDo(ctx, err):
+	case !isCached || !canUseCache(ctx, err):
 		return nil, cache.markUnknown(err)
 	}
 	return dataset, nil

@@ -57,7 +57,9 @@ func (l listing) check() error {
 }
 
 // describe resolves a revision and lists its files. A commit never changes, so a cached listing is final.
-func (c *Client) describe(ctx context.Context, repo Repo, cache cache, attempts int) (commit string, files listing, err error) {
+func (c *Client) describe(
+	ctx context.Context, repo Repo, cache cache, attempts int,
+) (commit string, files listing, err error) {
 	api := c.Endpoint + "/api/" + repo.kind() + "/" + repo.ID
 	if commit = repo.Revision; !sha1Digest.MatchString(commit) {
 		var model struct {
@@ -85,7 +87,8 @@ func (c *Client) describe(ctx context.Context, repo Repo, cache cache, attempts 
 		for _, entry := range entries {
 			if entry.Type == "file" {
 				files[entry.Path] = remoteFile{
-					Size: entry.Size, BlobID: entry.OID, LFSSHA256: entry.LFS.OID, LFSSize: entry.LFS.Size, XetHash: entry.XetHash,
+					Size: entry.Size, BlobID: entry.OID, XetHash: entry.XetHash,
+					LFSSHA256: entry.LFS.OID, LFSSize: entry.LFS.Size,
 				}
 			}
 		}
@@ -124,7 +127,7 @@ func (c *Client) getJSON(ctx context.Context, address string, into any, attempts
 			return nil
 		})
 	})
-	return next, refuseIfBarred(err)
+	return next, refuseIfInaccessible(err)
 }
 
 func (c *Client) fileAddress(repo Repo, commit, path string) string {

@@ -33,7 +33,7 @@ type partial struct {
 func openPartial(ctx context.Context, blob string) (partial, error) {
 	path := blob + ".requant-" + storage.UniqueName() + incompleteSuffix
 	largest := largestPartial(blob)
-	if hasNoOwner(largest) {
+	if isAbandoned(largest) {
 		_ = os.Rename(largest, path) // if another download was quicker, this one starts from nothing
 		largest = ""
 	}
@@ -43,10 +43,10 @@ func openPartial(ctx context.Context, blob string) (partial, error) {
 	}
 	// The owner of any other file may have been killed, or may still be writing it.
 	if largest != "" {
-		copyStart(ctx, file, largest)
+		copyPrefix(ctx, file, largest)
 	}
 	for _, leftover := range leftovers(blob) {
-		if leftover != path && hasNoOwner(leftover) {
+		if leftover != path && isAbandoned(leftover) {
 			os.Remove(leftover)
 		}
 	}
@@ -71,14 +71,14 @@ func sizeOf(path string) int64 {
 	return info.Size()
 }
 
-func hasNoOwner(path string) bool {
+func isAbandoned(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && (strings.HasSuffix(path, pausedSuffix) || time.Since(info.ModTime()) > abandonedAfter)
 }
 
 // reusableBytes is how much of a blob a download can take over without a copy.
 func reusableBytes(blob string) int64 {
-	if largest := largestPartial(blob); hasNoOwner(largest) {
+	if largest := largestPartial(blob); isAbandoned(largest) {
 		return sizeOf(largest)
 	}
 	return 0
@@ -95,8 +95,8 @@ func largestPartial(blob string) (largest string) {
 	return largest
 }
 
-// copyStart copies as much of a file as it can. Whatever is missing is downloaded.
-func copyStart(ctx context.Context, destination *os.File, path string) {
+// copyPrefix copies as much of a file as it can. Whatever is missing is downloaded.
+func copyPrefix(ctx context.Context, destination *os.File, path string) {
 	source, err := os.Open(path)
 	if err != nil {
 		return
@@ -109,7 +109,8 @@ func copyStart(ctx context.Context, destination *os.File, path string) {
 
 // finish makes the file the blob, and deletes the other partial files.
 func (p partial) finish() error {
-	if err := errors.Join(p.Sync(), p.Close()); err != nil {
+	syncErr := p.Sync()
+	if err := errors.Join(syncErr, p.Close()); err != nil {
 		return err
 	}
 	if err := os.Rename(p.Name(), p.blob); err != nil {

@@ -97,11 +97,11 @@ func (c *Client) get(ctx context.Context, address, byteRange string, read func(*
 	return read(response)
 }
 
-// retry runs attempt until it succeeds, fails for good, or fails so many times in a row without gaining ground.
-func (c *Client) retry(ctx context.Context, attempts int, attempt func() (gained bool, err error)) error {
+// retry runs attempt until it succeeds, fails for good, or fails that many times in a row without progress.
+func (c *Client) retry(ctx context.Context, attempts int, attempt func() (progressed bool, err error)) error {
 	for failures := 1; ; failures++ {
-		gained, err := attempt()
-		if gained {
+		progressed, err := attempt()
+		if progressed {
 			failures = 1
 		}
 		if err == nil || failures >= min(attempts, attemptsFor(err)) {
@@ -133,9 +133,9 @@ func (c *Client) pause(ctx context.Context, delay time.Duration, failure error) 
 			reason = "the Hub's rate limit is used up"
 		}
 		minutes := math.Ceil(delay.Round(10 * time.Second).Minutes())
-		isHeard := job.ReportWait(ctx, fmt.Sprintf("%s; trying again within %.0f min", reason, max(minutes, 1)))
+		hasListener := job.ReportWait(ctx, fmt.Sprintf("%s; trying again within %.0f min", reason, max(minutes, 1)))
 		defer job.ReportWait(ctx, "")
-		if !isHeard && delay > maxSilentWait {
+		if !hasListener && delay > maxSilentWait {
 			return fmt.Errorf("%s, so try again in %.0f min: %w", reason, minutes, failure)
 		}
 	}

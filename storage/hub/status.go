@@ -23,27 +23,28 @@ type statusError struct {
 	// fromHub is false for the file server that the Hub redirects to, where a 403 is only an expired address.
 	fromHub  bool
 	hadToken bool
-	// wait is how long the server asks to be left alone.
+	// wait is how long the server asks us to wait before a retry.
 	wait time.Duration
 }
 
 func (e statusError) Error() string {
 	status := fmt.Sprintf("%d %s", e.code, http.StatusText(e.code))
+	answer := "the Hub answered " + status
 	switch {
 	case !e.fromHub:
 		return "the Hub's file server answered " + status
 	case e.code == http.StatusUnauthorized && e.hadToken:
-		return "the Hub answered " + status + ": the token is wrong or has expired; run `hf auth login`, or set HF_TOKEN to a new one"
+		return answer + ": the token is wrong or has expired; run `hf auth login`, or set HF_TOKEN to a new one"
 	case e.isDenial():
-		return "the Hub answered " + status + ": check the name; " + accessHint
+		return answer + ": check the name; " + accessHint
 	case e.cause == "RevisionNotFound":
-		return "the Hub answered " + status + ": the repository has no such revision"
+		return answer + ": the repository has no such revision"
 	case e.isNotFound():
-		return "the Hub answered " + status + ": no such repository, revision or file; " + accessHint
+		return answer + ": no such repository, revision or file; " + accessHint
 	case e.code == http.StatusTooManyRequests && !e.hadToken:
-		return "the Hub answered " + status + "; its limit is higher if you set HF_TOKEN"
+		return answer + "; its limit is higher if you set HF_TOKEN"
 	}
-	return "the Hub answered " + status
+	return answer
 }
 
 func (e statusError) isDenial() bool {
@@ -57,8 +58,8 @@ func statusOf(err error) statusError {
 	return status
 }
 
-// refuseIfBarred makes a refusal of a reply which says that a repository is missing or closed to this user.
-func refuseIfBarred(err error) error {
+// refuseIfInaccessible turns a 401, 403 or 404 from the Hub into a refusal, which is not retried.
+func refuseIfInaccessible(err error) error {
 	if status := statusOf(err); status.isDenial() || status.isNotFound() {
 		return job.Refuse("%w", err)
 	}
@@ -86,12 +87,12 @@ func requestedWait(response *http.Response) time.Duration {
 // errHiddenDigest is how the Hub lists the large files of a gated repository to a user who has no access.
 var errHiddenDigest = errors.New("the Hub hides the digest")
 
-// cacheWillDo reports whether a cached copy may be used after a failure to list a repository. As in
+// canUseCache reports whether a cached copy may be used after a failure to list a repository. As in
 // huggingface_hub, it may unless the revision is gone: a token that has expired does not lock the cache.
-func cacheWillDo(ctx context.Context, err error) bool {
+func canUseCache(ctx context.Context, err error) bool {
 	status := statusOf(err)
-	isBarred := status.isDenial() || status.isNotFound() || errors.Is(err, errHiddenDigest)
-	return ctx.Err() == nil && status.cause != "RevisionNotFound" && (isBarred || !job.IsRefusal(err))
+	isInaccessible := status.isDenial() || status.isNotFound() || errors.Is(err, errHiddenDigest)
+	return ctx.Err() == nil && status.cause != "RevisionNotFound" && (isInaccessible || !job.IsRefusal(err))
 }
 
 // UnknownError wraps a failure that gave no sign that the repository exists, so its name may be a mistyped path.
@@ -107,7 +108,8 @@ func (e UnknownError) Unwrap() error { return e.error }
 func (c cache) markUnknown(err error) error {
 	status := statusOf(err)
 	_, statErr := os.Stat(c.path())
-	if statErr == nil || status.cause == "GatedRepo" || status.cause == "RevisionNotFound" || errors.Is(err, errHiddenDigest) {
+	hubKnowsIt := status.cause == "GatedRepo" || status.cause == "RevisionNotFound" || errors.Is(err, errHiddenDigest)
+	if statErr == nil || hubKnowsIt {
 		return err
 	}
 	// Without a token, the Hub answers 401 for a repository that does not exist.

@@ -46,10 +46,12 @@ type transfer struct {
 	held    int64
 }
 
-// into makes link point at the file's blob, which it downloads unless the cache has it.
-func (t *transfer) into(ctx context.Context, cache cache, link string) error {
+// downloadAndLink makes link point at the file's blob, which it downloads unless the cache has it.
+func (t *transfer) downloadAndLink(ctx context.Context, cache cache, link string) error {
 	blob, lockPath := cache.blob(t.file.digest()), cache.lock(t.file.digest())
-	if err := errors.Join(ctx.Err(), os.MkdirAll(filepath.Dir(blob), 0o777), os.MkdirAll(filepath.Dir(lockPath), 0o777)); err != nil {
+	blobsErr := os.MkdirAll(filepath.Dir(blob), 0o777)
+	locksErr := os.MkdirAll(filepath.Dir(lockPath), 0o777)
+	if err := errors.Join(ctx.Err(), blobsErr, locksErr); err != nil {
 		return err
 	}
 	lock := flock.New(lockPath, flock.SetPermissions(0o664))
@@ -68,10 +70,10 @@ func (t *transfer) into(ctx context.Context, cache cache, link string) error {
 	if err != nil {
 		return err
 	}
-	return replace(link, func(temporary string) error { return os.Symlink(target, temporary) })
+	return replaceAtomically(link, func(temporary string) error { return os.Symlink(target, temporary) })
 }
 
-// acquire waits for another process's download of the same blob, and shows that it is still alive meanwhile.
+// acquire waits for another process's download of the same blob, and keeps reporting progress meanwhile.
 func (t *transfer) acquire(ctx context.Context, lock *flock.Flock) error {
 	for hasWaited := false; ; hasWaited = true {
 		locked, err := lock.TryLock()
@@ -100,7 +102,7 @@ func (t *transfer) fetch(ctx context.Context, blob string) (err error) {
 	}
 	defer t.partial.pause()
 	t.resetDigest()
-	if err := t.absorb(ctx, io.Discard, io.NewSectionReader(t.partial, 0, math.MaxInt64)); err != nil {
+	if err := t.copyAndHash(ctx, io.Discard, io.NewSectionReader(t.partial, 0, math.MaxInt64)); err != nil {
 		return err
 	}
 	// A first mismatch may be due to damaged bytes from an earlier run or from the network.
@@ -120,12 +122,13 @@ func (t *transfer) fetch(ctx context.Context, blob string) (err error) {
 
 func (t *transfer) fetchRest(ctx context.Context) error {
 	furthest := t.held
-	return t.client.retry(ctx, maxAttempts, func() (gained bool, err error) {
+	return t.client.retry(ctx, maxAttempts, func() (progressed bool, err error) {
 		for err == nil && t.held < t.file.Size {
 			err = t.fetchRange(ctx)
 		}
-		gained, furthest = t.held > furthest, max(furthest, t.held)
-		return gained, err
+		progressed = t.held > furthest
+		furthest = max(furthest, t.held)
+		return progressed, err
 	})
 }
 
@@ -149,7 +152,7 @@ func (t *transfer) fetchRange(ctx context.Context) error {
 			return errors.Join(errors.New("the server sent another range than the one asked for"), t.restart())
 		}
 		// One byte too many is enough to fail the check, and an endless reply cannot fill the disk.
-		return t.absorb(ctx, t.partial, io.LimitReader(response.Body, t.file.Size-t.held+1))
+		return t.copyAndHash(ctx, t.partial, io.LimitReader(response.Body, t.file.Size-t.held+1))
 	})
 	if err == nil && t.held < end {
 		return fmt.Errorf("the download ended after %d of %d bytes", t.held, t.file.Size)
@@ -157,8 +160,8 @@ func (t *transfer) fetchRange(ctx context.Context) error {
 	return err
 }
 
-// absorb copies source to destination, and adds exactly the bytes that were written to the digest.
-func (t *transfer) absorb(ctx context.Context, destination io.Writer, source io.Reader) error {
+// copyAndHash copies source to destination, and adds exactly the bytes that were written to the digest.
+func (t *transfer) copyAndHash(ctx context.Context, destination io.Writer, source io.Reader) error {
 	buffer := make([]byte, min(copyBufferBytes, t.file.Size)+1)
 	for ctx.Err() == nil {
 		read, readErr := source.Read(buffer)

@@ -26,14 +26,14 @@ func (c *Client) View(ctx context.Context, repo Repo) (string, error) {
 	if c.Offline {
 		return c.Download(ctx, repo, nil)
 	}
-	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
+	cached, cacheErr := cache.completeSnapshot(repo.Revision, c.wanted)
 	attempts := maxAttempts
 	if cacheErr == nil {
 		attempts = 1
 	}
 	commit, files, err := c.describe(ctx, repo, cache, attempts)
 	switch {
-	case cacheErr == nil && (cached == cache.snapshot(commit) || err != nil && cacheWillDo(ctx, err)):
+	case cacheErr == nil && (cached == cache.snapshot(commit) || err != nil && canUseCache(ctx, err)):
 		return cached, nil
 	case err != nil:
 		return "", fmt.Errorf("%s: %w", repo, cache.markUnknown(err))
@@ -115,7 +115,8 @@ func (viewer) ReadAt(ctx context.Context, url, _ string, dst []byte, offset int6
 	if err != nil {
 		return err
 	}
-	address, byteRange := v.client.fileAddress(v.repo, v.commit, relative), fmt.Sprintf("%d-%d", offset, offset+int64(len(dst))-1)
+	address := v.client.fileAddress(v.repo, v.commit, relative)
+	byteRange := fmt.Sprintf("%d-%d", offset, offset+int64(len(dst))-1)
 	err = v.client.retry(ctx, maxAttempts, func() (bool, error) {
 		return false, v.client.get(ctx, address, byteRange, func(response *http.Response) error {
 			if response.StatusCode != http.StatusPartialContent { // a mirror may ignore the range
@@ -127,5 +128,5 @@ func (viewer) ReadAt(ctx context.Context, url, _ string, dst []byte, offset int6
 			return err
 		})
 	})
-	return refuseIfBarred(err)
+	return refuseIfInaccessible(err)
 }

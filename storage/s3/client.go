@@ -23,7 +23,8 @@ import (
 )
 
 const (
-	// idleConnections covers all the readers and writers of a job. The SDK keeps 10, and would shake hands again and again.
+	// idleConnections covers all the readers and writers of a job.
+	// The SDK keeps 10, and would repeat TLS handshakes.
 	idleConnections = 64
 	// credentialsTimeout bounds a request to a service that hands out credentials.
 	credentialsTimeout = 30 * time.Second
@@ -73,12 +74,13 @@ func New(settings aws.Config) *Store {
 		options.HTTPClient = s.http
 		options.HTTPSignerV4 = portableSigner{options.HTTPSignerV4}
 		options.Retryer = retry.NewStandard(func(retries *retry.StandardOptions) {
-			// S3 answers 503 to ask for patience, which the default quota of retries runs out of.
+			// S3 answers 503 to throttle, and the SDK's default quota of retries runs out under that.
 			retries.MaxAttempts, retries.RateLimiter = maxAttempts, ratelimit.None
 			retries.Backoff = retry.BackoffDelayerFunc(func(attempt int, _ error) (time.Duration, error) {
 				return s.backOff(attempt), nil
 			})
-			retries.Retryables = append([]retry.IsErrorRetryable{retry.IsErrorRetryableFunc(shouldRetry)}, retries.Retryables...)
+			ours := []retry.IsErrorRetryable{retry.IsErrorRetryableFunc(shouldRetry)}
+			retries.Retryables = append(ours, retries.Retryables...)
 		})
 		// Other servers rarely have a host name for each bucket, or the newest checksums.
 		// Everything written is read back anyway.
@@ -97,7 +99,7 @@ func shouldRetry(err error) aws.Ternary {
 	case errors.Is(err, stall.ErrSilent):
 		return aws.FalseTernary // send tries these again, fewer times
 	case replyOf(err).status == http.StatusTooManyRequests:
-		return aws.TrueTernary // other servers' way to ask for patience
+		return aws.TrueTernary // other servers throttle with 429
 	}
 	return aws.UnknownTernary
 }
@@ -125,7 +127,8 @@ func newHTTPClient(settings aws.Config) *httpClient {
 func (c *httpClient) Do(request *http.Request) (*http.Response, error) {
 	limit := c.silence
 	switch {
-	case request.Header.Get("X-Amz-Copy-Source") != "", request.Method == http.MethodPost && request.URL.Query().Has("uploadId"):
+	case request.Header.Get("X-Amz-Copy-Source") != "",
+		request.Method == http.MethodPost && request.URL.Query().Has("uploadId"):
 		limit *= 15 // a server may say nothing while it copies an object or joins its parts
 	case request.Method == http.MethodPut:
 		limit *= 3 // the system's buffers hide the end of a slow upload
@@ -160,7 +163,7 @@ func send[T any](ctx context.Context, s *Store, url string, request func(option)
 		if ctx.Err() != nil {
 			return result, fmt.Errorf("%s: %w", url, ctx.Err())
 		}
-		if attempt >= s.mend(ctx, url, route, identity, err) {
+		if attempt >= s.prepareRetry(ctx, url, route, identity, err) {
 			return result, explain(url, identity, err)
 		}
 		select {
@@ -168,6 +171,13 @@ func send[T any](ctx context.Context, s *Store, url string, request func(option)
 		case <-time.After(s.backOff(attempt)):
 		}
 	}
+}
+
+// call is send for a method of the SDK whose input has no body, and so can be sent again as it is.
+func call[In, Out any](
+	ctx context.Context, s *Store, url string, method func(context.Context, In, ...option) (Out, error), input In,
+) (Out, error) {
+	return send(ctx, s, url, func(route option) (Out, error) { return method(ctx, input, route) })
 }
 
 func (s *Store) route(ctx context.Context, url string) (option, identity, error) {
@@ -182,8 +192,8 @@ func (s *Store) route(ctx context.Context, url string) (option, identity, error)
 	}, identity, err
 }
 
-// mend does what it can after a failed request, and returns how many attempts the request deserves in all.
-func (s *Store) mend(ctx context.Context, url string, route option, identity identity, err error) int {
+// prepareRetry corrects the region or the credentials after a failure, and returns the total attempts to allow.
+func (s *Store) prepareRetry(ctx context.Context, url string, route option, identity identity, err error) int {
 	reply := replyOf(err)
 	switch {
 	case errors.Is(err, stall.ErrSilent), reply.mayBeWrongRegion() && s.findRegion(ctx, url, route, reply):

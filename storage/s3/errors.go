@@ -55,12 +55,13 @@ func isUnsupported(err error) bool {
 	return slices.Contains([]int{http.StatusBadRequest, http.StatusMethodNotAllowed, http.StatusNotImplemented}, r.status)
 }
 
-// explain words the error of a request. Trouble with credentials is neither a refusal nor fs.ErrPermission,
+// explain rewrites the error of a request. Trouble with credentials is neither a refusal nor fs.ErrPermission,
 // which would both end the job: it may pass, and another worker may not have it.
 func explain(url string, identity identity, err error) error {
 	switch r := replyOf(err); {
 	case errors.Is(err, stall.ErrSilent):
-		return fmt.Errorf("%s: %w, %d times in a row: check AWS_ENDPOINT_URL and the network", url, stall.ErrSilent, fewAttempts)
+		return fmt.Errorf("%s: %w, %d times in a row: check AWS_ENDPOINT_URL and the network",
+			url, stall.ErrSilent, fewAttempts)
 	case r == reply{}:
 		return fmt.Errorf("%s: %w", url, err)
 	case r.code == "NoSuchBucket":
@@ -71,7 +72,8 @@ func explain(url string, identity identity, err error) error {
 		return fmt.Errorf("%s: permission denied (%s), and this worker has no working AWS credentials: "+
 			"set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE", url, r.code)
 	case r.isDenial():
-		return fmt.Errorf("%s: permission denied (%s): check this worker's AWS credentials and the bucket's policy", url, r.code)
+		return fmt.Errorf("%s: permission denied (%s): check this worker's AWS credentials and the bucket's policy",
+			url, r.code)
 	case r.isExpired():
 		return fmt.Errorf("%s: this worker's AWS credentials have expired or are not valid (%s): renew them", url, r.code)
 	case r.isBareBadRequest():

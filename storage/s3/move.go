@@ -28,7 +28,7 @@ func (s *Store) Move(ctx context.Context, from, to string) error {
 	if !entry.IsDir {
 		return s.moveObject(ctx, from, to, entry)
 	}
-	return s.eachBelow(ctx, from, func(ctx context.Context, below storage.Entry) error {
+	return s.forEachObject(ctx, from, func(ctx context.Context, below storage.Entry) error {
 		if below.Name == "" || strings.HasSuffix(below.Name, "/") {
 			return s.remove(ctx, storage.Join(from, below.Name))
 		}
@@ -36,7 +36,7 @@ func (s *Store) Move(ctx context.Context, from, to string) error {
 	})
 }
 
-func (s *Store) eachBelow(ctx context.Context, dir string, do func(context.Context, storage.Entry) error) error {
+func (s *Store) forEachObject(ctx context.Context, dir string, do func(context.Context, storage.Entry) error) error {
 	entries, err := s.list(ctx, dir, nil)
 	if err != nil {
 		return err
@@ -52,7 +52,9 @@ func (s *Store) eachBelow(ctx context.Context, dir string, do func(context.Conte
 // moveObject copies only the version that entry describes.
 func (s *Store) moveObject(ctx context.Context, from, to string, entry storage.Entry) (err error) {
 	// Not every server has each kind of copy: Google Cloud Storage cannot copy in parts.
-	methods := []func(ctx context.Context, from, to string, entry storage.Entry) error{s.copyInParts, s.copyWhole, s.copyThroughWorker}
+	methods := []func(ctx context.Context, from, to string, entry storage.Entry) error{
+		s.copyInParts, s.copyWhole, s.copyThroughWorker,
+	}
 	if entry.Size <= s.copyPartSize {
 		methods = methods[1:]
 	}
@@ -67,7 +69,8 @@ func (s *Store) moveObject(ctx context.Context, from, to string, entry storage.E
 	if copied, err := s.Stat(ctx, to); err != nil {
 		return err
 	} else if copied.Size != entry.Size {
-		return errors.Join(fmt.Errorf("%s has %d bytes, and the original %d", to, copied.Size, entry.Size), s.remove(ctx, to))
+		err := fmt.Errorf("%s has %d bytes, and the original %d", to, copied.Size, entry.Size)
+		return errors.Join(err, s.remove(ctx, to))
 	}
 	return s.remove(ctx, from)
 }
@@ -79,7 +82,7 @@ func copySource(from string) *string {
 func (s *Store) copyWhole(ctx context.Context, from, to string, entry storage.Entry) error {
 	bucket, key := split(to)
 	request := &s3.CopyObjectInput{Bucket: bucket, Key: key, CopySource: copySource(from), CopySourceIfMatch: &entry.Stamp}
-	_, err := send(ctx, s, to, func(route option) (*s3.CopyObjectOutput, error) { return s.client.CopyObject(ctx, request, route) })
+	_, err := call(ctx, s, to, s.client.CopyObject, request)
 	return err
 }
 
@@ -107,9 +110,7 @@ func (s *Store) copyInParts(ctx context.Context, from, to string, entry storage.
 				CopySource: copySource(from), CopySourceIfMatch: &entry.Stamp,
 				CopySourceRange: new(fmt.Sprintf("bytes=%d-%d", first, min(first+s.copyPartSize, entry.Size)-1)),
 			}
-			copied, err := send(groupCtx, s, to, func(route option) (*s3.UploadPartCopyOutput, error) {
-				return s.client.UploadPartCopy(groupCtx, request, route)
-			})
+			copied, err := call(groupCtx, s, to, s.client.UploadPartCopy, request)
 			if ignoredTheSource(copied, err) {
 				return reply{status: http.StatusNotImplemented, code: "NotImplemented"}
 			}
@@ -146,16 +147,18 @@ func (s *Store) Remove(ctx context.Context, path string) error { return s.remove
 func (s *Store) RemoveAll(ctx context.Context, path string) error {
 	var freeing sync.WaitGroup
 	freeing.Go(func() { s.abortUploads(ctx, path) })
-	err := s.eachBelow(ctx, path, func(ctx context.Context, below storage.Entry) error {
+	err := s.forEachObject(ctx, path, func(ctx context.Context, below storage.Entry) error {
 		return s.remove(ctx, storage.Join(path, below.Name))
 	})
-	if freeing.Wait(); err != nil {
+	freeing.Wait()
+	if err != nil {
 		return err
 	}
 	return s.remove(ctx, path)
 }
 
-// abortUploads does what it can. Listing uploads takes a permission of its own; without it, a lifecycle rule has to free them.
+// abortUploads aborts the unfinished uploads under a folder, and ignores errors. Listing uploads
+// takes a permission of its own; without it, a lifecycle rule has to free them.
 func (s *Store) abortUploads(ctx context.Context, dir string) {
 	bucket, keys := prefix(dir)
 	route, _, err := s.route(ctx, dir)
@@ -163,7 +166,8 @@ func (s *Store) abortUploads(ctx context.Context, dir string) {
 		return
 	}
 	// This goes around send, which would renew the credentials after each denial.
-	unfinished, err := s.client.ListMultipartUploads(ctx, &s3.ListMultipartUploadsInput{Bucket: bucket, Prefix: keys}, route)
+	request := &s3.ListMultipartUploadsInput{Bucket: bucket, Prefix: keys}
+	unfinished, err := s.client.ListMultipartUploads(ctx, request, route)
 	if err != nil {
 		return
 	}
@@ -176,9 +180,7 @@ func (s *Store) abortUploads(ctx context.Context, dir string) {
 
 func (s *Store) remove(ctx context.Context, url string) error {
 	bucket, key := split(url)
-	_, err := send(ctx, s, url, func(route option) (*s3.DeleteObjectOutput, error) {
-		return s.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: bucket, Key: key}, route)
-	})
+	_, err := call(ctx, s, url, s.client.DeleteObject, &s3.DeleteObjectInput{Bucket: bucket, Key: key})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

@@ -47,28 +47,26 @@ func (s *Store) Open(ctx context.Context, url string) (io.ReadCloser, error) {
 
 func (s *Store) get(ctx context.Context, url string, request s3.GetObjectInput) (*s3.GetObjectOutput, error) {
 	request.Bucket, request.Key = split(url)
-	return send(ctx, s, url, func(route option) (*s3.GetObjectOutput, error) { return s.client.GetObject(ctx, &request, route) })
+	return call(ctx, s, url, s.client.GetObject, &request)
 }
 
 func (s *Store) head(ctx context.Context, url string) (*s3.HeadObjectOutput, error) {
 	bucket, key := split(url)
-	return send(ctx, s, url, func(route option) (*s3.HeadObjectOutput, error) {
-		return s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: bucket, Key: key}, route)
-	})
+	return call(ctx, s, url, s.client.HeadObject, &s3.HeadObjectInput{Bucket: bucket, Key: key})
 }
 
 // ReadAt implements storage.Remote.
 func (s *Store) ReadAt(ctx context.Context, url, stamp string, dst []byte, offset int64) error {
 	request := s3.GetObjectInput{IfMatch: &stamp, Range: new(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(dst))-1))}
-	// A request is tried again for us, but not a reply that breaks off.
+	// send retries a failed request, but not a body that breaks off, so that is retried here.
 	for attempt := 1; ; attempt++ {
 		object, err := s.get(ctx, url, request)
 		if err != nil {
 			return err
 		}
-		if aws.ToInt64(object.ContentLength) != int64(len(dst)) {
+		if length := aws.ToInt64(object.ContentLength); length != int64(len(dst)) {
 			object.Body.Close()
-			return fmt.Errorf("%s: the server sent %d bytes for a range of %d", url, aws.ToInt64(object.ContentLength), len(dst))
+			return fmt.Errorf("%s: the server sent %d bytes for a range of %d", url, length, len(dst))
 		}
 		_, err = io.ReadFull(object.Body, dst)
 		object.Body.Close()
@@ -107,9 +105,8 @@ func (s *Store) Stat(ctx context.Context, url string) (storage.Entry, error) {
 // isFolder reports whether a URL is a bucket, or has objects under it.
 func (s *Store) isFolder(ctx context.Context, url string) (bool, error) {
 	bucket, keys := prefix(url)
-	below, err := send(ctx, s, url, func(route option) (*s3.ListObjectsV2Output, error) {
-		return s.client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{Bucket: bucket, Prefix: keys, MaxKeys: new(int32(1))}, route)
-	})
+	request := &s3.ListObjectsV2Input{Bucket: bucket, Prefix: keys, MaxKeys: new(int32(1))}
+	below, err := call(ctx, s, url, s.client.ListObjectsV2, request)
 	return err == nil && (len(below.Contents) > 0 || *keys == ""), err
 }
 
@@ -122,8 +119,11 @@ func (s *Store) List(ctx context.Context, dir string) ([]storage.Entry, error) {
 func (s *Store) list(ctx context.Context, dir string, delimiter *string) ([]storage.Entry, error) {
 	bucket, keys := prefix(dir)
 	var entries []storage.Entry
-	for pages := s3.NewListObjectsV2Paginator(s.client, &s3.ListObjectsV2Input{Bucket: bucket, Prefix: keys, Delimiter: delimiter}); pages.HasMorePages(); {
-		page, err := send(ctx, s, dir, func(route option) (*s3.ListObjectsV2Output, error) { return pages.NextPage(ctx, route) })
+	request := &s3.ListObjectsV2Input{Bucket: bucket, Prefix: keys, Delimiter: delimiter}
+	pages := s3.NewListObjectsV2Paginator(s.client, request)
+	nextPage := func(route option) (*s3.ListObjectsV2Output, error) { return pages.NextPage(ctx, route) }
+	for pages.HasMorePages() {
+		page, err := send(ctx, s, dir, nextPage)
 		if err != nil {
 			return nil, err
 		}
@@ -139,14 +139,15 @@ func (s *Store) list(ctx context.Context, dir string, delimiter *string) ([]stor
 		for _, object := range page.Contents {
 			// A console marks a folder with an empty object under the folder's own name.
 			if name := strings.TrimPrefix(aws.ToString(object.Key), *keys); name != "" || delimiter == nil {
-				entries = append(entries, storage.Entry{Name: name, Size: aws.ToInt64(object.Size), Stamp: aws.ToString(object.ETag)})
+				entry := storage.Entry{Name: name, Size: aws.ToInt64(object.Size), Stamp: aws.ToString(object.ETag)}
+				entries = append(entries, entry)
 			}
 		}
 	}
 	return entries, nil
 }
 
-// MakeDir implements storage.Store. A prefix needs no making.
+// MakeDir implements storage.Store. S3 has no folders to create.
 func (*Store) MakeDir(context.Context, string) error { return nil }
 
 // Room implements storage.Store.

@@ -39,7 +39,7 @@ func TestPartsAreSentWhileTheWriterGoesOn(t *testing.T) {
 			arrivals.Wait()
 		}
 	}
-	content := bytes.Repeat([]byte("seven b"), parts*smallestPart/7)
+	content := bytes.Repeat([]byte("seven b"), parts*minPartSize/7)
 	if err := storage.WriteFile(t.Context(), storeOf(t, fake), "s3://bucket/shard", content); err != nil {
 		t.Fatal(err)
 	}

@@ -54,7 +54,8 @@ func (s *Store) condition(ctx context.Context, url, stamp string) (name, value s
 		header = response.Header
 	}
 	if value = header.Get("X-Goog-Generation"); value == "" {
-		return "", "", fmt.Errorf("%s: the server did not name the object's generation, which a conditional write needs", url)
+		return "", "", fmt.Errorf("%s: the server did not name the object's generation, which a conditional write needs",
+			url)
 	}
 	return generationMatch, value, nil
 }

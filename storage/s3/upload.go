@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	smallestPart = 8 << 20
-	mostParts    = 10_000
+	minPartSize = 8 << 20
+	maxParts    = 10_000
 )
 
 func (s *Store) put(ctx context.Context, url string, data []byte, options ...option) error {
@@ -39,9 +39,8 @@ type multipart struct {
 func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*multipart, error) {
 	m := &multipart{store: s, url: url, parts: make([]types.CompletedPart, parts)}
 	m.bucket, m.key = split(url)
-	begun, err := send(ctx, s, url, func(route option) (*s3.CreateMultipartUploadOutput, error) {
-		return s.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{Bucket: m.bucket, Key: m.key}, route)
-	})
+	request := &s3.CreateMultipartUploadInput{Bucket: m.bucket, Key: m.key}
+	begun, err := call(ctx, s, url, s.client.CreateMultipartUpload, request)
 	if err != nil {
 		return nil, err
 	}
@@ -52,10 +51,8 @@ func (s *Store) beginMultipart(ctx context.Context, url string, parts int) (*mul
 func partNumber(index int) *int32 { return new(int32(index + 1)) }
 
 func (m *multipart) complete(ctx context.Context) error {
-	_, err := send(ctx, m.store, m.url, func(route option) (*s3.CompleteMultipartUploadOutput, error) {
-		return m.store.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
-			Bucket: m.bucket, Key: m.key, UploadId: m.id, MultipartUpload: &types.CompletedMultipartUpload{Parts: m.parts},
-		}, route)
+	_, err := call(ctx, m.store, m.url, m.store.client.CompleteMultipartUpload, &s3.CompleteMultipartUploadInput{
+		Bucket: m.bucket, Key: m.key, UploadId: m.id, MultipartUpload: &types.CompletedMultipartUpload{Parts: m.parts},
 	})
 	return err
 }
@@ -64,10 +61,8 @@ func (m *multipart) complete(ctx context.Context) error {
 func (m *multipart) abort(ctx context.Context) error {
 	ctx, cancel := storage.CleanupContext(ctx)
 	defer cancel()
-	_, err := send(ctx, m.store, m.url, func(route option) (*s3.AbortMultipartUploadOutput, error) {
-		request := &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id}
-		return m.store.client.AbortMultipartUpload(ctx, request, route)
-	})
+	request := &s3.AbortMultipartUploadInput{Bucket: m.bucket, Key: m.key, UploadId: m.id}
+	_, err := call(ctx, m.store, m.url, m.store.client.AbortMultipartUpload, request)
 	return err
 }
 
@@ -96,7 +91,8 @@ type part struct {
 
 // Create implements storage.Store.
 func (s *Store) Create(ctx context.Context, url string, size int64) (storage.File, error) {
-	u := &upload{ctx: ctx, store: s, url: url, size: size, partSize: max(smallestPart, size/mostParts+1), filling: map[int]*part{}}
+	partSize := max(minPartSize, size/maxParts+1)
+	u := &upload{ctx: ctx, store: s, url: url, size: size, partSize: partSize, filling: map[int]*part{}}
 	u.sending, u.sendingCtx = errgroup.WithContext(ctx)
 	u.sending.SetLimit(parallelRequests / 2)
 	var err error
@@ -132,7 +128,8 @@ func (u *upload) fill(index int, data []byte, at int) (n int, full []byte) {
 	}
 	n = copy(p.data[at:], data)
 	u.written += int64(n)
-	if p.filled += n; p.filled < len(p.data) || u.multipart == nil {
+	p.filled += n
+	if p.filled < len(p.data) || u.multipart == nil {
 		return n, nil
 	}
 	delete(u.filling, index)

@@ -16,7 +16,8 @@ import (
 // Run holds a Store to its contract, in an empty folder or prefix.
 func Run(t *testing.T, store storage.Store, root string) {
 	for name, test := range map[string]func(suite){
-		"missing files": suite.missingFiles, "writes in any order": suite.writesInAnyOrder, "unsynced files": suite.unsyncedFiles,
+		"missing files":       suite.missingFiles,
+		"writes in any order": suite.writesInAnyOrder, "unsynced files": suite.unsyncedFiles,
 		"folders": suite.folders, "conditional requests": suite.conditionalRequests,
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -1,13 +1,13 @@
 package embedded
 
 import (
+	"context"
 	"database/sql"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/url"
 	"os"
-	"path/filepath"
 
 	"go.temporal.io/sdk/client"
 	"go.temporal.io/server/common/config"
@@ -52,7 +52,7 @@ func makeCurrent(path string) error {
 		if err := withDatabase(draft, createSchema); err != nil {
 			return err
 		}
-		return replace(draft, path)
+		return storage.Disk{}.Move(context.Background(), draft, path)
 	}
 	version, outdated, err := checkSchema(path)
 	if err != nil || !outdated {
@@ -61,7 +61,7 @@ func makeCurrent(path string) error {
 	if err := migrate(path, version, scratch, draft); err != nil {
 		return fmt.Errorf("%s could not be migrated, and is as it was: %w", path, err)
 	}
-	return replace(draft, path)
+	return storage.Disk{}.Move(context.Background(), draft, path)
 }
 
 func removeDatabases(paths ...string) (err error) {
@@ -73,20 +73,7 @@ func removeDatabases(paths ...string) (err error) {
 	return err
 }
 
-// replace renames a database that SQLite has synced, and makes the rename durable.
-func replace(draft, path string) error {
-	if err := os.Rename(draft, path); err != nil {
-		return err
-	}
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return dir.Sync()
-}
-
-// withDatabase lends use one connection to a SQLite file, which it creates if need be.
+// withDatabase calls use with one connection to a SQLite file, which it creates if need be.
 func withDatabase(path string, use func(*sql.DB) error) error {
 	database, err := sql.Open("sqlite", "file:"+escape(path))
 	if err != nil {

@@ -30,7 +30,8 @@ func migrate(path string, version schemaVersion, scratch, draft string) error {
 	if err := withDatabase(draft, func(fresh *sql.DB) error { return fill(fresh, scratch) }); err != nil {
 		return err
 	}
-	// Leaving WAL mode removes the log, which must not meet the new file. It fails while another program has the database open.
+	// Leaving WAL mode removes the log, which SQLite would otherwise apply to the new file.
+	// It fails while another program has the database open.
 	return withDatabase(path, func(original *sql.DB) error {
 		_, err := original.Exec("PRAGMA journal_mode = delete")
 		return err

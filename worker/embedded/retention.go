@@ -28,7 +28,8 @@ func keepJobs(database *sql.DB) error {
 		return err
 	}
 	var namespace persistencespb.NamespaceDetail
-	if err := proto.Unmarshal(data, &namespace); err != nil || namespace.GetConfig().GetRetention().AsDuration() == retention {
+	err = proto.Unmarshal(data, &namespace)
+	if err != nil || namespace.GetConfig().GetRetention().AsDuration() == retention {
 		return err
 	}
 	// The timers go first, so that after a crash the next start still finds the old retention and tries again.
@@ -40,7 +41,8 @@ func keepJobs(database *sql.DB) error {
 	if err != nil {
 		return err
 	}
-	if _, err := database.Exec("DELETE FROM timer_tasks WHERE rowid IN (SELECT value FROM json_each(?))", string(list)); err != nil {
+	const deleteTimers = "DELETE FROM timer_tasks WHERE rowid IN (SELECT value FROM json_each(?))"
+	if _, err := database.Exec(deleteTimers, string(list)); err != nil {
 		return err
 	}
 	namespace.Config.Retention = durationpb.New(retention)

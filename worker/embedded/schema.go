@@ -126,7 +126,8 @@ func checkSchema(path string) (version schemaVersion, outdated bool, err error) 
 		return 0, false, err
 	}
 	if version > ourVersion {
-		return 0, false, fmt.Errorf("%s has Temporal's schema %v, and this build's is %v: %w", path, version, ourVersion, errNewer)
+		return 0, false, fmt.Errorf("%s has Temporal's schema %v, and this build's is %v: %w",
+			path, version, ourVersion, errNewer)
 	}
 	return version, version < ourVersion || definition != ourDefinition, nil
 }

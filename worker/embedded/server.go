@@ -36,7 +36,7 @@ type Options struct {
 	Database string
 	// Port is the port for clients, or 0 for any that is free.
 	Port int
-	// Identity is the key that every port demands.
+	// Identity is the TLS certificate that every port presents, and requires of its clients.
 	Identity *local.Identity
 	// LogLevel is that of the server's own log on stderr.
 	LogLevel string
@@ -64,14 +64,18 @@ func Start(options Options) (*Server, error) {
 	server, err := temporal.NewServer(
 		temporal.WithConfig(settings),
 		// The system worker serves schedules and batch operations, and costs a second to stop.
-		temporal.ForServices([]string{string(primitives.FrontendService), string(primitives.HistoryService), string(primitives.MatchingService)}),
+		temporal.ForServices([]string{
+			string(primitives.FrontendService), string(primitives.HistoryService), string(primitives.MatchingService),
+		}),
 		temporal.WithStaticHosts(hosts),
 		temporal.WithDynamicConfigClient(dynamicSettings),
 		temporal.WithLogger(log.NewZapLogger(log.BuildZapLogger(log.Config{Level: options.LogLevel}))),
 		temporal.WithCustomMetricsHandler(metrics.NoopMetricsHandler),
 		// Whoever gets past TLS is the owner.
 		temporal.WithAuthorizer(authorization.NewNoopAuthorizer()),
-		temporal.WithClaimMapper(func(*config.Config) authorization.ClaimMapper { return authorization.NewNoopClaimMapper() }),
+		temporal.WithClaimMapper(func(*config.Config) authorization.ClaimMapper {
+			return authorization.NewNoopClaimMapper()
+		}),
 	)
 	if err == nil {
 		err = server.Start()
@@ -84,8 +88,10 @@ func Start(options Options) (*Server, error) {
 
 // ClientOptions connects to the server.
 func (s *Server) ClientOptions() client.Options {
-	// Workers' reports of themselves, which nothing here reads, cost requests at every start.
-	return client.Options{HostPort: s.Address, ConnectionOptions: client.ConnectionOptions{TLS: s.tls}, WorkerHeartbeatInterval: -1}
+	// Worker heartbeats are turned off: nothing here reads them, and they cost requests at every start.
+	return client.Options{
+		HostPort: s.Address, ConnectionOptions: client.ConnectionOptions{TLS: s.tls}, WorkerHeartbeatInterval: -1,
+	}
 }
 
 // Stop shuts the server down.
@@ -114,7 +120,9 @@ func address(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(p
 
 func newConfig(options Options, database *config.SQL) *config.Config {
 	services := map[string]config.Service{}
-	for _, name := range []primitives.ServiceName{primitives.FrontendService, primitives.HistoryService, primitives.MatchingService, primitives.WorkerService} {
+	for _, name := range []primitives.ServiceName{
+		primitives.FrontendService, primitives.HistoryService, primitives.MatchingService, primitives.WorkerService,
+	} {
 		port := options.Port
 		if port == 0 || name != primitives.FrontendService {
 			port = freeport.MustGetFreePort()
@@ -126,7 +134,9 @@ func newConfig(options Options, database *config.SQL) *config.Config {
 	clientSide := config.ClientTLS{ServerName: local.ServerName, RootCAData: []string{certificate}}
 	mutual := config.GroupTLS{
 		Client: clientSide,
-		Server: config.ServerTLS{CertData: certificate, KeyData: key, ClientCAData: []string{certificate}, RequireClientAuth: true},
+		Server: config.ServerTLS{
+			CertData: certificate, KeyData: key, ClientCAData: []string{certificate}, RequireClientAuth: true,
+		},
 	}
 	return &config.Config{
 		Global: config.Global{
@@ -142,7 +152,9 @@ func newConfig(options Options, database *config.SQL) *config.Config {
 		},
 		ClusterMetadata: &cluster.Config{
 			FailoverVersionIncrement: 10, MasterClusterName: clusterName, CurrentClusterName: clusterName,
-			ClusterInformation: map[string]cluster.ClusterInformation{clusterName: {Enabled: true, InitialFailoverVersion: 1, RPCAddress: frontend}},
+			ClusterInformation: map[string]cluster.ClusterInformation{
+				clusterName: {Enabled: true, InitialFailoverVersion: 1, RPCAddress: frontend},
+			},
 		},
 		DCRedirectionPolicy: config.DCRedirectionPolicy{Policy: "noop"},
 		Services:            services,

@@ -47,28 +47,30 @@ func (h Home) certificatePath() string { return h.path("certificate.pem") }
 
 func (h Home) keyPath() string { return h.path("key.pem") }
 
-// Occupy makes the folder private and locks it for one server.
-func (h Home) Occupy(ctx context.Context) (io.Closer, error) {
+// Lock makes the folder private and locks it for one server.
+func (h Home) Lock(ctx context.Context) (io.Closer, error) {
 	err := os.MkdirAll(string(h), 0o700)
 	if err == nil {
 		err = os.Chmod(string(h), 0o700)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot keep jobs in %s: %w; set REQUANT_HOME to a folder that you can write to", filepath.Dir(string(h)), err)
+		return nil, fmt.Errorf("cannot keep jobs in %s: %w; set REQUANT_HOME to a folder that you can write to",
+			filepath.Dir(string(h)), err)
 	}
 	// Commands hold the lock for an instant to see whether a server does.
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	lock := flock.New(h.path("lock"))
 	if _, err := lock.TryLockContext(ctx, 10*time.Millisecond); errors.Is(err, context.DeadlineExceeded) {
-		return nil, fmt.Errorf("requant serve is already running for %s; set another REQUANT_HOME for a second one", filepath.Dir(string(h)))
+		return nil, fmt.Errorf("requant serve is already running for %s; set another REQUANT_HOME for a second one",
+			filepath.Dir(string(h)))
 	} else if err != nil {
 		return nil, err
 	}
 	return lock, nil
 }
 
-// Identity returns the server's identity, which its occupant makes the first time.
+// Identity returns the server's identity, and creates it the first time. The caller must hold the lock.
 func (h Home) Identity(ctx context.Context) (*Identity, error) {
 	identity, err := h.readIdentity()
 	if !errors.Is(err, fs.ErrNotExist) {
@@ -77,7 +79,10 @@ func (h Home) Identity(ctx context.Context) (*Identity, error) {
 	if identity, err = NewIdentity(); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(storage.WriteFile(ctx, storage.Disk{}, h.keyPath(), identity.keyPEM), os.Chmod(h.keyPath(), 0o600)); err != nil {
+	if err := storage.WriteFile(ctx, storage.Disk{}, h.keyPath(), identity.keyPEM); err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(h.keyPath(), 0o600); err != nil {
 		return nil, err
 	}
 	return identity, storage.WriteFile(ctx, storage.Disk{}, h.certificatePath(), identity.certificatePEM)
@@ -117,7 +122,8 @@ func (h Home) Running() (options client.Options, running bool, err error) {
 	if err != nil {
 		return options, false, err
 	}
-	return client.Options{HostPort: h.Address(), ConnectionOptions: client.ConnectionOptions{TLS: identity.ClientTLS()}}, true, nil
+	connection := client.ConnectionOptions{TLS: identity.ClientTLS()}
+	return client.Options{HostPort: h.Address(), ConnectionOptions: connection}, true, nil
 }
 
 // Environment lists the variables with which the temporal command, or any SDK's envconfig, connects.

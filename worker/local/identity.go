@@ -46,7 +46,9 @@ func NewIdentity() (*Identity, error) {
 	if err != nil {
 		return nil, err
 	}
-	return parseIdentity(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}))
+	certificatePEM := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate})
+	keyPEM := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private})
+	return parseIdentity(certificatePEM, keyPEM)
 }
 
 func parseIdentity(certificatePEM, keyPEM []byte) (*Identity, error) {
@@ -63,5 +65,7 @@ func (i *Identity) Base64() (certificate, key string) {
 func (i *Identity) ClientTLS() *tls.Config {
 	roots := x509.NewCertPool()
 	roots.AddCert(i.pair.Leaf)
-	return &tls.Config{Certificates: []tls.Certificate{i.pair}, RootCAs: roots, ServerName: ServerName, MinVersion: tls.VersionTLS13}
+	return &tls.Config{
+		Certificates: []tls.Certificate{i.pair}, RootCAs: roots, ServerName: ServerName, MinVersion: tls.VersionTLS13,
+	}
 }

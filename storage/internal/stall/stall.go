@@ -25,7 +25,9 @@ func UseHTTP1(transport *http.Transport) {
 
 // Do sends a request, and ends it once no byte has been sent or received for the length of limit.
 // The time between the caller's reads of the response does not count.
-func Do(send func(*http.Request) (*http.Response, error), request *http.Request, limit time.Duration) (*http.Response, error) {
+func Do(
+	send func(*http.Request) (*http.Response, error), request *http.Request, limit time.Duration,
+) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(request.Context())
 	w := &watchdog{ctx: ctx, cancel: cancel, limit: limit}
 	w.timer = time.AfterFunc(limit, func() { cancel(fmt.Errorf("%w for %s", ErrSilent, limit)) })

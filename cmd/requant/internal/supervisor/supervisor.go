@@ -49,7 +49,8 @@ func init() {
 		status = 1
 		fmt.Fprintln(runtimeStderr, "requant:", err)
 		if slices.Contains(os.Args, "--json") {
-			_ = json.NewEncoder(os.Stdout).Encode(map[string]any{"passed": false, "error": err.Error()}) // the status tells anyway
+			failure := map[string]any{"passed": false, "error": err.Error()}
+			_ = json.NewEncoder(os.Stdout).Encode(failure) // the exit status reports the failure anyway
 		}
 	}
 	os.Exit(status)
@@ -63,13 +64,14 @@ func becomeChild() {
 	os.Stderr = os.NewFile(realStderr, "/dev/stderr")
 }
 
-// isExhaustion recognizes the runtime's ways to say that memory ran out. A thread fails to start when there is no room for its stack.
-func isExhaustion(crash []byte) bool {
+// isOutOfMemory recognizes the runtime's out-of-memory messages.
+// A thread fails to start when there is no room for its stack.
+func isOutOfMemory(crash []byte) bool {
 	const pattern = `(?m)^(fatal error|runtime(/cgo)?): .*(out of memory|annot allocate memory|pthread_create failed)`
 	return regexp.MustCompile(pattern).Match(crash)
 }
 
-func errExhausted() error {
+func errOutOfMemory() error {
 	under := ""
 	if limit := memory.ProcessLimit(); limit.Bytes != memory.Unlimited {
 		under = " under " + limit.Source
@@ -103,8 +105,8 @@ func supervise() (status int, err error) {
 	if err := child.Wait(); child.ProcessState == nil {
 		return 0, err
 	}
-	if !child.ProcessState.Success() && isExhaustion(crash.Bytes()) {
-		return 0, errExhausted()
+	if !child.ProcessState.Success() && isOutOfMemory(crash.Bytes()) {
+		return 0, errOutOfMemory()
 	}
 	_, _ = crash.WriteTo(os.Stderr) // there is nowhere else to report it
 	if ended := child.ProcessState.Sys().(syscall.WaitStatus); ended.Signaled() {
