@@ -7,6 +7,8 @@ WORKFLOWCHECK := $(TOOLS)/workflowcheck-$(WORKFLOWCHECK_VERSION)/workflowcheck
 # KILLS is how many times test-cluster kills a command, a worker or a server, and SEED picks the moments.
 KILLS ?= 8
 SEED ?= 1
+# BENCH picks some of the benchmarks of bench-cluster, by the rest of their names.
+BENCH ?=
 # The cases mostly wait for timeouts, so more of them run at once than there are cores.
 CLUSTER_TEST := PATH="$(CLUSTER_TOOLS)/bin:$$PATH" $(GO) test -tags cluster -ldflags '-s -w' -count 1 -timeout 40m -parallel 8 -v ./cmd/requant
 
@@ -21,8 +23,8 @@ $(WORKFLOWCHECK):
 test-cluster: $(CLUSTER_TOOLS)/bin/temporal ## Test against real Temporal and S3 servers on loopback
 	$(CLUSTER_TEST) -run '^TestCluster' -kills $(KILLS) -seed $(SEED)
 
-bench-cluster: $(CLUSTER_TOOLS)/bin/temporal ## Time planning, a second worker and orchestration
-	$(CLUSTER_TEST) -run '^$$' -bench '^BenchmarkCluster' -benchtime 1x
+bench-cluster: $(CLUSTER_TOOLS)/bin/temporal ## Time planning, a second worker on many jobs and on one, and orchestration
+	$(CLUSTER_TEST) -run '^$$' -bench '^BenchmarkCluster$(BENCH)' -benchtime 1x
 
 record-histories: $(CLUSTER_TOOLS)/bin/temporal ## Record the histories that workflows/testdata lacks
 	$(CLUSTER_TEST) -run '^TestRecordHistories$$' -record $(CURDIR)/workflows/testdata

@@ -30,6 +30,8 @@ type Cluster interface {
 	Running(context.Context, publish.Claim) (bool, error)
 	// GPUSeen reports whether a GPU worker has polled lately.
 	GPUSeen(context.Context) bool
+	// Signal sends a signal to the workflow of the activity that ctx belongs to.
+	Signal(ctx context.Context, name string, value any) error
 }
 
 // Host holds what the activities of one process share.

@@ -3,6 +3,8 @@ package activities
 import (
 	"context"
 
+	"go.temporal.io/sdk/activity"
+
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/stream"
@@ -12,8 +14,20 @@ import (
 
 // CalibrateBlock quantizes one decoder block on the job's device, and reads it back.
 func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job.Unit, error) {
-	lend := func(work func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, work) }
+	// A signal that is lost only delays the next block until this one has finished.
+	signal := func() {
+		err := a.host.Cluster.Signal(ctx, job.SignalFirstBatch, task.Index)
+		if err != nil && ctx.Err() == nil {
+			activity.GetLogger(ctx).Warn("The next block could not be started early", "error", err)
+		}
+	}
 	return run(ctx, func(progress stream.Progress) (job.Unit, error) {
-		return withJob(ctx, a.host, task.Draft, func(j *work.Job) (job.Unit, error) { return calibrate.Block(ctx, j, task, lend, progress) })
+		return withJob(ctx, a.host, task.Draft, func(j *work.Job) (job.Unit, error) {
+			return calibrate.Block(ctx, j, task, calibrate.Hooks{
+				Lend:         func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) },
+				Progress:     progress,
+				OnFirstBatch: func() { go signal() },
+			})
+		})
 	})
 }

@@ -158,8 +158,8 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 	}
 }
 
-// Calibrates reports whether the job has units that run the model, one after another.
-func (s *Snapshot) Calibrates() bool { return slices.Contains(s.Sequential, true) }
+// Calibrates reports whether the job has units that run the model.
+func (s *Snapshot) Calibrates() bool { return slices.Contains(s.Calibrated, true) }
 
 // workOfUnits weighs each unit by the time that it takes. That follows its bytes, but for a job
 // that calibrates: there, copying the embeddings could pass for half the work.
@@ -168,8 +168,8 @@ func (s *Snapshot) workOfUnits() []int64 {
 		return s.Sizes
 	}
 	work := make([]int64, len(s.Sizes))
-	for index, sequential := range s.Sequential {
-		if sequential {
+	for index, isBlock := range s.Calibrated {
+		if isBlock {
 			work[index] = WorkOfLayer
 		}
 	}

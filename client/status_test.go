@@ -45,13 +45,13 @@ func TestProgressCountsFinishedUnitsAndHeartbeats(t *testing.T) {
 
 func TestCalibrationProgressGoesByLayers(t *testing.T) {
 	for _, c := range []struct {
-		sequential  []bool
+		calibrated  []bool
 		done, total int64
 	}{{[]bool{false, false, false, false}, 790, 1000}, {[]bool{false, true, true, true}, WorkOfLayer, 3 * WorkOfLayer}} {
-		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "dd..", Sizes: []int64{700, 90, 100, 110}, Sequential: c.sequential}}
+		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "dd..", Sizes: []int64{700, 90, 100, 110}, Calibrated: c.calibrated}}
 		snapshot.addActivities(nil)
 		if snapshot.Done != c.done || snapshot.Total != c.total {
-			t.Errorf("%v: %d of %d", c.sequential, snapshot.Done, snapshot.Total)
+			t.Errorf("%v: %d of %d", c.calibrated, snapshot.Done, snapshot.Total)
 		}
 	}
 }

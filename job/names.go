@@ -9,10 +9,16 @@ const (
 	QueryStatus      = "status"
 )
 
+// SignalFirstBatch tells a conversion that a unit has saved the first batch of its hidden states. It carries the index.
+const SignalFirstBatch = "first-batch"
+
 // The task queues.
 const (
-	// Queue carries the workflows and every activity that runs on a CPU.
+	// Queue carries the workflows and most activities that run on a CPU.
 	Queue = "requant"
+	// BlockQueue carries the calibrated blocks that run on a CPU. A worker takes one at a time, since a
+	// block uses every core, and so leaves the next to an idle worker.
+	BlockQueue = "requant-blocks"
 	// GPUQueue carries tensor work for GPUs. A worker takes one task per GPU.
 	GPUQueue = "requant-gpu"
 	// GPUProbeQueue is polled by GPU workers even while their GPUs are busy,

@@ -29,8 +29,8 @@ type Status struct {
 	Sizes []int64 `json:"sizes,omitempty"`
 	// Chosen is the Note of the search's latest Choice.
 	Chosen string `json:"chosen,omitempty"`
-	// Sequential says of each unit whether its Stage is.
-	Sequential []bool `json:"sequential,omitempty"`
+	// Calibrated says of each unit whether it is a calibrated block.
+	Calibrated []bool `json:"sequential,omitempty"`
 }
 
 // The states of a unit in Status.Units.

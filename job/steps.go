@@ -54,8 +54,37 @@ type Stage struct {
 	Activity string `json:"activity"`
 	// Sizes holds the bytes of each unit.
 	Sizes []int64 `json:"sizes"`
-	// Sequential units each need the one before, and run on the job's device.
-	Sequential bool `json:"sequential,omitempty"`
+	// WaitsFor is what a unit needs before it starts. It is empty if the units are independent.
+	WaitsFor Dependency `json:"waits_for,omitempty"`
+	// MaxInFlight goes with PreviousFirstBatch. It bounds the units from the first unfinished one to the last started.
+	MaxInFlight int `json:"max_in_flight,omitempty"`
+	// OnDevice says that the units run the model, on the job's card if it has one.
+	OnDevice bool `json:"on_device,omitempty"`
+}
+
+// Dependency is something that a unit waits for.
+type Dependency string
+
+// The dependencies.
+const (
+	// PreviousUnit means that the unit before must be finished.
+	PreviousUnit Dependency = "previous_unit"
+	// PreviousFirstBatch means that the unit before must be finished, or have sent SignalFirstBatch.
+	PreviousFirstBatch Dependency = "previous_first_batch"
+)
+
+// UnmarshalJSON also reads the stages of stored histories, in which "sequential" means in order and on the device.
+func (s *Stage) UnmarshalJSON(data []byte) error {
+	type fields Stage
+	stored := struct {
+		*fields
+		Sequential bool `json:"sequential"`
+	}{fields: (*fields)(s)}
+	err := json.Unmarshal(data, &stored)
+	if stored.Sequential {
+		s.WaitsFor, s.OnDevice = PreviousUnit, true
+	}
+	return err
 }
 
 // Prepared says which checks can run, and where.
@@ -144,8 +173,10 @@ func (d Draft) Check() error {
 type UnitTask struct {
 	Draft
 	Index int `json:"index"`
-	// Previous is the unit before, in a sequential stage.
+	// Previous is the unit before, if this one depends on it and it has finished.
 	Previous *Unit `json:"previous,omitempty"`
+	// Overlap is how far back the first unfinished unit lies, in a stage whose units wait for something.
+	Overlap int `json:"overlap,omitempty"`
 }
 
 // Unit is one part of the output's weights that has been written, synced and read back.

@@ -112,18 +112,56 @@ func Write(ctx context.Context, store Store, path string, content io.Reader, siz
 
 // WriteFile durably creates or replaces a small file. Readers see the old content or the new.
 func WriteFile(ctx context.Context, store Store, path string, data []byte) error {
-	if IsURL(path) { // an object is replaced in one step anyway
-		return Write(ctx, store, path, bytes.NewReader(data), int64(len(data)))
-	}
-	temporary := path + "." + UniqueName() + TemporarySuffix
-	if err := Write(ctx, store, temporary, bytes.NewReader(data), int64(len(data))); err != nil {
+	file, err := Replace(ctx, store, path, int64(len(data)))
+	if err != nil {
 		return err
 	}
-	if err := store.Move(ctx, temporary, path); err != nil {
-		return errors.Join(err, store.RemoveAll(ctx, temporary))
-	}
-	return nil
+	return file.CommitFrom(bytes.NewReader(data))
 }
 
-// TemporarySuffix ends the name of the file that an interrupted WriteFile may leave behind.
+// Replacement is a file that takes its name, from any file that has it, once it is whole.
+type Replacement struct {
+	File
+	rename func() error
+}
+
+// Replace starts a Replacement. The caller commits it or closes it.
+func Replace(ctx context.Context, store Store, path string, size int64) (Replacement, error) {
+	if IsURL(path) { // an object is replaced in one step anyway
+		file, err := store.Create(ctx, path, size)
+		return Replacement{file, func() error { return nil }}, err
+	}
+	temporary := path + "." + UniqueName() + TemporarySuffix
+	file, err := store.Create(ctx, temporary, size)
+	return Replacement{file, func() error {
+		if err := store.Move(ctx, temporary, path); err != nil {
+			return errors.Join(err, store.RemoveAll(ctx, temporary))
+		}
+		return nil
+	}}, err
+}
+
+// Commit makes the file durable under its name, and closes it.
+func (r Replacement) Commit() error {
+	err := r.Finish()
+	if err == nil {
+		err = r.Sync()
+	}
+	r.Close()
+	if err != nil {
+		return err
+	}
+	return r.rename()
+}
+
+// CommitFrom writes all of the file's content, and commits it.
+func (r Replacement) CommitFrom(content io.Reader) error {
+	if _, err := io.Copy(io.NewOffsetWriter(r, 0), content); err != nil {
+		r.Close()
+		return err
+	}
+	return r.Commit()
+}
+
+// TemporarySuffix ends the name of the file that an interrupted Replacement may leave behind.
 const TemporarySuffix = ".requant-tmp"

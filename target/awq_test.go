@@ -46,7 +46,7 @@ func TestAWQGroupsAndRanks(t *testing.T) {
 func TestAWQBlocksComeLastAndInOrder(t *testing.T) {
 	got := modeltest.Must(planAWQ(t, 128, 128, job.Encoding{MaxShardSize: 1}))(t)
 	stages := got.Stages()
-	if len(stages) != 2 || stages[0].Sequential || !stages[1].Sequential || len(stages[1].Sizes) != 2 {
+	if len(stages) != 2 || stages[0].OnDevice || !stages[1].OnDevice || len(stages[1].Sizes) != 2 {
 		t.Fatalf("the stages are %+v", stages)
 	}
 	for layer, prefix := range []string{"model.layers.0.", "model.layers.1."} {

@@ -6,6 +6,7 @@ import (
 
 	enumspb "go.temporal.io/api/enums/v1"
 	"go.temporal.io/api/serviceerror"
+	"go.temporal.io/sdk/activity"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/publish"
@@ -39,6 +40,11 @@ func (c cluster) Running(ctx context.Context, claim publish.Claim) (bool, error)
 		return claim.Server != c.Name(), nil
 	}
 	return false, err
+}
+
+func (c cluster) Signal(ctx context.Context, name string, value any) error {
+	execution := activity.GetInfo(ctx).WorkflowExecution
+	return c.SignalWorkflow(ctx, execution.ID, execution.RunID, name, value)
 }
 
 func (c cluster) GPUSeen(ctx context.Context) bool {

@@ -258,11 +258,11 @@ func (s *scene) run(t *testing.T, do func(name, path string, operation func() er
 
 // runConvert runs the real workflow and activities in Temporal's test environment.
 func runConvert(store storage.Store, devices activities.Devices, request json.RawMessage) (result job.Result, err error) {
-	host := &activities.Host{Store: store, Cluster: forgetfulCluster{}}
-	defer host.Close()
 	var suite testsuite.WorkflowTestSuite
 	suite.SetLogger(log.NewStructuredLogger(slog.New(slog.DiscardHandler)))
 	env := suite.NewTestWorkflowEnvironment()
+	host := &activities.Host{Store: store, Cluster: forgetfulCluster{env}}
+	defer host.Close()
 	env.SetStartWorkflowOptions(client.StartWorkflowOptions{ID: storage.UniqueName()})
 	workflows.Register(env)
 	env.RegisterActivity(host.On(devices))
@@ -305,7 +305,14 @@ func (s *scene) wantPublished(t *testing.T, hit string) {
 }
 
 // forgetfulCluster takes every earlier job to have ended.
-type forgetfulCluster struct{}
+type forgetfulCluster struct {
+	env *testsuite.TestWorkflowEnvironment
+}
+
+func (c forgetfulCluster) Signal(_ context.Context, name string, value any) error {
+	c.env.SignalWorkflow(name, value)
+	return nil
+}
 
 func (forgetfulCluster) Name() string                                         { return "test" }
 func (forgetfulCluster) Running(context.Context, publish.Claim) (bool, error) { return false, nil }

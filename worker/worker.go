@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,7 +32,7 @@ type Options struct {
 	// Store defaults to every kind that requant has.
 	Store storage.Store
 	Roots *storage.Roots
-	// Slots is how many CPU activities run at once. Zero follows the cores and the memory.
+	// Slots is how many CPU activities run at once, beside one calibrated block. Zero follows the cores and the memory.
 	Slots int
 	// Drain is how long Stop lets running activities finish.
 	Drain time.Duration
@@ -54,13 +55,13 @@ type Worker struct {
 	host       *activities.Host
 	gpus       *gpuPool
 	metrics    *metrics
-	cpuPoller  sdk.Worker
+	cpuPollers []sdk.Worker
 	gpuPollers []sdk.Worker
 	stopGPU    func()
 	draining   atomic.Bool
 }
 
-// Start polls the CPU queue and, with GPUs, the GPU queues.
+// Start polls the CPU queues and, with GPUs, the GPU queues.
 func Start(connection *Connection, options Options) (*Worker, error) {
 	// Otherwise the SDK hashes the whole executable, which takes longer than a small job.
 	sdk.SetBinaryChecksum(build.Version())
@@ -97,15 +98,16 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 			go w.stopGPU()
 		}
 	}
-	w.cpuPoller = w.poller(job.Queue, options.Slots, processor, options)
-	workflows.Register(w.cpuPoller)
+	general := w.poller(job.Queue, options.Slots, processor, options)
+	workflows.Register(general)
+	w.cpuPollers = []sdk.Worker{general, w.poller(job.BlockQueue, 1, processor, options)}
 	if gpus.count() > 0 {
 		w.gpuPollers = []sdk.Worker{
 			w.poller(job.GPUQueue, gpus.count(), gpus, options),
 			w.poller(job.GPUProbeQueue, 2, gpus, options),
 		}
 	}
-	for _, poller := range append([]sdk.Worker{w.cpuPoller}, w.gpuPollers...) {
+	for _, poller := range slices.Concat(w.cpuPollers, w.gpuPollers) {
 		if err := poller.Start(); err != nil {
 			w.Stop()
 			return nil, fmt.Errorf("starting the worker: %w", err)
@@ -147,7 +149,7 @@ func (w *Worker) Stop() {
 	w.draining.Store(true)
 	var stopping sync.WaitGroup
 	stopping.Go(w.stopGPU)
-	stopping.Go(w.cpuPoller.Stop)
+	stopAll(w.cpuPollers)
 	stopping.Wait()
 	w.host.Close()
 }

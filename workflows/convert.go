@@ -29,6 +29,8 @@ type conversion struct {
 	// states holds a letter for each unit.
 	states         []byte
 	hasStartedUnit bool
+	// hasFirstBatch says that the unit that was started last has sent job.SignalFirstBatch.
+	hasFirstBatch bool
 }
 
 // Convert converts a checkpoint, and publishes it only if it passes validation. Its input is
@@ -45,6 +47,7 @@ func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*j
 	if info.ContinuedExecutionRunID != "" && carried != nil {
 		c.Progress = *carried
 	}
+	workflow.Go(ctx, c.receiveFirstBatches)
 	result, err := c.run(ctx)
 	if errors.Is(err, errHistoryFull) {
 		return nil, workflow.NewContinueAsNewError(ctx, job.WorkflowConvert, input, &c.Progress)
@@ -186,7 +189,7 @@ func (c *conversion) status() (job.Status, error) {
 	}
 	for _, stage := range c.Planned.Stages {
 		status.Sizes = append(status.Sizes, stage.Sizes...)
-		status.Sequential = append(status.Sequential, slices.Repeat([]bool{stage.Sequential}, len(stage.Sizes))...)
+		status.Calibrated = append(status.Calibrated, slices.Repeat([]bool{stage.OnDevice}, len(stage.Sizes))...)
 	}
 	return status, nil
 }

@@ -14,13 +14,18 @@ import (
 	"github.com/requant-project/requant/job"
 )
 
-// discardsAfter runs a conversion in which one activity fails, and reports whether it then deletes its work.
-func discardsAfter(t *testing.T, failing string, failure error) bool {
-	t.Helper()
+func newEnvironment() *testsuite.TestWorkflowEnvironment {
 	var suite testsuite.WorkflowTestSuite
 	suite.SetLogger(log.NewStructuredLogger(slog.New(slog.DiscardHandler)))
 	env := suite.NewTestWorkflowEnvironment()
 	Register(env)
+	return env
+}
+
+// discardsAfter runs a conversion in which one activity fails, and reports whether it then deletes its work.
+func discardsAfter(t *testing.T, failing string, failure error) bool {
+	t.Helper()
+	env := newEnvironment()
 	planned := job.Planned{
 		Stages: []job.Stage{{Activity: job.ActivityConvertShard, Sizes: []int64{1}}},
 		Checks: job.Prepared{CPU: job.Device{FlopsPerSecond: 1}},

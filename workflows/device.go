@@ -51,19 +51,25 @@ func (p *Placement) probe(ctx workflow.Context) error {
 	if p.Choice == job.DefaultDevice {
 		options.ScheduleToStartTimeout = probeTimeout
 	}
-	p.GPU = nil
-	err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), job.ActivityDescribeDevice, p.Choice).Get(ctx, &p.GPU)
-	if neverStarted(err) {
+	// Other units read the placement while this one waits for the answer.
+	var found *job.Device
+	err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), job.ActivityDescribeDevice, p.Choice).Get(ctx, &found)
+	if err == nil || neverStarted(err) {
+		p.GPU = found
 		return nil
 	}
 	return err
 }
 
 // call runs an activity on the job's device.
-func (p *Placement) call(ctx workflow.Context, id, activity string, input, result any) error {
+func (p *Placement) call(ctx workflow.Context, activity string, input, result any) error {
+	return p.callWith(ctx, activityOptions(), activity, input, result)
+}
+
+// callWith is call with the options that the activity gets on a CPU.
+func (p *Placement) callWith(ctx workflow.Context, onCPU workflow.ActivityOptions, activity string, input, result any) error {
 	for wait := shortestWait; ; wait = min(2*wait, longestWait) {
-		options := activityOptions()
-		options.ActivityID = id
+		options := onCPU
 		if p.GPU != nil {
 			options.TaskQueue = job.GPUQueue
 			if p.Choice == job.DefaultDevice {

@@ -1,6 +1,7 @@
 package workflows
 
 import (
+	"cmp"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -41,11 +42,11 @@ func TestRecordedHistoriesReplay(t *testing.T) {
 func TestHistoriesShowWhatTheyAreNamedFor(t *testing.T) {
 	shows := map[string]string{
 		"retry": `"attempt":2`, "gate": `"type":"Gate"`, "cancel": "WORKFLOW_EXECUTION_CANCELED", "validate": job.ActivityCompareWeights,
-		"target": job.ActivitySearch, "target-continued": "continuedExecutionRunId",
+		"awq": job.SignalFirstBatch, "target": job.ActivitySearch, "target-continued": "continuedExecutionRunId",
 		"continued-first": "WORKFLOW_EXECUTION_CONTINUED_AS_NEW", "continued-last": "continuedExecutionRunId",
 	}
 	for _, target := range job.Targets {
-		shows[target] = job.ActivityPublish
+		shows[target] = cmp.Or(shows[target], job.ActivityPublish)
 	}
 	for name, text := range shows {
 		if !strings.Contains(readHistory(t, name+".json"), text) {

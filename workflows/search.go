@@ -32,7 +32,7 @@ func (c *conversion) choose(ctx workflow.Context, missed *job.Miss) error {
 	c.phase = job.PhaseSearch
 	baseline := c.Search.Baseline
 	var choice job.Choice
-	if err := c.Placement.call(ctx, "", job.ActivitySearch, job.SearchTask{Baseline: *baseline, Missed: missed}, &choice); err != nil {
+	if err := c.Placement.call(ctx, job.ActivitySearch, job.SearchTask{Baseline: *baseline, Missed: missed}, &choice); err != nil {
 		return err
 	}
 	c.Search = Search{Baseline: baseline, Point: choice.Point, OutOfReach: choice.OutOfReach, Note: choice.Note}

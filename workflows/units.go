@@ -1,6 +1,7 @@
 package workflows
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"slices"
@@ -37,21 +38,18 @@ func (c *conversion) makeUnits(ctx workflow.Context) error {
 // none is still running when it returns.
 func (c *conversion) runStage(parent workflow.Context, stage job.Stage, end int) error {
 	ctx, cancel := workflow.WithCancel(parent)
-	limit := window
-	if stage.Sequential {
-		limit = 1
-	}
 	var running int
 	var failure error
 	stopped := false
 	unstoppable, _ := workflow.NewDisconnectedContext(parent)
 	for len(c.Units) < end {
-		_ = workflow.Await(unstoppable, func() bool { return running < limit }) // fails only on a cancelled context
+		// Await fails only on a cancelled context.
+		_ = workflow.Await(unstoppable, func() bool { return running == 0 || c.canStartBeside(running, stage) })
 		// Every run makes at least one unit, however soon the server suggests another.
 		if stopped || c.hasStartedUnit && workflow.GetInfo(ctx).GetContinueAsNewSuggested() {
 			break
 		}
-		c.hasStartedUnit = true
+		c.hasStartedUnit, c.hasFirstBatch = true, false
 		index := len(c.Units)
 		c.Units, c.states[index] = append(c.Units, job.Unit{}), job.UnitRunning
 		running++
@@ -74,17 +72,54 @@ func (c *conversion) runStage(parent workflow.Context, stage job.Stage, end int)
 	return failure
 }
 
-func (c *conversion) makeUnit(ctx workflow.Context, stage job.Stage, index int) (err error) {
-	task, id := job.UnitTask{Draft: c.draft(), Index: index}, fmt.Sprintf(job.UnitActivityID, index)
-	placement := &Placement{}
-	if stage.Sequential {
-		placement = &c.Placement
-		if index > 0 {
+// canStartBeside reports whether a stage's next unit can start while some of its units are running.
+func (c *conversion) canStartBeside(running int, stage job.Stage) bool {
+	next := len(c.Units)
+	switch stage.WaitsFor {
+	case job.PreviousUnit:
+		return false
+	case job.PreviousFirstBatch:
+		return (c.hasFirstBatch || c.isFinished(next-1)) && c.overlapOf(next) < stage.MaxInFlight
+	}
+	return running < window
+}
+
+// receiveFirstBatches ignores the signal of a retried unit, since the unit after that has started already.
+func (c *conversion) receiveFirstBatches(ctx workflow.Context) {
+	signals := workflow.GetSignalChannel(ctx, job.SignalFirstBatch)
+	for {
+		var index int
+		signals.Receive(ctx, &index)
+		if index == len(c.Units)-1 {
+			c.hasFirstBatch = true
+		}
+	}
+}
+
+func (c *conversion) isFinished(index int) bool {
+	return c.states[index] == job.UnitDone || c.states[index] == job.UnitReused
+}
+
+// overlapOf is the distance from an unfinished unit back to the first unfinished one.
+func (c *conversion) overlapOf(index int) int {
+	return index - bytes.IndexAny(c.states, string(job.UnitWaiting)+string(job.UnitRunning))
+}
+
+func (c *conversion) makeUnit(ctx workflow.Context, stage job.Stage, index int) error {
+	task := job.UnitTask{Draft: c.draft(), Index: index}
+	if stage.WaitsFor != "" && index > 0 {
+		task.Overlap = c.overlapOf(index)
+		if c.isFinished(index - 1) {
 			task.Previous = new(c.Units[index-1])
 		}
 	}
+	placement, options := &Placement{}, activityOptions()
+	options.ActivityID = fmt.Sprintf(job.UnitActivityID, index)
+	if stage.OnDevice {
+		placement, options.TaskQueue = &c.Placement, job.BlockQueue
+	}
 	var unit job.Unit
-	if err := placement.call(ctx, id, stage.Activity, task, &unit); err != nil {
+	if err := placement.callWith(ctx, options, stage.Activity, task, &unit); err != nil {
 		c.states[index] = job.UnitWaiting
 		return err
 	}

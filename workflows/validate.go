@@ -54,7 +54,7 @@ func compareForward(ctx workflow.Context, trial *job.Trial, skipped string, plac
 		return nil
 	}
 	*phase = job.PhaseForward
-	err := placement.call(ctx, "", job.ActivityCompareForward, *trial, &trial.Forward)
+	err := placement.call(ctx, job.ActivityCompareForward, *trial, &trial.Forward)
 	if trial.Forward.Figures == nil {
 		trial.Gradient.Skipped = "the forward pass did not finish"
 	}
@@ -65,7 +65,7 @@ func compareForward(ctx workflow.Context, trial *job.Trial, skipped string, plac
 func judge(ctx workflow.Context, trial job.Trial, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
 	if trial.Gradient.Skipped == "" {
 		*phase = job.PhaseGradient
-		if err := placement.call(ctx, "", job.ActivityCheckGradient, trial, &trial.Gradient); err != nil {
+		if err := placement.call(ctx, job.ActivityCheckGradient, trial, &trial.Gradient); err != nil {
 			return nil, err
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -47,6 +48,32 @@ func BenchmarkClusterSecondWorker(b *testing.B) {
 		s.launch("taskset", "-c", fmt.Sprint(core), must(os.Executable())(b), "worker", "--allow", s.dir, "--allow", sample).says("Worker started")
 		times = append(times, timed(func() { s.convertAtOnce(jobs, fmt.Sprint("out", core, "-"), count, checks) }))
 	}
+	reportSpeedUp(b, times)
+}
+
+// BenchmarkClusterParallelBlocks gives one AWQ job, with the default calibration tokens, to one worker on
+// one core, then to two. The target is 1.6x.
+func BenchmarkClusterParallelBlocks(b *testing.B) {
+	if runtime.NumCPU() < 2 {
+		b.Skip("this needs two cores")
+	}
+	s := newSandbox(b)
+	keys := fixture.Keys{"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 6}
+	check(b, fixture.Spec{Keys: keys}.Write(s.path("source")))
+	writeFile(b, s.path("source", "tokenizer.json"), readFile(b, filepath.Join(sample, "tokenizer.json")))
+	s.devServer()
+	text := s.longText()
+	var times []time.Duration
+	for core := range 2 {
+		s.launch("taskset", "-c", fmt.Sprint(core), must(os.Executable())(b), "worker", "--allow", s.dir).says("Worker started")
+		command := []string{"convert", s.path("source"), s.path(fmt.Sprint("out", core)), "--to", "awq", "--calibration", text}
+		times = append(times, timed(func() { s.run(0, append(command, "--text", text)...) }))
+	}
+	sameOutput(b, s.path("out0"), s.path("out1"))
+	reportSpeedUp(b, times)
+}
+
+func reportSpeedUp(b *testing.B, times []time.Duration) {
 	b.ReportMetric(times[0].Seconds(), "s/one-worker")
 	b.ReportMetric(times[1].Seconds(), "s/two-workers")
 	b.ReportMetric(times[0].Seconds()/times[1].Seconds(), "speed-up")

@@ -1,7 +1,8 @@
-// Package calibrate makes the units of a calibrated conversion: one decoder block each, in order.
+// Package calibrate makes the units of a calibrated conversion: one decoder block each.
 //
-// Calibration reads the source's own hidden states, so it depends on no earlier result. Tuning also reads those of
-// the output so far. Both pass from unit to unit in files, and can always be computed again from the plan's tokens.
+// Calibration reads the source's own hidden states, so it depends on no earlier result. A block saves its output a batch
+// at a time, and the next block can follow one batch behind on another worker. Tuning also reads the hidden states of
+// the quantized blocks before, so tuned blocks run in order. Hidden states can always be computed again from the tokens.
 package calibrate
 
 import (
@@ -11,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -29,30 +31,50 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// Lender lends a device to some work.
-type Lender func(work func(*tensor.Device) error) error
-
-// Block makes one block's unit, unless an earlier run has.
-func Block(ctx context.Context, j *work.Job, task job.UnitTask, lend Lender, progress stream.Progress) (job.Unit, error) {
-	return makeBlock(ctx, j, task, lend, progress, statisticsBudget)
+// Hooks connect a block to the worker that runs it.
+type Hooks struct {
+	// Lend lends a device to some work.
+	Lend     func(work func(*tensor.Device) error) error
+	Progress stream.Progress
+	// OnFirstBatch is called when the next block can start, unless that has to wait for this one to finish.
+	// It may be called again, and must not block.
+	OnFirstBatch func()
 }
 
-func makeBlock(ctx context.Context, j *work.Job, task job.UnitTask, lend Lender, progress stream.Progress, budget int64) (unit job.Unit, err error) {
-	planned := j.Plan.Calibration
-	if planned == nil || task.Index < planned.FirstUnit || task.Index >= len(j.Plan.Units) || task.Previous != nil && !job.IsToken(task.Previous.Attempt) {
-		return unit, job.Refuse("unit %d is not a block that the plan calibrates", task.Index)
+// defaultPatience allows for a slow store between two workers.
+const defaultPatience = 5 * time.Second
+
+// maxUncommitted bounds the files of hidden states that are on their way to the store, which may hold them in memory.
+const maxUncommitted = 2
+
+// Block makes one block's unit, unless an earlier run has.
+func Block(ctx context.Context, j *work.Job, task job.UnitTask, hooks Hooks) (job.Unit, error) {
+	b := &block{Job: j, Hooks: hooks, ctx: ctx, task: task, budget: statisticsBudget, patience: defaultPatience}
+	return b.reuseOrMake()
+}
+
+func (b *block) reuseOrMake() (job.Unit, error) {
+	planned, index, previous := b.Plan.Calibration, b.task.Index, b.task.Previous
+	isBlock := planned != nil && index >= planned.FirstUnit && index < len(b.Plan.Units)
+	if !isBlock || previous != nil && !job.IsToken(previous.Attempt) {
+		return job.Unit{}, job.Refuse("unit %d is not a block that the plan calibrates", index)
 	}
-	unit, found, err := reuse(ctx, j, task.Index)
+	unit, found, err := reuse(b.ctx, b.Job, index)
 	if !found && err == nil {
-		err = lend(func(dev *tensor.Device) error {
-			b := &block{Job: j, ctx: ctx, task: task, layer: task.Index - planned.FirstUnit, progress: progress, budget: budget}
-			return dev.Scope(func() error { unit, err = b.make(dev); return err })
+		err = b.Lend(func(dev *tensor.Device) error {
+			return dev.Scope(func() error {
+				unit, err = b.make(dev)
+				return err
+			})
 		})
 	}
-	if err == nil && unit.Fault == "" && task.Index == len(j.Plan.Units)-1 {
-		err = sweepSpills(ctx, j, len(j.Plan.Units))
+	if err != nil || unit.Fault != "" {
+		return unit, err
 	}
-	return unit, err
+	// The block's input has no other reader, and the last block's output has none at all.
+	return unit, b.Units.RemoveStates(b.ctx, func(writer int) bool {
+		return writer == index-1 || writer == index && index == len(b.Plan.Units)-1 || isSpent(b.task, writer)
+	})
 }
 
 // reuse is convert.Reuse for a unit that also needs its figures.
@@ -77,12 +99,17 @@ func reuse(ctx context.Context, j *work.Job, index int) (job.Unit, bool, error) 
 // block is one attempt at a unit.
 type block struct {
 	*work.Job
-	ctx      context.Context
-	task     job.UnitTask
-	layer    int
-	progress stream.Progress
-	budget   int64
+	Hooks
+	ctx  context.Context
+	task job.UnitTask
+	// budget bounds the statistics that are gathered at once.
+	budget int64
+	// patience is the least time to wait for a batch of input. It is zero if no other block is saving any.
+	patience time.Duration
 
+	layer int
+	// batches groups the windows of calibration tokens.
+	batches [][][]int32
 	dev     *tensor.Device
 	model   *model.Stored
 	attempt *convert.Attempt
@@ -92,12 +119,12 @@ type block struct {
 	parts map[string]*part
 	// expertTokens counts the tokens that reached each routed expert.
 	expertTokens map[int]int
-	// exact is the source's hidden states. drift is the output's, which trails a block behind, and is followed only for tuning.
-	exact, drift *trail
+	// sourceStates go through the source's blocks. outputStates go through the quantized ones, and only for tuning.
+	sourceStates, outputStates *hiddenStates
 	// data and tuning are what the block was trained on, and how that went.
 	data   *tune.Data
 	tuning *report.Tuning
-	// saving finishes the file of activations that was last written.
+	// saving commits the files of hidden states in the background.
 	saving errgroup.Group
 	// rounded and toRound count the elements of the weights that are quantized.
 	rounded, toRound int64
@@ -112,11 +139,24 @@ func (b *block) open(dev *tensor.Device) (err error) {
 		return err
 	}
 	b.doubt = awq.DoubtOf(b.Plan.Calibration.Windows, b.model.Vocabulary)
-	b.exact = b.startTrail(trail{extension: spillExtension, owner: "source", layer: b.layer, withLayer: func(layer int, use func(*model.Block) error) error {
-		return withBlock(b.ctx, b.model, layer, use)
-	}})
-	b.drift = b.startTrail(trail{extension: driftExtension, owner: "output", layer: b.layer - 1, withLayer: b.withFinished})
+	b.openStates()
 	return b.survey()
+}
+
+func (b *block) openStates() {
+	planned := b.Plan.Calibration
+	b.layer = b.task.Index - planned.FirstUnit
+	if len(planned.Windows) > 0 {
+		b.batches = slices.Collect(slices.Chunk(planned.Windows, batchWindows(len(planned.Windows[0]))))
+	}
+	if b.task.Previous != nil {
+		b.patience = 0
+	}
+	b.saving.SetLimit(maxUncommitted)
+	withSource := func(layer int, use func(*model.Block) error) error { return withBlock(b.ctx, b.model, layer, use) }
+	b.sourceStates = &hiddenStates{block: b, owner: "source", withLayer: withSource, firstWriter: planned.FirstUnit}
+	// A quantized block can run only once its unit is finished, so the next unit runs it.
+	b.outputStates = &hiddenStates{block: b, owner: "output", withLayer: b.withFinished, firstWriter: planned.FirstUnit + 1}
 }
 
 // withFinished lends an earlier block as its unit stores it.
@@ -153,11 +193,11 @@ const (
 func (b *block) phase(phase int) stream.Progress {
 	switch {
 	case !b.isTuned():
-		return b.progress.Part(phase, 2)
+		return b.Progress.Part(phase, 2)
 	case phase == tuningPhase:
-		return b.progress.Part(1, 2)
+		return b.Progress.Part(1, 2)
 	}
-	return b.progress.Part(phase, 4)
+	return b.Progress.Part(phase, 4)
 }
 
 func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
@@ -168,8 +208,7 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 		return unit, err
 	}
 	defer b.attempt.Close()
-	defer func() { b.tidy(err == nil && unit.Fault == "") }()
-	if err := cmp.Or(b.quantize(), b.saving.Wait()); err != nil {
+	if err := b.quantize(); err != nil {
 		return unit, err
 	}
 	if b.isTuned() {
@@ -183,30 +222,12 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 	return b.attempt.Finish(b.ctx, b.examine)
 }
 
-// tidy deletes the attempt's hidden states, but for those that the next unit needs. What it misses, a later block's sweep finds.
-func (b *block) tidy(hasSucceeded bool) {
-	_ = b.saving.Wait()
-	ctx, cancel := storage.CleanupContext(b.ctx)
-	defer cancel()
-	trails := []*trail{b.exact}
-	if b.isTuned() {
-		trails = append(trails, b.drift)
-	}
-	for _, t := range trails {
-		if !hasSucceeded {
-			_ = b.Store.RemoveAll(ctx, b.attempt.Path(t.extension))
-		}
-		for parity := range 2 {
-			_ = b.Store.RemoveAll(ctx, t.replayPath(parity))
-		}
-	}
-}
-
 // quantize goes through the block's inputs from last to first, since a layer's rows take the scales of the input that it produces.
-func (b *block) quantize() error {
-	if err := sweepSpills(b.ctx, b.Job, b.task.Index-1); err != nil {
-		return err
-	}
+func (b *block) quantize() (err error) {
+	defer func() {
+		saveErr := b.saving.Wait()
+		err = cmp.Or(err, saveErr)
+	}()
 	b.expertTokens = map[int]int{}
 	mappings := slices.DeleteFunc(b.model.Mappings(b.layer), func(m model.Mapping) bool { return len(b.quantizedOf(m)) == 0 })
 	slices.Reverse(mappings)

@@ -194,8 +194,8 @@ func TestUnstorableWeightsAreRefusedByName(t *testing.T) {
 		c.Weights["model.layers.0."+test.name+".weight"].Values[3] = float32(test.value)
 		source := c.Open(t)
 		r := newRig(t, source, job.Encoding{Layout: test.layout}, randomWindows(t, source, 1, 4, 32))
-		if _, err := r.attempt(0); !job.IsRefusal(err) || !strings.Contains(err.Error(), test.want) || len(r.spills()) > 0 {
-			t.Errorf("%+v: got %v, and the files %v", test, err, r.spills())
+		if _, err := r.attempt(0); !job.IsRefusal(err) || !strings.Contains(err.Error(), test.want) {
+			t.Errorf("%+v: got %v", test, err)
 		}
 	}
 }

@@ -86,5 +86,5 @@ func tuningMemory(spec *model.Spec, windows, length int) (most int64) {
 	}
 	hidden, pool := int64(spec.Hidden), int64(min(windows*length, max(length, tune.PoolTokens)))
 	perToken := 4 * (8*int64(widestInput(spec)) + 24*hidden)
-	return most + int64(max(length, tune.BatchTokens))*perToken + 2*pool*hidden*int64(spillType.Size())
+	return most + int64(max(length, tune.BatchTokens))*perToken + 2*pool*hidden*int64(stateType.Size())
 }

@@ -22,7 +22,7 @@ import (
 // withBlock lends use a block whose weights have been surveyed.
 func (r *rig) withBlock(layer int, use func(*block)) {
 	dev := Device(r.t)
-	b := &block{Job: r.Job, ctx: r.t.Context(), task: r.task(0), layer: layer, progress: noProgress, budget: r.budget}
+	b := r.block(r.task(0))
 	b.task.Index, b.task.Previous = b.task.Index+layer, &r.draft.Units[len(r.draft.Units)-1]
 	if err := dev.Scope(func() error {
 		err := b.open(dev)

@@ -2,7 +2,6 @@ package calibrate
 
 import (
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant/awq"
 	"github.com/requant-project/requant/tensor"
 )
@@ -45,23 +44,25 @@ func expectedTokens(config *model.Spec, mapping model.Mapping, tokens int) int {
 func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*awq.Moments, error) {
 	windows, moments := b.Plan.Calibration.Windows, make([]*awq.Moments, len(mappings))
 	if len(windows) == 0 {
+		b.OnFirstBatch() // the next block needs nothing of this one
 		return moments, nil
 	}
-	var output string
-	var progress stream.Progress
+	options := forwardOptions{prepare: func(block *model.Block) {
+		block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
+	}}
 	if isFirst {
-		progress = b.phase(gatheringPhase)
-		if b.layer < b.model.Layers-1 || b.isTuned() {
-			output = b.attempt.Path(spillExtension)
-		}
+		options.progress = b.phase(gatheringPhase)
+		options.save = b.layer < b.model.Layers-1 || b.isTuned()
 	}
-	return moments, b.exact.withInput(func() error {
+	if !b.isTuned() {
+		options.onFirstSaved = b.OnFirstBatch
+	}
+	return moments, b.sourceStates.withInput(b.layer, func() error {
 		for i, mapping := range mappings {
 			moments[i].Free()
-			moments[i] = awq.NewMoments(b.dev, widthOf(mapping), expectedTokens(b.model.Spec, mapping, len(windows)*len(windows[0])))
+			tokens := expectedTokens(b.model.Spec, mapping, len(windows)*len(windows[0]))
+			moments[i] = awq.NewMoments(b.dev, widthOf(mapping), tokens)
 		}
-		return b.exact.run(output, func(block *model.Block) {
-			block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
-		}, progress)
+		return b.sourceStates.forward(b.layer, options)
 	})
 }

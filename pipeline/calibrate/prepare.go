@@ -52,7 +52,14 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	}
 	overview := &p.Plan.Overview
 	overview.Notes = append(overview.Notes, planned.Notes...)
-	overview.DiskBytes += int64(min(spec.Layers-1, 2)) * spillSize(spec, count, length)
+	states := statesSize(spec, count, length)
+	planned.MaxInFlight = 1
+	if encoding.Tune == 0 {
+		planned.MaxInFlight = blocksInFlight(states, overview.OutputBytes)
+	}
+	// Each block in flight has its input on disk, and the deepest also its output. All are gone before assembly.
+	onDisk := int64(min(spec.Layers-1, planned.MaxInFlight+1)) * states
+	overview.DiskBytes += max(0, onDisk-planned.AssemblyBytes)
 	var largest int64
 	for _, unit := range p.Plan.Units[planned.FirstUnit:] {
 		largest = max(largest, unit.Bytes)
@@ -65,10 +72,17 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if count < job.MinTuneSamples {
 		return job.Refuse("the calibration data fills only one window of %d tokens, and --tune needs a second to hold out: give it more, or lower --seq-len", length)
 	}
-	overview.DiskBytes += 2*spillSize(spec, count, length) + largest
+	overview.DiskBytes += 2*states + largest
 	checks.Flops += tuningFlops(spec, count*length, length, encoding.Tune)
 	checks.MemoryBytes = max(checks.MemoryBytes, largest+tuningMemory(spec, count, length))
 	return nil
+}
+
+// blocksInFlight is how many blocks may run at once, so that their hidden states take about as much disk as the output.
+func blocksInFlight(statesBytes, outputBytes int64) int {
+	const fewest, most, smallestBudget = 2, 16, 1 << 30
+	budget := max(outputBytes, smallestBudget)
+	return int(min(max(budget/max(statesBytes, 1)-1, fewest), most))
 }
 
 // fewTokensNote says what too little data does to layers of at most widest inputs. It returns "" for enough.

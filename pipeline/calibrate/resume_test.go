@@ -5,18 +5,27 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/model/modeltest/fixture"
+	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/storagetest"
+	"github.com/requant-project/requant/tensor"
 )
 
 func TestTheBytesDependOnThePlanAlone(t *testing.T) {
 	source := smallLlama(t, 5).Open(t)
+	const batches = 2
 	windows := randomWindows(t, source, 1, batchWindows(16)+3, 16)
 	want := newRig(t, source, job.Encoding{}, windows).finish().checksums()
 	// Each mishap comes after three blocks.
@@ -63,12 +72,62 @@ func TestTheBytesDependOnThePlanAlone(t *testing.T) {
 			}
 			mishap(t, r)
 			for len(r.draft.Units) < len(r.Plan.Units) {
-				if r.advance(); len(r.spills()) > 2 {
+				if r.advance(); len(r.spills()) > 2*batches {
 					t.Errorf("more than two blocks' activations are on disk: %v", r.spills())
 				}
 			}
 			if got := r.checksums(); !slices.Equal(got, want) || len(r.spills()) > 0 {
 				t.Errorf("got %v, want %v, and no files like %v", got, want, r.spills())
+			}
+		})
+	}
+}
+
+// The first block stands still after its first batch, until the second has asked for the next one or has finished.
+func TestABlockFollowsOneThatIsStillRunning(t *testing.T) {
+	source := smallLlama(t, 2).Open(t)
+	windows := randomWindows(t, source, 1, batchWindows(16)+3, 16)
+	want := newRig(t, source, job.Encoding{}, windows).finish().checksums()
+	for name, c := range map[string]struct {
+		patience time.Duration
+		isAlive  bool
+	}{"a live block is waited for": {time.Hour, true}, "a dead block's output is computed again": {time.Nanosecond, false}} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, source, job.Encoding{}, windows)
+			first := r.block(r.task(0))
+			second := r.block(job.UnitTask{Draft: r.draft, Index: first.task.Index + 1, Overlap: 1})
+			started, resumed := make(chan struct{}), make(chan struct{})
+			resume := sync.OnceFunc(func() { close(resumed) })
+			first.OnFirstBatch, first.Progress = func() { close(started) }, func(_, _ int64) { <-resumed }
+			first.Lend = func(use func(*tensor.Device) error) error { return use(Device(t)) }
+			secondJob, hasComputedInput := *r.Job, atomic.Bool{}
+			secondJob.Store = storagetest.Faulty{Store: r.Store, Do: func(name, path string, operation func() error) error {
+				err := operation()
+				if strings.HasPrefix(path, r.StatesFile(first.task.Index, "source", 1)) {
+					hasComputedInput.CompareAndSwap(false, name == "create")
+					if c.isAlive {
+						resume()
+					}
+				}
+				return err
+			}}
+			second.Job, second.patience = &secondJob, c.patience
+
+			var firstUnit job.Unit
+			var running errgroup.Group
+			running.Go(func() (err error) {
+				firstUnit, err = first.reuseOrMake()
+				return err
+			})
+			<-started
+			unit, err := second.reuseOrMake()
+			resume()
+			if err := errors.Join(err, running.Wait()); err != nil {
+				t.Fatal(err)
+			}
+			r.draft.Units = append(r.draft.Units, firstUnit, unit)
+			if !slices.Equal(r.checksums(), want) || hasComputedInput.Load() == c.isAlive {
+				t.Errorf("got %v, want %v; the second block computed its input: %t", r.checksums(), want, hasComputedInput.Load())
 			}
 		})
 	}
@@ -107,7 +166,11 @@ func TestATunedBlockSurvivesAnOutageAtEveryOperation(t *testing.T) {
 	r := tunedRig(t, smallLlama(t, 4).Open(t))
 	r.advance()
 	r.advance()
-	want, kept := Must(r.attempt(2))(t), r.spills()
+	input := map[string][]byte{}
+	for _, path := range r.spills() {
+		input[path] = Must(os.ReadFile(path))(t)
+	}
+	want := Must(r.attempt(2))(t)
 	var operations, failing atomic.Int64
 	r.Store = storagetest.Faulty{Store: r.Store, Do: func(name, _ string, operation func() error) error {
 		// A deletion that fails is made up for later, and the shards' many writes are all alike.
@@ -118,6 +181,11 @@ func TestATunedBlockSurvivesAnOutageAtEveryOperation(t *testing.T) {
 	}}
 	r.Units.Store = r.Store
 	r.forget(2)
+	for path, data := range input {
+		if err := os.WriteFile(path, data, 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
 	for {
 		operations.Store(0)
 		failing.Add(1)
@@ -128,9 +196,12 @@ func TestATunedBlockSurvivesAnOutageAtEveryOperation(t *testing.T) {
 			}
 			return
 		}
-		left := slices.DeleteFunc(r.spills(), func(path string) bool { return slices.Contains(kept, path) })
+		left := slices.DeleteFunc(r.spills(), func(path string) bool { return strings.HasSuffix(path, work.StatesExtension) })
 		if !errors.Is(err, io.ErrClosedPipe) || job.IsRefusal(err) || len(left) > 0 {
 			t.Fatalf("operation %d gave %v, and left %v", failing.Load(), err, left)
+		}
+		if _, finished, _ := (work.Units{Store: storage.Disk{}, Path: r.Units.Path}).Recorded(t.Context(), r.task(2).Index); finished {
+			return // only the deletion of its input was left
 		}
 	}
 }

@@ -109,10 +109,13 @@ func (r *rig) task(layer int) job.UnitTask {
 	return job.UnitTask{Draft: r.draft, Index: index, Previous: &r.draft.Units[index-1]}
 }
 
-// attempt makes a block's unit without accepting it.
-func (r *rig) attempt(layer int) (job.Unit, error) {
-	return makeBlock(r.t.Context(), r.Job, r.task(layer), r.lend, noProgress, r.budget)
+func (r *rig) block(task job.UnitTask) *block {
+	hooks := Hooks{Lend: r.lend, Progress: noProgress, OnFirstBatch: func() {}}
+	return &block{Job: r.Job, Hooks: hooks, ctx: r.t.Context(), task: task, budget: r.budget}
 }
+
+// attempt makes a block's unit without accepting it.
+func (r *rig) attempt(layer int) (job.Unit, error) { return r.block(r.task(layer)).reuseOrMake() }
 
 // advance makes the next block's unit.
 func (r *rig) advance() {
@@ -140,7 +143,7 @@ func (r *rig) checksums() (sums []string) {
 }
 
 func (r *rig) spills() []string {
-	return Must(filepath.Glob(filepath.Join(r.Units.Path, "*."+spillExtension)))(r.t)
+	return Must(filepath.Glob(filepath.Join(r.Units.Path, "*."+work.StatesExtension+"*")))(r.t)
 }
 
 // forget deletes the record of a block's unit, so that the next attempt has to make it again.

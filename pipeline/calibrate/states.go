@@ -4,16 +4,21 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
+	"io/fs"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/spill"
 	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/tensor"
 )
+
+// stateType is what the models themselves pass between blocks, and has F32's range.
+const stateType = tune.StateType
 
 // batchWindows is how many windows run at once: enough that adding to the statistics is
 // mostly arithmetic, and a fixed number, so that the sums are always taken in one order.
@@ -22,176 +27,204 @@ func batchWindows(length int) int {
 	return max(1, batchTokens/length)
 }
 
-// trail is the hidden states of the calibration tokens on their way through one model, the source or the output.
-type trail struct {
+// statesSize is the disk space of the hidden states between two blocks.
+func statesSize(spec *model.Spec, windows, length int) int64 {
+	batches := (windows + batchWindows(length) - 1) / batchWindows(length)
+	return spill.Size(int64(windows*length)*int64(spec.Hidden*stateType.Size()), batches)
+}
+
+// hiddenStates takes the calibration tokens through one model. The states that enter
+// a layer are a file for each batch, except at layer 0, where they are the embeddings.
+type hiddenStates struct {
 	*block
-	// extension tells the trail's files apart, and owner says whose states they are.
-	extension, owner string
+	// owner is "source" or "output".
+	owner string
 	// withLayer lends one of the model's blocks.
 	withLayer func(layer int, use func(*model.Block) error) error
-	// path is the file of the states that enter layer, and "" for the first, whose input is looked up.
-	layer int
-	path  string
+	// firstWriter is the unit that saves the states that leave layer 0.
+	firstWriter int
 }
 
-// startTrail takes over the file that the unit before has left.
-func (b *block) startTrail(t trail) *trail {
-	if t.block, t.layer = b, max(t.layer, 0); t.layer > 0 {
-		t.path = b.Units.File(b.task.Index-1, cmp.Or(b.task.Previous, &job.Unit{}).Attempt, t.extension)
-	}
-	return &t
+// writerOf is the unit that saves the states that enter a layer.
+func (h *hiddenStates) writerOf(layer int) int { return h.firstWriter + layer - 1 }
+
+func (h *hiddenStates) path(layer, batch int) string {
+	return h.StatesFile(h.writerOf(layer), h.owner, batch)
 }
 
-// withInput runs work, which reads the trail. If the file is gone or damaged, it computes that again, bit for bit, and starts over.
-func (t *trail) withInput(work func() error) error {
+// withInput runs work, which reads the states that enter a layer.
+// If they are gone or damaged, it computes them again, bit for bit, and starts over.
+func (h *hiddenStates) withInput(layer int, work func() error) error {
 	if err := work(); !errors.Is(err, spill.ErrLost) {
 		return err
 	}
-	goal := t.layer
-	for t.layer, t.path = 0, ""; t.layer < goal; t.layer++ {
-		output := t.replayPath(t.layer)
-		if err := cmp.Or(t.run(output, nil, nil), t.saving.Wait()); err != nil {
-			return err
-		}
-		if t.path != "" {
-			if err := t.Store.RemoveAll(t.ctx, t.path); err != nil {
-				return err
-			}
-		}
-		t.path = output
+	h.patience = 0 // from here on, this attempt computes whatever is missing
+	if err := h.compute(layer); err != nil {
+		return err
 	}
 	return work()
 }
 
-// replayPath is one of the two files that a replay alternates between.
-func (t *trail) replayPath(layer int) string {
-	return t.attempt.Path(fmt.Sprint(layer%2, ".", t.extension))
-}
-
-// advance moves the trail up to the unit's own block, if it is one short, and leaves the file for the next unit.
-func (t *trail) advance() error {
-	if t.layer == t.block.layer {
-		return t.saving.Wait()
+// compute saves the states that enter a layer, going on from the deepest ones that the work folder has.
+func (h *hiddenStates) compute(layer int) error {
+	if layer == 0 {
+		return nil
 	}
-	output := t.attempt.Path(t.extension)
-	if err := cmp.Or(t.run(output, nil, nil), t.saving.Wait()); err != nil {
+	err := h.withInput(layer-1, func() error { return h.forward(layer-1, forwardOptions{save: true}) })
+	saveErr := h.saving.Wait()
+	if err := cmp.Or(err, saveErr); err != nil {
 		return err
 	}
-	t.layer, t.path = t.layer+1, output
-	return nil
+	return h.Units.RemoveStates(h.ctx, func(index int) bool {
+		return index < h.writerOf(layer) && isSpent(h.task, index)
+	})
 }
 
-// run takes every window through the trail's next block. An output of "" is dropped, and prepare and progress may be nil.
-func (t *trail) run(output string, prepare func(*model.Block), progress stream.Progress) error {
-	windows := t.Plan.Calibration.Windows
-	from, err := t.openStates(t.path)
-	if err != nil {
-		return err
-	}
-	defer from.close()
-	var to *spill.Writer
-	if output != "" {
-		if to, err = spill.Create(t.ctx, t.Store, output, spillSize(t.model.Spec, len(windows), len(windows[0]))); err != nil {
+// isSpent reports whether the unit that reads the states of another had finished when a task was scheduled.
+func isSpent(task job.UnitTask, writer int) bool { return writer+1 < task.Index-task.Overlap }
+
+// forwardOptions are all optional.
+type forwardOptions struct {
+	// save keeps the layer's output, and onFirstSaved is called once its first batch can be read.
+	save         bool
+	onFirstSaved func()
+	// prepare is given the block before it runs.
+	prepare  func(*model.Block)
+	progress stream.Progress
+}
+
+// forward takes every window through one layer. Its last file may still be on its way to the disk when it returns.
+func (h *hiddenStates) forward(layer int, options forwardOptions) error {
+	input := h.reader(layer)
+	// Finding the input lost now saves loading the block for nothing.
+	if layer > 0 && h.patience == 0 {
+		if _, err := h.Store.Stat(h.ctx, h.path(layer, len(h.batches)-1)); errors.Is(err, fs.ErrNotExist) {
+			return spill.ErrLost
+		} else if err != nil {
 			return err
 		}
 	}
-	err = t.withLayer(t.layer, func(block *model.Block) error {
-		if prepare != nil {
-			prepare(block)
+	return h.withLayer(layer, func(block *model.Block) error {
+		if options.prepare != nil {
+			options.prepare(block)
 		}
-		done := 0
-		for batch := range slices.Chunk(windows, batchWindows(len(windows[0]))) {
-			if err := cmp.Or(t.dev.Scope(func() error { return t.step(block, batch, from, to) }), t.ctx.Err()); err != nil {
+		for batch := range h.batches {
+			if err := h.dev.Scope(func() error { return h.forwardBatch(block, input, batch, options) }); err != nil {
 				return err
 			}
-			if done += len(batch); progress != nil {
-				progress(int64(done), int64(len(windows)))
+			if err := h.ctx.Err(); err != nil {
+				return err
+			}
+			if options.progress != nil {
+				options.progress(int64(batch+1), int64(len(h.batches)))
 			}
 		}
 		return nil
 	})
-	switch {
-	case to == nil:
-	case err != nil:
-		to.Close()
-	default:
-		t.saving.Go(to.Finish) // the file reaches the disk while the block is rounded
-	}
-	return err
 }
 
-func (t *trail) step(block *model.Block, batch [][]int32, from *states, to *spill.Writer) error {
-	hidden, err := from.next(batch)
+func (h *hiddenStates) forwardBatch(block *model.Block, input *statesReader, batch int, options forwardOptions) error {
+	hidden, err := input.tensor(batch)
 	if err != nil {
 		return err
 	}
-	hidden = block.Forward(hidden).Cast(spillType)
+	hidden = block.Forward(hidden).Cast(stateType)
 	if !(hidden.Abs().Max().Item() <= math.MaxFloat32) {
-		return job.Refuse("the %s's hidden state after layer %d is not finite on the calibration data: the source is damaged", t.owner, t.layer)
+		return job.Refuse("the %s's hidden state after layer %d is not finite on the calibration data: "+
+			"the source is damaged", h.owner, input.layer)
 	}
-	if to == nil {
+	if !options.save {
 		return nil
 	}
-	data := from.bufferFor(batch)
+	data := input.bufferFor(batch)
 	hidden.ReadInto(data)
-	return to.Add(data)
+	commit, err := spill.Save(h.ctx, h.Store, h.path(input.layer+1, batch), data)
+	if err != nil {
+		return err
+	}
+	// The file reaches the disk while the next batch runs.
+	h.saving.Go(func() error {
+		err := commit()
+		if err == nil && batch == 0 && options.onFirstSaved != nil {
+			options.onFirstSaved()
+		}
+		return err
+	})
+	return nil
 }
 
 func withBlock(ctx context.Context, stored *model.Stored, layer int, use func(*model.Block) error) error {
-	return model.Stream(ctx, []model.Place{{Model: stored, Layer: layer}}, func(_ model.Place, block *model.Block) error { return use(block) })
+	places := []model.Place{{Model: stored, Layer: layer}}
+	return model.Stream(ctx, places, func(_ model.Place, block *model.Block) error { return use(block) })
 }
 
-// states reads hidden states batch by batch: from a file or, without one, from the embedding.
-type states struct {
-	*model.Stored
-	file   *spill.Reader
+// statesReader reads the states that enter one layer, a batch at a time.
+type statesReader struct {
+	*hiddenStates
+	layer  int
 	buffer []byte
+	// lastLoad is when the batch before was loaded.
+	lastLoad time.Time
 }
 
-func (b *block) openStates(path string) (s *states, err error) {
-	if s = (&states{Stored: b.model}); path != "" {
-		s.file, err = spill.Open(b.ctx, b.Store, path)
+func (h *hiddenStates) reader(layer int) *statesReader {
+	return &statesReader{hiddenStates: h, layer: layer, lastLoad: time.Now()}
+}
+
+func (r *statesReader) bufferFor(batch int) []byte {
+	windows := r.batches[batch]
+	size := len(windows) * len(windows[0]) * r.model.Hidden * stateType.Size()
+	r.buffer = slices.Grow(r.buffer[:0], size)[:size]
+	return r.buffer
+}
+
+// tensor returns a batch as F32 [windows, tokens, hidden].
+func (r *statesReader) tensor(batch int) (*tensor.Tensor, error) {
+	windows := r.batches[batch]
+	if r.layer == 0 {
+		return r.model.Embed(windows...)
 	}
-	return s, err
-}
-
-func (s *states) close() {
-	if s.file != nil {
-		s.file.Close()
-	}
-}
-
-func (s *states) bufferFor(batch [][]int32) []byte {
-	size := len(batch) * len(batch[0]) * s.Hidden * spillType.Size()
-	s.buffer = slices.Grow(s.buffer[:0], size)[:size]
-	return s.buffer
-}
-
-// next returns a batch as F32 [windows, tokens, hidden].
-func (s *states) next(batch [][]int32) (*tensor.Tensor, error) {
-	if s.file == nil {
-		return s.Embed(batch...)
-	}
-	data, err := s.nextBytes(batch)
+	data, err := r.bytes(batch)
 	if err != nil {
 		return nil, err
 	}
-	borrowed := s.Device.Borrow(data, spillType, len(batch), len(batch[0]), s.Hidden)
+	borrowed := r.dev.Borrow(data, stateType, len(windows), len(windows[0]), r.model.Hidden)
 	defer borrowed.Free()
 	return borrowed.Cast(tensor.F32), nil
 }
 
-// nextBytes returns a batch as a file holds it, until the next call.
-func (s *states) nextBytes(batch [][]int32) ([]byte, error) {
-	data := s.bufferFor(batch)
-	if s.file != nil {
-		return data, s.file.Next(data)
+// bytes returns a batch as its file holds it. They are valid until the next call.
+func (r *statesReader) bytes(batch int) ([]byte, error) {
+	data := r.bufferFor(batch)
+	if r.layer > 0 {
+		return data, r.load(batch, data)
 	}
-	return data, s.Device.Scope(func() error {
-		embedded, err := s.Embed(batch...)
+	return data, r.dev.Scope(func() error {
+		embedded, err := r.model.Embed(r.batches[batch]...)
 		if err == nil {
-			embedded.Cast(spillType).ReadInto(data)
+			embedded.Cast(stateType).ReadInto(data)
 		}
 		return err
 	})
+}
+
+// load waits for a batch that the block before has yet to save. That block's worker may be dead, and its retry
+// may need this very worker, so the wait ends after the patience and a few times what a batch takes here.
+func (r *statesReader) load(batch int, data []byte) error {
+	const batchesToWait, shortestPause, longestPause = 4, 5 * time.Millisecond, time.Second
+	start := time.Now()
+	limit := r.patience + batchesToWait*start.Sub(r.lastLoad)
+	for {
+		err := spill.Load(r.ctx, r.Store, r.path(r.layer, batch), data)
+		r.lastLoad = time.Now()
+		waited := r.lastLoad.Sub(start)
+		if !errors.Is(err, fs.ErrNotExist) || r.patience == 0 || waited > limit {
+			return err
+		}
+		select {
+		case <-time.After(min(shortestPause+waited/4, longestPause)):
+		case <-r.ctx.Done():
+			return r.ctx.Err()
+		}
+	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
 )
 
 func (b *block) isTuned() bool { return b.Plan.Encoding.Tune > 0 }
@@ -20,7 +21,7 @@ func isFrozen(linear model.Linear) bool { return linear.Role == model.Routed }
 
 // tune trains the calibrated block, and packs it again if that helped.
 func (b *block) tune() error {
-	if err := b.drift.withInput(b.drift.advance); err != nil {
+	if err := b.outputStates.compute(b.layer); err != nil {
 		return err
 	}
 	task := tune.Task{Matrices: map[string]*tune.Matrix{}, Steps: b.Plan.Encoding.Tune, Seed: uint64(b.layer), Progress: b.phase(tuningPhase)}
@@ -91,22 +92,13 @@ func (b *block) trainingData() *tune.Data {
 	windows := b.Plan.Calibration.Windows
 	data := &tune.Data{Windows: len(windows), Length: len(windows[0]), Hidden: b.model.Hidden}
 	data.Scan = func(visit func(tune.Window) error) error {
-		inputs, err := b.openStates(b.drift.path)
-		if err != nil {
-			return err
-		}
-		defer inputs.close()
-		targets, err := b.openStates(b.attempt.Path(spillExtension))
-		if err != nil {
-			return err
-		}
-		defer targets.close()
-		for batch := range slices.Chunk(windows, batchWindows(data.Length)) {
-			input, err := inputs.nextBytes(batch)
+		inputs, targets := b.outputStates.reader(b.layer), b.sourceStates.reader(b.layer+1)
+		for number, batch := range b.batches {
+			input, err := inputs.bytes(number)
 			if err != nil {
 				return err
 			}
-			target, err := targets.nextBytes(batch)
+			target, err := targets.bytes(number)
 			if err != nil {
 				return err
 			}
@@ -129,7 +121,7 @@ func (b *block) withDraft(use func(*model.Block) error) error {
 	if err != nil {
 		return err
 	}
-	path := b.attempt.Path("untuned." + spillExtension)
+	path := b.attempt.Path("untuned." + work.StatesExtension)
 	file, err := b.Store.Create(b.ctx, path, layout.Size)
 	if err != nil {
 		return err

@@ -30,8 +30,8 @@ func TestTuningBringsATrainedModelCloser(t *testing.T) {
 	}
 }
 
-// hiddenStates runs whole models, as tuning never does, and returns what each block gives.
-func hiddenStates(t *testing.T, weights *codec.Model, window []int32) (states [][]float64) {
+// statesAfterBlocks runs whole models, as tuning never does, and returns what each block gives.
+func statesAfterBlocks(t *testing.T, weights *codec.Model, window []int32) (states [][]float64) {
 	dev := Device(t)
 	err := dev.Scope(func() error {
 		stored := Must(model.Open(dev, weights))(t)
@@ -66,7 +66,7 @@ func TestTheReportedLossIsTheWrittenModels(t *testing.T) {
 			encoding := job.Encoding{Layout: []string{job.LayoutGEMM, job.LayoutCompressedTensors}[i%2], PackExperts: true, Tune: 12}
 			windows := randomWindows(t, source, 1, 8, 128)
 			r := newRig(t, source, encoding, windows).finish()
-			got, want := hiddenStates(t, r.output(), windows[7]), hiddenStates(t, source, windows[7])
+			got, want := statesAfterBlocks(t, r.output(), windows[7]), statesAfterBlocks(t, source, windows[7])
 			for layer, figures := range r.report().Calibration.Layers {
 				kept := figures.Tuning.Kept()
 				if loss := relativeLoss(got[layer], want[layer], specOf(t, source).Hidden); !(math.Abs(loss/kept.HeldOut-1) < 0.1) {
@@ -98,10 +98,10 @@ func TestTunedBytesDependOnThePlanAlone(t *testing.T) {
 	if first.report().Calibration.Layers[4].Tuning.KeptStep == 0 {
 		t.Fatal("tuning changed nothing, so the bytes would prove nothing")
 	}
-	remove := func(suffix string) func(*rig) {
+	remove := func(part string) func(*rig) {
 		return func(r *rig) {
 			for _, path := range r.spills() {
-				if strings.HasSuffix(path, suffix) {
+				if strings.Contains(path, part) {
 					os.Remove(path)
 				}
 			}
@@ -109,8 +109,8 @@ func TestTunedBytesDependOnThePlanAlone(t *testing.T) {
 	}
 	for name, mishap := range map[string]func(*rig){
 		"more threads":             func(r *rig) { r.open = onThreads(3) },
-		"the output's states lost": remove(driftExtension),
-		"all states lost":          remove(spillExtension),
+		"the output's states lost": remove(".output-"),
+		"all states lost":          remove(""),
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, source, encoding, windows)
@@ -144,7 +144,7 @@ func TestTheReadBackCatchesATunedBlockThatIsWorse(t *testing.T) {
 	r.withBlock(1, func(b *block) {
 		b.attempt = Must(convert.NewAttempt(b.ctx, b.Job, b.task))(t)
 		defer b.attempt.Close()
-		if err := cmp.Or(b.quantize(), b.saving.Wait(), b.tune()); err != nil {
+		if err := cmp.Or(b.quantize(), b.tune()); err != nil {
 			t.Fatal(err)
 		}
 		p := b.parts["model.layers.1.mlp.down_proj.weight"]

@@ -25,6 +25,10 @@ func Assemble(ctx context.Context, j *work.Job, draft job.Draft, progress stream
 	if err := j.Units.CheckUntouched(ctx, units); err != nil {
 		return nil, err
 	}
+	// A block that was retried may have left hidden states, whose space the plan gives to the shards.
+	if err := j.Units.RemoveStates(ctx, func(int) bool { return true }); err != nil {
+		return nil, err
+	}
 	written, err := j.OpenDraft(ctx, draft)
 	if err != nil {
 		return nil, err

@@ -63,6 +63,10 @@ type Calibration struct {
 	Windows [][]int32 `json:"windows,omitempty"`
 	// Notes say where the data fell short.
 	Notes []string `json:"notes,omitempty"`
+	// MaxInFlight is how many blocks may run at once. Package calibrate fills it in too.
+	MaxInFlight int `json:"max_in_flight,omitempty"`
+	// AssemblyBytes is the part of the overview's DiskBytes that is free until every block is finished.
+	AssemblyBytes int64 `json:"-"`
 }
 
 // Unit is one piece of work: a shard of the output, or a calibrated block.
@@ -115,7 +119,10 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 		return nil, job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", count, MaxUnits)
 	}
 	plan.summarize(model, choice.Notes)
-	plan.Overview.DiskBytes += assembledBytes
+	if plan.Calibration != nil {
+		plan.Calibration.AssemblyBytes = assembledBytes
+		plan.Overview.DiskBytes += assembledBytes
+	}
 	return plan, nil
 }
 
@@ -181,10 +188,12 @@ func (p *Plan) Stages() []job.Stage {
 	if p.Calibration == nil {
 		return []job.Stage{{Activity: job.ActivityConvertShard, Sizes: sizes}}
 	}
-	return []job.Stage{
-		{Activity: job.ActivityConvertShard, Sizes: sizes[:p.Calibration.FirstUnit]},
-		{Activity: job.ActivityCalibrateBlock, Sizes: sizes[p.Calibration.FirstUnit:], Sequential: true},
+	first := p.Calibration.FirstUnit
+	blocks := job.Stage{Activity: job.ActivityCalibrateBlock, Sizes: sizes[first:], WaitsFor: job.PreviousUnit, OnDevice: true}
+	if p.Calibration.MaxInFlight > 1 {
+		blocks.WaitsFor, blocks.MaxInFlight = job.PreviousFirstBatch, p.Calibration.MaxInFlight
 	}
+	return []job.Stage{{Activity: job.ActivityConvertShard, Sizes: sizes[:first]}, blocks}
 }
 
 // Key is equal for two plans exactly when they may share finished units. A target changes no

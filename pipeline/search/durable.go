@@ -1,7 +1,6 @@
 package search
 
 import (
-	"context"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -75,17 +74,12 @@ func (m *meter) statePath(p pass, done int) string {
 func stateSize(tokens, hidden int) int64 { return int64(tokens) * int64(hidden*tensor.F32.Size()) }
 
 func (m *meter) load(p pass, done int) (*tensor.Tensor, error) {
-	file, err := spill.Open(m.ctx, m.Store, m.statePath(p, done))
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
 	size := stateSize(m.tokens(), m.source.Hidden)
 	data := make([]byte, size+int64(binary.Size(p.sums)))
-	if err := file.Next(data); err != nil {
+	if err := spill.Load(m.ctx, m.Store, m.statePath(p, done), data); err != nil {
 		return nil, err
 	}
-	_, err = binary.Decode(data[size:], binary.LittleEndian, p.sums)
+	_, err := binary.Decode(data[size:], binary.LittleEndian, p.sums)
 	return m.dev.Borrow(data[:size], tensor.F32, len(m.windows), len(m.windows[0]), m.source.Hidden).Copy(), err
 }
 
@@ -96,25 +90,11 @@ func (m *meter) save(p pass, done int, state *tensor.Tensor) error {
 	if _, err := binary.Encode(data[size:], binary.LittleEndian, p.sums); err != nil {
 		return err
 	}
-	return replace(m.ctx, m.Store, m.statePath(p, done), func(temporary string) error {
-		file, err := spill.Create(m.ctx, m.Store, temporary, spill.Size(int64(len(data)), 1))
-		if err != nil {
-			return err
-		}
-		if err := file.Add(data); err != nil {
-			return errors.Join(err, file.Close())
-		}
-		return file.Finish()
-	})
-}
-
-// replace has a file written under a name of its own, and then moves it into place.
-func replace(ctx context.Context, store storage.Store, path string, write func(temporary string) error) error {
-	temporary := path + "." + storage.UniqueName() + storage.TemporarySuffix
-	if err := write(temporary); err != nil {
+	commit, err := spill.Save(m.ctx, m.Store, m.statePath(p, done), data)
+	if err != nil {
 		return err
 	}
-	return store.Move(ctx, temporary, path)
+	return commit()
 }
 
 // remember returns a saved result, or computes and saves it. The last state of a pass of the same name then goes.

@@ -19,15 +19,15 @@ type transfer func(ctx context.Context, from, to string) error
 
 // inherit gives a mixed plan the blocks that it shares with another, as if an earlier run had made them.
 // They are checked when they are reused, and one that is missing here is made again.
-func inherit(ctx context.Context, folder work.Folder, heir, other *plan.Plan, transfer transfer) error {
-	if !heir.Search.IsMixed {
+func inherit(ctx context.Context, folder work.Folder, revised, other *plan.Plan, transfer transfer) error {
+	if !revised.Search.IsMixed {
 		return nil
 	}
-	ours, theirs := folder.Units(heir.Key()), folder.Units(other.Key())
+	ours, theirs := folder.Units(revised.Key()), folder.Units(other.Key())
 	if err := folder.Store.MakeDir(ctx, ours.Path); err != nil {
 		return err
 	}
-	for index, theirIndex := range heir.SharedBlocks(other) {
+	for index, theirIndex := range revised.SharedBlocks(other) {
 		if err := inheritUnit(ctx, ours, index, theirs, theirIndex, transfer); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -62,6 +62,10 @@ func copier(store storage.Store) transfer {
 			return err
 		}
 		defer original.Close()
-		return replace(ctx, store, to, func(temporary string) error { return storage.Write(ctx, store, temporary, original, entry.Size) })
+		file, err := storage.Replace(ctx, store, to, entry.Size)
+		if err != nil {
+			return err
+		}
+		return file.CommitFrom(original)
 	}
 }

@@ -1,7 +1,7 @@
-// Package spill keeps hidden states in the work folder, between two units of a job.
+// Package spill keeps hidden states in the work folder, between the steps of a job.
 //
-// A file is a run of batches, each followed by its hash. Whoever reads one must be able to compute
-// it again, since a crash may leave it missing, short or damaged.
+// A file holds some bytes and their hash. It is named for what it holds and appears in one step, so attempts may
+// share it. Whoever reads one must be able to compute it again, since a crash may leave it missing or damaged.
 package spill
 
 import (
@@ -17,27 +17,32 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-const hashBytes = 8
+const hashBytes, hashSeed = 8, 1
 
-// ErrLost marks a file that is missing, short or damaged.
+// ErrLost marks a file that is missing, short or damaged. The error of a missing one also wraps fs.ErrNotExist.
 var ErrLost = errors.New("the saved activations are gone or damaged")
 
-// Size is that of a file whose batches hold so many bytes in all.
-func Size(bytes int64, batches int) int64 { return bytes + int64(batches)*hashBytes }
+// Size is that of some files that hold so many bytes in all.
+func Size(bytes int64, files int) int64 { return bytes + int64(files)*hashBytes }
 
-// Reader reads a file's batches in order.
-type Reader struct {
-	file    io.ReadCloser
-	batches uint64
-}
-
-// Open starts at the first batch.
-func Open(ctx context.Context, store storage.Reader, path string) (*Reader, error) {
+// Load fills data with a file's bytes, if they are as they were saved.
+func Load(ctx context.Context, store storage.Reader, path string, data []byte) error {
 	file, err := store.Open(ctx, path)
 	if err != nil {
-		return nil, markLost(err)
+		return markLost(err)
 	}
-	return &Reader{file: file}, nil
+	defer file.Close()
+	if _, err := io.ReadFull(file, data); err != nil {
+		return markLost(err)
+	}
+	var hash uint64
+	if err := binary.Read(file, binary.LittleEndian, &hash); err != nil {
+		return markLost(err)
+	}
+	if hash != xxh3.HashSeed(data, hashSeed) {
+		return ErrLost
+	}
+	return nil
 }
 
 func markLost(err error) error {
@@ -47,57 +52,20 @@ func markLost(err error) error {
 	return err
 }
 
-// Next fills data with a batch that is as it was written.
-func (r *Reader) Next(data []byte) error {
-	var hash uint64
-	if _, err := io.ReadFull(r.file, data); err != nil {
-		return markLost(err)
-	}
-	if err := binary.Read(r.file, binary.LittleEndian, &hash); err != nil {
-		return markLost(err)
-	}
-	if r.batches++; hash != xxh3.HashSeed(data, r.batches) {
-		return ErrLost
-	}
-	return nil
-}
-
-// Close closes the file.
-func (r *Reader) Close() error { return r.file.Close() }
-
-// Writer fills a new file with batches.
-type Writer struct {
-	file    storage.File
-	out     io.Writer
-	batches uint64
-}
-
-// Create starts a file of a Size.
-func Create(ctx context.Context, store storage.Store, path string, size int64) (*Writer, error) {
-	file, err := store.Create(ctx, path, size)
+// Save creates or replaces a file. It returns as soon as data may be reused. The caller must then
+// call commit, which waits for the disk and gives the file its name.
+func Save(ctx context.Context, store storage.Store, path string, data []byte) (commit func() error, err error) {
+	file, err := storage.Replace(ctx, store, path, Size(int64(len(data)), 1))
 	if err != nil {
 		return nil, err
 	}
-	return &Writer{file: file, out: io.NewOffsetWriter(file, 0)}, nil
-}
-
-// Add appends a batch.
-func (w *Writer) Add(data []byte) error {
-	if _, err := w.out.Write(data); err != nil {
-		return err
+	out := io.NewOffsetWriter(file, 0)
+	if _, err = out.Write(data); err == nil {
+		err = binary.Write(out, binary.LittleEndian, xxh3.HashSeed(data, hashSeed))
 	}
-	w.batches++
-	return binary.Write(w.out, binary.LittleEndian, xxh3.HashSeed(data, w.batches))
-}
-
-// Finish makes the file readable and durable, and closes it.
-func (w *Writer) Finish() error {
-	defer w.Close()
-	if err := w.file.Finish(); err != nil {
-		return err
+	if err != nil {
+		file.Close()
+		return nil, err
 	}
-	return w.file.Sync()
+	return file.Commit, nil
 }
-
-// Close deletes a file that was not finished.
-func (w *Writer) Close() error { return w.file.Close() }

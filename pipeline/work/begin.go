@@ -93,6 +93,8 @@ func (u Units) survey(ctx context.Context) (stale []string, kept int64, err erro
 			kept += entry.Size
 		} else if unitFile.MatchString(entry.Name) {
 			stale = append(stale, storage.Join(u.Path, entry.Name))
+		} else if isStatesFile(entry.Name) {
+			kept += entry.Size
 		}
 	}
 	return stale, kept, nil

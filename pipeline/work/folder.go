@@ -4,12 +4,14 @@
 //	plan-DIGEST.json, begun-RUN
 //	units-KEY/00007.ATTEMPT.safetensors, .parquet
 //	units-KEY/00007.json              the finished attempt, for a later run to reuse
+//	units-KEY/00007.*.activations     the hidden states that a calibrated block saves for the next
 //	search-KEY/                       what the search for a target KL has measured
 //	files-ATTEMPT/                    the output folder to be
 //	publishing.json                   written once the output has passed
 //	requant-report.json               the report of a job that the gate stopped
 //
-// An attempt writes only under names of its own, so one that stalls and wakes does no harm.
+// An attempt writes only under names of its own, or replaces a file with an
+// equivalent one in one step, so an attempt that stalls and wakes does no harm.
 package work
 
 import (

@@ -48,8 +48,8 @@ func TestTableOfNinetyThousandTensors(t *testing.T) {
 type longJob struct {
 	ui.Jobs
 	polls atomic.Int64
-	// sequential makes each unit a calibrated layer.
-	sequential bool
+	// calibrated makes each unit a calibrated layer.
+	calibrated bool
 }
 
 func (l *longJob) Status(_ context.Context, ref client.Ref) (*client.Snapshot, error) {
@@ -59,7 +59,7 @@ func (l *longJob) Status(_ context.Context, ref client.Ref) (*client.Snapshot, e
 			Ref: ref, Kind: job.WorkflowConvert, State: client.StateRunning, Started: time.Now().Add(-4 * time.Minute),
 			Request: json.RawMessage(`{"source": "s3://models/large-fp8", "output": "s3://models/large-bf16", "to": "bf16"}`),
 		},
-		Status: job.Status{Phase: job.PhaseConvert, Units: units, Sizes: make([]int64, len(units)), Sequential: slices.Repeat([]bool{l.sequential}, len(units)), Plan: &job.Overview{
+		Status: job.Status{Phase: job.PhaseConvert, Units: units, Sizes: make([]int64, len(units)), Calibrated: slices.Repeat([]bool{l.calibrated}, len(units)), Plan: &job.Overview{
 			SourceFormat: "fp8", To: "bf16", Parameters: 70e9, SourceBytes: 70e9, OutputBytes: 140e9, BitsPerWeight: 16, Shards: len(units), DiskBytes: 140e9, MemoryBytes: 4e9,
 		}},
 		Done: 56e9 + l.polls.Add(1)*2e8, Total: 140e9,
@@ -82,7 +82,7 @@ func TestProgressOfALongJob(t *testing.T) {
 }
 
 func TestProgressOfCalibrationGoesByLayers(t *testing.T) {
-	server := httptest.NewServer(ui.New(ui.Options{Jobs: &longJob{sequential: true}, Token: "secret"}))
+	server := httptest.NewServer(ui.New(ui.Options{Jobs: &longJob{calibrated: true}, Token: "secret"}))
 	t.Cleanup(server.Close)
 	b := newTab(t)
 	b.open(server.URL + "/jobs/long?token=secret")
