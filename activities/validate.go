@@ -35,9 +35,9 @@ func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair
 }
 
 // CompareWeights holds every weight of a pair's candidate against its source.
-func (a *Activities) CompareWeights(ctx context.Context, trial job.Trial) (job.Finding, error) {
+func (a *Activities) CompareWeights(ctx context.Context, task job.CheckTask) (job.Finding, error) {
 	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
-		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (job.Finding, error) {
+		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (job.Finding, error) {
 			findings, err := validate.CompareModels(ctx, source, candidate, progress)
 			if err != nil {
 				return job.Finding{}, err
@@ -50,29 +50,29 @@ func (a *Activities) CompareWeights(ctx context.Context, trial job.Trial) (job.F
 }
 
 // CompareForward runs source and candidate side by side.
-func (a *Activities) CompareForward(ctx context.Context, trial job.Trial) (job.Finding, error) {
-	return a.examine(ctx, trial, (*validate.Exam).Forward)
+func (a *Activities) CompareForward(ctx context.Context, task job.CheckTask) (job.Finding, error) {
+	return a.evaluate(ctx, task, (*validate.Evaluation).Forward)
 }
 
 // CheckGradient checks that the candidate can be trained through.
-func (a *Activities) CheckGradient(ctx context.Context, trial job.Trial) (job.Finding, error) {
-	return a.examine(ctx, trial, (*validate.Exam).Gradient)
+func (a *Activities) CheckGradient(ctx context.Context, task job.CheckTask) (job.Finding, error) {
+	return a.evaluate(ctx, task, (*validate.Evaluation).Gradient)
 }
 
-type check func(*validate.Exam, context.Context, *tensor.Device, *codec.Model, stream.Progress) (job.Finding, error)
+type check func(*validate.Evaluation, context.Context, *tensor.Device, *codec.Model, stream.Progress) (job.Finding, error)
 
-func (a *Activities) examine(ctx context.Context, trial job.Trial, check check) (job.Finding, error) {
+func (a *Activities) evaluate(ctx context.Context, task job.CheckTask, check check) (job.Finding, error) {
 	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
-		if err := a.host.preparer().AllowText(trial.Checks); err != nil {
+		if err := a.host.preparer().AllowText(task.Checks); err != nil {
 			return job.Finding{}, err
 		}
-		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (finding job.Finding, err error) {
-			exam, skipped, err := validate.NewExam(ctx, source, trial.Checks)
-			if exam == nil {
+		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (finding job.Finding, err error) {
+			eval, skipped, err := validate.NewEvaluation(ctx, source, task.Checks)
+			if eval == nil {
 				return job.Finding{Skipped: skipped}, err
 			}
-			err = a.devices.Use(ctx, trial.Checks.Device, func(dev *tensor.Device) error {
-				finding, err = check(exam, ctx, dev, candidate, progress)
+			err = a.devices.Use(ctx, task.Checks.Device, func(dev *tensor.Device) error {
+				finding, err = check(eval, ctx, dev, candidate, progress)
 				return err
 			})
 			return finding, err
@@ -81,17 +81,17 @@ func (a *Activities) examine(ctx context.Context, trial job.Trial, check check) 
 }
 
 // Judge passes the verdict. A conversion's report is saved among its files or, if it failed, in its work folder.
-func (a *Activities) Judge(ctx context.Context, trial job.Trial) (job.Result, error) {
+func (a *Activities) Judge(ctx context.Context, task job.CheckTask) (job.Result, error) {
 	return run(ctx, func(stream.Progress) (job.Result, error) {
-		if trial.Draft != nil {
-			return withJob(ctx, a.host, *trial.Draft, func(j *work.Job) (job.Result, error) { return a.judgeDraft(ctx, j, trial) })
+		if task.Draft != nil {
+			return withJob(ctx, a.host, *task.Draft, func(j *work.Job) (job.Result, error) { return a.judgeDraft(ctx, j, task) })
 		}
-		return withSides(ctx, a.host, trial, func(source, candidate *codec.Model) (job.Result, error) {
-			verdict, err := validate.JudgePair(ctx, source, candidate, trial)
+		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (job.Result, error) {
+			verdict, err := validate.JudgePair(ctx, source, candidate, task)
 			if err != nil {
 				return job.Result{}, err
 			}
-			verdict.Source.Name, verdict.Candidate.Name = trial.Pair.Source.Name, trial.Pair.Candidate.Name
+			verdict.Source.Name, verdict.Candidate.Name = task.Pair.Source.Name, task.Pair.Candidate.Name
 			data, err := verdict.Marshal()
 			if err != nil {
 				return job.Result{}, err
@@ -101,12 +101,12 @@ func (a *Activities) Judge(ctx context.Context, trial job.Trial) (job.Result, er
 	})
 }
 
-func (a *Activities) judgeDraft(ctx context.Context, j *work.Job, trial job.Trial) (job.Result, error) {
-	destination, err := a.host.destination(trial.Draft.Request.Output)
+func (a *Activities) judgeDraft(ctx context.Context, j *work.Job, task job.CheckTask) (job.Result, error) {
+	destination, err := a.host.destination(task.Draft.Request.Output)
 	if err != nil {
 		return job.Result{}, err
 	}
-	saved, err := validate.JudgeDraft(ctx, j, trial)
+	saved, err := validate.JudgeDraft(ctx, j, task)
 	if err != nil {
 		return job.Result{}, err
 	}
@@ -132,11 +132,11 @@ func newResult(saved []byte, output string) (job.Result, error) {
 	return result, nil
 }
 
-// withSides lends use the source and the candidate of a trial.
-func withSides[T any](ctx context.Context, h *Host, trial job.Trial, use func(source, candidate *codec.Model) (T, error)) (result T, err error) {
-	if trial.Draft != nil {
-		return withJob(ctx, h, *trial.Draft, func(j *work.Job) (T, error) {
-			candidate, err := j.OpenDraft(ctx, *trial.Draft)
+// withSides lends use the source and the candidate of a task.
+func withSides[T any](ctx context.Context, h *Host, task job.CheckTask, use func(source, candidate *codec.Model) (T, error)) (result T, err error) {
+	if task.Draft != nil {
+		return withJob(ctx, h, *task.Draft, func(j *work.Job) (T, error) {
+			candidate, err := j.OpenDraft(ctx, *task.Draft)
 			if err != nil {
 				return result, err
 			}
@@ -144,13 +144,13 @@ func withSides[T any](ctx context.Context, h *Host, trial job.Trial, use func(so
 			return use(j.Source, candidate)
 		})
 	}
-	defer func() { err = h.allowForOutage(err, trial.Pair.Source.Path, trial.Pair.Candidate.Path) }()
-	source, err := h.sources().Open(ctx, trial.Pair.Source)
+	defer func() { err = h.allowForOutage(err, task.Pair.Source.Path, task.Pair.Candidate.Path) }()
+	source, err := h.sources().Open(ctx, task.Pair.Source)
 	if err != nil {
 		return result, h.blameWorker(err, job.ErrorRefused)
 	}
 	defer source.Close()
-	candidate, err := h.sources().Open(ctx, trial.Pair.Candidate)
+	candidate, err := h.sources().Open(ctx, task.Pair.Candidate)
 	if err != nil {
 		return result, h.blameWorker(err, job.ErrorRefused)
 	}

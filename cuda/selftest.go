@@ -20,7 +20,7 @@ const (
 
 // selfTest holds the kernels that a validation rests on against plain Go.
 func selfTest(b tensor.Backend) error {
-	t := &trial{Backend: b, random: rand.New(rand.NewPCG(1, 2))}
+	t := &selfCheck{Backend: b, random: rand.New(rand.NewPCG(1, 2))}
 	for _, dtype := range []tensor.DType{tensor.F32, tensor.BF16, tensor.F16} {
 		precision := tensor.Fast
 		if dtype == tensor.F32 {
@@ -39,15 +39,15 @@ func selfTest(b tensor.Backend) error {
 	return t.err
 }
 
-// trial runs checks up to the first that fails.
-type trial struct {
+// selfCheck runs checks up to the first that fails.
+type selfCheck struct {
 	tensor.Backend
 	random *rand.Rand
 	held   []tensor.Buffer
 	err    error
 }
 
-func (t *trial) hold(memory tensor.Buffer, err error) tensor.Buffer {
+func (t *selfCheck) hold(memory tensor.Buffer, err error) tensor.Buffer {
 	if err == nil {
 		t.held = append(t.held, memory)
 	} else if t.err == nil {
@@ -57,7 +57,7 @@ func (t *trial) hold(memory tensor.Buffer, err error) tensor.Buffer {
 }
 
 // input uploads random values that a dtype holds exactly.
-func (t *trial) input(dtype tensor.DType, shape ...int) ([]float32, tensor.View) {
+func (t *selfCheck) input(dtype tensor.DType, shape ...int) ([]float32, tensor.View) {
 	values := normalValues(t.random, elements(shape))
 	quant.Portable.Round(values, dtype)
 	host := make([]byte, len(values)*dtype.Size())
@@ -65,12 +65,12 @@ func (t *trial) input(dtype tensor.DType, shape ...int) ([]float32, tensor.View)
 	return values, contiguous(t.hold(t.Borrow(host)), dtype, shape...)
 }
 
-func (t *trial) output(dtype tensor.DType, shape ...int) tensor.View {
+func (t *selfCheck) output(dtype tensor.DType, shape ...int) tensor.View {
 	return contiguous(t.hold(t.Alloc(elements(shape)*dtype.Size())), dtype, shape...)
 }
 
 // check runs kernels and compares their result with what is wanted. NaN fails.
-func (t *trial) check(name string, run func(), result tensor.View, want []float32, tolerance float64) {
+func (t *selfCheck) check(name string, run func(), result tensor.View, want []float32, tolerance float64) {
 	if t.err != nil {
 		return
 	}
@@ -94,7 +94,7 @@ func dot(a, b []float32) (sum float64) {
 }
 
 // product multiplies as a linear layer does, by a transposed weight.
-func (t *trial) product(dtype tensor.DType, precision tensor.Precision) {
+func (t *selfCheck) product(dtype tensor.DType, precision tensor.Precision) {
 	const m, n, k = 48, 80, 128
 	x, left := t.input(dtype, 1, m, k)
 	w, right := t.input(dtype, 1, n, k)
@@ -110,7 +110,7 @@ func (t *trial) product(dtype tensor.DType, precision tensor.Precision) {
 }
 
 // attention spans two tiles of tokens, with two query heads on one key head.
-func (t *trial) attention(dtype tensor.DType, precision tensor.Precision, d int) {
+func (t *selfCheck) attention(dtype tensor.DType, precision tensor.Precision, d int) {
 	const tokens, heads = attentionTile + 9, 2
 	q, qView := t.input(dtype, 1, tokens, heads, d)
 	k, kView := t.input(dtype, 1, tokens, 1, d)
@@ -139,7 +139,7 @@ func (t *trial) attention(dtype tensor.DType, precision tensor.Precision, d int)
 	t.check(fmt.Sprintf("%v attention on heads of %d", dtype, d), func() { t.Attention(views, spec) }, views.Out, want, tolerance)
 }
 
-func (t *trial) unpack(name string, w tensor.Packed) {
+func (t *selfCheck) unpack(name string, w tensor.Packed) {
 	want := make([]float32, elements(w.Shape()))
 	w.Decode(want, 0)
 	packed, result := t.hold(t.BorrowPacked(w)), t.output(tensor.F32, len(want))

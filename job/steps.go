@@ -201,8 +201,8 @@ type Pair struct {
 	Checks    Prepared `json:"checks"`
 }
 
-// Trial is the input of the validating activities: a Draft or a Pair, and the findings so far.
-type Trial struct {
+// CheckTask is the input of the validating activities: a Draft or a Pair, and the findings so far.
+type CheckTask struct {
 	Draft  *Draft `json:"draft,omitempty"`
 	Pair   *Pair  `json:"pair,omitempty"`
 	Checks Checks `json:"checks"`

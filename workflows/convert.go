@@ -89,17 +89,17 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 			return nil, err
 		}
 	}
-	trial, err := c.makeCandidate(ctx)
+	task, err := c.makeCandidate(ctx)
 	if err != nil {
 		return nil, err
 	}
-	result, err := judge(ctx, trial, &c.Placement, &c.phase)
+	result, err := judge(ctx, task, &c.Placement, &c.phase)
 	if err != nil {
 		return nil, err
 	}
 	result.Plan, result.Device = &c.Planned.Summary, c.Placement.device()
 	// A revision also reuses the baseline's units, which no earlier run need have made.
-	for _, unit := range cmp.Or(c.Search.Baseline, trial.Draft).Units {
+	for _, unit := range cmp.Or(c.Search.Baseline, task.Draft).Units {
 		if unit.Reused {
 			result.ReusedUnits++
 		}
@@ -113,31 +113,31 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 	// From here on a cancellation comes too late: half a publication is worse than a whole one.
 	c.phase = job.PhasePublish
 	unstoppable, _ := workflow.NewDisconnectedContext(ctx)
-	return result, call(unstoppable, job.ActivityPublish, trial.Draft, nil)
+	return result, call(unstoppable, job.ActivityPublish, task.Draft, nil)
 }
 
 // makeCandidate makes the units and runs the forward pass. With a target, it does so for one choice after another until one meets it.
-func (c *conversion) makeCandidate(ctx workflow.Context) (trial job.Trial, err error) {
+func (c *conversion) makeCandidate(ctx workflow.Context) (task job.CheckTask, err error) {
 	for {
 		c.phase = job.PhaseConvert
 		if err := c.makeUnits(ctx); err != nil {
-			return trial, err
+			return task, err
 		}
 		var missed *job.Miss
 		if !c.hasUnsearchedBaseline() {
-			trial = job.Trial{Draft: new(c.wholeDraft()), Checks: c.task.Request.Checks}
-			if err := c.assemble(ctx, trial.Draft); err != nil {
-				return trial, err
+			task = job.CheckTask{Draft: new(c.wholeDraft()), Checks: c.task.Request.Checks}
+			if err := c.assemble(ctx, task.Draft); err != nil {
+				return task, err
 			}
-			if err := compareForward(ctx, &trial, c.whyNotRun(), &c.Placement, &c.phase); err != nil {
-				return trial, err
+			if err := compareForward(ctx, &task, c.whyNotRun(), &c.Placement, &c.phase); err != nil {
+				return task, err
 			}
-			if missed = c.missOf(trial.Forward); missed == nil {
-				return trial, nil
+			if missed = c.missOf(task.Forward); missed == nil {
+				return task, nil
 			}
 		}
 		if err := c.choose(ctx, missed); err != nil {
-			return trial, err
+			return task, err
 		}
 	}
 }

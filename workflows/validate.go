@@ -28,47 +28,47 @@ func Validate(ctx workflow.Context, input json.RawMessage) (*job.Result, error) 
 }
 
 func compare(ctx workflow.Context, request job.Validate, status *job.Status) (*job.Result, error) {
-	trial := job.Trial{Checks: request.Checks}
-	if err := call(ctx, job.ActivityLocate, request, &trial.Pair); err != nil {
+	task := job.CheckTask{Checks: request.Checks}
+	if err := call(ctx, job.ActivityLocate, request, &task.Pair); err != nil {
 		return nil, err
 	}
-	placement, err := place(ctx, request.Device, trial.Pair.Checks)
+	placement, err := place(ctx, request.Device, task.Pair.Checks)
 	if err != nil {
 		return nil, err
 	}
 	status.Phase, status.Device = job.PhaseWeights, placement.device()
-	if err := call(ctx, job.ActivityCompareWeights, trial, &trial.Weights); err != nil {
+	if err := call(ctx, job.ActivityCompareWeights, task, &task.Weights); err != nil {
 		return nil, err
 	}
-	if err := compareForward(ctx, &trial, trial.Pair.Checks.ForwardSkipped, &placement, &status.Phase); err != nil {
+	if err := compareForward(ctx, &task, task.Pair.Checks.ForwardSkipped, &placement, &status.Phase); err != nil {
 		return nil, err
 	}
-	return judge(ctx, trial, &placement, &status.Phase)
+	return judge(ctx, task, &placement, &status.Phase)
 }
 
-// compareForward adds the forward pass to a trial, unless skipped gives a reason not to run the model.
-func compareForward(ctx workflow.Context, trial *job.Trial, skipped string, placement *Placement, phase *job.Phase) error {
-	trial.Run = workflow.GetInfo(ctx).FirstRunID
+// compareForward adds the forward pass to a task, unless skipped gives a reason not to run the model.
+func compareForward(ctx workflow.Context, task *job.CheckTask, skipped string, placement *Placement, phase *job.Phase) error {
+	task.Run = workflow.GetInfo(ctx).FirstRunID
 	if skipped != "" {
-		trial.Forward.Skipped, trial.Gradient.Skipped = skipped, skipped
+		task.Forward.Skipped, task.Gradient.Skipped = skipped, skipped
 		return nil
 	}
 	*phase = job.PhaseForward
-	err := placement.call(ctx, job.ActivityCompareForward, *trial, &trial.Forward)
-	if trial.Forward.Figures == nil {
-		trial.Gradient.Skipped = "the forward pass did not finish"
+	err := placement.call(ctx, job.ActivityCompareForward, *task, &task.Forward)
+	if task.Forward.Figures == nil {
+		task.Gradient.Skipped = "the forward pass did not finish"
 	}
 	return err
 }
 
 // judge follows compareForward with the gradient check, and gets the verdict.
-func judge(ctx workflow.Context, trial job.Trial, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
-	if trial.Gradient.Skipped == "" {
+func judge(ctx workflow.Context, task job.CheckTask, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
+	if task.Gradient.Skipped == "" {
 		*phase = job.PhaseGradient
-		if err := placement.call(ctx, job.ActivityCheckGradient, trial, &trial.Gradient); err != nil {
+		if err := placement.call(ctx, job.ActivityCheckGradient, task, &task.Gradient); err != nil {
 			return nil, err
 		}
 	}
-	err = call(ctx, job.ActivityJudge, trial, &result)
+	err = call(ctx, job.ActivityJudge, task, &result)
 	return result, err
 }

@@ -114,7 +114,7 @@ type block struct {
 	model   *model.Stored
 	attempt *convert.Attempt
 	stages  awq.Stages
-	doubt   awq.Doubt
+	shift   awq.DomainShift
 	// parts holds the unit's weights by name.
 	parts map[string]*part
 	// expertTokens counts the tokens that reached each routed expert.
@@ -138,7 +138,7 @@ func (b *block) open(dev *tensor.Device) (err error) {
 	if b.model, err = model.Open(dev, b.Source); err != nil {
 		return err
 	}
-	b.doubt = awq.DoubtOf(b.Plan.Calibration.Windows, b.model.Vocabulary)
+	b.shift = awq.EstimateShift(b.Plan.Calibration.Windows, b.model.Vocabulary)
 	b.openStates()
 	return b.survey()
 }
@@ -219,7 +219,7 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 	if err := b.write(); err != nil {
 		return unit, err
 	}
-	return b.attempt.Finish(b.ctx, b.examine)
+	return b.attempt.Finish(b.ctx, b.verify)
 }
 
 // quantize goes through the block's inputs from last to first, since a layer's rows take the scales of the input that it produces.
@@ -254,7 +254,7 @@ func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err 
 		if mapping.Expert != model.AllTokens {
 			b.expertTokens[mapping.Expert] = moments.Tokens
 		}
-		if input, err = moments.Finish(b.stages.Feedback, b.doubt); errors.Is(err, awq.ErrNotFinite) {
+		if input, err = moments.Finish(b.stages.Feedback, b.shift); errors.Is(err, awq.ErrNotFinite) {
 			return consumers[0].source.Refuse("cannot be calibrated: %v", err)
 		} else if err != nil {
 			return err

@@ -124,7 +124,7 @@ func TestTheReadBackCatchesFaults(t *testing.T) {
 			if err := b.write(); err != nil {
 				t.Fatal(err)
 			}
-			if unit := Must(b.attempt.Finish(b.ctx, b.examine))(t); !strings.Contains(unit.Fault, want) {
+			if unit := Must(b.attempt.Finish(b.ctx, b.verify))(t); !strings.Contains(unit.Fault, want) {
 				t.Errorf("got %+v, want the fault %q", unit, want)
 			}
 		})

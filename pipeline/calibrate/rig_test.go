@@ -167,7 +167,7 @@ func (r *rig) kl(windows [][]int32) float64 {
 func (r *rig) report() *report.Report {
 	r.t.Helper()
 	skipped := job.Finding{Skipped: "not asked for"}
-	data := Must(validate.JudgeDraft(r.t.Context(), r.Job, job.Trial{Draft: &r.draft, Forward: skipped, Gradient: skipped}))(r.t)
+	data := Must(validate.JudgeDraft(r.t.Context(), r.Job, job.CheckTask{Draft: &r.draft, Forward: skipped, Gradient: skipped}))(r.t)
 	verdict := Must(report.Parse(data))(r.t)
 	if !verdict.Passed {
 		r.t.Fatal(verdict.Failures)

@@ -149,8 +149,8 @@ func (b *block) withBlockOf(shard *codec.Model, layer int, use func(*model.Block
 	return withBlock(b.ctx, b.model.Overlay(shard), layer, use)
 }
 
-// examineTuned runs the written block, which must be no worse than the calibrated one on the held-out windows.
-func (b *block) examineTuned(written *codec.Model, comparison *validate.Comparison) error {
+// verifyTuned runs the written block, which must be no worse than the calibrated one on the held-out windows.
+func (b *block) verifyTuned(written *codec.Model, comparison *validate.Comparison) error {
 	// Training multiplied dense weights, which rounds otherwise than packed ones do.
 	const slack = 0.02
 	return b.withBlockOf(written, b.layer, func(block *model.Block) error {

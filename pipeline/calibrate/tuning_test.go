@@ -152,7 +152,7 @@ func TestTheReadBackCatchesATunedBlockThatIsWorse(t *testing.T) {
 		if err := cmp.Or(b.pack(p, p.trained.Codes), b.write()); err != nil {
 			t.Fatal(err)
 		}
-		if unit := Must(b.attempt.Finish(b.ctx, b.examine))(t); !strings.Contains(unit.Fault, "before it was tuned") {
+		if unit := Must(b.attempt.Finish(b.ctx, b.verify))(t); !strings.Contains(unit.Fault, "before it was tuned") {
 			t.Errorf("got %+v", unit)
 		}
 	})

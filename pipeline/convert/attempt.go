@@ -65,11 +65,11 @@ func (a *Attempt) Close() {
 	}
 }
 
-// Examiner holds a written shard against what it should hold.
-type Examiner func(ctx context.Context, written *codec.Model) (*validate.Comparison, error)
+// Verifier holds a written shard against what it should hold.
+type Verifier func(ctx context.Context, written *codec.Model) (*validate.Comparison, error)
 
-// ReadBack is the Examiner that compares every element with the source's.
-func ReadBack(weights []*codec.Weight, entries []plan.Entry, progress stream.Progress) Examiner {
+// ReadBack is the Verifier that compares every element with the source's.
+func ReadBack(weights []*codec.Weight, entries []plan.Entry, progress stream.Progress) Verifier {
 	return func(ctx context.Context, written *codec.Model) (*validate.Comparison, error) {
 		var pairs []validate.Pair
 		for i, weight := range weights {
@@ -85,13 +85,13 @@ func ReadBack(weights []*codec.Weight, entries []plan.Entry, progress stream.Pro
 
 // Finish reads the shard back through the decoders that read any source, while it is
 // being synced. It records a sound unit; of any other it returns the Fault.
-func (a *Attempt) Finish(ctx context.Context, examine Examiner) (job.Unit, error) {
+func (a *Attempt) Finish(ctx context.Context, verify Verifier) (job.Unit, error) {
 	if err := a.file.Finish(); err != nil {
 		return job.Unit{}, err
 	}
 	synced := make(chan error, 1)
 	go func() { synced <- a.file.Sync() }()
-	unit, err := a.readBack(ctx, examine)
+	unit, err := a.readBack(ctx, verify)
 	if err = errors.Join(err, <-synced); err != nil || unit.Fault != "" {
 		return unit, err
 	}
@@ -103,13 +103,13 @@ func (a *Attempt) Finish(ctx context.Context, examine Examiner) (job.Unit, error
 	return unit, err
 }
 
-func (a *Attempt) readBack(ctx context.Context, examine Examiner) (job.Unit, error) {
+func (a *Attempt) readBack(ctx context.Context, verify Verifier) (job.Unit, error) {
 	written, err := a.job.OpenShards(ctx, a.task.Files, a.job.Units.Shard(a.task.Index, a.name))
 	if err != nil {
 		return job.Unit{}, fmt.Errorf("reading a written shard back: %v", err) //nolint:errorlint // a refusal here is not the input's fault
 	}
 	defer written.Close()
-	comparison, err := examine(ctx, written)
+	comparison, err := verify(ctx, written)
 	if err != nil {
 		return job.Unit{}, err
 	}

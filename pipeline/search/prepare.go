@@ -36,25 +36,25 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if p.Plan.Encoding.TargetKL == nil {
 		return nil
 	}
-	exam, skipped, err := validate.NewExam(ctx, p.Source, p.Checks)
+	eval, skipped, err := validate.NewEvaluation(ctx, p.Source, p.Checks)
 	if err != nil {
 		return err
 	}
-	if exam == nil {
+	if eval == nil {
 		return job.Refuse("--target-kl needs a forward pass, but %s", skipped)
 	}
-	if exam.Spec.Headless {
+	if eval.Spec.Headless {
 		return job.Refuse("--target-kl cannot apply: %s", validate.NoLogits)
 	}
 	count := max(1, min(p.Windows, maxTokens/p.Checks.SeqLen))
 	var windows [][]int32
 	if _, onHub := source.OnHub(p.Plan.Encoding.Calibration); !onHub || !p.Offline {
-		if windows, err = p.read(ctx, exam.Spec, count); err != nil {
+		if windows, err = p.read(ctx, eval.Spec, count); err != nil {
 			return err
 		}
 	}
-	p.Plan.AddSearch(windows, exam.Windows)
-	p.addCosts(exam.Spec, count*p.Checks.SeqLen, checks)
+	p.Plan.AddSearch(windows, eval.Windows)
+	p.addCosts(eval.Spec, count*p.Checks.SeqLen, checks)
 	return nil
 }
 

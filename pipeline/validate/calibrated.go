@@ -31,8 +31,8 @@ func isCalibrated(pairs []Pair, verdicts []verdict) bool {
 	return 2*outside > packed
 }
 
-// retrial judges the weights of a calibrated candidate again, allowing for folded scales, clipping and error feedback.
-type retrial struct {
+// calibratedCheck judges the weights of a calibrated candidate again, allowing for folded scales, clipping and error feedback.
+type calibratedCheck struct {
 	pairs    []Pair
 	verdicts []verdict
 	index    map[string]int
@@ -49,7 +49,7 @@ type retrial struct {
 
 // retry revises the verdicts, and returns notes on what it did.
 func retry(ctx context.Context, source *codec.Model, pairs []Pair, verdicts []verdict, progress stream.Progress) ([]string, error) {
-	r := newRetrial(source, pairs, verdicts)
+	r := newCalibratedCheck(source, pairs, verdicts)
 	// A weight waits for the gains of its producer: norms go first, then what reads them, then what reads that.
 	const depths = 3
 	for depth := range depths {
@@ -71,8 +71,8 @@ func retry(ctx context.Context, source *codec.Model, pairs []Pair, verdicts []ve
 	return r.notes(byOutputs), err
 }
 
-func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial {
-	r := &retrial{pairs: pairs, verdicts: verdicts, index: map[string]int{}, isProducer: make([]bool, len(pairs)), gains: make([]gains, len(pairs))}
+func newCalibratedCheck(source *codec.Model, pairs []Pair, verdicts []verdict) *calibratedCheck {
+	r := &calibratedCheck{pairs: pairs, verdicts: verdicts, index: map[string]int{}, isProducer: make([]bool, len(pairs)), gains: make([]gains, len(pairs))}
 	var family string
 	// Without these keys, a fold that needs them is not recognized, and fails.
 	config := source.TextConfig()
@@ -99,7 +99,7 @@ func newRetrial(source *codec.Model, pairs []Pair, verdicts []verdict) *retrial 
 }
 
 // owner returns the index of the producer that a bias belongs to, or -1.
-func (r *retrial) owner(i int) int {
+func (r *calibratedCheck) owner(i int) int {
 	if module, isBias := strings.CutSuffix(r.pairs[i].Source.Name, ".bias"); isBias {
 		if owner, found := r.index[module+".weight"]; found && r.isProducer[owner] {
 			return owner
@@ -108,14 +108,14 @@ func (r *retrial) owner(i int) int {
 	return -1
 }
 
-func (r *retrial) depth(i int) int {
+func (r *calibratedCheck) depth(i int) int {
 	if before := max(r.producer[i], r.owner(i)); before >= 0 {
 		return min(r.depth(before)+1, 2)
 	}
 	return 0
 }
 
-func (r *retrial) judge(ctx context.Context, i int) error {
+func (r *calibratedCheck) judge(ctx context.Context, i int) error {
 	pair, failed := r.pairs[i], r.verdicts[i].fault != ""
 	defer pair.release()
 	if len(pair.Source.Shape) < 2 {
@@ -135,7 +135,7 @@ func (r *retrial) judge(ctx context.Context, i int) error {
 }
 
 // newFit prepares to measure a matrix whose producer has been judged.
-func (r *retrial) newFit(i int) *fit {
+func (r *calibratedCheck) newFit(i int) *fit {
 	var factors []float64
 	if producer := r.producer[i]; producer >= 0 {
 		factors = r.gains[producer].columnFactors(r.pairs[i].Source.Shape[1], r.heads)
@@ -144,13 +144,13 @@ func (r *retrial) newFit(i int) *fit {
 }
 
 // isStaleRouter tells a router that was left as it was when its norm was rescaled, as AutoAWQ leaves them.
-func (r *retrial) isStaleRouter(i int) bool {
+func (r *calibratedCheck) isStaleRouter(i int) bool {
 	return router.MatchString(r.pairs[i].Source.Name) && !r.pairs[i].Candidate.IsPacked() && r.producer[i] >= 0 && r.gains[r.producer[i]] != nil &&
 		r.verdicts[i].fault == "" && !r.verdicts[i].isUnfolded
 }
 
 // judgeVector finds the gains of a norm, and holds a bias to those of its weight.
-func (r *retrial) judgeVector(i int) error {
+func (r *calibratedCheck) judgeVector(i int) error {
 	pair, owner := r.pairs[i], r.owner(i)
 	isRescaledBias := owner >= 0 && len(r.gains[owner]) == pair.Source.Elements()
 	if !isRescaledBias && (!r.isProducer[i] || r.verdicts[i].fault == "") {
@@ -178,7 +178,7 @@ func (r *retrial) judgeVector(i int) error {
 }
 
 // judgeNorm passes a norm whose change tuning explains or, by leaving its gains for its readers to undo, a fold may.
-func (r *retrial) judgeNorm(i int, source, candidate []float32) {
+func (r *calibratedCheck) judgeNorm(i int, source, candidate []float32) {
 	switch found := normGains(source, candidate, r.normOffset); {
 	case found == nil:
 	case !r.noFolds:
@@ -200,7 +200,7 @@ func DecodeAll(weight *codec.Weight) ([]float32, error) {
 	return values, nil
 }
 
-func (r *retrial) notes(byOutputs int) []string {
+func (r *calibratedCheck) notes(byOutputs int) []string {
 	norms, stale := 0, 0
 	for i, pair := range r.pairs {
 		if len(pair.Source.Shape) == 1 && r.gains[i] != nil {

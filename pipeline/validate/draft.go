@@ -22,19 +22,19 @@ const maxLeftOut = 200
 
 // JudgeDraft passes the verdict on a conversion, and saves and returns its report: among
 // the files to publish if it passed, and at the top of the work folder if not.
-func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, error) {
+func JudgeDraft(ctx context.Context, j *work.Job, task job.CheckTask) ([]byte, error) {
 	if err := j.CheckSource(ctx); err != nil {
 		return nil, err
 	}
-	draft := *trial.Draft
+	draft := *task.Draft
 	readBack, err := gatherUnits(ctx, j, draft.Units)
 	if err != nil {
 		return nil, err
 	}
-	if trial.Weights, err = Figures(readBack.Weights); err != nil {
+	if task.Weights, err = Figures(readBack.Weights); err != nil {
 		return nil, err
 	}
-	trial.Weights.Notes = append(ZeroWeightsNotes(readBack.Tensors), j.Plan.Overview.Notes...)
+	task.Weights.Notes = append(ZeroWeightsNotes(readBack.Tensors), j.Plan.Overview.Notes...)
 	var candidate *codec.Model
 	if readBack.Failed == 0 {
 		if candidate, err = j.OpenDraft(ctx, draft); err != nil {
@@ -42,8 +42,8 @@ func JudgeDraft(ctx context.Context, j *work.Job, trial job.Trial) ([]byte, erro
 		}
 		defer candidate.Close()
 	}
-	trial.Checks.MaxKL = cmp.Or(j.Plan.Encoding.TargetKL, trial.Checks.MaxKL)
-	verdict, err := Judge(j.Source, candidate, trial)
+	task.Checks.MaxKL = cmp.Or(j.Plan.Encoding.TargetKL, task.Checks.MaxKL)
+	verdict, err := Judge(j.Source, candidate, task)
 	if err != nil {
 		return nil, err
 	}

@@ -27,38 +27,38 @@ func defaultLimits(candidate *codec.Model) report.Limits {
 	return limits
 }
 
-// Judge turns the findings of a trial into a report with a verdict. The caller names the two sides.
-func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, error) {
+// Judge turns the findings of a task into a report with a verdict. The caller names the two sides.
+func Judge(source, candidate *codec.Model, task job.CheckTask) (*report.Report, error) {
 	r := &report.Report{
-		Version: report.Version, Requant: build.Version(), Run: trial.Run, Device: trial.Forward.Device,
-		Failures: []string{}, Notes: slices.Concat(trial.Weights.Notes, trial.Forward.Notes, trial.Gradient.Notes),
+		Version: report.Version, Requant: build.Version(), Run: task.Run, Device: task.Forward.Device,
+		Failures: []string{}, Notes: slices.Concat(task.Weights.Notes, task.Forward.Notes, task.Gradient.Notes),
 	}
-	if _, err := take(r, trial.Weights, &r.Weights); err != nil {
+	if _, err := take(r, task.Weights, &r.Weights); err != nil {
 		return nil, err
 	}
 	var err error
-	if r.ForwardSkipped, err = take(r, trial.Forward, &r.Forward); err != nil {
+	if r.ForwardSkipped, err = take(r, task.Forward, &r.Forward); err != nil {
 		return nil, err
 	}
-	if r.GradientCheckSkipped, err = take(r, trial.Gradient, &r.GradientCheck); err != nil {
+	if r.GradientCheckSkipped, err = take(r, task.Gradient, &r.GradientCheck); err != nil {
 		return nil, err
 	}
 	r.Source = source.Summary("")
 	r.Notes = append(r.Notes, model.DepthNotes(source)...)
 	if candidate != nil {
 		r.Candidate, r.Limits = candidate.Summary(""), defaultLimits(candidate)
-		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, trial.Draft != nil)
+		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, task.Draft != nil)
 		if err != nil {
 			return nil, err
 		}
 		if fault = cmp.Or(fault, untruthfulConfig(candidate)); fault != "" {
 			r.Failures = append(r.Failures, fault)
 		}
-		loaded := loading.Check(source, candidate, trial.Draft != nil)
+		loaded := loading.Check(source, candidate, task.Draft != nil)
 		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)
 	}
-	if trial.Checks.MaxKL != nil {
-		r.Limits.KL = *trial.Checks.MaxKL
+	if task.Checks.MaxKL != nil {
+		r.Limits.KL = *task.Checks.MaxKL
 	}
 	r.Failures = append(r.Failures, failures(r)...)
 	r.Passed = len(r.Failures) == 0
@@ -70,8 +70,8 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 }
 
 // JudgePair is Judge for a candidate whose side files are not known to be copies of the source's.
-func JudgePair(ctx context.Context, source, candidate *codec.Model, trial job.Trial) (*report.Report, error) {
-	r, err := Judge(source, candidate, trial)
+func JudgePair(ctx context.Context, source, candidate *codec.Model, task job.CheckTask) (*report.Report, error) {
+	r, err := Judge(source, candidate, task)
 	if err != nil {
 		return nil, err
 	}

@@ -18,7 +18,7 @@ import (
 const NoLogits = "the model has no head, and so no logits to compare"
 
 // compareHidden runs a model without a head, and holds its hidden states to the limit that any model's must meet.
-func (e *Exam) compareHidden(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+func (e *Evaluation) compareHidden(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
 	figures, err := forward.CompareHidden(ctx, dev, e.source, candidate, e.Windows, progress)
 	if nonFinite, found := errors.AsType[*forward.NonFiniteError](err); found {
 		return job.Finding{Fault: nonFinite.Error(), Device: dev.Name()}, nil

@@ -16,9 +16,9 @@ func TestAModelWithoutAHeadIsJudgedByItsHiddenStates(t *testing.T) {
 		c.Weights["model.layers.1.mlp.down_proj.weight"].Scale(factor)
 		return c.Open(t)
 	}
-	exam := &Exam{source: baseModel(1), Windows: [][]int32{modeltest.Tokens(1, 16, 40)}}
+	eval := &Evaluation{source: baseModel(1), Windows: [][]int32{modeltest.Tokens(1, 16, 40)}}
 	for factor, fault := range map[float32]string{1.01: "", -3: "after layer 1"} {
-		finding := modeltest.Must(exam.compareHidden(t.Context(), modeltest.Device(t), baseModel(factor), nil))(t)
+		finding := modeltest.Must(eval.compareHidden(t.Context(), modeltest.Device(t), baseModel(factor), nil))(t)
 		if !strings.Contains(finding.Fault, fault) || fault == "" && finding.Fault != "" {
 			t.Errorf("a weight times %v: got %+v", factor, finding)
 		}

@@ -18,8 +18,8 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// Exam is a source that requant can run, and the text to run it on.
-type Exam struct {
+// Evaluation is a source that requant can run, and the text to run it on.
+type Evaluation struct {
 	Spec    *model.Spec
 	Windows [][]int32
 	Notes   []string
@@ -27,15 +27,15 @@ type Exam struct {
 	checks  job.Checks
 }
 
-// NewExam prepares the checks that run the model. If there can be none it says why instead,
+// NewEvaluation prepares the checks that run the model. If there can be none it says why instead,
 // and refuses options that only they would have honoured.
-func NewExam(ctx context.Context, source *codec.Model, checks job.Checks) (exam *Exam, skipped string, err error) {
+func NewEvaluation(ctx context.Context, source *codec.Model, checks job.Checks) (eval *Evaluation, skipped string, err error) {
 	if checks.Validate == job.ValidateWeights {
 		return nil, "--validate weights leaves it out", nil
 	}
-	exam = &Exam{source: source, checks: checks}
-	if exam.Spec, skipped, err = runnable(source); skipped == "" && err == nil {
-		exam.Windows, skipped, err = exam.tokenize(ctx, source)
+	eval = &Evaluation{source: source, checks: checks}
+	if eval.Spec, skipped, err = runnable(source); skipped == "" && err == nil {
+		eval.Windows, skipped, err = eval.tokenize(ctx, source)
 	}
 	switch {
 	case err != nil:
@@ -44,17 +44,17 @@ func NewExam(ctx context.Context, source *codec.Model, checks job.Checks) (exam 
 		return nil, "", job.Refuse("--max-kl and --text need a forward pass, but %s", skipped)
 	case skipped != "":
 		return nil, skipped, nil
-	case exam.Spec.Headless && checks.MaxKL != nil:
+	case eval.Spec.Headless && checks.MaxKL != nil:
 		return nil, "", job.Refuse("--max-kl cannot apply: %s", NoLogits)
 	}
-	if len(exam.Windows) < checks.Samples || len(exam.Windows[0]) < checks.SeqLen {
-		exam.Notes = append(exam.Notes, fmt.Sprintf("The validation text fills only %d of %d windows, of %d tokens; --text takes a longer one.",
-			len(exam.Windows), checks.Samples, len(exam.Windows[0])))
+	if len(eval.Windows) < checks.Samples || len(eval.Windows[0]) < checks.SeqLen {
+		eval.Notes = append(eval.Notes, fmt.Sprintf("The validation text fills only %d of %d windows, of %d tokens; --text takes a longer one.",
+			len(eval.Windows), checks.Samples, len(eval.Windows[0])))
 	}
-	if err := exam.Spec.CheckTokens(slices.Concat(exam.Windows...)); err != nil {
+	if err := eval.Spec.CheckTokens(slices.Concat(eval.Windows...)); err != nil {
 		return nil, "", err
 	}
-	return exam, "", nil
+	return eval, "", nil
 }
 
 // runnable returns the spec of a model that the forward pass can run, or the reason that it cannot.
@@ -72,7 +72,7 @@ func runnable(m *codec.Model) (spec *model.Spec, reason string, err error) {
 	return spec, "", err
 }
 
-func (e *Exam) tokenize(ctx context.Context, m *codec.Model) (windows [][]int32, reason string, err error) {
+func (e *Evaluation) tokenize(ctx context.Context, m *codec.Model) (windows [][]int32, reason string, err error) {
 	windows, err = corpus.Windows(ctx, corpus.Request{Name: e.checks.Text, ModelDir: m.Checkpoint.Dir, Count: e.checks.Samples, Length: e.checks.SeqLen})
 	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
 		return nil, strings.TrimPrefix(err.Error(), m.Checkpoint.Dir+"/") + " (--text with input_ids needs no tokenizer)", nil
@@ -82,30 +82,30 @@ func (e *Exam) tokenize(ctx context.Context, m *codec.Model) (windows [][]int32,
 
 // Prepare says, before any work is done, which checks will run on a source and what they cost.
 func Prepare(ctx context.Context, source *codec.Model, checks job.Checks) (job.Prepared, error) {
-	exam, skipped, err := NewExam(ctx, source, checks)
-	if exam == nil {
+	eval, skipped, err := NewEvaluation(ctx, source, checks)
+	if eval == nil {
 		return job.Prepared{ForwardSkipped: skipped}, err
 	}
-	tempBytes := gradient.TempBytes(exam.Spec, len(exam.Windows[0]))
-	return job.Prepared{Flops: exam.flops(), MemoryBytes: exam.memory(), TempBytes: tempBytes}, nil
+	tempBytes := gradient.TempBytes(eval.Spec, len(eval.Windows[0]))
+	return job.Prepared{Flops: eval.flops(), MemoryBytes: eval.memory(), TempBytes: tempBytes}, nil
 }
 
 // flops is roughly the arithmetic of the forward pass and the gradient check, which costs about half as much again.
-func (e *Exam) flops() float64 {
+func (e *Evaluation) flops() float64 {
 	length := len(e.Windows[0])
 	return 2 * 1.5 * float64(len(e.Windows)*length) * e.Spec.FlopsPerToken(length)
 }
 
 // memory is roughly the bytes that the checks hold: a few blocks, a batch of activations, and the
 // gradient check's head with three copies of its logits.
-func (e *Exam) memory() int64 {
+func (e *Evaluation) memory() int64 {
 	c := e.Spec
 	tokens := int64(max(len(e.Windows[0]), min(len(e.Windows)*len(e.Windows[0]), 4096)))
 	return 3*2*c.HeldElements() + 4*tokens*c.ActivationElements() + int64(c.Vocabulary)*int64(2*c.Hidden+3*4*gradient.MaxTokens)
 }
 
 // Forward runs source and candidate side by side.
-func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+func (e *Evaluation) Forward(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
 	if fault, err := e.unfit(candidate); fault != "" || err != nil {
 		return job.Finding{Fault: fault}, err
 	}
@@ -131,7 +131,7 @@ func (e *Exam) Forward(ctx context.Context, dev *tensor.Device, candidate *codec
 }
 
 // unfit says why a candidate cannot stand in for the source, whatever its weights.
-func (e *Exam) unfit(candidate *codec.Model) (string, error) {
+func (e *Evaluation) unfit(candidate *codec.Model) (string, error) {
 	spec, reason, err := runnable(candidate)
 	if job.IsRefusal(err) {
 		reason, err = strings.ReplaceAll(errors.Unwrap(err).Error(), candidate.Checkpoint.Dir+"/", ""), nil
@@ -149,7 +149,7 @@ func (e *Exam) unfit(candidate *codec.Model) (string, error) {
 const gradientSeed = 1
 
 // Gradient checks that the candidate can be trained through.
-func (e *Exam) Gradient(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+func (e *Evaluation) Gradient(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
 	if e.Spec.Headless {
 		return job.Finding{Skipped: NoLogits}, nil
 	}

@@ -35,7 +35,7 @@ type probe [][]float32
 
 // judgeByOutputs passes the failed weights whose errors are spread over their rows, if their outputs are right.
 // It runs the source only if there are any, and returns how many passed.
-func (r *retrial) judgeByOutputs(ctx context.Context, source *codec.Model) (passed int, err error) {
+func (r *calibratedCheck) judgeByOutputs(ctx context.Context, source *codec.Model) (passed int, err error) {
 	suspects := map[string]int{}
 	for i, result := range r.verdicts {
 		if result.fault != "" && result.isSpread {
@@ -58,7 +58,7 @@ func (r *retrial) judgeByOutputs(ctx context.Context, source *codec.Model) (pass
 	return passed, err
 }
 
-func (r *retrial) judgeOutputs(ctx context.Context, i int, input probe) (verdict, error) {
+func (r *calibratedCheck) judgeOutputs(ctx context.Context, i int, input probe) (verdict, error) {
 	defer r.pairs[i].release()
 	f := r.newFit(i)
 	if err := f.estimateUnknownFactors(ctx); err != nil {
@@ -135,9 +135,9 @@ func probeInputs(ctx context.Context, source *codec.Model, modules map[string]in
 
 // probeWindow returns the start of the validation text or, for a model without a usable tokenizer, random ids.
 func probeWindow(ctx context.Context, source *codec.Model, vocabulary int) ([]int32, error) {
-	exam, _, err := NewExam(ctx, source, job.Checks{Samples: 1, SeqLen: probeTokens})
-	if exam != nil {
-		return exam.Windows[0], nil
+	eval, _, err := NewEvaluation(ctx, source, job.Checks{Samples: 1, SeqLen: probeTokens})
+	if eval != nil {
+		return eval.Windows[0], nil
 	}
 	if err != nil && !job.IsRefusal(err) {
 		return nil, err

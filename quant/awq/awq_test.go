@@ -188,17 +188,17 @@ func gptq(w []float64, h [][]float64, order []int32, round func(channel int, x f
 }
 
 func TestFeedbackRoundsAsGPTQDoes(t *testing.T) {
-	const inputs, tokens, step, doubt = 2*tensor.PanelRows + 32, 400, 0.375, Doubt(0.02)
+	const inputs, tokens, step, shift = 2*tensor.PanelRows + 32, 400, 0.375, DomainShift(0.02)
 	l := newLayer(3, 1, inputs)
 	withDevice(t, func(dev *tensor.Device) error {
 		moments := NewMoments(dev, inputs, tokens)
 		moments.Observe(tensor.FromSlice(dev, l.tokens(tokens), tokens, inputs))
 		h := slices.Collect(slices.Chunk(moments.gram.Float64s(), inputs))
-		floor := float64(doubt.floor() * typical(moments.gram.Copy().Diagonal().Float32s()))
+		floor := float64(shift.floor() * typical(moments.gram.Copy().Diagonal().Float32s()))
 		for k := range h {
-			h[k][k] += floor + float64(doubt.damping(inputs, tokens))*(h[k][k]+floor)
+			h[k][k] += floor + float64(shift.damping(inputs, tokens))*(h[k][k]+floor)
 		}
-		input, err := moments.Finish(true, doubt)
+		input, err := moments.Finish(true, shift)
 		if err != nil {
 			return err
 		}

@@ -33,7 +33,7 @@ func Cold(dev *tensor.Device, width int) *Input {
 }
 
 // Finish uses the moments up. With feedback it factors them.
-func (m *Moments) Finish(feedback bool, doubt Doubt) (*Input, error) {
+func (m *Moments) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	dev := m.gram.Device()
 	defer m.gram.Free()
 	diagonal := m.gram.Diagonal()
@@ -47,7 +47,7 @@ func (m *Moments) Finish(feedback bool, doubt Doubt) (*Input, error) {
 		return Cold(dev, m.width), nil
 	}
 	// A channel that the calibration data left weak or dead may wake on other text, so it still counts.
-	floor := doubt.floor() * typical(energy)
+	floor := shift.floor() * typical(energy)
 	for channel := range energy {
 		energy[channel] += floor
 	}
@@ -60,26 +60,26 @@ func (m *Moments) Finish(feedback bool, doubt Doubt) (*Input, error) {
 		in.gram = m.gram.DivScalar(float64(largest))
 		return in, nil
 	}
-	return in, in.factorize(m.gram, energy, doubt.damping(m.width, m.Tokens), floor)
+	return in, in.factorize(m.gram, energy, shift.damping(m.width, m.Tokens), floor)
 }
 
-// Doubt is how far other text may lie from the calibration text, from 0 to 1. Feedback moves error into
-// the directions that the calibration text leaves empty, so the more doubt, the less H is trusted.
-type Doubt float32
+// DomainShift is how far other text may lie from the calibration text, from 0 to 1. Feedback moves error into
+// the directions that the calibration text leaves empty, so the larger the shift, the less H is trusted.
+type DomainShift float32
 
-// DoubtOf judges by the share of the vocabulary that the windows never use.
-func DoubtOf(windows [][]int32, vocabulary int) Doubt {
+// EstimateShift judges by the share of the vocabulary that the windows never use.
+func EstimateShift(windows [][]int32, vocabulary int) DomainShift {
 	seen := map[int32]bool{}
 	for _, window := range windows {
 		for _, token := range window {
 			seen[token] = true
 		}
 	}
-	return Doubt(math.Pow(1-float64(len(seen))/float64(vocabulary), 4))
+	return DomainShift(math.Pow(1-float64(len(seen))/float64(vocabulary), 4))
 }
 
 // floor is what every channel counts for beyond its own energy, as a share of a typical one's.
-func (d Doubt) floor() float32 { return 0.01 + 0.2*float32(d) }
+func (d DomainShift) floor() float32 { return 0.01 + 0.2*float32(d) }
 
 func isNotFinite(value float32) bool { return value-value != 0 }
 
@@ -97,7 +97,7 @@ func relative(dev *tensor.Device, values []float32, largest float32) *tensor.Ten
 
 // damping is the share of its diagonal that is added to H. The fewer tokens there are for
 // each channel, the more of H's correlations are chance.
-func (d Doubt) damping(width, tokens int) float32 {
+func (d DomainShift) damping(width, tokens int) float32 {
 	return 0.005 + 2*float32(d) + 0.5*float32(width)/float32(tokens)
 }
 

@@ -27,10 +27,10 @@ func (p pass) requireFinite(values []float32, what string, layer int, part strin
 	return nonFinite(fmt.Sprintf("block %d, %s: the %s's %s is not finite", layer, part, p.name, what))
 }
 
-// backpropagate keeps only the blocks' inputs, on a shelf, and recomputes each block on the way
+// backpropagate keeps only the blocks' inputs, in a temporary file, and recomputes each block on the way
 // back, so a deep model takes no more memory than a shallow one. It returns the last block's input.
 func (c *checker) backpropagate(ctx context.Context, p pass) (lastInput []float32, err error) {
-	inputs, err := c.newShelf()
+	inputs, err := c.newStateFile()
 	if err != nil {
 		return nil, err
 	}
@@ -94,10 +94,12 @@ func freezeRouting(block *model.Block) {
 	}
 }
 
-func (c *checker) newShelf() (*shelf, error) { return newShelf(len(c.inputs) * c.candidate.Hidden) }
+func (c *checker) newStateFile() (*stateFile, error) {
+	return newStateFile(len(c.inputs) * c.candidate.Hidden)
+}
 
 // runForward shelves the input of each block, and returns that of the head.
-func (c *checker) runForward(ctx context.Context, p pass, inputs *shelf) ([]float32, error) {
+func (c *checker) runForward(ctx context.Context, p pass, inputs *stateFile) ([]float32, error) {
 	embedded, err := p.model.Embed(c.inputs)
 	if err != nil {
 		return nil, err

@@ -109,7 +109,7 @@ func (c *checker) run(ctx context.Context) (*report.GradientCheck, error) {
 func (c *checker) compareGradients(ctx context.Context) ([]float32, error) {
 	defer c.dev.SetPrecision(c.dev.Precision())
 	c.dev.SetPrecision(tensor.Exact)
-	sourceGradients, err := c.newShelf()
+	sourceGradients, err := c.newStateFile()
 	if err != nil {
 		return nil, err
 	}

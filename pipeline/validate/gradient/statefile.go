@@ -10,8 +10,8 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// shelf holds one hidden state for each block in a temporary file, so that memory does not grow with depth.
-type shelf struct {
+// stateFile holds one hidden state for each block in a temporary file, so that memory does not grow with depth.
+type stateFile struct {
 	file   *os.File
 	record []byte
 }
@@ -21,37 +21,37 @@ func TempBytes(spec *model.Spec, tokens int) int64 {
 	return 2 * int64(spec.Layers) * int64(min(tokens, MaxTokens)*spec.Hidden*tensor.F32.Size())
 }
 
-func newShelf(elements int) (*shelf, error) {
+func newStateFile(elements int) (*stateFile, error) {
 	file, err := os.CreateTemp("", "requant-gradient-*")
 	if err != nil {
-		return nil, shelfError(err)
+		return nil, tempFileError(err)
 	}
 	// Without a name, the file cannot outlive the process.
 	if err := os.Remove(file.Name()); err != nil {
-		return nil, shelfError(errors.Join(err, file.Close()))
+		return nil, tempFileError(errors.Join(err, file.Close()))
 	}
-	return &shelf{file, make([]byte, elements*tensor.F32.Size())}, nil
+	return &stateFile{file, make([]byte, elements*tensor.F32.Size())}, nil
 }
 
-func (s *shelf) put(layer int, values []float32) error {
+func (s *stateFile) put(layer int, values []float32) error {
 	quant.Fast.Narrow(s.record, values, tensor.F32)
 	_, err := s.file.WriteAt(s.record, int64(layer)*int64(len(s.record)))
-	return shelfError(err)
+	return tempFileError(err)
 }
 
-func (s *shelf) get(layer int) ([]float32, error) {
+func (s *stateFile) get(layer int) ([]float32, error) {
 	if _, err := s.file.ReadAt(s.record, int64(layer)*int64(len(s.record))); err != nil {
-		return nil, shelfError(err)
+		return nil, tempFileError(err)
 	}
 	values := make([]float32, len(s.record)/tensor.F32.Size())
 	quant.Fast.Widen(values, s.record, tensor.F32)
 	return values, nil
 }
 
-// close has nothing to report, since nothing on the shelf is wanted afterwards.
-func (s *shelf) close() { _ = s.file.Close() }
+// close has nothing to report, since nothing in the file is wanted afterwards.
+func (s *stateFile) close() { _ = s.file.Close() }
 
-func shelfError(err error) error {
+func tempFileError(err error) error {
 	if err == nil {
 		return nil
 	}

@@ -24,27 +24,27 @@ const (
 	underflowSlack = awq.MaxScale * 0x1p-24
 )
 
-// examine is the convert.Examiner of a block. Each weight must decode to the very values that were
+// verify is the convert.Verifier of a block. Each weight must decode to the very values that were
 // meant and, with its folding undone, be no further from the source than plain rounding would leave it.
 // Tuned weights make up for other layers, and so are judged by what the whole block does.
-func (b *block) examine(_ context.Context, written *codec.Model) (*validate.Comparison, error) {
+func (b *block) verify(_ context.Context, written *codec.Model) (*validate.Comparison, error) {
 	comparison := &validate.Comparison{}
 	for _, entry := range b.Plan.Units[b.task.Index].Weights {
 		stored, found := written.Weight(entry.Name)
 		if !found || stored.Format != entry.To {
 			return nil, fmt.Errorf("%s was not written as %s", entry.Name, entry.To)
 		}
-		if err := b.examinePart(b.parts[entry.Name], stored, comparison); err != nil {
+		if err := b.verifyPart(b.parts[entry.Name], stored, comparison); err != nil {
 			return nil, err
 		}
 	}
 	if b.tuning != nil && b.tuning.KeptStep > 0 {
-		return comparison, b.examineTuned(written, comparison)
+		return comparison, b.verifyTuned(written, comparison)
 	}
 	return comparison, nil
 }
 
-func (b *block) examinePart(p *part, stored *codec.Weight, comparison *validate.Comparison) error {
+func (b *block) verifyPart(p *part, stored *codec.Weight, comparison *validate.Comparison) error {
 	defer p.source.Release()
 	defer stored.Release()
 	decoder, err := stored.Decoder()
