@@ -127,7 +127,8 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			units[index] = job.UnitWaiting // until a worker has really started it
 		}
 	}
-	idle := !slices.ContainsFunc(pending, hasStarted)
+	// Between two units, a worker is about to take one that has long been scheduled.
+	idle := !slices.ContainsFunc(pending, hasStarted) && time.Since(s.LastUnitAt) > patience
 	for _, activity := range pending {
 		var beat job.Heartbeat
 		_ = converter.GetDefaultDataConverter().FromPayloads(activity.GetHeartbeatDetails(), &beat) // there may be none yet

@@ -41,6 +41,10 @@ func TestProgressCountsFinishedUnitsAndHeartbeats(t *testing.T) {
 	if got := look(queued); !strings.Contains(got.Waiting, "busy") {
 		t.Errorf("with none running: %+v", got)
 	}
+	between := &Snapshot{Status: job.Status{LastUnitAt: time.Now().Add(time.Hour)}}
+	if between.addActivities([]*workflowpb.PendingActivityInfo{queued}); between.Waiting != "" {
+		t.Errorf("just after a unit has finished: %+v", between)
+	}
 }
 
 func TestCalibrationProgressGoesByLayers(t *testing.T) {

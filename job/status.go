@@ -31,6 +31,8 @@ type Status struct {
 	Chosen string `json:"chosen,omitempty"`
 	// Calibrated says of each unit whether it is a calibrated block.
 	Calibrated []bool `json:"sequential,omitempty"`
+	// LastUnitAt is when a unit last finished.
+	LastUnitAt time.Time `json:"last_unit_at,omitzero"`
 }
 
 // The states of a unit in Status.Units.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"slices"
+	"time"
 
 	"go.temporal.io/sdk/temporal"
 	"go.temporal.io/sdk/workflow"
@@ -31,6 +32,7 @@ type conversion struct {
 	hasStartedUnit bool
 	// hasFirstBatch says that the unit that was started last has sent job.SignalFirstBatch.
 	hasFirstBatch bool
+	lastUnitAt    time.Time
 }
 
 // Convert converts a checkpoint, and publishes it only if it passes validation. Its input is
@@ -183,7 +185,7 @@ func (c *conversion) wholeDraft() job.Draft {
 }
 
 func (c *conversion) status() (job.Status, error) {
-	status := job.Status{Phase: c.phase, Units: string(c.states), Chosen: c.Search.Note}
+	status := job.Status{Phase: c.phase, Units: string(c.states), Chosen: c.Search.Note, LastUnitAt: c.lastUnitAt}
 	if c.Placement.Choice != "" {
 		status.Plan, status.Device = &c.Planned.Summary, c.Placement.device()
 	}

@@ -123,7 +123,7 @@ func (c *conversion) makeUnit(ctx workflow.Context, stage job.Stage, index int) 
 		c.states[index] = job.UnitWaiting
 		return err
 	}
-	c.Units[index] = unit
+	c.Units[index], c.lastUnitAt = unit, workflow.Now(ctx)
 	c.markFinished(index)
 	return nil
 }

@@ -43,6 +43,33 @@ func freezeInMidUnit(working *process, output string) (record string) {
 	return record
 }
 
+func TestClusterBlockOutlivesTheWorkerThatItFollows(t *testing.T) {
+	s := newSandbox(t)
+	command := func(output string) []string {
+		return conversion(sample, s.path(output), "awq", "--calibration-samples", "32")
+	}
+	s.run(0, command("undisturbed")...)
+	s.devServer()
+	leader := s.worker()
+	id := s.submit(command("out")...)
+	server := s.connect()
+	// The second block is scheduled once the first has saved one of its four batches.
+	leader.until("schedule a second block", func() bool {
+		described := must(server.DescribeWorkflowExecution(t.Context(), id, ""))(t)
+		blocks := 0
+		for _, pending := range described.GetPendingActivities() {
+			if pending.GetActivityType().GetName() == job.ActivityCalibrateBlock {
+				blocks++
+			}
+		}
+		return blocks > 1
+	})
+	leader.kill()
+	s.worker()
+	s.run(0, "status", id, "--wait")
+	sameOutput(t, s.path("undisturbed"), s.path("out"))
+}
+
 func TestClusterFrozenWorkerWakesHarmlessly(t *testing.T) {
 	t.Parallel()
 	for name, afterTheJob := range map[string]bool{"after its retry": false, "after the job": true} {
