@@ -74,6 +74,15 @@ func TestSenselessValuesAreRefused(t *testing.T) {
 	}
 }
 
+func TestNumbersThatAreNotFiniteAreRefused(t *testing.T) {
+	for _, number := range []string{"NaN", "Infinity"} {
+		text := strings.Replace(string(Config(t, Keys{"rope_theta": 777}).Bytes()), "777", number, 1)
+		if _, err := model.ParseConfig(Must(checkpoint.ParseConfig([]byte(text)))(t)); !job.IsRefusal(err) {
+			t.Errorf("rope_theta %s: got %v", number, err)
+		}
+	}
+}
+
 func TestAbsentKeysTakeTheFamilysDefaults(t *testing.T) {
 	for family, want := range map[string][3]int{
 		"llama": {64, 2, 0}, "mistral": {8, 2, 4096}, "qwen2": {32, 2, 0}, "qwen3": {32, 128, 0},

@@ -3,6 +3,7 @@ package families
 import (
 	"cmp"
 	"fmt"
+	"math"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/job"
@@ -37,6 +38,9 @@ func newKeys(config *checkpoint.Config, defaults map[string]any) *keys {
 func get[T any](k *keys, key string, fallback T) T {
 	_, err := k.config.Get(key, &fallback)
 	k.fail(err)
+	if number, isFloat := any(fallback).(float64); isFloat && (math.IsNaN(number) || math.IsInf(number, 0)) {
+		k.refuse("%s is %v, but must be finite", key, number)
+	}
 	return fallback
 }
 

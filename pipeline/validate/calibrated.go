@@ -11,6 +11,7 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/target/loading"
 )
 
 // isCalibrated reports whether a candidate's weights may be more than rounded: it has new codes of a format that is always calibrated,
@@ -73,15 +74,10 @@ func retry(ctx context.Context, source *codec.Model, pairs []Pair, verdicts []ve
 
 func newCalibratedCheck(source *codec.Model, pairs []Pair, verdicts []verdict) *calibratedCheck {
 	r := &calibratedCheck{pairs: pairs, verdicts: verdicts, index: map[string]int{}, isProducer: make([]bool, len(pairs)), gains: make([]gains, len(pairs))}
-	var family string
-	// Without these keys, a fold that needs them is not recognized, and fails.
-	config := source.TextConfig()
-	_, _ = config.Get("num_attention_heads", &r.heads)
-	_, _ = source.Checkpoint.Config.Get("model_type", &family)
-	_, _ = config.Get("model_type", &family)
-	if slices.Contains(zeroCentredNorms, strings.TrimSuffix(family, "_text")) {
-		r.normOffset = 1
-	}
+	// Without this key, a fold that needs it is not recognized, and fails.
+	_, _ = source.TextConfig().Get("num_attention_heads", &r.heads)
+	// The candidate cannot settle the offset, since a tool that folds with the wrong one breaks the model.
+	r.normOffset = loading.NormOffset(source)
 	for i, pair := range pairs {
 		r.index[pair.Source.Name] = i
 		r.noFolds = r.noFolds || pair.Candidate.Traits().NoFolds

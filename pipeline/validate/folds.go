@@ -14,7 +14,7 @@ import (
 
 var (
 	attentionNorm = []string{"/input_layernorm"}
-	// Gemma's post_attention_layernorm feeds no layer, so its own name goes first.
+	// Where a block has both, post_attention_layernorm follows attention and feeds no layer.
 	mlpNorm = []string{"/pre_feedforward_layernorm", "/post_attention_layernorm"}
 )
 
@@ -25,13 +25,6 @@ var producers = map[string][]string{
 	"q_a_proj": attentionNorm, "kv_a_proj_with_mqa": attentionNorm, "q_b_proj": {"q_a_layernorm"}, "kv_b_proj": {"kv_a_layernorm"},
 	"gate_proj": mlpNorm, "up_proj": mlpNorm, "gate_up_proj": mlpNorm, "w1": mlpNorm, "w3": mlpNorm, "gate": mlpNorm, "shared_expert_gate": mlpNorm,
 	"o_proj": {"v_proj", "qkv_proj"}, "down_proj": {"up_proj", "gate_up_proj"}, "w2": {"w3"},
-}
-
-// zeroCentredNorms lists the model types whose norms multiply by 1 + weight. Gemma 3n and Gemma 4 are not among them.
-// The candidate cannot settle this, since a tool that folds with the wrong offset breaks the model.
-var zeroCentredNorms = []string{
-	"gemma", "gemma2", "gemma3", "vaultgemma", "nemotron", "qwen3_next", "qwen3_5", "qwen3_5_moe",
-	"minimax_m3_vl", "muse_glimmer", "muse_spark", "step3p5", "step3p7",
 }
 
 var (
