@@ -12,6 +12,7 @@ import (
 
 var families = map[string]family{
 	"deepseek_v3": deepSeekV3,
+	"gemma3_text": gemma3,
 	"llama":       llama,
 	"mistral":     mistral,
 	"mixtral":     mixtral,
