@@ -79,6 +79,7 @@ func TestEveryMixtureSettingIsADifference(t *testing.T) {
 func TestFoldingAlongTheMappingsChangesNothing(t *testing.T) {
 	for _, keys := range []Keys{
 		{"model_type": "qwen2"}, {"num_key_value_heads": 4, "attention_bias": true, "mlp_bias": true},
+		{"model_type": "gemma3_text", "head_dim": 8, "num_key_value_heads": 4, "tie_word_embeddings": false},
 		Mixture("mixtral", nil), Mixture("qwen3_moe", nil), Mixture("deepseek_v3", nil), Mixture("deepseek_v3", Keys{"q_lora_rank": nil}),
 	} {
 		c, config, random := New(t, keys), parse(t, keys), rand.New(rand.NewPCG(1, 2))

@@ -25,6 +25,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 8},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
+    "gemma3_text": {"head_dim": 32, "sliding_window": 8, "sliding_window_pattern": 2},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "mlp_only_layers": [0]},
     # As in the real model, 128 does not divide the rows of kv_a_proj_with_mqa.

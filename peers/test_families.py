@@ -77,6 +77,14 @@ def test_output_runs_in_transformers(requant, source, our_logits, tmp_path, fami
     assert_transformers_agrees(output, source(family, fused), our_logits)
 
 
+@pytest.mark.parametrize("flags", [["awq"], ["nf4", "--calibration-samples", 16]], ids=str)
+def test_tuned_norms_with_an_offset(requant, source, our_logits, tmp_path, flags):
+    gemma, output = source("gemma3_text"), tmp_path / "output"
+    report = convert(requant, gemma, output, *flags, "--tune", 24)
+    assert any(layer["tuning"]["kept_step"] > 0 for layer in report["calibration"]["layers"])
+    assert_transformers_agrees(output, gemma, our_logits)
+
+
 @pytest.mark.parametrize("family", MIXTURES)
 def test_nf4_experts_are_refused_since_transformers_cannot_run_them(
     requant, source, tmp_path, family

@@ -54,6 +54,7 @@ DEEPSEEK: dict[str, Any] = {
     "topk_group": 2,
     "num_experts_per_tok": 3,
 }
+GEMMA3: dict[str, Any] = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 5}
 
 # Each case is laid over SMALL.
 CASES: dict[str, dict[str, Any]] = {
@@ -126,6 +127,27 @@ CASES: dict[str, dict[str, Any]] = {
         "routed_scaling_factor": 1.5,
         "n_shared_experts": 2,
         "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
+    },
+    "gemma3-defaults": GEMMA3 | {"num_hidden_layers": 6},
+    "gemma3-v4": GEMMA3
+    | {
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 24,
+        "rope_theta": 900.0,
+        "rope_local_base_freq": 50.0,
+        "rope_scaling": SCALINGS["linear"],
+    },
+    "gemma3-v5-untied-biases": GEMMA3
+    | {
+        "layer_types": ["full_attention", "sliding_attention"],
+        "query_pre_attn_scalar": 40,
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 0.01,
+        "rope_parameters": {
+            "full_attention": YARN | {"rope_theta": 900.0},
+            "sliding_attention": SCALINGS["linear"] | {"rope_theta": 50.0},
+        },
     },
 }
 
