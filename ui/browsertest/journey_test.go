@@ -79,6 +79,21 @@ func TestJourney(t *testing.T) {
 		b.look("calibrated")
 	})
 
+	step("each format shows its own options", func(b *tab) {
+		visible := func(key string) string { return query("[name="+key+"]") + ".checkVisibility()" }
+		b.open(s.base + "/new")
+		b.click("details[data-for] summary")
+		b.click("[value=awq]")
+		b.until(visible("calibration") + " && " + visible("group_size") + " && !" + visible("double_quant"))
+		b.look("awq-options")
+		b.enter("[name=awq_stages]", "none")
+		b.until("!" + visible("calibration"))
+		b.enter("[name=target_kl]", "0.01")
+		b.until(visible("calibration"))
+		b.click("[value=fp8]")
+		b.until(visible("scales") + " && !" + visible("calibration") + " && !" + visible("tune"))
+	})
+
 	var first string
 	step("submit and read the result", func(b *tab) {
 		b.open(s.base + "/new")
