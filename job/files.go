@@ -13,7 +13,7 @@ type FileChoice struct {
 	Exclude []string `json:"exclude,omitempty"`
 }
 
-func (c FileChoice) check() error {
+func (c FileChoice) checkPatterns() error {
 	if err := checkFilePatterns("include", c.Include); err != nil {
 		return err
 	}

@@ -126,7 +126,7 @@ type Checks struct {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Convert) Normalize() error {
-	err := cmp.Or(required("source", r.Source), checkOutput(r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget(), r.FileChoice.check())
+	err := cmp.Or(required("source", r.Source), checkOutput(r.Output), r.Encoding.Normalize(), r.Checks.Normalize(), r.checkTarget(), r.checkPatterns())
 	if err == nil && r.CalibrationSamples > MaxCalibrationTokens/r.SeqLen {
 		return misuse("calibration-samples", "must be at most %d at this seq-len", MaxCalibrationTokens/r.SeqLen)
 	}
