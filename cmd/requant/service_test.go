@@ -76,7 +76,7 @@ func TestDetachAttachListAndCancel(t *testing.T) {
 	s.run(exitFailed, "cancel", id).says("not running")
 
 	hub.release()
-	s.run(0, "status", s.submit(command...), "--wait").says("Passed, and published")
+	s.run(0, "status", s.submit(command...), "--wait").says("published " + s.path("out"))
 	if snapshot := decode[client.Snapshot](s.run(0, "status", id, "--json")); snapshot.State != client.StatePassed || snapshot.Result.Output != s.path("out") {
 		t.Errorf("status gives %+v", snapshot)
 	}
