@@ -60,9 +60,8 @@ def windows_of(tmp_path_factory, smollm2):
 
     def run(path, count=COUNT, length=LENGTH):
         sizes = ["-count", str(count), "-length", str(length)]
-        return json.loads(
-            subprocess.check_output([probe, "-model", smollm2, "-data", path, *sizes])
-        )
+        command = [probe, "-model", smollm2, "-data", path, *sizes]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.PIPE))
 
     return run
 
@@ -151,6 +150,49 @@ def test_every_row_group_is_read(kind, version, samples, windows_of, tmp_path):
     table, ids = samples[kind]
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=70, data_page_version=version)
     assert windows_of(tmp_path / "a.parquet", 1, 2 * len(ids))["windows"] == [ids]
+
+
+def encoded(encoding):
+    return {"use_dictionary": False, "column_encoding": encoding}
+
+
+def typed_table(column_type, samples):
+    """Return one column of a type, and the ids that it stands for."""
+    if column_type == pa.string():
+        table, ids = samples["text"]
+        return table.select([-1]), ids
+    ids = samples["ids"][1]
+    rows = [ids[at : at + 37] for at in range(0, len(ids), 37)]
+    return pa.table({"input_ids": pa.array(rows, pa.list_(column_type))}), ids
+
+
+@pytest.mark.parametrize("page_bytes", [300, 1 << 20])
+@pytest.mark.parametrize(
+    ("column_type", "encoding"),
+    [
+        (pa.int32(), "DELTA_BINARY_PACKED"),
+        (pa.string(), "DELTA_BYTE_ARRAY"),
+        (pa.string(), "DELTA_LENGTH_BYTE_ARRAY"),
+    ],
+    ids=str,
+)
+def test_delta_encodings(column_type, encoding, page_bytes, samples, windows_of, tmp_path):
+    table, ids = typed_table(column_type, samples)
+    path = tmp_path / "a.parquet"
+    pq.write_table(table, path, data_page_size=page_bytes, write_batch_size=50, **encoded(encoding))
+    assert windows_of(path, 1, 2 * len(ids))["windows"] == [ids]
+
+
+@pytest.mark.parametrize("name", ["DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT", "LZ4"])
+def test_an_unreadable_encoding_is_named_and_the_advice_works(name, samples, windows_of, tmp_path):
+    table, ids = typed_table(pa.int64(), samples)
+    old, new = tmp_path / "old.parquet", tmp_path / "new.parquet"
+    pq.write_table(table, old, **({"compression": "lz4"} if name == "LZ4" else encoded(name)))
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        windows_of(old)
+    assert name in refusal.value.stderr.decode().split("pyarrow's defaults")[1]
+    pq.write_table(pq.read_table(old), new)
+    assert windows_of(new)["windows"] == cut(ids)
 
 
 def test_builtin_corpus_fills_the_default(windows_of):

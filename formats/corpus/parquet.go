@@ -14,6 +14,8 @@ import (
 	"github.com/apache/arrow/go/v17/parquet/file"
 	"github.com/apache/arrow/go/v17/parquet/metadata"
 	"github.com/apache/arrow/go/v17/parquet/pqarrow"
+
+	"github.com/requant-project/requant/formats/internal/child"
 )
 
 // openParquet reads only the useful columns, a page at a time.
@@ -47,6 +49,7 @@ func openParquet(table parquet.ReaderAtSeeker) (batchReader, error) {
 			reader.leaves = append(reader.leaves, leaf)
 		}
 	}
+	child.AdviseOnPanic(reader.advice()) // the library panics on sound pages of delta-packed 64-bit integers
 	if reader.batchReader, err = converter.GetRecordReader(context.Background(), reader.leaves, nil); err != nil {
 		return nil, reader.explain(err)
 	}
@@ -75,8 +78,12 @@ func (p *parquetReader) Read() (arrow.Record, error) {
 	return nil, io.EOF
 }
 
-// explain adds how the columns are stored, since that and not damage may be the cause.
 func (p *parquetReader) explain(cause error) error {
+	return fmt.Errorf("%.120s; %s", cause.Error(), p.advice())
+}
+
+// advice says how the columns are stored, since that and not damage may be the cause of a failure.
+func (p *parquetReader) advice() string {
 	var storage []string
 	for _, leaf := range p.leaves {
 		if len(p.footer.GetRowGroups()) == 0 {
@@ -86,6 +93,5 @@ func (p *parquetReader) explain(cause error) error {
 			storage = appendNew(storage, fmt.Sprintf("%s compression with the encodings %s", chunk.Compression(), chunk.Encodings()))
 		}
 	}
-	return fmt.Errorf("%.120s; unless the file is damaged, save it again with pyarrow's defaults: it uses %s",
-		cause.Error(), strings.Join(storage, ", and "))
+	return "unless the file is damaged, save it again with pyarrow's defaults: it uses " + strings.Join(storage, ", and ")
 }

@@ -26,6 +26,7 @@ import (
 
 const (
 	taskVariable  = "REQUANT_CHILD_TASK"
+	advicePrefix  = "on panic: "
 	maxStackBytes = 32 << 20
 	watchInterval = 10 * time.Millisecond
 	// timePerByte is the processor time that a task earns with each byte of output.
@@ -60,6 +61,23 @@ func (t Task) Serve() {
 func fail(format string, args ...any) {
 	fmt.Fprintf(os.Stderr, format+"\n", args...)
 	os.Exit(1)
+}
+
+// AdviseOnPanic gives the text to add to the task's error if any goroutine panics later. A task calls it at most once.
+func AdviseOnPanic(advice string) { fmt.Fprintln(os.Stderr, advicePrefix+advice) }
+
+// causeOf picks the reason for a child's failure from what it wrote to stderr.
+func causeOf(complaint string) string {
+	var advice string
+	if rest, isAdvised := strings.CutPrefix(complaint, advicePrefix); isAdvised {
+		advice, complaint, _ = strings.Cut(rest, "\n")
+	}
+	line, _, _ := strings.Cut(complaint, "\n")
+	cause, isPanic := strings.CutPrefix(line, "panic: ")
+	if isPanic && advice != "" {
+		return fmt.Sprintf("%.120s; %s", cause, advice)
+	}
+	return strings.TrimPrefix(cause, "runtime: ")
 }
 
 type countedOutput struct{ bytes atomic.Int64 }
@@ -116,8 +134,7 @@ func (t Task) Start(ctx context.Context, input io.Reader) (*Process, error) {
 		}
 		// A child that a signal ended is no verdict on the input.
 		if exit, failed := errors.AsType[*exec.ExitError](err); failed && exit.Exited() {
-			cause, _, _ := strings.Cut(complaint.String(), "\n")
-			return job.Refuse("%.400s", strings.TrimPrefix(strings.TrimPrefix(cause, "panic: "), "runtime: "))
+			return job.Refuse("%.400s", causeOf(complaint.String()))
 		}
 		return err
 	})}, nil
