@@ -21,6 +21,7 @@ import (
 	"go.temporal.io/server/common/primitives"
 	"go.temporal.io/server/common/testing/freeport"
 	"go.temporal.io/server/temporal"
+	"google.golang.org/grpc/credentials"
 
 	"github.com/requant-project/requant/worker/local"
 )
@@ -75,6 +76,9 @@ func Start(options Options) (*Server, error) {
 	)
 	if err == nil {
 		err = server.Start()
+	}
+	if err == nil {
+		err = awaitFrontend(settings.PublicClient.HostPort, credentials.NewTLS(options.Identity.ClientTLS()))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("starting the Temporal server: %w", err)
