@@ -17,16 +17,19 @@ func anyOf(patterns ...string) *regexp.Regexp {
 var (
 	vocabularyFile = anyOf(
 		`tokenizer(\.[\d.]+)?\.json`, `tokenizer\.model(\.v\w+)?`, `tekken\.json`, `[\w.-]+\.(tiktoken|spm)`,
-		`(spiece|spm|spm_char|sentencepiece(\.bpe)?|tiktoken)\.model`, `(\w+_)?vocab(-src|-tgt)?\.(json|txt)`,
+		`(spiece|spm|spm_char|sentencepiece(\.bpe)?|tiktoken)\.model`, `vocab\.(json|txt)`,
 		`merges\.txt`, `bpe\.codes`, `dict\.txt`, `prophetnet\.tokenizer`,
+		`(entity_vocab|target_vocab|vocab-src|vocab-tgt|byte_maps)\.json`,
 	)
 	tokenizerSettings = anyOf(`(tokenizer_config|special_tokens_map|added_tokens)\.json`)
 	processorFile     = anyOf(`(video_)?preprocessor_config\.json`, `processor_config\.json`, `audio_tokenizer_config\.json`)
 	settingsFile      = anyOf(
 		`(generation_config|normalizer|emoji|word_shape)\.json`,
 		`word_pronunciation\.json`, `chat_template\.(jinja|json)`, `open_clip_config\.json`,
-		`(modules|config_sentence_transformers|sentence_\w+_config)\.json`, `(hf_quant|quantize|quant|quantization)_config\.json`,
+		`(modules|config_sentence_transformers|sentence_\w+_config)\.json`,
+		`speaker_embeddings_path\.json`, `spk_dict\.pt`,
 	)
+	quantizationFile = anyOf(`(hf_quant|quantize|quant|quantization)_config\.json`)
 	// A processor keeps its further tokenizers and the like in folders such as qformer_tokenizer.
 	processorFolder = anyOf(`\w+_(tokenizer|processor|feature_extractor)`)
 	// moduleFile is what a module of sentence-transformers keeps in its folder, such as 2_Dense.
@@ -42,17 +45,31 @@ func IsTokenizerSettings(name string) bool { return tokenizerSettings.MatchStrin
 // IsProcessorConfig reports whether a file says how images, video or audio are prepared for the model.
 func IsProcessorConfig(name string) bool { return processorFile.MatchString(name) }
 
-func isLoaderName(name string) bool {
-	return IsVocabulary(name) || IsTokenizerSettings(name) || IsProcessorConfig(name) || settingsFile.MatchString(name)
+// overridingFile matches what loaders look for beside any model, whatever its config and its tokenizer's class.
+var overridingFile = anyOf(`tokenizer\.(json|model)`, `tekken\.json`, `vocab\.(json|txt)`, `merges\.txt`,
+	`generation_config\.json`, `chat_template\.(jinja|json)`)
+
+// AffectsAnyModel reports whether a file, left in a folder, would change how any model that is put there loads.
+func AffectsAnyModel(relative string) bool {
+	return overridingFile.MatchString(relative) || IsTokenizerSettings(relative) || IsProcessorConfig(relative) ||
+		quantizationFile.MatchString(relative)
 }
 
-// The documents that go with a model. The words after "license" are listed, so that license_key.txt is not one.
+func isLoaderName(name string) bool {
+	return IsVocabulary(name) || IsTokenizerSettings(name) || IsProcessorConfig(name) ||
+		settingsFile.MatchString(name) || quantizationFile.MatchString(name)
+}
+
+// licenceWord lists what may stand beside "license" in a file's name, so that license_key.txt is not a licence.
+const licenceWord = `model|code|weights|agreement|community|apache\d?|mit|bsd|gpl|cc|by|nc|sa|llama\d*|gemma|qwen|deepseek|nvidia|[\d.]+`
+
+// The documents that go with a model.
 var (
 	cardFile    = anyOf(`(?i)(readme|model[-_]?card)([-_.][a-z]{2}([-_][a-z]{2})?)?(\.(md|txt|rst))?`)
-	licenceFile = anyOf(`(?i)((model|code|weights|third[-_ ]party|open[-_ ]source)[-_ ])?(licen[cs]es?|copying|notices?)`+
-		`([-_. ](model|code|weights|agreement|apache|mit|bsd|gpl|cc|by|nc|sa|llama\d*|gemma|qwen|deepseek|[\d.]+))*`+
-		`(\.(md|txt|rst|pdf|html))?`,
-		`(?i)((acceptable[-_])?use[-_]policy|terms[-_]of[-_]use)(\.(md|txt|pdf))?`, `CITATION\.(cff|bib)`)
+	licenceFile = anyOf(`(?i)((`+licenceWord+`|third[-_ ]?party|open[-_ ]source)[-_ ]?)*(licen[cs]es?|copying|notices?)`+
+		`([-_. ](`+licenceWord+`))*(\.(md|txt|rst|pdf|html))?`,
+		`(?i)([\w. -]*(community[-_ ]licen[cs]e[\w. -]*model|licen[cs]e[-_ ]agreement|use[-_]policy|terms[-_]of[-_]use))`+
+			`(\.(md|txt|pdf))?`, `CITATION\.(cff|bib)`)
 	pictureFile = anyOf(`(?i).*\.(png|jpe?g|gif|svg|webp|avif)`)
 )
 
@@ -71,9 +88,9 @@ var (
 	exportFile       = anyOf(`(?i).*\.(gguf|ggml|onnx|onnx[._]data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile|engine)`,
 		`(openvino|ggml)[-_].*\.(bin|xml)`)
 	exportFolder   = anyOf(`onnx`, `openvino`, `coreml`, `metal`, `original`, `.*\.mlpackage`)
-	trainingFolder = anyOf(`(tmp-)?(checkpoint|global_step|step|epoch)[-_]?\d+`, `(last-)?checkpoints?`,
+	trainingFolder = anyOf(`(tmp-)?(checkpoint|global_step|step|epoch)[-_]?\d+`, `(last-)?checkpoints?([-_](best|last|latest|final))?`,
 		`runs`, `wandb`, `mlruns`, `(lightning_)?logs`, `data(sets?)?`, `cache`)
-	trainingFile = anyOf(`(?i)(.*[-_.])?(optimizer|optim|scheduler|scaler|states?|args|sampler|train|training|trainer|` +
+	trainingFile = anyOf(`(?i)(.*[-_.])?(optimizer|optim|scheduler|scaler|states?|fsdp|args|sampler|train|training|trainer|` +
 		`val|valid|validation|eval|test|data|dataset|cache|cached)([-_.].*)?\.(safetensors|bin|pth?|ckpt|jsonl?)`)
 	toolFile = anyOf(`\..*`, `__pycache__`, `__MACOSX`, `Thumbs\.db`, `lost\+found`, `venv`, `node_modules`)
 )

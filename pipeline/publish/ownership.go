@@ -35,10 +35,10 @@ type inventory struct {
 }
 
 var (
-	// writtenWeights are the names that requant and save_pretrained write.
-	writtenWeights = regexp.MustCompile(`^(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?$`)
+	// writtenWeights are the names that transformers writes, and requant for most models.
+	writtenWeights = regexp.MustCompile(`^model(-\d+-of-\d+)?\.safetensors(\.index\.json)?$`)
 	// loadedWeights are the other names that loaders open without being asked to.
-	loadedWeights = regexp.MustCompile(`^((consolidated|open_clip_model)(-\d+-of-\d+)?\.safetensors|` +
+	loadedWeights = regexp.MustCompile(`^((consolidated|open_clip_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors|` +
 		`(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?$`)
 )
 
@@ -50,19 +50,23 @@ func takeInventory(ctx context.Context, store storage.Store, dir string) (*inven
 	if err != nil {
 		return nil, err
 	}
-	copies, err := inv.findCopies(ctx, store)
+	listed, err := inv.readListed(ctx, store)
 	if err != nil {
 		return nil, err
 	}
+	copies, err := inv.findCopies(ctx, store, listed)
+	if err != nil {
+		return nil, err
+	}
+	inv.hasWeights = len(weights) > 0
 	reports := []string{report.FileName, report.PageName, report.TableName}
-	paths := slices.Concat(weights, copies, reports, inv.LoaderFiles(), []string{checkpoint.ConfigName})
+	paths := slices.Concat(weights, copies, reports, inv.findLoaderFiles(listed), []string{checkpoint.ConfigName})
 	slices.SortFunc(paths, func(a, b string) int { return cmp.Or(byLoadOrder(b, a), cmp.Compare(a, b)) })
 	for _, relative := range slices.Compact(paths) {
 		if entry, _ := inv.Find(relative); inv.HasFile(relative) && !inv.isBehindMount(relative) {
 			inv.own = append(inv.own, ownFile{relative, entry.Stamp})
 		}
 	}
-	inv.hasWeights = len(weights) > 0
 	return inv, inv.Err()
 }
 
@@ -86,8 +90,25 @@ func (inv *inventory) findWeights(ctx context.Context, store storage.Store) (wei
 	return weights, nil
 }
 
-// findCopies returns the side files that requant copied into the folder, and that are still as it wrote them.
-func (inv *inventory) findCopies(ctx context.Context, store storage.Store) (copies []string, err error) {
+// findLoaderFiles returns the files that loaders read with the old checkpoint, less those that the user added to an
+// output and that do no harm beside the new one.
+func (inv *inventory) findLoaderFiles(listed []report.File) []string {
+	if inv.isClone() && !inv.hasWeights && !inv.HasFile(checkpoint.ConfigName) && !inv.HasFile(report.FileName) {
+		return nil // a tokenizer that was pushed before its model
+	}
+	return slices.DeleteFunc(inv.LoaderFiles(), func(relative string) bool {
+		isListed := slices.ContainsFunc(listed, func(file report.File) bool { return file.Path == relative })
+		return len(listed) > 0 && !isListed && !sidefiles.AffectsAnyModel(relative)
+	})
+}
+
+func (inv *inventory) isClone() bool {
+	_, found := inv.Find(".git")
+	return found
+}
+
+// readListed returns the side files that the folder's report says requant copied.
+func (inv *inventory) readListed(ctx context.Context, store storage.Store) ([]report.File, error) {
 	if !inv.HasFile(report.FileName) {
 		return nil, nil
 	}
@@ -99,7 +120,12 @@ func (inv *inventory) findCopies(ctx context.Context, store storage.Store) (copi
 	if unreadable != nil {
 		return nil, nil // it then proves nothing about other files
 	}
-	for _, file := range verdict.Files {
+	return verdict.Files, nil
+}
+
+// findCopies returns those of the listed files that are still as requant wrote them.
+func (inv *inventory) findCopies(ctx context.Context, store storage.Store, listed []report.File) (copies []string, err error) {
+	for _, file := range listed {
 		isUnchanged, err := inv.holds(ctx, store, file.Path, file.SHA256)
 		if err != nil {
 			return nil, err
@@ -164,7 +190,7 @@ func (inv *inventory) visibleUserFiles() []string {
 // check refuses a folder that a new checkpoint may not go into.
 func (inv *inventory) check(overwrite bool) error {
 	dir, others := inv.Path("."), inv.visibleUserFiles()
-	_, isClone := inv.Find(".git")
+	isClone := inv.isClone()
 	isDescribed := inv.HasFile(checkpoint.ConfigName) || inv.HasFile(report.FileName) || inv.isOwn("params.json")
 	isCheckpoint := inv.hasWeights && (isDescribed || len(others) == 0) || isClone && inv.isOwn(report.FileName)
 	switch {

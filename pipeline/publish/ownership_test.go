@@ -49,8 +49,9 @@ func TestWhichFilesAreACheckpointsOwn(t *testing.T) {
 			},
 		},
 		"requant's": {
-			own:   "config.json model.safetensors requant-report.json requant-report.html LICENSE assets/a.png generation_config.json",
-			users: users + "README.md pytorch_model.bin assets/b.png",
+			own: "config.json model.safetensors requant-report.json requant-report.html LICENSE assets/a.png generation_config.json",
+			users: users + `README.md pytorch_model.bin assets/b.png dict.txt draft_tokenizer/tokenizer.json modules.json
+				additional_chat_templates/mine.jinja diffusion_pytorch_model.safetensors`,
 			contents: map[string]string{"requant-report.json": fmt.Sprintf(`{"version": 1, "files": [
 				{"path": "LICENSE", "sha256": %q}, {"path": "assets/a.png", "sha256": %q}, {"path": "README.md", "sha256": %q},
 				{"path": ".git/config", "sha256": %q}, {"path": "../out/notes.txt", "sha256": %q}]}`,
@@ -83,6 +84,7 @@ func TestWhichFoldersMayBeAnOutput(t *testing.T) {
 		".git/HEAD .gitattributes":              always,
 		".gitattributes":                        always,
 		".git/HEAD README.md evals/scores.json": always,
+		".git/HEAD tokenizer.json":              always,
 		"config.json model-00001-of-00002.safetensors notes.txt": withOverwrite,
 		"config.json pytorch_model.bin":                          withOverwrite,
 		"model.safetensors":                                      withOverwrite,
