@@ -1,8 +1,11 @@
 package sidefiles
 
 import (
+	"path"
 	"slices"
 	"strings"
+
+	"github.com/requant-project/requant/formats/checkpoint"
 )
 
 // ToDownload picks from a repository's files, given as slash-separated paths, those that a conversion may read.
@@ -20,6 +23,37 @@ func ToDownload(paths []string) []string {
 		}
 		return inKnownFolder(relative) || reasonByName(relative, false) != ""
 	})
+}
+
+// The names that ToLoad tells apart, beside those of the allow-list.
+var (
+	weightVariant = anyOf(`.*\.(fp\d+|bf16|ema|non_ema)[-.].*`)
+	// moduleFolder is how sentence-transformers names the folder of a module, such as 1_Pooling.
+	moduleFolder = anyOf(`\d+_\w+`)
+)
+
+// ToLoad picks from the files that ToDownload has picked those without which loaders would not see the same model.
+// from_pretrained fetches no documents, and no second copy of a vocabulary or of the quantization settings.
+func ToLoad(paths []string) []string {
+	hasTokenizerJSON := slices.Contains(paths, "tokenizer.json")
+	hasPlainWeights := slices.ContainsFunc(paths, func(relative string) bool {
+		return IsMainWeights(relative) && !weightVariant.MatchString(relative)
+	})
+	isNeeded := func(relative string) bool {
+		folder, name := path.Dir(relative), path.Base(relative)
+		switch {
+		case folder != ".":
+			isPart := moduleFolder.MatchString(folder) || processorFolder.MatchString(folder)
+			return isPart && (moduleFile.MatchString(name) || isLoaderName(name))
+		case IsMainWeights(name):
+			return !hasPlainWeights || !weightVariant.MatchString(name)
+		case IsVocabulary(name):
+			return !hasTokenizerJSON || name == "tokenizer.json"
+		}
+		return name == checkpoint.ConfigName || adapterFile.MatchString(name) || companionWeights.MatchString(name) ||
+			isLoaderName(name) && !quantizationFile.MatchString(name)
+	}
+	return slices.DeleteFunc(slices.Clone(paths), func(relative string) bool { return !isNeeded(relative) })
 }
 
 // weightFormats tell apart the formats of the main weights, in the order that they are preferred.

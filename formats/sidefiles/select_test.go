@@ -107,12 +107,13 @@ func TestOnlyListedFilesAreCopied(t *testing.T) {
 	for reason, names := range map[string]string{
 		isCopied: `tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json tokenizer.model vocab.json
 			merges.txt qwen.tiktoken generation_config.json preprocessor_config.json chat_template.jinja LICENSE LICENSE-MODEL
+			LICENSE_APACHE2.txt LLAMA_LICENSE.txt ThirdPartyNotices.txt GEMMA_TERMS_OF_USE.md Qianwen_LICENSE_AGREEMENT
 			Notice.txt USE_POLICY.md README.md README_zh.md additional_chat_templates/tool_use.jinja
 			qformer_tokenizer/vocab.txt mm_projector.bin value_head.safetensors non_lora_trainables.bin`,
 		reasonUnlisted: `credentials.json token.txt id_rsa notes.md finetune.py license_key.txt license.key params.json
-			photo.png evals/ qformer_tokenizer/notes.txt`,
+			photo.png customer_vocab.txt evals/ qformer_tokenizer/notes.txt`,
 		reasonTraining: `train.jsonl training_args.bin optimizer.pt rng_state_0.pth trainer_state.json val.bin runs/
-			checkpoint-500/ wandb/`,
+			checkpoint-500/ checkpoint-best/ pytorch_model_fsdp.bin wandb/`,
 		reasonTool: `.env .env.local .netrc .gitattributes .ssh/ .git/ __pycache__/`,
 		reasonMainWeights: `consolidated.safetensors pytorch_model.bin pytorch_model.bin.index.json model.fp16.safetensors
 			consolidated.00.pth`,
@@ -294,6 +295,18 @@ func TestToDownload(t *testing.T) {
 			if slices.Contains(wanted, path) != want {
 				t.Errorf("%s: want downloaded to be %v", path, want)
 			}
+		}
+	}
+}
+
+func TestToLoad(t *testing.T) {
+	for needed, others := range map[string]string{
+		"config.json model.safetensors tokenizer.json tokenizer_config.json generation_config.json chat_template.jinja": `README.md
+			LICENSE a.png tokenizer.model vocab.json quantize_config.json model.fp16.safetensors eval/config.json`,
+		"model.fp16.safetensors vocab.json merges.txt modules.json 1_Pooling/config.json adapter_config.json": "demo.py",
+	} {
+		if diff := cmp.Diff(strings.Fields(needed), ToLoad(strings.Fields(needed+" "+others))); diff != "" {
+			t.Error(diff)
 		}
 	}
 }

@@ -74,7 +74,7 @@ func (o Opener) Peek(ctx context.Context, name string) (job.Location, *codec.Mod
 func (o Opener) find(ctx context.Context, name string, fromHub func(*hub.Client, hub.Repo) (string, error)) (location job.Location, model *codec.Model, err error) {
 	if repo, onHub := OnHub(name); onHub {
 		client := hub.FromEnvironment()
-		client.Keep = sidefiles.ToDownload
+		client.Keep, client.Need = sidefiles.ToDownload, sidefiles.ToLoad
 		if location.Path, err = fromHub(client, repo); err != nil {
 			if errors.As(err, new(hub.UnknownError)) {
 				err = fmt.Errorf("%s%s, and fetching it from the Hub failed: %w", name, notHere, err)

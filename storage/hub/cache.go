@@ -83,8 +83,8 @@ func (c cache) commitOf(revision string) string {
 	return ""
 }
 
-// wholeSnapshot returns a revision's folder if every wanted file is there, and else says what is lacking.
-func (c cache) wholeSnapshot(revision string, wanted func(listing) []string) (string, error) {
+// snapshotWith returns a revision's folder if every wanted file is there, and else says what is lacking.
+func (c cache) snapshotWith(revision string, wanted func(listing) []string) (string, error) {
 	commit := c.commitOf(revision)
 	snapshot := c.snapshot(commit)
 	if _, err := os.Stat(snapshot); commit == "" || err != nil {

@@ -28,6 +28,9 @@ type Client struct {
 	Offline  bool // use the cache and no network
 	// Keep picks the files to download from a repository's slash-separated paths. Nil keeps them all.
 	Keep func(paths []string) []string
+	// Need picks, from the files to download, those that a cached snapshot must have to stand in for the Hub.
+	// Nil needs them all.
+	Need func(paths []string) []string
 
 	StallTimeout time.Duration // how long a request may go without receiving anything
 	RetryDelay   time.Duration // before the first retry; it doubles with each that gains nothing
@@ -69,7 +72,7 @@ func FromEnvironment() *Client {
 
 // Download brings a repository's files into the cache and returns the absolute path of its snapshot. It
 // resumes partial files and checks every new file against the Hub's digest. When the Hub cannot be reached
-// or denies access, a whole cached snapshot is used.
+// or denies access, a cached snapshot with the needed files is used.
 //
 // progress may be nil. It gets bytes held and bytes wanted, from one goroutine at a time, and is also
 // called while another process holds a file's lock.
@@ -93,7 +96,7 @@ func (c *Client) cacheOf(repo Repo) (cache, error) {
 }
 
 func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress func(done, total int64)) (string, error) {
-	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
+	cached, cacheErr := cache.snapshotWith(repo.Revision, c.needed)
 	if c.Offline {
 		if cacheErr != nil {
 			return "", cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr))
@@ -179,4 +182,11 @@ func (c *Client) wanted(files listing) []string {
 		return files.paths()
 	}
 	return c.Keep(files.paths())
+}
+
+func (c *Client) needed(files listing) []string {
+	if c.Need == nil {
+		return c.wanted(files)
+	}
+	return c.Need(c.wanted(files))
 }

@@ -94,6 +94,23 @@ func TestDownloadsOnlyWhatIsKept(t *testing.T) {
 	}
 }
 
+func TestOfflineNeedsOnlySomeFiles(t *testing.T) {
+	hub := newFakeHub(t)
+	hub.client.Need = func([]string) []string { return []string{weightsName} }
+	hub.mustDownload(t)
+	must(t, os.Remove(hub.cache.link(testCommit, oddName)))
+	hub.mustDownload(t) // with the Hub in reach, every file is fetched
+
+	hub.client.Offline = true
+	must(t, os.Remove(hub.cache.link(testCommit, oddName)))
+	_, err := hub.client.Download(t.Context(), testRepo, nil)
+	must(t, err)
+	must(t, os.Remove(hub.cache.link(testCommit, weightsName)))
+	if _, err := hub.client.Download(t.Context(), testRepo, nil); !strings.Contains(fmt.Sprint(err), weightsName) {
+		t.Errorf("without the weights: %v", err)
+	}
+}
+
 func TestRecovers(t *testing.T) {
 	for name, test := range map[string]struct {
 		partial    string

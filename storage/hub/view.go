@@ -26,17 +26,19 @@ func (c *Client) View(ctx context.Context, repo Repo) (string, error) {
 	if c.Offline {
 		return c.Download(ctx, repo, nil)
 	}
-	cached, cacheErr := cache.wholeSnapshot(repo.Revision, c.wanted)
+	cached, cacheErr := cache.snapshotWith(repo.Revision, c.needed)
 	attempts := maxAttempts
 	if cacheErr == nil {
 		attempts = 1
 	}
 	commit, files, err := c.describe(ctx, repo, cache, attempts)
 	switch {
-	case cacheErr == nil && (cached == cache.snapshot(commit) || err != nil && cacheWillDo(ctx, err)):
+	case err != nil && cacheErr == nil && cacheWillDo(ctx, err):
 		return cached, nil
 	case err != nil:
 		return "", fmt.Errorf("%s: %w", repo, cache.markUnknown(err))
+	case cached == cache.snapshot(commit) && cache.checkListed(commit, files, c.wanted(files)) == nil:
+		return cached, nil
 	}
 	root := viewScheme + "://" + repo.ID + "/" + commit
 	views.Store(root, &view{client: c, repo: repo, commit: commit, files: files, wanted: c.wanted(files)})
