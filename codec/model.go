@@ -26,6 +26,8 @@ type Model struct {
 	Method string
 	// Dropped lists the tensors that mean nothing once the weights are decoded.
 	Dropped []report.LeftOut
+	// HasRenamedExperts says that Mixtral's experts are stored as gate_proj, up_proj and down_proj.
+	HasRenamedExperts bool
 
 	weights []*Weight
 	byName  map[string]*Weight
@@ -71,6 +73,7 @@ func Open(source *checkpoint.Checkpoint) (*Model, error) {
 		return nil, err
 	}
 	model.dropTiedHead()
+	model.renameMixtralExperts()
 	if err := model.translateMistral(); err != nil {
 		return nil, err
 	}

@@ -12,20 +12,31 @@ func (m *Model) IsBare() bool {
 	return hasBareEmbedding
 }
 
-// NamedLike returns a view of m whose weights have BasePrefix, or lack it, as those of other do.
+// baseNaming is how a family names its base model, and the embedding and the blocks in that.
+type baseNaming struct{ prefix, embedding, blocks string }
+
+var baseNamings = []baseNaming{{BasePrefix, "embed_tokens.weight", "layers."}, {"transformer.", "wte.weight", "h."}}
+
+// NamedLike returns a view of m whose weights have the base model's prefix, or lack it, as those of other do.
 // The two share one checkpoint.
 func (m *Model) NamedLike(other *Model) *Model {
-	if m.IsBare() == other.IsBare() {
-		return m
+	for _, base := range baseNamings {
+		if isBare := m.byName[base.embedding] != nil; isBare != (other.byName[base.embedding] != nil) {
+			return m.togglePrefix(base, isBare, other)
+		}
 	}
+	return m
+}
+
+func (m *Model) togglePrefix(base baseNaming, isBare bool, other *Model) *Model {
 	view := *m
 	view.weights, view.byName = nil, map[string]*Weight{}
 	for _, weight := range m.weights {
 		renamed := *weight
-		if !m.IsBare() {
-			renamed.Name = strings.TrimPrefix(weight.Name, BasePrefix)
-		} else if _, isInBase := other.byName[BasePrefix+weight.Name]; isInBase || strings.HasPrefix(weight.Name, "layers.") {
-			renamed.Name = BasePrefix + weight.Name
+		if !isBare {
+			renamed.Name = strings.TrimPrefix(weight.Name, base.prefix)
+		} else if _, isInBase := other.byName[base.prefix+weight.Name]; isInBase || strings.HasPrefix(weight.Name, base.blocks) {
+			renamed.Name = base.prefix + weight.Name
 		}
 		if view.byName[renamed.Name] != nil {
 			return m // stored under both names, which the comparison reports

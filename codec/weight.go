@@ -93,7 +93,7 @@ func (w *Weight) IsPacked() bool {
 
 // Dense returns the mapped elements of a weight that is stored as plain floats of its DType.
 func (w *Weight) Dense() ([]byte, bool) {
-	if !w.IsFloat() || w.IsPacked() {
+	if _, isDense := w.storage.(Dense); !isDense {
 		return nil, false
 	}
 	return w.codes(), true

@@ -7,9 +7,16 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from harness import assert_same_bits, copy_tokenizer, load_exactly
+from harness import (
+    assert_same_bits,
+    copy_tokenizer,
+    load_exactly,
+    read_config,
+    read_tensors,
+    write_checkpoint,
+)
 
 SIZES = {
     "vocab_size": 2048,
@@ -83,3 +90,25 @@ def test_the_cast_in_the_refusal_works(requant, tmp_path, model_type):
     requant("convert", source, output, "--to", "f32")
     expected = load_exactly(source, dtype=torch.float32).state_dict()
     assert_same_bits(load_exactly(output).state_dict(), expected)
+
+
+def test_bitsandbytes_transposes_conv1d(requant, tmp_path):
+    source, packed = write_random_model(tmp_path / "source", "gpt2"), tmp_path / "nf4"
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = load_exactly(source, quantization_config=settings)
+    model.save_pretrained(packed)
+    copy_tokenizer(packed)
+    requant("validate", source, packed)
+
+    # The published GPT-2 has no prefix, and stores its causal masks.
+    bare = {name.removeprefix("transformer."): w for name, w in read_tensors(source).items()}
+    bare["h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
+    requant("validate", write_checkpoint(tmp_path / "bare", bare, read_config(source)), packed)
+
+    requant("convert", packed, tmp_path / "out", "--to", "bf16")
+    dense = load_exactly(tmp_path / "out")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, Linear4bit)}
+    assert layers
+    for name, layer in layers.items():
+        decoded = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        torch.testing.assert_close(dense.get_submodule(name).weight, decoded.T, msg=name)

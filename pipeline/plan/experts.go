@@ -13,7 +13,7 @@ import (
 // loaders take quantized ones only as a matrix for each expert.
 func View(source *codec.Model, to string) *codec.Model {
 	if _, isCast := castTargets[to]; isCast {
-		return source
+		return source.WithDenseConv1D()
 	}
 	return source.PerExpert()
 }

@@ -2,6 +2,7 @@ package validate
 
 import (
 	"context"
+	"regexp"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -12,6 +13,7 @@ import (
 // CompareModels compares every weight of two checkpoints that any tool may have written.
 func CompareModels(ctx context.Context, source, candidate *codec.Model, progress stream.Progress) (*Comparison, error) {
 	source, candidate = source.PerExpert(), candidate.PerExpert().NamedLike(source)
+	source = source.WithConv1DLike(candidate)
 	comparison := &Comparison{}
 	pairs, err := pairUp(source, candidate, comparison)
 	if err != nil {
@@ -36,7 +38,7 @@ func pairUp(source, candidate *codec.Model, comparison *Comparison) (pairs []Pai
 			pairs = append(pairs, Pair{weight, twin})
 			continue
 		}
-		idle := isDerived(weight.Name)
+		idle := isDerived(weight)
 		if source.IsInt4Bias(weight) {
 			if idle, err = isZeroBias(weight); err != nil {
 				return nil, err
@@ -47,7 +49,7 @@ func pairUp(source, candidate *codec.Model, comparison *Comparison) (pairs []Pai
 		}
 	}
 	for _, weight := range candidate.Weights() {
-		if _, paired := source.Weight(weight.Name); paired || isDerived(weight.Name) {
+		if _, paired := source.Weight(weight.Name); paired || isDerived(weight) {
 			continue
 		}
 		if twin, found := counterpart(source, weight.Name); found {
@@ -89,4 +91,12 @@ func counterpart(side *codec.Model, name string) (*codec.Weight, bool) {
 }
 
 // isDerived reports whether loaders recompute a tensor from the config, so that some tools drop it.
-func isDerived(name string) bool { return strings.HasSuffix(name, ".inv_freq") }
+func isDerived(weight *codec.Weight) bool {
+	isCausalMask := len(weight.Shape) == 4 && causalMask.MatchString(weight.Name)
+	return isCausalMask || derivedBuffer.MatchString(weight.Name)
+}
+
+var (
+	derivedBuffer = regexp.MustCompile(`\.(inv_freq|masked_bias|position_ids)$`)
+	causalMask    = regexp.MustCompile(`\.(attn|attention)\.bias$`)
+)
