@@ -11,7 +11,8 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
 from architectures import model_class, write_tiny_model
-from harness import read_config
+from families import write_model
+from harness import copy_tokenizer, load_exactly, read_config
 from test_architectures import TARGETS, assert_modules_fit_weights, load, load_as_on_a_gpu
 
 KEYS = {"nf4": "llm_int8_skip_modules", "block": "modules_to_not_convert", "channel": "ignore"}
@@ -102,3 +103,18 @@ def test_a_tower_in_llm_compressors_output(requant, tmp_path, monkeypatch):
     assert not load(model_class("qwen2_5_vl"), renamed)[1]
     unlisted = with_settings(output, tmp_path / "unlisted", ignore=["lm_head"])
     assert "model.visual.blocks.0" in " ".join(validate(requant, source, unlisted))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_in_llm_compressors_output(requant, tmp_path, monkeypatch, family):
+    monkeypatch.chdir(tmp_path)
+    source, packed = write_model(tmp_path / "source", family), tmp_path / "fp8"
+    ignore = ["lm_head", "re:.*gate$"]
+    recipe = QuantizationModifier(targets="Linear", scheme="FP8_DYNAMIC", ignore=ignore)
+    oneshot(model=str(source), recipe=recipe, output_dir=str(packed))
+    copy_tokenizer(packed)
+    report = requant("validate", source, packed, "--samples", 1, "--seq-len", 32)
+    _, loading = type(load_exactly(source)).from_pretrained(packed, output_loading_info=True)
+    assert report.get("not_loaded_by") == (["transformers"] if loading["missing_keys"] else None)
+    requant("convert", packed, tmp_path / "out", "--to", "bf16", "--validate", "weights")
+    load_exactly(tmp_path / "out")

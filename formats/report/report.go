@@ -24,6 +24,12 @@ const (
 	VerifiedWeights = "weights"
 )
 
+// The values in Report.NotLoadedBy.
+const (
+	Transformers = "transformers"
+	VLLM         = "vLLM"
+)
+
 // Report is the verdict on a candidate checkpoint and the figures behind it.
 type Report struct {
 	Version int  `json:"version"`
@@ -34,6 +40,8 @@ type Report struct {
 	Failures []string `json:"failures"`
 	// Notes are findings that a user should read but that stop nothing.
 	Notes []string `json:"notes"`
+	// NotLoadedBy names the loaders that are known not to run the candidate.
+	NotLoadedBy []string `json:"not_loaded_by,omitempty"`
 
 	Requant   string     `json:"requant"`
 	Run       string     `json:"run"`

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/safetensors"
 )
 
 // FusedExpertsFault says why transformers would not find a model's experts under a quant_method, or gives "".
@@ -20,4 +21,39 @@ func FusedExpertsFault(model *codec.Model, method string) string {
 		return ""
 	}
 	return fmt.Sprintf("with %s, transformers does not load the fused experts of %s, and would run on random weights", method, family)
+}
+
+const renamedExpertsNote = "Only vLLM loads the candidate: its experts are named gate_proj, up_proj and down_proj, as " +
+	"llm-compressor saves them. transformers 5 looks for w1, w3 and w2, and puts random weights in their place."
+
+// notLoadedBy names the loaders that cannot run a candidate, though it is sound.
+func notLoadedBy(source, candidate *codec.Model, layers []*layer) (loaders []string) {
+	if source.Checkpoint.OutputNames() == diffusers {
+		return []string{transformers, vLLM}
+	}
+	hasExpert := func(matches func(*layer) bool) bool {
+		return slices.ContainsFunc(layers, func(l *layer) bool { return l.kind == expert && matches(l) })
+	}
+	hasDenseExperts := hasExpert(func(l *layer) bool { return !l.isPacked() })
+	hasInt4 := slices.ContainsFunc(candidate.Weights(), (*codec.Weight).IsInt4)
+	failsInTransformers := candidate.HasRenamedExperts
+	switch candidate.Method {
+	case "bitsandbytes", "awq":
+		failsInTransformers = failsInTransformers || hasExpert((*layer).isPacked)
+	case "compressed-tensors":
+		failsInTransformers = failsInTransformers || hasInt4 && hasDenseExperts || hasExpert(hasZeroPoints)
+	}
+	if failsInTransformers {
+		loaders = append(loaders, transformers)
+	}
+	if candidate.Method == "bitsandbytes" && hasDenseExperts {
+		loaders = append(loaders, vLLM)
+	}
+	return loaders
+}
+
+func hasZeroPoints(l *layer) bool {
+	return slices.ContainsFunc(l.weight.Parts, func(part *safetensors.Tensor) bool {
+		return strings.HasSuffix(part.Name, ".weight_zero_point")
+	})
 }

@@ -10,9 +10,11 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 )
 
+// diffusers starts the names of the weight files of a diffusers component.
+const diffusers = "diffusion_pytorch_model"
+
 // fileFault says why loaders would not find the weights in a candidate's folder, if they find its source's.
 func fileFault(source, candidate *codec.Model) string {
-	const diffusers = "diffusion_pytorch_model"
 	if source.Checkpoint.OutputNames() == diffusers && candidate.Checkpoint.OutputNames() != diffusers {
 		return "diffusers would not find the candidate's weights: their files are not named " + diffusers
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/formats/report"
 )
 
 // loader is how one program decides which modules to build as quantized.
@@ -26,8 +27,8 @@ type loader struct {
 }
 
 const (
-	transformers = "transformers"
-	vLLM         = "vLLM"
+	transformers = report.Transformers
+	vLLM         = report.VLLM
 
 	notConvertedKey = "modules_to_not_convert"
 )

@@ -11,8 +11,8 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 )
 
-// Findings are the sentences that a check adds to a report.
-type Findings struct{ Faults, Notes []string }
+// Findings are what a check adds to a report.
+type Findings struct{ Faults, Notes, NotLoadedBy []string }
 
 // Check says why loaders would not see the model that a candidate's tensors hold.
 // A draft's files get their names only when it is published, so those are not checked.
@@ -31,6 +31,10 @@ func Check(source, candidate *codec.Model, isDraft bool) (Findings, error) {
 	layers := listLayers(candidate)
 	found := checkSkipLists(candidate.Method, config, layers)
 	found.Faults = append(found.Faults, storageFault(candidate, config, layers), FusedExpertsFault(candidate, candidate.Method))
+	found.NotLoadedBy = notLoadedBy(source, candidate, layers)
+	if candidate.HasRenamedExperts {
+		found.Notes = append(found.Notes, renamedExpertsNote)
+	}
 	if !isDraft {
 		found.Faults = append(found.Faults, fileFault(source, candidate))
 	}

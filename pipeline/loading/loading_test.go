@@ -107,14 +107,19 @@ type candidate struct {
 	more         codectest.Tensors
 }
 
-func (c candidate) check(t *testing.T) {
+func (c candidate) open(t *testing.T) *codec.Model {
 	t.Helper()
 	tensors := dense("model.embed_tokens", denseDown)
 	for _, more := range []codectest.Tensors{c.format.store(up), c.format.store(down), c.more} {
 		maps.Copy(tensors, more)
 	}
 	config := `{` + cmp.Or(c.architecture, gemma) + `, "quantization_config": {` + c.format.config + `}}`
-	model := codectest.Open(t, tensors.Write(t, config))
+	return codectest.Open(t, tensors.Write(t, config))
+}
+
+func (c candidate) check(t *testing.T) {
+	t.Helper()
+	model := c.open(t)
 	expectFault(t, model, model, c.fault)
 }
 
@@ -257,4 +262,26 @@ func TestWeightFiles(t *testing.T) {
 	expectFault(t, diffusers, diffusers, "")
 	expectFault(t, diffusers, open(component, "model.safetensors"), "diffusers")
 	expectFault(t, lone, lone, "") // transformers does not load the source either
+}
+
+func TestLoadersThatCannotRunACandidateAreNamed(t *testing.T) {
+	const expert = "model.layers.0.mlp.experts.0.up_proj"
+	const mixtral, mixtralExpert = `"model_type": "mixtral"`, "model.layers.0.block_sparse_moe.experts.0."
+	for name, test := range map[string]candidate{
+		"NF4":                           {format: bnb},
+		"dense experts in NF4":          {format: bnb, more: dense(expert), fault: "vLLM"},
+		"NF4 experts":                   {format: bnb, more: nf4(expert), fault: "transformers"},
+		"GEMM experts":                  {format: gemm, more: gemm.store(expert), fault: "transformers"},
+		"dense experts in 4 bits":       {format: packed, more: dense(expert), fault: "transformers"},
+		"experts with zero points":      {format: packed, more: packed.store(expert), fault: "transformers"},
+		"dense experts in FP8":          {format: channel, more: dense(expert)},
+		"Mixtral":                       {format: channel, architecture: mixtral, more: channel.store(mixtralExpert + "w3")},
+		"Mixtral with llm-compressor's": {format: channel, architecture: mixtral, more: channel.store(mixtralExpert + "up_proj"), fault: "transformers"},
+	} {
+		model := test.open(t)
+		found, err := loading.Check(model, model, false)
+		if got := strings.Join(found.NotLoadedBy, ", "); err != nil || got != test.fault {
+			t.Errorf("%s: not loaded by %q, want %q: %v", name, got, test.fault, err)
+		}
+	}
 }

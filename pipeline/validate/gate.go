@@ -66,6 +66,7 @@ func Judge(source, candidate *codec.Model, trial job.Trial) (*report.Report, err
 			return nil, err
 		}
 		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)
+		r.NotLoadedBy = loaded.NotLoadedBy
 	}
 	if trial.Checks.MaxKL != nil {
 		r.Limits.KL = *trial.Checks.MaxKL

@@ -50,6 +50,18 @@ func TestPageIsSelfContained(t *testing.T) {
 	}
 }
 
+func TestNoSnippetForALoaderThatFails(t *testing.T) {
+	verdict, tensors := sample.Result(4, 4)
+	for loader, code := range map[string]string{report.VLLM: "vllm serve", report.Transformers: "from_pretrained"} {
+		for _, failing := range []string{report.VLLM, report.Transformers} {
+			verdict.NotLoadedBy = []string{failing}
+			if isOffered := strings.Contains(marshal(t, verdict, tensors), code); isOffered == (loader == failing) {
+				t.Errorf("where %s fails, %q is offered: %v", failing, code, isOffered)
+			}
+		}
+	}
+}
+
 func TestTextFromACheckpointStaysText(t *testing.T) {
 	const hostile = `</script><!--<img/onerror='x'>"`
 	verdict, tensors := sample.Result(2, 0)

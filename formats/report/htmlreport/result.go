@@ -125,7 +125,7 @@ func (f figures) MarshalJSON() ([]byte, error) {
 // snippet is code that loads the candidate.
 type snippet struct{ Tool, Code string }
 
-// Snippets load the candidate in transformers and in vLLM.
+// Snippets load the candidate in transformers and in vLLM, unless the report says that they cannot.
 func (v *resultView) Snippets() []snippet {
 	packages, server := "transformers accelerate", "vllm"
 	switch format := v.Candidate.Format; {
@@ -136,9 +136,10 @@ func (v *resultView) Snippets() []snippet {
 	case !slices.Contains([]string{"bf16", "f16", "f32"}, format):
 		packages += " compressed-tensors"
 	}
-	return []snippet{
-		{"transformers", fmt.Sprintf("# pip install %s\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\npath = %q\n"+
+	snippets := []snippet{
+		{report.Transformers, fmt.Sprintf("# pip install %s\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\npath = %q\n"+
 			"tokenizer = AutoTokenizer.from_pretrained(path)\nmodel = AutoModelForCausalLM.from_pretrained(\n    path, dtype=\"auto\", device_map=\"auto\"\n)", packages, v.Location)},
-		{"vLLM", fmt.Sprintf("pip install %s\n%s", server, shellquote.Join("vllm", "serve", v.Location))},
+		{report.VLLM, fmt.Sprintf("pip install %s\n%s", server, shellquote.Join("vllm", "serve", v.Location))},
 	}
+	return slices.DeleteFunc(snippets, func(s snippet) bool { return slices.Contains(v.NotLoadedBy, s.Tool) })
 }
