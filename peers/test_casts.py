@@ -10,6 +10,7 @@ from transformers import FineGrainedFP8Config
 from harness import (
     SAMPLE,
     assert_same_bits,
+    copy_tokenizer,
     kl_on_passage,
     load_exactly,
     read_config,
@@ -126,6 +127,7 @@ def save_with_transformers(folder):
     model = load_exactly(SAMPLE, quantization_config=FineGrainedFP8Config(dequantize=True))
     # In the "original format" it would write FP8 again, under a config that no longer says so.
     model.save_pretrained(folder, save_original_format=False)
+    copy_tokenizer(folder)
 
 
 def save_with_compressed_tensors(folder):

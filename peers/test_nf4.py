@@ -10,6 +10,7 @@ from harness import (
     SAMPLE,
     SMOLLM2,
     assert_same_bits,
+    copy_tokenizer,
     kl_on_passage,
     load_exactly,
     read_config,
@@ -117,6 +118,7 @@ def test_validate_passes_nf4_that_transformers_wrote(requant, bf16_sample, tmp_p
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=double_quant
     )
     load_exactly(bf16_sample, quantization_config=quantization).save_pretrained(tmp_path / "out")
+    copy_tokenizer(tmp_path / "out")
     report = requant("validate", bf16_sample, tmp_path / "out", *QUICK)
     assert report["passed"] and report["gradient_check"]["passed"]
     assert 1e-4 < report["kl_mean"] < 0.02

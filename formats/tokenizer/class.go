@@ -136,12 +136,17 @@ func (c *config) chooseClass(source string) *tokenizerClass {
 	return classes[cmp.Or(forced, c.className(), defaultClasses[c.modelType])]
 }
 
+// hasUnknownClass reports whether AutoTokenizer would use a class whose rules this package does not have.
+func (c *config) hasUnknownClass(source string) bool {
+	isGeneric := c.className() == "" || c.className() == genericClass || c.className() == "PreTrainedTokenizer"
+	return c.chooseClass(source) == nil && !isGeneric && (c.hasOwnCode() || forcedClasses[c.modelType] == "")
+}
+
 // checkClassFor refuses a vocabulary file, other than tokenizer.json, whose rules for splitting text are unknown.
 func (c *config) checkClassFor(source string) error {
 	class := c.chooseClass(source)
-	isGeneric := c.className() == "" || c.className() == genericClass || c.className() == "PreTrainedTokenizer"
 	switch {
-	case class == nil && !isGeneric && (c.hasOwnCode() || forcedClasses[c.modelType] == ""):
+	case c.hasUnknownClass(source):
 		return unsupported("without a %s, the tokenizer class %.60q", tokenizerJSON, c.Class)
 	case source == vocabJSON && class == nil:
 		return unsupported("a vocabulary whose %s names no tokenizer_class, such as GPT2Tokenizer,", configJSON)

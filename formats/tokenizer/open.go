@@ -75,6 +75,7 @@ func Open(ctx context.Context, dir string) (*Tokenizer, error) {
 	if err != nil {
 		return nil, files.refuse(name, err)
 	}
+	tokenizer.class, tokenizer.isClassUnknown = config.className(), config.hasUnknownClass(name)
 	latest.Store(&opened{folder: files, tokenizer: tokenizer})
 	return tokenizer, nil
 }

@@ -20,6 +20,8 @@ type Tokenizer struct {
 	model            *model
 	prefix           []int32 // what the post-processor puts before a text
 	specialTokens    map[string]string
+	class            string
+	isClassUnknown   bool
 	encoders         sync.Pool // of *encoder
 }
 
@@ -35,6 +37,9 @@ func Load(ctx context.Context, path string) (*Tokenizer, error) {
 	}
 	return tokenizer, nil
 }
+
+// Class returns the tokenizer_class that the files name, if any. For an unknown one, tokenizer.json was taken as it is.
+func (t *Tokenizer) Class() (name string, isUnknown bool) { return t.class, t.isClassUnknown }
 
 // SpecialTokens returns the text of bos_token, eos_token and their kin, by name. The caller must not change it.
 func (t *Tokenizer) SpecialTokens() map[string]string { return t.specialTokens }

@@ -50,7 +50,7 @@ func TestFaults(t *testing.T) {
 	source := files{
 		"config.json":              `{"eos_token_id": 1, "bos_token_id": 0, "auto_map": {"AutoModel": "modeling_x.X"}}`,
 		"generation_config.json":   `{"eos_token_id": [1, 7], "temperature": 0.6, "do_sample": true}`,
-		"tokenizer_config.json":    `{"eos_token": "<|eos|>", "chat_template": "{{ messages }}\n!"}`,
+		"tokenizer_config.json":    `{"eos_token": "<|eos|>", "chat_template": "{{ messages }}\n!", "tokenizer_class": "PreTrainedTokenizerFast"}`,
 		"preprocessor_config.json": "{}",
 		"modeling_x.py":            "pass",
 	}
@@ -78,6 +78,7 @@ func TestFaults(t *testing.T) {
 		"two rare ids swapped":      {files{"tokenizer.json": edited(`"ÿ":`, `"þ":`, `"þ":`, `"ÿ":`)}, "2 of the source's tokens"},
 		"other splitting":           {files{"tokenizer.json": edited(`"add_prefix_space": false`, `"add_prefix_space": true`)}, "splits text differently"},
 		"tokenizer's stop token":    {files{"tokenizer_config.json": `{"eos_token": "<|bos|>", "chat_template": "{{ messages }}\n!"}`}, "eos_token"},
+		"another class":             {files{"tokenizer_config.json": `{"tokenizer_class": "BertTokenizer"}`}, "tokenizer_class is BertTokenizer"},
 		"no template":               {files{"tokenizer_config.json": `{"eos_token": "<|eos|>"}`}, "no chat template"},
 		"a template that overrides": {files{"chat_template.jinja": "{{ messages }}"}, "chat template differs"},
 		"no processor":              {files{"preprocessor_config.json": ""}, "preprocessor_config.json"},

@@ -121,6 +121,10 @@ func tokenIDs(s side) (map[string]int, error) {
 }
 
 func encodingFault(ours, theirs *tokenizer.Tokenizer) string {
+	ourClass, _ := ours.Class()
+	if theirClass, isUnknown := theirs.Class(); isUnknown && ourClass != "" && theirClass != ourClass {
+		return fmt.Sprintf("the candidate's tokenizer_class is %s, and %s in the source", theirClass, ourClass)
+	}
 	for _, name := range []string{"eos_token", "bos_token"} {
 		if want, got := ours.SpecialTokens()[name], theirs.SpecialTokens()[name]; want != "" && got != want {
 			return fmt.Sprintf("the %s of the candidate's tokenizer is %q, and %q in the source", name, got, want)
