@@ -30,6 +30,8 @@ type Model struct {
 	Dropped []report.LeftOut
 	// IsTranslated says that the weights have been given the names of transformers.
 	IsTranslated bool
+	// HasRenamedExperts says that Mixtral's experts are stored as gate_proj, up_proj and down_proj.
+	HasRenamedExperts bool
 
 	weights []*Weight
 	byName  map[string]*Weight

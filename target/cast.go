@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/tensor"
 )
@@ -12,8 +13,8 @@ import (
 // castTarget stores every float weight in one dtype. It works for any architecture.
 type castTarget struct{ dtype tensor.DType }
 
-// View keeps fused experts as they are.
-func (castTarget) View(source *codec.Model) *codec.Model { return source }
+// View keeps fused experts as they are, and gives Conv1D weights the order of dense ones.
+func (castTarget) View(source *codec.Model) *codec.Model { return view.DenseConv1D(source) }
 
 func (t castTarget) Format(job.Encoding, bool) codec.Format { return codec.Dense{DType: t.dtype} }
 

@@ -56,6 +56,7 @@ func Judge(source, candidate *codec.Model, task job.CheckTask) (*report.Report, 
 		}
 		loaded := loading.Check(source, candidate, task.Draft != nil)
 		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)
+		r.NotLoadedBy = loaded.NotLoadedBy
 	}
 	if task.Checks.MaxKL != nil {
 		r.Limits.KL = *task.Checks.MaxKL
