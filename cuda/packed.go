@@ -3,8 +3,6 @@
 package cuda
 
 import (
-	"fmt"
-
 	"gorgonia.org/cu"
 
 	"github.com/requant-project/requant/quant"
@@ -14,7 +12,7 @@ import (
 // decodeWidth is how many elements a thread decodes on the fast path.
 const decodeWidth = 8
 
-// packing is all that the back end knows of a packed format. A new format needs
+// packing is all that the back end knows of a packed format. To be uploaded packed, a new format needs
 // a function that returns one, a case in packingOf, and a kernel.
 type packing struct {
 	// parts are the byte strings to upload.
@@ -32,7 +30,24 @@ func packingOf(w tensor.Packed) (packing, error) {
 	case *quant.Int4:
 		return int4Packing(w)
 	}
-	return packing{}, fmt.Errorf("no kernel decodes a %T", w)
+	return expandedPacking(w), nil
+}
+
+// expandedPacking serves a format that has no kernel: the host decodes the weight, and the card holds it in its dtype.
+func expandedPacking(w tensor.Packed) packing {
+	const tileSize = 4096
+	count, dtype := elements(w.Shape()), w.DType()
+	data, tile := make([]byte, count*dtype.Size()), make([]float32, tileSize)
+	for first := 0; first < count; first += tileSize {
+		values := tile[:min(tileSize, count-first)]
+		w.Decode(values, first)
+		quant.Fast.Narrow(data[first*dtype.Size():], values, dtype)
+	}
+	return packing{[][]byte{data}, func(b *backend, run decodeRun, at []cu.DevicePtr) {
+		result := contiguous(&buffer{address: run.result.address}, tensor.DType(run.result.dtype), run.count)
+		whole := contiguous(&buffer{address: at[0]}, dtype, count)
+		b.Copy(result, narrowed(whole, 0, run.first, run.count))
+	}}
 }
 
 // decodeRun is the twin of DecodeRun in kernels/decode.cuh.

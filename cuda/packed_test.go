@@ -108,3 +108,11 @@ func TestRefusesWhatItCannotDecode(t *testing.T) {
 	_, err = b.BorrowPacked(fp8)
 	expectError(t, err, "63 FP8 codes")
 }
+
+func TestAFormatWithoutAKernelDecodesAsOnTheCPU(t *testing.T) {
+	type unknownFormat struct{ tensor.Packed }
+	b, random := open(t).(*backend), seeded()
+	for _, rounding := range roundings {
+		expectSameBits(t, b, "no kernel", unknownFormat{sampleInt4(random, rounding, 50, 96, 32)})
+	}
+}

@@ -57,13 +57,19 @@ func E4M3Scale(peak float32, dtype tensor.DType) (scale, multiplier float32) {
 		multiplier = float32(1/peak) * e4m3Largest
 		return 1 / multiplier, multiplier
 	}
-	rounded := [1]float32{peak / e4m3Largest}
+	scale = roundScale(peak/e4m3Largest, dtype)
+	return scale, 1 / scale
+}
+
+// roundScale returns a scale as a dtype stores it.
+func roundScale(scale float32, dtype tensor.DType) float32 {
+	rounded := [1]float32{scale}
 	if dtype == tensor.F16 && rounded[0] < 0x1p-14 {
 		// A subnormal has few bits, and rounding it down would cut off the largest values.
 		rounded[0] = float32(math.Ceil(float64(rounded[0])*0x1p24) * 0x1p-24)
 	}
 	Portable.Round(rounded[:], dtype)
-	return rounded[0], 1 / rounded[0]
+	return rounded[0]
 }
 
 // EncodeE4M3 writes the codes nearest to a run of a weight times its multipliers. It saturates at ±448.

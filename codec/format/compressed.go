@@ -22,6 +22,8 @@ type compressedWeights struct {
 
 func (w *compressedWeights) isSymmetric() bool { return w.Symmetric == nil || *w.Symmetric }
 
+func (w *compressedWeights) hasActOrder() bool { return w.ActOrder == "group" || w.ActOrder == true }
+
 // compressedSchemes has a function for each format that compressed-tensors can hold. If a scheme is
 // its own, the function records it in the settings and reports true.
 var compressedSchemes = []func(quantizationConfig, *compressedWeights, *quantization) bool{

@@ -39,44 +39,8 @@ func (f FP8) Tensors(w *codec.Weight) []safetensors.Info {
 	return []safetensors.Info{{Name: w.Name, DType: safetensors.F8E4M3, Shape: w.Shape}, scale}
 }
 
-// NewEncoder implements codec.Streamed. It returns a Surveyor.
+// NewEncoder implements codec.Streamed. It returns a codec.Surveyor.
 func (f FP8) NewEncoder(w *codec.Weight) codec.Encoder {
-	scale, dtype, block := f.scale(w)
-	grid, err := quant.NewScaleGrid(w.Shape, scale.Shape, make([]float32, scale.Elements()), block)
-	if err != nil {
-		panic(err) // the scale's shape comes from the weight's
-	}
-	return &fp8Encoder{
-		grid: grid, scales: make([]float32, scale.Elements()), dtype: dtype,
-		bandSize: FP8Block * w.Shape[1], bandScales: FP8Block / block[0] * scale.Shape[1],
-	}
+	_, dtype, block := f.scale(w)
+	return newAbsmaxEncoder(w, block, dtype, absmaxRule{quant.E4M3Scale, quant.Kernels.EncodeE4M3})
 }
-
-type fp8Encoder struct {
-	// grid holds a band's largest magnitudes until it is settled, and its multipliers after.
-	grid                 *quant.ScaleGrid
-	scales               []float32
-	dtype                tensor.DType
-	bandSize, bandScales int
-}
-
-func (e *fp8Encoder) BandSize() int { return e.bandSize }
-
-func (e *fp8Encoder) Survey(k quant.Kernels, values []float32, first int) {
-	k.RaisePeaks(e.grid, values, first)
-}
-
-func (e *fp8Encoder) Settle(first int) {
-	from, values := first/e.bandSize*e.bandScales, e.grid.Values()
-	for i := from; i < min(from+e.bandScales, len(values)); i++ {
-		e.scales[i], values[i] = quant.E4M3Scale(values[i], e.dtype)
-	}
-}
-
-func (*fp8Encoder) Offset(element int) int { return element }
-
-func (e *fp8Encoder) Encode(k quant.Kernels, dst []byte, values []float32, first int) {
-	k.EncodeE4M3(dst, values, first, e.grid)
-}
-
-func (e *fp8Encoder) Finish() [][]byte { return [][]byte{codec.Narrowed(e.scales, e.dtype)} }

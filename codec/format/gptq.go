@@ -93,7 +93,7 @@ func findGPTQ(c *companions, settings int4Settings) (*codec.Weight, error) {
 	if settings.someSymmetric {
 		storage.zeros = refuseShiftedZeros(storage.zeros, codes, settings)
 	}
-	return c.weight(NameGPTQ, storage, rows, columns)
+	return c.weight(NameGPTQ, storage, storage.scales, rows, columns)
 }
 
 // Tools have written each of GPTQ's two formats under the other's label. They differ only in that the first stores

@@ -2,7 +2,6 @@ package format
 
 import (
 	"encoding/binary"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -36,61 +35,6 @@ type int4Storage struct {
 	zeros func() ([]byte, error)
 	// groupIndex is nil if the format stores none.
 	groupIndex *safetensors.Tensor
-}
-
-// companions finds the tensors that a module stores beside its codes. It keeps the first failure.
-type companions struct {
-	*claims
-	module string
-	parts  []*safetensors.Tensor
-	err    error
-}
-
-// optional returns a tensor that the module may lack, or nil.
-func (c *companions) optional(suffix string) *safetensors.Tensor {
-	part, found := c.Tensor(c.module + suffix)
-	if !found {
-		return nil
-	}
-	c.parts = append(c.parts, part)
-	c.fail(c.claim(c.parts[0], part))
-	return part
-}
-
-func (c *companions) required(suffix string) *safetensors.Tensor {
-	part := c.optional(suffix)
-	if part == nil {
-		c.fail(codec.Refuse(c.parts[0], "holds packed codes, but no shard holds %s", c.module+suffix))
-	}
-	return part
-}
-
-// expect wants a part, if there is one, to have a dtype and a shape.
-func (c *companions) expect(part *safetensors.Tensor, dtype safetensors.DType, shape ...int) {
-	if part != nil && (part.DType != dtype || !slices.Equal(part.Shape, shape)) {
-		c.fail(codec.Refuse(part, "is %s %v, and should be %s %v", part.DType, part.Shape, dtype, shape))
-	}
-}
-
-func (c *companions) fail(err error) {
-	if c.err == nil {
-		c.err = err
-	}
-}
-
-// weight joins the parts into a weight that decodes to the dtype of its scales, as in the tools that write these formats.
-func (c *companions) weight(format string, storage int4Storage, rows, columns int) (*codec.Weight, error) {
-	if c.err != nil {
-		return nil, c.err
-	}
-	dtype, isFloat := codec.FloatDType(storage.scales.DType)
-	if !isFloat {
-		return nil, codec.Refuse(storage.scales, "is %s, which is no type for a scale", storage.scales.DType)
-	}
-	return &codec.Weight{
-		Name: c.module + codec.WeightSuffix, Shape: []int{rows, columns}, DType: codec.AtMostF32(dtype), Format: format,
-		Parts: c.parts, Storage: storage,
-	}, nil
 }
 
 func findInt4(codes *safetensors.Tensor, parts *claims, settings quantization) (*codec.Weight, error) {

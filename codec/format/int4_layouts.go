@@ -2,7 +2,6 @@ package format
 
 import (
 	"bytes"
-	"encoding/binary"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
@@ -31,8 +30,7 @@ const (
 type int4Settings struct {
 	codesSuffix string
 	find        func(c *companions, settings int4Settings) (*codec.Weight, error)
-	// groupSizes are the sizes that the config names. One below 1 stands for a whole row.
-	groupSizes []int
+	groupSizes  groupSizes
 	// someSymmetric and someAsymmetric say whether the config has modules that need no zero points, and ones that do.
 	someSymmetric, someAsymmetric bool
 	// zeroBias is what to add to a word of zero points. The first GPTQ format subtracts one from each,
@@ -42,27 +40,6 @@ type int4Settings struct {
 	otherLabel string
 	// needsGroupIndex says that every module's groups are in activation order.
 	needsGroupIndex bool
-}
-
-// groupSize picks the size, of those that the config names, that cuts a row into as many groups as it has scales.
-func (s int4Settings) groupSize(c *companions, scales *safetensors.Tensor, groupAxis, columns int) int {
-	if scales == nil {
-		return columns
-	}
-	var fitting []int
-	for _, size := range s.groupSizes {
-		if size < 1 || size > columns {
-			size = columns
-		}
-		if len(scales.Shape) == 2 && ceilDiv(columns, size) == scales.Shape[groupAxis] && !slices.Contains(fitting, size) {
-			fitting = append(fitting, size)
-		}
-	}
-	if len(fitting) != 1 {
-		c.fail(codec.Refuse(scales, "has shape %v, which does not fit %d inputs in exactly one of the config's group sizes, %v", scales.Shape, columns, s.groupSizes))
-		return columns
-	}
-	return fitting[0]
 }
 
 // groupIndex finds the tensor that gives each column's group, or returns nil for consecutive groups.
@@ -97,14 +74,15 @@ func findGEMM(c *companions, settings int4Settings) (*codec.Weight, error) {
 	if columns%codesPerWord != 0 {
 		return nil, codec.Refuse(codes, "has %d inputs, which is no multiple of 8", columns)
 	}
-	return c.weight(NameGEMM, transposedStorage(c, settings, quant.Interleaved, gemmZeros(rows, 0), columns), rows, columns)
+	storage := transposedStorage(c, settings, quant.Interleaved, gemmZeros(rows, 0), columns)
+	return c.weight(NameGEMM, storage, storage.scales, rows, columns)
 }
 
 // transposedStorage finds the scales and zero points that GEMM and GPTQ store alike, and fills in the count of groups.
 func transposedStorage(c *companions, settings int4Settings, order quant.Int4Order, words zeroWords, columns int) int4Storage {
 	scales, zeros := c.required(transposedScales), c.required(transposedZeros)
 	c.checkBits(scales, zeros)
-	size := settings.groupSize(c, scales, 0, columns)
+	size := settings.groupSizes.pick(c, scales, 0, columns)
 	words.groups = ceilDiv(columns, size)
 	if scales != nil {
 		c.expect(scales, scales.DType, words.groups, words.rows)
@@ -125,7 +103,7 @@ func readInt4Scheme(config quantizationConfig, weights *compressedWeights, setti
 	int4.groupSizes = append(int4.groupSizes, weights.GroupSize)
 	int4.someSymmetric = int4.someSymmetric || weights.isSymmetric()
 	int4.someAsymmetric = int4.someAsymmetric || !weights.isSymmetric()
-	int4.needsGroupIndex = len(config.Groups) == 1 && (weights.ActOrder == "group" || weights.ActOrder == true)
+	int4.needsGroupIndex = len(config.Groups) == 1 && weights.hasActOrder()
 	return true
 }
 
@@ -139,12 +117,12 @@ func findPackedInt4(c *companions, settings int4Settings) (*codec.Weight, error)
 		return nil, codec.Refuse(shape, "is %s %v holding %v, which is not the shape of 4-bit codes packed to %v", shape.DType, shape.Shape, dims, codes.Shape)
 	}
 	rows, columns := dims[0], dims[1]
-	storage := int4Storage{order: quant.ByRows, groupSize: settings.groupSize(c, scales, 1, columns), scales: scales}
+	storage := int4Storage{order: quant.ByRows, groupSize: settings.groupSizes.pick(c, scales, 1, columns), scales: scales}
 	storage.groupIndex = c.groupIndex(packedGroups, settings, storage.groupSize, columns)
 	words := zeroWords{rows, ceilDiv(columns, storage.groupSize), false, nibblesInOrder}
 	c.expect(scales, scales.DType, rows, words.groups)
 	storage.symmetric, storage.zeros = !settings.someAsymmetric, findPackedZeros(c, settings, words)
-	return c.weight(NamePackedInt4, storage, rows, columns)
+	return c.weight(NamePackedInt4, storage, scales, rows, columns)
 }
 
 func findPackedZeros(c *companions, settings int4Settings, words zeroWords) func() ([]byte, error) {
@@ -181,19 +159,3 @@ func findPackedZeros(c *companions, settings int4Settings, words zeroWords) func
 }
 
 func areSymmetric(zeros []byte) bool { return bytes.Count(zeros, []byte{symmetricZero}) == len(zeros) }
-
-// readIntegers returns a vector of count I32 or I64 values, or nil if the tensor is anything else.
-func readIntegers(stored *safetensors.Tensor, count int) []int {
-	if stored.Elements() != count || stored.DType != safetensors.I32 && stored.DType != safetensors.I64 {
-		return nil
-	}
-	var values []int
-	for word := range slices.Chunk(stored.Copy(), int(stored.Bytes())/count) {
-		if stored.DType == safetensors.I32 {
-			values = append(values, int(int32(binary.LittleEndian.Uint32(word))))
-		} else {
-			values = append(values, int(binary.LittleEndian.Uint64(word)))
-		}
-	}
-	return values
-}

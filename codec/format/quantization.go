@@ -117,8 +117,9 @@ func readQuantization(model *codec.Model) (quantization, error) {
 		unknown = read(config, &settings)
 	}
 	if unknown != "" {
-		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; "+
-			"it reads FP8, NF4, and 4-bit AWQ, GPTQ, auto-round and compressed-tensors", path, unknown)
+		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8, NF4, "+
+			"4-bit AWQ, GPTQ and auto-round, and packed integers of compressed-tensors (4 bits, or 8 if symmetric)",
+			path, unknown)
 	}
 	return settings, nil
 }

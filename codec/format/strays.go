@@ -27,7 +27,8 @@ var strayParts = []struct {
 	{[]string{".weight_scale_2", ".weight_global_scale"}, "belongs to NVFP4, which requant cannot read"},
 	{[]string{"_proj_blocks", "_proj_scales"}, "belongs to MXFP4, which requant cannot read"},
 	{[]string{".pre_quant_scale"}, "rescales a layer's input at run time, which no output of requant can express"},
-	{[]string{packedCodes, transposedCodes}, "holds packed codes, but no quantization_config in config.json says that they are 4-bit AWQ, GPTQ or compressed-tensors"},
+	{[]string{packedCodes, transposedCodes}, "holds packed codes, " +
+		"but no quantization_config in config.json describes them as AWQ, GPTQ or compressed-tensors of their shape"},
 	{[]string{packedZeros, packedShape, packedGroups, transposedZeros, gptqGroups}, "belongs to 4-bit integer codes, and there are none beside it"},
 	{[]string{".SCB"}, "belongs to bitsandbytes int8, which requant cannot read"},
 	{[]string{".bitsandbytes__fp4"}, "belongs to bitsandbytes FP4, which requant cannot read"},
@@ -51,7 +52,7 @@ func refuseStrays(unclaimed []*safetensors.Tensor) error {
 		isMatrix := len(stored.Shape) > 1 && (strings.HasSuffix(stored.Name, codec.WeightSuffix) || strings.HasSuffix(stored.Name, "_proj"))
 		switch {
 		case isMatrix && stored.DType == safetensors.I8:
-			return codec.Refuse(stored, "is a matrix of I8, which holds int8 or packed FP4; requant reads neither")
+			return codec.Refuse(stored, "is a matrix of I8, which holds unpacked int8 or packed FP4; requant reads neither")
 		case isMatrix && !isFloat:
 			return codec.Refuse(stored, "is a matrix of %s with nothing that says how to decode it", stored.DType)
 		}
