@@ -13,6 +13,7 @@ const (
 	ToNF4  = "nf4"
 	ToAWQ  = "awq"
 	ToFP8  = "fp8"
+	ToInt8 = "int8"
 )
 
 // Target describes a value of --to.
@@ -32,6 +33,7 @@ var TargetTable = []Target{
 	{ToNF4, "NF4", 4, "Quick; for QLoRA.", nil},
 	{ToAWQ, "AWQ", 4, "Calibrated; for serving.", nil},
 	{ToFP8, "FP8", 8, "Loses little.", []string{"f8", "float8", "fp8_e4m3", "float8_e4m3fn"}},
+	{ToInt8, "INT8", 8, "Weights only; needs no FP8 hardware.", []string{"w8a16"}},
 }
 
 // Targets lists the names in TargetTable.

@@ -17,6 +17,7 @@ var targets = map[string]Target{
 	job.ToNF4:  nf4Target{},
 	job.ToAWQ:  awqTarget{},
 	job.ToFP8:  fp8Target{},
+	job.ToInt8: int8Target{},
 }
 
 // Target is one kind of output.

@@ -55,6 +55,7 @@ var (
 		{name: "bf16-from-nf4", options: `"to": "bf16"`, from: "nf4"},
 		{name: "fp8-block", options: `"to": "fp8", "scales": "block"`, from: "aligned"},
 		{name: "fp8-channel", options: `"to": "fp8", "scales": "channel"`},
+		{name: "int8", options: `"to": "int8"`, families: oneDenseOneSparse},
 		{name: "awq", options: `"to": "awq", ` + goldenCalibration},
 		{name: "awq-gemm", options: `"to": "awq", "layout": "gemm", "group_size": 64, "pack_experts": true, ` + goldenCalibration, from: "fp8"},
 		{name: "awq-rounded", options: `"to": "awq", "awq_stages": "none", "group_size": 32`},

@@ -29,6 +29,7 @@ func (w *compressedWeights) hasActOrder() bool { return w.ActOrder == "group" ||
 var compressedSchemes = []func(quantizationConfig, *compressedWeights, *quantization) bool{
 	readFP8Scheme,
 	readInt4Scheme,
+	readInt8Scheme,
 }
 
 func readCompressedTensors(config quantizationConfig, settings *quantization) string {
