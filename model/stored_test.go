@@ -13,6 +13,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -47,6 +48,31 @@ func TestStoredWeightsComputeAsTheirDecodedValues(t *testing.T) {
 			requireClose(t, name, logits(t, m, window), want.Float32s(), 1e-5)
 		})
 	}
+}
+
+// doubled is a computed view of a dense weight, as a merged adapter would be.
+type doubled struct{ codec.Storage }
+
+func (d doubled) Decoder(w *codec.Weight) (codec.Decoder, error) {
+	decoder, err := d.Storage.Decoder(w)
+	return doubledDecoder{decoder}, err
+}
+
+type doubledDecoder struct{ codec.Decoder }
+
+func (d doubledDecoder) Decode(k quant.Kernels, dst []float32, first int) {
+	d.Decoder.Decode(k, dst, first)
+	Weight{Values: dst}.Scale(2)
+}
+
+func TestAComputedWeightIsNotRunAsItsStoredBytes(t *testing.T) {
+	const name = "model.layers.0.mlp.down_proj.weight"
+	c := New(t, nil)
+	computed := c.Open(t)
+	weight, _ := computed.Weight(name)
+	weight.Storage = doubled{weight.Storage}
+	c.Weights[name].Scale(2)
+	requireClose(t, "logits", logits(t, computed, window), logits(t, c.Open(t), window), 1e-6)
 }
 
 func TestWindowsOfABatchAreIndependent(t *testing.T) {
