@@ -29,7 +29,8 @@ func checkLoadable(source *codec.Model, method string) error {
 		return err
 	}
 	if known, found := unloadable[family]; found && (known.methods == nil || slices.Contains(known.methods, method)) {
-		return job.Refuse("transformers cannot run %s quantized with %s, because %s: use %s", family, method, known.why, known.instead)
+		return job.Refuse("transformers cannot run %s quantized with %s, because %s: use %s",
+			family, method, known.why, known.instead)
 	}
 	if why := loading.FusedExpertsFault(source, method); why != "" {
 		return job.Refuse("%s: use --to fp8 --scales block", why)

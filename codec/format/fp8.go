@@ -74,14 +74,16 @@ func findFP8(codes *safetensors.Tensor, parts *claims, settings quantization) (*
 		scale = found
 	}
 	if scale == nil {
-		return nil, codec.Refuse(codes, "is %s but has no scale: no shard holds %s_scale_inv or %[2]s_scale", codes.DType, codes.Name)
+		return nil, codec.Refuse(codes, "is %s but has no scale: no shard holds %s_scale_inv or %[2]s_scale",
+			codes.DType, codes.Name)
 	}
 	if _, isFloat := codec.FloatDType(scale.DType); !isFloat && !isExponent(scale) {
 		return nil, codec.Refuse(scale, "is %s, which is no type for a scale", scale.DType)
 	}
 	storage := fp8Storage{format: kind.format}
 	var err error
-	if storage.scaleShape, storage.block, err = fitGrid(codes.Shape, scaleAxes(codes, scale.Shape, settings), settings.Blocks); err != nil {
+	storage.scaleShape, storage.block, err = fitGrid(codes.Shape, scaleAxes(codes, scale.Shape, settings), settings.Blocks)
+	if err != nil {
 		hint := ""
 		if len(settings.Blocks) == 0 {
 			hint = "; block scales need quantization_config.weight_block_size in config.json"
@@ -123,7 +125,8 @@ func fitGrid(weight, scale []int, blocks [][]int) (scaleShape, chosen []int, err
 			continue
 		}
 		if chosen != nil && !cutAlike(scale, chosen, block) {
-			return nil, nil, fmt.Errorf("scale of shape %v fits weight of shape %v in blocks of both %v and %v", scale, weight, chosen, block)
+			return nil, nil, fmt.Errorf("scale of shape %v fits weight of shape %v in blocks of both %v and %v",
+				scale, weight, chosen, block)
 		}
 		chosen = block
 	}

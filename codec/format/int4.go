@@ -96,7 +96,9 @@ func (s int4Storage) load(w *codec.Weight, rounding tensor.DType) (*quant.Int4, 
 	if s.order != quant.ByRows {
 		scales = transposed(scales, w.Shape[0])
 	}
-	matrix := &quant.Int4{Dims: w.Shape, Rounding: rounding, Codes: w.Codes(), GroupSize: s.groupSize, Scales: scales, Groups: s.groups()}
+	matrix := &quant.Int4{
+		Dims: w.Shape, Rounding: rounding, Codes: w.Codes(), GroupSize: s.groupSize, Scales: scales, Groups: s.groups(),
+	}
 	if matrix.Zeros, err = s.zeros(); err != nil {
 		return nil, err
 	}

@@ -33,7 +33,8 @@ func (e Int4) Name() string {
 
 // Fits reports whether the layout can store a matrix of a shape. The other methods assume that it can.
 func (e Int4) Fits(shape []int) bool {
-	return len(shape) == 2 && shape[0] > 0 && shape[1] > 0 && shape[1]%e.GroupSize == 0 && (!e.isGEMM() || shape[0]%codesPerWord == 0)
+	isMatrix := len(shape) == 2 && shape[0] > 0 && shape[1] > 0
+	return isMatrix && shape[1]%e.GroupSize == 0 && (!e.isGEMM() || shape[0]%codesPerWord == 0)
 }
 
 // ScaleDType is the type in which a weight's scales are stored, and to which it decodes.

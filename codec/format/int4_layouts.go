@@ -46,7 +46,8 @@ type int4Settings struct {
 func (c *companions) groupIndex(suffix string, settings int4Settings, groupSize, columns int) *safetensors.Tensor {
 	index := c.optional(suffix)
 	if index == nil && settings.needsGroupIndex && groupSize < columns {
-		c.fail(codec.Refuse(c.parts[0], "has its groups in activation order, says the config, but no shard holds %s", c.module+suffix))
+		c.fail(codec.Refuse(c.parts[0], "has its groups in activation order, says the config, but no shard holds %s",
+			c.module+suffix))
 	}
 	c.expect(index, safetensors.I32, columns)
 	return index
@@ -114,7 +115,8 @@ func findPackedInt4(c *companions, settings int4Settings) (*codec.Weight, error)
 	}
 	dims := readIntegers(shape, 2)
 	if dims == nil || dims[0] != codes.Shape[0] || dims[1] < 1 || ceilDiv(dims[1], codesPerWord) != codes.Shape[1] {
-		return nil, codec.Refuse(shape, "is %s %v holding %v, which is not the shape of 4-bit codes packed to %v", shape.DType, shape.Shape, dims, codes.Shape)
+		return nil, codec.Refuse(shape, "is %s %v holding %v, which is not the shape of 4-bit codes packed to %v",
+			shape.DType, shape.Shape, dims, codes.Shape)
 	}
 	rows, columns := dims[0], dims[1]
 	storage := int4Storage{order: quant.ByRows, groupSize: settings.groupSizes.pick(c, scales, 1, columns), scales: scales}
@@ -152,7 +154,8 @@ func findPackedZeros(c *companions, settings int4Settings, words zeroWords) func
 			return nil, codec.Refuse(stored, "holds zero points outside -8 to 7")
 		}
 		if !settings.someAsymmetric && !areSymmetric(zeros) {
-			return nil, codec.Refuse(stored, "holds zero points that loaders would ignore, because config.json does not say \"symmetric\": false")
+			return nil, codec.Refuse(stored, "holds zero points that loaders would ignore, "+
+				"because config.json does not say \"symmetric\": false")
 		}
 		return zeros, nil
 	}

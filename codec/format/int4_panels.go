@@ -36,7 +36,7 @@ func (p *panels) decode(k quant.Kernels, dst []float32, first int) {
 			held.rows().DecodeWith(k, dst[:count], first%size)
 			p.release(held)
 		} else {
-			// A second opinion must not rest on what the vector code has transposed.
+			// The portable kernels check the vector code, so they must not read what it has transposed.
 			p.part(firstRow, 1, p.stored.Row(firstRow)).DecodeWith(k, dst[:count], first%size)
 		}
 		dst, first = dst[count:], first+count
@@ -54,7 +54,8 @@ func (p *panels) hold(firstRow int) *panel {
 	} else {
 		var buffer []byte
 		// Each core is in the middle of one panel, and may come back to the one before.
-		if idle := slices.IndexFunc(p.cached, func(c *panel) bool { return c.readers == 0 }); idle >= 0 && len(p.cached) >= 2*runtime.GOMAXPROCS(0) {
+		idle := slices.IndexFunc(p.cached, func(c *panel) bool { return c.readers == 0 })
+		if idle >= 0 && len(p.cached) >= 2*runtime.GOMAXPROCS(0) {
 			buffer = p.cached[idle].rows().Codes
 			p.cached = slices.Delete(p.cached, idle, idle+1)
 		}

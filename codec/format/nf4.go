@@ -55,10 +55,15 @@ func findNF4(codes *safetensors.Tensor, parts *claims, _ quantization) (*codec.W
 		return nil, codec.Refuse(record, "is not an NF4 state: %v", err)
 	}
 	dtype, known := codec.TorchDType(state.DType)
-	if !known || state.QuantType != NameNF4 || state.BlockSize < 1 || state.NestedBlockSize < 0 || !fillsNibbles(state.Shape, codes.Bytes()) {
-		return nil, codec.Refuse(record, "does not describe %d bytes of NF4 codes: %q", codes.Bytes(), bytes.TrimSpace(record.Copy()))
+	hasBlocks := state.BlockSize > 0 && state.NestedBlockSize >= 0
+	if !known || state.QuantType != NameNF4 || !hasBlocks || !fillsNibbles(state.Shape, codes.Bytes()) {
+		return nil, codec.Refuse(record, "does not describe %d bytes of NF4 codes: %q",
+			codes.Bytes(), bytes.TrimSpace(record.Copy()))
 	}
-	weight := &codec.Weight{Name: codes.Name, Shape: state.Shape, DType: dtype, Format: NameNF4, Parts: []*safetensors.Tensor{codes}, Storage: state}
+	weight := &codec.Weight{
+		Name: codes.Name, Shape: state.Shape, DType: dtype, Format: NameNF4,
+		Parts: []*safetensors.Tensor{codes}, Storage: state,
+	}
 	for _, want := range state.tables(codes.Name) {
 		part, found := parts.Tensor(want.Name)
 		if !found {
@@ -113,12 +118,14 @@ func ceilDiv(a, b int) int { return a/b + min(a%b, 1) }
 // encoding, so spaces pad it to a fixed width, and every tensor's place is known before.
 func (s nf4Storage) record() []byte {
 	const offsetWidth = len("1.2345678901234567e-308")
-	text := fmt.Sprintf(`{"quant_type": "nf4", "blocksize": %d, "dtype": %q, "shape": [%d, %d]`, s.BlockSize, s.DType, s.Shape[0], s.Shape[1])
+	text := fmt.Sprintf(`{"quant_type": "nf4", "blocksize": %d, "dtype": %q, "shape": [%d, %d]`,
+		s.BlockSize, s.DType, s.Shape[0], s.Shape[1])
 	if s.NestedBlockSize == 0 {
 		return []byte(text + "}")
 	}
 	offset := strconv.FormatFloat(float64(s.NestedOffset), 'g', -1, 64)
-	return fmt.Appendf(nil, `%s, "nested_blocksize": %d, "nested_dtype": "float32", "nested_offset": %-*s`, text, s.NestedBlockSize, offsetWidth+1, offset+"}")
+	return fmt.Appendf(nil, `%s, "nested_blocksize": %d, "nested_dtype": "float32", "nested_offset": %-*s`,
+		text, s.NestedBlockSize, offsetWidth+1, offset+"}")
 }
 
 func (s nf4Storage) load(w *codec.Weight) (*quant.NF4, error) {
@@ -130,7 +137,10 @@ func (s nf4Storage) load(w *codec.Weight) (*quant.NF4, error) {
 		}
 		tables = append(tables, table)
 	}
-	codes := &quant.NF4{Dims: w.Shape, Rounding: w.DType, BlockSize: s.BlockSize, Codes: w.Codes(), Absmax: w.Parts[1].Data(), Codebook: tables[0]}
+	codes := &quant.NF4{
+		Dims: w.Shape, Rounding: w.DType, BlockSize: s.BlockSize,
+		Codes: w.Codes(), Absmax: w.Parts[1].Data(), Codebook: tables[0],
+	}
 	if s.NestedBlockSize > 0 {
 		codes.Nested = &quant.Nested{BlockSize: s.NestedBlockSize, Absmax: tables[1], Codebook: tables[2], Offset: s.NestedOffset}
 	}
@@ -200,7 +210,8 @@ func (n NF4) Tensors(w *codec.Weight) []safetensors.Info {
 
 // NewEncoder implements codec.Streamed.
 func (n NF4) NewEncoder(w *codec.Weight) codec.Encoder {
-	encoder := &nf4Encoder{state: n.state(w), rounding: n.Range(w), absmax: make([]float32, ceilDiv(w.Elements(), quant.NF4BlockSize))}
+	absmax := make([]float32, ceilDiv(w.Elements(), quant.NF4BlockSize))
+	encoder := &nf4Encoder{state: n.state(w), rounding: n.Range(w), absmax: absmax}
 	if !w.IsPacked() {
 		encoder.rounding = tensor.F32
 	}

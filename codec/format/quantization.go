@@ -89,8 +89,8 @@ func IsSettingsFile(path string) bool {
 
 // readers interpret a config by its quant_method. Each returns the name of a variant that requant cannot read, or "".
 var readers = map[string]func(quantizationConfig, *quantization) (unknown string){
-	"fp8": readFP8, "fbgemm_fp8": readFP8, "mxfp8": readMXFP8, "modelopt": readModelOpt, "compressed-tensors": readCompressedTensors,
-	"awq": readAWQ, "gptq": readGPTQ, "auto-round": readAutoRound,
+	"fp8": readFP8, "fbgemm_fp8": readFP8, "mxfp8": readMXFP8, "modelopt": readModelOpt,
+	"compressed-tensors": readCompressedTensors, "awq": readAWQ, "gptq": readGPTQ, "auto-round": readAutoRound,
 	"bitsandbytes": func(quantizationConfig, *quantization) string { return "" }, // each weight has its own state
 }
 

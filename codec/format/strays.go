@@ -16,10 +16,10 @@ var activationScales = []string{
 
 func isActivationScale(name string) bool {
 	last := name[strings.LastIndex(name, ".")+1:]
-	return slices.Contains(activationScales, last) || strings.HasSuffix(last, "_activation_scale") || strings.HasSuffix(last, "_proj_input_scale")
+	return slices.Contains(activationScales, last) || endsWithAny(last, []string{"_activation_scale", "_proj_input_scale"})
 }
 
-// strayParts maps the ends of tensor names to what they give away, when no decoder has claimed them.
+// strayParts maps the ends of tensor names to the quantization that they belong to, if no decoder has claimed them.
 var strayParts = []struct {
 	suffixes []string
 	meaning  string
@@ -29,17 +29,19 @@ var strayParts = []struct {
 	{[]string{".pre_quant_scale"}, "rescales a layer's input at run time, which no output of requant can express"},
 	{[]string{packedCodes, transposedCodes}, "holds packed codes, " +
 		"but no quantization_config in config.json describes them as AWQ, GPTQ or compressed-tensors of their shape"},
-	{[]string{packedZeros, packedShape, packedGroups, transposedZeros, gptqGroups}, "belongs to 4-bit integer codes, and there are none beside it"},
+	{[]string{packedZeros, packedShape, packedGroups, transposedZeros, gptqGroups},
+		"belongs to 4-bit integer codes, and there are none beside it"},
 	{[]string{".SCB"}, "belongs to bitsandbytes int8, which requant cannot read"},
 	{[]string{".bitsandbytes__fp4"}, "belongs to bitsandbytes FP4, which requant cannot read"},
 	{[]string{".W_q"}, "belongs to HQQ, which requant cannot read"},
 	{[]string{".q_weight", ".trellis"}, "belongs to ExLlama, which requant cannot read"},
-	{[]string{nf4State, codec.WeightSuffix + nf4Absmax, codec.WeightSuffix + nf4NestedAbsmax}, "belongs to NF4, but its codes or its state are missing"},
+	{[]string{nf4State, codec.WeightSuffix + nf4Absmax, codec.WeightSuffix + nf4NestedAbsmax},
+		"belongs to NF4, but its codes or its state are missing"},
 }
 
 // refuseStrays keeps pieces of some quantization from being copied as if they were weights.
 func refuseStrays(unclaimed []*safetensors.Tensor) error {
-	// What best tells which quantization it is goes first.
+	// The tensors that identify a quantization best are looked for first.
 	for _, stray := range strayParts {
 		for _, stored := range unclaimed {
 			if endsWithAny(stored.Name, stray.suffixes) {
@@ -49,7 +51,7 @@ func refuseStrays(unclaimed []*safetensors.Tensor) error {
 	}
 	for _, stored := range unclaimed {
 		_, isFloat := codec.FloatDType(stored.DType)
-		isMatrix := len(stored.Shape) > 1 && (strings.HasSuffix(stored.Name, codec.WeightSuffix) || strings.HasSuffix(stored.Name, "_proj"))
+		isMatrix := len(stored.Shape) > 1 && endsWithAny(stored.Name, []string{codec.WeightSuffix, "_proj"})
 		switch {
 		case isMatrix && stored.DType == safetensors.I8:
 			return codec.Refuse(stored, "is a matrix of I8, which holds unpacked int8 or packed FP4; requant reads neither")

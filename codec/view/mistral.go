@@ -22,14 +22,16 @@ var (
 	mistralModules = map[string]string{"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 	mistralInLayer = map[string]string{
 		"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
-		"attention.wq": "self_attn.q_proj", "attention.wk": "self_attn.k_proj", "attention.wv": "self_attn.v_proj", "attention.wo": "self_attn.o_proj",
+		"attention.wq": "self_attn.q_proj", "attention.wk": "self_attn.k_proj",
+		"attention.wv": "self_attn.v_proj", "attention.wo": "self_attn.o_proj",
 		"feed_forward.w1": "mlp.gate_proj", "feed_forward.w2": "mlp.down_proj", "feed_forward.w3": "mlp.up_proj",
 	}
 	// mistralKeys maps the keys of params.json to those of config.json.
 	mistralKeys = map[string]string{
 		"dim": "hidden_size", "hidden_dim": "intermediate_size", "n_layers": "num_hidden_layers", "head_dim": "head_dim",
-		"n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads", "norm_eps": "rms_norm_eps", "vocab_size": "vocab_size",
-		"rope_theta": "rope_theta", "sliding_window": "sliding_window", "tied_embeddings": "tie_word_embeddings",
+		"n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads", "norm_eps": "rms_norm_eps",
+		"vocab_size": "vocab_size", "rope_theta": "rope_theta", "sliding_window": "sliding_window",
+		"tied_embeddings":         "tie_word_embeddings",
 		"max_position_embeddings": "max_position_embeddings", "max_seq_len": "max_position_embeddings",
 	}
 )
@@ -107,7 +109,9 @@ func mistralConfig(m *codec.Model) (*checkpoint.Config, error) {
 		return nil, err
 	}
 	// Without a value transformers would assume a window, and Mistral's code none.
-	keys := map[string]any{"architectures": []string{"MistralForCausalLM"}, "model_type": "mistral", "sliding_window": nil, "rope_theta": 1e6}
+	keys := map[string]any{
+		"architectures": []string{"MistralForCausalLM"}, "model_type": "mistral", "sliding_window": nil, "rope_theta": 1e6,
+	}
 	for _, key := range params.Keys() {
 		switch raw, _ := params.Raw(key); {
 		case key == "quantization" || string(raw) == "null":

@@ -133,7 +133,8 @@ func (t *transcoder) encode(run stream.Chunk, scratch *stream.Scratch) error {
 			if bad := t.firstRefused(values); bad >= 0 {
 				return t.refuseValue(values[bad], first+bad)
 			}
-			t.encoder.Encode(quant.Fast, scratch.Bytes[t.encoder.Offset(first)-start:t.encoder.Offset(first+count)-start], values, first)
+			codes := scratch.Bytes[t.encoder.Offset(first)-start : t.encoder.Offset(first+count)-start]
+			t.encoder.Encode(quant.Fast, codes, values, first)
 		}
 		if err := t.writeElements(start, scratch.Bytes[:t.encoder.Offset(from+chunk.Count)-start]); err != nil {
 			return err

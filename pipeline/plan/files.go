@@ -24,7 +24,8 @@ func (p *Plan) AddFiles(ctx context.Context, model *codec.Model, choice job.File
 				"merge it first, or leave it out with --exclude 'adapter_*'", p.Source.Name)
 		}
 		if reader.DescribesQuantization(model, file.Path) {
-			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: "describes the source's quantization", IsFile: true})
+			const reason = "describes the source's quantization"
+			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: reason, IsFile: true})
 			continue
 		}
 		p.Files = append(p.Files, file)

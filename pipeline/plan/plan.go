@@ -221,7 +221,8 @@ func Parse(data []byte) (*Plan, error) {
 		return nil, job.Refuse("the plan file is damaged: %w", err)
 	}
 	if plan.Version < 1 || plan.Version > Version || plan.EncoderVersion != codec.EncoderVersion {
-		return nil, job.Refuse("another version of requant planned this job (plan %d, encoder %d; this worker has %d and %d): submit it again",
+		return nil, job.Refuse("another version of requant planned this job "+
+			"(plan %d, encoder %d; this worker has %d and %d): submit it again",
 			plan.Version, plan.EncoderVersion, Version, codec.EncoderVersion)
 	}
 	if slices.ContainsFunc(plan.Files, func(file sidefiles.File) bool { return !filepath.IsLocal(file.Path) }) {

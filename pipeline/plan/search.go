@@ -117,13 +117,14 @@ func (p *Plan) Revise(source *codec.Model, dense []Module) (*Plan, error) {
 	return revised, err
 }
 
-// addedNotes returns those that planning again would not give: of the options that were chosen, and of the text.
+// addedNotes returns the notes that planning again would not repeat: those on the chosen options and on the text.
 func (p *Plan) addedNotes(source *codec.Model) ([]string, error) {
 	again, err := New(source, p.Source, p.Encoding)
 	if err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(slices.Clone(p.Overview.Notes), func(note string) bool { return slices.Contains(again.Overview.Notes, note) }), nil
+	isRepeated := func(note string) bool { return slices.Contains(again.Overview.Notes, note) }
+	return slices.DeleteFunc(slices.Clone(p.Overview.Notes), isRepeated), nil
 }
 
 // calibrationPasses is roughly what calibrating a block costs, in forward passes through it.

@@ -18,10 +18,12 @@ func FusedExpertsFault(model *codec.Model, method string) string {
 	if !strings.HasPrefix(family, "llama4") || method != "bitsandbytes" && method != "compressed-tensors" {
 		return ""
 	}
-	if !slices.ContainsFunc(model.Weights(), func(w *codec.Weight) bool { return strings.HasSuffix(w.Name, ".experts.gate_up_proj") }) {
+	isFused := func(w *codec.Weight) bool { return strings.HasSuffix(w.Name, ".experts.gate_up_proj") }
+	if !slices.ContainsFunc(model.Weights(), isFused) {
 		return ""
 	}
-	return fmt.Sprintf("with %s, transformers does not load the fused experts of %s, and would run on random weights", method, family)
+	return fmt.Sprintf("with %s, transformers does not load the fused experts of %s, and would run on random weights",
+		method, family)
 }
 
 const renamedExpertsNote = "Only vLLM loads the candidate: its experts are named gate_proj, up_proj and down_proj, as " +

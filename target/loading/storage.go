@@ -104,10 +104,12 @@ func (c storageCheck) fp8(l *layer) string {
 		return fmt.Sprintf("cannot be loaded with the activation_scheme %q", c.config.ActivationScheme)
 	}
 	if block := c.config.BlockSize; len(block) == 2 {
-		return cmp.Or(scaleName(l.weight, "weight_scale_inv", "scale"), scaleShape(l.weight, "weight_block_size", block[0], block[1]))
+		return cmp.Or(scaleName(l.weight, "weight_scale_inv", "scale"),
+			scaleShape(l.weight, "weight_block_size", block[0], block[1]))
 	}
 	// transformers looks for the first name, and vLLM for the second.
-	return cmp.Or(scaleName(l.weight, "weight_scale_inv", "weight_scale"), scaleShape(l.weight, "fp8 without weight_block_size", -1, -1))
+	return cmp.Or(scaleName(l.weight, "weight_scale_inv", "weight_scale"),
+		scaleShape(l.weight, "fp8 without weight_block_size", -1, -1))
 }
 
 func (c storageCheck) modelOpt(l *layer) string {
