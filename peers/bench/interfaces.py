@@ -79,6 +79,8 @@ def packages(bench: Bench) -> Iterator[Row]:
     source, copy = np.ones((2, CODEC_BYTES), np.uint8)
     limit = CODEC_BYTES / fastest(partial(np.copyto, copy, source), repeats=10) / 1e6
     for benchmark in ("Decode", "Encode"):
-        rates = bench.go_rates("./codec/format", f"^Benchmark{benchmark}$", "MB/s", "-benchtime=0.1s")
+        rates = bench.go_rates(
+            "./codec/format", f"^Benchmark{benchmark}$", "MB/s", "-benchtime=0.1s"
+        )
         for name, ours in rates.items():
             yield rate(f"{benchmark} {name}", "MB/s", ours, "copying memory", limit)
