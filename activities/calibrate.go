@@ -21,13 +21,9 @@ func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job
 			activity.GetLogger(ctx).Warn("The next block could not be started early", "error", err)
 		}
 	}
-	return run(ctx, func(progress stream.Progress) (job.Unit, error) {
-		return withJob(ctx, a.host, task.Draft, func(j *work.Job) (job.Unit, error) {
-			return calibrate.Block(ctx, j, task, calibrate.Hooks{
-				Lend:         func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) },
-				Progress:     progress,
-				OnFirstBatch: func() { go signal() },
-			})
-		})
+	lend := func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
+	return runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (job.Unit, error) {
+		hooks := calibrate.Hooks{Lend: lend, Progress: progress, OnFirstBatch: func() { go signal() }}
+		return calibrate.Block(ctx, j, task, hooks)
 	})
 }

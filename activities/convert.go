@@ -29,7 +29,8 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 		if err := keepApart(ctx, destination, model, location); err != nil {
 			return planned, err
 		}
-		p, checks, err := prepare.Preparer{Roots: a.host.Roots, Progress: progress}.Conversion(ctx, model, location, task.Request)
+		preparer := prepare.Preparer{Roots: a.host.Roots, Progress: progress}
+		p, checks, err := preparer.Conversion(ctx, model, location, task.Request)
 		if err != nil {
 			return planned, err
 		}
@@ -47,21 +48,21 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 
 // CopyFiles writes the output's config, index and other files, and returns the attempt's name.
 func (a *Activities) CopyFiles(ctx context.Context, draft job.Draft) (string, error) {
-	return run(ctx, func(stream.Progress) (string, error) {
-		return withJob(ctx, a.host, draft, func(j *work.Job) (string, error) { return convert.Files(ctx, j) })
+	return runJob(ctx, a.host, draft, func(j *work.Job, _ stream.Progress) (string, error) {
+		return convert.Files(ctx, j)
 	})
 }
 
 // ConvertShard writes one shard and reads it back.
 func (a *Activities) ConvertShard(ctx context.Context, task job.UnitTask) (job.Unit, error) {
-	return run(ctx, func(progress stream.Progress) (job.Unit, error) {
-		return withJob(ctx, a.host, task.Draft, func(j *work.Job) (job.Unit, error) { return convert.Shard(ctx, j, task, progress) })
+	return runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (job.Unit, error) {
+		return convert.Shard(ctx, j, task, progress)
 	})
 }
 
 // Assemble regroups a draft's units into the output's shards.
 func (a *Activities) Assemble(ctx context.Context, draft job.Draft) ([]job.Shard, error) {
-	return run(ctx, func(progress stream.Progress) ([]job.Shard, error) {
-		return withJob(ctx, a.host, draft, func(j *work.Job) ([]job.Shard, error) { return convert.Assemble(ctx, j, draft, progress) })
+	return runJob(ctx, a.host, draft, func(j *work.Job, progress stream.Progress) ([]job.Shard, error) {
+		return convert.Assemble(ctx, j, draft, progress)
 	})
 }

@@ -5,9 +5,17 @@ import (
 	"errors"
 
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
 )
+
+// runJob runs a step of a planned conversion under heartbeats.
+func runJob[T any](ctx context.Context, h *Host, draft job.Draft, step func(*work.Job, stream.Progress) (T, error)) (T, error) {
+	return run(ctx, func(progress stream.Progress) (T, error) {
+		return withJob(ctx, h, draft, func(j *work.Job) (T, error) { return step(j, progress) })
+	})
+}
 
 // withJob lends work a draft's plan and open source.
 func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*work.Job) (T, error)) (result T, err error) {

@@ -12,13 +12,11 @@ import (
 
 // Search chooses, on the job's device, the modules that stay dense, and saves the plan for them.
 func (a *Activities) Search(ctx context.Context, task job.SearchTask) (job.Choice, error) {
-	return run(ctx, func(progress stream.Progress) (job.Choice, error) {
-		return withJob(ctx, a.host, task.Baseline, func(j *work.Job) (choice job.Choice, err error) {
-			err = a.devices.Use(ctx, task.Baseline.Request.Device, func(dev *tensor.Device) error {
-				choice, err = search.Choose(ctx, j, task, dev, progress)
-				return err
-			})
-			return choice, err
+	return runJob(ctx, a.host, task.Baseline, func(j *work.Job, progress stream.Progress) (choice job.Choice, err error) {
+		err = a.devices.Use(ctx, task.Baseline.Request.Device, func(dev *tensor.Device) error {
+			choice, err = search.Choose(ctx, j, task, dev, progress)
+			return err
 		})
+		return choice, err
 	})
 }

@@ -34,7 +34,7 @@ func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair
 	})
 }
 
-// CompareWeights holds every weight of a pair's candidate against its source.
+// CompareWeights compares every weight of a pair's candidate with its source.
 func (a *Activities) CompareWeights(ctx context.Context, task job.CheckTask) (job.Finding, error) {
 	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
 		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (job.Finding, error) {
@@ -122,7 +122,8 @@ func newResult(saved []byte, output string) (job.Result, error) {
 	if err != nil {
 		return job.Result{}, err
 	}
-	result := job.Result{Verdict: job.Verdict{Passed: verdict.Passed, Failures: verdict.Failures}, Report: saved, Output: output}
+	result := job.Result{Report: saved, Output: output}
+	result.Passed, result.Failures = verdict.Passed, verdict.Failures
 	if verdict.Forward != nil {
 		result.KLMean = &verdict.KLMean
 	}
@@ -133,7 +134,9 @@ func newResult(saved []byte, output string) (job.Result, error) {
 }
 
 // withSides lends use the source and the candidate of a task.
-func withSides[T any](ctx context.Context, h *Host, task job.CheckTask, use func(source, candidate *codec.Model) (T, error)) (result T, err error) {
+func withSides[T any](
+	ctx context.Context, h *Host, task job.CheckTask, use func(source, candidate *codec.Model) (T, error),
+) (result T, err error) {
 	if task.Draft != nil {
 		return withJob(ctx, h, *task.Draft, func(j *work.Job) (T, error) {
 			candidate, err := j.OpenDraft(ctx, *task.Draft)

@@ -42,7 +42,8 @@ type Ref struct {
 // ErrNotFound is a job that the server does not know.
 var ErrNotFound = errors.New("there is no such job")
 
-// Convert submits a conversion, whose paths are as the workers see them. If the same request is already running, it attaches to that.
+// Convert submits a conversion, whose paths are as the workers see them.
+// If the same request is already running, it attaches to that.
 func (c *Client) Convert(ctx context.Context, request job.Convert) (ref Ref, attached bool, err error) {
 	if err := request.Normalize(); err != nil {
 		return ref, false, err
@@ -61,7 +62,8 @@ func (c *Client) findRunning(ctx context.Context, request job.Convert) (Ref, boo
 	for _, info := range found.GetExecutions() {
 		if listed := summarize(info); listed.asks(request) {
 			// The list lags behind.
-			if described, err := c.describe(ctx, listed.Ref); err == nil && summarize(described.GetWorkflowExecutionInfo()).State == StateRunning {
+			described, err := c.describe(ctx, listed.Ref)
+			if err == nil && summarize(described.GetWorkflowExecutionInfo()).State == StateRunning {
 				return listed.Ref, true
 			}
 		}
@@ -93,7 +95,8 @@ func jobID(kind, location string, key any) string {
 
 func (c *Client) submit(ctx context.Context, workflow, id string, request any) (Ref, bool, error) {
 	run, err := c.temporal.ExecuteWorkflow(ctx, temporalclient.StartWorkflowOptions{
-		ID: id, TaskQueue: job.Queue, Memo: map[string]any{job.MemoRequest: request}, WorkflowExecutionErrorWhenAlreadyStarted: true,
+		ID: id, TaskQueue: job.Queue, Memo: map[string]any{job.MemoRequest: request},
+		WorkflowExecutionErrorWhenAlreadyStarted: true,
 		// A worker that dies holding a workflow task delays the job this long.
 		WorkflowTaskTimeout: 5 * time.Second,
 		// A worker in this process gets the first task in the reply.
@@ -160,7 +163,8 @@ func (c *Client) Wait(ctx context.Context, ref Ref) (*job.Result, error) {
 
 func isOutage(err error) bool {
 	return errors.As(err, new(*serviceerror.Unavailable)) || errors.As(err, new(*serviceerror.ResourceExhausted)) ||
-		errors.As(err, new(*serviceerror.DeadlineExceeded)) || errors.As(err, new(*serviceerror.Canceled)) || errors.Is(err, context.DeadlineExceeded)
+		errors.As(err, new(*serviceerror.DeadlineExceeded)) || errors.As(err, new(*serviceerror.Canceled)) ||
+		errors.Is(err, context.DeadlineExceeded)
 }
 
 // Cancel asks the running job with an id to stop and delete its work. Wait tells when it has.

@@ -85,7 +85,8 @@ func (c *Client) runsToDelete(ctx context.Context, ref Ref, last execution, list
 }
 
 func refuseRunning(id string) error {
-	return &Failure{Type: job.ErrorRefused, Message: fmt.Sprintf("job %s is running: wait for it, or run `requant cancel %[1]s` first", id)}
+	message := fmt.Sprintf("job %s is running: wait for it, or run `requant cancel %[1]s` first", id)
+	return &Failure{Type: job.ErrorRefused, Message: message}
 }
 
 func isRunning(run execution) bool {
@@ -109,7 +110,8 @@ var escapeQuery = strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace
 // listRuns returns the runs of all jobs with an id, the latest first.
 func (c *Client) listRuns(ctx context.Context, id string) (runs []execution, err error) {
 	request := &workflowservice.ListWorkflowExecutionsRequest{
-		Query: fmt.Sprintf("WorkflowType IN ('%s', '%s') AND WorkflowId = '%s'", job.WorkflowConvert, job.WorkflowValidate, escapeQuery(id)),
+		Query: fmt.Sprintf("WorkflowType IN ('%s', '%s') AND WorkflowId = '%s'",
+			job.WorkflowConvert, job.WorkflowValidate, escapeQuery(id)),
 	}
 	for {
 		page, err := c.temporal.ListWorkflow(ctx, request)

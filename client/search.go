@@ -35,7 +35,8 @@ func (f Filter) matches(summary Summary) bool {
 	}
 	source, target, to := summary.Subject()
 	text := strings.ToLower(strings.Join([]string{summary.ID, source, target, to}, " "))
-	return !slices.ContainsFunc(strings.Fields(strings.ToLower(f.Text)), func(word string) bool { return !strings.Contains(text, word) })
+	words := strings.Fields(strings.ToLower(f.Text))
+	return !slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(text, word) })
 }
 
 // A cluster cannot search memos, so Search reads through them: scanSize in a request, and up to maxScans requests.
@@ -63,7 +64,8 @@ type Page struct {
 func (c *Client) Search(ctx context.Context, filter Filter, size int, next []byte) (Page, error) {
 	status, known := statuses[filter.State]
 	if !known {
-		return Page{}, &job.UsageError{Flag: "state", Problem: fmt.Sprintf("must be running, passed, stopped, failed or cancelled, not %q", filter.State)}
+		problem := fmt.Sprintf("must be running, passed, stopped, failed or cancelled, not %q", filter.State)
+		return Page{}, &job.UsageError{Flag: "state", Problem: problem}
 	}
 	var at cursor
 	if len(next) > 0 && json.Unmarshal(next, &at) != nil {

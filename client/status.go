@@ -110,7 +110,8 @@ func isBeingServed(described *workflowservice.DescribeWorkflowExecutionResponse)
 
 func (c *Client) explainSilence(ctx context.Context) string {
 	if workers, _ := c.Workers(ctx); len(workers) > 0 {
-		return fmt.Sprintf("no worker is answering on the task queue %q: those that polled lately are overloaded or gone", job.Queue)
+		return fmt.Sprintf("no worker is answering on the task queue %q: those that polled lately are overloaded or gone",
+			job.Queue)
 	}
 	return fmt.Sprintf("no worker is polling the task queue %q: start one with `requant worker`", job.Queue)
 }
@@ -134,7 +135,8 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 		_ = converter.GetDefaultDataConverter().FromPayloads(activity.GetHeartbeatDetails(), &beat) // there may be none yet
 		started, step := hasStarted(activity), activity.GetActivityType().GetName()
 		var index int
-		if _, err := fmt.Sscanf(activity.GetActivityId(), job.UnitActivityID, &index); err == nil && index >= 0 && index < len(units) {
+		_, err := fmt.Sscanf(activity.GetActivityId(), job.UnitActivityID, &index)
+		if err == nil && index >= 0 && index < len(units) {
 			step = fmt.Sprintf("shard %d", index+1)
 			if started && units[index] == job.UnitWaiting {
 				units[index] = job.UnitRunning
@@ -146,8 +148,8 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 		if started && beat.Waiting != "" {
 			s.Waiting, s.IsStepWaiting = beat.Waiting, true
 		}
-		if activity.GetLastFailure() != nil {
-			s.Retries = append(s.Retries, Retry{Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(activity.GetLastFailure())})
+		if failure := activity.GetLastFailure(); failure != nil {
+			s.Retries = append(s.Retries, Retry{Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(failure)})
 		}
 		if idle && time.Since(activity.GetScheduledTime().AsTime()) > patience {
 			s.noteWait(activity)
@@ -182,14 +184,16 @@ func hasStarted(activity *workflowpb.PendingActivityInfo) bool {
 }
 
 var phaseOf = map[string]job.Phase{
-	job.ActivityPlan: job.PhasePlan, job.ActivityLocate: job.PhasePlan, job.ActivitySearch: job.PhaseSearch, job.ActivityCompareWeights: job.PhaseWeights,
-	job.ActivityCompareForward: job.PhaseForward, job.ActivityCheckGradient: job.PhaseGradient,
+	job.ActivityPlan: job.PhasePlan, job.ActivityLocate: job.PhasePlan, job.ActivitySearch: job.PhaseSearch,
+	job.ActivityCompareWeights: job.PhaseWeights, job.ActivityCompareForward: job.PhaseForward,
+	job.ActivityCheckGradient: job.PhaseGradient,
 }
 
 func (s *Snapshot) noteWait(activity *workflowpb.PendingActivityInfo) {
 	switch activity.GetActivityOptions().GetTaskQueue().GetName() {
 	case job.GPUProbeQueue:
-		s.Waiting = fmt.Sprintf("no GPU worker is polling the task queue %q: start `requant-cuda worker` on a GPU host, or use --device auto", job.GPUQueue)
+		s.Waiting = fmt.Sprintf("no GPU worker is polling the task queue %q: "+
+			"start `requant-cuda worker` on a GPU host, or use --device auto", job.GPUQueue)
 	case job.GPUQueue:
 		s.Waiting = "the GPU workers are busy or gone"
 	default:

@@ -36,10 +36,11 @@ type conversion struct {
 }
 
 // Convert converts a checkpoint, and publishes it only if it passes validation. Its input is
-// a job.Convert; submitters leave carried out. A stopped job fails with job.ErrorGate.
+// a job.Convert; submitters omit the last argument. A stopped job fails with job.ErrorGate.
 func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*job.Result, error) {
 	info := workflow.GetInfo(ctx)
-	c := &conversion{phase: job.PhasePlan, task: job.Task{Owner: job.Owner{Workflow: info.WorkflowExecution.ID, Run: info.FirstRunID}}}
+	owner := job.Owner{Workflow: info.WorkflowExecution.ID, Run: info.FirstRunID}
+	c := &conversion{phase: job.PhasePlan, task: job.Task{Owner: owner}}
 	if err := accept(ctx, input, &c.task.Request); err != nil {
 		return nil, err
 	}
@@ -118,7 +119,8 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 	return result, call(unstoppable, job.ActivityPublish, task.Draft, nil)
 }
 
-// makeCandidate makes the units and runs the forward pass. With a target, it does so for one choice after another until one meets it.
+// makeCandidate makes the units and runs the forward pass.
+// With a target KL, it repeats both for each choice of the search until one meets the target.
 func (c *conversion) makeCandidate(ctx workflow.Context) (task job.CheckTask, err error) {
 	for {
 		c.phase = job.PhaseConvert
@@ -152,7 +154,7 @@ func (c *conversion) assemble(ctx workflow.Context, draft *job.Draft) error {
 	return call(ctx, job.ActivityAssemble, *draft, &draft.Shards)
 }
 
-// whyNotRun returns "" for a candidate that the forward pass should run.
+// whyNotRun says why the forward pass is skipped, and returns "" if it should run.
 func (c *conversion) whyNotRun() string {
 	switch {
 	case slices.ContainsFunc(c.Units, isFaulty):

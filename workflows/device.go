@@ -53,7 +53,8 @@ func (p *Placement) probe(ctx workflow.Context) error {
 	}
 	// Other units read the placement while this one waits for the answer.
 	var found *job.Device
-	err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), job.ActivityDescribeDevice, p.Choice).Get(ctx, &found)
+	ctx = workflow.WithActivityOptions(ctx, options)
+	err := workflow.ExecuteActivity(ctx, job.ActivityDescribeDevice, p.Choice).Get(ctx, &found)
 	if err == nil || neverStarted(err) {
 		p.GPU = found
 		return nil

@@ -19,7 +19,7 @@ type Search struct {
 	Note       string `json:"note,omitempty"`
 }
 
-// hasUnsearchedBaseline is for a conversion whose units are all made.
+// hasUnsearchedBaseline reports whether the finished units are a baseline that the search has yet to measure.
 func (c *conversion) hasUnsearchedBaseline() bool {
 	return c.task.Request.TargetKL != nil && c.Search.Baseline == nil && !slices.ContainsFunc(c.Units, isFaulty)
 }
@@ -32,7 +32,8 @@ func (c *conversion) choose(ctx workflow.Context, missed *job.Miss) error {
 	c.phase = job.PhaseSearch
 	baseline := c.Search.Baseline
 	var choice job.Choice
-	if err := c.Placement.call(ctx, job.ActivitySearch, job.SearchTask{Baseline: *baseline, Missed: missed}, &choice); err != nil {
+	task := job.SearchTask{Baseline: *baseline, Missed: missed}
+	if err := c.Placement.call(ctx, job.ActivitySearch, task, &choice); err != nil {
 		return err
 	}
 	c.Search = Search{Baseline: baseline, Point: choice.Point, OutOfReach: choice.OutOfReach, Note: choice.Note}

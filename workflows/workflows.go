@@ -28,7 +28,9 @@ func Register(registry worker.WorkflowRegistry) {
 const HeartbeatTimeout = 30 * time.Second
 
 // retries has room for many lost workers. Activities count real errors themselves, and give up much sooner.
-var retries = &temporal.RetryPolicy{InitialInterval: 250 * time.Millisecond, MaximumInterval: 5 * time.Second, MaximumAttempts: 200}
+var retries = &temporal.RetryPolicy{
+	InitialInterval: 250 * time.Millisecond, MaximumInterval: 5 * time.Second, MaximumAttempts: 200,
+}
 
 func activityOptions() workflow.ActivityOptions {
 	return workflow.ActivityOptions{
@@ -49,7 +51,8 @@ func call(ctx workflow.Context, activity string, input, result any) error {
 // callLocal runs a short activity to its end, even in a job that has been cancelled.
 func callLocal(ctx workflow.Context, activity string, input, result any) error {
 	ctx, _ = workflow.NewDisconnectedContext(ctx)
-	ctx = workflow.WithLocalActivityOptions(ctx, workflow.LocalActivityOptions{StartToCloseTimeout: time.Hour, RetryPolicy: retries})
+	options := workflow.LocalActivityOptions{StartToCloseTimeout: time.Hour, RetryPolicy: retries}
+	ctx = workflow.WithLocalActivityOptions(ctx, options)
 	return workflow.ExecuteLocalActivity(ctx, activity, input).Get(ctx, result)
 }
 

@@ -133,7 +133,11 @@ type block struct {
 func (b *block) open(dev *tensor.Device) (err error) {
 	dev.SetPrecision(tensor.Fast)
 	on := b.Plan.Encoding.StagesOn()
-	b.stages = awq.Stages{Scales: slices.Contains(on, job.StageScales), Range: slices.Contains(on, job.StageRange), Feedback: slices.Contains(on, job.StageFeedback)}
+	b.stages = awq.Stages{
+		Scales:   slices.Contains(on, job.StageScales),
+		Range:    slices.Contains(on, job.StageRange),
+		Feedback: slices.Contains(on, job.StageFeedback),
+	}
 	b.dev = dev
 	if b.model, err = model.Open(dev, b.Source); err != nil {
 		return err
@@ -174,7 +178,7 @@ func (b *block) withFinished(layer int, use func(*model.Block) error) error {
 	return b.withBlockOf(shard, layer, use)
 }
 
-// finishedUnit prefers the attempt that the workflow accepted, since a stalled twin may have replaced the record.
+// finishedUnit prefers the attempt that the workflow accepted, since a stalled attempt may have replaced the record.
 func (b *block) finishedUnit(index int) (unit job.Unit, found bool, err error) {
 	if index == b.task.Index-1 && b.task.Previous != nil {
 		return *b.task.Previous, true, nil
@@ -222,7 +226,8 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 	return b.attempt.Finish(b.ctx, b.verify)
 }
 
-// quantize goes through the block's inputs from last to first, since a layer's rows take the scales of the input that it produces.
+// quantize goes through the block's inputs from last to first,
+// since a layer's rows take the scales of the input that it produces.
 func (b *block) quantize() (err error) {
 	defer func() {
 		saveErr := b.saving.Wait()

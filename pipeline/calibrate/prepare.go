@@ -70,7 +70,8 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 		return nil
 	}
 	if count < job.MinTuneSamples {
-		return job.Refuse("the calibration data fills only one window of %d tokens, and --tune needs a second to hold out: give it more, or lower --seq-len", length)
+		return job.Refuse("the calibration data fills only one window of %d tokens, and --tune needs a second to hold out: "+
+			"give it more, or lower --seq-len", length)
 	}
 	overview.DiskBytes += 2*states + largest
 	checks.Flops += tuningFlops(spec, count*length, length, encoding.Tune)
@@ -112,8 +113,8 @@ func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (win
 		Count: count, Length: p.SeqLen, Progress: p.Progress,
 	})
 	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
-		return nil, nil, job.Refuse("cannot tokenize the calibration text for %s: %v. Give --calibration a file of input_ids; or %s",
-			p.Plan.Source.Name, err, p.uncalibratedAdvice())
+		return nil, nil, job.Refuse("cannot tokenize the calibration text for %s: %v. "+
+			"Give --calibration a file of input_ids; or %s", p.Plan.Source.Name, err, p.uncalibratedAdvice())
 	}
 	if err != nil {
 		return nil, nil, source.ExplainMissing(name, err, p.Roots)

@@ -24,7 +24,10 @@ func (b *block) tune() error {
 	if err := b.outputStates.compute(b.layer); err != nil {
 		return err
 	}
-	task := tune.Task{Matrices: map[string]*tune.Matrix{}, Steps: b.Plan.Encoding.Tune, Seed: uint64(b.layer), Progress: b.phase(tuningPhase)}
+	task := tune.Task{
+		Matrices: map[string]*tune.Matrix{}, Steps: b.Plan.Encoding.Tune,
+		Seed: uint64(b.layer), Progress: b.phase(tuningPhase),
+	}
 	for _, p := range b.parts {
 		if p.trained != nil {
 			task.Matrices[strings.TrimSuffix(p.Name, codec.WeightSuffix)] = p.trained
@@ -130,7 +133,11 @@ func (b *block) withDraft(use func(*model.Block) error) error {
 	if _, err := file.WriteAt(layout.Header, 0); err != nil {
 		return err
 	}
-	if err := b.eachTensor(func(name string, data []byte) error { _, err := file.WriteAt(data, layout.Offsets[name]); return err }); err != nil {
+	err = b.eachTensor(func(name string, data []byte) error {
+		_, err := file.WriteAt(data, layout.Offsets[name])
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	if err := file.Finish(); err != nil {
@@ -156,7 +163,8 @@ func (b *block) verifyTuned(written *codec.Model, comparison *validate.Compariso
 	return b.withBlockOf(written, b.layer, func(block *model.Block) error {
 		loss, err := b.data.HeldOutLoss(b.dev, block)
 		if before := b.tuning.Points[0].HeldOut; err == nil && !(loss <= before*(1+slack)) {
-			comparison.Fail(fmt.Sprintf("block %d as written has a held-out loss of %.3g, and had %.3g before it was tuned", b.layer, loss, before))
+			comparison.Fail(fmt.Sprintf("block %d as written has a held-out loss of %.3g, and had %.3g before it was tuned",
+				b.layer, loss, before))
 		}
 		return err
 	})

@@ -44,7 +44,8 @@ func inheritUnit(ctx context.Context, ours work.Units, index int, theirs work.Un
 		return err
 	}
 	for _, extension := range blockFiles {
-		if err := transfer(ctx, theirs.File(theirIndex, unit.Attempt, extension), ours.File(index, unit.Attempt, extension)); err != nil {
+		from, to := theirs.File(theirIndex, unit.Attempt, extension), ours.File(index, unit.Attempt, extension)
+		if err := transfer(ctx, from, to); err != nil {
 			return err
 		}
 	}

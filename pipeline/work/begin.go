@@ -40,7 +40,8 @@ func (f Folder) Begin(ctx context.Context, p *plan.Plan, owner job.Owner, checkH
 		return "", err
 	}
 	if need := p.Overview.DiskBytes - kept; need > room {
-		return "", job.Refuse("too little disk: the output needs %v more in %s, which has %v free", job.ByteSize(need), f.Path, job.ByteSize(room))
+		return "", job.Refuse("too little disk: the output needs %v more in %s, which has %v free",
+			job.ByteSize(need), f.Path, job.ByteSize(room))
 	}
 	if err := storage.WriteFile(ctx, f.Store, marker, nil); err != nil {
 		return "", err

@@ -82,7 +82,8 @@ func (f Folder) SavePlan(ctx context.Context, p *plan.Plan) (string, error) {
 func (f Folder) ReadPlan(ctx context.Context, digest string) (*plan.Plan, error) {
 	data, err := storage.ReadFile(ctx, f.Store, f.planPath(digest))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, job.Refuse("this worker cannot see the job's work folder %s: it was deleted, or is not on storage that all workers share", f.Path)
+		return nil, job.Refuse("this worker cannot see the job's work folder %s: "+
+			"it was deleted, or is not on storage that all workers share", f.Path)
 	}
 	if err != nil {
 		return nil, err
