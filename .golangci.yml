@@ -6,6 +6,7 @@ linters:
     - depguard
     - errorlint
     - forbidigo
+    - gocritic
     - misspell
     - nolintlint
     - unconvert
@@ -13,9 +14,15 @@ linters:
     presets:
       - std-error-handling
     rules:
-      - { linters: [forbidigo], path-except: "^(pipeline|model|activities|workflows)/" }
-      - { linters: [forbidigo], path: _test\.go }
+      - { linters: [forbidigo, gocritic], path-except: "^(pipeline|model|activities|workflows)/" }
+      - { linters: [forbidigo, gocritic], path: _test\.go }
+      - { linters: [gocritic], path: "^model/(families|modeltest)/" }
   settings:
+    gocritic:
+      disable-all: true
+      enabled-checks: [ruleguard]
+      settings:
+        ruleguard: { failOn: all, rules: "${base-path}/internal/lint/rules.go" }
     forbidigo:
       forbid:
         - pattern: ^(job\.(To|Layout|Scales)[A-Z]\w*|quant\.(NF4|FP8|Int[48]|E[45]M|Nested|DoubleQuant)\w*)$
@@ -215,6 +222,17 @@ linters:
             - "!$test"
           deny:
             - { pkg: github.com/requant-project/requant/codec/format$, desc: "ask the plan for a weight's format, or the weight for its traits" }
+        internal:
+          list-mode: lax
+          files: ["${base-path}/internal/**"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/internal
+        concrete-families:
+          files: ["${base-path}/model/parts/**", "${base-path}/pipeline/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/model/families, desc: ask the Spec }
         server:
           files: ["!${base-path}/cmd/**", "!${base-path}/worker/embedded/**"]
           deny:

@@ -45,7 +45,8 @@ func DepthNotes(m *codec.Model) []string {
 			return nil
 		}
 	}
-	counts := fmt.Sprintf("The source's config.json names %d layers, but %s holds %d. ", depths[len(depths)-1], stack, len(stored))
+	counts := fmt.Sprintf("The source's config.json names %d layers, but %s holds %d. ",
+		depths[len(depths)-1], stack, len(stored))
 	if missing > 0 {
 		return []string{counts + fmt.Sprintf("Loaders fill the %d missing ones with random weights, in the output too.", missing)}
 	}
@@ -72,7 +73,8 @@ func storedLayers(m *codec.Model) (stack string, layers map[int]bool) {
 	if len(numbers) == 0 {
 		return "", nil
 	}
-	stack = slices.MaxFunc(slices.Sorted(maps.Keys(elements)), func(a, b string) int { return cmp.Compare(elements[a], elements[b]) })
+	bySize := func(a, b string) int { return cmp.Compare(elements[a], elements[b]) }
+	stack = slices.MaxFunc(slices.Sorted(maps.Keys(elements)), bySize)
 	for other, count := range elements {
 		if other != stack && 2*count > elements[stack] {
 			return "", nil

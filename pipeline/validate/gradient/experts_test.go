@@ -33,7 +33,7 @@ func TestMixturesPassEvenWhereRoutingIsNearlyTied(t *testing.T) {
 
 func TestFaultsInAMixtureAreCaught(t *testing.T) {
 	m := packed(t, New(t, Mixture("deepseek_v3", nil)).Open(t))
-	for module, half := range map[string]string{
+	for module, sublayer := range map[string]string{
 		"mlp.gate": "MLP", "mlp.experts.": "MLP", "shared_experts.up_proj": "MLP", "kv_b_proj": "attention", "q_a_proj": "attention",
 	} {
 		result := checkWithFault(t, m, Tokens(1, 16, 40), func(layer int, block *model.Block) {
@@ -44,7 +44,7 @@ func TestFaultsInAMixtureAreCaught(t *testing.T) {
 				return base
 			})
 		})
-		if result.Passed || !strings.HasPrefix(result.Reason, "block 1, "+half) {
+		if result.Passed || !strings.HasPrefix(result.Reason, "block 1, "+sublayer) {
 			t.Errorf("a fault in %s: got %+v", module, result)
 		}
 	}
