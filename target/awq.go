@@ -25,11 +25,11 @@ func (awqTarget) Choose(r Request) (*Choice, error) {
 	if slices.ContainsFunc(r.Source.Weights(), format.IsInt4) {
 		return chooseRepacking(r)
 	}
-	spec, err := calibratable(r.Source, "AWQ", "--to nf4 and fp8 do not")
+	spec, err := calibratable(r, "AWQ", "--to nf4 and fp8 do not")
 	if err != nil {
 		return nil, err
 	}
-	linears, err := chooseLinears(r.Source, r.Skipped)
+	linears, err := chooseLinears(r)
 	if err != nil {
 		return nil, err
 	}

@@ -9,13 +9,14 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// calibratable returns the config of a model that the forward pass can run. A refusal says who needs that, and what does not.
-func calibratable(source *codec.Model, who, instead string) (*model.Spec, error) {
-	if source.Checkpoint.Config == nil {
+// calibratable returns the spec of a model that the forward pass can run.
+// A refusal says who needs that, and what does not.
+func calibratable(r Request, who, instead string) (*model.Spec, error) {
+	if r.Source.Checkpoint.Config == nil {
 		return nil, job.Refuse("there is no config.json, and %s has to run the model: "+
 			"put one beside a file named model.safetensors", who)
 	}
-	spec, err := model.SpecOf(source)
+	spec, err := r.Spec()
 	if errors.Is(err, model.ErrUnsupported) {
 		return nil, job.Refuse("%s has to run the model, but %v; %s", who, err, instead)
 	}

@@ -20,7 +20,7 @@ func (fp8Target) Format(options job.Encoding, _ bool) codec.Format {
 }
 
 func (fp8Target) Choose(r Request) (*Choice, error) {
-	linears, err := chooseLinears(r.Source, r.Skipped)
+	linears, err := chooseLinears(r)
 	if err != nil {
 		return nil, err
 	}
@@ -39,7 +39,7 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	}
 	choice.Options.Scales = cmp.Or(scales, job.ScalesBlock)
 	if scales != job.ScalesChannel {
-		return choice, linears.describeFP8Blocks(choice, r.Source)
+		return choice, linears.describeFP8Blocks(choice, r)
 	}
 	scheme := func(strategy string, dynamic bool) any {
 		return map[string]any{"num_bits": 8, "type": "float", "symmetric": true, "strategy": strategy, "dynamic": dynamic}
@@ -51,7 +51,7 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 }
 
 // describeFP8Blocks completes a choice of block scales, in the format of DeepSeek and Qwen.
-func (c *linearChoice) describeFP8Blocks(choice *Choice, source *codec.Model) error {
+func (c *linearChoice) describeFP8Blocks(choice *Choice, r Request) error {
 	dense, err := c.dense.notConverted(c.quantized)
 	if err != nil {
 		return err
@@ -62,8 +62,8 @@ func (c *linearChoice) describeFP8Blocks(choice *Choice, source *codec.Model) er
 		"modules_to_not_convert": dense, // for transformers
 		"ignored_layers":         dense, // for vLLM
 	}
-	c.castDenseWeights(choice, source)
-	if spec, err := model.SpecOf(source); err == nil { // else the architecture is unknown
+	c.castDenseWeights(choice, r.Source)
+	if spec, err := r.Spec(); err == nil { // else the architecture is unknown
 		choice.note(c.tensorParallelNote(spec, func(part model.Linear) bool {
 			return format.FillsFP8Blocks(part.Inputs) && (format.FillsFP8Blocks(part.Outputs) || isReplicated(part))
 		}))

@@ -14,7 +14,7 @@ type int8Target struct{ linearTarget }
 func (int8Target) Format(job.Encoding, bool) codec.Format { return format.Int8{} }
 
 func (int8Target) Choose(r Request) (*Choice, error) {
-	linears, err := chooseLinears(r.Source, r.Skipped)
+	linears, err := chooseLinears(r)
 	if err != nil {
 		return nil, err
 	}

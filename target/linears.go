@@ -45,8 +45,9 @@ type linearTarget struct{}
 // View splits fused experts, because loaders take quantized ones only as a matrix for each expert.
 func (linearTarget) View(source *codec.Model) *codec.Model { return model.PerExpert(source) }
 
-func chooseLinears(source *codec.Model, skipped map[string]bool) (*linearChoice, error) {
-	linears, notes, err := findLinears(source, skipped)
+func chooseLinears(r Request) (*linearChoice, error) {
+	source, skipped := r.Source, r.Skipped
+	linears, notes, err := findLinears(r)
 	if err != nil {
 		return nil, err
 	}
@@ -154,20 +155,20 @@ func (c *linearChoice) castDenseWeights(choice *Choice, source *codec.Model) {
 	}
 }
 
-func findLinears(source *codec.Model, skipped map[string]bool) (linears []model.Linear, notes []string, err error) {
-	if source.Checkpoint.Config == nil {
+func findLinears(r Request) (linears []model.Linear, notes []string, err error) {
+	if r.Source.Checkpoint.Config == nil {
 		return nil, nil, job.Refuse("there is no config.json, without which nothing can load a quantized model: " +
 			"put one beside a file named model.safetensors, or use --to bf16, f16 or f32")
 	}
-	config, err := model.SpecOf(source)
+	spec, err := r.Spec()
 	if err == nil {
-		return config.AllLinears(), nil, nil
+		return spec.AllLinears(), nil, nil
 	}
 	if !errors.Is(err, model.ErrUnsupported) {
 		return nil, nil, err
 	}
 	notKnown := fmt.Sprintf("requant does not know this architecture (%v)", err)
-	linears, err = linearsByName(source, skipped, notKnown)
+	linears, err = linearsByName(r.Source, r.Skipped, notKnown)
 	return linears, []string{notKnown + ", so it told the linear layers by their names."}, err
 }
 

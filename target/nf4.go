@@ -18,7 +18,7 @@ func (nf4Target) Format(options job.Encoding, _ bool) codec.Format {
 }
 
 func (nf4Target) Choose(r Request) (*Choice, error) {
-	linears, err := chooseLinears(r.Source, r.Skipped)
+	linears, err := chooseLinears(r)
 	if err != nil {
 		return nil, err
 	}
@@ -45,14 +45,14 @@ func (nf4Target) Choose(r Request) (*Choice, error) {
 		"llm_int8_skip_modules":     dense,
 	}
 	if r.Options.Calibrated {
-		return choice, calibrateNF4(choice, r.Source, linears)
+		return choice, calibrateNF4(choice, r, linears)
 	}
 	return choice, nil
 }
 
 // calibrateNF4 gives each decoder block a unit.
-func calibrateNF4(choice *Choice, source *codec.Model, linears *linearChoice) error {
-	spec, err := calibratable(source, "calibration", "plain NF4 does not")
+func calibrateNF4(choice *Choice, r Request, linears *linearChoice) error {
+	spec, err := calibratable(r, "calibration", "plain NF4 does not")
 	if err != nil {
 		return err
 	}
@@ -63,7 +63,7 @@ func calibrateNF4(choice *Choice, source *codec.Model, linears *linearChoice) er
 				weight.Shape[1], quant.NF4BlockSize, strings.TrimSuffix(weight.Name, codec.WeightSuffix))
 		}
 	}
-	choice.Blocks, choice.BlockOf = spec.Layers, blockWeights(source, spec, linears.quantized)
+	choice.Blocks, choice.BlockOf = spec.Layers, blockWeights(r.Source, spec, linears.quantized)
 	return nil
 }
 

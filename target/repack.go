@@ -25,7 +25,8 @@ func chooseRepacking(r Request) (*Choice, error) {
 	for _, weight := range r.Source.Weights() {
 		dense[weight.Name] = r.Skipped[weight.Name] || !format.IsInt4(weight)
 	}
-	linears, err := chooseLinears(r.Source, dense)
+	r.Skipped = dense
+	linears, err := chooseLinears(r)
 	if err != nil {
 		return nil, err
 	}

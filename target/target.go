@@ -3,8 +3,11 @@
 package target
 
 import (
+	"sync"
+
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/target/loading"
 	"github.com/requant-project/requant/tensor"
 )
@@ -37,6 +40,8 @@ type Request struct {
 	Options job.Encoding
 	// Skipped holds the names of the weights that --skip matches.
 	Skipped map[string]bool
+	// Spec parses the source's config and checks its weights, on the first call only. Casts never need it.
+	Spec func() (*model.Spec, error)
 }
 
 // Choice is what a target makes of a model.
@@ -75,7 +80,8 @@ func Decide(target Target, source *codec.Model, options job.Encoding) (*Choice, 
 	if err != nil {
 		return nil, err
 	}
-	choice, err := target.Choose(Request{Source: source, Options: options, Skipped: skipped})
+	spec := sync.OnceValues(func() (*model.Spec, error) { return model.SpecOf(source) })
+	choice, err := target.Choose(Request{Source: source, Options: options, Skipped: skipped, Spec: spec})
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +102,7 @@ func Unquantized(weight *codec.Weight) codec.Format {
 const reasonSkipped = "matches --skip"
 
 // matchSkips returns the names of the weights that the patterns match.
-func matchSkips(model *codec.Model, patterns []string) (map[string]bool, error) {
+func matchSkips(source *codec.Model, patterns []string) (map[string]bool, error) {
 	skipped := map[string]bool{}
 	for _, pattern := range patterns {
 		matcher, err := job.CompileSkip(pattern)
@@ -104,7 +110,7 @@ func matchSkips(model *codec.Model, patterns []string) (map[string]bool, error) 
 			return nil, err
 		}
 		matched := false
-		for _, weight := range model.Weights() {
+		for _, weight := range source.Weights() {
 			if matcher.MatchString(weight.Name) {
 				skipped[weight.Name], matched = true, true
 			}
