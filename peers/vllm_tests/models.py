@@ -82,6 +82,7 @@ MODELS = {
     "mistral": Model("mistral"),
     "qwen2": Model("qwen2"),
     "qwen3": Model("qwen3", {"head_dim": 64}),
+    "gemma3_text": Model("gemma3_text", {"head_dim": 64, "query_pre_attn_scalar": 48}),
     "mixtral": Model("mixtral", skips=MIXTRAL_SKIPS),
     "qwen3_moe": Model("qwen3_moe", EXPERT_WIDTH, ("layers.0.mlp.gate_proj", "layers.1.*.q_proj")),
     "deepseek_v3": Model("deepseek_v3", DEEPSEEK, DEEPSEEK_SKIPS),
