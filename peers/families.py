@@ -52,5 +52,7 @@ def write_model(
     for name, stored in read_tensors(folder).items():
         matrix = stored.flatten(0, -2) if stored.dim() > 2 else stored
         values = weight(name, matrix.shape).reshape(stored.shape)
+        if name.endswith("norm.weight") and not stored.any():
+            values = values - 1  # a norm that starts at 0 multiplies by 1 + weight
         weights[name] = (values / 2 if "_proj" in name else values).to(stored.dtype)
     return write_checkpoint(folder / "model", weights, read_config(folder))
