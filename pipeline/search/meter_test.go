@@ -75,7 +75,16 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 // A block with one module dense runs the baseline's other layers in the source's block, so any fold that was missed shows.
 func TestFoldedScalesAreUndone(t *testing.T) {
 	t.Parallel()
-	source := New(t, Keys{"intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 4, "vocab_size": 200, "mlp_bias": true})
+	for _, family := range []string{"llama", "gemma3_text"} {
+		t.Run(family, func(t *testing.T) { checkFoldedScalesAreUndone(t, family) })
+	}
+}
+
+func checkFoldedScalesAreUndone(t *testing.T, family string) {
+	source := New(t, Keys{
+		"model_type": family, "intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 4, "head_dim": 8,
+		"vocab_size": 200, "mlp_bias": true,
+	})
 	for name, weight := range source.Weights {
 		if strings.HasSuffix(name, "layernorm.weight") {
 			weight.Values[3] *= 8
