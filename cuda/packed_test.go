@@ -93,14 +93,17 @@ func TestInt4DecodesAsOnTheCPU(t *testing.T) {
 	}
 }
 
+func TestFormatWithoutAKernelDecodesAsOnTheCPU(t *testing.T) {
+	for _, dtype := range roundings {
+		expectSameBits(t, open(t).(*backend), dtype.String(), tensortest.FakePacked(dtype, 70, 67))
+	}
+}
+
 func TestRefusesWhatItCannotDecode(t *testing.T) {
 	b := open(t)
-	_, err := b.BorrowPacked(tensortest.FakePacked(tensor.BF16, 2, 2))
-	expectError(t, err, "tensortest.fakePacked")
-
 	nf4 := sampleNF4(seeded(), tensor.BF16, false, 8, 64)
 	nf4.Codes = nf4.Codes[1:]
-	_, err = b.BorrowPacked(nf4)
+	_, err := b.BorrowPacked(nf4)
 	expectError(t, err, "bytes of codes")
 
 	fp8 := sampleFP8(seeded(), tensor.BF16, quant.E4M3, []int{8, 8}, []int{8, 8})
