@@ -16,21 +16,26 @@ const (
 
 // attentionArgs is the twin of AttentionArgs in kernels/attention.cuh.
 type attentionArgs struct {
-	q, k, v, out                                 array
+	q, k, v, out, sinks                          array
 	batch, tokens, heads, kvHeads, d, dv, window int
-	scale                                        float64
+	scale, softCap                               float64
 }
 
 func (b *backend) Attention(at tensor.AttentionViews, spec tensor.AttentionSpec) {
 	args := attentionArgs{
-		out: b.array(at.Out), scale: spec.Scale,
-		batch: at.Q.Shape[0], tokens: at.Q.Shape[1], heads: at.Q.Shape[2], kvHeads: at.K.Shape[2], d: at.Q.Shape[3], dv: at.V.Shape[3],
+		out: b.array(at.Out), scale: spec.Scale, softCap: spec.SoftCap,
+		batch: at.Q.Shape[0], tokens: at.Q.Shape[1], heads: at.Q.Shape[2], kvHeads: at.K.Shape[2],
+		d: at.Q.Shape[3], dv: at.V.Shape[3],
+	}
+	if at.Sinks != nil {
+		args.sinks = b.array(*at.Sinks)
 	}
 	args.window = args.tokens
 	if spec.Window > 0 {
 		args.window = min(spec.Window, args.tokens)
 	}
-	k, threads := kernel{"attention", "attention_exact"}, blockThreads
+	exactSize := max(ceilPowerOfTwo(args.dv), 256)
+	k, threads := kernel{"attention", fmt.Sprintf("attention_exact_%d", exactSize)}, blockThreads
 	if size, ok := flashHeadSize(args.d, args.dv); ok && spec.Precision != tensor.Exact && aligned(2, at.Out) {
 		dtype := at.Q.DType
 		if dtype == tensor.F32 {

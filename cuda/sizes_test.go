@@ -59,7 +59,7 @@ func TestLongAxesAgreeWithTheCPU(t *testing.T) {
 		{"fast NF4", tensor.Fast, fast, nf4},
 		{"fast FP8", tensor.Fast, fast, fp8},
 		{"exact attention", tensor.Exact, exact, attention(128, 128, 0)},
-		{"exact attention on the widest heads", tensor.Exact, exact, attention(256, 256, 70)},
+		{"exact attention on the widest heads", tensor.Exact, exact, attention(tensor.MaxHeadDim, tensor.MaxHeadDim, 70)},
 		{"flash attention", tensor.Fast, 2 * fast, attention(128, 128, 0)},
 		{"flash attention in a window", tensor.Fast, 2 * fast, attention(64, 64, 130)},
 		{"flash attention on padded heads", tensor.Fast, 2 * fast, attention(96, 40, 1)},

@@ -205,7 +205,9 @@ type AttentionSpec struct {
 	// Scale multiplies the scores before the softmax.
 	Scale float64
 	// Window, if positive, limits query i to keys j with i-Window < j <= i.
-	Window    int
+	Window int
+	// SoftCap, if positive, turns each scaled score s into SoftCap * tanh(s / SoftCap).
+	SoftCap   float64
 	Precision Precision
 }
 
@@ -214,10 +216,12 @@ type AttentionSpec struct {
 // Query head h reads key and value head h / (heads/kvHeads). d and dv are at most MaxHeadDim.
 type AttentionViews struct {
 	Q, K, V, Out View
+	// Sinks, unless nil, is [heads]: one more logit in each softmax of a head. It is F32, or F64 for F64 operands.
+	Sinks *View
 }
 
 // MaxHeadDim is the widest attention head.
-const MaxHeadDim = 256
+const MaxHeadDim = 512
 
 // Layers are the fused kernels of a transformer. Row kernels take [rows, n] views.
 // A statistic (lse, kl) is F32, or F64 for F64 inputs.
@@ -241,6 +245,6 @@ type Layers interface {
 
 // AttentionGradients is a kernel that a back end may add. Without it, attention's backward pass is composed of the others.
 type AttentionGradients interface {
-	// AttentionBackward writes grads.Q, grads.K and grads.V, given grads.Out. at.Out is not set.
+	// AttentionBackward writes grads.Q, grads.K, grads.V and any grads.Sinks, given grads.Out. at.Out is not set.
 	AttentionBackward(at, grads AttentionViews, spec AttentionSpec)
 }

@@ -82,8 +82,14 @@ func TestMisuse(t *testing.T) {
 		{"RoPE", tensor.ErrGradient, "sin", func() { heads.RoPE(x, x.Variable()) }},
 		{"Attention", tensor.ErrShape, "[1 2 3 4] and [1 2 2 4]", func() { tensor.Attention(heads, heads.Narrow(2, 0, 2), heads, plain) }},
 		{"Attention", tensor.ErrShape, "[1 2 3 4] and [2 3]", func() { tensor.Attention(heads, heads, x, plain) }},
-		{"Attention", tensor.ErrShape, "at most 256", func() { tensor.Attention(heads, heads, counting(d, 1, 2, 3, 257), plain) }},
+		{"Attention", tensor.ErrShape, "at most 512", func() { tensor.Attention(heads, heads, counting(d, 1, 2, 3, 513), plain) }},
 		{"Attention", tensor.ErrArgument, "-1", func() { tensor.Attention(heads, heads, heads, tensor.AttentionOptions{Window: -1}) }},
+		{"Attention", tensor.ErrArgument, "soft cap of -2", func() {
+			tensor.Attention(heads, heads, heads, tensor.AttentionOptions{SoftCap: -2})
+		}},
+		{"Attention", tensor.ErrShape, "sinks [heads]", func() {
+			tensor.Attention(heads, heads, heads, tensor.AttentionOptions{Sinks: x})
+		}},
 		{"LinearPacked", tensor.ErrShape, "[1 2 3 4] and [2 3]", func() { heads.LinearPacked(packed) }},
 		{"LinearPacked", tensor.ErrArgument, "nil", func() { x.LinearPacked(nil) }},
 		{"LinearPackedScaled", tensor.ErrGradient, "scale", func() { x.LinearPackedScaled(packed, floats(d, 1, 2).Variable()) }},

@@ -3,8 +3,7 @@
 #include "attention.cuh"
 
 constexpr int SIDE = 16, SHARE = TILE / SIDE;
-constexpr int DEPTH = 32;          // dimensions of queries and keys in shared memory at a time
-constexpr int SLICES = 256 / TILE;  // of the widest value head
+constexpr int DEPTH = 32;  // dimensions of queries and keys in shared memory at a time
 
 // The odd row lengths spread a column over all banks.
 struct ExactTiles {
@@ -19,7 +18,8 @@ struct ExactTiles {
 
 // stage copies dimensions [from, from + width) of a tile of tokens, with zeros past either end.
 template <int width, class Row>
-DEVICE void stage(float (&to)[TILE][width + 1], Array source, Row row, int first, Index tokens, int from, Index dimensions) {
+DEVICE void stage(float (&to)[TILE][width + 1], Array source, Row row, int first, Index tokens, int from,
+                  Index dimensions) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < TILE * width; i += THREADS) {
         int token = first + i / width, dimension = from + i % width;
@@ -59,7 +59,9 @@ DEVICE void add_values(float (&sums)[SHARE][SHARE], const QueryTile &tile, int k
     }
 }
 
-KERNEL(attention_exact, AttentionArgs, THREADS) {
+// The sums stay in registers, so the widest value head, DV, is fixed at compile time.
+template <int DV> DEVICE void attend(const AttentionArgs &args) {
+    constexpr int SLICES = DV / TILE;
     const int row = threadIdx.x / SIDE * SHARE, column = threadIdx.x % SIDE;
     const float scale = float(args.scale);
     EACH_BLOCK(task, QueryTile::count(args)) {
@@ -70,6 +72,7 @@ KERNEL(attention_exact, AttentionArgs, THREADS) {
         for (int keys = tile.first_key; keys <= tile.first; keys += TILE) {
             float scores[SHARE][SHARE] = {};
             score_tile(scores, tile, keys, row, column);
+            cap_scores(scores, args);
             UNROLLED(i, SHARE) {
                 float top = largest[i];
                 UNROLLED(j, SHARE) {
@@ -95,7 +98,7 @@ KERNEL(attention_exact, AttentionArgs, THREADS) {
 
         UNROLLED(i, SHARE) {
             const int query = tile.first + row + i;
-            const float total = across_lanes<SIDE>(totals[i], Sum());
+            const float total = across_lanes<SIDE>(totals[i], Sum()) + expf(tile.sink() - largest[i]);
             if (query >= args.tokens) continue;
             UNROLLED(slice, SLICES) UNROLLED(j, SHARE) {
                 int dimension = slice * TILE + column + j * SIDE;
@@ -104,3 +107,6 @@ KERNEL(attention_exact, AttentionArgs, THREADS) {
         }
     }
 }
+
+KERNEL(attention_exact_256, AttentionArgs, THREADS) { attend<256>(args); }
+KERNEL(attention_exact_512, AttentionArgs, THREADS) { attend<512>(args); }

@@ -6,11 +6,11 @@
 
 constexpr int TILE = 64;
 
-// The window is between 1 and tokens.
+// The window is between 1 and tokens. Without sinks their data is null, and without a soft cap it is zero.
 struct AttentionArgs {
-    Array q, k, v, out;
+    Array q, k, v, out, sinks;
     Index batch, tokens, heads, kv_heads, d, dv, window;
-    double scale;
+    double scale, soft_cap;
 };
 
 // QueryTile is one block's work. Its functions give the element at which a token's row starts.
@@ -38,4 +38,12 @@ struct QueryTile {
     DEVICE Index v(int token) const { return key_row(token) * args.dv; }
     DEVICE Index out(int token) const { return query_row(token) * args.dv; }
     DEVICE bool sees(int query, int key) const { return key <= query && query - key < int(args.window); }
+    DEVICE float sink() const { return args.sinks.data ? load_float(args.sinks, head) : -INFINITY; }
 };
+
+// cap_scores applies any soft cap to scores that are still to be multiplied by args.scale.
+template <int rows, int columns> DEVICE void cap_scores(float (&scores)[rows][columns], const AttentionArgs &args) {
+    if (args.soft_cap == 0.0) return;
+    const float limit = float(args.soft_cap) / float(args.scale), inverse = 1.0f / limit;
+    UNROLLED(i, rows) UNROLLED(j, columns) scores[i][j] = limit * tanhf(scores[i][j] * inverse);
+}

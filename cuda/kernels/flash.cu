@@ -15,7 +15,8 @@ template <int D> struct alignas(16) FlashTiles {
 };
 
 // fetch starts to copy the first `tokens` rows of a tile, `pitch` apart, and zeros for the rest.
-template <int D> DEVICE void fetch(uint16_t (&to)[TILE][D + 8], Array source, Index start, Index pitch, Index tokens, Index width) {
+template <int D>
+DEVICE void fetch(uint16_t (&to)[TILE][D + 8], Array source, Index start, Index pitch, Index tokens, Index width) {
     constexpr int pieces = D / 8, step = FLASH_THREADS / pieces;
     const uint16_t *rows = reinterpret_cast<const uint16_t *>(source.data) + start;
     const int dimension = threadIdx.x % pieces * 8;
@@ -100,7 +101,8 @@ template <int D, bool bf16> struct FlashWarp {
         const Array out = {tile.args.out.data, bf16 ? (tile.args.out.type == F32 ? F32 : BF16) : F16};
         UNROLLED(half, 2) {
             const int token = query + half * 8;
-            const float total = across_lanes<4>(totals[half], Sum()), inverse = 1.0f / total;
+            const float sink_weight = exp2f(tile.sink() * LOG2_E - largest[half]);
+            const float inverse = 1.0f / (across_lanes<4>(totals[half], Sum()) + sink_weight);
             if (token >= tile.args.tokens) continue;
             UNROLLED(j, D / 8) {
                 float pair[2] = {sums[j][2 * half] * inverse, sums[j][2 * half + 1] * inverse};
@@ -129,6 +131,7 @@ template <int D, bool bf16> DEVICE void flash(const AttentionArgs &args) {
             wait_copies();
             sync_block();  // the values are here, and every warp is done with the keys
             if (keys < tile.first) fetch_keys(keys + TILE);
+            cap_scores(scores, args);
             warp.weigh(scores, keys, scale);
             warp.add_values(scores, tiles);
         }

@@ -19,26 +19,46 @@ type attentionShape[T kernel.Float] struct {
 	*engine[T]
 	tensor.AttentionViews
 	by                    *kernel.Multiplier[T]
-	scale                 T
+	scale, softCap        T
 	batch, tokens, window int
 	heads, kvHeads, d, dv int
-	keySteps, valueSteps  int // words in a key and in a value
+	keySteps, valueSteps  int // words (see kernel.Multiplier) in a key and in a value
 }
 
 func (e *engine[T]) shapeOf(at tensor.AttentionViews, spec tensor.AttentionSpec) attentionShape[T] {
-	by, tokens, d, dv := e.multiplier(spec.Precision != tensor.Exact), at.Q.Shape[1], at.Q.Shape[3], at.V.Shape[3]
+	by := e.multiplier(spec.Precision != tensor.Exact)
+	tokens, d, dv := at.Q.Shape[1], at.Q.Shape[3], at.V.Shape[3]
 	return attentionShape[T]{
-		engine: e, AttentionViews: at, by: by, scale: T(spec.Scale),
+		engine: e, AttentionViews: at, by: by, scale: T(spec.Scale), softCap: T(spec.SoftCap),
 		batch: at.Q.Shape[0], tokens: tokens, window: min(tokens, cmp.Or(spec.Window, tokens)),
 		heads: at.Q.Shape[2], kvHeads: at.K.Shape[2], d: d, dv: dv,
 		keySteps: ceilDiv(d, by.Depth), valueSteps: ceilDiv(dv, by.Depth),
 	}
 }
 
+// firstKey is the earliest key that a query sees.
 func (a *attentionShape[T]) firstKey(query int) int { return max(0, query-a.window+1) }
 
 // keyHeadOf counts both kinds of head across the batch.
 func (a *attentionShape[T]) keyHeadOf(head int) int { return head / (a.heads / a.kvHeads) }
+
+// sinkOf is the sink's logit for a head that is counted across the batch.
+func (a *attentionShape[T]) sinkOf(head int) float64 {
+	if a.Sinks == nil {
+		return noSink
+	}
+	return float64(elements[T](flat(*a.Sinks))[head%a.heads])
+}
+
+// capScores applies the soft cap, if there is one.
+func (a *attentionShape[T]) capScores(scores []T) {
+	if a.softCap == 0 {
+		return
+	}
+	a.Affine(scores, scores, 1/a.softCap, 0)
+	a.Unary[tensor.OpTanh](scores, scores)
+	a.Affine(scores, scores, a.softCap, 0)
+}
 
 func (a *attentionShape[T]) storeScaled(s *scratch, dst run, values []T, scale T) {
 	mark := s.used
@@ -120,6 +140,7 @@ func (a *attention[T]) attend(s *scratch, head, first int) {
 	}
 	out := headOf(a.Out, head).at(first, 0)
 	for i, sum := range q.sum {
+		sum += T(math.Exp(a.sinkOf(head) - float64(q.shift[i])))
 		a.storeScaled(s, out.row(i), q.weighted[i*a.valueColumns:][:a.dv], 1/sum)
 	}
 }
@@ -156,7 +177,9 @@ func (a *attention[T]) foldBlock(q *queries[T], top, origin int, keys, values []
 		return
 	}
 	tile := &q.tile
-	*tile = kernel.Tile[T]{A: q.words[top*a.keySteps:], AStride: a.keySteps, CStride: keyBlock, Rows: rows, Steps: a.keySteps}
+	*tile = kernel.Tile[T]{
+		A: q.words[top*a.keySteps:], AStride: a.keySteps, CStride: keyBlock, Rows: rows, Steps: a.keySteps,
+	}
 	for key := from; key < to; key += width {
 		tile.B, tile.C, tile.Spare = keys[key*a.keySteps:], q.scores[key-from:], max(0, key+width-to)
 		a.by.Multiply(tile)
@@ -164,20 +187,27 @@ func (a *attention[T]) foldBlock(q *queries[T], top, origin int, keys, values []
 	n := to - from
 	for i := range rows {
 		row := q.scores[i*keyBlock:][:roundUp(n, kernel.ExpRun)]
+		// This query sees the keys low..high of the row.
 		low := min(n, max(0, a.firstKey(query+i)-origin-from))
 		high := max(low, min(n, query+i+1-origin-from))
+		a.capScores(row[low:high])
 		a.hide(row[:low])
 		a.hide(row[high:])
 		a.weigh(q, top+i, q.weights[i*keyBlock:][:len(row)/a.by.Depth], row)
 	}
-	*tile = kernel.Tile[T]{A: q.weights, AStride: keyBlock, CStride: a.valueColumns, Rows: rows, Steps: ceilDiv(n, a.by.Depth), Accumulate: true}
+	*tile = kernel.Tile[T]{
+		A: q.weights, AStride: keyBlock, CStride: a.valueColumns,
+		Rows: rows, Steps: ceilDiv(n, a.by.Depth), Accumulate: true,
+	}
 	for left := 0; left < a.valueColumns; left += width {
-		tile.B, tile.C = values[left/width*a.valuePanelSize()+from/a.by.Depth*width:], q.weighted[top*a.valueColumns+left:]
+		tile.B = values[left/width*a.valuePanelSize()+from/a.by.Depth*width:]
+		tile.C = q.weighted[top*a.valueColumns+left:]
 		tile.Spare = max(0, left+width-a.dv)
 		a.by.Multiply(tile)
 	}
 }
 
+// hide masks scores out of the softmax.
 func (a *attention[T]) hide(scores []T) {
 	if len(scores) > 0 {
 		a.Fill(scores, T(math.Inf(-1)))

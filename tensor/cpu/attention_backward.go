@@ -23,11 +23,14 @@ type attentionBackward[T kernel.Float] struct {
 	keysAcross, valuesAcross, keysDown []T
 	// shares is [batch, heads, panels, d+dv, width]: each query head's dKᵀ above its dVᵀ.
 	shares []T
+	// sinkShares is [batch, heads]: what each sequence adds to the gradient of each sink.
+	sinkShares []float64
 }
 
 func (e *engine[T]) attentionBackward(at, grads tensor.AttentionViews, spec tensor.AttentionSpec) {
 	a := &attentionBackward[T]{attentionShape: e.shapeOf(at, spec), grads: grads}
 	a.padded = roundUp(a.tokens, a.by.Width)
+	a.sinkShares = make([]float64, a.batch*a.heads)
 	keyHeads := a.batch * a.kvHeads
 	for _, part := range []struct {
 		memory *[]T
@@ -44,12 +47,24 @@ func (e *engine[T]) attentionBackward(at, grads tensor.AttentionViews, spec tens
 	}
 	e.team.each(keyHeads, a.packHead)
 	e.team.each(a.batch*a.heads, a.differentiateHead)
-	e.team.split(keyHeads*a.padded/a.by.Width, a.by.Width*(a.d+a.dv)*a.heads/a.kvHeads, func(s *scratch, from, to int) {
+	panels, sharesPerPanel := keyHeads*a.padded/a.by.Width, a.by.Width*(a.d+a.dv)*a.heads/a.kvHeads
+	e.team.split(panels, sharesPerPanel, func(s *scratch, from, to int) {
 		for panel := from; panel < to; panel++ {
 			a.addShares(s, panel)
 			s.reset()
 		}
 	})
+	if grads.Sinks != nil {
+		a.storeSinkGrads()
+	}
+}
+
+func (a *attentionBackward[T]) storeSinkGrads() {
+	grads := elements[T](flat(*a.grads.Sinks))[:a.heads]
+	clear(grads)
+	for head, share := range a.sinkShares {
+		grads[head%a.heads] += T(share)
+	}
 }
 
 // partOf is one of so many equal parts of values.
@@ -60,7 +75,8 @@ func partOf[T any](values []T, index, parts int) []T {
 
 func (a *attentionBackward[T]) panelsOf(keyHead int) (keysAcross, valuesAcross, keysDown []T) {
 	keyHeads := a.batch * a.kvHeads
-	return partOf(a.keysAcross, keyHead, keyHeads), partOf(a.valuesAcross, keyHead, keyHeads), partOf(a.keysDown, keyHead, keyHeads)
+	own := func(panels []T) []T { return partOf(panels, keyHead, keyHeads) }
+	return own(a.keysAcross), own(a.valuesAcross), own(a.keysDown)
 }
 
 func (a *attentionBackward[T]) packHead(s *scratch, keyHead int) {
@@ -76,7 +92,7 @@ type scoreBlock[T kernel.Float] struct {
 	head, first, count int
 	from, to           int
 	query, outGrad     matrix // the queries are already scaled
-	// weights is P. slopes is first dP and then dS. Both are [count, stride].
+	// weights is first S and then P. slopes is first dP and then dS. Both are [count, stride].
 	weights, slopes []T
 	stride          int
 	tile            kernel.Tile[T]
@@ -110,7 +126,9 @@ func (a *attentionBackward[T]) differentiateHead(s *scratch, head int) {
 }
 
 // multiplyAcross fills dst with the product of the block's rows of left with each of its keys' columns.
-func (a *attentionBackward[T]) multiplyAcross(s *scratch, b *scoreBlock[T], dst []T, left matrix, depth int, panels []T) {
+func (a *attentionBackward[T]) multiplyAcross(
+	s *scratch, b *scoreBlock[T], dst []T, left matrix, depth int, panels []T,
+) {
 	steps := ceilDiv(depth, a.by.Depth)
 	words := take[T](s, b.count*steps)
 	a.packLeft(s, a.by, words, steps, left, b.count, depth)
@@ -123,15 +141,27 @@ func (a *attentionBackward[T]) multiplyAcross(s *scratch, b *scoreBlock[T], dst 
 // differentiateSoftmax turns scores into P and dP into dS. Both are zero where a query cannot see.
 func (a *attentionBackward[T]) differentiateSoftmax(s *scratch, b *scoreBlock[T]) {
 	n := b.to - b.from
-	terms := take[T](s, n)
+	terms, capSlopes := take[T](s, n), take[T](s, n)
+	multiply := a.Binary[tensor.OpMul]
 	for i := range b.count {
 		low, high := a.firstKey(b.first+i)-b.from, b.first+i+1-b.from
 		weights := keepOnly(b.weights[i*b.stride:][:n], low, high)
 		slopes := keepOnly(b.slopes[i*b.stride:][:n], low, high)
-		a.softmaxRow(weights, weights)
-		a.Binary[tensor.OpMul](terms[:high-low], slopes, weights)
-		a.Affine(slopes, slopes, 1, T(-total(terms[:high-low], a.Sum)))
-		a.Binary[tensor.OpMul](slopes, slopes, weights)
+		terms, capSlopes := terms[:high-low], capSlopes[:high-low]
+		if a.softCap > 0 {
+			a.capScores(weights)
+			multiply(capSlopes, weights, weights)
+			a.Affine(capSlopes, capSlopes, -1/(a.softCap*a.softCap), 1) // 1 - tanh²
+		}
+		sinkP := a.softmaxRow(weights, weights, a.sinkOf(b.head))
+		multiply(terms, slopes, weights)
+		mean := total(terms, a.Sum)
+		a.Affine(slopes, slopes, 1, T(-mean))
+		multiply(slopes, slopes, weights)
+		if a.softCap > 0 {
+			multiply(slopes, slopes, capSlopes)
+		}
+		a.sinkShares[b.head] -= sinkP * mean // a sink's dP is zero, since it has no value
 	}
 }
 
@@ -149,7 +179,9 @@ func (a *attentionBackward[T]) storeQueryGrad(s *scratch, b *scoreBlock[T], slop
 	for key := b.from; key < b.to; key += keyBlock {
 		keys := min(keyBlock, b.to-key)
 		a.packLeft(s, a.by, words, wordStride, slopes.at(0, key-b.from), b.count, keys)
-		b.tile = kernel.Tile[T]{AStride: wordStride, CStride: columns, Steps: ceilDiv(keys, depth), Accumulate: key > b.from}
+		b.tile = kernel.Tile[T]{
+			AStride: wordStride, CStride: columns, Steps: ceilDiv(keys, depth), Accumulate: key > b.from,
+		}
 		for left := 0; left < columns; left += width {
 			b.tile.Spare = max(0, left+width-a.d)
 			a.multiplyPanel(&b.tile, sums[left:], words, keysDown[(left*a.padded+key*width)/depth:], b.count)
@@ -179,7 +211,8 @@ func (a *attentionBackward[T]) addShares(s *scratch, panel int) {
 	width, height, group := a.by.Width, a.d+a.dv, a.heads/a.kvHeads
 	keyHead, first := panel*width/a.padded, panel*width%a.padded
 	shares := matrix{a.matrixOver(a.shares, 0).from((keyHead*group*a.padded + first) * height), a.padded * height}
-	sums, rows, keys := a.foldColumns(s, tensor.OpAdd, shares, group, height*width), take[T](s, width*height), min(width, a.tokens-first)
+	sums := a.foldColumns(s, tensor.OpAdd, shares, group, height*width)
+	rows, keys := take[T](s, width*height), min(width, a.tokens-first)
 	a.Transpose(rows, height, sums, width, height, keys)
 	keyGrad, valueGrad := headOf(a.grads.K, keyHead), headOf(a.grads.V, keyHead)
 	for i := range keys {

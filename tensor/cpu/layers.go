@@ -45,16 +45,22 @@ func shiftFor[T kernel.Float](maximum T) T {
 }
 
 func (e *engine[T]) softmax(dst, x tensor.View) {
-	e.mapRows(dst, x, func(_ *scratch, out, row []T) { e.softmaxRow(out, row) })
+	e.mapRows(dst, x, func(_ *scratch, out, row []T) { e.softmaxRow(out, row, noSink) })
 }
 
-func (e *engine[T]) softmaxRow(out, row []T) {
+// noSink is the logit of a sink that takes no probability.
+var noSink = math.Inf(-1)
+
+// softmaxRow takes the softmax of row and of one more logit, the sink, whose probability it returns.
+func (e *engine[T]) softmaxRow(out, row []T, sink float64) float64 {
 	shift, sum := e.Max(row), 0.0
 	for from := 0; from < len(row); from += chunk {
 		to := min(len(row), from+chunk)
 		sum += float64(e.ExpSum(out[from:to], row[from:to], shift))
 	}
-	e.Affine(out, out, T(1/sum), 0)
+	sinkWeight := math.Exp(sink - float64(shift))
+	e.Affine(out, out, T(1/(sum+sinkWeight)), 0)
+	return 1 / (1 + sum/sinkWeight) // sinkWeight may have overflowed
 }
 
 func (e *engine[T]) logSumExp(lse, x tensor.View) {

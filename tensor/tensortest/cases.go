@@ -33,7 +33,10 @@ func (c Case) Inputs(random *rand.Rand) [][]float64 {
 
 // Cases covers every op that has a backward rule, on shapes drawn from random.
 func Cases(random *rand.Rand) []Case {
-	return slices.Concat(elementwiseCases(random), shapeCases(random), indexCases(random), productCases(random), layerCases(random), expertCases(random))
+	return slices.Concat(
+		elementwiseCases(random), shapeCases(random), indexCases(random), productCases(random),
+		layerCases(random), attentionCases(random), expertCases(random),
+	)
 }
 
 func lengths(random *rand.Rand) (a, b, c int) {

@@ -1,7 +1,6 @@
 package tensortest
 
 import (
-	"fmt"
 	"math"
 
 	"github.com/requant-project/requant/tensor"
@@ -84,59 +83,4 @@ func testRoPE(r *rig, dtype tensor.DType) {
 			return x.at(i)*cos.at(angle) + x.at(i-half)*sin.at(angle)
 		})
 	}
-}
-
-type attentionSize struct{ batch, tokens, heads, kvHeads, d, dv, window int }
-
-func testAttention(r *rig, dtype tensor.DType) {
-	for _, s := range []attentionSize{
-		{1, 1, 1, 1, 1, 1, 0},
-		{2, 7, 6, 2, 5, 3, 0},
-		{1, 9, 2, 2, 8, 8, 1},
-		{1, 67, 2, 1, 64, 64, 0},
-		{1, 131, 1, 1, 16, 24, 40},
-		{1, 18, 1, 1, 128, 128, 100},
-		{1, 5, 1, 1, tensor.MaxHeadDim, tensor.MaxHeadDim, 0},
-	} {
-		q := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.heads, s.d)
-		k := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.kvHeads, s.d)
-		v := r.input(dtype, dense, r.normal, s.batch, s.tokens, s.kvHeads, s.dv)
-		scale := 0.9 / math.Sqrt(float64(s.d))
-		want := s.plain(q, k, v, scale)
-		for _, precision := range []tensor.Precision{tensor.Exact, tensor.Fast} {
-			out := r.output(dtype, dense, s.batch, s.tokens, s.heads, s.dv)
-			r.backend.Attention(tensor.AttentionViews{Q: q.View, K: k.View, V: v.View, Out: out.View},
-				tensor.AttentionSpec{Scale: scale, Window: s.window, Precision: precision})
-			var slack float64
-			if precision == tensor.Fast {
-				slack = fastTolerance
-			}
-			r.expectWithin(fmt.Sprintf("%s %+v", precisionNames[precision], s), out, cycle(want...), tolerance(dtype)+slack)
-		}
-	}
-}
-
-func (s attentionSize) plain(q, k, v array, scale float64) (out []float64) {
-	for query := range s.batch * s.tokens * s.heads {
-		batch, token, head := query/(s.tokens*s.heads), query/s.heads%s.tokens, query%s.heads
-		visible := token + 1
-		if s.window > 0 {
-			visible = min(visible, s.window)
-		}
-		source := func(back int) int { return (batch*s.tokens+token-back)*s.kvHeads + head/(s.heads/s.kvHeads) }
-		scores := tabulate(visible, func(back int) float64 {
-			asked, key := q.row(query), k.row(source(back))
-			return scale * sum(s.d, func(j int) float64 { return asked[j] * key[j] })
-		})
-		total := logSumExp(scores)
-		mixed := make([]float64, s.dv)
-		for back, score := range scores {
-			weight := math.Exp(score - total)
-			for j, value := range v.row(source(back)) {
-				mixed[j] += weight * value
-			}
-		}
-		out = append(out, mixed...)
-	}
-	return out
 }

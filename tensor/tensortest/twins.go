@@ -1,8 +1,6 @@
 package tensortest
 
 import (
-	"fmt"
-	"math"
 	"math/rand/v2"
 
 	"github.com/requant-project/requant/tensor"
@@ -29,12 +27,6 @@ func layerCases(random *rand.Rand) []Case {
 			withTwin(func(in []*T) *T { return nllTwin(in).Mean() }),
 		binaryCase("KL of rows", func(p, q *T) *T { return p.Categorical().KL(q.Categorical()) }, rows, rows).withTwin(klTwin),
 		binaryCase("KL", (*T).KL, rows, rows).withTwin(func(in []*T) *T { return klTwin(in).Mean() }),
-		attentionSize{2, c, 2 * a, 2, b, a, 0}.asCase(),
-		attentionSize{1, c, 2, 2, a, b, 2 + random.IntN(c)}.asCase(),
-		// Several tiles of queries, under no window, a short one and one that spans tiles.
-		attentionSize{1, 64 + c, 2, 1, 4, 3, 0}.asCase(),
-		attentionSize{2, 64 + c, 1, 1, 3, 4, b}.asCase(),
-		attentionSize{1, 128 + c, 2, 1, 4, 4, 64 + b}.asCase(),
 	}
 }
 
@@ -60,29 +52,4 @@ func ropeTwin(in []*T) *T {
 	turn, halves := angles(in[0]).Unsqueeze(1), in[0].Chunk(-1, 2)
 	cos, sin := turn.Cos(), turn.Sin()
 	return tensor.Cat(-1, halves[0].Mul(cos).Sub(halves[1].Mul(sin)), halves[1].Mul(cos).Add(halves[0].Mul(sin)))
-}
-
-func (s attentionSize) asCase() Case {
-	return Case{
-		Name:   fmt.Sprintf("Attention %+v", s),
-		Shapes: [][]int{{s.batch, s.tokens, s.heads, s.d}, {s.batch, s.tokens, s.kvHeads, s.d}, {s.batch, s.tokens, s.kvHeads, s.dv}},
-		Op: func(in []*T) *T {
-			return tensor.Attention(in[0], in[1], in[2], tensor.AttentionOptions{Window: s.window})
-		},
-		Twin: s.twin,
-	}
-}
-
-// twin holds the full score matrix.
-func (s attentionSize) twin(in []*T) *T {
-	d := in[0].Device()
-	visible := tensor.FromSlice(d, tabulate(s.tokens*s.tokens, func(i int) bool {
-		back := i/s.tokens - i%s.tokens
-		return back >= 0 && (s.window == 0 || back < s.window)
-	}), s.tokens, s.tokens)
-	shared := tensor.FromSlice(d, tabulate(s.heads, func(head int) int32 { return int32(head / (s.heads / s.kvHeads)) }))
-	query, key, value := in[0].Transpose(1, 2), in[1].IndexSelect(2, shared).Transpose(1, 2), in[2].IndexSelect(2, shared).Transpose(1, 2)
-	scores := query.MatMul(key.Transpose(2, 3)).DivScalar(math.Sqrt(float64(s.d)))
-	weights := tensor.Where(visible, scores.Exp(), d.Zeros(scores.DType()))
-	return weights.Div(weights.Sum(-1).Unsqueeze(-1)).MatMul(value).Transpose(1, 2)
 }

@@ -40,6 +40,7 @@ func elementwise(s isa.ISA) {
 	unary(s, "exp", "", func() function { return exponential(s) })
 	unary(s, "sigmoid", "", func() function { return logistic(s, false) })
 	unary(s, "silu", "", func() function { return logistic(s, true) })
+	unary(s, "tanh", "", func() function { return hyperbolicTangent(s) })
 	unary(s, "round", "", func() function { return func(x vector) vector { return round(s, x) } })
 	unary(s, "sqrt", "", func() function {
 		return func(x vector) vector {

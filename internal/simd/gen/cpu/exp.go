@@ -68,3 +68,19 @@ func logistic(s isa.ISA, timesX bool) function {
 		return apply(s, build.VDIVPS, one, denominator)
 	}
 }
+
+// hyperbolicTangent is 2*sigmoid(2x) - 1. Within 1/2 of zero, where that difference would cancel, it is the
+// Taylor series instead.
+func hyperbolicTangent(s isa.ISA) function {
+	sigmoid := logistic(s, false)
+	series := polynomial(s,
+		-929569.0/638512875, 21844.0/6081075, -1382.0/155925, 62.0/2835, -17.0/315, 2.0/15, -1.0/3, 1)
+	return func(x vector) vector {
+		result := sigmoid(apply(s, build.VADDPS, x, x))
+		build.VFMADD213PS(s.Float(-1), s.Float(2), result)
+		square := apply(s, build.VMULPS, x, x)
+		nearZero := apply(s, build.VMULPS, series(square), x)
+		s.Blend(s.Compare(square, isa.Less, s.Float(0.25)), nearZero, result)
+		return result
+	}
+}

@@ -29,7 +29,7 @@ func accelerate(set *Set[float32], level simd.Level) {
 func (k *assembly) bind(set *Set[float32], width int) {
 	u, b, c := &set.Unary, &set.Binary, &set.Compare
 	u[tensor.OpNeg], u[tensor.OpAbs], u[tensor.OpSqrt], u[tensor.OpRound] = k.neg, k.abs, k.sqrt, k.round
-	u[tensor.OpExp], u[tensor.OpSigmoid], u[tensor.OpSiLU] = k.exp, k.sigmoid, k.silu
+	u[tensor.OpExp], u[tensor.OpSigmoid], u[tensor.OpSiLU], u[tensor.OpTanh] = k.exp, k.sigmoid, k.silu, k.tanh
 	b[tensor.OpAdd], b[tensor.OpSub], b[tensor.OpMul], b[tensor.OpDiv] = k.add, k.sub, k.mul, k.div
 	b[tensor.OpMin], b[tensor.OpMax] = k.minimum, k.maximum
 	c[tensor.OpEqual] = compareBy(k.lanes, k.equal, c[tensor.OpEqual])

@@ -20,6 +20,9 @@ func sigmoidAVX2(dst []float32, src []float32)
 func siluAVX2(dst []float32, src []float32)
 
 //go:noescape
+func tanhAVX2(dst []float32, src []float32)
+
+//go:noescape
 func roundAVX2(dst []float32, src []float32)
 
 //go:noescape
@@ -133,6 +136,9 @@ func sigmoidAVX512(dst []float32, src []float32)
 
 //go:noescape
 func siluAVX512(dst []float32, src []float32)
+
+//go:noescape
+func tanhAVX512(dst []float32, src []float32)
 
 //go:noescape
 func roundAVX512(dst []float32, src []float32)
@@ -286,6 +292,7 @@ type assembly struct {
 	exp               func(dst []float32, src []float32)
 	sigmoid           func(dst []float32, src []float32)
 	silu              func(dst []float32, src []float32)
+	tanh              func(dst []float32, src []float32)
 	round             func(dst []float32, src []float32)
 	sqrt              func(dst []float32, src []float32)
 	affine            func(dst []float32, src []float32, scale float32, shift float32)
@@ -330,6 +337,7 @@ var avx2 = assembly{
 	exp:               expAVX2,
 	sigmoid:           sigmoidAVX2,
 	silu:              siluAVX2,
+	tanh:              tanhAVX2,
 	round:             roundAVX2,
 	sqrt:              sqrtAVX2,
 	affine:            affineAVX2,
@@ -374,6 +382,7 @@ var avx512 = assembly{
 	exp:               expAVX512,
 	sigmoid:           sigmoidAVX512,
 	silu:              siluAVX512,
+	tanh:              tanhAVX512,
 	round:             roundAVX512,
 	sqrt:              sqrtAVX512,
 	affine:            affineAVX512,

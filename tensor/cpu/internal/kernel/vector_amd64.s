@@ -463,6 +463,197 @@ done15:
 	VZEROUPPER
 	RET
 
+// func tanhAVX2(dst []float32, src []float32)
+// Requires: AVX, AVX2, FMA3
+TEXT ·tanhAVX2(SB), NOSPLIT, $0-48
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         src_base+24(FP), CX
+	VXORPS       Y0, Y0, Y0
+	VBROADCASTSS table14<>+0(SB), Y1
+	MOVQ         dst_len+8(FP), DX
+	XORQ         BX, BX
+	CMPQ         DX, $0x00000008
+	JL           done17
+
+loop16:
+	VMOVUPS      (CX)(BX*4), Y2
+	VADDPS       Y2, Y2, Y3
+	VSUBPS       Y3, Y0, Y3
+	VBROADCASTSS table3<>+0(SB), Y4
+	VMAXPS       Y3, Y4, Y3
+	VBROADCASTSS table4<>+0(SB), Y4
+	VMINPS       Y3, Y4, Y3
+	VBROADCASTSS table5<>+0(SB), Y4
+	VMULPS       Y4, Y3, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VBROADCASTSS table6<>+0(SB), Y5
+	VFNMADD231PS Y5, Y4, Y3
+	VBROADCASTSS table7<>+0(SB), Y5
+	VFNMADD231PS Y5, Y4, Y3
+	VBROADCASTSS table8<>+0(SB), Y5
+	VBROADCASTSS table9<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VBROADCASTSS table10<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VBROADCASTSS table11<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VBROADCASTSS table12<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VBROADCASTSS table13<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VBROADCASTSS table14<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VBROADCASTSS table14<>+0(SB), Y6
+	VFMADD213PS  Y6, Y3, Y5
+	VCVTPS2DQ    Y4, Y4
+	VPSRAD       $0x01, Y4, Y3
+	VPSUBD       Y3, Y4, Y4
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS table14<>+0(SB), Y6
+	VPADDD       Y6, Y3, Y3
+	VMULPS       Y3, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS table14<>+0(SB), Y3
+	VPADDD       Y3, Y4, Y4
+	VMULPS       Y4, Y5, Y5
+	VADDPS       Y1, Y5, Y3
+	VDIVPS       Y3, Y1, Y3
+	VBROADCASTSS table15<>+0(SB), Y4
+	VBROADCASTSS table16<>+0(SB), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VMULPS       Y2, Y2, Y4
+	VBROADCASTSS table17<>+0(SB), Y5
+	VBROADCASTSS table18<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS table19<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS table20<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS table21<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS table22<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS table23<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VBROADCASTSS table14<>+0(SB), Y6
+	VFMADD213PS  Y6, Y4, Y5
+	VMULPS       Y2, Y5, Y2
+	VBROADCASTSS table24<>+0(SB), Y5
+	VCMPPS       $0x11, Y5, Y4, Y4
+	VBLENDVPS    Y4, Y2, Y3, Y3
+	VMOVUPS      Y3, (AX)(BX*4)
+	ADDQ         $0x08, BX
+	SUBQ         $0x00000008, DX
+	CMPQ         DX, $0x00000008
+	JGE          loop16
+
+done17:
+	TESTQ        DX, DX
+	JZ           done18
+	LEAQ         table1<>+0(SB), SI
+	NEGQ         DX
+	VMOVUPS      32(SI)(DX*4), Y2
+	VMASKMOVPS   (CX)(BX*4), Y2, Y3
+	VADDPS       Y3, Y3, Y4
+	VSUBPS       Y4, Y0, Y0
+	VBROADCASTSS table3<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VBROADCASTSS table4<>+0(SB), Y4
+	VMINPS       Y0, Y4, Y0
+	VBROADCASTSS table5<>+0(SB), Y4
+	VMULPS       Y4, Y0, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VBROADCASTSS table6<>+0(SB), Y5
+	VFNMADD231PS Y5, Y4, Y0
+	VBROADCASTSS table7<>+0(SB), Y5
+	VFNMADD231PS Y5, Y4, Y0
+	VBROADCASTSS table8<>+0(SB), Y5
+	VBROADCASTSS table9<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS table10<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS table11<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS table12<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS table13<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS table14<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VBROADCASTSS table14<>+0(SB), Y6
+	VFMADD213PS  Y6, Y0, Y5
+	VCVTPS2DQ    Y4, Y4
+	VPSRAD       $0x01, Y4, Y0
+	VPSUBD       Y0, Y4, Y4
+	VPSLLD       $0x17, Y0, Y0
+	VBROADCASTSS table14<>+0(SB), Y6
+	VPADDD       Y6, Y0, Y0
+	VMULPS       Y0, Y5, Y5
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS table14<>+0(SB), Y0
+	VPADDD       Y0, Y4, Y4
+	VMULPS       Y4, Y5, Y5
+	VADDPS       Y1, Y5, Y0
+	VDIVPS       Y0, Y1, Y0
+	VBROADCASTSS table15<>+0(SB), Y1
+	VBROADCASTSS table16<>+0(SB), Y4
+	VFMADD213PS  Y1, Y4, Y0
+	VMULPS       Y3, Y3, Y1
+	VBROADCASTSS table17<>+0(SB), Y4
+	VBROADCASTSS table18<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS table19<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS table20<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS table21<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS table22<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS table23<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VBROADCASTSS table14<>+0(SB), Y5
+	VFMADD213PS  Y5, Y1, Y4
+	VMULPS       Y3, Y4, Y3
+	VBROADCASTSS table24<>+0(SB), Y4
+	VCMPPS       $0x11, Y4, Y1, Y1
+	VBLENDVPS    Y1, Y3, Y0, Y0
+	VMASKMOVPS   Y0, Y2, (AX)(BX*4)
+
+done18:
+	VZEROUPPER
+	RET
+
+DATA table15<>+0(SB)/4, $0xbf800000
+GLOBL table15<>(SB), RODATA|NOPTR, $4
+
+DATA table16<>+0(SB)/4, $0x40000000
+GLOBL table16<>(SB), RODATA|NOPTR, $4
+
+DATA table17<>+0(SB)/4, $0xbabed1b2
+GLOBL table17<>(SB), RODATA|NOPTR, $4
+
+DATA table18<>+0(SB)/4, $0x3b6b69e8
+GLOBL table18<>(SB), RODATA|NOPTR, $4
+
+DATA table19<>+0(SB)/4, $0xbc11371b
+GLOBL table19<>(SB), RODATA|NOPTR, $4
+
+DATA table20<>+0(SB)/4, $0x3cb327a4
+GLOBL table20<>(SB), RODATA|NOPTR, $4
+
+DATA table21<>+0(SB)/4, $0xbd5d0dd1
+GLOBL table21<>(SB), RODATA|NOPTR, $4
+
+DATA table22<>+0(SB)/4, $0x3e088889
+GLOBL table22<>(SB), RODATA|NOPTR, $4
+
+DATA table23<>+0(SB)/4, $0xbeaaaaab
+GLOBL table23<>(SB), RODATA|NOPTR, $4
+
+DATA table24<>+0(SB)/4, $0x3e800000
+GLOBL table24<>(SB), RODATA|NOPTR, $4
+
 // func roundAVX2(dst []float32, src []float32)
 // Requires: AVX
 TEXT ·roundAVX2(SB), NOSPLIT, $0-48
@@ -471,20 +662,20 @@ TEXT ·roundAVX2(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000008
-	JL   done17
+	JL   done20
 
-loop16:
+loop19:
 	VMOVUPS  (CX)(BX*4), Y0
 	VROUNDPS $0x08, Y0, Y0
 	VMOVUPS  Y0, (AX)(BX*4)
 	ADDQ     $0x08, BX
 	SUBQ     $0x00000008, DX
 	CMPQ     DX, $0x00000008
-	JGE      loop16
+	JGE      loop19
 
-done17:
+done20:
 	TESTQ      DX, DX
-	JZ         done18
+	JZ         done21
 	LEAQ       table1<>+0(SB), SI
 	NEGQ       DX
 	VMOVUPS    32(SI)(DX*4), Y0
@@ -492,7 +683,7 @@ done17:
 	VROUNDPS   $0x08, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(BX*4)
 
-done18:
+done21:
 	VZEROUPPER
 	RET
 
@@ -504,20 +695,20 @@ TEXT ·sqrtAVX2(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000008
-	JL   done20
+	JL   done23
 
-loop19:
+loop22:
 	VMOVUPS (CX)(BX*4), Y0
 	VSQRTPS Y0, Y0
 	VMOVUPS Y0, (AX)(BX*4)
 	ADDQ    $0x08, BX
 	SUBQ    $0x00000008, DX
 	CMPQ    DX, $0x00000008
-	JGE     loop19
+	JGE     loop22
 
-done20:
+done23:
 	TESTQ      DX, DX
-	JZ         done21
+	JZ         done24
 	LEAQ       table1<>+0(SB), SI
 	NEGQ       DX
 	VMOVUPS    32(SI)(DX*4), Y0
@@ -525,7 +716,7 @@ done20:
 	VSQRTPS    Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(BX*4)
 
-done21:
+done24:
 	VZEROUPPER
 	RET
 
@@ -539,20 +730,20 @@ TEXT ·affineAVX2(SB), NOSPLIT, $0-56
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000008
-	JL           done23
+	JL           done26
 
-loop22:
+loop25:
 	VMOVUPS     (CX)(BX*4), Y2
 	VFMADD213PS Y1, Y0, Y2
 	VMOVUPS     Y2, (AX)(BX*4)
 	ADDQ        $0x08, BX
 	SUBQ        $0x00000008, DX
 	CMPQ        DX, $0x00000008
-	JGE         loop22
+	JGE         loop25
 
-done23:
+done26:
 	TESTQ       DX, DX
-	JZ          done24
+	JZ          done27
 	LEAQ        table1<>+0(SB), SI
 	NEGQ        DX
 	VMOVUPS     32(SI)(DX*4), Y2
@@ -560,7 +751,7 @@ done23:
 	VFMADD213PS Y1, Y0, Y3
 	VMASKMOVPS  Y3, Y2, (AX)(BX*4)
 
-done24:
+done27:
 	VZEROUPPER
 	RET
 
@@ -573,48 +764,12 @@ TEXT ·addAVX2(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000008
-	JL   done26
-
-loop25:
-	VMOVUPS (CX)(SI*4), Y0
-	VMOVUPS (DX)(SI*4), Y1
-	VADDPS  Y1, Y0, Y0
-	VMOVUPS Y0, (AX)(SI*4)
-	ADDQ    $0x08, SI
-	SUBQ    $0x00000008, BX
-	CMPQ    BX, $0x00000008
-	JGE     loop25
-
-done26:
-	TESTQ      BX, BX
-	JZ         done27
-	LEAQ       table1<>+0(SB), DI
-	NEGQ       BX
-	VMOVUPS    32(DI)(BX*4), Y0
-	VMASKMOVPS (CX)(SI*4), Y0, Y1
-	VMASKMOVPS (DX)(SI*4), Y0, Y2
-	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (AX)(SI*4)
-
-done27:
-	VZEROUPPER
-	RET
-
-// func subAVX2(dst []float32, a []float32, b []float32)
-// Requires: AVX
-TEXT ·subAVX2(SB), NOSPLIT, $0-72
-	MOVQ dst_base+0(FP), AX
-	MOVQ a_base+24(FP), CX
-	MOVQ b_base+48(FP), DX
-	MOVQ dst_len+8(FP), BX
-	XORQ SI, SI
-	CMPQ BX, $0x00000008
 	JL   done29
 
 loop28:
 	VMOVUPS (CX)(SI*4), Y0
 	VMOVUPS (DX)(SI*4), Y1
-	VSUBPS  Y1, Y0, Y0
+	VADDPS  Y1, Y0, Y0
 	VMOVUPS Y0, (AX)(SI*4)
 	ADDQ    $0x08, SI
 	SUBQ    $0x00000008, BX
@@ -629,16 +784,16 @@ done29:
 	VMOVUPS    32(DI)(BX*4), Y0
 	VMASKMOVPS (CX)(SI*4), Y0, Y1
 	VMASKMOVPS (DX)(SI*4), Y0, Y2
-	VSUBPS     Y2, Y1, Y1
+	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(SI*4)
 
 done30:
 	VZEROUPPER
 	RET
 
-// func mulAVX2(dst []float32, a []float32, b []float32)
+// func subAVX2(dst []float32, a []float32, b []float32)
 // Requires: AVX
-TEXT ·mulAVX2(SB), NOSPLIT, $0-72
+TEXT ·subAVX2(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
 	MOVQ b_base+48(FP), DX
@@ -650,7 +805,7 @@ TEXT ·mulAVX2(SB), NOSPLIT, $0-72
 loop31:
 	VMOVUPS (CX)(SI*4), Y0
 	VMOVUPS (DX)(SI*4), Y1
-	VMULPS  Y1, Y0, Y0
+	VSUBPS  Y1, Y0, Y0
 	VMOVUPS Y0, (AX)(SI*4)
 	ADDQ    $0x08, SI
 	SUBQ    $0x00000008, BX
@@ -665,16 +820,16 @@ done32:
 	VMOVUPS    32(DI)(BX*4), Y0
 	VMASKMOVPS (CX)(SI*4), Y0, Y1
 	VMASKMOVPS (DX)(SI*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
+	VSUBPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(SI*4)
 
 done33:
 	VZEROUPPER
 	RET
 
-// func divAVX2(dst []float32, a []float32, b []float32)
+// func mulAVX2(dst []float32, a []float32, b []float32)
 // Requires: AVX
-TEXT ·divAVX2(SB), NOSPLIT, $0-72
+TEXT ·mulAVX2(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
 	MOVQ b_base+48(FP), DX
@@ -686,7 +841,7 @@ TEXT ·divAVX2(SB), NOSPLIT, $0-72
 loop34:
 	VMOVUPS (CX)(SI*4), Y0
 	VMOVUPS (DX)(SI*4), Y1
-	VDIVPS  Y1, Y0, Y0
+	VMULPS  Y1, Y0, Y0
 	VMOVUPS Y0, (AX)(SI*4)
 	ADDQ    $0x08, SI
 	SUBQ    $0x00000008, BX
@@ -701,10 +856,46 @@ done35:
 	VMOVUPS    32(DI)(BX*4), Y0
 	VMASKMOVPS (CX)(SI*4), Y0, Y1
 	VMASKMOVPS (DX)(SI*4), Y0, Y2
-	VDIVPS     Y2, Y1, Y1
+	VMULPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (AX)(SI*4)
 
 done36:
+	VZEROUPPER
+	RET
+
+// func divAVX2(dst []float32, a []float32, b []float32)
+// Requires: AVX
+TEXT ·divAVX2(SB), NOSPLIT, $0-72
+	MOVQ dst_base+0(FP), AX
+	MOVQ a_base+24(FP), CX
+	MOVQ b_base+48(FP), DX
+	MOVQ dst_len+8(FP), BX
+	XORQ SI, SI
+	CMPQ BX, $0x00000008
+	JL   done38
+
+loop37:
+	VMOVUPS (CX)(SI*4), Y0
+	VMOVUPS (DX)(SI*4), Y1
+	VDIVPS  Y1, Y0, Y0
+	VMOVUPS Y0, (AX)(SI*4)
+	ADDQ    $0x08, SI
+	SUBQ    $0x00000008, BX
+	CMPQ    BX, $0x00000008
+	JGE     loop37
+
+done38:
+	TESTQ      BX, BX
+	JZ         done39
+	LEAQ       table1<>+0(SB), DI
+	NEGQ       BX
+	VMOVUPS    32(DI)(BX*4), Y0
+	VMASKMOVPS (CX)(SI*4), Y0, Y1
+	VMASKMOVPS (DX)(SI*4), Y0, Y2
+	VDIVPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (AX)(SI*4)
+
+done39:
 	VZEROUPPER
 	RET
 
@@ -717,54 +908,12 @@ TEXT ·minimumAVX2(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000008
-	JL   done38
-
-loop37:
-	VMOVUPS   (CX)(SI*4), Y0
-	VMOVUPS   (DX)(SI*4), Y1
-	VMINPS    Y1, Y0, Y1
-	VCMPPS    $0x03, Y0, Y0, Y2
-	VBLENDVPS Y2, Y0, Y1, Y1
-	VMOVAPS   Y1, Y0
-	VMOVUPS   Y0, (AX)(SI*4)
-	ADDQ      $0x08, SI
-	SUBQ      $0x00000008, BX
-	CMPQ      BX, $0x00000008
-	JGE       loop37
-
-done38:
-	TESTQ      BX, BX
-	JZ         done39
-	LEAQ       table1<>+0(SB), DI
-	NEGQ       BX
-	VMOVUPS    32(DI)(BX*4), Y0
-	VMASKMOVPS (CX)(SI*4), Y0, Y1
-	VMASKMOVPS (DX)(SI*4), Y0, Y2
-	VMINPS     Y2, Y1, Y2
-	VCMPPS     $0x03, Y1, Y1, Y3
-	VBLENDVPS  Y3, Y1, Y2, Y2
-	VMOVAPS    Y2, Y1
-	VMASKMOVPS Y1, Y0, (AX)(SI*4)
-
-done39:
-	VZEROUPPER
-	RET
-
-// func maximumAVX2(dst []float32, a []float32, b []float32)
-// Requires: AVX
-TEXT ·maximumAVX2(SB), NOSPLIT, $0-72
-	MOVQ dst_base+0(FP), AX
-	MOVQ a_base+24(FP), CX
-	MOVQ b_base+48(FP), DX
-	MOVQ dst_len+8(FP), BX
-	XORQ SI, SI
-	CMPQ BX, $0x00000008
 	JL   done41
 
 loop40:
 	VMOVUPS   (CX)(SI*4), Y0
 	VMOVUPS   (DX)(SI*4), Y1
-	VMAXPS    Y1, Y0, Y1
+	VMINPS    Y1, Y0, Y1
 	VCMPPS    $0x03, Y0, Y0, Y2
 	VBLENDVPS Y2, Y0, Y1, Y1
 	VMOVAPS   Y1, Y0
@@ -782,13 +931,55 @@ done41:
 	VMOVUPS    32(DI)(BX*4), Y0
 	VMASKMOVPS (CX)(SI*4), Y0, Y1
 	VMASKMOVPS (DX)(SI*4), Y0, Y2
-	VMAXPS     Y2, Y1, Y2
+	VMINPS     Y2, Y1, Y2
 	VCMPPS     $0x03, Y1, Y1, Y3
 	VBLENDVPS  Y3, Y1, Y2, Y2
 	VMOVAPS    Y2, Y1
 	VMASKMOVPS Y1, Y0, (AX)(SI*4)
 
 done42:
+	VZEROUPPER
+	RET
+
+// func maximumAVX2(dst []float32, a []float32, b []float32)
+// Requires: AVX
+TEXT ·maximumAVX2(SB), NOSPLIT, $0-72
+	MOVQ dst_base+0(FP), AX
+	MOVQ a_base+24(FP), CX
+	MOVQ b_base+48(FP), DX
+	MOVQ dst_len+8(FP), BX
+	XORQ SI, SI
+	CMPQ BX, $0x00000008
+	JL   done44
+
+loop43:
+	VMOVUPS   (CX)(SI*4), Y0
+	VMOVUPS   (DX)(SI*4), Y1
+	VMAXPS    Y1, Y0, Y1
+	VCMPPS    $0x03, Y0, Y0, Y2
+	VBLENDVPS Y2, Y0, Y1, Y1
+	VMOVAPS   Y1, Y0
+	VMOVUPS   Y0, (AX)(SI*4)
+	ADDQ      $0x08, SI
+	SUBQ      $0x00000008, BX
+	CMPQ      BX, $0x00000008
+	JGE       loop43
+
+done44:
+	TESTQ      BX, BX
+	JZ         done45
+	LEAQ       table1<>+0(SB), DI
+	NEGQ       BX
+	VMOVUPS    32(DI)(BX*4), Y0
+	VMASKMOVPS (CX)(SI*4), Y0, Y1
+	VMASKMOVPS (DX)(SI*4), Y0, Y2
+	VMAXPS     Y2, Y1, Y2
+	VCMPPS     $0x03, Y1, Y1, Y3
+	VBLENDVPS  Y3, Y1, Y2, Y2
+	VMOVAPS    Y2, Y1
+	VMASKMOVPS Y1, Y0, (AX)(SI*4)
+
+done45:
 	VZEROUPPER
 	RET
 
@@ -800,24 +991,24 @@ TEXT ·fillAVX2(SB), NOSPLIT, $0-28
 	MOVQ         dst_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000008
-	JL           done44
+	JL           done47
 
-loop43:
+loop46:
 	VMOVUPS Y0, (AX)(DX*4)
 	ADDQ    $0x08, DX
 	SUBQ    $0x00000008, CX
 	CMPQ    CX, $0x00000008
-	JGE     loop43
+	JGE     loop46
 
-done44:
+done47:
 	TESTQ      CX, CX
-	JZ         done45
+	JZ         done48
 	LEAQ       table1<>+0(SB), BX
 	NEGQ       CX
 	VMOVUPS    32(BX)(CX*4), Y1
 	VMASKMOVPS Y0, Y1, (AX)(DX*4)
 
-done45:
+done48:
 	VZEROUPPER
 	RET
 
@@ -827,13 +1018,13 @@ TEXT ·equalAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
 	MOVQ         b_base+48(FP), DX
-	VBROADCASTSS table15<>+0(SB), Y0
+	VBROADCASTSS table25<>+0(SB), Y0
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000008
-	JL           done47
+	JL           done50
 
-loop46:
+loop49:
 	VMOVUPS      (CX)(SI*4), Y1
 	VMOVUPS      (DX)(SI*4), Y2
 	VCMPPS       $0x00, Y2, Y1, Y1
@@ -845,14 +1036,14 @@ loop46:
 	ADDQ         $0x08, SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          loop46
+	JGE          loop49
 
-done47:
+done50:
 	VZEROUPPER
 	RET
 
-DATA table15<>+0(SB)/4, $0x01010101
-GLOBL table15<>(SB), RODATA|NOPTR, $4
+DATA table25<>+0(SB)/4, $0x01010101
+GLOBL table25<>(SB), RODATA|NOPTR, $4
 
 // func lessAVX2(dst []byte, a []float32, b []float32)
 // Requires: AVX, AVX2
@@ -860,13 +1051,13 @@ TEXT ·lessAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
 	MOVQ         b_base+48(FP), DX
-	VBROADCASTSS table15<>+0(SB), Y0
+	VBROADCASTSS table25<>+0(SB), Y0
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000008
-	JL           done49
+	JL           done52
 
-loop48:
+loop51:
 	VMOVUPS      (CX)(SI*4), Y1
 	VMOVUPS      (DX)(SI*4), Y2
 	VCMPPS       $0x11, Y2, Y1, Y1
@@ -878,9 +1069,9 @@ loop48:
 	ADDQ         $0x08, SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          loop48
+	JGE          loop51
 
-done49:
+done52:
 	VZEROUPPER
 	RET
 
@@ -890,13 +1081,13 @@ TEXT ·lessEqualAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
 	MOVQ         b_base+48(FP), DX
-	VBROADCASTSS table15<>+0(SB), Y0
+	VBROADCASTSS table25<>+0(SB), Y0
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000008
-	JL           done51
+	JL           done54
 
-loop50:
+loop53:
 	VMOVUPS      (CX)(SI*4), Y1
 	VMOVUPS      (DX)(SI*4), Y2
 	VCMPPS       $0x12, Y2, Y1, Y1
@@ -908,9 +1099,9 @@ loop50:
 	ADDQ         $0x08, SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          loop50
+	JGE          loop53
 
-done51:
+done54:
 	VZEROUPPER
 	RET
 
@@ -925,9 +1116,9 @@ TEXT ·whereAVX2(SB), NOSPLIT, $0-96
 	MOVQ   dst_len+8(FP), SI
 	XORQ   DI, DI
 	CMPQ   SI, $0x00000008
-	JL     done53
+	JL     done56
 
-loop52:
+loop55:
 	VMOVUPS   (DX)(DI*4), Y2
 	VPMOVZXBD (CX)(DI*1), Y1
 	VCVTDQ2PS Y1, Y1
@@ -938,9 +1129,9 @@ loop52:
 	ADDQ      $0x08, DI
 	SUBQ      $0x00000008, SI
 	CMPQ      SI, $0x00000008
-	JGE       loop52
+	JGE       loop55
 
-done53:
+done56:
 	VZEROUPPER
 	RET
 
@@ -952,26 +1143,26 @@ TEXT ·sumAVX2(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000008
-	JL     done55
+	JL     done58
 
-loop54:
+loop57:
 	VMOVUPS (AX)(DX*4), Y1
 	VADDPS  Y1, Y0, Y0
 	ADDQ    $0x08, DX
 	SUBQ    $0x00000008, CX
 	CMPQ    CX, $0x00000008
-	JGE     loop54
+	JGE     loop57
 
-done55:
+done58:
 	TESTQ      CX, CX
-	JZ         done56
+	JZ         done59
 	LEAQ       table1<>+0(SB), BX
 	NEGQ       CX
 	VMOVUPS    32(BX)(CX*4), Y1
 	VMASKMOVPS (AX)(DX*4), Y1, Y1
 	VADDPS     Y1, Y0, Y0
 
-done56:
+done59:
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPS     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -990,20 +1181,20 @@ TEXT ·sumSquaresAVX2(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000008
-	JL     done58
+	JL     done61
 
-loop57:
+loop60:
 	VMOVUPS (AX)(DX*4), Y1
 	VMULPS  Y1, Y1, Y1
 	VADDPS  Y1, Y0, Y0
 	ADDQ    $0x08, DX
 	SUBQ    $0x00000008, CX
 	CMPQ    CX, $0x00000008
-	JGE     loop57
+	JGE     loop60
 
-done58:
+done61:
 	TESTQ      CX, CX
-	JZ         done59
+	JZ         done62
 	LEAQ       table1<>+0(SB), BX
 	NEGQ       CX
 	VMOVUPS    32(BX)(CX*4), Y1
@@ -1011,7 +1202,7 @@ done58:
 	VMULPS     Y1, Y1, Y1
 	VADDPS     Y1, Y0, Y0
 
-done59:
+done62:
 	VPERM2F128 $0x01, Y0, Y0, Y1
 	VADDPS     Y1, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y1
@@ -1026,61 +1217,7 @@ done59:
 // Requires: AVX
 TEXT ·minAVX2(SB), NOSPLIT, $0-28
 	MOVQ         src_base+0(FP), AX
-	VBROADCASTSS table16<>+0(SB), Y0
-	VXORPS       Y1, Y1, Y1
-	MOVQ         src_len+8(FP), CX
-	XORQ         DX, DX
-	CMPQ         CX, $0x00000008
-	JL           done61
-
-loop60:
-	VMOVUPS   (AX)(DX*4), Y2
-	VMINPS    Y2, Y0, Y0
-	VCMPPS    $0x03, Y2, Y2, Y3
-	VBLENDVPS Y3, Y2, Y1, Y1
-	ADDQ      $0x08, DX
-	SUBQ      $0x00000008, CX
-	CMPQ      CX, $0x00000008
-	JGE       loop60
-
-done61:
-	TESTQ      CX, CX
-	JZ         done62
-	LEAQ       table1<>+0(SB), BX
-	NEGQ       CX
-	VMOVUPS    32(BX)(CX*4), Y2
-	VMASKMOVPS (AX)(DX*4), Y2, Y3
-	VMINPS     Y3, Y0, Y4
-	VBLENDVPS  Y2, Y4, Y0, Y0
-	VCMPPS     $0x03, Y3, Y3, Y2
-	VBLENDVPS  Y2, Y3, Y1, Y1
-
-done62:
-	VPERM2F128 $0x01, Y0, Y0, Y2
-	VMINPS     Y2, Y0, Y0
-	VPERMILPS  $0x4e, Y0, Y2
-	VMINPS     Y2, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y2
-	VMINPS     Y2, Y0, Y0
-	VORPS      Y1, Y0, Y0
-	VPERM2F128 $0x01, Y0, Y0, Y1
-	VORPS      Y1, Y0, Y0
-	VPERMILPS  $0x4e, Y0, Y1
-	VORPS      Y1, Y0, Y0
-	VPERMILPS  $0xb1, Y0, Y1
-	VORPS      Y1, Y0, Y0
-	VMOVSS     X0, ret+24(FP)
-	VZEROUPPER
-	RET
-
-DATA table16<>+0(SB)/4, $0x7f800000
-GLOBL table16<>(SB), RODATA|NOPTR, $4
-
-// func maxAVX2(src []float32) float32
-// Requires: AVX
-TEXT ·maxAVX2(SB), NOSPLIT, $0-28
-	MOVQ         src_base+0(FP), AX
-	VBROADCASTSS table17<>+0(SB), Y0
+	VBROADCASTSS table26<>+0(SB), Y0
 	VXORPS       Y1, Y1, Y1
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
@@ -1089,7 +1226,7 @@ TEXT ·maxAVX2(SB), NOSPLIT, $0-28
 
 loop63:
 	VMOVUPS   (AX)(DX*4), Y2
-	VMAXPS    Y2, Y0, Y0
+	VMINPS    Y2, Y0, Y0
 	VCMPPS    $0x03, Y2, Y2, Y3
 	VBLENDVPS Y3, Y2, Y1, Y1
 	ADDQ      $0x08, DX
@@ -1104,12 +1241,66 @@ done64:
 	NEGQ       CX
 	VMOVUPS    32(BX)(CX*4), Y2
 	VMASKMOVPS (AX)(DX*4), Y2, Y3
-	VMAXPS     Y3, Y0, Y4
+	VMINPS     Y3, Y0, Y4
 	VBLENDVPS  Y2, Y4, Y0, Y0
 	VCMPPS     $0x03, Y3, Y3, Y2
 	VBLENDVPS  Y2, Y3, Y1, Y1
 
 done65:
+	VPERM2F128 $0x01, Y0, Y0, Y2
+	VMINPS     Y2, Y0, Y0
+	VPERMILPS  $0x4e, Y0, Y2
+	VMINPS     Y2, Y0, Y0
+	VPERMILPS  $0xb1, Y0, Y2
+	VMINPS     Y2, Y0, Y0
+	VORPS      Y1, Y0, Y0
+	VPERM2F128 $0x01, Y0, Y0, Y1
+	VORPS      Y1, Y0, Y0
+	VPERMILPS  $0x4e, Y0, Y1
+	VORPS      Y1, Y0, Y0
+	VPERMILPS  $0xb1, Y0, Y1
+	VORPS      Y1, Y0, Y0
+	VMOVSS     X0, ret+24(FP)
+	VZEROUPPER
+	RET
+
+DATA table26<>+0(SB)/4, $0x7f800000
+GLOBL table26<>(SB), RODATA|NOPTR, $4
+
+// func maxAVX2(src []float32) float32
+// Requires: AVX
+TEXT ·maxAVX2(SB), NOSPLIT, $0-28
+	MOVQ         src_base+0(FP), AX
+	VBROADCASTSS table27<>+0(SB), Y0
+	VXORPS       Y1, Y1, Y1
+	MOVQ         src_len+8(FP), CX
+	XORQ         DX, DX
+	CMPQ         CX, $0x00000008
+	JL           done67
+
+loop66:
+	VMOVUPS   (AX)(DX*4), Y2
+	VMAXPS    Y2, Y0, Y0
+	VCMPPS    $0x03, Y2, Y2, Y3
+	VBLENDVPS Y3, Y2, Y1, Y1
+	ADDQ      $0x08, DX
+	SUBQ      $0x00000008, CX
+	CMPQ      CX, $0x00000008
+	JGE       loop66
+
+done67:
+	TESTQ      CX, CX
+	JZ         done68
+	LEAQ       table1<>+0(SB), BX
+	NEGQ       CX
+	VMOVUPS    32(BX)(CX*4), Y2
+	VMASKMOVPS (AX)(DX*4), Y2, Y3
+	VMAXPS     Y3, Y0, Y4
+	VBLENDVPS  Y2, Y4, Y0, Y0
+	VCMPPS     $0x03, Y3, Y3, Y2
+	VBLENDVPS  Y2, Y3, Y1, Y1
+
+done68:
 	VPERM2F128 $0x01, Y0, Y0, Y2
 	VMAXPS     Y2, Y0, Y0
 	VPERMILPS  $0x4e, Y0, Y2
@@ -1127,8 +1318,8 @@ done65:
 	VZEROUPPER
 	RET
 
-DATA table17<>+0(SB)/4, $0xff800000
-GLOBL table17<>(SB), RODATA|NOPTR, $4
+DATA table27<>+0(SB)/4, $0xff800000
+GLOBL table27<>(SB), RODATA|NOPTR, $4
 
 // func skipUnequalAVX2(src []float32, value float32) int
 // Requires: AVX
@@ -1138,20 +1329,20 @@ TEXT ·skipUnequalAVX2(SB), NOSPLIT, $0-40
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000008
-	JL           done68
+	JL           done71
 
-loop67:
+loop70:
 	VMOVUPS (AX)(DX*4), Y1
 	VCMPPS  $0x08, Y0, Y1, Y1
 	VTESTPS Y1, Y1
-	JNZ     found66
+	JNZ     found69
 	ADDQ    $0x08, DX
 	SUBQ    $0x00000008, CX
 	CMPQ    CX, $0x00000008
-	JGE     loop67
+	JGE     loop70
 
-done68:
-found66:
+done71:
+found69:
 	MOVQ DX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -1166,9 +1357,9 @@ TEXT ·scaledProductAVX2(SB), NOSPLIT, $0-76
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000008
-	JL           done70
+	JL           done73
 
-loop69:
+loop72:
 	VMOVUPS (CX)(SI*4), Y1
 	VMOVUPS (DX)(SI*4), Y2
 	VMULPS  Y0, Y1, Y1
@@ -1177,11 +1368,11 @@ loop69:
 	ADDQ    $0x08, SI
 	SUBQ    $0x00000008, BX
 	CMPQ    BX, $0x00000008
-	JGE     loop69
+	JGE     loop72
 
-done70:
+done73:
 	TESTQ      BX, BX
-	JZ         done71
+	JZ         done74
 	LEAQ       table1<>+0(SB), DI
 	NEGQ       BX
 	VMOVUPS    32(DI)(BX*4), Y1
@@ -1191,7 +1382,7 @@ done70:
 	VMULPS     Y3, Y0, Y0
 	VMASKMOVPS Y0, Y1, (AX)(SI*4)
 
-done71:
+done74:
 	VZEROUPPER
 	RET
 
@@ -1206,9 +1397,9 @@ TEXT ·swiGLUAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000008
-	JL           done73
+	JL           done76
 
-loop72:
+loop75:
 	VMOVUPS      (CX)(SI*4), Y2
 	VMOVUPS      (DX)(SI*4), Y3
 	VSUBPS       Y2, Y0, Y4
@@ -1256,11 +1447,11 @@ loop72:
 	ADDQ         $0x08, SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          loop72
+	JGE          loop75
 
-done73:
+done76:
 	TESTQ        BX, BX
-	JZ           done74
+	JZ           done77
 	LEAQ         table1<>+0(SB), DI
 	NEGQ         BX
 	VMOVUPS      32(DI)(BX*4), Y2
@@ -1309,7 +1500,7 @@ done73:
 	VMULPS       Y4, Y0, Y0
 	VMASKMOVPS   Y0, Y2, (AX)(SI*4)
 
-done74:
+done77:
 	VZEROUPPER
 	RET
 
@@ -1325,9 +1516,9 @@ TEXT ·rotateAVX2(SB), NOSPLIT, $0-96
 	LEAQ (BX)(SI*4), R8
 	XORQ R9, R9
 	CMPQ SI, $0x00000008
-	JL   done76
+	JL   done79
 
-loop75:
+loop78:
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (CX)(R9*4), Y1
 	VMOVUPS      (BX)(R9*4), Y2
@@ -1341,11 +1532,11 @@ loop75:
 	ADDQ         $0x08, R9
 	SUBQ         $0x00000008, SI
 	CMPQ         SI, $0x00000008
-	JGE          loop75
+	JGE          loop78
 
-done76:
+done79:
 	TESTQ        SI, SI
-	JZ           done77
+	JZ           done80
 	LEAQ         table1<>+0(SB), R10
 	NEGQ         SI
 	VMOVUPS      32(R10)(SI*4), Y0
@@ -1360,7 +1551,7 @@ done76:
 	VMASKMOVPS   Y5, Y0, (DX)(R9*4)
 	VMASKMOVPS   Y1, Y0, (DI)(R9*4)
 
-done77:
+done80:
 	VZEROUPPER
 	RET
 
@@ -1374,9 +1565,9 @@ TEXT ·expSumAVX2(SB), NOSPLIT, $0-60
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000008
-	JL           done79
+	JL           done82
 
-loop78:
+loop81:
 	VMOVUPS      (CX)(BX*4), Y2
 	VSUBPS       Y0, Y2, Y2
 	VBROADCASTSS table3<>+0(SB), Y3
@@ -1421,11 +1612,11 @@ loop78:
 	ADDQ         $0x08, BX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop78
+	JGE          loop81
 
-done79:
+done82:
 	TESTQ        DX, DX
-	JZ           done80
+	JZ           done83
 	LEAQ         table1<>+0(SB), SI
 	NEGQ         DX
 	VMOVUPS      32(SI)(DX*4), Y2
@@ -1472,7 +1663,7 @@ done79:
 	VADDPS       Y4, Y1, Y0
 	VBLENDVPS    Y2, Y0, Y1, Y1
 
-done80:
+done83:
 	VPERM2F128 $0x01, Y1, Y1, Y0
 	VADDPS     Y0, Y1, Y1
 	VPERMILPS  $0x4e, Y1, Y0
@@ -1495,9 +1686,9 @@ TEXT ·divergenceAVX2(SB), NOSPLIT, $0-60
 	MOVQ         p_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000008
-	JL           done82
+	JL           done85
 
-loop81:
+loop84:
 	VMOVUPS      (AX)(BX*4), Y4
 	VMOVUPS      (CX)(BX*4), Y5
 	VSUBPS       Y5, Y4, Y6
@@ -1585,33 +1776,33 @@ loop81:
 	VBLENDVPS    Y9, Y7, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VMULPS       Y6, Y6, Y5
-	VBROADCASTSS table18<>+0(SB), Y7
-	VBROADCASTSS table19<>+0(SB), Y9
+	VBROADCASTSS table28<>+0(SB), Y7
+	VBROADCASTSS table29<>+0(SB), Y9
 	VFMADD213PS  Y9, Y6, Y7
 	VBROADCASTSS table9<>+0(SB), Y9
 	VFMADD213PS  Y9, Y6, Y7
-	VBROADCASTSS table20<>+0(SB), Y9
+	VBROADCASTSS table30<>+0(SB), Y9
 	VFMADD213PS  Y9, Y6, Y7
 	VBROADCASTSS table11<>+0(SB), Y9
 	VFMADD213PS  Y9, Y6, Y7
-	VBROADCASTSS table21<>+0(SB), Y9
+	VBROADCASTSS table31<>+0(SB), Y9
 	VFMADD213PS  Y9, Y6, Y7
 	VBROADCASTSS table13<>+0(SB), Y9
 	VFMADD213PS  Y9, Y6, Y7
 	VMULPS       Y5, Y7, Y6
 	VMULPS       Y8, Y6, Y6
-	VBROADCASTSS table22<>+0(SB), Y7
+	VBROADCASTSS table24<>+0(SB), Y7
 	VCMPPS       $0x11, Y7, Y5, Y5
 	VBLENDVPS    Y5, Y6, Y4, Y4
 	VADDPS       Y4, Y3, Y3
 	ADDQ         $0x08, BX
 	SUBQ         $0x00000008, DX
 	CMPQ         DX, $0x00000008
-	JGE          loop81
+	JGE          loop84
 
-done82:
+done85:
 	TESTQ        DX, DX
-	JZ           done83
+	JZ           done86
 	LEAQ         table1<>+0(SB), SI
 	NEGQ         DX
 	VMOVUPS      32(SI)(DX*4), Y4
@@ -1702,28 +1893,28 @@ done82:
 	VBLENDVPS    Y6, Y5, Y1, Y1
 	VADDPS       Y1, Y0, Y0
 	VMULPS       Y2, Y2, Y1
-	VBROADCASTSS table18<>+0(SB), Y5
-	VBROADCASTSS table19<>+0(SB), Y6
+	VBROADCASTSS table28<>+0(SB), Y5
+	VBROADCASTSS table29<>+0(SB), Y6
 	VFMADD213PS  Y6, Y2, Y5
 	VBROADCASTSS table9<>+0(SB), Y6
 	VFMADD213PS  Y6, Y2, Y5
-	VBROADCASTSS table20<>+0(SB), Y6
+	VBROADCASTSS table30<>+0(SB), Y6
 	VFMADD213PS  Y6, Y2, Y5
 	VBROADCASTSS table11<>+0(SB), Y6
 	VFMADD213PS  Y6, Y2, Y5
-	VBROADCASTSS table21<>+0(SB), Y6
+	VBROADCASTSS table31<>+0(SB), Y6
 	VFMADD213PS  Y6, Y2, Y5
 	VBROADCASTSS table13<>+0(SB), Y6
 	VFMADD213PS  Y6, Y2, Y5
 	VMULPS       Y1, Y5, Y2
 	VMULPS       Y7, Y2, Y2
-	VBROADCASTSS table22<>+0(SB), Y5
+	VBROADCASTSS table24<>+0(SB), Y5
 	VCMPPS       $0x11, Y5, Y1, Y1
 	VBLENDVPS    Y1, Y2, Y0, Y0
 	VADDPS       Y0, Y3, Y0
 	VBLENDVPS    Y4, Y0, Y3, Y3
 
-done83:
+done86:
 	VPERM2F128 $0x01, Y3, Y3, Y0
 	VADDPS     Y0, Y3, Y3
 	VPERMILPS  $0x4e, Y3, Y0
@@ -1734,20 +1925,17 @@ done83:
 	VZEROUPPER
 	RET
 
-DATA table18<>+0(SB)/4, $0x37d00d01
-GLOBL table18<>(SB), RODATA|NOPTR, $4
+DATA table28<>+0(SB)/4, $0x37d00d01
+GLOBL table28<>(SB), RODATA|NOPTR, $4
 
-DATA table19<>+0(SB)/4, $0xb9500d01
-GLOBL table19<>(SB), RODATA|NOPTR, $4
+DATA table29<>+0(SB)/4, $0xb9500d01
+GLOBL table29<>(SB), RODATA|NOPTR, $4
 
-DATA table20<>+0(SB)/4, $0xbc088889
-GLOBL table20<>(SB), RODATA|NOPTR, $4
+DATA table30<>+0(SB)/4, $0xbc088889
+GLOBL table30<>(SB), RODATA|NOPTR, $4
 
-DATA table21<>+0(SB)/4, $0xbe2aaaab
-GLOBL table21<>(SB), RODATA|NOPTR, $4
-
-DATA table22<>+0(SB)/4, $0x3e800000
-GLOBL table22<>(SB), RODATA|NOPTR, $4
+DATA table31<>+0(SB)/4, $0xbe2aaaab
+GLOBL table31<>(SB), RODATA|NOPTR, $4
 
 // func adamWAVX2(param []float32, grad []float32, mean []float32, variance []float32, step *[8]float32)
 // Requires: AVX, FMA3
@@ -1768,9 +1956,9 @@ TEXT ·adamWAVX2(SB), NOSPLIT, $0-104
 	MOVQ         param_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000008
-	JL           done85
+	JL           done88
 
-loop84:
+loop87:
 	VMOVUPS     (CX)(DI*4), Y8
 	VMOVUPS     (DX)(DI*4), Y9
 	VMULPS      Y0, Y9, Y9
@@ -1793,11 +1981,11 @@ loop84:
 	ADDQ        $0x08, DI
 	SUBQ        $0x00000008, SI
 	CMPQ        SI, $0x00000008
-	JGE         loop84
+	JGE         loop87
 
-done85:
+done88:
 	TESTQ       SI, SI
-	JZ          done86
+	JZ          done89
 	LEAQ        table1<>+0(SB), R8
 	NEGQ        SI
 	VMOVUPS     32(R8)(SI*4), Y8
@@ -1821,7 +2009,7 @@ done85:
 	VSUBPS      Y0, Y1, Y0
 	VMASKMOVPS  Y0, Y8, (AX)(DI*4)
 
-done86:
+done89:
 	VZEROUPPER
 	RET
 
@@ -1834,13 +2022,13 @@ TEXT ·addErrorEvenAVX2(SB), NOSPLIT, $0-112
 	MOVQ         zero_base+72(FP), BX
 	VBROADCASTSS importance+96(FP), Y0
 	VXORPS       Y1, Y1, Y1
-	VBROADCASTSS table23<>+0(SB), Y2
+	VBROADCASTSS table32<>+0(SB), Y2
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000008
-	JL           done88
+	JL           done91
 
-loop87:
+loop90:
 	VMOVUPS  (DX)(DI*4), Y3
 	VMOVUPS  (BX)(DI*4), Y4
 	VMOVUPS  (AX)(DI*4), Y5
@@ -1860,11 +2048,11 @@ loop87:
 	ADDQ     $0x08, DI
 	SUBQ     $0x00000008, SI
 	CMPQ     SI, $0x00000008
-	JGE      loop87
+	JGE      loop90
 
-done88:
+done91:
 	TESTQ      SI, SI
-	JZ         done89
+	JZ         done92
 	LEAQ       table1<>+0(SB), R8
 	NEGQ       SI
 	VMOVUPS    32(R8)(SI*4), Y3
@@ -1885,12 +2073,12 @@ done88:
 	VADDPS     Y0, Y6, Y0
 	VMASKMOVPS Y0, Y3, (AX)(DI*4)
 
-done89:
+done92:
 	VZEROUPPER
 	RET
 
-DATA table23<>+0(SB)/4, $0x41700000
-GLOBL table23<>(SB), RODATA|NOPTR, $4
+DATA table32<>+0(SB)/4, $0x41700000
+GLOBL table32<>(SB), RODATA|NOPTR, $4
 
 // func roundShiftedEvenAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
 // Requires: AVX
@@ -1901,13 +2089,13 @@ TEXT ·roundShiftedEvenAVX2(SB), NOSPLIT, $0-112
 	MOVQ         zero_base+72(FP), BX
 	VBROADCASTSS scale+96(FP), Y0
 	VXORPS       Y1, Y1, Y1
-	VBROADCASTSS table23<>+0(SB), Y2
+	VBROADCASTSS table32<>+0(SB), Y2
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000008
-	JL           done91
+	JL           done94
 
-loop90:
+loop93:
 	VMOVUPS  (DX)(DI*4), Y3
 	VMOVUPS  (BX)(DI*4), Y4
 	VMOVUPS  (AX)(DI*4), Y5
@@ -1926,11 +2114,11 @@ loop90:
 	ADDQ     $0x08, DI
 	SUBQ     $0x00000008, SI
 	CMPQ     SI, $0x00000008
-	JGE      loop90
+	JGE      loop93
 
-done91:
+done94:
 	TESTQ      SI, SI
-	JZ         done92
+	JZ         done95
 	LEAQ       table1<>+0(SB), R8
 	NEGQ       SI
 	VMOVUPS    32(R8)(SI*4), Y3
@@ -1950,7 +2138,7 @@ done91:
 	VSUBPS     Y0, Y7, Y0
 	VMASKMOVPS Y0, Y3, (AX)(DI*4)
 
-done92:
+done95:
 	VZEROUPPER
 	RET
 
@@ -1961,13 +2149,13 @@ TEXT ·snapEvenAVX2(SB), NOSPLIT, $0-56
 	MOVQ         x_base+24(FP), CX
 	VXORPS       Y0, Y0, Y0
 	VXORPS       Y1, Y1, Y1
-	VBROADCASTSS table23<>+0(SB), Y2
+	VBROADCASTSS table32<>+0(SB), Y2
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000008
-	JL           done94
+	JL           done97
 
-loop93:
+loop96:
 	VMOVUPS  (CX)(BX*4), Y3
 	VROUNDPS $0x08, Y3, Y3
 	VSUBPS   Y0, Y1, Y4
@@ -1978,11 +2166,11 @@ loop93:
 	ADDQ     $0x08, BX
 	SUBQ     $0x00000008, DX
 	CMPQ     DX, $0x00000008
-	JGE      loop93
+	JGE      loop96
 
-done94:
+done97:
 	TESTQ      DX, DX
-	JZ         done95
+	JZ         done98
 	LEAQ       table1<>+0(SB), SI
 	NEGQ       DX
 	VMOVUPS    32(SI)(DX*4), Y3
@@ -1994,7 +2182,7 @@ done94:
 	VMINPS     Y0, Y1, Y0
 	VMASKMOVPS Y0, Y3, (AX)(BX*4)
 
-done95:
+done98:
 	VZEROUPPER
 	RET
 
@@ -2010,9 +2198,9 @@ TEXT ·addErrorTableAVX2(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000008
-	JL           done97
+	JL           done100
 
-loop96:
+loop99:
 	VMOVUPS      (DX)(R8*4), Y1
 	VMOVUPS      (BX)(R8*4), Y2
 	VMOVUPS      (AX)(R8*4), Y3
@@ -2020,7 +2208,7 @@ loop96:
 	VDIVPS       Y1, Y4, Y5
 	VADDPS       Y2, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	VBROADCASTSS table24<>+0(SB), Y7
+	VBROADCASTSS table33<>+0(SB), Y7
 	VPADDD       Y7, Y6, Y7
 	VPERMPS      64(SI), Y7, Y8
 	VPERMPS      96(SI), Y7, Y9
@@ -2028,7 +2216,7 @@ loop96:
 	VBLENDVPS    Y10, Y9, Y8, Y8
 	VCMPPS       $0x11, Y5, Y8, Y8
 	VBLENDVPS    Y8, Y7, Y6, Y6
-	VBROADCASTSS table25<>+0(SB), Y7
+	VBROADCASTSS table34<>+0(SB), Y7
 	VPADDD       Y7, Y6, Y7
 	VPERMPS      64(SI), Y7, Y8
 	VPERMPS      96(SI), Y7, Y9
@@ -2036,7 +2224,7 @@ loop96:
 	VBLENDVPS    Y10, Y9, Y8, Y8
 	VCMPPS       $0x11, Y5, Y8, Y8
 	VBLENDVPS    Y8, Y7, Y6, Y6
-	VBROADCASTSS table26<>+0(SB), Y7
+	VBROADCASTSS table35<>+0(SB), Y7
 	VPADDD       Y7, Y6, Y7
 	VPERMPS      64(SI), Y7, Y8
 	VPERMPS      96(SI), Y7, Y9
@@ -2044,7 +2232,7 @@ loop96:
 	VBLENDVPS    Y10, Y9, Y8, Y8
 	VCMPPS       $0x11, Y5, Y8, Y8
 	VBLENDVPS    Y8, Y7, Y6, Y6
-	VBROADCASTSS table27<>+0(SB), Y7
+	VBROADCASTSS table36<>+0(SB), Y7
 	VPADDD       Y7, Y6, Y7
 	VPERMPS      64(SI), Y7, Y8
 	VPERMPS      96(SI), Y7, Y9
@@ -2066,11 +2254,11 @@ loop96:
 	ADDQ         $0x08, R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JGE          loop96
+	JGE          loop99
 
-done97:
+done100:
 	TESTQ        DI, DI
-	JZ           done98
+	JZ           done101
 	LEAQ         table1<>+0(SB), R9
 	NEGQ         DI
 	VMOVUPS      32(R9)(DI*4), Y1
@@ -2081,7 +2269,7 @@ done97:
 	VDIVPS       Y2, Y5, Y6
 	VADDPS       Y3, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	VBROADCASTSS table24<>+0(SB), Y8
+	VBROADCASTSS table33<>+0(SB), Y8
 	VPADDD       Y8, Y7, Y8
 	VPERMPS      64(SI), Y8, Y9
 	VPERMPS      96(SI), Y8, Y10
@@ -2089,7 +2277,7 @@ done97:
 	VBLENDVPS    Y11, Y10, Y9, Y9
 	VCMPPS       $0x11, Y6, Y9, Y9
 	VBLENDVPS    Y9, Y8, Y7, Y7
-	VBROADCASTSS table25<>+0(SB), Y8
+	VBROADCASTSS table34<>+0(SB), Y8
 	VPADDD       Y8, Y7, Y8
 	VPERMPS      64(SI), Y8, Y9
 	VPERMPS      96(SI), Y8, Y10
@@ -2097,7 +2285,7 @@ done97:
 	VBLENDVPS    Y11, Y10, Y9, Y9
 	VCMPPS       $0x11, Y6, Y9, Y9
 	VBLENDVPS    Y9, Y8, Y7, Y7
-	VBROADCASTSS table26<>+0(SB), Y8
+	VBROADCASTSS table35<>+0(SB), Y8
 	VPADDD       Y8, Y7, Y8
 	VPERMPS      64(SI), Y8, Y9
 	VPERMPS      96(SI), Y8, Y10
@@ -2105,7 +2293,7 @@ done97:
 	VBLENDVPS    Y11, Y10, Y9, Y9
 	VCMPPS       $0x11, Y6, Y9, Y9
 	VBLENDVPS    Y9, Y8, Y7, Y7
-	VBROADCASTSS table27<>+0(SB), Y8
+	VBROADCASTSS table36<>+0(SB), Y8
 	VPADDD       Y8, Y7, Y8
 	VPERMPS      64(SI), Y8, Y9
 	VPERMPS      96(SI), Y8, Y10
@@ -2125,21 +2313,21 @@ done97:
 	VADDPS       Y0, Y4, Y0
 	VMASKMOVPS   Y0, Y1, (AX)(R8*4)
 
-done98:
+done101:
 	VZEROUPPER
 	RET
 
-DATA table24<>+0(SB)/4, $0x00000008
-GLOBL table24<>(SB), RODATA|NOPTR, $4
+DATA table33<>+0(SB)/4, $0x00000008
+GLOBL table33<>(SB), RODATA|NOPTR, $4
 
-DATA table25<>+0(SB)/4, $0x00000004
-GLOBL table25<>(SB), RODATA|NOPTR, $4
+DATA table34<>+0(SB)/4, $0x00000004
+GLOBL table34<>(SB), RODATA|NOPTR, $4
 
-DATA table26<>+0(SB)/4, $0x00000002
-GLOBL table26<>(SB), RODATA|NOPTR, $4
+DATA table35<>+0(SB)/4, $0x00000002
+GLOBL table35<>(SB), RODATA|NOPTR, $4
 
-DATA table27<>+0(SB)/4, $0x00000001
-GLOBL table27<>(SB), RODATA|NOPTR, $4
+DATA table36<>+0(SB)/4, $0x00000001
+GLOBL table36<>(SB), RODATA|NOPTR, $4
 
 // func roundShiftedTableAVX2(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
 // Requires: AVX, AVX2
@@ -2153,9 +2341,9 @@ TEXT ·roundShiftedTableAVX2(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000008
-	JL           done100
+	JL           done103
 
-loop99:
+loop102:
 	VMOVUPS      (DX)(R8*4), Y1
 	VMOVUPS      (BX)(R8*4), Y2
 	VMOVUPS      (AX)(R8*4), Y3
@@ -2165,7 +2353,7 @@ loop99:
 	VDIVPS       Y1, Y3, Y3
 	VADDPS       Y2, Y3, Y3
 	VXORPS       Y5, Y5, Y5
-	VBROADCASTSS table24<>+0(SB), Y6
+	VBROADCASTSS table33<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2173,7 +2361,7 @@ loop99:
 	VBLENDVPS    Y9, Y8, Y7, Y7
 	VCMPPS       $0x11, Y3, Y7, Y7
 	VBLENDVPS    Y7, Y6, Y5, Y5
-	VBROADCASTSS table25<>+0(SB), Y6
+	VBROADCASTSS table34<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2181,7 +2369,7 @@ loop99:
 	VBLENDVPS    Y9, Y8, Y7, Y7
 	VCMPPS       $0x11, Y3, Y7, Y7
 	VBLENDVPS    Y7, Y6, Y5, Y5
-	VBROADCASTSS table26<>+0(SB), Y6
+	VBROADCASTSS table35<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2189,7 +2377,7 @@ loop99:
 	VBLENDVPS    Y9, Y8, Y7, Y7
 	VCMPPS       $0x11, Y3, Y7, Y7
 	VBLENDVPS    Y7, Y6, Y5, Y5
-	VBROADCASTSS table27<>+0(SB), Y6
+	VBROADCASTSS table36<>+0(SB), Y6
 	VPADDD       Y6, Y5, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2208,11 +2396,11 @@ loop99:
 	ADDQ         $0x08, R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JGE          loop99
+	JGE          loop102
 
-done100:
+done103:
 	TESTQ        DI, DI
-	JZ           done101
+	JZ           done104
 	LEAQ         table1<>+0(SB), R9
 	NEGQ         DI
 	VMOVUPS      32(R9)(DI*4), Y1
@@ -2225,7 +2413,7 @@ done100:
 	VDIVPS       Y2, Y0, Y0
 	VADDPS       Y3, Y0, Y0
 	VXORPS       Y4, Y4, Y4
-	VBROADCASTSS table24<>+0(SB), Y6
+	VBROADCASTSS table33<>+0(SB), Y6
 	VPADDD       Y6, Y4, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2233,7 +2421,7 @@ done100:
 	VBLENDVPS    Y9, Y8, Y7, Y7
 	VCMPPS       $0x11, Y0, Y7, Y7
 	VBLENDVPS    Y7, Y6, Y4, Y4
-	VBROADCASTSS table25<>+0(SB), Y6
+	VBROADCASTSS table34<>+0(SB), Y6
 	VPADDD       Y6, Y4, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2241,7 +2429,7 @@ done100:
 	VBLENDVPS    Y9, Y8, Y7, Y7
 	VCMPPS       $0x11, Y0, Y7, Y7
 	VBLENDVPS    Y7, Y6, Y4, Y4
-	VBROADCASTSS table26<>+0(SB), Y6
+	VBROADCASTSS table35<>+0(SB), Y6
 	VPADDD       Y6, Y4, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2249,7 +2437,7 @@ done100:
 	VBLENDVPS    Y9, Y8, Y7, Y7
 	VCMPPS       $0x11, Y0, Y7, Y7
 	VBLENDVPS    Y7, Y6, Y4, Y4
-	VBROADCASTSS table27<>+0(SB), Y6
+	VBROADCASTSS table36<>+0(SB), Y6
 	VPADDD       Y6, Y4, Y6
 	VPERMPS      64(SI), Y6, Y7
 	VPERMPS      96(SI), Y6, Y8
@@ -2266,7 +2454,7 @@ done100:
 	VSUBPS       Y0, Y5, Y0
 	VMASKMOVPS   Y0, Y1, (AX)(R8*4)
 
-done101:
+done104:
 	VZEROUPPER
 	RET
 
@@ -2280,13 +2468,13 @@ TEXT ·snapTableAVX2(SB), NOSPLIT, $0-56
 	MOVQ   dst_len+8(FP), BX
 	XORQ   SI, SI
 	CMPQ   BX, $0x00000008
-	JL     done103
+	JL     done106
 
-loop102:
+loop105:
 	VMOVUPS      (CX)(SI*4), Y1
 	VADDPS       Y0, Y1, Y1
 	VXORPS       Y2, Y2, Y2
-	VBROADCASTSS table24<>+0(SB), Y3
+	VBROADCASTSS table33<>+0(SB), Y3
 	VPADDD       Y3, Y2, Y3
 	VPERMPS      64(DX), Y3, Y4
 	VPERMPS      96(DX), Y3, Y5
@@ -2294,7 +2482,7 @@ loop102:
 	VBLENDVPS    Y6, Y5, Y4, Y4
 	VCMPPS       $0x11, Y1, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VBROADCASTSS table25<>+0(SB), Y3
+	VBROADCASTSS table34<>+0(SB), Y3
 	VPADDD       Y3, Y2, Y3
 	VPERMPS      64(DX), Y3, Y4
 	VPERMPS      96(DX), Y3, Y5
@@ -2302,7 +2490,7 @@ loop102:
 	VBLENDVPS    Y6, Y5, Y4, Y4
 	VCMPPS       $0x11, Y1, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VBROADCASTSS table26<>+0(SB), Y3
+	VBROADCASTSS table35<>+0(SB), Y3
 	VPADDD       Y3, Y2, Y3
 	VPERMPS      64(DX), Y3, Y4
 	VPERMPS      96(DX), Y3, Y5
@@ -2310,7 +2498,7 @@ loop102:
 	VBLENDVPS    Y6, Y5, Y4, Y4
 	VCMPPS       $0x11, Y1, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VBROADCASTSS table27<>+0(SB), Y3
+	VBROADCASTSS table36<>+0(SB), Y3
 	VPADDD       Y3, Y2, Y3
 	VPERMPS      64(DX), Y3, Y4
 	VPERMPS      96(DX), Y3, Y5
@@ -2327,18 +2515,18 @@ loop102:
 	ADDQ         $0x08, SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          loop102
+	JGE          loop105
 
-done103:
+done106:
 	TESTQ        BX, BX
-	JZ           done104
+	JZ           done107
 	LEAQ         table1<>+0(SB), DI
 	NEGQ         BX
 	VMOVUPS      32(DI)(BX*4), Y1
 	VMASKMOVPS   (CX)(SI*4), Y1, Y2
 	VADDPS       Y0, Y2, Y2
 	VXORPS       Y3, Y3, Y3
-	VBROADCASTSS table24<>+0(SB), Y4
+	VBROADCASTSS table33<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y4
 	VPERMPS      64(DX), Y4, Y5
 	VPERMPS      96(DX), Y4, Y6
@@ -2346,7 +2534,7 @@ done103:
 	VBLENDVPS    Y7, Y6, Y5, Y5
 	VCMPPS       $0x11, Y2, Y5, Y5
 	VBLENDVPS    Y5, Y4, Y3, Y3
-	VBROADCASTSS table25<>+0(SB), Y4
+	VBROADCASTSS table34<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y4
 	VPERMPS      64(DX), Y4, Y5
 	VPERMPS      96(DX), Y4, Y6
@@ -2354,7 +2542,7 @@ done103:
 	VBLENDVPS    Y7, Y6, Y5, Y5
 	VCMPPS       $0x11, Y2, Y5, Y5
 	VBLENDVPS    Y5, Y4, Y3, Y3
-	VBROADCASTSS table26<>+0(SB), Y4
+	VBROADCASTSS table35<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y4
 	VPERMPS      64(DX), Y4, Y5
 	VPERMPS      96(DX), Y4, Y6
@@ -2362,7 +2550,7 @@ done103:
 	VBLENDVPS    Y7, Y6, Y5, Y5
 	VCMPPS       $0x11, Y2, Y5, Y5
 	VBLENDVPS    Y5, Y4, Y3, Y3
-	VBROADCASTSS table27<>+0(SB), Y4
+	VBROADCASTSS table36<>+0(SB), Y4
 	VPADDD       Y4, Y3, Y4
 	VPERMPS      64(DX), Y4, Y5
 	VPERMPS      96(DX), Y4, Y6
@@ -2377,7 +2565,7 @@ done103:
 	VSUBPS       Y0, Y2, Y0
 	VMASKMOVPS   Y0, Y1, (AX)(SI*4)
 
-done104:
+done107:
 	VZEROUPPER
 	RET
 
@@ -2393,9 +2581,9 @@ TEXT ·transposeBandAVX2(SB), NOSPLIT, $0-72
 	IMUL3Q $0x08, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000008
-	JL     done106
+	JL     done109
 
-loop105:
+loop108:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Y0
 	PREFETCHT1 (R8)(SI*1)
@@ -2464,9 +2652,9 @@ loop105:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, DI
 	CMPQ       DI, $0x00000008
-	JGE        loop105
+	JGE        loop108
 
-done106:
+done109:
 	VZEROUPPER
 	RET
 
@@ -2479,46 +2667,11 @@ TEXT ·negAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done108
-
-loop107:
-	VMOVUPS (CX)(BX*4), Z1
-	VXORPS  Z0, Z1, Z1
-	VMOVUPS Z1, (AX)(BX*4)
-	ADDQ    $0x10, BX
-	SUBQ    $0x00000010, DX
-	CMPQ    DX, $0x00000010
-	JGE     loop107
-
-done108:
-	TESTQ     DX, DX
-	JZ        done109
-	XORQ      SI, SI
-	BTSQ      DX, SI
-	DECQ      SI
-	KMOVD     SI, K1
-	VMOVUPS.Z (CX)(BX*4), K1, Z1
-	VXORPS    Z0, Z1, Z0
-	VMOVUPS   Z0, K1, (AX)(BX*4)
-
-done109:
-	VZEROUPPER
-	RET
-
-// func absAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
-TEXT ·absAVX512(SB), NOSPLIT, $0-48
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         src_base+24(FP), CX
-	VBROADCASTSS table2<>+0(SB), Z0
-	MOVQ         dst_len+8(FP), DX
-	XORQ         BX, BX
-	CMPQ         DX, $0x00000010
 	JL           done111
 
 loop110:
 	VMOVUPS (CX)(BX*4), Z1
-	VANDPS  Z0, Z1, Z1
+	VXORPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
@@ -2533,10 +2686,45 @@ done111:
 	DECQ      SI
 	KMOVD     SI, K1
 	VMOVUPS.Z (CX)(BX*4), K1, Z1
-	VANDPS    Z0, Z1, Z0
+	VXORPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
 done112:
+	VZEROUPPER
+	RET
+
+// func absAVX512(dst []float32, src []float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·absAVX512(SB), NOSPLIT, $0-48
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         src_base+24(FP), CX
+	VBROADCASTSS table2<>+0(SB), Z0
+	MOVQ         dst_len+8(FP), DX
+	XORQ         BX, BX
+	CMPQ         DX, $0x00000010
+	JL           done114
+
+loop113:
+	VMOVUPS (CX)(BX*4), Z1
+	VANDPS  Z0, Z1, Z1
+	VMOVUPS Z1, (AX)(BX*4)
+	ADDQ    $0x10, BX
+	SUBQ    $0x00000010, DX
+	CMPQ    DX, $0x00000010
+	JGE     loop113
+
+done114:
+	TESTQ     DX, DX
+	JZ        done115
+	XORQ      SI, SI
+	BTSQ      DX, SI
+	DECQ      SI
+	KMOVD     SI, K1
+	VMOVUPS.Z (CX)(BX*4), K1, Z1
+	VANDPS    Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (AX)(BX*4)
+
+done115:
 	VZEROUPPER
 	RET
 
@@ -2560,9 +2748,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done114
+	JL           done117
 
-loop113:
+loop116:
 	VMOVUPS      (CX)(BX*4), Z12
 	VMAXPS       Z12, Z0, Z12
 	VMINPS       Z12, Z1, Z12
@@ -2583,11 +2771,11 @@ loop113:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop113
+	JGE          loop116
 
-done114:
+done117:
 	TESTQ        DX, DX
-	JZ           done115
+	JZ           done118
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2610,7 +2798,7 @@ done114:
 	VSCALEFPS    Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done115:
+done118:
 	VZEROUPPER
 	RET
 
@@ -2636,9 +2824,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done117
+	JL           done120
 
-loop116:
+loop119:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z14
 	VMAXPS       Z14, Z0, Z14
@@ -2658,88 +2846,6 @@ loop116:
 	VSCALEFPS    Z15, Z16, Z14
 	VADDPS       Z13, Z14, Z14
 	VDIVPS       Z14, Z13, Z14
-	VMOVUPS      Z14, (AX)(BX*4)
-	ADDQ         $0x10, BX
-	SUBQ         $0x00000010, DX
-	CMPQ         DX, $0x00000010
-	JGE          loop116
-
-done117:
-	TESTQ        DX, DX
-	JZ           done118
-	XORQ         SI, SI
-	BTSQ         DX, SI
-	DECQ         SI
-	KMOVD        SI, K1
-	VMOVUPS.Z    (CX)(BX*4), K1, Z14
-	VSUBPS       Z14, Z12, Z12
-	VMAXPS       Z12, Z0, Z12
-	VMINPS       Z12, Z1, Z12
-	VMULPS       Z2, Z12, Z0
-	VRNDSCALEPS  $0x08, Z0, Z0
-	VFNMADD231PS Z3, Z0, Z12
-	VFNMADD231PS Z4, Z0, Z12
-	VBROADCASTSS table8<>+0(SB), Z1
-	VFMADD213PS  Z5, Z12, Z1
-	VFMADD213PS  Z6, Z12, Z1
-	VFMADD213PS  Z7, Z12, Z1
-	VFMADD213PS  Z8, Z12, Z1
-	VFMADD213PS  Z9, Z12, Z1
-	VFMADD213PS  Z10, Z12, Z1
-	VFMADD213PS  Z11, Z12, Z1
-	VSCALEFPS    Z0, Z1, Z0
-	VADDPS       Z13, Z0, Z0
-	VDIVPS       Z0, Z13, Z0
-	VMOVUPS      Z0, K1, (AX)(BX*4)
-
-done118:
-	VZEROUPPER
-	RET
-
-// func siluAVX512(dst []float32, src []float32)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
-TEXT ·siluAVX512(SB), NOSPLIT, $0-48
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         src_base+24(FP), CX
-	VBROADCASTSS table3<>+0(SB), Z0
-	VBROADCASTSS table4<>+0(SB), Z1
-	VBROADCASTSS table5<>+0(SB), Z2
-	VBROADCASTSS table6<>+0(SB), Z3
-	VBROADCASTSS table7<>+0(SB), Z4
-	VBROADCASTSS table9<>+0(SB), Z5
-	VBROADCASTSS table10<>+0(SB), Z6
-	VBROADCASTSS table11<>+0(SB), Z7
-	VBROADCASTSS table12<>+0(SB), Z8
-	VBROADCASTSS table13<>+0(SB), Z9
-	VBROADCASTSS table14<>+0(SB), Z10
-	VBROADCASTSS table14<>+0(SB), Z11
-	VXORPS       Z12, Z12, Z12
-	VBROADCASTSS table14<>+0(SB), Z13
-	MOVQ         dst_len+8(FP), DX
-	XORQ         BX, BX
-	CMPQ         DX, $0x00000010
-	JL           done120
-
-loop119:
-	VMOVUPS      (CX)(BX*4), Z14
-	VSUBPS       Z14, Z12, Z15
-	VMAXPS       Z15, Z0, Z15
-	VMINPS       Z15, Z1, Z15
-	VMULPS       Z2, Z15, Z16
-	VRNDSCALEPS  $0x08, Z16, Z16
-	VFNMADD231PS Z3, Z16, Z15
-	VFNMADD231PS Z4, Z16, Z15
-	VBROADCASTSS table8<>+0(SB), Z17
-	VFMADD213PS  Z5, Z15, Z17
-	VFMADD213PS  Z6, Z15, Z17
-	VFMADD213PS  Z7, Z15, Z17
-	VFMADD213PS  Z8, Z15, Z17
-	VFMADD213PS  Z9, Z15, Z17
-	VFMADD213PS  Z10, Z15, Z17
-	VFMADD213PS  Z11, Z15, Z17
-	VSCALEFPS    Z16, Z17, Z15
-	VADDPS       Z13, Z15, Z15
-	VDIVPS       Z15, Z14, Z14
 	VMOVUPS      Z14, (AX)(BX*4)
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
@@ -2771,10 +2877,215 @@ done120:
 	VFMADD213PS  Z11, Z12, Z1
 	VSCALEFPS    Z0, Z1, Z0
 	VADDPS       Z13, Z0, Z0
-	VDIVPS       Z0, Z14, Z0
+	VDIVPS       Z0, Z13, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
 done121:
+	VZEROUPPER
+	RET
+
+// func siluAVX512(dst []float32, src []float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·siluAVX512(SB), NOSPLIT, $0-48
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         src_base+24(FP), CX
+	VBROADCASTSS table3<>+0(SB), Z0
+	VBROADCASTSS table4<>+0(SB), Z1
+	VBROADCASTSS table5<>+0(SB), Z2
+	VBROADCASTSS table6<>+0(SB), Z3
+	VBROADCASTSS table7<>+0(SB), Z4
+	VBROADCASTSS table9<>+0(SB), Z5
+	VBROADCASTSS table10<>+0(SB), Z6
+	VBROADCASTSS table11<>+0(SB), Z7
+	VBROADCASTSS table12<>+0(SB), Z8
+	VBROADCASTSS table13<>+0(SB), Z9
+	VBROADCASTSS table14<>+0(SB), Z10
+	VBROADCASTSS table14<>+0(SB), Z11
+	VXORPS       Z12, Z12, Z12
+	VBROADCASTSS table14<>+0(SB), Z13
+	MOVQ         dst_len+8(FP), DX
+	XORQ         BX, BX
+	CMPQ         DX, $0x00000010
+	JL           done123
+
+loop122:
+	VMOVUPS      (CX)(BX*4), Z14
+	VSUBPS       Z14, Z12, Z15
+	VMAXPS       Z15, Z0, Z15
+	VMINPS       Z15, Z1, Z15
+	VMULPS       Z2, Z15, Z16
+	VRNDSCALEPS  $0x08, Z16, Z16
+	VFNMADD231PS Z3, Z16, Z15
+	VFNMADD231PS Z4, Z16, Z15
+	VBROADCASTSS table8<>+0(SB), Z17
+	VFMADD213PS  Z5, Z15, Z17
+	VFMADD213PS  Z6, Z15, Z17
+	VFMADD213PS  Z7, Z15, Z17
+	VFMADD213PS  Z8, Z15, Z17
+	VFMADD213PS  Z9, Z15, Z17
+	VFMADD213PS  Z10, Z15, Z17
+	VFMADD213PS  Z11, Z15, Z17
+	VSCALEFPS    Z16, Z17, Z15
+	VADDPS       Z13, Z15, Z15
+	VDIVPS       Z15, Z14, Z14
+	VMOVUPS      Z14, (AX)(BX*4)
+	ADDQ         $0x10, BX
+	SUBQ         $0x00000010, DX
+	CMPQ         DX, $0x00000010
+	JGE          loop122
+
+done123:
+	TESTQ        DX, DX
+	JZ           done124
+	XORQ         SI, SI
+	BTSQ         DX, SI
+	DECQ         SI
+	KMOVD        SI, K1
+	VMOVUPS.Z    (CX)(BX*4), K1, Z14
+	VSUBPS       Z14, Z12, Z12
+	VMAXPS       Z12, Z0, Z12
+	VMINPS       Z12, Z1, Z12
+	VMULPS       Z2, Z12, Z0
+	VRNDSCALEPS  $0x08, Z0, Z0
+	VFNMADD231PS Z3, Z0, Z12
+	VFNMADD231PS Z4, Z0, Z12
+	VBROADCASTSS table8<>+0(SB), Z1
+	VFMADD213PS  Z5, Z12, Z1
+	VFMADD213PS  Z6, Z12, Z1
+	VFMADD213PS  Z7, Z12, Z1
+	VFMADD213PS  Z8, Z12, Z1
+	VFMADD213PS  Z9, Z12, Z1
+	VFMADD213PS  Z10, Z12, Z1
+	VFMADD213PS  Z11, Z12, Z1
+	VSCALEFPS    Z0, Z1, Z0
+	VADDPS       Z13, Z0, Z0
+	VDIVPS       Z0, Z14, Z0
+	VMOVUPS      Z0, K1, (AX)(BX*4)
+
+done124:
+	VZEROUPPER
+	RET
+
+// func tanhAVX512(dst []float32, src []float32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F
+TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         src_base+24(FP), CX
+	VBROADCASTSS table3<>+0(SB), Z0
+	VBROADCASTSS table4<>+0(SB), Z1
+	VBROADCASTSS table5<>+0(SB), Z2
+	VBROADCASTSS table6<>+0(SB), Z3
+	VBROADCASTSS table7<>+0(SB), Z4
+	VBROADCASTSS table9<>+0(SB), Z5
+	VBROADCASTSS table10<>+0(SB), Z6
+	VBROADCASTSS table11<>+0(SB), Z7
+	VBROADCASTSS table12<>+0(SB), Z8
+	VBROADCASTSS table13<>+0(SB), Z9
+	VBROADCASTSS table14<>+0(SB), Z10
+	VBROADCASTSS table14<>+0(SB), Z11
+	VXORPS       Z12, Z12, Z12
+	VBROADCASTSS table14<>+0(SB), Z13
+	VBROADCASTSS table18<>+0(SB), Z14
+	VBROADCASTSS table19<>+0(SB), Z15
+	VBROADCASTSS table20<>+0(SB), Z16
+	VBROADCASTSS table21<>+0(SB), Z17
+	VBROADCASTSS table22<>+0(SB), Z18
+	VBROADCASTSS table23<>+0(SB), Z19
+	VBROADCASTSS table14<>+0(SB), Z20
+	MOVQ         dst_len+8(FP), DX
+	XORQ         BX, BX
+	CMPQ         DX, $0x00000010
+	JL           done126
+
+loop125:
+	VMOVUPS      (CX)(BX*4), Z21
+	VADDPS       Z21, Z21, Z22
+	VSUBPS       Z22, Z12, Z22
+	VMAXPS       Z22, Z0, Z22
+	VMINPS       Z22, Z1, Z22
+	VMULPS       Z2, Z22, Z23
+	VRNDSCALEPS  $0x08, Z23, Z23
+	VFNMADD231PS Z3, Z23, Z22
+	VFNMADD231PS Z4, Z23, Z22
+	VBROADCASTSS table8<>+0(SB), Z24
+	VFMADD213PS  Z5, Z22, Z24
+	VFMADD213PS  Z6, Z22, Z24
+	VFMADD213PS  Z7, Z22, Z24
+	VFMADD213PS  Z8, Z22, Z24
+	VFMADD213PS  Z9, Z22, Z24
+	VFMADD213PS  Z10, Z22, Z24
+	VFMADD213PS  Z11, Z22, Z24
+	VSCALEFPS    Z23, Z24, Z22
+	VADDPS       Z13, Z22, Z22
+	VDIVPS       Z22, Z13, Z22
+	VBROADCASTSS table15<>+0(SB), Z23
+	VBROADCASTSS table16<>+0(SB), Z24
+	VFMADD213PS  Z23, Z24, Z22
+	VMULPS       Z21, Z21, Z23
+	VBROADCASTSS table17<>+0(SB), Z24
+	VFMADD213PS  Z14, Z23, Z24
+	VFMADD213PS  Z15, Z23, Z24
+	VFMADD213PS  Z16, Z23, Z24
+	VFMADD213PS  Z17, Z23, Z24
+	VFMADD213PS  Z18, Z23, Z24
+	VFMADD213PS  Z19, Z23, Z24
+	VFMADD213PS  Z20, Z23, Z24
+	VMULPS       Z21, Z24, Z21
+	VBROADCASTSS table24<>+0(SB), Z24
+	VCMPPS       $0x11, Z24, Z23, K1
+	VBLENDMPS    Z21, Z22, K1, Z22
+	VMOVUPS      Z22, (AX)(BX*4)
+	ADDQ         $0x10, BX
+	SUBQ         $0x00000010, DX
+	CMPQ         DX, $0x00000010
+	JGE          loop125
+
+done126:
+	TESTQ        DX, DX
+	JZ           done127
+	XORQ         SI, SI
+	BTSQ         DX, SI
+	DECQ         SI
+	KMOVD        SI, K1
+	VMOVUPS.Z    (CX)(BX*4), K1, Z21
+	VADDPS       Z21, Z21, Z22
+	VSUBPS       Z22, Z12, Z12
+	VMAXPS       Z12, Z0, Z12
+	VMINPS       Z12, Z1, Z12
+	VMULPS       Z2, Z12, Z0
+	VRNDSCALEPS  $0x08, Z0, Z0
+	VFNMADD231PS Z3, Z0, Z12
+	VFNMADD231PS Z4, Z0, Z12
+	VBROADCASTSS table8<>+0(SB), Z1
+	VFMADD213PS  Z5, Z12, Z1
+	VFMADD213PS  Z6, Z12, Z1
+	VFMADD213PS  Z7, Z12, Z1
+	VFMADD213PS  Z8, Z12, Z1
+	VFMADD213PS  Z9, Z12, Z1
+	VFMADD213PS  Z10, Z12, Z1
+	VFMADD213PS  Z11, Z12, Z1
+	VSCALEFPS    Z0, Z1, Z0
+	VADDPS       Z13, Z0, Z0
+	VDIVPS       Z0, Z13, Z0
+	VBROADCASTSS table15<>+0(SB), Z1
+	VBROADCASTSS table16<>+0(SB), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMULPS       Z21, Z21, Z1
+	VBROADCASTSS table17<>+0(SB), Z2
+	VFMADD213PS  Z14, Z1, Z2
+	VFMADD213PS  Z15, Z1, Z2
+	VFMADD213PS  Z16, Z1, Z2
+	VFMADD213PS  Z17, Z1, Z2
+	VFMADD213PS  Z18, Z1, Z2
+	VFMADD213PS  Z19, Z1, Z2
+	VFMADD213PS  Z20, Z1, Z2
+	VMULPS       Z21, Z2, Z2
+	VBROADCASTSS table24<>+0(SB), Z3
+	VCMPPS       $0x11, Z3, Z1, K2
+	VBLENDMPS    Z2, Z0, K2, Z0
+	VMOVUPS      Z0, K1, (AX)(BX*4)
+
+done127:
 	VZEROUPPER
 	RET
 
@@ -2786,20 +3097,20 @@ TEXT ·roundAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done123
+	JL   done129
 
-loop122:
+loop128:
 	VMOVUPS     (CX)(BX*4), Z0
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop122
+	JGE         loop128
 
-done123:
+done129:
 	TESTQ       DX, DX
-	JZ          done124
+	JZ          done130
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -2808,7 +3119,7 @@ done123:
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
 
-done124:
+done130:
 	VZEROUPPER
 	RET
 
@@ -2820,20 +3131,20 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done126
+	JL   done132
 
-loop125:
+loop131:
 	VMOVUPS (CX)(BX*4), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop125
+	JGE     loop131
 
-done126:
+done132:
 	TESTQ     DX, DX
-	JZ        done127
+	JZ        done133
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2842,7 +3153,7 @@ done126:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done127:
+done133:
 	VZEROUPPER
 	RET
 
@@ -2856,20 +3167,20 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-56
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done129
+	JL           done135
 
-loop128:
+loop134:
 	VMOVUPS     (CX)(BX*4), Z2
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop128
+	JGE         loop134
 
-done129:
+done135:
 	TESTQ       DX, DX
-	JZ          done130
+	JZ          done136
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -2878,7 +3189,7 @@ done129:
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (AX)(BX*4)
 
-done130:
+done136:
 	VZEROUPPER
 	RET
 
@@ -2891,86 +3202,12 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done132
-
-loop131:
-	VMOVUPS (CX)(SI*4), Z0
-	VMOVUPS (DX)(SI*4), Z1
-	VADDPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)(SI*4)
-	ADDQ    $0x10, SI
-	SUBQ    $0x00000010, BX
-	CMPQ    BX, $0x00000010
-	JGE     loop131
-
-done132:
-	TESTQ     BX, BX
-	JZ        done133
-	XORQ      DI, DI
-	BTSQ      BX, DI
-	DECQ      DI
-	KMOVD     DI, K1
-	VMOVUPS.Z (CX)(SI*4), K1, Z0
-	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VADDPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (AX)(SI*4)
-
-done133:
-	VZEROUPPER
-	RET
-
-// func subAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512BW, AVX512F
-TEXT ·subAVX512(SB), NOSPLIT, $0-72
-	MOVQ dst_base+0(FP), AX
-	MOVQ a_base+24(FP), CX
-	MOVQ b_base+48(FP), DX
-	MOVQ dst_len+8(FP), BX
-	XORQ SI, SI
-	CMPQ BX, $0x00000010
-	JL   done135
-
-loop134:
-	VMOVUPS (CX)(SI*4), Z0
-	VMOVUPS (DX)(SI*4), Z1
-	VSUBPS  Z1, Z0, Z0
-	VMOVUPS Z0, (AX)(SI*4)
-	ADDQ    $0x10, SI
-	SUBQ    $0x00000010, BX
-	CMPQ    BX, $0x00000010
-	JGE     loop134
-
-done135:
-	TESTQ     BX, BX
-	JZ        done136
-	XORQ      DI, DI
-	BTSQ      BX, DI
-	DECQ      DI
-	KMOVD     DI, K1
-	VMOVUPS.Z (CX)(SI*4), K1, Z0
-	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VSUBPS    Z1, Z0, Z0
-	VMOVUPS   Z0, K1, (AX)(SI*4)
-
-done136:
-	VZEROUPPER
-	RET
-
-// func mulAVX512(dst []float32, a []float32, b []float32)
-// Requires: AVX, AVX512BW, AVX512F
-TEXT ·mulAVX512(SB), NOSPLIT, $0-72
-	MOVQ dst_base+0(FP), AX
-	MOVQ a_base+24(FP), CX
-	MOVQ b_base+48(FP), DX
-	MOVQ dst_len+8(FP), BX
-	XORQ SI, SI
-	CMPQ BX, $0x00000010
 	JL   done138
 
 loop137:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
-	VMULPS  Z1, Z0, Z0
+	VADDPS  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(SI*4)
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
@@ -2986,16 +3223,16 @@ done138:
 	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VMULPS    Z1, Z0, Z0
+	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
 done139:
 	VZEROUPPER
 	RET
 
-// func divAVX512(dst []float32, a []float32, b []float32)
+// func subAVX512(dst []float32, a []float32, b []float32)
 // Requires: AVX, AVX512BW, AVX512F
-TEXT ·divAVX512(SB), NOSPLIT, $0-72
+TEXT ·subAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_base+0(FP), AX
 	MOVQ a_base+24(FP), CX
 	MOVQ b_base+48(FP), DX
@@ -3007,7 +3244,7 @@ TEXT ·divAVX512(SB), NOSPLIT, $0-72
 loop140:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
-	VDIVPS  Z1, Z0, Z0
+	VSUBPS  Z1, Z0, Z0
 	VMOVUPS Z0, (AX)(SI*4)
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
@@ -3023,10 +3260,84 @@ done141:
 	KMOVD     DI, K1
 	VMOVUPS.Z (CX)(SI*4), K1, Z0
 	VMOVUPS.Z (DX)(SI*4), K1, Z1
-	VDIVPS    Z1, Z0, Z0
+	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
 done142:
+	VZEROUPPER
+	RET
+
+// func mulAVX512(dst []float32, a []float32, b []float32)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·mulAVX512(SB), NOSPLIT, $0-72
+	MOVQ dst_base+0(FP), AX
+	MOVQ a_base+24(FP), CX
+	MOVQ b_base+48(FP), DX
+	MOVQ dst_len+8(FP), BX
+	XORQ SI, SI
+	CMPQ BX, $0x00000010
+	JL   done144
+
+loop143:
+	VMOVUPS (CX)(SI*4), Z0
+	VMOVUPS (DX)(SI*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS Z0, (AX)(SI*4)
+	ADDQ    $0x10, SI
+	SUBQ    $0x00000010, BX
+	CMPQ    BX, $0x00000010
+	JGE     loop143
+
+done144:
+	TESTQ     BX, BX
+	JZ        done145
+	XORQ      DI, DI
+	BTSQ      BX, DI
+	DECQ      DI
+	KMOVD     DI, K1
+	VMOVUPS.Z (CX)(SI*4), K1, Z0
+	VMOVUPS.Z (DX)(SI*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (AX)(SI*4)
+
+done145:
+	VZEROUPPER
+	RET
+
+// func divAVX512(dst []float32, a []float32, b []float32)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·divAVX512(SB), NOSPLIT, $0-72
+	MOVQ dst_base+0(FP), AX
+	MOVQ a_base+24(FP), CX
+	MOVQ b_base+48(FP), DX
+	MOVQ dst_len+8(FP), BX
+	XORQ SI, SI
+	CMPQ BX, $0x00000010
+	JL   done147
+
+loop146:
+	VMOVUPS (CX)(SI*4), Z0
+	VMOVUPS (DX)(SI*4), Z1
+	VDIVPS  Z1, Z0, Z0
+	VMOVUPS Z0, (AX)(SI*4)
+	ADDQ    $0x10, SI
+	SUBQ    $0x00000010, BX
+	CMPQ    BX, $0x00000010
+	JGE     loop146
+
+done147:
+	TESTQ     BX, BX
+	JZ        done148
+	XORQ      DI, DI
+	BTSQ      BX, DI
+	DECQ      DI
+	KMOVD     DI, K1
+	VMOVUPS.Z (CX)(SI*4), K1, Z0
+	VMOVUPS.Z (DX)(SI*4), K1, Z1
+	VDIVPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (AX)(SI*4)
+
+done148:
 	VZEROUPPER
 	RET
 
@@ -3039,9 +3350,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done144
+	JL   done150
 
-loop143:
+loop149:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMINPS    Z1, Z0, Z1
@@ -3052,11 +3363,11 @@ loop143:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop143
+	JGE       loop149
 
-done144:
+done150:
 	TESTQ     BX, BX
-	JZ        done145
+	JZ        done151
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3069,7 +3380,7 @@ done144:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done145:
+done151:
 	VZEROUPPER
 	RET
 
@@ -3082,9 +3393,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done147
+	JL   done153
 
-loop146:
+loop152:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMAXPS    Z1, Z0, Z1
@@ -3095,11 +3406,11 @@ loop146:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop146
+	JGE       loop152
 
-done147:
+done153:
 	TESTQ     BX, BX
-	JZ        done148
+	JZ        done154
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3112,7 +3423,7 @@ done147:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done148:
+done154:
 	VZEROUPPER
 	RET
 
@@ -3124,25 +3435,25 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVQ         dst_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done150
+	JL           done156
 
-loop149:
+loop155:
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop149
+	JGE     loop155
 
-done150:
+done156:
 	TESTQ   CX, CX
-	JZ      done151
+	JZ      done157
 	XORQ    BX, BX
 	BTSQ    CX, BX
 	DECQ    BX
 	KMOVD   BX, K1
 	VMOVUPS Z0, K1, (AX)(DX*4)
 
-done151:
+done157:
 	VZEROUPPER
 	RET
 
@@ -3152,13 +3463,13 @@ TEXT ·equalAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
 	MOVQ         b_base+48(FP), DX
-	VBROADCASTSS table15<>+0(SB), Z0
+	VBROADCASTSS table25<>+0(SB), Z0
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done153
+	JL           done159
 
-loop152:
+loop158:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x00, Z2, Z1, K1
@@ -3167,9 +3478,9 @@ loop152:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop152
+	JGE        loop158
 
-done153:
+done159:
 	VZEROUPPER
 	RET
 
@@ -3179,13 +3490,13 @@ TEXT ·lessAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
 	MOVQ         b_base+48(FP), DX
-	VBROADCASTSS table15<>+0(SB), Z0
+	VBROADCASTSS table25<>+0(SB), Z0
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done155
+	JL           done161
 
-loop154:
+loop160:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x11, Z2, Z1, K1
@@ -3194,9 +3505,9 @@ loop154:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop154
+	JGE        loop160
 
-done155:
+done161:
 	VZEROUPPER
 	RET
 
@@ -3206,13 +3517,13 @@ TEXT ·lessEqualAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         a_base+24(FP), CX
 	MOVQ         b_base+48(FP), DX
-	VBROADCASTSS table15<>+0(SB), Z0
+	VBROADCASTSS table25<>+0(SB), Z0
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done157
+	JL           done163
 
-loop156:
+loop162:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x12, Z2, Z1, K1
@@ -3221,9 +3532,9 @@ loop156:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop156
+	JGE        loop162
 
-done157:
+done163:
 	VZEROUPPER
 	RET
 
@@ -3238,9 +3549,9 @@ TEXT ·whereAVX512(SB), NOSPLIT, $0-96
 	MOVQ   dst_len+8(FP), SI
 	XORQ   DI, DI
 	CMPQ   SI, $0x00000010
-	JL     done159
+	JL     done165
 
-loop158:
+loop164:
 	VMOVUPS   (DX)(DI*4), Z2
 	VPMOVZXBD (CX)(DI*1), Z1
 	VCVTDQ2PS Z1, Z1
@@ -3251,9 +3562,9 @@ loop158:
 	ADDQ      $0x10, DI
 	SUBQ      $0x00000010, SI
 	CMPQ      SI, $0x00000010
-	JGE       loop158
+	JGE       loop164
 
-done159:
+done165:
 	VZEROUPPER
 	RET
 
@@ -3265,19 +3576,19 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done161
+	JL     done167
 
-loop160:
+loop166:
 	VMOVUPS (AX)(DX*4), Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop160
+	JGE     loop166
 
-done161:
+done167:
 	TESTQ     CX, CX
-	JZ        done162
+	JZ        done168
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3285,7 +3596,7 @@ done161:
 	VMOVUPS.Z (AX)(DX*4), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done162:
+done168:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -3306,20 +3617,20 @@ TEXT ·sumSquaresAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done164
+	JL     done170
 
-loop163:
+loop169:
 	VMOVUPS (AX)(DX*4), Z1
 	VMULPS  Z1, Z1, Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop163
+	JGE     loop169
 
-done164:
+done170:
 	TESTQ     CX, CX
-	JZ        done165
+	JZ        done171
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3328,7 +3639,7 @@ done164:
 	VMULPS    Z1, Z1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done165:
+done171:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -3345,14 +3656,14 @@ done165:
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_base+0(FP), AX
-	VBROADCASTSS table16<>+0(SB), Z0
+	VBROADCASTSS table26<>+0(SB), Z0
 	VXORPS       Z1, Z1, Z1
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done167
+	JL           done173
 
-loop166:
+loop172:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMINPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -3360,11 +3671,11 @@ loop166:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop166
+	JGE       loop172
 
-done167:
+done173:
 	TESTQ     CX, CX
-	JZ        done168
+	JZ        done174
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3375,7 +3686,7 @@ done167:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done168:
+done174:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMINPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -3401,14 +3712,14 @@ done168:
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
 TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_base+0(FP), AX
-	VBROADCASTSS table17<>+0(SB), Z0
+	VBROADCASTSS table27<>+0(SB), Z0
 	VXORPS       Z1, Z1, Z1
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done170
+	JL           done176
 
-loop169:
+loop175:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMAXPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -3416,11 +3727,11 @@ loop169:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop169
+	JGE       loop175
 
-done170:
+done176:
 	TESTQ     CX, CX
-	JZ        done171
+	JZ        done177
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3431,7 +3742,7 @@ done170:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done171:
+done177:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMAXPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -3461,20 +3772,20 @@ TEXT ·skipUnequalAVX512(SB), NOSPLIT, $0-40
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done174
+	JL           done180
 
-loop173:
+loop179:
 	VMOVUPS  (AX)(DX*4), Z1
 	VCMPPS   $0x08, Z0, Z1, K1
 	KORTESTW K1, K1
-	JNZ      found172
+	JNZ      found178
 	ADDQ     $0x10, DX
 	SUBQ     $0x00000010, CX
 	CMPQ     CX, $0x00000010
-	JGE      loop173
+	JGE      loop179
 
-done174:
-found172:
+done180:
+found178:
 	MOVQ DX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -3489,9 +3800,9 @@ TEXT ·scaledProductAVX512(SB), NOSPLIT, $0-76
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done176
+	JL           done182
 
-loop175:
+loop181:
 	VMOVUPS (CX)(SI*4), Z1
 	VMOVUPS (DX)(SI*4), Z2
 	VMULPS  Z0, Z1, Z1
@@ -3500,11 +3811,11 @@ loop175:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop175
+	JGE     loop181
 
-done176:
+done182:
 	TESTQ     BX, BX
-	JZ        done177
+	JZ        done183
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3515,7 +3826,7 @@ done176:
 	VMULPS    Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done177:
+done183:
 	VZEROUPPER
 	RET
 
@@ -3542,9 +3853,9 @@ TEXT ·swiGLUAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done179
+	JL           done185
 
-loop178:
+loop184:
 	VMOVUPS      (CX)(SI*4), Z14
 	VMOVUPS      (DX)(SI*4), Z15
 	VSUBPS       Z14, Z12, Z16
@@ -3570,11 +3881,11 @@ loop178:
 	ADDQ         $0x10, SI
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          loop178
+	JGE          loop184
 
-done179:
+done185:
 	TESTQ        BX, BX
-	JZ           done180
+	JZ           done186
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
@@ -3602,7 +3913,7 @@ done179:
 	VMULPS       Z15, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 
-done180:
+done186:
 	VZEROUPPER
 	RET
 
@@ -3618,9 +3929,9 @@ TEXT ·rotateAVX512(SB), NOSPLIT, $0-96
 	LEAQ (BX)(SI*4), R8
 	XORQ R9, R9
 	CMPQ SI, $0x00000010
-	JL   done182
+	JL   done188
 
-loop181:
+loop187:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (CX)(R9*4), Z1
 	VMOVUPS      (BX)(R9*4), Z2
@@ -3634,11 +3945,11 @@ loop181:
 	ADDQ         $0x10, R9
 	SUBQ         $0x00000010, SI
 	CMPQ         SI, $0x00000010
-	JGE          loop181
+	JGE          loop187
 
-done182:
+done188:
 	TESTQ        SI, SI
-	JZ           done183
+	JZ           done189
 	XORQ         R10, R10
 	BTSQ         SI, R10
 	DECQ         R10
@@ -3654,7 +3965,7 @@ done182:
 	VMOVUPS      Z4, K1, (DX)(R9*4)
 	VMOVUPS      Z0, K1, (DI)(R9*4)
 
-done183:
+done189:
 	VZEROUPPER
 	RET
 
@@ -3680,9 +3991,9 @@ TEXT ·expSumAVX512(SB), NOSPLIT, $0-60
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done185
+	JL           done191
 
-loop184:
+loop190:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z0, Z14, Z14
 	VMAXPS       Z14, Z1, Z14
@@ -3705,11 +4016,11 @@ loop184:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop184
+	JGE          loop190
 
-done185:
+done191:
 	TESTQ        DX, DX
-	JZ           done186
+	JZ           done192
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3735,7 +4046,7 @@ done185:
 	VADDPS       Z0, Z13, Z0
 	VBLENDMPS    Z0, Z13, K1, Z13
 
-done186:
+done192:
 	VSHUFF32X4 $0x4e, Z13, Z13, Z0
 	VADDPS     Z0, Z13, Z13
 	VSHUFF32X4 $0xb1, Z13, Z13, Z0
@@ -3769,18 +4080,18 @@ TEXT ·divergenceAVX512(SB), NOSPLIT, $0-60
 	VBROADCASTSS table14<>+0(SB), Z13
 	VBROADCASTSS table14<>+0(SB), Z14
 	VXORPS       Z15, Z15, Z15
-	VBROADCASTSS table19<>+0(SB), Z16
+	VBROADCASTSS table29<>+0(SB), Z16
 	VBROADCASTSS table9<>+0(SB), Z17
-	VBROADCASTSS table20<>+0(SB), Z18
+	VBROADCASTSS table30<>+0(SB), Z18
 	VBROADCASTSS table11<>+0(SB), Z19
-	VBROADCASTSS table21<>+0(SB), Z20
+	VBROADCASTSS table31<>+0(SB), Z20
 	VBROADCASTSS table13<>+0(SB), Z21
 	MOVQ         p_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done188
+	JL           done194
 
-loop187:
+loop193:
 	VMOVUPS      (AX)(BX*4), Z22
 	VMOVUPS      (CX)(BX*4), Z23
 	VSUBPS       Z23, Z22, Z24
@@ -3824,7 +4135,7 @@ loop187:
 	VBLENDMPS    Z26, Z25, K1, Z25
 	VADDPS       Z25, Z23, Z23
 	VMULPS       Z24, Z24, Z25
-	VBROADCASTSS table18<>+0(SB), Z26
+	VBROADCASTSS table28<>+0(SB), Z26
 	VFMADD213PS  Z16, Z24, Z26
 	VFMADD213PS  Z17, Z24, Z26
 	VFMADD213PS  Z18, Z24, Z26
@@ -3833,18 +4144,18 @@ loop187:
 	VFMADD213PS  Z21, Z24, Z26
 	VMULPS       Z25, Z26, Z24
 	VMULPS       Z22, Z24, Z22
-	VBROADCASTSS table22<>+0(SB), Z24
+	VBROADCASTSS table24<>+0(SB), Z24
 	VCMPPS       $0x11, Z24, Z25, K1
 	VBLENDMPS    Z22, Z23, K1, Z23
 	VADDPS       Z23, Z15, Z15
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop187
+	JGE          loop193
 
-done188:
+done194:
 	TESTQ        DX, DX
-	JZ           done189
+	JZ           done195
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3892,7 +4203,7 @@ done188:
 	VBLENDMPS    Z4, Z3, K2, Z3
 	VADDPS       Z3, Z1, Z1
 	VMULPS       Z2, Z2, Z3
-	VBROADCASTSS table18<>+0(SB), Z4
+	VBROADCASTSS table28<>+0(SB), Z4
 	VFMADD213PS  Z16, Z2, Z4
 	VFMADD213PS  Z17, Z2, Z4
 	VFMADD213PS  Z18, Z2, Z4
@@ -3901,13 +4212,13 @@ done188:
 	VFMADD213PS  Z21, Z2, Z4
 	VMULPS       Z3, Z4, Z2
 	VMULPS       Z0, Z2, Z0
-	VBROADCASTSS table22<>+0(SB), Z2
+	VBROADCASTSS table24<>+0(SB), Z2
 	VCMPPS       $0x11, Z2, Z3, K2
 	VBLENDMPS    Z0, Z1, K2, Z1
 	VADDPS       Z1, Z15, Z0
 	VBLENDMPS    Z0, Z15, K1, Z15
 
-done189:
+done195:
 	VSHUFF32X4 $0x4e, Z15, Z15, Z0
 	VADDPS     Z0, Z15, Z15
 	VSHUFF32X4 $0xb1, Z15, Z15, Z0
@@ -3939,9 +4250,9 @@ TEXT ·adamWAVX512(SB), NOSPLIT, $0-104
 	MOVQ         param_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done191
+	JL           done197
 
-loop190:
+loop196:
 	VMOVUPS     (CX)(DI*4), Z8
 	VMOVUPS     (DX)(DI*4), Z9
 	VMULPS      Z0, Z9, Z9
@@ -3964,11 +4275,11 @@ loop190:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop190
+	JGE         loop196
 
-done191:
+done197:
 	TESTQ       SI, SI
-	JZ          done192
+	JZ          done198
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -3993,7 +4304,7 @@ done191:
 	VSUBPS      Z0, Z1, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done192:
+done198:
 	VZEROUPPER
 	RET
 
@@ -4006,13 +4317,13 @@ TEXT ·addErrorEvenAVX512(SB), NOSPLIT, $0-112
 	MOVQ         zero_base+72(FP), BX
 	VBROADCASTSS importance+96(FP), Z0
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS table23<>+0(SB), Z2
+	VBROADCASTSS table32<>+0(SB), Z2
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done194
+	JL           done200
 
-loop193:
+loop199:
 	VMOVUPS     (DX)(DI*4), Z3
 	VMOVUPS     (BX)(DI*4), Z4
 	VMOVUPS     (AX)(DI*4), Z5
@@ -4032,11 +4343,11 @@ loop193:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop193
+	JGE         loop199
 
-done194:
+done200:
 	TESTQ       SI, SI
-	JZ          done195
+	JZ          done201
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -4058,7 +4369,7 @@ done194:
 	VADDPS      Z0, Z5, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done195:
+done201:
 	VZEROUPPER
 	RET
 
@@ -4071,13 +4382,13 @@ TEXT ·roundShiftedEvenAVX512(SB), NOSPLIT, $0-112
 	MOVQ         zero_base+72(FP), BX
 	VBROADCASTSS scale+96(FP), Z0
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS table23<>+0(SB), Z2
+	VBROADCASTSS table32<>+0(SB), Z2
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done197
+	JL           done203
 
-loop196:
+loop202:
 	VMOVUPS     (DX)(DI*4), Z3
 	VMOVUPS     (BX)(DI*4), Z4
 	VMOVUPS     (AX)(DI*4), Z5
@@ -4096,11 +4407,11 @@ loop196:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop196
+	JGE         loop202
 
-done197:
+done203:
 	TESTQ       SI, SI
-	JZ          done198
+	JZ          done204
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -4121,7 +4432,7 @@ done197:
 	VSUBPS      Z0, Z6, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done198:
+done204:
 	VZEROUPPER
 	RET
 
@@ -4132,13 +4443,13 @@ TEXT ·snapEvenAVX512(SB), NOSPLIT, $0-56
 	MOVQ         x_base+24(FP), CX
 	VXORPS       Z0, Z0, Z0
 	VXORPS       Z1, Z1, Z1
-	VBROADCASTSS table23<>+0(SB), Z2
+	VBROADCASTSS table32<>+0(SB), Z2
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done200
+	JL           done206
 
-loop199:
+loop205:
 	VMOVUPS     (CX)(BX*4), Z3
 	VRNDSCALEPS $0x08, Z3, Z3
 	VSUBPS      Z0, Z1, Z4
@@ -4149,11 +4460,11 @@ loop199:
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop199
+	JGE         loop205
 
-done200:
+done206:
 	TESTQ       DX, DX
-	JZ          done201
+	JZ          done207
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -4166,7 +4477,7 @@ done200:
 	VMINPS      Z0, Z1, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
 
-done201:
+done207:
 	VZEROUPPER
 	RET
 
@@ -4182,9 +4493,9 @@ TEXT ·addErrorTableAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000010
-	JL           done203
+	JL           done209
 
-loop202:
+loop208:
 	VMOVUPS      (DX)(R8*4), Z1
 	VMOVUPS      (BX)(R8*4), Z2
 	VMOVUPS      (AX)(R8*4), Z3
@@ -4192,22 +4503,22 @@ loop202:
 	VDIVPS       Z1, Z4, Z5
 	VADDPS       Z2, Z5, Z5
 	VXORPS       Z6, Z6, Z6
-	VBROADCASTSS table24<>+0(SB), Z7
+	VBROADCASTSS table33<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K1
 	VBLENDMPS    Z7, Z6, K1, Z6
-	VBROADCASTSS table25<>+0(SB), Z7
+	VBROADCASTSS table34<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K1
 	VBLENDMPS    Z7, Z6, K1, Z6
-	VBROADCASTSS table26<>+0(SB), Z7
+	VBROADCASTSS table35<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K1
 	VBLENDMPS    Z7, Z6, K1, Z6
-	VBROADCASTSS table27<>+0(SB), Z7
+	VBROADCASTSS table36<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K1
@@ -4223,11 +4534,11 @@ loop202:
 	ADDQ         $0x10, R8
 	SUBQ         $0x00000010, DI
 	CMPQ         DI, $0x00000010
-	JGE          loop202
+	JGE          loop208
 
-done203:
+done209:
 	TESTQ        DI, DI
-	JZ           done204
+	JZ           done210
 	XORQ         R9, R9
 	BTSQ         DI, R9
 	DECQ         R9
@@ -4239,22 +4550,22 @@ done203:
 	VDIVPS       Z1, Z4, Z5
 	VADDPS       Z2, Z5, Z5
 	VXORPS       Z6, Z6, Z6
-	VBROADCASTSS table24<>+0(SB), Z7
+	VBROADCASTSS table33<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K2
 	VBLENDMPS    Z7, Z6, K2, Z6
-	VBROADCASTSS table25<>+0(SB), Z7
+	VBROADCASTSS table34<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K2
 	VBLENDMPS    Z7, Z6, K2, Z6
-	VBROADCASTSS table26<>+0(SB), Z7
+	VBROADCASTSS table35<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K2
 	VBLENDMPS    Z7, Z6, K2, Z6
-	VBROADCASTSS table27<>+0(SB), Z7
+	VBROADCASTSS table36<>+0(SB), Z7
 	VPADDD       Z7, Z6, Z7
 	VPERMPS      64(SI), Z7, Z8
 	VCMPPS       $0x11, Z5, Z8, K2
@@ -4268,7 +4579,7 @@ done203:
 	VADDPS       Z0, Z3, Z0
 	VMOVUPS      Z0, K1, (AX)(R8*4)
 
-done204:
+done210:
 	VZEROUPPER
 	RET
 
@@ -4284,9 +4595,9 @@ TEXT ·roundShiftedTableAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000010
-	JL           done206
+	JL           done212
 
-loop205:
+loop211:
 	VMOVUPS      (DX)(R8*4), Z1
 	VMOVUPS      (BX)(R8*4), Z2
 	VMOVUPS      (AX)(R8*4), Z3
@@ -4296,22 +4607,22 @@ loop205:
 	VDIVPS       Z1, Z3, Z3
 	VADDPS       Z2, Z3, Z3
 	VXORPS       Z5, Z5, Z5
-	VBROADCASTSS table24<>+0(SB), Z6
+	VBROADCASTSS table33<>+0(SB), Z6
 	VPADDD       Z6, Z5, Z6
 	VPERMPS      64(SI), Z6, Z7
 	VCMPPS       $0x11, Z3, Z7, K1
 	VBLENDMPS    Z6, Z5, K1, Z5
-	VBROADCASTSS table25<>+0(SB), Z6
+	VBROADCASTSS table34<>+0(SB), Z6
 	VPADDD       Z6, Z5, Z6
 	VPERMPS      64(SI), Z6, Z7
 	VCMPPS       $0x11, Z3, Z7, K1
 	VBLENDMPS    Z6, Z5, K1, Z5
-	VBROADCASTSS table26<>+0(SB), Z6
+	VBROADCASTSS table35<>+0(SB), Z6
 	VPADDD       Z6, Z5, Z6
 	VPERMPS      64(SI), Z6, Z7
 	VCMPPS       $0x11, Z3, Z7, K1
 	VBLENDMPS    Z6, Z5, K1, Z5
-	VBROADCASTSS table27<>+0(SB), Z6
+	VBROADCASTSS table36<>+0(SB), Z6
 	VPADDD       Z6, Z5, Z6
 	VPERMPS      64(SI), Z6, Z7
 	VCMPPS       $0x11, Z3, Z7, K1
@@ -4324,11 +4635,11 @@ loop205:
 	ADDQ         $0x10, R8
 	SUBQ         $0x00000010, DI
 	CMPQ         DI, $0x00000010
-	JGE          loop205
+	JGE          loop211
 
-done206:
+done212:
 	TESTQ        DI, DI
-	JZ           done207
+	JZ           done213
 	XORQ         R9, R9
 	BTSQ         DI, R9
 	DECQ         R9
@@ -4342,22 +4653,22 @@ done206:
 	VDIVPS       Z1, Z0, Z0
 	VADDPS       Z2, Z0, Z0
 	VXORPS       Z3, Z3, Z3
-	VBROADCASTSS table24<>+0(SB), Z5
+	VBROADCASTSS table33<>+0(SB), Z5
 	VPADDD       Z5, Z3, Z5
 	VPERMPS      64(SI), Z5, Z6
 	VCMPPS       $0x11, Z0, Z6, K2
 	VBLENDMPS    Z5, Z3, K2, Z3
-	VBROADCASTSS table25<>+0(SB), Z5
+	VBROADCASTSS table34<>+0(SB), Z5
 	VPADDD       Z5, Z3, Z5
 	VPERMPS      64(SI), Z5, Z6
 	VCMPPS       $0x11, Z0, Z6, K2
 	VBLENDMPS    Z5, Z3, K2, Z3
-	VBROADCASTSS table26<>+0(SB), Z5
+	VBROADCASTSS table35<>+0(SB), Z5
 	VPADDD       Z5, Z3, Z5
 	VPERMPS      64(SI), Z5, Z6
 	VCMPPS       $0x11, Z0, Z6, K2
 	VBLENDMPS    Z5, Z3, K2, Z3
-	VBROADCASTSS table27<>+0(SB), Z5
+	VBROADCASTSS table36<>+0(SB), Z5
 	VPADDD       Z5, Z3, Z5
 	VPERMPS      64(SI), Z5, Z6
 	VCMPPS       $0x11, Z0, Z6, K2
@@ -4368,7 +4679,7 @@ done206:
 	VSUBPS       Z0, Z4, Z0
 	VMOVUPS      Z0, K1, (AX)(R8*4)
 
-done207:
+done213:
 	VZEROUPPER
 	RET
 
@@ -4382,28 +4693,28 @@ TEXT ·snapTableAVX512(SB), NOSPLIT, $0-56
 	MOVQ   dst_len+8(FP), BX
 	XORQ   SI, SI
 	CMPQ   BX, $0x00000010
-	JL     done209
+	JL     done215
 
-loop208:
+loop214:
 	VMOVUPS      (CX)(SI*4), Z1
 	VADDPS       Z0, Z1, Z1
 	VXORPS       Z2, Z2, Z2
-	VBROADCASTSS table24<>+0(SB), Z3
+	VBROADCASTSS table33<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K1
 	VBLENDMPS    Z3, Z2, K1, Z2
-	VBROADCASTSS table25<>+0(SB), Z3
+	VBROADCASTSS table34<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K1
 	VBLENDMPS    Z3, Z2, K1, Z2
-	VBROADCASTSS table26<>+0(SB), Z3
+	VBROADCASTSS table35<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K1
 	VBLENDMPS    Z3, Z2, K1, Z2
-	VBROADCASTSS table27<>+0(SB), Z3
+	VBROADCASTSS table36<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K1
@@ -4414,11 +4725,11 @@ loop208:
 	ADDQ         $0x10, SI
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          loop208
+	JGE          loop214
 
-done209:
+done215:
 	TESTQ        BX, BX
-	JZ           done210
+	JZ           done216
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
@@ -4426,22 +4737,22 @@ done209:
 	VMOVUPS.Z    (CX)(SI*4), K1, Z1
 	VADDPS       Z0, Z1, Z1
 	VXORPS       Z2, Z2, Z2
-	VBROADCASTSS table24<>+0(SB), Z3
+	VBROADCASTSS table33<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K2
 	VBLENDMPS    Z3, Z2, K2, Z2
-	VBROADCASTSS table25<>+0(SB), Z3
+	VBROADCASTSS table34<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K2
 	VBLENDMPS    Z3, Z2, K2, Z2
-	VBROADCASTSS table26<>+0(SB), Z3
+	VBROADCASTSS table35<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K2
 	VBLENDMPS    Z3, Z2, K2, Z2
-	VBROADCASTSS table27<>+0(SB), Z3
+	VBROADCASTSS table36<>+0(SB), Z3
 	VPADDD       Z3, Z2, Z3
 	VPERMPS      64(DX), Z3, Z4
 	VCMPPS       $0x11, Z1, Z4, K2
@@ -4450,7 +4761,7 @@ done209:
 	VSUBPS       Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 
-done210:
+done216:
 	VZEROUPPER
 	RET
 
@@ -4466,9 +4777,9 @@ TEXT ·transposeBandAVX512(SB), NOSPLIT, $0-72
 	IMUL3Q $0x10, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000010
-	JL     done212
+	JL     done218
 
-loop211:
+loop217:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Z0
 	PREFETCHT1 (R8)(SI*1)
@@ -4617,9 +4928,9 @@ loop211:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, DI
 	CMPQ       DI, $0x00000010
-	JGE        loop211
+	JGE        loop217
 
-done212:
+done218:
 	VZEROUPPER
 	RET
 
@@ -4645,10 +4956,10 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter213
+	JNE        shorter219
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x08
-	JG         wider214
+	JG         wider220
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4662,7 +4973,7 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	VXORPS     Y5, Y5, Y5
 	PREFETCHT0 (DX)(CX*2)
 
-step215:
+step221:
 	VMOVUPS      (R8), Y6
 	VBROADCASTSS (BX), Y7
 	VFMADD231PS  Y6, Y7, Y0
@@ -4684,9 +4995,9 @@ step215:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step215
+	JNZ          step221
 	TESTB        R14, R14
-	JZ           store216
+	JZ           store222
 	VADDPS       (AX), Y0, Y0
 	VADDPS       (AX)(CX*1), Y1, Y1
 	VADDPS       (AX)(CX*2), Y2, Y2
@@ -4694,7 +5005,7 @@ step215:
 	VADDPS       (DX)(CX*1), Y4, Y4
 	VADDPS       (DX)(CX*2), Y5, Y5
 
-store216:
+store222:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, (AX)(CX*1)
 	VMOVUPS Y2, (AX)(CX*2)
@@ -4704,7 +5015,7 @@ store216:
 	VZEROUPPER
 	RET
 
-wider214:
+wider220:
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4724,7 +5035,7 @@ wider214:
 	PREFETCHT0 (DX)(CX*2)
 	VXORPS     Y11, Y11, Y11
 
-step217:
+step223:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4753,9 +5064,9 @@ step217:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step217
+	JNZ          step223
 	TESTB        R14, R14
-	JZ           store218
+	JZ           store224
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4769,7 +5080,7 @@ step217:
 	VADDPS       (DX)(CX*2), Y10, Y10
 	VADDPS       32(DX)(CX*2), Y11, Y11
 
-store218:
+store224:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4785,9 +5096,9 @@ store218:
 	VZEROUPPER
 	RET
 
-shorter213:
+shorter219:
 	CMPQ       R12, $0x05
-	JNE        shorter219
+	JNE        shorter225
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4804,7 +5115,7 @@ shorter213:
 	PREFETCHT0 (DX)(CX*1)
 	VXORPS     Y9, Y9, Y9
 
-step220:
+step226:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4830,9 +5141,9 @@ step220:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step220
+	JNZ          step226
 	TESTB        R14, R14
-	JZ           store221
+	JZ           store227
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4844,7 +5155,7 @@ step220:
 	VADDPS       (DX)(CX*1), Y8, Y8
 	VADDPS       32(DX)(CX*1), Y9, Y9
 
-store221:
+store227:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4858,9 +5169,9 @@ store221:
 	VZEROUPPER
 	RET
 
-shorter219:
+shorter225:
 	CMPQ       R12, $0x04
-	JNE        shorter222
+	JNE        shorter228
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4874,7 +5185,7 @@ shorter219:
 	PREFETCHT0 (DX)
 	VXORPS     Y7, Y7, Y7
 
-step223:
+step229:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4897,9 +5208,9 @@ step223:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step223
+	JNZ          step229
 	TESTB        R14, R14
-	JZ           store224
+	JZ           store230
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4909,7 +5220,7 @@ step223:
 	VADDPS       (DX), Y6, Y6
 	VADDPS       32(DX), Y7, Y7
 
-store224:
+store230:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4921,9 +5232,9 @@ store224:
 	VZEROUPPER
 	RET
 
-shorter222:
+shorter228:
 	CMPQ       R12, $0x03
-	JNE        shorter225
+	JNE        shorter231
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4934,7 +5245,7 @@ shorter222:
 	PREFETCHT0 (AX)(CX*2)
 	VXORPS     Y5, Y5, Y5
 
-step226:
+step232:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -4954,9 +5265,9 @@ step226:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step226
+	JNZ          step232
 	TESTB        R14, R14
-	JZ           store227
+	JZ           store233
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -4964,7 +5275,7 @@ step226:
 	VADDPS       (AX)(CX*2), Y4, Y4
 	VADDPS       32(AX)(CX*2), Y5, Y5
 
-store227:
+store233:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -4974,9 +5285,9 @@ store227:
 	VZEROUPPER
 	RET
 
-shorter225:
+shorter231:
 	CMPQ       R12, $0x02
-	JNE        shorter228
+	JNE        shorter234
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4984,7 +5295,7 @@ shorter225:
 	PREFETCHT0 (AX)(CX*1)
 	VXORPS     Y3, Y3, Y3
 
-step229:
+step235:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5001,15 +5312,15 @@ step229:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step229
+	JNZ          step235
 	TESTB        R14, R14
-	JZ           store230
+	JZ           store236
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
 	VADDPS       32(AX)(CX*1), Y3, Y3
 
-store230:
+store236:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -5017,14 +5328,14 @@ store230:
 	VZEROUPPER
 	RET
 
-shorter228:
+shorter234:
 	CMPQ       R12, $0x01
-	JNE        shorter231
+	JNE        shorter237
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
 
-step232:
+step238:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5038,19 +5349,19 @@ step232:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step232
+	JNZ          step238
 	TESTB        R14, R14
-	JZ           store233
+	JZ           store239
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 
-store233:
+store239:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VZEROUPPER
 	RET
 
-shorter231:
+shorter237:
 	RET
 
 // func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -5064,17 +5375,17 @@ TEXT ·spreadAVX2(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done235
+	JL   done241
 
-loop234:
+loop240:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done237
+	JL   done243
 
-loop236:
+loop242:
 	VMOVUPS    (R8), Y0
 	VMOVUPS    Y0, (DI)
 	PREFETCHT1 (R9)
@@ -5085,16 +5396,16 @@ loop236:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop236
+	JGE        loop242
 
-done237:
+done243:
 	ADDQ $0x00000040, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop234
+	JGE  loop240
 
-done235:
+done241:
 	VZEROUPPER
 	RET
 
@@ -5119,9 +5430,9 @@ TEXT ·spinAVX2(SB), NOSPLIT, $0-8
 	VXORPS Y15, Y15, Y15
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done239
+	JL     done245
 
-loop238:
+loop244:
 	VFMADD231PS Y12, Y14, Y0
 	VFMADD231PS Y13, Y14, Y1
 	VFMADD231PS Y12, Y15, Y2
@@ -5136,9 +5447,9 @@ loop238:
 	VFMADD231PS Y13, Y15, Y11
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop238
+	JGE         loop244
 
-done239:
+done245:
 	VZEROUPPER
 	RET
 
@@ -5164,10 +5475,10 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter240
+	JNE        shorter246
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x10
-	JG         wider241
+	JG         wider247
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5181,7 +5492,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	VXORPS     Z5, Z5, Z5
 	PREFETCHT0 (DX)(CX*2)
 
-step242:
+step248:
 	VMOVUPS      (R8), Z6
 	VBROADCASTSS (BX), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -5203,9 +5514,9 @@ step242:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step242
+	JNZ          step248
 	TESTB        R14, R14
-	JZ           store243
+	JZ           store249
 	VADDPS       (AX), Z0, Z0
 	VADDPS       (AX)(CX*1), Z1, Z1
 	VADDPS       (AX)(CX*2), Z2, Z2
@@ -5213,7 +5524,7 @@ step242:
 	VADDPS       (DX)(CX*1), Z4, Z4
 	VADDPS       (DX)(CX*2), Z5, Z5
 
-store243:
+store249:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, (AX)(CX*1)
 	VMOVUPS Z2, (AX)(CX*2)
@@ -5223,10 +5534,10 @@ store243:
 	VZEROUPPER
 	RET
 
-wider241:
+wider247:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x20
-	JG         wider244
+	JG         wider250
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5252,7 +5563,7 @@ wider241:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 64(DX)(CX*2)
 
-step245:
+step251:
 	VMOVUPS      (R8), Z12
 	VMOVUPS      64(R8), Z13
 	VBROADCASTSS (BX), Z14
@@ -5281,9 +5592,9 @@ step245:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step245
+	JNZ          step251
 	TESTB        R14, R14
-	JZ           store246
+	JZ           store252
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       (AX)(CX*1), Z2, Z2
@@ -5297,7 +5608,7 @@ step245:
 	VADDPS       (DX)(CX*2), Z10, Z10
 	VADDPS       64(DX)(CX*2), Z11, Z11
 
-store246:
+store252:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, (AX)(CX*1)
@@ -5313,10 +5624,10 @@ store246:
 	VZEROUPPER
 	RET
 
-wider244:
+wider250:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x30
-	JG         wider247
+	JG         wider253
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5354,7 +5665,7 @@ wider244:
 	VXORPS     Z17, Z17, Z17
 	PREFETCHT0 128(DX)(CX*2)
 
-step248:
+step254:
 	VMOVUPS      (R8), Z18
 	VMOVUPS      64(R8), Z19
 	VMOVUPS      128(R8), Z20
@@ -5390,9 +5701,9 @@ step248:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step248
+	JNZ          step254
 	TESTB        R14, R14
-	JZ           store249
+	JZ           store255
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5412,7 +5723,7 @@ step248:
 	VADDPS       64(DX)(CX*2), Z16, Z16
 	VADDPS       128(DX)(CX*2), Z17, Z17
 
-store249:
+store255:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5434,7 +5745,7 @@ store249:
 	VZEROUPPER
 	RET
 
-wider247:
+wider253:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5484,7 +5795,7 @@ wider247:
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step250:
+step256:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5527,9 +5838,9 @@ step250:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step250
+	JNZ          step256
 	TESTB        R14, R14
-	JZ           store251
+	JZ           store257
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5555,7 +5866,7 @@ step250:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store251:
+store257:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5583,9 +5894,9 @@ store251:
 	VZEROUPPER
 	RET
 
-shorter240:
+shorter246:
 	CMPQ       R12, $0x05
-	JNE        shorter252
+	JNE        shorter258
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5627,7 +5938,7 @@ shorter240:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step253:
+step259:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5665,9 +5976,9 @@ step253:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step253
+	JNZ          step259
 	TESTB        R14, R14
-	JZ           store254
+	JZ           store260
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5689,7 +6000,7 @@ step253:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store254:
+store260:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5713,9 +6024,9 @@ store254:
 	VZEROUPPER
 	RET
 
-shorter252:
+shorter258:
 	CMPQ       R12, $0x04
-	JNE        shorter255
+	JNE        shorter261
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5749,7 +6060,7 @@ shorter252:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step256:
+step262:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5782,9 +6093,9 @@ step256:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step256
+	JNZ          step262
 	TESTB        R14, R14
-	JZ           store257
+	JZ           store263
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5802,7 +6113,7 @@ step256:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store257:
+store263:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5822,9 +6133,9 @@ store257:
 	VZEROUPPER
 	RET
 
-shorter255:
+shorter261:
 	CMPQ       R12, $0x03
-	JNE        shorter258
+	JNE        shorter264
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5850,7 +6161,7 @@ shorter255:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step259:
+step265:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5878,9 +6189,9 @@ step259:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step259
+	JNZ          step265
 	TESTB        R14, R14
-	JZ           store260
+	JZ           store266
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5894,7 +6205,7 @@ step259:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store260:
+store266:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5910,9 +6221,9 @@ store260:
 	VZEROUPPER
 	RET
 
-shorter258:
+shorter264:
 	CMPQ       R12, $0x02
-	JNE        shorter261
+	JNE        shorter267
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5930,7 +6241,7 @@ shorter258:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step262:
+step268:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5953,9 +6264,9 @@ step262:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step262
+	JNZ          step268
 	TESTB        R14, R14
-	JZ           store263
+	JZ           store269
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5965,7 +6276,7 @@ step262:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store263:
+store269:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5977,9 +6288,9 @@ store263:
 	VZEROUPPER
 	RET
 
-shorter261:
+shorter267:
 	CMPQ       R12, $0x01
-	JNE        shorter264
+	JNE        shorter270
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5989,7 +6300,7 @@ shorter261:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step265:
+step271:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6007,15 +6318,15 @@ step265:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step265
+	JNZ          step271
 	TESTB        R14, R14
-	JZ           store266
+	JZ           store272
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store266:
+store272:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6023,7 +6334,7 @@ store266:
 	VZEROUPPER
 	RET
 
-shorter264:
+shorter270:
 	RET
 
 // func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -6037,17 +6348,17 @@ TEXT ·spreadAVX512(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done268
+	JL   done274
 
-loop267:
+loop273:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done270
+	JL   done276
 
-loop269:
+loop275:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    Z0, (DI)
 	PREFETCHT1 (R9)
@@ -6065,16 +6376,16 @@ loop269:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop269
+	JGE        loop275
 
-done270:
+done276:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop267
+	JGE  loop273
 
-done268:
+done274:
 	VZEROUPPER
 	RET
 
@@ -6115,9 +6426,9 @@ TEXT ·spinAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done272
+	JL     done278
 
-loop271:
+loop277:
 	VFMADD231PS Z24, Z28, Z0
 	VFMADD231PS Z25, Z28, Z1
 	VFMADD231PS Z26, Z28, Z2
@@ -6144,9 +6455,9 @@ loop271:
 	VFMADD231PS Z27, Z29, Z23
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop271
+	JGE         loop277
 
-done272:
+done278:
 	VZEROUPPER
 	RET
 
@@ -6172,10 +6483,10 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter273
+	JNE        shorter279
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x10
-	JG         wider274
+	JG         wider280
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6189,7 +6500,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	VXORPS     Z5, Z5, Z5
 	PREFETCHT0 (DX)(CX*2)
 
-step275:
+step281:
 	VMOVUPS      (R8), Z6
 	VBROADCASTSS (BX), Z7
 	LONG         $0x4846f262
@@ -6217,9 +6528,9 @@ step275:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step275
+	JNZ          step281
 	TESTB        R14, R14
-	JZ           store276
+	JZ           store282
 	VADDPS       (AX), Z0, Z0
 	VADDPS       (AX)(CX*1), Z1, Z1
 	VADDPS       (AX)(CX*2), Z2, Z2
@@ -6227,7 +6538,7 @@ step275:
 	VADDPS       (DX)(CX*1), Z4, Z4
 	VADDPS       (DX)(CX*2), Z5, Z5
 
-store276:
+store282:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, (AX)(CX*1)
 	VMOVUPS Z2, (AX)(CX*2)
@@ -6237,10 +6548,10 @@ store276:
 	VZEROUPPER
 	RET
 
-wider274:
+wider280:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x20
-	JG         wider277
+	JG         wider283
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6266,7 +6577,7 @@ wider274:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 64(DX)(CX*2)
 
-step278:
+step284:
 	VMOVUPS      (R8), Z12
 	VMOVUPS      64(R8), Z13
 	VBROADCASTSS (BX), Z14
@@ -6307,9 +6618,9 @@ step278:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step278
+	JNZ          step284
 	TESTB        R14, R14
-	JZ           store279
+	JZ           store285
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       (AX)(CX*1), Z2, Z2
@@ -6323,7 +6634,7 @@ step278:
 	VADDPS       (DX)(CX*2), Z10, Z10
 	VADDPS       64(DX)(CX*2), Z11, Z11
 
-store279:
+store285:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, (AX)(CX*1)
@@ -6339,10 +6650,10 @@ store279:
 	VZEROUPPER
 	RET
 
-wider277:
+wider283:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x30
-	JG         wider280
+	JG         wider286
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6380,7 +6691,7 @@ wider277:
 	VXORPS     Z17, Z17, Z17
 	PREFETCHT0 128(DX)(CX*2)
 
-step281:
+step287:
 	VMOVUPS      (R8), Z18
 	VMOVUPS      64(R8), Z19
 	VMOVUPS      128(R8), Z20
@@ -6434,9 +6745,9 @@ step281:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step281
+	JNZ          step287
 	TESTB        R14, R14
-	JZ           store282
+	JZ           store288
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6456,7 +6767,7 @@ step281:
 	VADDPS       64(DX)(CX*2), Z16, Z16
 	VADDPS       128(DX)(CX*2), Z17, Z17
 
-store282:
+store288:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6478,7 +6789,7 @@ store282:
 	VZEROUPPER
 	RET
 
-wider280:
+wider286:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6528,7 +6839,7 @@ wider280:
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step283:
+step289:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6595,9 +6906,9 @@ step283:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step283
+	JNZ          step289
 	TESTB        R14, R14
-	JZ           store284
+	JZ           store290
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6623,7 +6934,7 @@ step283:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store284:
+store290:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6651,9 +6962,9 @@ store284:
 	VZEROUPPER
 	RET
 
-shorter273:
+shorter279:
 	CMPQ       R12, $0x05
-	JNE        shorter285
+	JNE        shorter291
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6695,7 +7006,7 @@ shorter273:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step286:
+step292:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6753,9 +7064,9 @@ step286:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step286
+	JNZ          step292
 	TESTB        R14, R14
-	JZ           store287
+	JZ           store293
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6777,7 +7088,7 @@ step286:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store287:
+store293:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6801,9 +7112,9 @@ store287:
 	VZEROUPPER
 	RET
 
-shorter285:
+shorter291:
 	CMPQ       R12, $0x04
-	JNE        shorter288
+	JNE        shorter294
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6837,7 +7148,7 @@ shorter285:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step289:
+step295:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6886,9 +7197,9 @@ step289:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step289
+	JNZ          step295
 	TESTB        R14, R14
-	JZ           store290
+	JZ           store296
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6906,7 +7217,7 @@ step289:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store290:
+store296:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6926,9 +7237,9 @@ store290:
 	VZEROUPPER
 	RET
 
-shorter288:
+shorter294:
 	CMPQ       R12, $0x03
-	JNE        shorter291
+	JNE        shorter297
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6954,7 +7265,7 @@ shorter288:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step292:
+step298:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6994,9 +7305,9 @@ step292:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step292
+	JNZ          step298
 	TESTB        R14, R14
-	JZ           store293
+	JZ           store299
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -7010,7 +7321,7 @@ step292:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store293:
+store299:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7026,9 +7337,9 @@ store293:
 	VZEROUPPER
 	RET
 
-shorter291:
+shorter297:
 	CMPQ       R12, $0x02
-	JNE        shorter294
+	JNE        shorter300
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7046,7 +7357,7 @@ shorter291:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step295:
+step301:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7077,9 +7388,9 @@ step295:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step295
+	JNZ          step301
 	TESTB        R14, R14
-	JZ           store296
+	JZ           store302
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -7089,7 +7400,7 @@ step295:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store296:
+store302:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7101,9 +7412,9 @@ store296:
 	VZEROUPPER
 	RET
 
-shorter294:
+shorter300:
 	CMPQ       R12, $0x01
-	JNE        shorter297
+	JNE        shorter303
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7113,7 +7424,7 @@ shorter294:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step298:
+step304:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7135,15 +7446,15 @@ step298:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step298
+	JNZ          step304
 	TESTB        R14, R14
-	JZ           store299
+	JZ           store305
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store299:
+store305:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7151,7 +7462,7 @@ store299:
 	VZEROUPPER
 	RET
 
-shorter297:
+shorter303:
 	RET
 
 // func spreadPairsAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -7163,20 +7474,20 @@ TEXT ·spreadPairsAVX512(SB), NOSPLIT, $0-48
 	MOVQ    rows+16(FP), DX
 	MOVQ    rowStride+24(FP), BX
 	SHLQ    $0x02, BX
-	VMOVUPS table28<>+0(SB), Z2
+	VMOVUPS table37<>+0(SB), Z2
 	MOVQ    steps+32(FP), SI
 	CMPQ    SI, $0x00000001
-	JL      done301
+	JL      done307
 
-loop300:
+loop306:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done303
+	JL   done309
 
-loop302:
+loop308:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    (R8)(BX*1), Z1
 	LONG       $0x4877f262
@@ -7214,36 +7525,36 @@ loop302:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop302
+	JGE        loop308
 
-done303:
+done309:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*2), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop300
+	JGE  loop306
 
-done301:
+done307:
 	VZEROUPPER
 	RET
 
-DATA table28<>+0(SB)/4, $0x00100000
-DATA table28<>+4(SB)/4, $0x00110001
-DATA table28<>+8(SB)/4, $0x00120002
-DATA table28<>+12(SB)/4, $0x00130003
-DATA table28<>+16(SB)/4, $0x00140004
-DATA table28<>+20(SB)/4, $0x00150005
-DATA table28<>+24(SB)/4, $0x00160006
-DATA table28<>+28(SB)/4, $0x00170007
-DATA table28<>+32(SB)/4, $0x00180008
-DATA table28<>+36(SB)/4, $0x00190009
-DATA table28<>+40(SB)/4, $0x001a000a
-DATA table28<>+44(SB)/4, $0x001b000b
-DATA table28<>+48(SB)/4, $0x001c000c
-DATA table28<>+52(SB)/4, $0x001d000d
-DATA table28<>+56(SB)/4, $0x001e000e
-DATA table28<>+60(SB)/4, $0x001f000f
-GLOBL table28<>(SB), RODATA|NOPTR, $64
+DATA table37<>+0(SB)/4, $0x00100000
+DATA table37<>+4(SB)/4, $0x00110001
+DATA table37<>+8(SB)/4, $0x00120002
+DATA table37<>+12(SB)/4, $0x00130003
+DATA table37<>+16(SB)/4, $0x00140004
+DATA table37<>+20(SB)/4, $0x00150005
+DATA table37<>+24(SB)/4, $0x00160006
+DATA table37<>+28(SB)/4, $0x00170007
+DATA table37<>+32(SB)/4, $0x00180008
+DATA table37<>+36(SB)/4, $0x00190009
+DATA table37<>+40(SB)/4, $0x001a000a
+DATA table37<>+44(SB)/4, $0x001b000b
+DATA table37<>+48(SB)/4, $0x001c000c
+DATA table37<>+52(SB)/4, $0x001d000d
+DATA table37<>+56(SB)/4, $0x001e000e
+DATA table37<>+60(SB)/4, $0x001f000f
+GLOBL table37<>(SB), RODATA|NOPTR, $64
 
 // func spinPairsAVX512(steps int)
 // Requires: AVX, AVX512DQ
@@ -7282,9 +7593,9 @@ TEXT ·spinPairsAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done305
+	JL     done311
 
-loop304:
+loop310:
 	LONG $0x401e9262
 	WORD $0xc052
 	LONG $0x401e9262
@@ -7335,9 +7646,9 @@ loop304:
 	WORD $0xfb52
 	SUBQ $0x00000001, AX
 	CMPQ AX, $0x00000001
-	JGE  loop304
+	JGE  loop310
 
-done305:
+done311:
 	VZEROUPPER
 	RET
 
@@ -7348,9 +7659,9 @@ TEXT ·pairAVX512(SB), NOSPLIT, $0-48
 	MOVQ values_base+24(FP), CX
 	MOVQ values_len+32(FP), DX
 	CMPQ DX, $0x00000020
-	JL   done308
+	JL   done314
 
-loop307:
+loop313:
 	VMOVUPS (CX), Z0
 	VMOVUPS 64(CX), Z1
 	LONG    $0x4877f262
@@ -7360,11 +7671,11 @@ loop307:
 	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000020, DX
 	CMPQ    DX, $0x00000020
-	JGE     loop307
+	JGE     loop313
 
-done308:
+done314:
 	TESTQ     DX, DX
-	JZ        done306
+	JZ        done312
 	XORQ      BX, BX
 	BTSQ      DX, BX
 	DECQ      BX
@@ -7382,7 +7693,7 @@ done308:
 	KMOVD     CX, K1
 	VMOVUPS   Z0, K1, (AX)
 
-done306:
+done312:
 	VZEROUPPER
 	RET
 
@@ -7393,22 +7704,22 @@ TEXT ·expPairsAVX512(SB), NOSPLIT, $0-60
 	MOVQ         values_base+24(FP), CX
 	VBROADCASTSS shift+48(FP), Z0
 	VBROADCASTSS table5<>+0(SB), Z1
-	VBROADCASTSS table29<>+0(SB), Z2
+	VBROADCASTSS table38<>+0(SB), Z2
 	VXORPS       Z3, Z3, Z3
-	VBROADCASTSS table30<>+0(SB), Z4
-	VBROADCASTSS table31<>+0(SB), Z5
+	VBROADCASTSS table39<>+0(SB), Z4
+	VBROADCASTSS table40<>+0(SB), Z5
 	VBROADCASTSS table14<>+0(SB), Z6
-	VMOVUPS      table32<>+0(SB), Z7
+	VMOVUPS      table41<>+0(SB), Z7
 	MOVQ         values_len+32(FP), DX
 	CMPQ         DX, $0x00000020
-	JL           done310
+	JL           done316
 
-loop309:
+loop315:
 	VMOVUPS      (CX), Z8
 	VSUBPS       Z0, Z8, Z8
 	VMULPS       Z1, Z8, Z8
 	VREDUCEPS    $0x09, Z8, Z9
-	VBROADCASTSS table33<>+0(SB), Z10
+	VBROADCASTSS table42<>+0(SB), Z10
 	VFMADD213PS  Z4, Z9, Z10
 	VFMADD213PS  Z5, Z9, Z10
 	VFMADD213PS  Z6, Z9, Z10
@@ -7417,7 +7728,7 @@ loop309:
 	VSUBPS       Z0, Z9, Z9
 	VMULPS       Z1, Z9, Z9
 	VREDUCEPS    $0x09, Z9, Z10
-	VBROADCASTSS table33<>+0(SB), Z11
+	VBROADCASTSS table42<>+0(SB), Z11
 	VFMADD213PS  Z4, Z10, Z11
 	VFMADD213PS  Z5, Z10, Z11
 	VFMADD213PS  Z6, Z10, Z11
@@ -7432,9 +7743,9 @@ loop309:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000020, DX
 	CMPQ         DX, $0x00000020
-	JGE          loop309
+	JGE          loop315
 
-done310:
+done316:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z0
 	VADDPS     Z0, Z3, Z3
 	VSHUFF32X4 $0xb1, Z3, Z3, Z0
@@ -7447,35 +7758,35 @@ done310:
 	VZEROUPPER
 	RET
 
-DATA table29<>+0(SB)/4, $0x00008000
-GLOBL table29<>(SB), RODATA|NOPTR, $4
+DATA table38<>+0(SB)/4, $0x00008000
+GLOBL table38<>(SB), RODATA|NOPTR, $4
 
-DATA table30<>+0(SB)/4, $0x3e691b66
-GLOBL table30<>(SB), RODATA|NOPTR, $4
+DATA table39<>+0(SB)/4, $0x3e691b66
+GLOBL table39<>(SB), RODATA|NOPTR, $4
 
-DATA table31<>+0(SB)/4, $0x3f31f332
-GLOBL table31<>(SB), RODATA|NOPTR, $4
+DATA table40<>+0(SB)/4, $0x3f31f332
+GLOBL table40<>(SB), RODATA|NOPTR, $4
 
-DATA table32<>+0(SB)/4, $0x00030001
-DATA table32<>+4(SB)/4, $0x00070005
-DATA table32<>+8(SB)/4, $0x000b0009
-DATA table32<>+12(SB)/4, $0x000f000d
-DATA table32<>+16(SB)/4, $0x00130011
-DATA table32<>+20(SB)/4, $0x00170015
-DATA table32<>+24(SB)/4, $0x001b0019
-DATA table32<>+28(SB)/4, $0x001f001d
-DATA table32<>+32(SB)/4, $0x00230021
-DATA table32<>+36(SB)/4, $0x00270025
-DATA table32<>+40(SB)/4, $0x002b0029
-DATA table32<>+44(SB)/4, $0x002f002d
-DATA table32<>+48(SB)/4, $0x00330031
-DATA table32<>+52(SB)/4, $0x00370035
-DATA table32<>+56(SB)/4, $0x003b0039
-DATA table32<>+60(SB)/4, $0x003f003d
-GLOBL table32<>(SB), RODATA|NOPTR, $64
+DATA table41<>+0(SB)/4, $0x00030001
+DATA table41<>+4(SB)/4, $0x00070005
+DATA table41<>+8(SB)/4, $0x000b0009
+DATA table41<>+12(SB)/4, $0x000f000d
+DATA table41<>+16(SB)/4, $0x00130011
+DATA table41<>+20(SB)/4, $0x00170015
+DATA table41<>+24(SB)/4, $0x001b0019
+DATA table41<>+28(SB)/4, $0x001f001d
+DATA table41<>+32(SB)/4, $0x00230021
+DATA table41<>+36(SB)/4, $0x00270025
+DATA table41<>+40(SB)/4, $0x002b0029
+DATA table41<>+44(SB)/4, $0x002f002d
+DATA table41<>+48(SB)/4, $0x00330031
+DATA table41<>+52(SB)/4, $0x00370035
+DATA table41<>+56(SB)/4, $0x003b0039
+DATA table41<>+60(SB)/4, $0x003f003d
+GLOBL table41<>(SB), RODATA|NOPTR, $64
 
-DATA table33<>+0(SB)/4, $0x3d9dd601
-GLOBL table33<>(SB), RODATA|NOPTR, $4
+DATA table42<>+0(SB)/4, $0x3d9dd601
+GLOBL table42<>(SB), RODATA|NOPTR, $4
 
 // func prefetch(memory []byte)
 // Requires: MMX+
@@ -7484,14 +7795,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done312
+	JL   done318
 
-loop311:
+loop317:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop311
+	JGE        loop317
 
-done312:
+done318:
 	RET
