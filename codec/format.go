@@ -5,7 +5,7 @@ import (
 
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -34,12 +34,12 @@ type Calibrated interface {
 	Format
 	Grid(w *Weight) Grid
 	// Pack returns the bytes of a weight's Tensors, in order.
-	Pack(w *Weight, codes awq.Codes) [][]byte
+	Pack(w *Weight, codes round.Codes) [][]byte
 }
 
 // Grid describes the values to which a Calibrated format can round a weight.
 type Grid struct {
-	awq.Format
+	round.Format
 	// Range is the dtype in which the values must be finite, and Decoded the one to which the decoder rounds them.
 	Range, Decoded tensor.DType
 	// RangeAdvice is set if loaders compute in Range whatever the model's dtype. It ends a message that a value

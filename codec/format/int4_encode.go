@@ -8,7 +8,7 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -72,7 +72,7 @@ func (e Int4) Tensors(w *codec.Weight) []safetensors.Info {
 // Grid implements codec.Calibrated.
 func (e Int4) Grid(w *codec.Weight) codec.Grid {
 	dtype := e.ScaleDType(w)
-	levels := awq.Format{GroupSize: e.GroupSize, DType: dtype, Symmetric: e.Symmetric}
+	levels := round.Format{GroupSize: e.GroupSize, DType: dtype, Symmetric: e.Symmetric}
 	grid := codec.Grid{Format: levels, Range: dtype, Decoded: tensor.F32}
 	if e.isGEMM() {
 		grid.RangeAdvice = "the F16 of the gemm layout; --layout compressed-tensors has the range"
@@ -81,7 +81,7 @@ func (e Int4) Grid(w *codec.Weight) codec.Grid {
 }
 
 // Pack implements codec.Calibrated. Codes and zero points are 0 to 15. Scales are rounded to ScaleDType.
-func (e Int4) Pack(w *codec.Weight, codes awq.Codes) [][]byte {
+func (e Int4) Pack(w *codec.Weight, codes round.Codes) [][]byte {
 	packed := quant.PackInt4(codes.Codes, w.Shape[0], w.Shape[1])
 	if e.isGEMM() {
 		packed = packed.Interleave(nil)

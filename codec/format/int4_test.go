@@ -19,7 +19,7 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -40,8 +40,8 @@ func shuffled(m codectest.Int4) codectest.Int4 {
 	return m
 }
 
-func codesOf(m codectest.Int4) awq.Codes {
-	return awq.Codes{Codes: m.Codes, Steps: m.Scales, Zeros: m.Zeros}
+func codesOf(m codectest.Int4) round.Codes {
+	return round.Codes{Codes: m.Codes, Steps: m.Scales, Zeros: m.Zeros}
 }
 
 func TestEveryInt4Layout(t *testing.T) {
@@ -151,10 +151,10 @@ func TestPublishedNibbleOrders(t *testing.T) {
 	for i := range byRow {
 		byRow[i], byColumn[i] = byte(i/32), byte(i%8)
 	}
-	if got := (format.Int4{Layout: job.LayoutGEMM, GroupSize: 32}).Pack(weight, awq.Codes{Codes: byRow, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x20, 0x64, 0x31, 0x75}) {
+	if got := (format.Int4{Layout: job.LayoutGEMM, GroupSize: 32}).Pack(weight, round.Codes{Codes: byRow, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x20, 0x64, 0x31, 0x75}) {
 		t.Errorf("GEMM packs 0 to 7 as % x", got)
 	}
-	if got := (format.Int4{Layout: job.LayoutCompressedTensors, GroupSize: 32}).Pack(weight, awq.Codes{Codes: byColumn, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x10, 0x32, 0x54, 0x76}) {
+	if got := (format.Int4{Layout: job.LayoutCompressedTensors, GroupSize: 32}).Pack(weight, round.Codes{Codes: byColumn, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x10, 0x32, 0x54, 0x76}) {
 		t.Errorf("compressed-tensors packs 0 to 7 as % x", got)
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -234,7 +234,7 @@ func (e *nf4Encoder) Encode(k quant.Kernels, dst []byte, values []float32, first
 
 // Grid implements codec.Calibrated.
 func (n NF4) Grid(w *codec.Weight) codec.Grid {
-	levels := awq.Format{GroupSize: quant.NF4BlockSize, DType: tensor.F32, Levels: (*tensor.Levels)(quant.NF4Codebook())}
+	levels := round.Format{GroupSize: quant.NF4BlockSize, DType: tensor.F32, Levels: (*tensor.Levels)(quant.NF4Codebook())}
 	if n.DoubleQuant {
 		levels.Store = quant.DoubleQuantized
 	}
@@ -242,7 +242,7 @@ func (n NF4) Grid(w *codec.Weight) codec.Grid {
 }
 
 // Pack implements codec.Calibrated. The steps are the blocks' absmax, and there are no zero points.
-func (n NF4) Pack(w *codec.Weight, codes awq.Codes) [][]byte {
+func (n NF4) Pack(w *codec.Weight, codes round.Codes) [][]byte {
 	pairs := make([]byte, len(codes.Codes)/2)
 	for i := range pairs {
 		pairs[i] = codes.Codes[2*i]<<4 | codes.Codes[2*i+1]

@@ -26,7 +26,7 @@ import (
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/pipeline/work"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
@@ -113,8 +113,8 @@ type block struct {
 	dev     *tensor.Device
 	model   *model.Stored
 	attempt *convert.Attempt
-	stages  awq.Stages
-	shift   awq.DomainShift
+	stages  round.Stages
+	shift   round.DomainShift
 	// parts holds the unit's weights by name.
 	parts map[string]*part
 	// expertTokens counts the tokens that reached each routed expert.
@@ -133,7 +133,7 @@ type block struct {
 func (b *block) open(dev *tensor.Device) (err error) {
 	dev.SetPrecision(tensor.Fast)
 	on := b.Plan.Encoding.StagesOn()
-	b.stages = awq.Stages{
+	b.stages = round.Stages{
 		Scales:   slices.Contains(on, job.StageScales),
 		Range:    slices.Contains(on, job.StageRange),
 		Feedback: slices.Contains(on, job.StageFeedback),
@@ -142,7 +142,7 @@ func (b *block) open(dev *tensor.Device) (err error) {
 	if b.model, err = model.Open(dev, b.Source); err != nil {
 		return err
 	}
-	b.shift = awq.EstimateShift(b.Plan.Calibration.Windows, b.model.Vocabulary)
+	b.shift = round.EstimateShift(b.Plan.Calibration.Windows, b.model.Vocabulary)
 	b.openStates()
 	return b.survey()
 }
@@ -238,9 +238,9 @@ func (b *block) quantize() (err error) {
 	slices.Reverse(mappings)
 	for number, pass := range passes(mappings, b.budget) {
 		err := b.dev.Scope(func() error {
-			moments, err := b.gather(pass, number == 0)
+			statistics, err := b.gather(pass, number == 0)
 			for i := 0; err == nil && i < len(pass); i++ {
-				err = b.dev.Scope(func() error { return b.quantizeInput(pass[i], moments[i]) })
+				err = b.dev.Scope(func() error { return b.quantizeInput(pass[i], statistics[i]) })
 			}
 			return err
 		})
@@ -251,27 +251,27 @@ func (b *block) quantize() (err error) {
 	return b.foldDense()
 }
 
-// quantizeInput rounds the layers that read one input. moments is nil if there are no tokens.
-func (b *block) quantizeInput(mapping model.Mapping, moments *awq.Moments) (err error) {
+// quantizeInput rounds the layers that read one input. statistics is nil if there are no tokens.
+func (b *block) quantizeInput(mapping model.Mapping, statistics *round.Statistics) (err error) {
 	consumers := b.quantizedOf(mapping)
-	input := awq.Cold(b.dev, widthOf(mapping))
-	if moments != nil {
+	input := round.Uncalibrated(b.dev, widthOf(mapping))
+	if statistics != nil {
 		if mapping.Expert != model.AllTokens {
-			b.expertTokens[mapping.Expert] = moments.Tokens
+			b.expertTokens[mapping.Expert] = statistics.Tokens
 		}
-		if input, err = moments.Finish(b.stages.Feedback, b.shift); errors.Is(err, awq.ErrNotFinite) {
+		if input, err = statistics.Finish(b.stages.Feedback, b.shift); errors.Is(err, round.ErrNotFinite) {
 			return consumers[0].source.Refuse("cannot be calibrated: %v", err)
 		} else if err != nil {
 			return err
 		}
 	}
-	task := awq.Task{
+	task := round.Task{
 		Format: consumers[0].grid.Format,
 		Stages: b.stages,
-		Emit:   func(index int, result awq.Result) error { return b.accept(consumers[index], result) },
+		Emit:   func(index int, result round.Result) error { return b.accept(consumers[index], result) },
 	}
 	for _, consumer := range consumers {
-		consumer.probe, task.Weights = input.Probe, append(task.Weights, consumer.weight)
+		consumer.heldOut, task.Weights = input.HeldOut, append(task.Weights, consumer.weight)
 	}
 	fold, canFold := b.foldOf(mapping)
 	if canFold {

@@ -15,7 +15,7 @@ import (
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/validate"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
 )
 
@@ -171,7 +171,7 @@ func TestHardModelsGiveSoundResults(t *testing.T) {
 
 func TestTooFewTokensStillRound(t *testing.T) {
 	source := smallLlama(t, 2).Open(t)
-	calibration := newRig(t, source, job.Encoding{}, randomWindows(t, source, 1, 1, awq.MinTokens-1)).finish().report().Calibration
+	calibration := newRig(t, source, job.Encoding{}, randomWindows(t, source, 1, 1, round.MinTokens-1)).finish().report().Calibration
 	requireNoneWorse(t, calibration)
 	if first := calibration.Layers[0].Linears[0]; first.Feedback+first.Scales != 0 || first.Range != 1 {
 		t.Errorf("got %+v, want the range search alone", first)

@@ -5,7 +5,7 @@ import (
 
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/tune"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 )
 
 func widestInput(spec *model.Spec) (widest int) {
@@ -58,7 +58,7 @@ func Memory(spec *model.Spec, windows, length int) (most int64) {
 		if perToken = 4 * (5*widest + 8*int64(spec.Hidden)); spec.Experts() != nil {
 			perToken += 8 * int64(spec.Experts().Rule.PerToken) * int64(spec.Hidden)
 		}
-		slabs := awq.WorkingMemory(int(widest))
+		slabs := round.WorkingMemory(int(widest))
 		most = max(most, slabs)
 		for _, pass := range passes(mappings, statisticsBudget) {
 			if windows > 0 {

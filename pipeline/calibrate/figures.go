@@ -6,7 +6,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 )
 
 var (
@@ -52,7 +52,7 @@ func (b *block) describeExperts(layer *report.CalibratedLayer) {
 	layer.ExpertTokens = make([]int, b.model.Experts().Count)
 	for expert := range layer.ExpertTokens {
 		tokens, isQuantized := b.expertTokens[expert]
-		if layer.ExpertTokens[expert] = tokens; isQuantized && tokens < awq.MinTokens {
+		if layer.ExpertTokens[expert] = tokens; isQuantized && tokens < round.MinTokens {
 			layer.ColdExperts, layer.Fallback = append(layer.ColdExperts, expert), "plain rounding"
 		}
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -50,10 +50,10 @@ const smallestNormalF16 = 0x1p-14
 
 // hasHeadroom allows for the greatest scales, which a matrix may take on both axes, and for steps that F16 would round coarsely.
 func (p *part) hasHeadroom() bool {
-	if p.quantized && p.dtype == tensor.F16 && p.largest/awq.MaxScale < smallestNormalF16 {
+	if p.quantized && p.dtype == tensor.F16 && p.largest/round.MaxScale < smallestNormalF16 {
 		return false
 	}
-	return (p.largest+p.norm.Offset)*overhang*math.Pow(awq.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
+	return (p.largest+p.norm.Offset)*overhang*math.Pow(round.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
 }
 
 // realize derives each scale from the folded norm as it will be stored, so that rounding the norm costs nothing.
@@ -88,7 +88,7 @@ func (f fold) apply(scales []float32) {
 }
 
 // effective returns what a part's stored values multiply by: a norm's gain, or any other weight as it is.
-func (p *part) effective(stored awq.Weight) awq.Weight {
+func (p *part) effective(stored round.Weight) round.Weight {
 	rows := stored.Rows
 	stored.Rows = func(first, count int) *tensor.Tensor { return p.norm.Gain(rows(first, count)) }
 	return stored

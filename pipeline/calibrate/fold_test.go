@@ -14,7 +14,7 @@ import (
 	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/convert"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/tensortest"
 )
@@ -57,7 +57,7 @@ func foldAtRandom(t *testing.T, b *block, random *rand.Rand) (folds int) {
 		if canFold {
 			scales := make([]float32, widthOf(mapping))
 			for i := range scales {
-				scales[i] = float32(math.Pow(awq.MaxScale, 2*random.Float64()-1))
+				scales[i] = float32(math.Pow(round.MaxScale, 2*random.Float64()-1))
 			}
 			f.apply(f.realize(scales))
 			folds++

@@ -2,11 +2,11 @@ package calibrate
 
 import (
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
-// statisticsBudget bounds the second moments that are gathered at once. A block with more, as
+// statisticsBudget bounds the second statistics that are gathered at once. A block with more, as
 // one with many wide experts has, is run once for each share of them.
 const statisticsBudget = 6 << 30
 
@@ -39,16 +39,16 @@ func expectedTokens(config *model.Spec, mapping model.Mapping, tokens int) int {
 	return tokens * config.Experts().Rule.PerToken / config.Experts().Count
 }
 
-// gather runs the source's block over all the calibration data and returns the moments of some of its inputs,
+// gather runs the source's block over all the calibration data and returns the statistics of some of its inputs,
 // all nil if there is no data. The first pass leaves the block's output, for the next unit and for tuning.
-func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*awq.Moments, error) {
-	windows, moments := b.Plan.Calibration.Windows, make([]*awq.Moments, len(mappings))
+func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*round.Statistics, error) {
+	windows, statistics := b.Plan.Calibration.Windows, make([]*round.Statistics, len(mappings))
 	if len(windows) == 0 {
 		b.OnFirstBatch() // the next block needs nothing of this one
-		return moments, nil
+		return statistics, nil
 	}
 	options := forwardOptions{prepare: func(block *model.Block) {
-		block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
+		block.Observe(mappings, func(index int, input *tensor.Tensor) { statistics[index].Observe(input) })
 	}}
 	if isFirst {
 		options.progress = b.phase(gatheringPhase)
@@ -57,11 +57,11 @@ func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*awq.Moments, 
 	if !b.isTuned() {
 		options.onFirstSaved = b.OnFirstBatch
 	}
-	return moments, b.sourceStates.withInput(b.layer, func() error {
+	return statistics, b.sourceStates.withInput(b.layer, func() error {
 		for i, mapping := range mappings {
-			moments[i].Free()
+			statistics[i].Free()
 			tokens := expectedTokens(b.model.Spec, mapping, len(windows)*len(windows[0]))
-			moments[i] = awq.NewMoments(b.dev, widthOf(mapping), tokens)
+			statistics[i] = round.NewStatistics(b.dev, widthOf(mapping), tokens)
 		}
 		return b.sourceStates.forward(b.layer, options)
 	})

@@ -9,7 +9,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -79,27 +79,27 @@ func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 	})))(t)
 	dev, mappings := tensor.NewDevice(&shapesOnly{}), config.Mappings(0)
 	slices.Reverse(mappings)
-	var moments []*awq.Moments
+	var statistics []*round.Statistics
 	for _, mapping := range mappings {
-		moments = append(moments, awq.NewMoments(dev, widthOf(mapping), windows*length))
+		statistics = append(statistics, round.NewStatistics(dev, widthOf(mapping), windows*length))
 	}
 	steps := []func() error{func() error {
 		block := config.NewBlock(0, allocated{dev})
-		block.Observe(mappings, func(index int, input *tensor.Tensor) { moments[index].Observe(input) })
+		block.Observe(mappings, func(index int, input *tensor.Tensor) { statistics[index].Observe(input) })
 		block.Forward(dev.Zeros(tensor.F32, batchWindows(length), length, config.Hidden))
 		return nil
 	}}
 	for i, mapping := range mappings {
 		steps = append(steps, func() error {
-			task := awq.Task{
-				Format: awq.Format{GroupSize: 32, DType: tensor.BF16}, Stages: awq.Stages{Scales: true, Range: true, Feedback: true},
-				Fold: slices.Clone[[]float32], Emit: func(int, awq.Result) error { return nil },
+			task := round.Task{
+				Format: round.Format{GroupSize: 32, DType: tensor.BF16}, Stages: round.Stages{Scales: true, Range: true, Feedback: true},
+				Fold: slices.Clone[[]float32], Emit: func(int, round.Result) error { return nil },
 			}
 			for _, linear := range mapping.Consumers { // more outputs only make more slabs
 				rows := func(_, count int) *tensor.Tensor { return dev.Zeros(tensor.F32, count, linear.Inputs) }
-				task.Weights = append(task.Weights, awq.Weight{Outputs: slab, Inputs: linear.Inputs, Rows: rows})
+				task.Weights = append(task.Weights, round.Weight{Outputs: slab, Inputs: linear.Inputs, Rows: rows})
 			}
-			scales, err := Must(moments[i].Finish(true, 0))(t).Quantize(t.Context(), task)
+			scales, err := Must(statistics[i].Finish(true, 0))(t).Quantize(t.Context(), task)
 			if scales == nil {
 				t.Error("the scales were dropped, so their memory went uncounted")
 			}

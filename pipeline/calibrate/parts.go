@@ -8,7 +8,7 @@ import (
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -23,7 +23,7 @@ type part struct {
 	source *codec.Weight
 	// weight reads the source, a vector as one column. Its Divisors, and the scales
 	// of its columns, are what is folded into it.
-	weight    awq.Weight
+	weight    round.Weight
 	scales    []float32
 	quantized bool
 	// norm is set for the weight of a norm that produces an input.
@@ -38,9 +38,9 @@ type part struct {
 	stored   [][]byte
 	checksum uint64
 	// These describe a quantized weight's rounding.
-	probe  awq.Probe
-	errors awq.Errors
-	kept   awq.Stages
+	heldOut round.HeldOut
+	errors  round.Errors
+	kept    round.Stages
 
 	// trained is set for a matrix that tuning trains, and values for a dense weight. isTuned says that tuning changed either.
 	trained *tune.Matrix
@@ -105,10 +105,10 @@ func (p *part) refuseRange() error {
 }
 
 // reader lends a weight's rows to a device: in place if they are plain floats, and decoded otherwise.
-func reader(dev *tensor.Device, weight *codec.Weight) (awq.Weight, error) {
+func reader(dev *tensor.Device, weight *codec.Weight) (round.Weight, error) {
 	rows := weight.Shape[0]
 	columns := weight.Elements() / rows
-	result := awq.Weight{Outputs: rows, Inputs: columns}
+	result := round.Weight{Outputs: rows, Inputs: columns}
 	if data, isDense := weight.Dense(); isDense && weight.DType != tensor.F64 {
 		size := len(data) / rows
 		result.Rows = func(first, count int) *tensor.Tensor {

@@ -15,7 +15,7 @@ import (
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
 )
 
@@ -88,11 +88,11 @@ func blocksInFlight(statesBytes, outputBytes int64) int {
 
 // fewTokensNote says what too little data does to layers of at most widest inputs. It returns "" for enough.
 func fewTokensNote(tokens, widest int) string {
-	enough := max(2*widest, awq.MinTokens)
+	enough := max(2*widest, round.MinTokens)
 	switch {
 	case tokens == 0 || tokens >= enough:
 		return ""
-	case tokens < awq.MinTokens:
+	case tokens < round.MinTokens:
 		return fmt.Sprintf("%d calibration tokens are too few to use: the weights are rounded without calibration. "+
 			"Give it at least %d.", tokens, enough)
 	}

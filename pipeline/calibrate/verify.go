@@ -14,14 +14,14 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 )
 
 const (
 	// storageSlack is the relative error that storing a folded value or a step in 16 bits may add, with a margin.
 	storageSlack = 0x1p-7
 	// underflowSlack is the same for a value that F16 holds only as a subnormal.
-	underflowSlack = awq.MaxScale * 0x1p-24
+	underflowSlack = round.MaxScale * 0x1p-24
 )
 
 // verify is the convert.Verifier of a block. Each weight must decode to the very values that were
@@ -64,7 +64,7 @@ func (b *block) verifyPart(p *part, stored *codec.Weight, comparison *validate.C
 		return err
 	}
 	source := p.effective(p.weight)
-	d, err := source.Compare(b.ctx, b.dev, p.effective(candidate), p.scales, p.probe)
+	d, err := source.Compare(b.ctx, b.dev, p.effective(candidate), p.scales, p.heldOut)
 	if err != nil {
 		return err
 	}

@@ -11,13 +11,13 @@ import (
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
 // accept takes a result. A block waits in memory as 4-bit codes, since shared scales may yet be withdrawn.
-func (b *block) accept(p *part, result awq.Result) error {
+func (b *block) accept(p *part, result round.Result) error {
 	defer p.source.Release()
 	if p.stored == nil {
 		b.rounded += int64(p.source.Elements())
@@ -31,7 +31,7 @@ func (b *block) accept(p *part, result awq.Result) error {
 }
 
 // pack lays codes out, and works out what they stand for without the help of a decoder.
-func (b *block) pack(p *part, codes awq.Codes) (err error) {
+func (b *block) pack(p *part, codes round.Codes) (err error) {
 	p.stored = b.Plan.FormatOf(p.Entry).(codec.Calibrated).Pack(p.source, codes)
 	steps, size := p.grid.Stored(codes.Steps), p.grid.GroupSize
 	var levels [256]float32

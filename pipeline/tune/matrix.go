@@ -2,14 +2,14 @@ package tune
 
 import (
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
 // Matrix is a quantized linear layer. Training starts from its Unrounded values, and uses them up.
 type Matrix struct {
-	awq.Format
-	awq.Codes
+	round.Format
+	round.Codes
 	// Decoded is the dtype that loaders round the weights to.
 	Decoded tensor.DType
 }

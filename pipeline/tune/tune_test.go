@@ -10,7 +10,7 @@ import (
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/quant"
-	"github.com/requant-project/requant/quant/awq"
+	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -19,7 +19,7 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 	const outputs, groups, size = 6, 2, 8
 	random, dev := rand.New(rand.NewPCG(1, 2)), modeltest.Device(t)
 	err := dev.Scope(func() error {
-		matrix := &Matrix{Format: awq.Format{GroupSize: size, DType: tensor.F32}}
+		matrix := &Matrix{Format: round.Format{GroupSize: size, DType: tensor.F32}}
 		var levels []float32
 		for range outputs * groups {
 			zero := random.IntN(16)

@@ -1,4 +1,4 @@
-package awq
+package round
 
 import (
 	"math"
@@ -61,7 +61,7 @@ func (s *search) cost(sample, scales *tensor.Tensor) float64 {
 		return grid.errorsOf(grid.grouped(sample), s.pivots, grid.step.Unsqueeze(0), grid.zero.Unsqueeze(0)).Sum().Item()
 	}
 	errors := grid.nearestErrors(sample)
-	return s.gram.MatMul(errors).Mul(errors).Sum().Item()
+	return s.hessian.MatMul(errors).Mul(errors).Sum().Item()
 }
 
 // candidates lists AWQ's blends of the activations' and the weights' magnitudes, and then the balanced scales.

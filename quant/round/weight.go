@@ -1,4 +1,4 @@
-package awq
+package round
 
 import (
 	"context"
@@ -77,7 +77,7 @@ type Difference struct {
 }
 
 // Compare holds stored against w, which had its columns multiplied by scales unless those are nil.
-func (w Weight) Compare(ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, probe Probe) (d Difference, err error) {
+func (w Weight) Compare(ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, probe HeldOut) (d Difference, err error) {
 	err = dev.Scope(func() error {
 		measure := probe.On(dev, w.Inputs)
 		return w.eachSlab(ctx, dev, func(first int, source *tensor.Tensor) error {

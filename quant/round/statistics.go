@@ -1,4 +1,4 @@
-// Package awq chooses the 4-bit codes of linear layers from the second moments of their inputs.
+// Package round chooses the 4-bit codes of linear layers from the second statistics of their inputs.
 //
 // With H = XᵀX, the output error of a change Δ to a weight is tr(Δ H Δᵀ), whatever the number of
 // tokens. Three stages lower it: scales on the input channels, a search of each group's range, and
@@ -6,7 +6,7 @@
 //
 // The grid is evenly spaced, as in AWQ's layouts, or a codebook, as in NF4. Inside the package a weight
 // lies transposed, as [inputs, outputs]. Everything makes tensors, and so belongs inside a Device.Scope.
-package awq
+package round
 
 import (
 	"math"
@@ -24,28 +24,28 @@ const (
 	MinTokens = 64
 )
 
-// Moments gathers the statistics of one input.
-type Moments struct {
+// Statistics gathers the statistics of one input.
+type Statistics struct {
 	// Tokens counts the rows that were observed, held out or not.
 	Tokens int
 
 	width, every int
-	gram         *tensor.Tensor
+	hessian      *tensor.Tensor
 	magnitudes   []float64
 	heldOut      []float32
 }
 
-// NewMoments prepares for about so many tokens, over which it spreads the held-out ones.
-func NewMoments(dev *tensor.Device, width, tokens int) *Moments {
-	return &Moments{
+// NewStatistics prepares for about so many tokens, over which it spreads the held-out ones.
+func NewStatistics(dev *tensor.Device, width, tokens int) *Statistics {
+	return &Statistics{
 		width: width, every: max(heldOutEvery, tokens/maxHeldOut),
-		gram: dev.Zeros(tensor.F32, width, width), magnitudes: make([]float64, width),
+		hessian: dev.Zeros(tensor.F32, width, width), magnitudes: make([]float64, width),
 	}
 }
 
 // Observe adds the tokens of x [tokens, width]. It holds out the last ones, since a run of
 // text has less in common with the rest than scattered tokens have.
-func (m *Moments) Observe(x *tensor.Tensor) {
+func (m *Statistics) Observe(x *tensor.Tensor) {
 	m.Tokens += x.Dim(0)
 	held := min(m.Tokens/m.every, maxHeldOut) - len(m.heldOut)/m.width
 	kept := x.Dim(0) - held
@@ -56,7 +56,7 @@ func (m *Moments) Observe(x *tensor.Tensor) {
 		return
 	}
 	x = x.Narrow(0, 0, kept)
-	m.gram.AddGram(x)
+	m.hessian.AddGram(x)
 	sizes := x.Slice(0, 0, kept, magnitudeEvery).Abs()
 	defer sizes.Free()
 	for channel, sum := range sizes.Sum(0).Float32s() {
@@ -64,12 +64,12 @@ func (m *Moments) Observe(x *tensor.Tensor) {
 	}
 }
 
-// Probe is the held-out tokens of an input, as [tokens, width]. An empty one stands for an input
+// HeldOut is the held-out tokens of an input, as [tokens, width]. An empty one stands for an input
 // of which nothing is known, on which an output's error is that of the weight itself.
-type Probe []float32
+type HeldOut []float32
 
 // On returns a function that gives the squared size of the outputs of a transposed weight.
-func (p Probe) On(dev *tensor.Device, width int) func(transposed *tensor.Tensor) float64 {
+func (p HeldOut) On(dev *tensor.Device, width int) func(transposed *tensor.Tensor) float64 {
 	if len(p) == 0 {
 		return sumOfSquares
 	}
@@ -96,9 +96,9 @@ const tiny = 1e-30
 // largestOf is the greatest magnitude in t, or NaN if t holds one.
 func largestOf(t *tensor.Tensor) float64 { return math.Max(t.Max().Item(), -t.Min().Item()) }
 
-// Free gives the moments' memory back early. Nil moments have none.
-func (m *Moments) Free() {
+// Free gives the statistics' memory back early. Nil statistics have none.
+func (m *Statistics) Free() {
 	if m != nil {
-		m.gram.Free()
+		m.hessian.Free()
 	}
 }

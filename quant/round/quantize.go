@@ -1,4 +1,4 @@
-package awq
+package round
 
 import (
 	"cmp"
@@ -71,11 +71,11 @@ func (s *search) scope(body func() error) error {
 func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err error) {
 	s := &search{Input: in, Format: task.Format, ctx: ctx, stages: task.Stages}
 	s.stages.Feedback = s.stages.Feedback && in.factor != nil
-	s.stages.Scales = s.stages.Scales && task.Fold != nil && len(in.Probe) > 0
+	s.stages.Scales = s.stages.Scales && task.Fold != nil && len(in.HeldOut) > 0
 	err = s.scope(func() error {
-		s.measure = in.Probe.On(in.dev, in.width)
-		if in.gram != nil {
-			s.blocks = diagonalBlocks(in.gram, task.GroupSize)
+		s.measure = in.HeldOut.On(in.dev, in.width)
+		if in.hessian != nil {
+			s.blocks = diagonalBlocks(in.hessian, task.GroupSize)
 		}
 		if s.stages.Scales {
 			if err := s.scope(func() error { scales, err = s.chooseScales(task); return err }); err != nil {

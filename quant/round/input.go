@@ -1,4 +1,4 @@
-package awq
+package round
 
 import (
 	"cmp"
@@ -14,8 +14,8 @@ var ErrNotFinite = errors.New("its input is not finite on the calibration data")
 
 // Input is what is known about the input that some linear layers share.
 type Input struct {
-	// Probe is empty for a cold input, which saw fewer than MinTokens.
-	Probe Probe
+	// HeldOut is empty for a cold input, which saw fewer than MinTokens.
+	HeldOut HeldOut
 
 	dev   *tensor.Device
 	width int
@@ -23,20 +23,20 @@ type Input struct {
 	// for. Like magnitudes, they are [width] and of no particular scale.
 	energy, pivots, magnitudes *tensor.Tensor
 	// Only one of these two is held. The factor is that of H in the order of rounding, from last to first.
-	gram, factor   *tensor.Tensor
-	order, inverse *tensor.Tensor
+	hessian, factor *tensor.Tensor
+	order, inverse  *tensor.Tensor
 }
 
-// Cold returns an input of which nothing is known, so that all its channels count alike.
-func Cold(dev *tensor.Device, width int) *Input {
+// Uncalibrated returns an input of which nothing is known, so that all its channels count alike.
+func Uncalibrated(dev *tensor.Device, width int) *Input {
 	return &Input{dev: dev, width: width, energy: dev.Full(tensor.F32, 1, width)}
 }
 
-// Finish uses the moments up. With feedback it factors them.
-func (m *Moments) Finish(feedback bool, shift DomainShift) (*Input, error) {
-	dev := m.gram.Device()
-	defer m.gram.Free()
-	diagonal := m.gram.Diagonal()
+// Finish uses the statistics up. With feedback it factors them.
+func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
+	dev := m.hessian.Device()
+	defer m.hessian.Free()
+	diagonal := m.hessian.Diagonal()
 	energy := diagonal.Float32s()
 	diagonal.Free()
 	largest := slices.Max(energy)
@@ -44,7 +44,7 @@ func (m *Moments) Finish(feedback bool, shift DomainShift) (*Input, error) {
 		return nil, ErrNotFinite
 	}
 	if m.Tokens < MinTokens || largest < tiny {
-		return Cold(dev, m.width), nil
+		return Uncalibrated(dev, m.width), nil
 	}
 	// A channel that the calibration data left weak or dead may wake on other text, so it still counts.
 	floor := shift.floor() * typical(energy)
@@ -55,12 +55,12 @@ func (m *Moments) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	for channel, sum := range m.magnitudes {
 		magnitudes[channel] = float32(sum)
 	}
-	in := &Input{Probe: m.heldOut, dev: dev, width: m.width, energy: relative(dev, energy, largest), magnitudes: relative(dev, magnitudes, slices.Max(magnitudes))}
+	in := &Input{HeldOut: m.heldOut, dev: dev, width: m.width, energy: relative(dev, energy, largest), magnitudes: relative(dev, magnitudes, slices.Max(magnitudes))}
 	if !feedback {
-		in.gram = m.gram.DivScalar(float64(largest))
+		in.hessian = m.hessian.DivScalar(float64(largest))
 		return in, nil
 	}
-	return in, in.factorize(m.gram, energy, shift.damping(m.width, m.Tokens), floor)
+	return in, in.factorize(m.hessian, energy, shift.damping(m.width, m.Tokens), floor)
 }
 
 // DomainShift is how far other text may lie from the calibration text, from 0 to 1. Feedback moves error into
@@ -103,7 +103,7 @@ func (d DomainShift) damping(width, tokens int) float32 {
 
 // factorize orders the channels so that the strongest are rounded first, while the most others
 // are left to make up for them. An H that rounding has left indefinite gets more damping.
-func (in *Input) factorize(gram *tensor.Tensor, energy []float32, damping, floor float32) error {
+func (in *Input) factorize(hessian *tensor.Tensor, energy []float32, damping, floor float32) error {
 	order, inverse := make([]int32, in.width), make([]int32, in.width)
 	for channel := range order {
 		order[channel] = int32(channel)
@@ -113,7 +113,7 @@ func (in *Input) factorize(gram *tensor.Tensor, energy []float32, damping, floor
 		inverse[channel] = int32(position)
 	}
 	in.order, in.inverse = tensor.FromSlice(in.dev, order), tensor.FromSlice(in.dev, inverse)
-	ordered := reorder(gram, in.order)
+	ordered := reorder(hessian, in.order)
 	defer ordered.Free()
 	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order)
 	for _, stiffness := range []float32{1, 30, 1000} {

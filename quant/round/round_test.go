@@ -1,4 +1,4 @@
-package awq
+package round
 
 import (
 	"math"
@@ -79,11 +79,11 @@ func withDevice(t *testing.T, use func(*tensor.Device) error) {
 func (l *layer) quantize(t *testing.T, format Format, stages Stages, x, divisors []float32) (result Result, unfolded []float64) {
 	var scales []float32
 	withDevice(t, func(dev *tensor.Device) error {
-		moments := NewMoments(dev, l.inputs, len(x)/l.inputs)
+		statistics := NewStatistics(dev, l.inputs, len(x)/l.inputs)
 		for batch := range slices.Chunk(x, 300*l.inputs) {
-			moments.Observe(tensor.FromSlice(dev, batch, len(batch)/l.inputs, l.inputs))
+			statistics.Observe(tensor.FromSlice(dev, batch, len(batch)/l.inputs, l.inputs))
 		}
-		input, err := moments.Finish(stages.Feedback, 0)
+		input, err := statistics.Finish(stages.Feedback, 0)
 		if err != nil {
 			return err
 		}
@@ -191,14 +191,14 @@ func TestFeedbackRoundsAsGPTQDoes(t *testing.T) {
 	const inputs, tokens, step, shift = 2*tensor.PanelRows + 32, 400, 0.375, DomainShift(0.02)
 	l := newLayer(3, 1, inputs)
 	withDevice(t, func(dev *tensor.Device) error {
-		moments := NewMoments(dev, inputs, tokens)
-		moments.Observe(tensor.FromSlice(dev, l.tokens(tokens), tokens, inputs))
-		h := slices.Collect(slices.Chunk(moments.gram.Float64s(), inputs))
-		floor := float64(shift.floor() * typical(moments.gram.Copy().Diagonal().Float32s()))
+		statistics := NewStatistics(dev, inputs, tokens)
+		statistics.Observe(tensor.FromSlice(dev, l.tokens(tokens), tokens, inputs))
+		h := slices.Collect(slices.Chunk(statistics.hessian.Float64s(), inputs))
+		floor := float64(shift.floor() * typical(statistics.hessian.Copy().Diagonal().Float32s()))
 		for k := range h {
 			h[k][k] += floor + float64(shift.damping(inputs, tokens))*(h[k][k]+floor)
 		}
-		input, err := moments.Finish(true, shift)
+		input, err := statistics.Finish(true, shift)
 		if err != nil {
 			return err
 		}

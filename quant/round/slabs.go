@@ -1,4 +1,4 @@
-package awq
+package round
 
 import "github.com/requant-project/requant/tensor"
 
