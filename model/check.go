@@ -16,10 +16,10 @@ func find(spec *Spec, m *codec.Model, name string) (*codec.Weight, bool) {
 	weight, found := m.Weight(name)
 	if !found && spec.TiedEmbeddings {
 		switch embedding := spec.Embedding().Name; name {
-		case HeadName:
+		case spec.HeadName:
 			return m.Weight(embedding)
 		case embedding:
-			return m.Weight(HeadName)
+			return m.Weight(spec.HeadName)
 		}
 	}
 	return weight, found
@@ -72,7 +72,7 @@ func isRun(spec *Spec, name string) bool {
 		layer, err := strconv.Atoi(number)
 		return err == nil && layer < spec.Layers
 	}
-	outside := []string{spec.Embedding().Name, spec.OutputNorm().Weight, HeadName}
+	outside := []string{spec.Embedding().Name, spec.OutputNorm().Weight, spec.HeadName}
 	return slices.ContainsFunc(outside, func(weight string) bool {
 		return strings.HasPrefix(name, strings.TrimSuffix(weight, "weight"))
 	})

@@ -32,12 +32,7 @@ func uncheckedSpec(m *codec.Model) (*Spec, error) {
 	if err != nil {
 		return nil, err
 	}
-	if m.IsBare() {
-		spec.Root = ""
-	}
-	// Embedding models are saved from the base class, and some keep the class of the model that they were made from.
-	_, hasHead := find(spec, m, HeadName)
-	spec.Headless = !hasHead && (spec.BaseClass || m.IsBare())
+	nameAsStored(spec, m)
 	return spec, nil
 }
 

@@ -25,7 +25,7 @@ func TestUnsupportedSettingsAreNamed(t *testing.T) {
 	for cause, keys := range map[string]Keys{
 		"gpt2":                    {"model_type": "gpt2", "hidden_size": "any"},
 		"without a model_type":    {"model_type": nil},
-		"SequenceClassification":  {"architectures": []string{"LlamaForSequenceClassification"}},
+		"QuestionAnswering":       {"architectures": []string{"LlamaForQuestionAnswering"}},
 		"gelu":                    {"hidden_act": "gelu"},
 		"is_causal":               {"is_causal": false},
 		"head_dim 512":            {"head_dim": 512},
@@ -33,7 +33,6 @@ func TestUnsupportedSettingsAreNamed(t *testing.T) {
 		"rotary_factor 0.5":       {"partial_rotary_factor": 0.5},
 		"rotary_factor 0.25":      {"rope_parameters": Keys{"partial_rotary_factor": 0.25}},
 		"rope_interleaved":        {"rope_interleaved": true},
-		"mrope_section":           {"rope_scaling": Keys{"mrope_section": []int{1, 1, 2}}},
 		"settings per layer type": {"rope_parameters": Keys{"full_attention": Keys{"rope_theta": 5}}},
 		"linear_attention":        {"model_type": "qwen3", "layer_types": []string{"linear_attention", "full_attention"}},
 		"per_layer_config":        {"per_layer_config": Keys{"1": Keys{"head_dim": 4}}},

@@ -86,7 +86,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 		}
 	}
 	choice.dense = newSkipList(source, choice.quantized)
-	if choice.isUnknown && slices.ContainsFunc(source.Weights(), isUnidentified) {
+	spec, _ := r.Spec() // nil for an unknown architecture
+	if spec != nil && spec.Wrapped || choice.isUnknown && slices.ContainsFunc(source.Weights(), isUnidentified) {
 		choice.dense.pattern = allBut(choice.quantized)
 	}
 	choice.leavesExpertsDense = choice.hasDenseExperts(source)
@@ -133,7 +134,7 @@ func (c *linearChoice) except(weight *codec.Weight) (codec.Format, string) {
 		return nil, ""
 	case c.reasons[weight.Name] != "":
 		return Unquantized(weight), c.reasons[weight.Name]
-	case weight.Name == outputHead+codec.WeightSuffix:
+	case strings.HasSuffix(weight.Name, outputHead+codec.WeightSuffix):
 		return Unquantized(weight), "is the output head"
 	}
 	return Unquantized(weight), "is not a linear layer of a decoder block"
@@ -179,12 +180,13 @@ func isLlamaLinear(weight *codec.Weight) bool {
 	return llamaLinear.MatchString(weight.Name) && len(weight.Shape) == 2 && weight.IsFloat() && weight.Elements() > 0
 }
 
-func isEmbedding(weight *codec.Weight) bool {
-	return strings.TrimPrefix(weight.Name, basePrefix) == embedding+codec.WeightSuffix
-}
+var embeddingName = regexp.MustCompile(`^` + decoderPrefixes + embedding + `\.weight$`)
+
+func isEmbedding(weight *codec.Weight) bool { return embeddingName.MatchString(weight.Name) }
 
 func isEmbeddingOrHead(weight *codec.Weight) bool {
-	return isEmbedding(weight) || slices.Contains(heads, strings.TrimSuffix(weight.Name, codec.WeightSuffix))
+	module := strings.TrimPrefix(strings.TrimSuffix(weight.Name, codec.WeightSuffix), "language_model.")
+	return isEmbedding(weight) || slices.Contains(heads, module)
 }
 
 // isUnidentified reports whether a matrix has a name that does not say what kind of module holds it.

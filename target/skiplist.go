@@ -76,7 +76,7 @@ func modulePaths(weight *codec.Weight) []string {
 }
 
 // decoderPrefixes matches what transformers and vLLM put before a decoder's "layers", in any of their classes.
-const decoderPrefixes = `(?:(?:model|language_model|transformer)\.)*`
+const decoderPrefixes = `(?:(?:model|language_model|text_model|transformer)\.)*`
 
 // allBut returns a regular expression that matches every module except the given ones, which are in decoder blocks.
 func allBut(quantized map[string]bool) string {
@@ -86,7 +86,8 @@ func allBut(quantized map[string]bool) string {
 		for _, path := range []string{module, cmp.Or(model.FusedModule(module), module)} {
 			_, inBlocks, _ := strings.Cut(path, blocksPrefix)
 			number, inner, _ := strings.Cut(inBlocks, ".")
-			block, _ := strconv.Atoi(number) // llamaLinear has matched digits
+			block, _ := strconv.Atoi(number) // every decoder numbers its blocks
+			inner = numbered.ReplaceAllString(inner, ".#") // a block's experts share one fate
 			blocksOf[inner] = append(blocksOf[inner], block)
 		}
 	}
@@ -97,7 +98,8 @@ func allBut(quantized map[string]bool) string {
 		for _, block := range slices.Compact(slices.Sorted(slices.Values(blocksOf[inner]))) {
 			numbers = append(numbers, strconv.Itoa(block))
 		}
-		modulesOf[anyOf(numbers)] = append(modulesOf[anyOf(numbers)], regexp.QuoteMeta(inner))
+		modules := strings.ReplaceAll(regexp.QuoteMeta(inner), "#", `\d+`)
+		modulesOf[anyOf(numbers)] = append(modulesOf[anyOf(numbers)], modules)
 	}
 	var alternatives []string
 	for _, blocks := range slices.Sorted(maps.Keys(modulesOf)) {

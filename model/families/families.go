@@ -3,8 +3,6 @@ package families
 
 import (
 	"errors"
-	"slices"
-	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/model/parts"
@@ -19,6 +17,11 @@ var families = map[string]family{
 	"qwen2":       qwen2,
 	"qwen3":       qwen3,
 	"qwen3_moe":   qwen3MoE,
+
+	"qwen2_5_vl_text":   qwen2VL,
+	"qwen2_vl_text":     qwen2VL,
+	"qwen3_vl_moe_text": qwen3VLMoE,
+	"qwen3_vl_text":     qwen3VL,
 }
 
 // ErrUnsupported marks a model that may be sound, but whose mathematics is not implemented.
@@ -37,18 +40,23 @@ type family struct {
 // Parse reads a config as transformers 4 or 5 writes it. An architecture or a setting
 // that the forward pass lacks gives ErrUnsupported, and a senseless value a refusal.
 func Parse(config *checkpoint.Config) (*parts.Spec, error) {
-	var modelType string
-	if _, err := config.Get("model_type", &modelType); err != nil {
+	decoder, err := decoderConfig(config)
+	if err != nil {
 		return nil, err
 	}
+	modelType := typeOf(decoder)
 	family, known := families[modelType]
 	if modelType == "" {
 		return nil, unsupported("a checkpoint without a model_type in %s", checkpoint.ConfigName)
 	} else if !known {
 		return nil, unsupported("model_type %q", modelType)
 	}
-	k := newKeys(config, family.defaults)
-	isBaseClass := k.checkClass(modelType)
+	task, err := taskOf(config)
+	if err != nil {
+		return nil, err
+	}
+	k := newKeys(decoder, family.defaults)
+	k.checkAttention()
 	sizes := k.sizes(modelType)
 	if k.err != nil {
 		return nil, k.err
@@ -57,32 +65,29 @@ func Parse(config *checkpoint.Config) (*parts.Spec, error) {
 	if k.err != nil {
 		return nil, k.err
 	}
-	spec.BaseClass = isBaseClass
+	spec.Task, spec.Wrapped = task, decoder != config
 	return spec, nil
 }
 
 // FusedExperts returns the names under which a model's fused experts are seen one by one,
 // or nil if its family is not known to fuse them.
 func FusedExperts(config *checkpoint.Config) *parts.MLPNames {
-	var modelType string
-	_, _ = config.Get("model_type", &modelType) // Parse reports a value of the wrong type
-	return families[modelType].fusedExperts
+	decoder, _ := decoderConfig(config) // Parse reports a config that makes no sense
+	return families[typeOf(decoder)].fusedExperts
 }
 
-// checkClass requires a causal language model or the family's base class, such as Qwen3MoeModel, and reports
-// whether it is the latter. Other classes that end in Model may attend in both directions.
-func (k *keys) checkClass(modelType string) (isBaseClass bool) {
-	classes := get[[]string](k, "architectures", nil)
-	base := strings.ReplaceAll(modelType, "_", "") + "Model"
-	isBaseClass = slices.ContainsFunc(classes, func(class string) bool { return strings.EqualFold(class, base) })
-	isCausal := slices.ContainsFunc(classes, func(class string) bool { return strings.HasSuffix(class, "ForCausalLM") })
+// typeOf returns a config's model_type, or "" if it has none.
+func typeOf(config *checkpoint.Config) (modelType string) {
+	_, _ = config.Get("model_type", &modelType) // decoderConfig reports a value that is not a string
+	return modelType
+}
+
+// checkAttention reports the settings that transformers applies to any family's attention.
+func (k *keys) checkAttention() {
 	switch {
-	case len(classes) > 0 && !isCausal && !isBaseClass:
-		k.unsupported("architecture %q", classes[0])
 	case !get(k, "is_causal", true):
 		k.unsupported("attention that is not causal (is_causal)")
 	case len(get[map[string]any](k, "per_layer_config", nil)) > 0:
 		k.unsupported("per_layer_config")
 	}
-	return isBaseClass
 }

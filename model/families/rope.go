@@ -25,7 +25,6 @@ type ropeObject struct {
 	MagnitudeAll    float64  `json:"mscale_all_dim"`
 
 	QueryScaling  any `json:"llama_4_scaling_beta"`
-	Sections      any `json:"mrope_section"`
 	FullLayers    any `json:"full_attention"`
 	SlidingLayers any `json:"sliding_attention"`
 }
@@ -47,6 +46,10 @@ func (k *keys) ropeFrom(object ropeObject, theta float64) parts.RoPE {
 		Theta:     valueOr(object.Theta, theta),
 		Amplitude: 1,
 	}
+	// Multimodal RoPE gives a text token one position on all its axes, so mrope_section has no effect.
+	if rope.Kind == "mrope" {
+		rope.Kind = "default"
+	}
 	switch share := valueOr(object.RotatedShare, get(k, "partial_rotary_factor", 1.0)); {
 	case share != 1:
 		k.unsupported("partial_rotary_factor %v", share)
@@ -54,8 +57,6 @@ func (k *keys) ropeFrom(object ropeObject, theta float64) parts.RoPE {
 		k.unsupported("rope_interleaved")
 	case object.QueryScaling != nil:
 		k.unsupported("llama_4_scaling_beta")
-	case object.Sections != nil:
-		k.unsupported("mrope_section")
 	case object.FullLayers != nil || object.SlidingLayers != nil:
 		k.unsupported("rope settings per layer type")
 	case rope.Theta <= 1:

@@ -43,7 +43,7 @@ func (c *Config) Block(attention, mlp Branch) BlockSpec {
 // Assemble puts a block for each layer between the embedding and the final norm.
 func (c *Config) Assemble(block func(layer int) BlockSpec) *Spec {
 	spec := &Spec{
-		Family: c.Family, Root: UsualRoot,
+		Family: c.Family, Root: UsualRoot, HeadName: HeadName,
 		Vocabulary: c.Vocabulary, Hidden: c.Hidden, Layers: c.Layers, Heads: c.Heads, KVHeads: c.KVHeads,
 		EmbeddingScale: 1, FinalNorm: *c.Norm("norm"), TiedEmbeddings: c.TiedEmbeddings,
 	}

@@ -28,6 +28,8 @@ type Spec struct {
 	Family string `key:"-"`
 	// Root is the prefix of every weight's name but the head's.
 	Root string `key:"-"`
+	// HeadName is the head's weight, which need not be stored.
+	HeadName string `key:"-"`
 
 	Vocabulary int `key:"vocab_size"`
 	Hidden     int `key:"hidden_size"`
@@ -41,14 +43,28 @@ type Spec struct {
 	FinalNorm      Norm
 
 	TiedEmbeddings bool `key:"-"`
-	// BaseClass says that the config names the family's class without a head.
-	BaseClass bool `key:"-"`
-	// Headless marks a checkpoint that ends at its final norm, as embedding models do.
+	Task           Task `key:"-"`
+	// Wrapped says that the checkpoint may hold towers beside the decoder, which the Spec does not describe.
+	Wrapped bool `key:"-"`
+	// Headless marks a checkpoint that has no logits over the vocabulary, as embedding and reward models have none.
 	Headless bool `key:"-"`
 
 	// rotaryTables maps a rotaryKey to its latest rotaryTables.
 	rotaryTables sync.Map
 }
+
+// Task is what the class that a config names does with the last hidden states.
+type Task uint8
+
+// The tasks.
+const (
+	// Generate predicts the next token.
+	Generate Task = iota
+	// Embed returns them as they are.
+	Embed
+	// Classify scores them, as reward models do.
+	Classify
+)
 
 // BlockSpec lists a block's sublayers in the order that they run.
 type BlockSpec []Sublayer
@@ -96,7 +112,7 @@ func (s *Spec) CheckTokens(tokens []int32) error {
 }
 
 // Head is the projection onto the vocabulary. A model with tied embeddings need not store it.
-func (s *Spec) Head() Parameter { return Parameter{HeadName, []int{s.Vocabulary, s.Hidden}} }
+func (s *Spec) Head() Parameter { return Parameter{s.HeadName, []int{s.Vocabulary, s.Hidden}} }
 
 // OutputNorm is the FinalNorm with its full name.
 func (s *Spec) OutputNorm() Norm { return Path{prefix: s.Root}.Norm(s.FinalNorm, s.Hidden) }

@@ -45,7 +45,7 @@ func (s *Spec) NewVariables(dev *tensor.Device, random *rand.Rand) Tensors {
 
 // Logits runs the whole model on I32 tokens [batch, tokens] and returns [batch, tokens, vocabulary].
 func (s *Spec) Logits(weights Tensors, tokens *tensor.Tensor) *tensor.Tensor {
-	embedding, head := weights[s.Embedding().Name], weights[HeadName]
+	embedding, head := weights[s.Embedding().Name], weights[s.HeadName]
 	if head == nil {
 		head = embedding
 	}

@@ -137,7 +137,7 @@ func (e *Evaluation) unfit(candidate *codec.Model) (string, error) {
 		reason, err = strings.ReplaceAll(errors.Unwrap(err).Error(), candidate.Checkpoint.Dir+"/", ""), nil
 	}
 	if spec != nil && spec.Headless && !e.Spec.Headless {
-		reason = "it has no " + model.HeadName
+		reason = "it has no " + e.Spec.HeadName
 	}
 	if reason != "" || err != nil {
 		return "the candidate cannot be run: " + reason, err

@@ -45,7 +45,7 @@ func readArchitecture(config *checkpoint.Config) architecture {
 		return key == "text_config" || key == "vision_config" || key == "audio_config"
 	})
 	_, err := model.ParseConfig(config)
-	arch.isKnown = err == nil || slices.Contains(regularWrappers, family) && arch.generates()
+	arch.isKnown = err == nil && !arch.isWrapper || slices.Contains(regularWrappers, family) && arch.generates()
 	return arch
 }
 

@@ -45,7 +45,7 @@ var (
 	// linearName matches the names that stand for a plain linear module wherever they occur in a block.
 	linearName = regexp.MustCompile(`\.((q|k|v|o|qkv|gate|up|gate_up|down|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|` +
 		`qkv|fc[12]|linear_fc[12]|query|key|value|query_key_value|dense_h_to_4h|dense_4h_to_h)$`)
-	decoderBlock = regexp.MustCompile(`^(?:model\.|language_model\.)*layers\.(\d+)\.`)
+	decoderBlock = regexp.MustCompile(`^(?:model\.|language_model\.|text_model\.)*layers\.(\d+)\.`)
 	// commonLinear matches the paths in a decoder block that transformers does not rename.
 	commonLinear = regexp.MustCompile(decoderBlock.String() + `(self_attn|mlp|mlp\.shared_experts)\.\w+$`)
 	headName     = regexp.MustCompile(`^((language_model\.)?lm_head|score|qa_outputs)$`)
@@ -64,7 +64,7 @@ func listLayers(candidate *codec.Model) []*layer {
 	}
 	isHead := func(l *layer) bool { return l.kind == head }
 	isDecoderEmbedding := func(l *layer) bool {
-		usual := []string{"model.embed_tokens", "model.language_model.embed_tokens"}
+		usual := []string{"model.embed_tokens", "model.language_model.embed_tokens", "model.text_model.embed_tokens"}
 		return l.kind == embedding && slices.Contains(usual, arch.paths(l.path)[0])
 	}
 	if arch.generates() && !slices.ContainsFunc(layers, isHead) && slices.ContainsFunc(layers, isDecoderEmbedding) {

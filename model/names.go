@@ -1,0 +1,46 @@
+package model
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/model/parts"
+)
+
+// otherRoots are what transformers 4 and 5 put before a decoder's weights, other than its family's usual prefix:
+// nothing in a base model, and the rest in wrappers with and without a head.
+var otherRoots = []string{
+	"", "model.language_model.", "language_model.model.", "language_model.", "model.text_model.", "text_model.",
+}
+
+// nestedHeadName is the head of wrappers that were first saved around a whole language model.
+const nestedHeadName = "language_model." + HeadName
+
+// nameAsStored gives a spec the names that a checkpoint has for its decoder and its head.
+func nameAsStored(spec *Spec, m *codec.Model) {
+	has := func(name string) bool {
+		_, found := m.Weight(name)
+		return found
+	}
+	// The final norm stands in for a tied embedding that is stored as the head alone.
+	embedding := strings.TrimPrefix(spec.Embedding().Name, spec.Root)
+	roots := append([]string{spec.Root}, otherRoots...)
+	holdsDecoder := func(root string) bool { return has(root+embedding) || has(root+spec.FinalNorm.Weight) }
+	if i := slices.IndexFunc(roots, holdsDecoder); i >= 0 {
+		spec.Root = roots[i]
+	}
+	if has(nestedHeadName) {
+		spec.HeadName = nestedHeadName
+	}
+	// Some embedding models are saved from the base class, but name the class of the model that they were made from.
+	_, canGenerate := find(spec, m, spec.HeadName)
+	switch spec.Task {
+	case parts.Generate:
+		spec.Headless = !canGenerate && spec.Root == ""
+	case parts.Embed:
+		spec.Headless = !has(spec.HeadName)
+	case parts.Classify:
+		spec.Headless = true
+	}
+}
