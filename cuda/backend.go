@@ -17,7 +17,7 @@ import (
 
 // backend runs all kernels on one stream, in order. Only uploads use the other.
 type backend struct {
-	card
+	gpu
 	context          cu.CUContext
 	compute, uploads cu.Stream
 	pool             driver.Pool
@@ -40,17 +40,17 @@ type backend struct {
 	undo []func() error // what Close releases, oldest first
 }
 
-func newBackend(c card) (*backend, error) {
-	if err := c.checkVersions(); err != nil {
+func newBackend(g gpu) (*backend, error) {
+	if err := g.checkVersions(); err != nil {
 		return nil, err
 	}
-	// The primary context is the one that cuBLAS expects, and back ends on one card share it.
-	context, err := c.device.RetainPrimaryCtx()
+	// The primary context is the one that cuBLAS expects, and back ends on one GPU share it.
+	context, err := g.device.RetainPrimaryCtx()
 	if err != nil {
 		return nil, fmt.Errorf("creating a context: %w", err)
 	}
 	b := &backend{
-		card:      c,
+		gpu:      g,
 		context:   context,
 		modules:   map[string]cu.Module{},
 		functions: map[kernel]cu.Function{},
@@ -58,7 +58,7 @@ func newBackend(c card) (*backend, error) {
 		lanes:     make(chan *staging, uploadLanes),
 		maxBlocks: 1 << 20,
 		slabBytes: 128 << 20,
-		undo:      []func() error{c.device.ReleasePrimaryCtx},
+		undo:      []func() error{g.device.ReleasePrimaryCtx},
 	}
 	for _, open := range []func() error{b.openQueues, b.loadModules, b.openStaging, b.openIndexFault} {
 		if err := b.inContext(open); err != nil {
@@ -103,15 +103,15 @@ func (b *backend) fail(err error) {
 	}
 }
 
-// failure names the card and the action in a driver's error, if there is one.
-func (c card) failure(action string, err error) error {
+// failure names the GPU and the action in a driver's error, if there is one.
+func (g gpu) failure(action string, err error) error {
 	if err == nil {
 		return nil
 	}
 	if errors.Is(err, cu.OutOfMemory) || errors.Is(err, driver.ErrOutOfMemory) {
 		err = ErrOutOfMemory
 	}
-	return fmt.Errorf("%v: %s: %w", c, action, err)
+	return fmt.Errorf("%v: %s: %w", g, action, err)
 }
 
 // queue runs driver calls unless a fault is pending, after which their operands may not exist.

@@ -17,7 +17,7 @@ const (
 	oldestComputeMajor = 8     // the first with BF16 tensor cores
 )
 
-// Count returns the number of visible cards. A working driver that sees none is no error.
+// Count returns the number of visible GPUs. A working driver that sees none is no error.
 func Count() (int, error) {
 	if err := driver.Init(); errors.Is(err, driver.ErrNoDevice) {
 		return 0, nil
@@ -27,67 +27,69 @@ func Count() (int, error) {
 	return cu.NumDevices()
 }
 
-// Describe returns a card's name and the size of its memory, without opening it.
+// Describe returns a GPU's name and the size of its memory, without opening it.
 func Describe(ordinal int) (name string, memoryBytes int64, err error) {
-	c, err := findCard(ordinal)
-	return c.name, c.memory, err
+	g, err := findGPU(ordinal)
+	return g.name, g.memory, err
 }
 
-// Open returns a back end on a card that has passed a self-test. The back end may
-// be called from any OS thread, and several may be open at once, on one card too.
+// Open returns a back end on a GPU that has passed a self-test. The back end may
+// be called from any OS thread, and several may be open at once, on one GPU too.
 func Open(ordinal int) (tensor.Backend, error) {
-	c, err := findCard(ordinal)
+	g, err := findGPU(ordinal)
 	if err != nil {
 		return nil, err
 	}
-	b, err := newBackend(c)
+	b, err := newBackend(g)
 	if err != nil {
-		return nil, c.failure("opening", err)
+		return nil, g.failure("opening", err)
 	}
 	if err := selfTest(b); err != nil {
-		return nil, errors.Join(fmt.Errorf("%v failed its self-test: %w", c, err), b.Close())
+		return nil, errors.Join(fmt.Errorf("%v failed its self-test: %w", g, err), b.Close())
 	}
 	return b, nil
 }
 
-type card struct {
+type gpu struct {
 	device  cu.Device
 	ordinal int
 	name    string
 	memory  int64
 }
 
-func (c card) String() string { return fmt.Sprintf("cuda:%d (%s)", c.ordinal, c.name) }
+func (g gpu) String() string { return fmt.Sprintf("cuda:%d (%s)", g.ordinal, g.name) }
 
-func findCard(ordinal int) (card, error) {
+func findGPU(ordinal int) (gpu, error) {
 	count, err := Count()
 	switch {
 	case err != nil:
-		return card{}, err
+		return gpu{}, err
 	case count == 0:
-		return card{}, errors.New("the NVIDIA driver sees no card: check nvidia-smi, CUDA_VISIBLE_DEVICES and a container's --gpus")
+		return gpu{}, errors.New(
+			"the NVIDIA driver sees no GPU: check nvidia-smi, CUDA_VISIBLE_DEVICES and a container's --gpus")
 	case ordinal < 0 || ordinal >= count:
-		return card{}, fmt.Errorf("there is no cuda:%d: the last visible card is cuda:%d", ordinal, count-1)
+		return gpu{}, fmt.Errorf("there is no cuda:%d: the last visible GPU is cuda:%d", ordinal, count-1)
 	}
-	c := card{ordinal: ordinal}
-	if c.device, err = cu.GetDevice(ordinal); err == nil {
-		c.name, err = c.device.Name()
+	g := gpu{ordinal: ordinal}
+	if g.device, err = cu.GetDevice(ordinal); err == nil {
+		g.name, err = g.device.Name()
 	}
 	if err == nil {
-		c.memory, err = c.device.TotalMem()
+		g.memory, err = g.device.TotalMem()
 	}
 	if err != nil {
-		return card{}, fmt.Errorf("cuda:%d: %w", ordinal, err)
+		return gpu{}, fmt.Errorf("cuda:%d: %w", ordinal, err)
 	}
-	return c, nil
+	return g, nil
 }
 
-// checkVersions refuses a driver or a card that cannot run the PTX.
-func (c card) checkVersions() error {
+// checkVersions refuses a driver or a GPU that cannot run the PTX.
+func (g gpu) checkVersions() error {
 	if version := cu.Version(); version < oldestDriver {
-		return fmt.Errorf("the driver supports CUDA %d.%d, and 12.0 (driver 525) or newer is needed", version/1000, version%1000/10)
+		return fmt.Errorf("the driver supports CUDA %d.%d, and 12.0 (driver 525) or newer is needed",
+			version/1000, version%1000/10)
 	}
-	major, err := c.device.Attribute(cu.ComputeCapabilityMajor)
+	major, err := g.device.Attribute(cu.ComputeCapabilityMajor)
 	if err == nil && major < oldestComputeMajor {
 		return fmt.Errorf("its compute capability is %d.x, and 8.0 (Ampere) or newer is needed", major)
 	}

@@ -32,7 +32,7 @@ func needStandIn(t *testing.T) {
 func TestOpensEveryCard(t *testing.T) {
 	count, err := Count()
 	if err != nil || count == 0 {
-		t.Fatalf("%d cards, %v", count, err)
+		t.Fatalf("%d GPUs, %v", count, err)
 	}
 	for ordinal := range count {
 		name, memory, err := Describe(ordinal)
@@ -62,10 +62,10 @@ func TestDriverWithoutCards(t *testing.T) {
 		return
 	}
 	if count, err := Count(); count != 0 || err != nil {
-		t.Errorf("%d cards, %v", count, err)
+		t.Errorf("%d GPUs, %v", count, err)
 	}
 	_, err := Open(0)
-	expectError(t, err, "sees no card")
+	expectError(t, err, "sees no GPU")
 }
 
 func TestOpenRefusesACardThatMultipliesInTF32(t *testing.T) {

@@ -27,7 +27,7 @@ type mapArgs struct {
 	scale, shift float32
 }
 
-// mapping is an elementwise launch in the making.
+// mapping holds the arguments of an elementwise launch while they are built.
 type mapping struct {
 	mapArgs
 	width int
@@ -60,7 +60,7 @@ func (b *backend) newMapping(views ...tensor.View) *mapping {
 	return m
 }
 
-// continuedBy reports whether an axis carries on in every view where the outermost axis so far ends.
+// continuedBy reports whether, in every view, an axis can be merged with the outermost axis so far.
 func (m *mapping) continuedBy(views []tensor.View, axis int) bool {
 	for i, v := range views {
 		if m.rank == 0 || v.Strides[axis] != m.operands[i].strides[m.rank-1]*m.shape[m.rank-1] {
@@ -78,7 +78,8 @@ func (m *mapping) allowsVectors(views []tensor.View) bool {
 	misaligned := func(stride int) bool { return stride%vectorWidth != 0 }
 	for i, v := range views {
 		strides := m.operands[i].strides[:]
-		if strides[0] != 0 && (strides[0] != 1 || misaligned(v.Offset) || slices.ContainsFunc(strides[1:], misaligned)) {
+		if strides[0] != 0 &&
+			(strides[0] != 1 || misaligned(v.Offset) || slices.ContainsFunc(strides[1:], misaligned)) {
 			return false
 		}
 	}
@@ -157,8 +158,10 @@ func (b *backend) AdamW(param, grad, mean, variance tensor.View, step tensor.Ada
 	count := elements(param.Shape)
 	width := widthFor(count, param, grad, mean, variance)
 	launchItems(b, kernel{"adamw", "adamw"}.wide(width), count/width, &adamWArgs{
-		parameter: b.array(param), gradient: b.array(grad), mean: b.start(mean), variance: b.start(variance), count: count,
-		beta1: float32(step.Beta1), rest1: float32(1 - step.Beta1), beta2: float32(step.Beta2), rest2: float32(1 - step.Beta2),
+		parameter: b.array(param), gradient: b.array(grad), mean: b.start(mean), variance: b.start(variance),
+		count: count,
+		beta1: float32(step.Beta1), rest1: float32(1 - step.Beta1),
+		beta2: float32(step.Beta2), rest2: float32(1 - step.Beta2),
 		epsilon: float32(step.Epsilon), decay: float32(step.Decay),
 		stepSize: float32(step.StepSize), rootCorrection: float32(step.RootCorrection),
 	})

@@ -11,9 +11,9 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// The work is cut up by these constants and the shapes alone, so that every card sums in the same order.
+// The work is cut up by these constants and the shapes alone, so that every GPU sums in the same order.
 const (
-	busyBlocks        = 1024 // enough to fill any card
+	busyBlocks        = 1024 // enough to fill any GPU
 	elementsPerThread = 32   // fewer are not worth a second pass
 )
 
@@ -96,7 +96,8 @@ func (b *backend) ScatterAdd(dst, src, index tensor.View) {
 	}
 	args := b.newIndexArgs(dst, src, index)
 	columns := args.outer * args.inner
-	args.owners = ceilPowerOfTwo(min(args.rows, ceilDiv(args.picks, elementsPerThread), ceilDiv(busyBlocks*warpThreads, columns)))
+	enoughOwners := ceilDiv(busyBlocks*warpThreads, columns)
+	args.owners = ceilPowerOfTwo(min(args.rows, ceilDiv(args.picks, elementsPerThread), enoughOwners))
 	launchItems(b, kernel{"indexing", "scatter_add"}, columns*args.owners, args)
 }
 
@@ -109,7 +110,8 @@ type topKArgs struct {
 
 func (b *backend) TopK(dst, src tensor.View) {
 	rows, n := src.Shape[0], src.Shape[1]
-	launch(b, kernel{"indexing", "top_k"}, rows, teamFor(n), &topKArgs{b.start(dst), b.array(src), rows, n, dst.Shape[1]})
+	args := topKArgs{b.start(dst), b.array(src), rows, n, dst.Shape[1]}
+	launch(b, kernel{"indexing", "top_k"}, rows, teamFor(n), &args)
 }
 
 func (b *backend) openIndexFault() (err error) {
@@ -123,7 +125,7 @@ func (b *backend) clearIndexFault() error {
 	return cu.MemsetD32Async(b.indexFault.address, 0, 1, b.compute)
 }
 
-// collectIndexFault makes a fault of what the kernels, which have all run, have flagged.
+// collectIndexFault returns an error if a kernel met an index out of range. All kernels must have finished.
 func (b *backend) collectIndexFault() {
 	if !b.indexed {
 		return
@@ -131,7 +133,8 @@ func (b *backend) collectIndexFault() {
 	b.indexed = false
 	b.fail(b.failure("indexing", b.inContext(func() error {
 		var raised int32
-		if err := cu.MemcpyDtoH(unsafe.Pointer(&raised), b.indexFault.address, int64(unsafe.Sizeof(raised))); err != nil || raised == 0 {
+		err := cu.MemcpyDtoH(unsafe.Pointer(&raised), b.indexFault.address, int64(unsafe.Sizeof(raised)))
+		if err != nil || raised == 0 {
 			return err
 		}
 		return errors.Join(errors.New("an index is out of range"), b.clearIndexFault())

@@ -89,7 +89,7 @@ func launchItems[Args any](b *backend, k kernel, items int, args *Args) {
 	launch(b, k, ceilDiv(items, blockThreads), teamFor(items), args)
 }
 
-// teamFor is the size of a block of whole warps that shares out some items.
+// teamFor returns the thread count, in whole warps, of a block that divides some items among its threads.
 func teamFor(items int) int { return min(max(ceilPowerOfTwo(items), warpThreads), blockThreads) }
 
 func ceilPowerOfTwo(n int) int { return 1 << bits.Len(uint(n-1)) }

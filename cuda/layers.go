@@ -36,7 +36,8 @@ func (b *backend) LogSumExp(lse, x tensor.View) {
 }
 
 func (b *backend) KL(kl, p, q, lseP, lseQ tensor.View) {
-	b.launchRows("kl", rowArgs{result: b.array(kl), other: b.array(q), lseX: b.start(lseP), lseOther: b.start(lseQ)}, p, q)
+	args := rowArgs{result: b.array(kl), other: b.array(q), lseX: b.start(lseP), lseOther: b.start(lseQ)}
+	b.launchRows("kl", args, p, q)
 }
 
 func (b *backend) SwiGLU(dst, gate, up tensor.View) {
@@ -50,5 +51,6 @@ func (b *backend) RoPE(dst, x, cos, sin tensor.View) {
 		table.Strides = []int{0, pairs, 0, 1}
 		return table
 	}
-	b.launchMapping("rope", b.newMapping(half(dst, 0), half(dst, 1), half(x, 0), half(x, 1), perToken(cos), perToken(sin)))
+	operands := b.newMapping(half(dst, 0), half(dst, 1), half(x, 0), half(x, 1), perToken(cos), perToken(sin))
+	b.launchMapping("rope", operands)
 }

@@ -14,10 +14,10 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// ErrOutOfMemory is wrapped by the error of any work that does not fit the card.
+// ErrOutOfMemory is wrapped by the error of any work that does not fit the GPU.
 var ErrOutOfMemory = errors.New("out of memory")
 
-// buffer is one allocation from the card's pool.
+// buffer is one allocation from the GPU's pool.
 type buffer struct {
 	address cu.DevicePtr
 	size    int

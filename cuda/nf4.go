@@ -28,7 +28,9 @@ func nf4Packing(w *quant.NF4) (packing, error) {
 		parts = append(parts, floatBytes(w.Nested.Codebook), floatBytes(w.Nested.Absmax))
 	}
 	return packing{parts, func(b *backend, run decodeRun, at []cu.DevicePtr) {
-		args := nf4Args{run: run, codes: at[0], absmax: at[1], codebook: at[2], blockShift: bits.TrailingZeros(uint(w.BlockSize))}
+		args := nf4Args{
+			run: run, codes: at[0], absmax: at[1], codebook: at[2], blockShift: bits.TrailingZeros(uint(w.BlockSize)),
+		}
 		if w.Nested != nil {
 			args.nestedCodebook, args.nestedAbsmax = at[3], at[4]
 			args.nestedBlockSize, args.nestedOffset = w.Nested.BlockSize, float64(w.Nested.Offset)

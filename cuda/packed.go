@@ -33,7 +33,7 @@ func packingOf(w tensor.Packed) (packing, error) {
 	return expandedPacking(w), nil
 }
 
-// expandedPacking serves a format that has no kernel: the host decodes the weight, and the card holds it in its dtype.
+// expandedPacking serves a format that has no kernel: the host decodes the weight, and the GPU holds it in its dtype.
 func expandedPacking(w tensor.Packed) packing {
 	const tileSize = 4096
 	count, dtype := elements(w.Shape()), w.DType()

@@ -55,7 +55,8 @@ func (b *backend) GridErrors(dst, w, importance, step, zero tensor.View, levels 
 }
 
 func (b *backend) Snap(dst, x tensor.View, levels *tensor.Levels) {
-	launchItems(b, kernel{"rounding", "snap"}, x.Shape[0], &snapArgs{b.start(dst), b.start(x), x.Shape[0], newLevelTable(levels)})
+	args := snapArgs{b.start(dst), b.start(x), x.Shape[0], newLevelTable(levels)}
+	launchItems(b, kernel{"rounding", "snap"}, x.Shape[0], &args)
 }
 
 // launchColumns makes blocks of one warp, since a panel has too few columns to reach every multiprocessor otherwise.

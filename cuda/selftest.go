@@ -18,7 +18,7 @@ const (
 	flashTolerance = 2e-2 // where the softmax's weights and the result are rounded to 16 bits
 )
 
-// selfTest holds the kernels that a validation rests on against plain Go.
+// selfTest compares the kernels that validation depends on with plain Go.
 func selfTest(b tensor.Backend) error {
 	t := &selfCheck{Backend: b, random: rand.New(rand.NewPCG(1, 2))}
 	for _, dtype := range []tensor.DType{tensor.F32, tensor.BF16, tensor.F16} {
@@ -136,7 +136,8 @@ func (t *selfCheck) attention(dtype tensor.DType, precision tensor.Precision, d 
 	if precision == tensor.Fast {
 		tolerance = flashTolerance
 	}
-	t.check(fmt.Sprintf("%v attention on heads of %d", dtype, d), func() { t.Attention(views, spec) }, views.Out, want, tolerance)
+	name := fmt.Sprintf("%v attention on heads of %d", dtype, d)
+	t.check(name, func() { t.Attention(views, spec) }, views.Out, want, tolerance)
 }
 
 func (t *selfCheck) unpack(name string, w tensor.Packed) {
@@ -193,6 +194,7 @@ func sampleInt4(random *rand.Rand, rounding tensor.DType, rows, columns, groupSi
 	}
 	return &quant.Int4{
 		Dims: []int{rows, columns}, Rounding: rounding, GroupSize: groupSize,
-		Codes: quant.PackInt4(nibbles[groups:], rows, columns).Data, Scales: normalValues(random, groups), Zeros: nibbles[:groups],
+		Codes: quant.PackInt4(nibbles[groups:], rows, columns).Data, Scales: normalValues(random, groups),
+		Zeros: nibbles[:groups],
 	}
 }

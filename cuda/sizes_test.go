@@ -13,7 +13,7 @@ import (
 	"github.com/requant-project/requant/tensor/tensortest"
 )
 
-var large = flag.Bool("large", false, "use the sizes of an 8B model and buffers past 4 GiB, which need a real card")
+var large = flag.Bool("large", false, "use the sizes of an 8B model and buffers past 4 GiB, which need a real GPU")
 
 // The suite's sizes are too small for reductions in two passes, for many attention tiles,
 // or for cuBLAS to choose the kernels that it uses on a model.

@@ -29,7 +29,7 @@ func expectError(t *testing.T, err error, text string) {
 // open skips the self-test, so that a wrong kernel fails its own test and not all of them.
 func open(t testing.TB) tensor.Backend {
 	t.Helper()
-	c, err := findCard(0)
+	c, err := findGPU(0)
 	succeed(t, err)
 	b, err := newBackend(c)
 	succeed(t, err)

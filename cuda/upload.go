@@ -22,7 +22,7 @@ const (
 	slotBytes    = 2 << 20
 )
 
-// staging is a ring of pinned slots. The card reads one while the host fills the next.
+// staging is a ring of pinned slots. The GPU reads one while the host fills the next.
 type staging struct {
 	memory []byte
 	sent   [stagingSlots]cu.Event
@@ -59,7 +59,7 @@ func (b *backend) newStaging() (*staging, error) {
 	return s, nil
 }
 
-// send queues a copy to the card, and has finished with host on return.
+// send queues a copy to the GPU, and has finished with host on return.
 func (s *staging) send(address cu.DevicePtr, host []byte, stream cu.Stream) error {
 	for chunk := range slices.Chunk(host, slotBytes) {
 		slot, sent := s.memory[s.next*slotBytes:], s.sent[s.next]
@@ -93,7 +93,7 @@ func copyMapped(dst, src []byte) (err error) {
 	return nil
 }
 
-// upload is a borrowed buffer's passage to the card.
+// upload tracks the asynchronous copy of a borrowed buffer to the GPU.
 type upload struct {
 	staged  chan struct{} // closed once the host's bytes are read, and err and event are set
 	err     error
@@ -135,7 +135,7 @@ func (b *backend) Borrow(host []byte) (tensor.Buffer, error) {
 	return memory, nil
 }
 
-// freeBorrowed also keeps uploads from running so far ahead of the kernels that they fill the card.
+// freeBorrowed also keeps uploads from running so far ahead of the kernels that they fill the GPU.
 func (b *backend) freeBorrowed(memory *buffer) error {
 	b.retired = append(b.retired, memory)
 	return errors.Join(

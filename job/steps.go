@@ -58,7 +58,7 @@ type Stage struct {
 	WaitsFor Dependency `json:"waits_for,omitempty"`
 	// MaxInFlight goes with PreviousFirstBatch. It bounds the units from the first unfinished one to the last started.
 	MaxInFlight int `json:"max_in_flight,omitempty"`
-	// OnDevice says that the units run the model, on the job's card if it has one.
+	// OnDevice says that the units run the model, on the job's GPU if it has one.
 	OnDevice bool `json:"on_device,omitempty"`
 }
 

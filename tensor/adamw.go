@@ -37,9 +37,11 @@ func NewAdamW(variables ...*Tensor) *AdamW {
 // Step updates each variable that has a gradient, in one pass over its memory.
 // Tensors and tapes that shared a variable's storage keep its old values.
 func (o *AdamW) Step() {
-	valid := o.LearningRate >= 0 && o.Epsilon >= 0 && o.WeightDecay >= 0 && min(o.Beta1, o.Beta2) >= 0 && max(o.Beta1, o.Beta2) < 1
+	validBetas := min(o.Beta1, o.Beta2) >= 0 && max(o.Beta1, o.Beta2) < 1
+	valid := validBetas && o.LearningRate >= 0 && o.Epsilon >= 0 && o.WeightDecay >= 0
 	if !valid {
-		panic(misuse("AdamW", ErrArgument, "want betas in [0, 1) and no negative learning rate, epsilon or weight decay"))
+		panic(misuse("AdamW", ErrArgument,
+			"want betas in [0, 1) and no negative learning rate, epsilon or weight decay"))
 	}
 	for i := range o.states {
 		state := &o.states[i]
@@ -60,7 +62,8 @@ func (o *AdamW) update(state *adamState) {
 	}
 	state.steps++
 	count := v.Len()
-	d.backend.AdamW(v.dense(count), v.node.grad.dense(count), state.mean.dense(count), state.variance.dense(count), AdamWStep{
+	mean, variance := state.mean.dense(count), state.variance.dense(count)
+	d.backend.AdamW(v.dense(count), v.node.grad.dense(count), mean, variance, AdamWStep{
 		Beta1:          o.Beta1,
 		Beta2:          o.Beta2,
 		Epsilon:        o.Epsilon,

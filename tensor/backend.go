@@ -243,7 +243,8 @@ type Layers interface {
 	Attention(at AttentionViews, spec AttentionSpec)
 }
 
-// AttentionGradients is a kernel that a back end may add. Without it, attention's backward pass is composed of the others.
+// AttentionGradients is a kernel that a back end may add. Without it, attention's backward pass is composed of the
+// others.
 type AttentionGradients interface {
 	// AttentionBackward writes grads.Q, grads.K, grads.V and any grads.Sinks, given grads.Out. at.Out is not set.
 	AttentionBackward(at, grads AttentionViews, spec AttentionSpec)

@@ -2,7 +2,7 @@ package tensor
 
 import "slices"
 
-// Variable returns a leaf that starts at t's values and gathers gradients. Nothing is
+// Variable returns a leaf that starts at t's values and accumulates gradients. Nothing is
 // copied until an optimizer changes it, and t never changes.
 func (t *Tensor) Variable() *Tensor {
 	checkFloat("Variable", t)
@@ -15,7 +15,7 @@ func (t *Tensor) Variable() *Tensor {
 // NeedsGrad reports whether t is a variable or the result of a recorded op.
 func (t *Tensor) NeedsGrad() bool { return t.node != nil }
 
-// Grad returns the gradient that a variable has gathered, as a constant of the current
+// Grad returns the gradient that a variable has accumulated, as a constant of the current
 // scope, or nil if it has none.
 func (t *Tensor) Grad() *Tensor {
 	checkVariable("Grad", t)
@@ -69,7 +69,7 @@ func (t *Tensor) BackwardWith(grad *Tensor) {
 		}
 	}()
 	d.NoGrad(func() {
-		t.node.gather(grad.Detach())
+		t.node.accumulate(grad.Detach())
 		for _, op := range ops {
 			op.propagate(d)
 		}
@@ -103,13 +103,13 @@ func (n *node) propagate(d *Device) {
 	n.dropGrad()
 	for i, input := range n.inputs {
 		if input != nil {
-			input.gather(grads[i])
+			input.accumulate(grads[i])
 		}
 	}
 	n.dropTape()
 }
 
-// runRule returns the rule's checked gradients, with its temporaries gone so that gather can add in place.
+// runRule returns the rule's checked gradients, with its temporaries gone so that accumulate can add in place.
 func (n *node) runRule(d *Device) []*Tensor {
 	defer d.leave(d.enter())
 	op := n.name + " backward"
@@ -137,8 +137,8 @@ func (n *node) runRule(d *Device) []*Tensor {
 	return kept
 }
 
-// gather takes over grad and adds it to the node's gradient, in place where it can.
-func (n *node) gather(grad *Tensor) {
+// accumulate takes over grad and adds it to the node's gradient, in place where it can.
+func (n *node) accumulate(grad *Tensor) {
 	if n.grad == nil {
 		n.grad = grad.moveTo(nil)
 		return

@@ -23,7 +23,9 @@ func summedTo(shape []int, rule gradientOf) gradientOf {
 }
 
 // binary broadcasts two operands of one dtype and applies op.
-func binary(name string, op BinaryOp, a, b *Tensor, rules func(tape *Tape, result *Tensor) (left, right gradientOf)) *Tensor {
+func binary(
+	name string, op BinaryOp, a, b *Tensor, rules func(tape *Tape, result *Tensor) (left, right gradientOf),
+) *Tensor {
 	checkNumbers(name, a, b)
 	shape := commonShape(name, a.shape, b.shape)
 	return Apply(name, []*Tensor{a, b}, func(tape *Tape) (*Tensor, Rule) {
@@ -40,7 +42,9 @@ func (t *Tensor) Add(other *Tensor) *Tensor {
 
 // Sub returns t - other.
 func (t *Tensor) Sub(other *Tensor) *Tensor {
-	return binary("Sub", OpSub, t, other, func(*Tape, *Tensor) (left, right gradientOf) { return unchanged, (*Tensor).Neg })
+	return binary("Sub", OpSub, t, other, func(*Tape, *Tensor) (left, right gradientOf) {
+		return unchanged, (*Tensor).Neg
+	})
 }
 
 // Mul returns t * other, element by element.

@@ -20,7 +20,9 @@ func (r *Routing) Grouped(rows *Tensor, experts Experts) *Tensor {
 	checkMatrix("Grouped", rows, len(r.choices))
 	return rows.applyUnary("Grouped", func(tape *Tape) (*Tensor, gradientOf) {
 		saved := tape.Save(rows)
-		result := r.assemble(rows.device, experts, func(index int, expert Expert) *Tensor { return expert(r.share(rows, index)) })
+		result := r.assemble(rows.device, experts, func(index int, expert Expert) *Tensor {
+			return expert(r.share(rows, index))
+		})
 		return result, func(grad *Tensor) *Tensor {
 			d := grad.device
 			return r.assemble(d, experts, func(index int, expert Expert) *Tensor {
@@ -39,7 +41,9 @@ func (r *Routing) share(rows *Tensor, expert int) *Tensor {
 }
 
 // assemble stacks what compute makes of each active expert, and frees all else as it goes.
-func (r *Routing) assemble(d *Device, experts Experts, compute func(index int, expert Expert) *Tensor) (result *Tensor) {
+func (r *Routing) assemble(
+	d *Device, experts Experts, compute func(index int, expert Expert) *Tensor,
+) (result *Tensor) {
 	owner, active := d.scope, r.Active()
 	var visited []int
 	experts(active, func(index int, expert Expert) {

@@ -22,7 +22,8 @@ func (t *Tensor) Gather(axis int, index *Tensor) *Tensor {
 	return t.applyUnary("Gather", func(tape *Tape) (*Tensor, gradientOf) {
 		result := t.device.empty(t.dtype, index.shape...)
 		shape := around(index.shape, axis, axis)
-		t.device.backend.Gather(result.dense(shape...), t.dense(around(t.shape, axis, axis)...), index.strided(shape...))
+		src := t.dense(around(t.shape, axis, axis)...)
+		t.device.backend.Gather(result.dense(shape...), src, index.strided(shape...))
 		saved := tape.Save(index)
 		return result, func(grad *Tensor) *Tensor {
 			return t.device.Zeros(wideType(t.dtype), t.shape...).scatter(axis, saved, grad).Cast(t.dtype)
@@ -40,14 +41,17 @@ func (t *Tensor) ScatterAdd(axis int, index, source *Tensor) *Tensor {
 	return Apply("ScatterAdd", []*Tensor{t, source}, func(tape *Tape) (*Tensor, Rule) {
 		result := t.device.empty(wideType(t.dtype), t.shape...).set(t).scatter(axis, index, source)
 		saved := tape.SaveFor(1, index)
-		return result.Cast(t.dtype), tape.each(unchanged, func(grad *Tensor) *Tensor { return grad.Gather(axis, saved) })
+		return result.Cast(t.dtype), tape.each(unchanged, func(grad *Tensor) *Tensor {
+			return grad.Gather(axis, saved)
+		})
 	})
 }
 
 // scatter is ScatterAdd in place, into a contiguous tensor.
 func (t *Tensor) scatter(axis int, index, source *Tensor) *Tensor {
 	shape := around(source.shape, axis, axis)
-	t.device.backend.ScatterAdd(t.dense(around(t.shape, axis, axis)...), source.Cast(t.dtype).dense(shape...), index.strided(shape...))
+	dst := t.dense(around(t.shape, axis, axis)...)
+	t.device.backend.ScatterAdd(dst, source.Cast(t.dtype).dense(shape...), index.strided(shape...))
 	return t
 }
 

@@ -75,12 +75,14 @@ func (c Categorical) KL(other Categorical) *Tensor {
 			func(grad *Tensor) *Tensor {
 				logP := p.logProbabilities()
 				weight, zero := logP.Exp(), logP.scalar(0)
-				terms := logP.update(OpSub, q.logProbabilities()).update(OpSub, divergence.Unsqueeze(-1)).update(OpMul, weight)
+				logRatio := logP.update(OpSub, q.logProbabilities())
+				terms := logRatio.update(OpSub, divergence.Unsqueeze(-1)).update(OpMul, weight)
 				// A class masked with -Inf would give 0 * Inf.
 				return Where(weight.Equal(zero), zero, terms).update(OpMul, grad.Unsqueeze(-1)).Cast(dtype)
 			},
 			func(grad *Tensor) *Tensor {
-				return q.logits.wide().Softmax().update(OpSub, p.logits.wide().Softmax()).update(OpMul, grad.Unsqueeze(-1)).Cast(dtype)
+				gap := q.logits.wide().Softmax().update(OpSub, p.logits.wide().Softmax())
+				return gap.update(OpMul, grad.Unsqueeze(-1)).Cast(dtype)
 			})
 	})
 }

@@ -8,7 +8,7 @@ import (
 // PackedWeight is a frozen weight that a device holds in its stored bits.
 // It belongs to a scope and is freed like a tensor.
 type PackedWeight struct {
-	// bits lends its lifetime and shape. Only packed kernels can read its buffer.
+	// bits gives the weight its lifetime and shape. Only packed kernels can read its buffer.
 	bits *Tensor
 }
 

@@ -173,7 +173,8 @@ func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor, levels *Levels)
 	}
 	return t.device.compose(func() *Tensor {
 		errors := t.emptyLike()
-		t.device.backend.RoundPanel(errors.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(), zero.whole(), levels)
+		t.device.backend.RoundPanel(errors.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(),
+			zero.whole(), levels)
 		return errors
 	})
 }

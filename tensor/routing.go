@@ -83,7 +83,8 @@ func (r RoutingRule) Weights(logits *Tensor, routing *Routing) *Tensor {
 	checkLive("Weights", logits)
 	d := logits.device
 	return d.compose(func() *Tensor {
-		weights := r.scores("Weights", logits).Gather(1, FromSlice(d, routing.choices, routing.Tokens(), routing.perToken))
+		scores := r.scores("Weights", logits)
+		weights := scores.Gather(1, FromSlice(d, routing.choices, routing.Tokens(), routing.perToken))
 		if r.Normalize {
 			// Sigmoids can all underflow to zero.
 			weights = weights.Div(weights.Sum(-1).AddScalar(1e-20).Unsqueeze(-1))
@@ -107,8 +108,10 @@ type Routing struct {
 
 // NewRouting takes perToken choices for each token in turn.
 func NewRouting(choices []int32, perToken, experts int) *Routing {
-	if perToken < 1 || len(choices) == 0 || len(choices)%perToken != 0 || slices.Min(choices) < 0 || int(slices.Max(choices)) >= experts {
-		panic(misuse("NewRouting", ErrArgument, "the choices are not %d of %d experts for each token", perToken, experts))
+	wholeTokens := perToken >= 1 && len(choices) > 0 && len(choices)%perToken == 0
+	if !wholeTokens || slices.Min(choices) < 0 || int(slices.Max(choices)) >= experts {
+		panic(misuse("NewRouting", ErrArgument, "the choices are not %d of %d experts for each token",
+			perToken, experts))
 	}
 	r := &Routing{
 		perToken: perToken, choices: slices.Clone(choices),

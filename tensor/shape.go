@@ -106,7 +106,8 @@ func (t *Tensor) slice(name string, axis, start, stop, step int) *Tensor {
 	checkLive(name, t)
 	axis = t.axis(name, axis)
 	if start < 0 || stop <= start || stop > t.shape[axis] || step < 1 {
-		panic(shapeError(name, fmt.Sprintf("%d:%d:%d to be a rising range within axis %d", start, stop, step, axis), t.shape))
+		want := fmt.Sprintf("%d:%d:%d to be a rising range within axis %d", start, stop, step, axis)
+		panic(shapeError(name, want, t.shape))
 	}
 	count := (stop-start-1)/step + 1
 	part := func(whole *Tensor) *Tensor {
@@ -202,6 +203,8 @@ func (t *Tensor) Cast(dtype DType) *Tensor {
 		if dtype == t.dtype {
 			return t, unchanged
 		}
-		return t.device.allocate("Cast", dtype, t.shape).set(t), func(grad *Tensor) *Tensor { return grad.Cast(t.dtype) }
+		return t.device.allocate("Cast", dtype, t.shape).set(t), func(grad *Tensor) *Tensor {
+			return grad.Cast(t.dtype)
+		}
 	})
 }

@@ -98,7 +98,7 @@ type node struct {
 	shape      []int
 
 	variable bool
-	grad     *Tensor // gathered so far: for good in a variable, during one backward pass in an op
+	grad     *Tensor // accumulated so far. A variable keeps it; an op has it for one backward pass
 
 	inputs []*node // nil for an input that needs no gradient
 	saved  []*Tensor
@@ -107,7 +107,9 @@ type node struct {
 
 func (t *Tensor) record(name string, inputs, saved []*Tensor, rule Rule) {
 	t.device.recorded++
-	t.node = &node{name: name, order: t.device.recorded, references: 1, dtype: t.dtype, shape: t.shape, saved: saved, rule: rule}
+	t.node = &node{
+		name: name, order: t.device.recorded, references: 1, dtype: t.dtype, shape: t.shape, saved: saved, rule: rule,
+	}
 	for _, input := range inputs {
 		if input.node != nil {
 			input.node.references++

@@ -60,7 +60,9 @@ func (t *Tensor) Sqrt() *Tensor {
 
 // Tanh returns the hyperbolic tangent.
 func (t *Tensor) Tanh() *Tensor {
-	return t.fromOutput("Tanh", OpTanh, func(grad, y *Tensor) *Tensor { return y.Mul(y).Affine(-1, 1).update(OpMul, grad) })
+	return t.fromOutput("Tanh", OpTanh, func(grad, y *Tensor) *Tensor {
+		return y.Mul(y).Affine(-1, 1).update(OpMul, grad)
+	})
 }
 
 // Sigmoid returns 1 / (1 + exp(-t)).
@@ -72,7 +74,9 @@ func (t *Tensor) Sigmoid() *Tensor {
 
 // SiLU returns t * sigmoid(t).
 func (t *Tensor) SiLU() *Tensor {
-	return t.fromInput("SiLU", OpSiLU, func(grad, x *Tensor) *Tensor { return x.emptyLike().setBinary(OpSiLUSlope, grad, x) })
+	return t.fromInput("SiLU", OpSiLU, func(grad, x *Tensor) *Tensor {
+		return x.emptyLike().setBinary(OpSiLUSlope, grad, x)
+	})
 }
 
 // GELU returns t times the standard normal distribution function of t: the exact form, not the tanh one.
@@ -86,7 +90,9 @@ func (t *Tensor) GELU() *Tensor {
 
 // Erf returns the error function.
 func (t *Tensor) Erf() *Tensor {
-	return t.fromInput("Erf", OpErf, func(grad, x *Tensor) *Tensor { return bell(x, 2/math.SqrtPi).update(OpMul, grad) })
+	return t.fromInput("Erf", OpErf, func(grad, x *Tensor) *Tensor {
+		return bell(x, 2/math.SqrtPi).update(OpMul, grad)
+	})
 }
 
 // bell returns height * exp(-x²).

@@ -17,7 +17,8 @@ template <int N, class Decode> DEVICE void decode_run(const DecodeRun &run, Deco
         float values[N];
         decode(values, run.first + item * N);
         if (run.rounding != run.result.type) {
-            UNROLLED(i, N) values[i] = run.rounding == BF16 ? from_bf16(to_bf16(values[i])) : from_f16(to_f16(values[i]));
+            UNROLLED(i, N)
+                values[i] = run.rounding == BF16 ? from_bf16(to_bf16(values[i])) : from_f16(to_f16(values[i]));
         }
         store(run.result, item * N, values);
     }

@@ -45,7 +45,9 @@ template <int N, int operands> struct Cursor {
         }
     }
 
-    template <class T> DEVICE void set(int k, const T (&from)[N]) const { store(args.operands[k].array, offsets[k], from); }
+    template <class T> DEVICE void set(int k, const T (&from)[N]) const {
+        store(args.operands[k].array, offsets[k], from);
+    }
 };
 
 // fill's op is the word to write.

@@ -22,7 +22,8 @@ DEVICE float from_fp8(Word code, Index format) {
     if (format == E5M2) return from_f16(uint16_t(code << 8));
     if (format == E4M3 ? (code & 0x7f) == 0x7f : code == 0x80) return NAN;
     // In an F16 the largest exponent would mean infinity, so those codes are read one exponent lower.
-    if (format == E5M2FNUZ) return (code & 0x7c) == 0x7c ? from_f16(uint16_t((code - 4) << 8)) : from_f16(uint16_t(code << 8)) * 0.5f;
+    if (format == E5M2FNUZ)
+        return (code & 0x7c) == 0x7c ? from_f16(uint16_t((code - 4) << 8)) : from_f16(uint16_t(code << 8)) * 0.5f;
     // In an F16's fields the exponent is eight too small, or seven, for subnormals too.
     return from_f16(uint16_t((code & 0x80) << 8 | (code & 0x7f) << 7)) * (format == E4M3 ? 256.0f : 128.0f);
 }

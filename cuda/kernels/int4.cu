@@ -14,7 +14,9 @@ template <int N> DEVICE void decode_int4(const Int4Args &args) {
     decode_run<N>(args.run, [&](float (&values)[N], Index element) {
         const Index row = element / args.columns, column = element - row * args.columns;
         const auto codes = read_vector<uint8_t, (N + 1) / 2>(args.codes, row * args.row_bytes + (column >> 1));
-        const Index group = row * args.groups + (args.column_groups ? Index(read(args.column_groups + column)) : column / args.group_size);
+        const Index group =
+            row * args.groups +
+            (args.column_groups ? Index(read(args.column_groups + column)) : column / args.group_size);
         const int zero = read(args.zeros + group) & 15;
         const float scale = read(args.scales + group);
         UNROLLED(i, N) {

@@ -40,7 +40,8 @@ struct GridArgs {
 KERNEL(grid_errors, GridArgs, THREADS) {
     // A group's candidates are neighbours in the grid, so they find its weights in the cache.
     EACH_ITEM(item, args.groups * args.candidates * args.n) {
-        const Index column = item % args.n, candidate = item / args.n % args.candidates, group = item / args.n / args.candidates;
+        const Index column = item % args.n;
+        const Index candidate = item / args.n % args.candidates, group = item / args.n / args.candidates;
         const Index at = (candidate * args.groups + group) * args.n + column;
         const float step = read(args.step + at), zero = read(args.zero + at);
         float total = 0.0f;
@@ -65,9 +66,11 @@ KERNEL(round_panel, PanelArgs, THREADS) {
             const Index at = j * args.n + column;
             const float *upper = args.factor + j * args.rows;
             float shift = read(args.carried + at);
-            for (Index i = j + 1; i < args.rows; i++) shift += read(upper + i) * read(args.result + i * args.n + column);
+            for (Index i = j + 1; i < args.rows; i++)
+                shift += read(upper + i) * read(args.result + i * args.n + column);
             const float w = read(args.source + at);
-            write(args.result + at, w - nearest(w + shift / read(upper + j), read(args.step + at), read(args.zero + at), args.table));
+            write(args.result + at,
+                  w - nearest(w + shift / read(upper + j), read(args.step + at), read(args.zero + at), args.table));
         }
     }
 }
@@ -97,7 +100,8 @@ KERNEL(cholesky_rest, PanelArgs, THREADS) {
     EACH_ITEM(item, args.n - args.rows) {
         const Index column = args.rows + item;
         for (Index j = 0; j < args.rows; j++) {
-            write(args.result + j * args.n + column, remainder_at(args, j, column) / read(args.result + j * args.n + j));
+            write(args.result + j * args.n + column,
+                  remainder_at(args, j, column) / read(args.result + j * args.n + j));
         }
     }
 }

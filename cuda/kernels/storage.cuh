@@ -53,7 +53,8 @@ template <class T, int N, class Widen> DEVICE void load_as(Word (&to)[N], Array 
     UNROLLED(i, N) to[i] = widen(stored.at[i]);
 }
 
-template <class T, int N, class Narrow> DEVICE void store_as(Array to, Index first, const Word (&from)[N], Narrow narrow) {
+template <class T, int N, class Narrow>
+DEVICE void store_as(Array to, Index first, const Word (&from)[N], Narrow narrow) {
     Vector<T, N> stored;
     UNROLLED(i, N) stored.at[i] = T(narrow(from[i]));
     write(reinterpret_cast<Vector<T, N> *>(reinterpret_cast<T *>(to.data) + first), stored);

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage, in the unpacked bundle: check-gpu.sh [--quick] [STEP...]
-# Runs the steps suite, convert, sanitizer and bench, or those named, on the first visible card.
+# Runs the steps suite, convert, sanitizer and bench, or those named, on the first visible GPU.
 # It needs neither Go nor a network. Logs go to the folder $OUT, by default ./results.
 # --quick uses small sizes, and runs only the back end's benchmarks, once each.
 # shellcheck disable=SC2329 # The steps are called by their names.

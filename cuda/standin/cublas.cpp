@@ -1,5 +1,5 @@
 // cuBLAS's column-major products, with the argument checks that its manual lists.
-// With STANDIN_TF32 set, F32 operands lose their low bits, as on a misconfigured card.
+// With STANDIN_TF32 set, F32 operands lose their low bits, as on a misconfigured GPU.
 #include <cstdlib>
 #include <vector>
 

@@ -1,4 +1,4 @@
-// Cards, contexts, modules and launches. There are two cards, or none if CUDA_VISIBLE_DEVICES is empty.
+// GPUs, contexts, modules and launches. There are two GPUs, or none if CUDA_VISIBLE_DEVICES is empty.
 #include <cuda.h>
 
 #include <cstdarg>
@@ -156,7 +156,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         unsigned block_z, unsigned shared_bytes, CUstream stream, void **params, void **extra) {
     Call call(__func__);
     const Kernel &kernel = *function->kernel;
-    if (function->card != call.card) die("%s belongs to another card", kernel.name);
+    if (function->card != call.card) die("%s belongs to another GPU", kernel.name);
     if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes || params || !extra ||
         extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || extra[4] != CU_LAUNCH_PARAM_END) {
         die("%s: this form of launch is not modelled", kernel.name);

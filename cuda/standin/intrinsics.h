@@ -52,7 +52,7 @@ inline int32_t truncate_to_int(float value) {
     return value >= 0x1p31f ? INT32_MAX : value <= -0x1p31f ? INT32_MIN : int32_t(value);
 }
 
-// Like the card's, these conversions give one NaN whatever the payload.
+// Like the GPU's, these conversions give one NaN whatever the payload.
 inline uint16_t to_bf16(float value) {
     uint32_t bits = as_bits(value);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

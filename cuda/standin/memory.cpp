@@ -80,7 +80,7 @@ CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep) { return CUDA_SUCCESS; 
 
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool pool, CUstream stream) {
     Call call(__func__);
-    if (pool != &pools[call.card]) die("allocation from another card's pool");
+    if (pool != &pools[call.card]) die("allocation from another GPU's pool");
     if (size == 0) return CUDA_ERROR_INVALID_VALUE;
     if (size > CARD_BYTES - pool->used) return CUDA_ERROR_OUT_OF_MEMORY;
     void *memory = aligned_alloc(ALIGNMENT, (size / ALIGNMENT + 1) * ALIGNMENT);
@@ -97,7 +97,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     Call call(__func__);
     CUmemoryPool pool = &pools[call.card];
-    if (!pool->allocated.erase(address)) die("free of memory that is not allocated on this card");
+    if (!pool->allocated.erase(address)) die("free of memory that is not allocated on this GPU");
     enqueue(call, stream, [=, card = call.card] {
         if (!usable.count(address)) die("a free is not ordered after its allocation");
         pool->used -= usable.extract(address).mapped();

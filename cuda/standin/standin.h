@@ -1,5 +1,5 @@
 // A test-only libcuda and libcublas for hosts without a GPU. It runs the real kernels,
-// compiled for the host, and is stricter than a card: work runs as late as the API allows,
+// compiled for the host, and is stricter than a GPU: work runs as late as the API allows,
 // new memory is poisoned, and any misuse ends the process with a message.
 #pragma once
 
@@ -16,7 +16,7 @@ namespace standin {
 
 // driver.cpp
 
-// Call is held for the length of an API call that needs a current context, and gives the card's number.
+// Call is held for the length of an API call that needs a current context, and gives the GPU's number.
 struct Call {
     explicit Call(const char *name);
     ~Call();
@@ -24,7 +24,7 @@ struct Call {
     int card;
 };
 
-// track counts a card's handles and allocations, which must all be gone when its context is.
+// track counts a GPU's handles and allocations, which must all be gone when its context is.
 void track(int card, const char *kind, int change);
 
 // streams.cpp

@@ -54,7 +54,7 @@ struct CUevent_st {
 
 static Mark end_of(const Call &call, CUstream stream) {
     if (!stream) die("%s on the default stream", call.name);
-    if (stream->card != call.card) die("%s on another card's stream", call.name);
+    if (stream->card != call.card) die("%s on another GPU's stream", call.name);
     return {stream->queue, stream->queue->done + stream->queue->work.size()};
 }
 
@@ -108,7 +108,7 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     Call call(__func__);
-    if (event->card != call.card) die("an event is recorded on another card");
+    if (event->card != call.card) die("an event is recorded on another GPU");
     event->mark = end_of(call, stream);
     return CUDA_SUCCESS;
 }

@@ -132,7 +132,8 @@ func (l Level) FirstNotNear(source, decoded, scales []float32, run int, relative
 		},
 		func(from, to, scale int) {
 			for i := from; i < to && bad < 0; i++ {
-				if !(magnitude(source[i]-decoded[i]) <= max(magnitude(source[i]*relative), magnitude(scales[scale]*floor))) {
+				allowed := max(magnitude(source[i]*relative), magnitude(scales[scale]*floor))
+				if !(magnitude(source[i]-decoded[i]) <= allowed) {
 					bad = i
 				}
 			}

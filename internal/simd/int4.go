@@ -18,7 +18,8 @@ func (l Level) DecodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 	for ; group < groups; group++ {
 		from, to := group*size, min((group+1)*size, len(dst))
 		if whole := (to - from) &^ (step - 1); whole > 0 {
-			from += whole * l.decodeInt4(dst[from:], codes[from/2:], scales[group:group+1], zeros[group:], whole, int(rounding))
+			done := l.decodeInt4(dst[from:], codes[from/2:], scales[group:group+1], zeros[group:], whole, int(rounding))
+			from += whole * done
 		}
 		for i := from; i < to; i++ {
 			dst[i] = float32(int(codes[i/2]>>(i%2*4)&15)-int(zeros[group]&15)) * scales[group]
@@ -27,7 +28,8 @@ func (l Level) DecodeInt4(dst []float32, codes []byte, scales []float32, zeros [
 	}
 }
 
-// ScaleByGroups sets values[i] to (values[i] - zeros[groups[i]]) * scales[groups[i]]. A zero point is a byte's low nibble.
+// ScaleByGroups sets values[i] to (values[i] - zeros[groups[i]]) * scales[groups[i]]. A zero point is a byte's low
+// nibble.
 func (l Level) ScaleByGroups(values []float32, groups []int32, scales []float32, zeros []byte) {
 	groups, zeros = groups[:len(values)], zeros[:len(scales)]
 	// One look-up finds both: a scale that was stored in 16 bits leaves room for the zero point in its lowest four.
@@ -65,7 +67,8 @@ func (l Level) CopyLines(dst, src []byte, dstStride, srcStride, count, width int
 	}
 }
 
-// TransposeWords transposes a matrix of 32-bit words, rows by columns. The strides are the bytes from one row to the next.
+// TransposeWords transposes a matrix of 32-bit words, rows by columns. The strides are the bytes from one row to the
+// next.
 func (l Level) TransposeWords(dst, src []byte, dstStride, srcStride, rows, columns int) {
 	const square = 8
 	if rows == 0 || columns == 0 {

@@ -26,8 +26,11 @@ func (l Level) Distance(a, b []float32) (differenceSquares, squares, largest flo
 		var totals [3]float32
 		count := min(len(a), run)
 		done := l.distance(&totals, a[:count], b)
-		if totals[0]+totals[1] <= math.MaxFloat32 && totals[1] >= leastSquares && (totals[2] >= leastDifference || totals[2] == 0) {
-			differenceSquares, squares, largest = differenceSquares+float64(totals[0]), squares+float64(totals[1]), max(largest, float64(totals[2]))
+		inRange := totals[0]+totals[1] <= math.MaxFloat32 && totals[1] >= leastSquares
+		if inRange && (totals[2] >= leastDifference || totals[2] == 0) {
+			differenceSquares += float64(totals[0])
+			squares += float64(totals[1])
+			largest = max(largest, float64(totals[2]))
 		} else {
 			done = 0
 		}

@@ -4,9 +4,12 @@ package simd
 
 // DecodeNibbles sets dst[i] to the F32 product of its code's entry and scales[i/size], and
 // rounds it. size is a positive multiple of 32, and the last block may be short.
-func (l Level) DecodeNibbles(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding Rounding) {
+func (l Level) DecodeNibbles(
+	dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding Rounding,
+) {
 	codes, scales = codes[:(len(dst)+1)/2], scales[:blockCount(len(dst), size)]
-	for block := l.decodeNibbles(dst, codes, codebook, scales[:len(dst)/size], size, int(rounding)); block < len(scales); block++ {
+	done := l.decodeNibbles(dst, codes, codebook, scales[:len(dst)/size], size, int(rounding))
+	for block := done; block < len(scales); block++ {
 		table := *codebook
 		for i := range table {
 			table[i] *= scales[block]
@@ -30,7 +33,8 @@ func (l Level) EncodeNibbles(codes []byte, values, peaks []float32, floor float3
 	codes, values = codes[:len(peaks)*NibbleBlock/2], values[:len(peaks)*NibbleBlock]
 	for block := l.encodeNibbles(codes, values, peaks, floor, &search.tree); block < len(peaks); block++ {
 		reciprocal := 1 / max(peaks[block], floor)
-		pairs, source := (*[NibbleBlock / 2]byte)(codes[block*NibbleBlock/2:]), (*[NibbleBlock]float32)(values[block*NibbleBlock:])
+		pairs := (*[NibbleBlock / 2]byte)(codes[block*NibbleBlock/2:])
+		source := (*[NibbleBlock]float32)(values[block*NibbleBlock:])
 		for i := range pairs {
 			pairs[i] = search.Code(source[2*i]*reciprocal)<<4 | search.Code(source[2*i+1]*reciprocal)
 		}

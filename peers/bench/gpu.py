@@ -1,4 +1,4 @@
-"""The CUDA build against PyTorch on the same card."""
+"""The CUDA build against PyTorch on the same GPU."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,25 +19,25 @@ QUEUED_CALLS = 20
 
 
 def gpu(bench: Bench) -> Iterator[Row]:
-    """Blocks are resident on the card on both sides. The AWQ limit is meant for an H100."""
+    """Blocks are resident on the GPU on both sides. The AWQ limit is meant for an H100."""
     if not torch.cuda.is_available():
         print("PyTorch sees no GPU here, so nothing in this section was measured.")
         return
     output_of(["make", "-C", ROOT, "cuda"])
-    card = torch.cuda.get_device_name()
+    gpu_name = torch.cuda.get_device_name()
 
     [ours] = bench.go_rates("./model", "Block/8B/bf16/forward", "tokens/s", "-tags=cuda").values()
-    work = f"{card}: forward pass of one 8B block, BF16, 4x512 tokens"
+    work = f"{gpu_name}: forward pass of one 8B block, BF16, 4x512 tokens"
     yield rate(work, "tokens/s", ours, "transformers SDPA", block_rate(bench), at_least=1)
 
     rates = bench.go_rates("./cuda", "Suite/^(AdamW|Copy)$", "GB/s", "-tags=cuda")
     bandwidth = max(rates["Copy"], copy_bandwidth())
-    yield rate(f"{card}: AdamW", "GB/s", rates["AdamW"], "plain copy", bandwidth, at_least=0.8)
+    yield rate(f"{gpu_name}: AdamW", "GB/s", rates["AdamW"], "plain copy", bandwidth, at_least=0.8)
 
     case = Case("8B", scratch_synthetic(bench, EIGHT_B), 2 if bench.tiny else 256, 128)
     flags = [*case.flags(bench), "--device", "cuda", "--validate", "weights"]
     run = bench.process(ROOT / "bin" / "requant-cuda", "convert", case.source, bench.output, *flags)
-    yield against_limit(f"{card}: AWQ of {case}", run, AWQ_LIMIT_SECONDS)
+    yield against_limit(f"{gpu_name}: AWQ of {case}", run, AWQ_LIMIT_SECONDS)
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:

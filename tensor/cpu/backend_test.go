@@ -153,7 +153,7 @@ func TestTeamRunsEachTaskOnceOnAScratchOfItsOwn(t *testing.T) {
 			}
 		}
 		if round%8 == 0 {
-			time.Sleep(linger) // lets helpers retire just as the next job arrives
+			time.Sleep(spinTime) // lets helpers retire just as the next job arrives
 		}
 	}
 }

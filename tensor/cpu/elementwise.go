@@ -96,7 +96,8 @@ func (e *engine[T]) where(dst, cond, a, b tensor.View) {
 func (e *engine[T]) adamW(param, grad, mean, variance tensor.View, step tensor.AdamWStep) {
 	rounded := &kernel.AdamWStep[T]{
 		Beta1: T(step.Beta1), Rest1: T(1 - step.Beta1), Beta2: T(step.Beta2), Rest2: T(1 - step.Beta2),
-		Epsilon: T(step.Epsilon), Decay: T(step.Decay), StepSize: T(step.StepSize), RootCorrection: T(step.RootCorrection),
+		Epsilon: T(step.Epsilon), Decay: T(step.Decay), StepSize: T(step.StepSize),
+		RootCorrection: T(step.RootCorrection),
 	}
 	params, grads, means, variances := flat(param), flat(grad), elements[T](flat(mean)), elements[T](flat(variance))
 	e.team.split(count(param), 1, func(s *scratch, from, to int) {

@@ -94,7 +94,7 @@ func (e *engine[T]) topK(dst, src tensor.View) {
 		row := e.load(s, in.from(i*n), n)
 		// Negation puts the largest first, and cmp.Compare puts NaN before it.
 		rank := func(a, b int32) int { return cmp.Or(cmp.Compare(-row[a], -row[b]), cmp.Compare(a, b)) }
-		// Candidates pile up and are cut back to the k best, the worst of which then bars the rest.
+		// Candidates are collected and trimmed to the k best. The worst of those is the threshold for the rest.
 		candidates, bar := take[int32](s, 2*k)[:0], int32(-1)
 		for j := range int32(n) {
 			if bar >= 0 && row[j] <= row[bar] {

@@ -80,7 +80,8 @@ func (e *engine[T]) kl(kl, p, q, lseP, lseQ tensor.View) {
 		var sum float64
 		for from, end := i*n, (i+1)*n; from < end; from += chunk {
 			width := min(chunk, end-from)
-			sum += float64(e.Divergence(e.load(s, ps.from(from), width), e.load(s, qs.from(from), width), normP[i], normQ[i]))
+			logitsP, logitsQ := e.load(s, ps.from(from), width), e.load(s, qs.from(from), width)
+			sum += float64(e.Divergence(logitsP, logitsQ, normP[i], normQ[i]))
 			s.reset()
 		}
 		results[i] = T(sum)

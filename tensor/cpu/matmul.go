@@ -43,7 +43,8 @@ func (e *engine[T]) multiplyBatch(dst []T, a, b tensor.View, precision tensor.Pr
 	}
 	// A thread takes whole products if they are too small to share, or if there are plenty.
 	work, threads := max(m, kernel.TileRows)*n*k, e.team.size()
-	if work < taskProducts || batch > 1 && (work < taskProducts*threads || batch >= 4*threads && slabSize <= blockWords) {
+	byBatch := batch > 1 && (work < taskProducts*threads || batch >= 4*threads && slabSize <= blockWords)
+	if work < taskProducts || byBatch {
 		e.team.split(batch, ceilDiv(work, taskProducts/taskElements), func(s *scratch, from, to int) {
 			slab := take[T](s, slabSize)
 			for i := from; i < to; i++ {

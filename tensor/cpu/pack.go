@@ -66,9 +66,12 @@ func (e *engine[T]) loadWords(s *scratch, by *kernel.Multiplier[T], dst []T, src
 }
 
 // transposeWords writes each of src's rows, as words, down one column of dst.
-func (e *engine[T]) transposeWords(s *scratch, by *kernel.Multiplier[T], dst []T, dstStride int, src matrix, rows, n int) {
+func (e *engine[T]) transposeWords(
+	s *scratch, by *kernel.Multiplier[T], dst []T, dstStride int, src matrix, rows, n int,
+) {
 	steps := ceilDiv(n, by.Depth)
-	if by.Depth == 1 && src.holds(e.native) || by.Depth == 2 && src.holds(tensor.BF16) && n%2 == 0 && src.rowStride%2 == 0 {
+	alignedPairs := by.Depth == 2 && src.holds(tensor.BF16) && n%2 == 0 && src.rowStride%2 == 0
+	if alignedPairs || by.Depth == 1 && src.holds(e.native) {
 		e.Transpose(dst, dstStride, reinterpret[T](src.bytes()), src.rowStride/by.Depth, rows, steps)
 		return
 	}
@@ -88,7 +91,9 @@ func (e *engine[T]) transposeWords(s *scratch, by *kernel.Multiplier[T], dst []T
 func paddedStride(words int) int { return roundUp(words, 16) | 16 }
 
 // packLeft writes a block of a left operand as rows of words.
-func (e *engine[T]) packLeft(s *scratch, by *kernel.Multiplier[T], dst []T, dstStride int, src matrix, rows, depth int) {
+func (e *engine[T]) packLeft(
+	s *scratch, by *kernel.Multiplier[T], dst []T, dstStride int, src matrix, rows, depth int,
+) {
 	switch {
 	case by.Depth == 1:
 		e.loadMatrix(s, dst, dstStride, src, rows, depth)
@@ -110,7 +115,9 @@ func (e *engine[T]) packLeft(s *scratch, by *kernel.Multiplier[T], dst []T, dstS
 
 // packRight writes a block of a right operand as panels of [steps, by.Width] words that
 // start panelStride apart. Columns past the last are zero.
-func (e *engine[T]) packRight(s *scratch, by *kernel.Multiplier[T], dst []T, panelStride int, src matrix, depth, columns int) {
+func (e *engine[T]) packRight(
+	s *scratch, by *kernel.Multiplier[T], dst []T, panelStride int, src matrix, depth, columns int,
+) {
 	width, whole := by.Width, columns/by.Width
 	switch {
 	case src.columnMajor():
@@ -118,7 +125,8 @@ func (e *engine[T]) packRight(s *scratch, by *kernel.Multiplier[T], dst []T, pan
 			clear(dst[whole*panelStride:][:ceilDiv(depth, by.Depth)*width])
 		}
 		for left := 0; left < columns; left += width {
-			e.transposeWords(s, by, dst[left/width*panelStride:], width, src.at(0, left).transposed(), min(width, columns-left), depth)
+			panel := dst[left/width*panelStride:]
+			e.transposeWords(s, by, panel, width, src.at(0, left).transposed(), min(width, columns-left), depth)
 		}
 	case src.holds(e.native) && whole > 0 && depth >= by.Depth:
 		steps := depth / by.Depth
@@ -135,7 +143,9 @@ func (e *engine[T]) packRight(s *scratch, by *kernel.Multiplier[T], dst []T, pan
 }
 
 // spreadCopies is packRight for rows that must first be converted, or padded to whole panels and words.
-func (e *engine[T]) spreadCopies(s *scratch, by *kernel.Multiplier[T], dst []T, panelStride int, src matrix, depth, columns int) {
+func (e *engine[T]) spreadCopies(
+	s *scratch, by *kernel.Multiplier[T], dst []T, panelStride int, src matrix, depth, columns int,
+) {
 	mark, stride := s.used, roundUp(columns, by.Width)
 	steps := max(1, chunk/(stride*by.Depth))
 	rows := take[T](s, steps*by.Depth*stride)

@@ -35,7 +35,7 @@ func (p *pool) get(size int) ([]byte, error) {
 	if size < minPooled {
 		return alignedBytes(size), nil
 	}
-	// Four sizes to each power of two let near misses share blocks.
+	// Sizes are rounded up to four classes per power of two, so that similar requests share blocks.
 	block, err := p.block(roundUp(size, 1<<(bits.Len(uint(size))-3)))
 	if err != nil {
 		return nil, fmt.Errorf("cannot allocate %d bytes: %w", size, err)

@@ -116,13 +116,15 @@ func (p *product[T]) run(threads crew) {
 				min(packRows, p.m-top), min(p.blockDepth, p.k-start))
 		})
 		threads.each(down*across, func(s *scratch, task int) {
-			// From the right, where a symmetric product's tasks are longest.
+			// Tasks start from the right, where those of a symmetric product are longest.
 			top, left := task%down*rows, (across-1-task/down)*columns
 			p.multiplyShare(s, from, blocks, rectangle{top, min(p.m, top+rows), left, min(p.n, left+columns)})
 		})
 	}
 	if p.symmetric() {
-		threads.each(ceilDiv(p.n, packRows), func(_ *scratch, task int) { p.mirror(task*packRows, min(p.n, (task+1)*packRows)) })
+		threads.each(ceilDiv(p.n, packRows), func(_ *scratch, task int) {
+			p.mirror(task*packRows, min(p.n, (task+1)*packRows))
+		})
 	}
 }
 

@@ -98,7 +98,8 @@ func (e *engine[T]) sumColumns(s *scratch, src matrix, rows, width int) []T {
 	sums := e.foldColumns(s, tensor.OpAdd, src, min(rows, sumBlock), width)
 	mark := s.used
 	for top := sumBlock; top < rows; top += sumBlock {
-		e.Binary[tensor.OpAdd](sums, sums, e.foldColumns(s, tensor.OpAdd, src.at(top, 0), min(sumBlock, rows-top), width))
+		blockSums := e.foldColumns(s, tensor.OpAdd, src.at(top, 0), min(sumBlock, rows-top), width)
+		e.Binary[tensor.OpAdd](sums, sums, blockSums)
 		s.release(mark)
 	}
 	return sums

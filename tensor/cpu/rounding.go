@@ -15,7 +15,10 @@ func (b *Backend) AddGram(sum, x tensor.View) {
 	defer b.keepFault("gram", trapFaults())
 	n, depth, e := x.Shape[0], x.Shape[1], &b.single
 	left := matrix{flat(x), depth}
-	p := product[float32]{engine: e, by: e.multiplier(true), m: n, n: n, k: depth, a: left, b: left.transposed(), c: floats(sum), adds: true}
+	p := product[float32]{
+		engine: e, by: e.multiplier(true), m: n, n: n, k: depth, a: left, b: left.transposed(), c: floats(sum),
+		adds: true,
+	}
 	slab, recycle := temporary[float32](e.pool, p.cut())
 	defer recycle()
 	p.slab = slab
@@ -131,7 +134,8 @@ func (b *Backend) GridErrors(dst, w, importance, step, zero tensor.View, levels 
 			totals := out[at:][:width]
 			clear(totals)
 			for j := group * size; j < (group+1)*size; j++ {
-				grid.AddError(totals, weights[j*n+left:][:width], steps[at:][:width], zeros[at:][:width], importances[j])
+				row := weights[j*n+left:][:width]
+				grid.AddError(totals, row, steps[at:][:width], zeros[at:][:width], importances[j])
 			}
 		}
 	})

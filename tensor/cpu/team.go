@@ -9,16 +9,16 @@ import (
 const (
 	// taskElements is about the least work that is worth handing to another thread.
 	taskElements = 1 << 15
-	// linger is how long a thread polls before it gives up its core. Waking a core takes
+	// spinTime is how long a thread polls before it gives up its core. Waking a core takes
 	// longer than many operations do, and a model issues them back to back.
-	linger = 200 * time.Microsecond
+	spinTime = 200 * time.Microsecond
 )
 
 // team runs tasks on the calling goroutine and on helpers, which exit once they fall idle.
 type team struct {
-	seats   []scratch // one for each goroutine of a job; the caller has the first
-	current atomic.Pointer[job]
-	helpers atomic.Int32
+	scratches []scratch // one for each goroutine of a job; the caller has the first
+	current   atomic.Pointer[job]
+	helpers   atomic.Int32
 }
 
 // job is one parallel loop.
@@ -32,15 +32,15 @@ type job struct {
 	failure    atomic.Pointer[any]
 }
 
-func newTeam(size int) *team { return &team{seats: make([]scratch, size)} }
+func newTeam(size int) *team { return &team{scratches: make([]scratch, size)} }
 
-func (t *team) size() int { return len(t.seats) }
+func (t *team) size() int { return len(t.scratches) }
 
 // each calls work for every task and waits. A task's panic is raised again in the caller.
 func (t *team) each(tasks int, work func(s *scratch, task int)) {
 	if tasks == 1 || t.size() == 1 {
-		t.seats[0].reset()
-		t.seats[0].each(tasks, work)
+		t.scratches[0].reset()
+		t.scratches[0].each(tasks, work)
 		return
 	}
 	j := &job{tasks: tasks, work: work, done: make(chan struct{})}
@@ -50,7 +50,7 @@ func (t *team) each(tasks int, work func(s *scratch, task int)) {
 		t.helpers.Add(1)
 		go t.help()
 	}
-	j.drain(&t.seats[0])
+	j.drain(&t.scratches[0])
 	if !poll(func() bool { return j.unfinished.Load() == 0 }) {
 		<-j.done
 	}
@@ -78,7 +78,7 @@ func (t *team) help() {
 	for {
 		if !poll(posted) {
 			t.helpers.Add(-1)
-			// A job posted just now has counted on this helper, unless it started another.
+			// A job that was posted just now relies on this helper, unless it started another one.
 			if !posted() {
 				return
 			}
@@ -88,15 +88,15 @@ func (t *team) help() {
 			}
 		}
 		if seat := int(next.seated.Add(1)); seat < t.size() {
-			next.drain(&t.seats[seat])
+			next.drain(&t.scratches[seat])
 		}
 		last = next
 	}
 }
 
-// poll reports whether ready came to hold within the lingering time.
+// poll reports whether ready came to hold within spinTime.
 func poll(ready func() bool) bool {
-	for start := time.Now(); time.Since(start) < linger; runtime.Gosched() {
+	for start := time.Now(); time.Since(start) < spinTime; runtime.Gosched() {
 		for range 4096 {
 			if ready() {
 				return true

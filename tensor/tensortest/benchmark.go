@@ -20,8 +20,11 @@ func Benchmark(b *testing.B, open Open, scale int, packed ...tensor.Packed) {
 	}
 	tokens, width := 512*scale, 2048*scale
 	for _, precision := range precisions {
-		flops := func(name string, load workload) { run(name+"/"+precisionNames[precision], "GFLOP/s", precision, load) }
-		for _, dtypes := range [][2]tensor.DType{{tensor.F32, tensor.F32}, {tensor.F32, tensor.BF16}, {tensor.BF16, tensor.BF16}} {
+		flops := func(name string, load workload) {
+			run(name+"/"+precisionNames[precision], "GFLOP/s", precision, load)
+		}
+		pairs := [][2]tensor.DType{{tensor.F32, tensor.F32}, {tensor.F32, tensor.BF16}, {tensor.BF16, tensor.BF16}}
+		for _, dtypes := range pairs {
 			flops(fmt.Sprintf("MatMul/%vx%v", dtypes[0], dtypes[1]), func(d *tensor.Device) (func(), int) {
 				x, weight := noise(d, dtypes[0], tokens, width), noise(d, dtypes[1], width, width)
 				return func() { x.Linear(weight) }, 2 * tokens * width * width
@@ -61,7 +64,8 @@ func attentionLoad(tokens int, backward bool) workload {
 			return func() { tensor.Attention(query, key, value, tensor.AttentionOptions{}) }, 2 * product
 		}
 		return func() {
-			tensor.Attention(query.Variable(), key.Variable(), value.Variable(), tensor.AttentionOptions{}).BackwardWith(query)
+			out := tensor.Attention(query.Variable(), key.Variable(), value.Variable(), tensor.AttentionOptions{})
+			out.BackwardWith(query)
 		}, 7 * product
 	}
 }

@@ -76,7 +76,9 @@ func elementwiseCases(random *rand.Rand) []Case {
 		{"Erf", (*T).Erf}, {"ReLU", (*T).ReLU}, {"Sin", (*T).Sin}, {"Cos", (*T).Cos},
 		{"Log", func(x *T) *T { return positive(x).Log() }},
 		{"Sqrt", func(x *T) *T { return positive(x).Sqrt() }},
-		{"Scalars", func(x *T) *T { return x.MulScalar(-1.5).AddScalar(0.5).DivScalar(3).SubScalar(0.25).Affine(2, 1) }},
+		{"Scalars", func(x *T) *T {
+			return x.MulScalar(-1.5).AddScalar(0.5).DivScalar(3).SubScalar(0.25).Affine(2, 1)
+		}},
 		{"Clamp", func(x *T) *T { return x.Clamp(-0.5, 0.75) }},
 		{"Fan-out", func(x *T) *T { return x.Mul(x).Add(x).Add(x.Sin()) }},
 	} {
@@ -114,7 +116,9 @@ func shapeCases(random *rand.Rand) []Case {
 		unaryCase("Reshape", func(x *T) *T { return x.Reshape(-1, a).Unsqueeze(1).Squeeze(-2) }, a, b, c),
 		unaryCase("Reshape by a copy", func(x *T) *T { return x.Transpose(0, 2).Reshape(-1) }, a, b, c),
 		unaryCase("Permute", func(x *T) *T { return x.Permute(order...) }, a, b, c),
-		unaryCase("Permute beyond MaxRank", func(x *T) *T { return x.Permute(6, 5, 4, 3, 2, 1, 0).Exp() }, 2, 2, 2, 2, 2, 2, 2),
+		unaryCase("Permute beyond MaxRank", func(x *T) *T {
+			return x.Permute(6, 5, 4, 3, 2, 1, 0).Exp()
+		}, 2, 2, 2, 2, 2, 2, 2),
 		unaryCase("Broadcast", func(x *T) *T { return x.Broadcast(a, b, 2, c) }, b, 1, c),
 		unaryCase("Narrow", func(x *T) *T { return x.Narrow(1, 1, b-2) }, a, b, c),
 		unaryCase("Slice", func(x *T) *T { return x.Slice(-1, 1, c, 2) }, a, b, c),
@@ -137,7 +141,9 @@ func indexCases(random *rand.Rand) []Case {
 		unaryCase("Gather", func(x *T) *T { return x.Gather(1, each(x)) }, a, b, c),
 		unaryCase("IndexSelect", func(x *T) *T { return x.IndexSelect(1, slice(x)) }, a, b, c),
 		unaryCase("IndexSelect as an embedding", func(x *T) *T { return x.IndexSelect(0, tokens(x)) }, b, c),
-		binaryCase("ScatterAdd", func(x, y *T) *T { return x.ScatterAdd(1, each(x), y) }, []int{a, b, c}, []int{a, 7, c}),
+		binaryCase("ScatterAdd", func(x, y *T) *T {
+			return x.ScatterAdd(1, each(x), y)
+		}, []int{a, b, c}, []int{a, 7, c}),
 		binaryCase("IndexAdd", func(x, y *T) *T { return x.IndexAdd(1, slice(x), y) }, []int{a, b, c}, []int{a, 7, c}),
 		unaryCase("TopK", func(x *T) *T {
 			values, _ := x.TopK(3)
@@ -156,7 +162,9 @@ func productCases(random *rand.Rand) []Case {
 		binaryCase("MatMul batched", (*T).MatMul, []int{3, a, b}, []int{3, b, c}).withTwin(matMulTwin),
 		binaryCase("MatMul broadcast", (*T).MatMul, []int{2, 1, a, b}, []int{3, b, c}).withTwin(matMulTwin),
 		binaryCase("MatMul of a shared left", (*T).MatMul, []int{a, b}, []int{2, b, c}).withTwin(matMulTwin),
-		binaryCase("MatMul of views", func(x, y *T) *T { return x.Transpose(1, 2).MatMul(y.Slice(2, 0, c, 2)) }, []int{2, b, a}, []int{2, b, c}),
+		binaryCase("MatMul of views", func(x, y *T) *T {
+			return x.Transpose(1, 2).MatMul(y.Slice(2, 0, c, 2))
+		}, []int{2, b, a}, []int{2, b, c}),
 		binaryCase("Linear", (*T).Linear, []int{2, a, b}, []int{c, b}).withTwin(linearTwin),
 		binaryCase("Linear of a vector", (*T).Linear, []int{b}, []int{c, b}).withTwin(linearTwin),
 	}
@@ -173,7 +181,11 @@ func PackedCases(w tensor.Packed) []Case {
 		packedExpertsCase(w),
 		unaryCase("LinearPacked", func(x *T) *T { return x.LinearPacked(x.Device().BorrowPacked(w)) }, 2, 3, inputs).
 			withTwin(func(in []*T) *T { return in[0].Linear(unpacked(in[0])) }),
-		unaryCase("LinearPackedScaled", func(x *T) *T { return x.LinearPackedScaled(x.Device().BorrowPacked(w), scale(x)) }, 2, inputs).
-			withTwin(func(in []*T) *T { return in[0].Linear(unpacked(in[0]).Mul(scale(in[0]).Cast(tensor.F64).Unsqueeze(1))) }),
+		unaryCase("LinearPackedScaled", func(x *T) *T {
+			return x.LinearPackedScaled(x.Device().BorrowPacked(w), scale(x))
+		}, 2, inputs).
+			withTwin(func(in []*T) *T {
+				return in[0].Linear(unpacked(in[0]).Mul(scale(in[0]).Cast(tensor.F64).Unsqueeze(1)))
+			}),
 	}
 }

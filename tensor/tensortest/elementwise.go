@@ -114,7 +114,9 @@ var unaryOps = []struct {
 	{"Tanh", tensor.OpTanh, math.Tanh, false, []float64{nan, 0, 1000, -1000}},
 	{"Sigmoid", tensor.OpSigmoid, sigmoid, false, []float64{nan, 0, 1000, -1000}},
 	{"SiLU", tensor.OpSiLU, func(x float64) float64 { return x * sigmoid(x) }, false, []float64{nan, 0, 1000, -1000}},
-	{"GELU", tensor.OpGELU, func(x float64) float64 { return x * math.Erfc(-x/math.Sqrt2) / 2 }, false, []float64{nan, 0, 1000, -1000}},
+	{"GELU", tensor.OpGELU, func(x float64) float64 {
+		return x * math.Erfc(-x/math.Sqrt2) / 2
+	}, false, []float64{nan, 0, 1000, -1000}},
 	{"ReLU", tensor.OpReLU, func(x float64) float64 { return max(x, 0) }, false, []float64{nan, 0, -inf, inf}},
 	{"Sin", tensor.OpSin, math.Sin, false, []float64{nan, 0}},
 	{"Cos", tensor.OpCos, math.Cos, false, []float64{nan, 0}},
@@ -135,7 +137,9 @@ func testUnary(r *rig, dtype tensor.DType) {
 		}
 		x := r.input(dtype, padded, cycle(u.edges...), 2, 21)
 		r.backend.Unary(u.op, x.View, x.View)
-		r.expectExactly(fmt.Sprint(u.name, " in place on ", u.edges), x, func(i int) float64 { return u.plain(x.at(i)) })
+		r.expectExactly(fmt.Sprint(u.name, " in place on ", u.edges), x, func(i int) float64 {
+			return u.plain(x.at(i))
+		})
 	}
 }
 
@@ -160,7 +164,9 @@ var binaryOps = []struct {
 	{"Div", tensor.OpDiv, func(a, b float64) float64 { return a / b }},
 	{"Min", tensor.OpMin, func(a, b float64) float64 { return min(a, b) }},
 	{"Max", tensor.OpMax, func(a, b float64) float64 { return max(a, b) }},
-	{"SiLUSlope", tensor.OpSiLUSlope, func(a, b float64) float64 { return a * (1 + (1+b)*math.Exp(-b)) / math.Pow(1+math.Exp(-b), 2) }},
+	{"SiLUSlope", tensor.OpSiLUSlope, func(a, b float64) float64 {
+		return a * (1 + (1+b)*math.Exp(-b)) / math.Pow(1+math.Exp(-b), 2)
+	}},
 	{"Equal", tensor.OpEqual, func(a, b float64) float64 { return truth(a == b) }},
 	{"Less", tensor.OpLess, func(a, b float64) float64 { return truth(a < b) }},
 	{"LessEqual", tensor.OpLessEqual, func(a, b float64) float64 { return truth(a <= b) }},
@@ -194,7 +200,8 @@ func testBinary(r *rig, dtype tensor.DType) {
 		if o.op == tensor.OpSiLUSlope {
 			edges = cycle(nan, -inf, 0, 200) // where the slope is exact
 		}
-		r.expectExactly(o.name+" of edge values", dst, run(dst, r.input(dtype, dense, leftEdges, 41), r.input(dtype, dense, edges, 41)))
+		left, right := r.input(dtype, dense, leftEdges, 41), r.input(dtype, dense, edges, 41)
+		r.expectExactly(o.name+" of edge values", dst, run(dst, left, right))
 		if result == dtype {
 			a, b := operand(padded, 3, 21), operand(dense, 3, 21)
 			r.expect(o.name+" over a", a, run(a, a, operand(flatRows, 3, 21)))
@@ -229,7 +236,8 @@ func testAdamW(r *rig, dtype tensor.DType) {
 		r.expect("mean", mean, newMean)
 		r.expect("variance", variance, newVariance)
 		r.expect("parameter", param, func(i int) float64 {
-			return param.at(i)*step.Decay - step.StepSize*newMean(i)/(math.Sqrt(newVariance(i))/step.RootCorrection+step.Epsilon)
+			root := math.Sqrt(newVariance(i))/step.RootCorrection + step.Epsilon
+			return param.at(i)*step.Decay - step.StepSize*newMean(i)/root
 		})
 		r.expectExactly("gradient", grad, grad.at)
 	}

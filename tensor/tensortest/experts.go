@@ -36,13 +36,17 @@ func expertCases(random *rand.Rand) []Case {
 	x, weights := []int{tokens, width}, []int{tokens, perToken}
 	return []Case{
 		binaryCase("GroupedLinear", func(x, weights *T) *T {
-			return routing.Combine(routing.GroupedLinear(routing.Dispatch(x), matrices(constants(x, 0, inner, width))), weights)
+			rows := routing.GroupedLinear(routing.Dispatch(x), matrices(constants(x, 0, inner, width)))
+			return routing.Combine(rows, weights)
 		}, x, weights).withTwin(func(in []*T) *T {
-			return mixtureTwin(routing, in[0], in[1], func(expert int32, x *T) *T { return x.Linear(constants(x, 0, inner, width)[expert]) })
+			return mixtureTwin(routing, in[0], in[1], func(expert int32, x *T) *T {
+				return x.Linear(constants(x, 0, inner, width)[expert])
+			})
 		}),
 		binaryCase("GroupedSwiGLU", func(x, weights *T) *T {
 			gate, up, down := mlp(x)
-			return routing.Combine(routing.GroupedSwiGLU(routing.Dispatch(x), matrices(gate), matrices(up), matrices(down)), weights)
+			rows := routing.GroupedSwiGLU(routing.Dispatch(x), matrices(gate), matrices(up), matrices(down))
+			return routing.Combine(rows, weights)
 		}, x, weights).withTwin(func(in []*T) *T {
 			gate, up, down := mlp(in[0])
 			return mixtureTwin(routing, in[0], in[1], func(expert int32, x *T) *T {
@@ -51,7 +55,8 @@ func expertCases(random *rand.Rand) []Case {
 		}),
 		routingCase(tensor.RoutingRule{PerToken: 3}, tokens, 7),
 		routingCase(tensor.RoutingRule{PerToken: 2, Normalize: true}, tokens, 7),
-		routingCase(tensor.RoutingRule{PerToken: 3, Sigmoid: true, Groups: 4, KeptGroups: 2, Normalize: true, Scale: 2.5}, tokens, 12),
+		routingCase(tensor.RoutingRule{PerToken: 3, Sigmoid: true, Groups: 4, KeptGroups: 2, Normalize: true,
+			Scale: 2.5}, tokens, 12),
 	}
 }
 
@@ -79,7 +84,8 @@ func routingCase(rule tensor.RoutingRule, tokens, experts int) Case {
 		}
 		var chosen []int32
 		for row := range slices.Chunk(scores.Float64s(), experts) {
-			chosen = append(chosen, chooseOnHost(rule, tabulate(experts, func(expert int) float64 { return row[expert] + float64(bias[expert]) }))...)
+			scores := tabulate(experts, func(expert int) float64 { return row[expert] + float64(bias[expert]) })
+			chosen = append(chosen, chooseOnHost(rule, scores)...)
 		}
 		weights := scores.Gather(1, tensor.FromSlice(scores.Device(), chosen, tokens, rule.PerToken))
 		if rule.Normalize {
@@ -119,7 +125,9 @@ func packedExpertsCase(w tensor.Packed) Case {
 		experts := []tensor.Matrix{x.Device().BorrowPacked(w), nil, dense(x)}
 		return routing.Combine(routing.GroupedLinear(routing.Dispatch(x), experts), weights)
 	}, []int{3, inputs}, []int{3, 2}).withTwin(func(in []*T) *T {
-		experts := []*T{tensor.FromSlice(in[0].Device(), decodeAll(w), outputs, inputs).Cast(in[0].DType()), nil, dense(in[0])}
+		experts := []*T{
+			tensor.FromSlice(in[0].Device(), decodeAll(w), outputs, inputs).Cast(in[0].DType()), nil, dense(in[0]),
+		}
 		return mixtureTwin(routing, in[0], in[1], func(expert int32, x *T) *T { return x.Linear(experts[expert]) })
 	})
 }

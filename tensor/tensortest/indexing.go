@@ -35,7 +35,8 @@ func testReduce(r *rig, dtype tensor.DType) {
 			first := func(pick func([]float64) float64) func([]float64) float64 {
 				return func(values []float64) float64 {
 					winner := pick(values)
-					return float64(slices.IndexFunc(values, func(v float64) bool { return cmp.Compare(v, winner) == 0 }))
+					isWinner := func(v float64) bool { return cmp.Compare(v, winner) == 0 }
+					return float64(slices.IndexFunc(values, isWinner))
 				}
 			}
 			check := func(name string, op tensor.ReduceOp, result tensor.DType, plain func([]float64) float64) {
@@ -70,7 +71,8 @@ func tablePlace(index array, n, i int) int {
 
 func testGather(r *rig, dtype tensor.DType) {
 	for _, l := range lookups {
-		src, dst := r.input(dtype, shifted, r.anyOf(dtype), l.outer, l.n, l.inner), r.output(dtype, dense, l.outer, l.picks, l.inner)
+		src := r.input(dtype, shifted, r.anyOf(dtype), l.outer, l.n, l.inner)
+		dst := r.output(dtype, dense, l.outer, l.picks, l.inner)
 		index := r.input(tensor.I32, l.index, r.below(l.n), dst.Shape...)
 		r.backend.Gather(dst.View, src.View, index.View)
 		r.expectExactly(fmt.Sprint(l), dst, func(i int) float64 { return src.at(tablePlace(index, l.n, i)) })
@@ -85,7 +87,8 @@ func testScatterAdd(r *rig, dtype tensor.DType) {
 		next = func(int) float64 { return float64(r.random.IntN(3) - 1) }
 	}
 	for _, l := range lookups {
-		dst, src := r.input(dtype, dense, next, l.outer, l.n, l.inner), r.input(dtype, shifted, next, l.outer, l.picks, l.inner)
+		dst := r.input(dtype, dense, next, l.outer, l.n, l.inner)
+		src := r.input(dtype, shifted, next, l.outer, l.picks, l.inner)
 		index := r.input(tensor.I32, l.index, r.below(l.n), src.Shape...)
 		r.backend.ScatterAdd(dst.View, src.View, index.View)
 		want := slices.Clone(dst.values)

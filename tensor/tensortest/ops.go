@@ -10,36 +10,38 @@ import (
 	"github.com/requant-project/requant/tensor/cpu"
 )
 
-// ledger counts a back end's buffers apart from the Device's own accounts.
-type ledger struct {
+// countingBackend counts a back end's buffers apart from the Device's own accounts.
+type countingBackend struct {
 	tensor.Backend
 	live int
 }
 
-func (l *ledger) add(buffer tensor.Buffer, err error) (tensor.Buffer, error) {
+func (l *countingBackend) add(buffer tensor.Buffer, err error) (tensor.Buffer, error) {
 	if err == nil {
 		l.live++
 	}
 	return buffer, err
 }
 
-func (l *ledger) Alloc(size int) (tensor.Buffer, error)     { return l.add(l.Backend.Alloc(size)) }
-func (l *ledger) Borrow(host []byte) (tensor.Buffer, error) { return l.add(l.Backend.Borrow(host)) }
+func (l *countingBackend) Alloc(size int) (tensor.Buffer, error) { return l.add(l.Backend.Alloc(size)) }
+func (l *countingBackend) Borrow(host []byte) (tensor.Buffer, error) {
+	return l.add(l.Backend.Borrow(host))
+}
 
-func (l *ledger) BorrowPacked(w tensor.Packed) (tensor.Buffer, error) {
+func (l *countingBackend) BorrowPacked(w tensor.Packed) (tensor.Buffer, error) {
 	return l.add(l.Backend.BorrowPacked(w))
 }
 
-func (l *ledger) Free(buffer tensor.Buffer) {
+func (l *countingBackend) Free(buffer tensor.Buffer) {
 	l.live--
 	l.Backend.Free(buffer)
 }
 
-// audited returns the ledger as a back end that has the optional kernels of the one inside it.
-func (l *ledger) audited() tensor.Backend {
+// withOptionalKernels returns the countingBackend as a back end that has the optional kernels of the one inside it.
+func (l *countingBackend) withOptionalKernels() tensor.Backend {
 	if gradients, ok := l.Backend.(tensor.AttentionGradients); ok {
 		return struct {
-			*ledger
+			*countingBackend
 			tensor.AttentionGradients
 		}{l, gradients}
 	}
@@ -53,7 +55,9 @@ type outcome struct {
 }
 
 // evaluate runs op forward, and backward from a fixed gradient that every dtype holds exactly.
-func evaluate(t *testing.T, d *tensor.Device, dtype tensor.DType, shapes [][]int, inputs [][]float64, op Op) (o outcome) {
+func evaluate(
+	t *testing.T, d *tensor.Device, dtype tensor.DType, shapes [][]int, inputs [][]float64, op Op,
+) (o outcome) {
 	t.Helper()
 	upload := func(dtype tensor.DType, values []float64, shape []int) *T {
 		narrow := tabulate(len(values), func(i int) float32 { return float32(values[i]) })
@@ -74,11 +78,11 @@ func evaluate(t *testing.T, d *tensor.Device, dtype tensor.DType, shapes [][]int
 	return o
 }
 
-// testOps holds each case's values and gradients against the oracle, and checks that
+// testOps compares each case's values and gradients with the oracle, and checks that
 // nothing leaks and that a second run gives the same bits.
 func testOps(t *testing.T, open Open, packed []tensor.Packed) {
-	backend := &ledger{Backend: open(t)}
-	d, oracle := tensor.NewDevice(backend.audited()), tensor.NewDevice(cpu.Default())
+	backend := &countingBackend{Backend: open(t)}
+	d, oracle := tensor.NewDevice(backend.withOptionalKernels()), tensor.NewDevice(cpu.Default())
 	defer func() { succeed(t, d.Close()) }()
 	defer oracle.Close()
 
@@ -121,7 +125,8 @@ func testOps(t *testing.T, open Open, packed []tensor.Packed) {
 					}
 				}
 				if backend.live != 0 || d.LiveBuffers() != 0 || d.LiveBytes() != 0 {
-					t.Errorf("leaked %d buffers; the device counts %d, of %d bytes", backend.live, d.LiveBuffers(), d.LiveBytes())
+					t.Errorf("leaked %d buffers; the device counts %d, of %d bytes",
+						backend.live, d.LiveBuffers(), d.LiveBytes())
 				}
 			})
 		}

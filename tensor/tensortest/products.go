@@ -23,18 +23,18 @@ var products = []struct {
 	{2, 4, 9, 3, sameRows, flatRows},
 }
 
-// trial is one way to run a product.
-type trial struct {
+// variant is one way to run a product.
+type variant struct {
 	name      string
 	precision tensor.Precision
 	left      source
 	tolerance float64
 }
 
-// trials include a Fast product whose left operand no dtype would round. It
+// variants include a Fast product whose left operand no dtype would round. It
 // must be as accurate as an Exact one, since the right operand is never rounded.
-func (r *rig) trials(dtype tensor.DType) []trial {
-	return []trial{
+func (r *rig) variants(dtype tensor.DType) []variant {
+	return []variant{
 		{"Exact", tensor.Exact, r.normal, tolerance(dtype)},
 		{"Fast", tensor.Fast, r.normal, fastTolerance},
 		{"Fast with a coarse left operand", tensor.Fast, r.coarse, tolerance(dtype)},
@@ -50,13 +50,13 @@ func testMatMul(r *rig, weightType tensor.DType) {
 	for _, dtype := range leftTypes {
 		for _, p := range products {
 			b := r.input(weightType, p.b, r.normal, p.batch, p.k, p.n)
-			for _, trial := range r.trials(dtype) {
-				a, dst := r.input(dtype, p.a, trial.left, p.batch, p.m, p.k), r.output(dtype, dense, p.batch, p.m, p.n)
-				r.backend.MatMul(dst.View, a.View, b.View, trial.precision)
-				r.expectWithin(fmt.Sprint(trial.name, " ", dtype, p), dst, func(i int) float64 {
+			for _, variant := range r.variants(dtype) {
+				a, dst := r.input(dtype, p.a, variant.left, p.batch, p.m, p.k), r.output(dtype, dense, p.batch, p.m, p.n)
+				r.backend.MatMul(dst.View, a.View, b.View, variant.precision)
+				r.expectWithin(fmt.Sprint(variant.name, " ", dtype, p), dst, func(i int) float64 {
 					row, matrix := a.row(i/p.n), b.values[i/(p.m*p.n)*p.k*p.n:]
 					return sum(p.k, func(j int) float64 { return row[j] * matrix[j*p.n+i%p.n] })
-				}, trial.tolerance)
+				}, variant.tolerance)
 			}
 		}
 	}
@@ -89,13 +89,14 @@ func testPacked(r *rig, dtype tensor.DType, weights []tensor.Packed) {
 				n, k, columnStride, termStride = k, n, 1, k
 			}
 			for _, m := range []int{1, 15} {
-				for _, trial := range r.trials(dtype) {
-					x, dst := r.input(dtype, dense, trial.left, m, k), r.output(dtype, dense, m, n)
-					r.backend.PackedMatMul(dst.View, x.View, buffer, backward, trial.precision)
-					r.expectWithin(fmt.Sprint(trial.name, " by ", name, " backward=", backward), dst, func(i int) float64 {
+				for _, variant := range r.variants(dtype) {
+					x, dst := r.input(dtype, dense, variant.left, m, k), r.output(dtype, dense, m, n)
+					r.backend.PackedMatMul(dst.View, x.View, buffer, backward, variant.precision)
+					label := fmt.Sprint(variant.name, " by ", name, " backward=", backward)
+					r.expectWithin(label, dst, func(i int) float64 {
 						row := x.row(i / n)
 						return sum(k, func(j int) float64 { return row[j] * values[i%n*columnStride+j*termStride] })
-					}, trial.tolerance)
+					}, variant.tolerance)
 				}
 			}
 		}

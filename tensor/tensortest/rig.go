@@ -169,7 +169,7 @@ func (r *rig) read(what string, a array) []float64 {
 	return values
 }
 
-// expect holds a result against want, within its dtype's tolerance.
+// expect compares a result with want, within its dtype's tolerance.
 func (r *rig) expect(what string, got array, want source) {
 	r.Helper()
 	r.expectWithin(what, got, want, tolerance(got.DType))

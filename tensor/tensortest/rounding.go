@@ -93,7 +93,9 @@ func testRoundPanel(r *rig, levels *tensor.Levels, rows, n int) {
 	want := make([]float64, rows*n)
 	for i := len(want) - 1; i >= 0; i-- {
 		row := i / n
-		shift := carried.at(i) + sum(rows-row-1, func(k int) float64 { return factor.row(row)[row+1+k] * want[i+(k+1)*n] })
+		shift := carried.at(i) + sum(rows-row-1, func(k int) float64 {
+			return factor.row(row)[row+1+k] * want[i+(k+1)*n]
+		})
 		want[i] = w.at(i) - nearest(w.at(i)+shift/factor.row(row)[row], step.at(i), zero.at(i), levels)
 	}
 	r.backend.RoundPanel(dst.View, w.View, carried.View, factor.View, step.View, zero.View, levels)
@@ -101,7 +103,8 @@ func testRoundPanel(r *rig, levels *tensor.Levels, rows, n int) {
 }
 
 func testGridErrors(r *rig, levels *tensor.Levels, candidates, groups, size, n int) {
-	w, importance := r.input(tensor.F32, shifted, r.coarse, groups, size, n), r.input(tensor.F32, dense, r.below(5), groups, size)
+	w := r.input(tensor.F32, shifted, r.coarse, groups, size, n)
+	importance := r.input(tensor.F32, dense, r.below(5), groups, size)
 	step, zero := r.grids(candidates, groups, n)
 	dst := r.output(tensor.F32, shifted, candidates, groups, n)
 	r.backend.GridErrors(dst.View, w.View, importance.View, step.View, zero.View, levels)

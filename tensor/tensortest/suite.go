@@ -1,8 +1,8 @@
 // Package tensortest is the one test and benchmark suite that every tensor back end runs.
 //
-// It has two layers. Each Backend method is called directly and held against plain Go
+// It has two layers. Each Backend method is called directly and compared with plain Go
 // loops, inside buffers whose margins must come back untouched. Then each op of the
-// library, and its gradients, are held against the CPU in F64, where a fused op is
+// library, and its gradients, are compared with the CPU in F64, where a fused op is
 // replaced by its composed twin. Sizes cross tile edges but stay small, so that the
 // suite also runs where GPU threads are emulated.
 package tensortest

@@ -18,14 +18,20 @@ func layerCases(random *rand.Rand) []Case {
 	return []Case{
 		binaryCase("RMSNorm", rmsNorm, rows, []int{c}).withTwin(rmsNormTwin),
 		binaryCase("RMSNorm of one row", rmsNorm, []int{c}, []int{c}).withTwin(rmsNormTwin),
-		binaryCase("SwiGLU", (*T).SwiGLU, rows, rows).withTwin(func(in []*T) *T { return in[0].Sigmoid().Mul(in[0]).Mul(in[1]) }),
+		binaryCase("SwiGLU", (*T).SwiGLU, rows, rows).withTwin(func(in []*T) *T {
+			return in[0].Sigmoid().Mul(in[0]).Mul(in[1])
+		}),
 		unaryCase("Softmax", (*T).Softmax, rows...).withTwin(func(in []*T) *T { return logSoftmax(in[0]).Exp() }),
 		unaryCase("LogSumExp", (*T).LogSumExp, rows...).withTwin(func(in []*T) *T { return in[0].Exp().Sum(-1).Log() }),
-		unaryCase("RoPE", func(x *T) *T { return x.RoPE(angles(x).Cos(), angles(x).Sin()) }, 2, b, a, 2*c).withTwin(ropeTwin),
+		unaryCase("RoPE", func(x *T) *T {
+			return x.RoPE(angles(x).Cos(), angles(x).Sin())
+		}, 2, b, a, 2*c).withTwin(ropeTwin),
 		unaryCase("NLL", func(x *T) *T { return x.Categorical().NLL(targets(x)) }, rows...).withTwin(nllTwin),
 		unaryCase("CrossEntropy", func(x *T) *T { return x.CrossEntropy(targets(x)) }, rows...).
 			withTwin(func(in []*T) *T { return nllTwin(in).Mean() }),
-		binaryCase("KL of rows", func(p, q *T) *T { return p.Categorical().KL(q.Categorical()) }, rows, rows).withTwin(klTwin),
+		binaryCase("KL of rows", func(p, q *T) *T {
+			return p.Categorical().KL(q.Categorical())
+		}, rows, rows).withTwin(klTwin),
 		binaryCase("KL", (*T).KL, rows, rows).withTwin(func(in []*T) *T { return klTwin(in).Mean() }),
 	}
 }

@@ -129,6 +129,7 @@ func (h *Handle) Multiply(p Product) error {
 		beta = 1
 	}
 	// Being column-major, cuBLAS sees each matrix as its transpose, and Resultᵀ = Rightᵀ x Leftᵀ.
-	return h.lib.status(C.gemm(h.lib.gemm, h.lib.gemmBatched, h.handle, C.int(p.Batch), C.int(p.N), C.int(p.M), C.int(p.K),
+	return h.lib.status(C.gemm(h.lib.gemm, h.lib.gemmBatched, h.handle, C.int(p.Batch), C.int(p.N), C.int(p.M),
+		C.int(p.K),
 		p.Right.c(), p.Left.c(), beta, p.Result.c(), compute))
 }

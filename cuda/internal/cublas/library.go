@@ -44,7 +44,8 @@ var load = sync.OnceValues(func() (*library, error) {
 			causes = append(causes, C.GoString(C.dlerror()))
 		}
 	}
-	return nil, fmt.Errorf("cannot load cuBLAS; install it or add its folder to LD_LIBRARY_PATH (%s)", strings.Join(causes[:len(names)], "; "))
+	return nil, fmt.Errorf("cannot load cuBLAS; install it or add its folder to LD_LIBRARY_PATH (%s)",
+		strings.Join(causes[:len(names)], "; "))
 })
 
 func bind(handle unsafe.Pointer, file string) (*library, error) {

@@ -9,7 +9,7 @@ package driver
 #include <cuda.h>
 
 // The init function of package cu calls cuInit and ends the process if that fails, as it
-// does on any host without a visible card. The linker sends that call here instead.
+// does on any host without a visible GPU. The linker sends that call here instead.
 CUresult __wrap_cuInit(unsigned int flags) { return CUDA_SUCCESS; }
 CUresult __real_cuInit(unsigned int flags);
 
@@ -83,17 +83,18 @@ func AllocPinned(size int) ([]byte, error) {
 	return unsafe.Slice((*byte)(memory), size), nil
 }
 
-// Pool is a card's stream-ordered allocator, shared by the whole process.
+// Pool is a GPU's stream-ordered allocator, shared by the whole process.
 type Pool struct{ handle C.CUmemoryPool }
 
-// OpenPool returns a card's default pool, set to keep freed memory until Trim.
+// OpenPool returns a GPU's default pool, set to keep freed memory until Trim.
 func OpenPool(device cu.Device) (Pool, error) {
 	var handle C.CUmemoryPool
 	if err := status(C.cuDeviceGetDefaultMemPool(&handle, C.CUdevice(device))); err != nil {
 		return Pool{}, err
 	}
 	keep := ^C.cuuint64_t(0)
-	return Pool{handle}, status(C.cuMemPoolSetAttribute(handle, C.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, unsafe.Pointer(&keep)))
+	code := C.cuMemPoolSetAttribute(handle, C.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, unsafe.Pointer(&keep))
+	return Pool{handle}, status(code)
 }
 
 // Alloc returns memory for the stream's later work. Other streams must wait for this one first.
@@ -108,5 +109,5 @@ func (p Pool) Free(address cu.DevicePtr, stream cu.Stream) error {
 	return status(C.cuMemFreeAsync(C.CUdeviceptr(address), raw(stream)))
 }
 
-// Trim hands the pool's unused memory back to the card.
+// Trim hands the pool's unused memory back to the GPU.
 func (p Pool) Trim() error { return status(C.cuMemPoolTrimTo(p.handle, 0)) }

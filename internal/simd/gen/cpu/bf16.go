@@ -33,7 +33,8 @@ func encode(prefix, opcode uint32, second, first, dst reg.Physical) {
 	p1 := ^v&15<<3 | 0x04 | prefix
 	p2 := inverted(v, 4)<<3 | 0x40
 	modRM := 0xC0 | r&7<<3 | rm&7
-	build.Instruction(&ir.Instruction{Opcode: "LONG", Operands: []operand.Op{operand.U32(0x62 | p0<<8 | p1<<16 | p2<<24)}})
+	opcodeBytes := operand.U32(0x62 | p0<<8 | p1<<16 | p2<<24)
+	build.Instruction(&ir.Instruction{Opcode: "LONG", Operands: []operand.Op{opcodeBytes}})
 	build.Instruction(&ir.Instruction{Opcode: "WORD", Operands: []operand.Op{operand.U16(opcode | modRM<<8)}})
 }
 
@@ -63,7 +64,8 @@ func pair() {
 	isa.Return()
 }
 
-// pairRows returns an emitter of the words that hold a vector of one row in their low halves, and of another in their high ones.
+// pairRows returns an emitter of the words that hold a vector of one row in their low halves, and of another in their
+// high ones.
 func pairRows() func(even, odd operand.Mem) reg.Physical {
 	lanes := uint32(paired.Lanes)
 	order := make([]uint32, lanes)

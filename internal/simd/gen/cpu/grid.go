@@ -49,7 +49,9 @@ func lookUp(s isa.ISA, table operand.Mem, index vector) vector {
 }
 
 // gridKernel emits a function that updates dst from w, given a way to round to each element's grid.
-func gridKernel(s isa.ISA, name, scalar string, spacing spacing, update func(dst, w, factor vector, nearest function) vector) {
+func gridKernel(
+	s isa.ISA, name, scalar string, spacing spacing, update func(dst, w, factor vector, nearest function) vector,
+) {
 	s.Func(name, "func(dst, w, step, zero []float32, "+scalar+" float32, table *[32]float32)")
 	slices := map[string]operand.Mem{}
 	for _, parameter := range []string{"dst", "w", "step", "zero"} {

@@ -71,7 +71,8 @@ func (s strided) row(i int) operand.Mem {
 }
 
 func (m multiplier) multiply() {
-	m.Func("multiply"+m.kind, "func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, columns, steps int, accumulate bool)")
+	m.Func("multiply"+m.kind,
+		"func(c, a, b *float32, ahead *byte, cStride, aStride, aheadStride, rows, columns, steps int, accumulate bool)")
 	c, a, b := rowsOf("c", "cStride"), rowsOf("a", "aStride"), isa.Pointer("b")
 	below := address(a.middle.Idx(a.stride, 2))
 	build.ADDQ(a.stride, below.Base)
@@ -145,7 +146,8 @@ func (m multiplier) storeSums(rows int, c strided, accumulate reg.Register) {
 }
 
 func (m multiplier) spin() {
-	m.Func("spin"+m.kind, "func(steps int)", "does a full tile's arithmetic without touching memory, to measure the core's peak.")
+	m.Func("spin"+m.kind, "func(steps int)",
+		"does a full tile's arithmetic without touching memory, to measure the core's peak.")
 	m.eachSum(tileRows+2, m.zero)
 	isa.Loop(isa.Int("steps"), 1, func() {
 		m.eachSum(tileRows, func(row, v int) { m.multiplyAdd(m.right(v), m.left(row), m.sum(row, v)) })

@@ -22,7 +22,8 @@ const rowsAhead = 8
 
 func (m multiplier) spread() {
 	m.Func("spread"+m.kind, "func(panels *float32, panelStride int, rows *float32, rowStride, steps, count int)")
-	panels, panelStride, rows, rowStride := isa.Pointer("panels"), byteStride("panelStride"), isa.Pointer("rows"), byteStride("rowStride")
+	panels, panelStride := isa.Pointer("panels"), byteStride("panelStride")
+	rows, rowStride := isa.Pointer("rows"), byteStride("rowStride")
 	words := func(row, _ operand.Mem) reg.Physical {
 		build.VMOVUPS(row, m.register(0))
 		return m.register(0)
@@ -54,7 +55,8 @@ func (m multiplier) spread() {
 func transposeBand(s isa.ISA) {
 	s.Func("transposeBand", "func(dst []float32, dstStride int, src []float32, srcStride, columns int)",
 		"transposes as many rows as a vector has lanes, for whole vectors of columns.")
-	dst, src, dstStride, srcStride := isa.Slice("dst"), isa.Slice("src"), byteStride("dstStride"), byteStride("srcStride")
+	dst, src := isa.Slice("dst"), isa.Slice("src")
+	dstStride, srcStride := byteStride("dstStride"), byteStride("srcStride")
 	nextBand := build.GP64()
 	build.IMUL3Q(operand.U8(s.Lanes), srcStride, nextBand)
 	isa.Loop(isa.Int("columns"), s.Lanes, func() {

@@ -60,7 +60,8 @@ func layers(s isa.ISA) {
 	rotate(s)
 
 	s.Func("expSum", "func(dst, src []float32, shift float32) float32")
-	dst, src, shift, exp, total := isa.Slice("dst"), isa.Slice("src"), s.BroadcastParam("shift"), exponential(s), s.Zero()
+	dst, src, shift := isa.Slice("dst"), isa.Slice("src"), s.BroadcastParam("shift")
+	exp, total := exponential(s), s.Zero()
 	eachVector(s, isa.Len("dst"), func(l lanes) {
 		weight := exp(apply(s, build.VSUBPS, l.load(src), shift))
 		l.store(weight, dst)

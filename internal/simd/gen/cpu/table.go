@@ -22,7 +22,8 @@ func appendTables() error {
 		return err
 	}
 	kernels := stub.FindAllSubmatch(source, -1)
-	source = append(source, "\n// assembly is the kernels of one instruction set.\ntype assembly struct {\nlanes int\n"...)
+	source = append(source, "\n// assembly is the kernels of one instruction set.\n"...)
+	source = append(source, "type assembly struct {\nlanes int\n"...)
 	for _, kernel := range kernels {
 		source = fmt.Appendf(source, "%s func%s\n", kernel[1], kernel[2])
 	}

@@ -25,7 +25,9 @@ func scaleEach(s isa.ISA) reg.Register {
 
 func scaleRuns(s isa.ISA) reg.Register {
 	values := isa.Slice("values")
-	return eachScaledVector(s, "values", func(i cursor, scale reg.Register) { multiplyInPlace(s, i.at(values, 4), scale) })
+	return eachScaledVector(s, "values", func(i cursor, scale reg.Register) {
+		multiplyInPlace(s, i.at(values, 4), scale)
+	})
 }
 
 func multiplyInPlace(s isa.ISA, values operand.Mem, scale reg.Register) {

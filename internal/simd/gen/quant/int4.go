@@ -79,7 +79,8 @@ func groupLookup(s isa.ISA) func(group reg.VecVirtual) reg.VecVirtual {
 
 // copyLines also asks for the count lines that follow, which no prefetcher would find so far apart.
 func copyLines(s isa.ISA) reg.Register {
-	dst, src, dstStride, srcStride, count, i := isa.Slice("dst"), isa.Slice("src"), isa.Int("dstStride"), isa.Int("srcStride"), isa.Int("count"), newCursor()
+	dst, src, dstStride, srcStride := isa.Slice("dst"), isa.Slice("src"), isa.Int("dstStride"), isa.Int("srcStride")
+	count, i := isa.Int("count"), newCursor()
 	ahead := isa.Int("count")
 	build.IMULQ(srcStride, ahead)
 	i.until(count, 1, func() {
@@ -93,9 +94,11 @@ func copyLines(s isa.ISA) reg.Register {
 	return i.GPVirtual
 }
 
-// transposeWords turns eight columns into eight rows, a square at a time. It is bound by memory, so both sets use 256 bits.
+// transposeWords turns eight columns into eight rows, a square at a time. It is bound by memory, so both sets use 256
+// bits.
 func transposeWords(isa.ISA) reg.Register {
-	dst, src, dstStride, srcStride, rows, i := isa.Slice("dst"), isa.Slice("src"), isa.Int("dstStride"), isa.Int("srcStride"), isa.Int("rows"), newCursor()
+	dst, src, dstStride, srcStride := isa.Slice("dst"), isa.Slice("src"), isa.Int("dstStride"), isa.Int("srcStride")
+	rows, i := isa.Int("rows"), newCursor()
 	build.ANDQ(operand.I8(-8), rows)
 	i.until(rows, 8, func() {
 		to := build.GP64()
@@ -112,7 +115,8 @@ func transposeWords(isa.ISA) reg.Register {
 				build.VUNPCKLPS(v[n+1], v[n], pairs[n])
 				build.VUNPCKHPS(v[n+1], v[n], pairs[n+1])
 			}
-			for n, unpack := range []func(...operand.Op){build.VUNPCKLPD, build.VUNPCKHPD, build.VUNPCKLPD, build.VUNPCKHPD} {
+			unpacks := []func(...operand.Op){build.VUNPCKLPD, build.VUNPCKHPD, build.VUNPCKLPD, build.VUNPCKHPD}
+			for n, unpack := range unpacks {
 				unpack(pairs[n/2+2], pairs[n/2], v[n])
 				build.VMOVUPS(v[n], operand.Mem{Base: to})
 				build.ADDQ(dstStride, to)

@@ -36,9 +36,12 @@ func peakOf(count int, magnitude reg.Register, load func(vector int) reg.VecVirt
 // skipBelow stops at the first step that holds a value not below the limit.
 func skipBelow(s isa.ISA) reg.Register {
 	const vectors = 4
-	values, limit, magnitude, found := isa.Slice("values"), s.BroadcastParam("limit"), s.Bits(magnitudeBits), isa.NewLabel("found")
+	values, limit := isa.Slice("values"), s.BroadcastParam("limit")
+	magnitude, found := s.Bits(magnitudeBits), isa.NewLabel("found")
 	done := eachStep("values", vectors*s.Lanes, func(i cursor) {
-		peak := peakOf(vectors, magnitude, func(n int) reg.VecVirtual { return s.Load(i.at(values, 4).Offset(n * s.Bytes())) })
+		peak := peakOf(vectors, magnitude, func(n int) reg.VecVirtual {
+			return s.Load(i.at(values, 4).Offset(n * s.Bytes()))
+		})
 		s.JumpIfAny(s.Compare(peak, isa.NotLess, limit), found)
 	})
 	build.Label(found)

@@ -11,7 +11,8 @@ import (
 )
 
 var nibbleKernels = []kernel{
-	{"decodeNibbles", "dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int", decodeNibbles},
+	{"decodeNibbles", "dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int",
+		decodeNibbles},
 	{"encodeNibbles", "codes []byte, values, peaks []float32, floor float32, tree *[16]float32", encodeNibbles},
 	{"decodeBytes", "dst []float32, codes []byte, codebook *[256]float32, scale, offset float32", decodeBytes},
 }

@@ -71,8 +71,8 @@ func (level spacing) kernels() gridKernels {
 	return gridKernels{
 		addError: func(dst, w, step, zero []float32, importance float32, table *[32]float32) {
 			for i := range dst {
-				miss := w[i] - nearest(w[i], step[i], zero[i], table)
-				dst[i] += float32(float32(miss*miss) * importance)
+				residual := w[i] - nearest(w[i], step[i], zero[i], table)
+				dst[i] += float32(float32(residual*residual) * importance)
 			}
 		},
 		roundShifted: func(dst, w, step, zero []float32, scale float32, table *[32]float32) {

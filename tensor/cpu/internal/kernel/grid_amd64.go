@@ -10,5 +10,7 @@ func gridKernelsFor(level simd.Level) (even, table gridKernels) {
 	if level == simd.AVX2 {
 		a = &avx2
 	}
-	return gridKernels{a.addErrorEven, a.roundShiftedEven, a.snapEven}, gridKernels{a.addErrorTable, a.roundShiftedTable, a.snapTable}
+	even = gridKernels{a.addErrorEven, a.roundShiftedEven, a.snapEven}
+	table = gridKernels{a.addErrorTable, a.roundShiftedTable, a.snapTable}
+	return even, table
 }

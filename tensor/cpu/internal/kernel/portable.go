@@ -14,7 +14,9 @@ func Portable[T Float]() *Set[T] {
 		Sum: sum[T], SumSquares: sumSquares[T], Min: slices.Min[[]T], Max: slices.Max[[]T], Find: find[T],
 		ScaledProduct: scaledProduct[T], SwiGLU: swiGLU[T], Rotate: rotate[T],
 		ExpSum: expSum[T], Divergence: divergence[T], Transpose: transpose[T], Prefetch: func([]byte) {},
-		Plain: &Multiplier[T]{Depth: 1, Width: portableWidth, Multiply: multiply[T], Spread: spread[T], ExpWords: expSum[T]},
+		Plain: &Multiplier[T]{
+			Depth: 1, Width: portableWidth, Multiply: multiply[T], Spread: spread[T], ExpWords: expSum[T],
+		},
 	}
 	for op, f := range unaryFunctions {
 		set.Unary[op] = func(dst, src []T) {
@@ -190,7 +192,8 @@ const portableWidth = 8
 func spread[T Float](panels []T, panelStride int, rows []T, rowStride, steps, count int) {
 	for step := range steps {
 		for panel := range count {
-			copy(panels[panel*panelStride+step*portableWidth:][:portableWidth], rows[step*rowStride+panel*portableWidth:])
+			dst := panels[panel*panelStride+step*portableWidth:][:portableWidth]
+			copy(dst, rows[step*rowStride+panel*portableWidth:])
 		}
 	}
 }
