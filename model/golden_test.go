@@ -5,6 +5,7 @@ import (
 	"maps"
 	"math"
 	"os"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -25,8 +26,13 @@ type golden struct {
 
 func eachGolden(t *testing.T, test func(*testing.T, golden)) {
 	var goldens map[string]golden
-	if err := json.Unmarshal(Must(os.ReadFile("testdata/goldens.json"))(t), &goldens); err != nil || len(goldens) == 0 {
-		t.Fatalf("no goldens: %v", err)
+	for _, path := range Must(filepath.Glob("testdata/goldens/*.json"))(t) {
+		if err := json.Unmarshal(Must(os.ReadFile(path))(t), &goldens); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if len(goldens) == 0 {
+		t.Fatal("no goldens")
 	}
 	for name, g := range goldens {
 		t.Run(name, func(t *testing.T) { test(t, g) })

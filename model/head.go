@@ -18,7 +18,7 @@ func (s *Stored) WithHead(visit func(*Head) error) error {
 	}
 	loaded := &loadedWeights{model: s}
 	defer loaded.free()
-	head := &Head{Norm: s.NewFinalNorm(loaded), Output: loaded.Matrix(s.Head())}
+	head := &Head{Norm: s.NewFinalNorm(loaded), Output: s.NewOutput(loaded.Matrix(s.Head()))}
 	if loaded.err != nil {
 		return loaded.err
 	}
@@ -64,7 +64,7 @@ func (h *SlicedHead) Slice(first, count int) Layer {
 		h.span = h.weight.Span(first*width, count*width)
 		safetensors.Prefetch(h.span)
 		h.rows = dev.Borrow(h.span, dtype, count, width)
-		return parts.Dense(h.rows)
+		return h.model.NewOutput(parts.Dense(h.rows))
 	}
 	values := make([]float32, count*width)
 	h.decode(values, first*width)
@@ -72,7 +72,7 @@ func (h *SlicedHead) Slice(first, count int) Layer {
 		defer h.rows.Free()
 		h.rows = h.rows.Cast(dtype) // which rounds nothing, and allows the products of that type
 	}
-	return parts.Dense(h.rows)
+	return h.model.NewOutput(parts.Dense(h.rows))
 }
 
 func (h *SlicedHead) release() {

@@ -75,10 +75,12 @@ func (s *Stored) Embed(windows ...[]int32) (*tensor.Tensor, error) {
 			decode(rows[(i*tokens+position)*s.Hidden:][:s.Hidden], int(token)*s.Hidden)
 		}
 	}
-	for i := range rows {
-		rows[i] *= float32(s.EmbeddingScale)
-	}
-	return tensor.FromSlice(s.Device, rows, len(windows), tokens, s.Hidden), nil
+	var hidden *tensor.Tensor
+	err = s.Device.Scope(func() error {
+		hidden = s.ScaleEmbeddings(tensor.FromSlice(s.Device, rows, len(windows), tokens, s.Hidden)).Keep()
+		return nil
+	})
+	return hidden, err
 }
 
 // Place is one block of a stored model.

@@ -1,5 +1,6 @@
 """Small models of each family, built by transformers and filled with repeatable weights."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,22 +20,20 @@ SMALL: dict[str, Any] = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
-EXPERTS: dict[str, Any] = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
-FAMILIES: dict[str, dict[str, Any]] = {
+SMALL_MODELS = Path(__file__).resolve().parents[1] / "model" / "modeltest" / "fixture" / "small"
+# Settings that the Go tests' models lack, whose outputs' bytes are pinned.
+FURTHER: dict[str, dict[str, Any]] = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 8},
-    "qwen2": {},
-    "qwen3": {"head_dim": 32},
-    "gemma3_text": {"head_dim": 32, "sliding_window": 8, "sliding_window_pattern": 2},
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "mlp_only_layers": [0]},
-    # As in the real model, 128 does not divide the rows of kv_a_proj_with_mqa.
-    "deepseek_v3": EXPERTS
-    | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
-    | {"q_lora_rank": 128, "kv_lora_rank": 128, "num_key_value_heads": 4}
-    | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
+    "gemma3_text": {"tie_word_embeddings": True},
+    "qwen3_moe": {"mlp_only_layers": [0]},
+    "deepseek_v3": {"num_key_value_heads": 4, "qk_rope_head_dim": 32},
 }
-MIXTURES = ["mixtral", "qwen3_moe", "deepseek_v3"]
+FAMILIES: dict[str, dict[str, Any]] = {
+    path.stem: json.loads(path.read_text()) | FURTHER.get(path.stem, {})
+    for path in sorted(SMALL_MODELS.glob("*.json"))
+}
+MIXTURES = [name for name, keys in FAMILIES.items() if any("experts" in key for key in keys)]
 
 
 def write_model(

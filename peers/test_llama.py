@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from goldens.llama import CASES, TOKENS, load, stored_gradients, write_case
+from cases import CASES
+from goldens.llama import TOKENS, load, stored_gradients, write_case
 from harness import SAMPLE, read_config, read_tensors, write_checkpoint
 
 TOLERANCE = 1e-4

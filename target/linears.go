@@ -64,6 +64,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 		switch {
 		case linear.Role == model.Router:
 			choice.reasons[name] = "is a router, and rounding it would change the choice of experts"
+		case linear.Role.StaysDense():
+			choice.reasons[name] = "is a small gate or indexer, which is sensitive to rounding"
 		case skipped[name]:
 			choice.reasons[name] = reasonSkipped
 		case skippedFused[linear.Fused]:

@@ -42,6 +42,8 @@ type goldenCase struct {
 }
 
 var (
+	// pinnedFamilies are only some of them, since the portable kernels are slow.
+	pinnedFamilies    = []string{"llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "deepseek_v3", "gemma3_text"}
 	oneDenseOneSparse = []string{"llama", "deepseek_v3"}
 	goldenCases       = []goldenCase{
 		{name: "bf16-from-fp8", options: `"to": "bf16"`, from: "fp8"},
@@ -66,7 +68,7 @@ var (
 	}
 )
 
-// TestOutputBytesArePinned converts every family to every format. Calibration rounds differently on each
+// TestOutputBytesArePinned converts each of pinnedFamilies to every format. Calibration rounds differently on each
 // instruction set, so the test runs itself again in a process that has only the portable kernels.
 func TestOutputBytesArePinned(t *testing.T) {
 	if simd.Best != simd.Portable {
@@ -82,7 +84,7 @@ func TestOutputBytesArePinned(t *testing.T) {
 		t.Fatal(err)
 	}
 	pinned := strings.Split(string(golden), "\n")
-	for _, family := range fixture.Families {
+	for _, family := range pinnedFamilies {
 		t.Run(family, func(t *testing.T) {
 			t.Parallel()
 			folder := writeGoldenSources(t, family)

@@ -30,7 +30,7 @@ var deepSeekV3 = family{
 			Activation: mlp.Activation,
 			Count:      k.expertCount(256, "n_routed_experts", "num_local_experts"),
 			Width:      get(k, "moe_intermediate_size", 2048),
-			Shared:     get(k, "n_shared_experts", 0),
+			Shared:     parts.SharedExpert{Module: "shared_experts", Width: get(k, "n_shared_experts", 0) * get(k, "moe_intermediate_size", 2048)},
 			Rule: tensor.RoutingRule{
 				PerToken:   get(k, "num_experts_per_tok", 8),
 				Sigmoid:    true,
@@ -39,7 +39,7 @@ var deepSeekV3 = family{
 				Normalize:  get(k, "norm_topk_prob", false),
 				Scale:      get(k, "routed_scaling_factor", 2.5),
 			},
-			ChoiceBias: true,
+			ChoiceBias: "gate.e_score_correction_bias",
 		}
 		if mixture.Rule.Scale <= 0 {
 			k.refuse("routed_scaling_factor is %v, but must be positive", mixture.Rule.Scale)
@@ -62,8 +62,8 @@ func latentAttention(k *keys, c *parts.Config) parts.LatentSpec {
 		RoPE:        k.rope(),
 		QueryRank:   get(k, "q_lora_rank", 0),
 		KeyRank:     k.size("kv_lora_rank", 512, maxWidth),
-		QueryNorm:   parts.Norm{Weight: "q_a_layernorm.weight", Epsilon: normEpsilon},
-		KeyNorm:     parts.Norm{Weight: "kv_a_layernorm.weight", Epsilon: normEpsilon},
+		QueryNorm:   &parts.Norm{Weight: "q_a_layernorm.weight", Epsilon: normEpsilon},
+		KeyNorm:     &parts.Norm{Weight: "kv_a_layernorm.weight", Epsilon: normEpsilon},
 		PlainDim:    k.size("qk_nope_head_dim", 128, maxWidth),
 		RotaryDim:   k.size("qk_rope_head_dim", 64, maxWidth),
 		ValueDim:    k.size("v_head_dim", 128, maxWidth),

@@ -23,7 +23,7 @@ func (k *keys) expertCount(fallback int, key, alias string) int {
 func (k *keys) checkMixture(c *parts.Config, m parts.MixtureSpec) parts.MixtureSpec {
 	k.checkSize("the number of experts", m.Count, maxExperts/c.Layers)
 	k.checkSize("moe_intermediate_size", m.Width, maxWidth)
-	k.checkSize("n_shared_experts", cmp.Or(m.Shared, 1), maxExperts)
+	k.checkSize("the width of the shared experts", cmp.Or(m.Shared.Width, 1), maxWidth)
 	k.checkSize("n_group", cmp.Or(m.Rule.Groups, 1), maxExperts)
 	if err := m.Rule.Check(m.Count); err != nil {
 		k.refuse("%v (num_experts_per_tok, n_group, topk_group)", err)

@@ -36,8 +36,8 @@ var gemma3 = family{
 				attention.RoPE = slidingRoPE
 			}
 			return parts.BlockSpec{
-				{Pre: *c.Norm("input_layernorm"), Branch: attention, Post: c.Norm("post_attention_layernorm")},
-				{Pre: *c.Norm("pre_feedforward_layernorm"), Branch: mlp, Post: c.Norm("post_feedforward_layernorm")},
+				{Pre: c.Norm("input_layernorm"), Branch: attention, Post: c.Norm("post_attention_layernorm")},
+				{Pre: c.Norm("pre_feedforward_layernorm"), Branch: mlp, Post: c.Norm("post_feedforward_layernorm")},
 			}
 		})
 		spec.EmbeddingScale = math.Sqrt(float64(c.Hidden))

@@ -39,6 +39,21 @@ func (k *keys) ropeObject() ropeObject {
 // rope reads the RoPE of a family in which all layers have the same.
 func (k *keys) rope() parts.RoPE { return k.ropeFrom(k.ropeObject(), get(k, "rope_theta", 10000.0)) }
 
+// partialRoPE reads the RoPE of a family that may turn only a share of each head. share serves if the config has none.
+func (k *keys) partialRoPE(object ropeObject, headDim int, share float64) parts.RoPE {
+	share = valueOr(object.RotatedShare, get(k, "partial_rotary_factor", share))
+	whole := 1.0
+	object.RotatedShare = &whole // the share is applied here, so ropeFrom need not refuse it
+	rope := k.ropeFrom(object, get(k, "rope_theta", 10000.0))
+	switch width := int(float64(headDim) * share); {
+	case width < 2 || width > headDim || width%2 != 0:
+		k.refuse("partial_rotary_factor is %v, but must leave an even part of a head of %d", share, headDim)
+	case width < headDim:
+		rope.Width = width
+	}
+	return rope
+}
+
 // ropeFrom completes an object from the config's other keys. theta serves if it has none of its own.
 func (k *keys) ropeFrom(object ropeObject, theta float64) parts.RoPE {
 	rope := parts.RoPE{

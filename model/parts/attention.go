@@ -1,8 +1,24 @@
 package parts
 
-import "github.com/requant-project/requant/tensor"
+import (
+	"math"
 
-// AttentionSpec describes causal grouped-query attention with rotary positions.
+	"github.com/requant-project/requant/tensor"
+)
+
+// OutputGate says where attention finds the logits whose sigmoid multiplies its output before o_proj.
+type OutputGate uint8
+
+// The kinds of output gate.
+const (
+	NoGate OutputGate = iota
+	// GateProjection is a linear layer of its own, gate_proj.
+	GateProjection
+	// GateInQuery doubles each head of q_proj: the query, and then the gate.
+	GateInQuery
+)
+
+// AttentionSpec describes causal grouped-query attention.
 type AttentionSpec struct {
 	Module     string
 	Heads      int  `key:"num_attention_heads"`
@@ -10,48 +26,98 @@ type AttentionSpec struct {
 	HeadDim    int  `key:"head_dim"`
 	QKVBias    bool `key:"attention_bias"`
 	OutputBias bool `key:"attention_bias"`
-	// QueryNorm and KeyNorm act on each head before it is rotated. Both or neither are nil.
+	// FusedQKV says that one layer, qkv_proj, gives all queries, then all keys, then all values.
+	FusedQKV bool
+	Gate     OutputGate
+	// QueryNorm and KeyNorm, which may be nil, act before RoPE: on each head, or with NormsSpanHeads on all as one.
 	QueryNorm, KeyNorm *Norm
+	NormsSpanHeads     bool
 	RoPE               RoPE
 	// Window is the sliding window, or zero for full attention.
 	Window int `key:"sliding_window"`
 	// ScoreScale multiplies the scores. Zero stands for 1/sqrt(HeadDim).
-	ScoreScale float64 `key:"the scale of the attention scores"`
+	ScoreScale  float64 `key:"the scale of the attention scores"`
+	QueryGrowth QueryGrowth
 }
 
-func (s AttentionSpec) linears(block Path) (query, key, value, output Linear) {
-	at, queryWidth, keyWidth := block.Child(s.Module), s.Heads*s.HeadDim, s.KVHeads*s.HeadDim
-	return at.Linear("q_proj", queryWidth, at.Hidden, s.QKVBias),
-		at.Linear("k_proj", keyWidth, at.Hidden, s.QKVBias),
-		at.Linear("v_proj", keyWidth, at.Hidden, s.QKVBias),
-		at.Linear("o_proj", at.Hidden, queryWidth, s.OutputBias)
+// QueryGrowth multiplies a query by 1 + Rate * ln(1 + floor(position / Period)). The zero value does nothing.
+type QueryGrowth struct {
+	Rate   float64 `key:"llama_4_scaling_beta"`
+	Period int     `key:"original_max_position_embeddings"`
 }
 
-func (s AttentionSpec) headNorm(block Path, norm *Norm) Norm {
-	return block.Child(s.Module).Norm(*norm, s.HeadDim)
+func (g QueryGrowth) apply(query *tensor.Tensor) *tensor.Tensor {
+	tokens := query.Dim(1)
+	if g.Rate == 0 || tokens <= g.Period {
+		return query
+	}
+	factors := make([]float32, tokens)
+	for position := range factors {
+		factors[position] = float32(1 + g.Rate*math.Log1p(float64(position/g.Period)))
+	}
+	return query.Mul(tensor.FromSlice(query.Device(), factors, tokens, 1, 1))
+}
+
+// widths returns the numbers of rows that give the queries, with their gates, and the keys.
+func (s AttentionSpec) widths() (query, key int) {
+	query = s.Heads * s.HeadDim
+	if s.Gate == GateInQuery {
+		query *= 2
+	}
+	return query, s.KVHeads * s.HeadDim
+}
+
+// projections returns the layers that give the queries, keys and values. The values are the last rows of the last.
+func (s AttentionSpec) projections(block Path) []Linear {
+	at := block.Child(s.Module)
+	query, key := s.widths()
+	if s.FusedQKV {
+		return []Linear{at.Linear("qkv_proj", query+2*key, at.Hidden, s.QKVBias)}
+	}
+	return []Linear{
+		at.Linear("q_proj", query, at.Hidden, s.QKVBias),
+		at.Linear("k_proj", key, at.Hidden, s.QKVBias),
+		at.Linear("v_proj", key, at.Hidden, s.QKVBias),
+	}
+}
+
+func (s AttentionSpec) gate(block Path) Linear {
+	gate := block.Child(s.Module).Linear("gate_proj", s.Heads*s.HeadDim, block.Hidden, false)
+	gate.Fused = "" // it shares only its name with an MLP's gate
+	return gate
+}
+
+func (s AttentionSpec) output(block Path) Linear {
+	return block.Child(s.Module).Linear("o_proj", block.Hidden, s.Heads*s.HeadDim, s.OutputBias)
+}
+
+func (s AttentionSpec) headNorms(block Path) (query, key *Norm) {
+	at := block.Child(s.Module)
+	if s.NormsSpanHeads {
+		return at.Norm(s.QueryNorm, s.Heads*s.HeadDim), at.Norm(s.KeyNorm, s.KVHeads*s.HeadDim)
+	}
+	return at.Norm(s.QueryNorm, s.HeadDim), at.Norm(s.KeyNorm, s.HeadDim)
 }
 
 // Kind implements Branch.
 func (AttentionSpec) Kind() string { return "attention" }
 
 // Mappings implements Branch.
-func (s AttentionSpec) Mappings(block Path, pre Norm) []Mapping {
-	query, key, value, output := s.linears(block)
+func (s AttentionSpec) Mappings(block Path, pre *Norm) []Mapping {
+	readers, output := s.projections(block), s.output(block)
 	mixed := Mapping{Consumers: []Linear{output}, Expert: AllTokens}
 	// Where heads share values, one row of the value feeds several of the output's columns, so no scale can be folded.
-	if value.Outputs == output.Inputs {
-		mixed.Producer = &value
+	if value := readers[len(readers)-1]; s.KVHeads == s.Heads {
+		mixed.Producer, mixed.FirstRow = &value, value.Outputs-output.Inputs
 	}
-	return []Mapping{afterNorm(pre, query, key, value), mixed}
+	if s.Gate == GateProjection {
+		readers = append(readers, s.gate(block))
+	}
+	return []Mapping{afterNorm(pre, readers...), mixed}
 }
 
 // Vectors implements Branch.
-func (s AttentionSpec) Vectors(block Path) []Parameter {
-	if s.QueryNorm == nil {
-		return nil
-	}
-	return []Parameter{s.headNorm(block, s.QueryNorm).Parameter(), s.headNorm(block, s.KeyNorm).Parameter()}
-}
+func (s AttentionSpec) Vectors(block Path) []Parameter { return weightsOf(s.headNorms(block)) }
 
 // Cost implements Branch.
 func (s AttentionSpec) Cost(_ Path, tokens int) Cost {
@@ -60,37 +126,72 @@ func (s AttentionSpec) Cost(_ Path, tokens int) Cost {
 
 // Build implements Branch.
 func (s AttentionSpec) Build(block Path, b *Builder) Layer {
-	a := &Attention{HeadDim: s.HeadDim, Rotary: b.Rotary(s.RoPE)}
-	a.Options = tensor.AttentionOptions{Window: s.Window, Scale: s.ScoreScale}
-	if s.QueryNorm != nil {
-		a.QueryNorm, a.KeyNorm = b.Norm(s.headNorm(block, s.QueryNorm)), b.Norm(s.headNorm(block, s.KeyNorm))
+	queryNorm, keyNorm := s.headNorms(block)
+	a := &Attention{
+		AttentionSpec: s, QueryNorm: b.Norm(queryNorm), KeyNorm: b.Norm(keyNorm), Rotary: b.Rotary(s.RoPE),
+		Options: tensor.AttentionOptions{Window: s.Window, Scale: s.ScoreScale},
 	}
-	query, key, value, output := s.linears(block)
-	b.Linear(&a.Query, query)
-	b.Linear(&a.Key, key)
-	b.Linear(&a.Value, value)
-	b.Linear(&a.Output, output)
+	if projections := s.projections(block); s.FusedQKV {
+		b.Linear(&a.QKV, projections[0])
+	} else {
+		b.Linear(&a.Query, projections[0])
+		b.Linear(&a.Key, projections[1])
+		b.Linear(&a.Value, projections[2])
+	}
+	if s.Gate == GateProjection {
+		b.Linear(&a.GateLogits, s.gate(block))
+	}
+	b.Linear(&a.Output, s.output(block))
 	return a
 }
 
-// Attention runs an AttentionSpec.
+// Attention runs an AttentionSpec. It has either QKV, or Query, Key and Value.
 type Attention struct {
-	Query, Key, Value, Output  Layer
+	AttentionSpec
+	QKV, Query, Key, Value     Layer
+	GateLogits, Output         Layer
 	QueryNorm, KeyNorm, Rotary Layer
-	HeadDim                    int
 	Options                    tensor.AttentionOptions
 }
 
 // Forward attends within each window of the batch.
 func (a *Attention) Forward(x *tensor.Tensor) *tensor.Tensor {
 	batch, tokens := x.Dim(0), x.Dim(1)
-	heads := func(projection Layer) *tensor.Tensor {
-		return projection.Forward(x).Reshape(batch, tokens, -1, a.HeadDim)
+	query, key, value := a.project(x)
+	var gate *tensor.Tensor
+	switch a.Gate {
+	case GateInQuery:
+		halves := query.Reshape(batch, tokens, a.Heads, -1).Chunk(-1, 2)
+		query, gate = halves[0], halves[1]
+	case GateProjection:
+		gate = a.heads(a.GateLogits.Forward(x))
 	}
-	query, key, value := heads(a.Query), heads(a.Key), heads(a.Value)
-	if a.QueryNorm != nil {
-		query, key = a.QueryNorm.Forward(query), a.KeyNorm.Forward(key)
+	query = a.QueryGrowth.apply(a.Rotary.Forward(a.normalize(a.QueryNorm, query)))
+	key = a.Rotary.Forward(a.normalize(a.KeyNorm, key))
+	mixed := tensor.Attention(query, key, a.heads(value), a.Options)
+	if gate != nil {
+		mixed = mixed.Mul(gate.Sigmoid())
 	}
-	mixed := tensor.Attention(a.Rotary.Forward(query), a.Rotary.Forward(key), value, a.Options)
 	return a.Output.Forward(mixed.Reshape(batch, tokens, -1))
+}
+
+func (a *Attention) project(x *tensor.Tensor) (query, key, value *tensor.Tensor) {
+	if !a.FusedQKV {
+		return a.Query.Forward(x), a.Key.Forward(x), a.Value.Forward(x)
+	}
+	all := a.QKV.Forward(x)
+	queries, keys := a.widths()
+	return all.Narrow(-1, 0, queries), all.Narrow(-1, queries, keys), all.Narrow(-1, queries+keys, keys)
+}
+
+// heads reshapes to [batch, tokens, heads, HeadDim].
+func (a *Attention) heads(x *tensor.Tensor) *tensor.Tensor {
+	return x.Reshape(x.Dim(0), x.Dim(1), -1, a.HeadDim)
+}
+
+func (a *Attention) normalize(norm Layer, x *tensor.Tensor) *tensor.Tensor {
+	if a.NormsSpanHeads {
+		return a.heads(norm.Forward(x))
+	}
+	return norm.Forward(a.heads(x))
 }

@@ -49,10 +49,12 @@ func (slots linearSlots) wrap(wrap func(Linear, Layer) Layer) {
 func (s *Spec) NewBlock(layer int, weights Weights) *Block {
 	b, path, block := &Builder{spec: s, weights: weights}, s.blockPath(layer), &Block{}
 	for _, sublayer := range s.Blocks[layer] {
-		residual := Residual{Kind: sublayer.Branch.Kind(), Norm: b.Norm(path.Norm(sublayer.Pre, s.Hidden))}
-		residual.Branch = sublayer.Branch.Build(path, b)
-		if sublayer.Post != nil {
-			residual.PostNorm = b.Norm(path.Norm(*sublayer.Post, s.Hidden))
+		residual := Residual{
+			Kind:     sublayer.Branch.Kind(),
+			Norm:     b.Norm(path.Norm(sublayer.Pre, s.Hidden)),
+			Branch:   sublayer.Branch.Build(path, b),
+			PostNorm: b.Norm(path.Norm(sublayer.Post, s.Hidden)),
+			scale:    sublayer.Scale,
 		}
 		if mixture, isMixture := residual.Branch.(*Mixture); isMixture {
 			block.Mixture = mixture
@@ -84,11 +86,13 @@ func (b *Block) WrapLinears(wrap func(Linear, Layer) Layer) {
 	}
 }
 
-// Residual runs a Sublayer. PostNorm may be nil.
+// Residual runs a Sublayer.
 type Residual struct {
 	// Kind is what reports call the branch.
 	Kind                   string
 	Norm, Branch, PostNorm Layer
+
+	scale float64
 }
 
 // Forward returns x + Update(x), and frees what it made on the way.
@@ -105,24 +109,9 @@ func (r Residual) Forward(x *tensor.Tensor) (sum *tensor.Tensor) {
 
 // Update returns what Forward adds to x, free of the rounding that a large x would bring.
 func (r Residual) Update(x *tensor.Tensor) *tensor.Tensor {
-	update := r.Branch.Forward(r.Norm.Forward(x))
-	if r.PostNorm == nil {
+	update := r.PostNorm.Forward(r.Branch.Forward(r.Norm.Forward(x)))
+	if r.scale == 0 {
 		return update
 	}
-	return r.PostNorm.Forward(update)
-}
-
-// Head turns the last block's hidden states into logits.
-type Head struct {
-	Norm, Output Layer
-}
-
-// NewFinalNorm builds the norm before the head.
-func (s *Spec) NewFinalNorm(weights Weights) Layer {
-	return (&Builder{spec: s, weights: weights}).Norm(s.OutputNorm())
-}
-
-// Forward maps [..., hidden] to [..., vocabulary].
-func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
-	return h.Output.Forward(h.Norm.Forward(x))
+	return update.MulScalar(r.scale)
 }

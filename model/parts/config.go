@@ -35,8 +35,8 @@ func (c *Config) MLP() MLPSpec {
 // Block puts the usual norm before each of two branches.
 func (c *Config) Block(attention, mlp Branch) BlockSpec {
 	return BlockSpec{
-		{Pre: *c.Norm("input_layernorm"), Branch: attention},
-		{Pre: *c.Norm("post_attention_layernorm"), Branch: mlp},
+		{Pre: c.Norm("input_layernorm"), Branch: attention},
+		{Pre: c.Norm("post_attention_layernorm"), Branch: mlp},
 	}
 }
 

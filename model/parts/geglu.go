@@ -22,3 +22,6 @@ func (GeGLU) Apply(gate, up *tensor.Tensor) *tensor.Tensor {
 	defer scaledUp.Free()
 	return scaledGate.SwiGLU(scaledUp)
 }
+
+// Degree implements Activation.
+func (GeGLU) Degree() int { return 1 }

@@ -14,7 +14,7 @@ type LatentSpec struct {
 	// QueryRank and KeyRank are those vectors' widths. With no QueryRank, queries come straight from the input.
 	QueryRank          int `key:"q_lora_rank"`
 	KeyRank            int `key:"kv_lora_rank"`
-	QueryNorm, KeyNorm Norm
+	QueryNorm, KeyNorm *Norm
 	// A query or key head is PlainDim elements without position, and then RotaryDim with.
 	PlainDim  int  `key:"qk_nope_head_dim"`
 	RotaryDim int  `key:"qk_rope_head_dim"`
@@ -25,12 +25,22 @@ type LatentSpec struct {
 	Interleaved bool `key:"rope_interleave"`
 	// ScoreFactor multiplies the scores, on top of 1/sqrt(the width of a head).
 	ScoreFactor float64 `key:"mscale_all_dim's factor on the scores"`
+	Indexer     Indexer
 }
+
+// Indexer describes the module that picks each query's keys in sparse attention. The zero value stands for none.
+// It is never run, since it picks every key of a window of up to Spec.DenseTokens. But scales are folded into it.
+type Indexer struct {
+	Heads   int `key:"index_n_heads"`
+	HeadDim int `key:"index_head_dim"`
+}
+
+const indexerModule = "indexer"
 
 // latentWeights names a LatentSpec's weights. Without a QueryRank, queryDown and queryNorm do not exist.
 type latentWeights struct {
 	queryDown, query, keyDown, keyUp, output Linear
-	queryNorm, keyNorm                       Norm
+	queryNorm, keyNorm                       *Norm
 }
 
 func (s LatentSpec) weights(block Path) latentWeights {
@@ -46,7 +56,7 @@ func (s LatentSpec) weights(block Path) latentWeights {
 	}
 	if s.QueryRank == 0 {
 		w.query = at.Linear("q_proj", queryWidth, at.Hidden, false)
-		w.query.Fused, w.keyDown.Fused = "", ""
+		w.query.Fused, w.keyDown.Fused, w.queryNorm = "", "", nil
 	}
 	return w
 }
@@ -55,11 +65,18 @@ func (s LatentSpec) weights(block Path) latentWeights {
 func (LatentSpec) Kind() string { return "attention" }
 
 // Mappings implements Branch.
-func (s LatentSpec) Mappings(block Path, pre Norm) []Mapping {
+func (s LatentSpec) Mappings(block Path, pre *Norm) []Mapping {
 	w := s.weights(block)
 	first := []Mapping{afterNorm(pre, w.query, w.keyDown)}
 	if s.QueryRank > 0 {
 		first = []Mapping{afterNorm(pre, w.queryDown, w.keyDown), afterNorm(w.queryNorm, w.query)}
+	}
+	if index := s.Indexer; index.Heads > 0 {
+		at := block.Child(s.Module).Child(indexerModule)
+		first[0].Routers = []Linear{
+			at.Sensitive("wk", index.HeadDim, at.Hidden), at.Sensitive("weights_proj", index.Heads, at.Hidden),
+		}
+		first[1].Routers = []Linear{at.Sensitive("wq_b", index.Heads*index.HeadDim, s.QueryRank)}
 	}
 	return append(first, afterNorm(w.keyNorm, w.keyUp), Mapping{Consumers: []Linear{w.output}, Expert: AllTokens})
 }
@@ -67,10 +84,12 @@ func (s LatentSpec) Mappings(block Path, pre Norm) []Mapping {
 // Vectors implements Branch.
 func (s LatentSpec) Vectors(block Path) []Parameter {
 	w := s.weights(block)
-	if s.QueryRank == 0 {
-		return []Parameter{w.keyNorm.Parameter()}
+	vectors := weightsOf(w.queryNorm, w.keyNorm)
+	if width := s.Indexer.HeadDim; width > 0 {
+		at := block.Child(s.Module).Child(indexerModule)
+		vectors = append(vectors, at.Vector("k_norm.weight", width), at.Vector("k_norm.bias", width))
 	}
-	return []Parameter{w.queryNorm.Parameter(), w.keyNorm.Parameter()}
+	return vectors
 }
 
 // Cost implements Branch.

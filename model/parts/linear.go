@@ -13,7 +13,12 @@ const (
 	Router
 	// Routed layers belong to an expert, and see only its tokens.
 	Routed
+	// Sensitive layers are gates and the like, which are small and are never quantized.
+	Sensitive
 )
+
+// StaysDense reports whether layers of this role are never quantized.
+func (r Role) StaysDense() bool { return r == Router || r == Sensitive }
 
 // Linear names one linear layer of a decoder block.
 type Linear struct {
@@ -42,16 +47,33 @@ func (p Path) Child(name string) Path {
 	return p
 }
 
-// Norm gives a norm inside p its full name and its width.
-func (p Path) Norm(norm Norm, width int) Norm {
-	norm.Weight, norm.width = p.prefix+norm.Weight, width
-	return norm
+// Norm returns a copy of a norm inside p, with its full name and its width. nil stays nil.
+func (p Path) Norm(norm *Norm, width int) *Norm {
+	if norm == nil {
+		return nil
+	}
+	placed := *norm
+	placed.width = width
+	if norm.Weight != "" {
+		placed.Weight = p.prefix + norm.Weight
+	}
+	return &placed
 }
+
+// Vector names a weight inside p that belongs to no linear layer.
+func (p Path) Vector(name string, shape ...int) Parameter { return Parameter{p.prefix + name, shape} }
 
 // Linear names a linear layer inside p.
 func (p Path) Linear(name string, outputs, inputs int, bias bool) Linear {
 	module := p.prefix + name
 	return Linear{Module: module, Layer: p.layer, Fused: FusedModule(module), Outputs: outputs, Inputs: inputs, Bias: bias}
+}
+
+// Sensitive names a linear layer inside p that has no bias and is never quantized.
+func (p Path) Sensitive(name string, outputs, inputs int) Linear {
+	linear := p.Linear(name, outputs, inputs, false)
+	linear.Role = Sensitive
+	return linear
 }
 
 var fusedNames = map[string]string{

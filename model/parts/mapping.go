@@ -1,6 +1,11 @@
 package parts
 
-import "github.com/requant-project/requant/tensor"
+import (
+	"math"
+	"slices"
+
+	"github.com/requant-project/requant/tensor"
+)
 
 // AllTokens is the Expert of a mapping whose input every token reaches.
 const AllTokens = -1
@@ -14,9 +19,13 @@ type Mapping struct {
 	// Producer is the linear layer whose output rows, with its bias, are the input's channels, if
 	// there is one. With neither it nor Norm, no scale can be folded, but the consumers still share an input.
 	Producer *Linear
+	// FirstRow is the Producer's row that gives the first channel. A fused layer has other rows before it.
+	FirstRow int
+	// Squared says that a channel grows as the square of its row, as under ReLU².
+	Squared bool
 	// Consumers may be quantized. Those of a mixture's input include every expert's gate and up.
 	Consumers []Linear
-	// Routers read the input too, but stay dense.
+	// Routers read the input too, but stay dense: a mixture's router, and any gates or indexers.
 	Routers []Linear
 	// Expert is the routed expert whose tokens alone reach the input, or AllTokens.
 	Expert int
@@ -25,16 +34,31 @@ type Mapping struct {
 // Foldable reports whether a scale on the input can be undone in what produces it.
 func (m Mapping) Foldable() bool { return m.Norm != nil || m.Producer != nil }
 
+// Divisors returns what divides each row of the producer, so that the input's channels are divided by scales.
+func (m Mapping) Divisors(scales []float32) []float32 {
+	if m.Producer == nil {
+		return scales
+	}
+	divisors := slices.Repeat([]float32{1}, m.Producer.Outputs)
+	for i, scale := range scales {
+		if m.Squared {
+			scale = float32(math.Sqrt(float64(scale)))
+		}
+		divisors[m.FirstRow+i] = scale
+	}
+	return divisors
+}
+
 // observedModule names a linear layer that sees every row of the input once.
 func (m Mapping) observedModule() string {
-	if len(m.Routers) > 0 {
+	if len(m.Routers) > 0 && m.Routers[0].Role == Router {
 		return m.Routers[0].Module
 	}
 	return m.Consumers[0].Module
 }
 
-func afterNorm(norm Norm, consumers ...Linear) Mapping {
-	return Mapping{Norm: &norm, Consumers: consumers, Expert: AllTokens}
+func afterNorm(norm *Norm, consumers ...Linear) Mapping {
+	return Mapping{Norm: norm, Consumers: consumers, Expert: AllTokens}
 }
 
 // Observe makes each later run of the block call see with the input of each of mappings, which are

@@ -12,13 +12,20 @@ type MixtureSpec struct {
 	Names      MLPNames
 	Activation Activation
 	// Count is the number of routed experts, and Width that of each.
-	Count int `key:"the number of experts"`
-	Width int `key:"moe_intermediate_size"`
-	// Shared is how many more experts every token goes to. They are stored as one MLP.
-	Shared int `key:"n_shared_experts"`
+	Count  int `key:"the number of experts"`
+	Width  int `key:"moe_intermediate_size"`
+	Shared SharedExpert
 	Rule   tensor.RoutingRule
-	// ChoiceBias says that the router has a bias, which changes the choice of experts but not their weights.
-	ChoiceBias bool
+	// ChoiceBias, if it is set, names a vector inside the mixture that changes the choice of experts but not their weights.
+	ChoiceBias string
+}
+
+// SharedExpert describes an MLP inside a mixture that every token goes to. The zero value stands for none.
+type SharedExpert struct {
+	Module string
+	Width  int `key:"the width of the shared experts"`
+	// Gate, if it is set, names a linear layer with one output, whose sigmoid multiplies the MLP's.
+	Gate string
 }
 
 func (s MixtureSpec) router(block Path) Linear {
@@ -27,52 +34,57 @@ func (s MixtureSpec) router(block Path) Linear {
 	return router
 }
 
-func (s MixtureSpec) mlp(block Path, module string, width int) mlpLinears {
-	mlp := MLPSpec{Names: s.Names, Width: width}
+func (s MixtureSpec) mlp(block Path, module string, width int, role Role) mlpLinears {
+	mlp := MLPSpec{Names: s.Names, Width: width, Activation: s.Activation}
 	mlp.Names.Module = module
-	return mlp.linears(block.Child(s.Names.Module))
+	return mlp.linears(block.Child(s.Names.Module), role)
 }
 
 func (s MixtureSpec) shared(block Path) mlpLinears {
-	return s.mlp(block, "shared_experts", s.Shared*s.Width)
+	return s.mlp(block, s.Shared.Module, s.Shared.Width, Plain)
+}
+
+func (s MixtureSpec) sharedGate(block Path) Linear {
+	return block.Child(s.Names.Module).Sensitive(s.Shared.Gate, 1, block.Hidden)
 }
 
 func (s MixtureSpec) expert(block Path, index int) mlpLinears {
-	expert := s.mlp(block, "experts."+strconv.Itoa(index), s.Width)
-	expert.gate.Role, expert.up.Role, expert.down.Role = Routed, Routed, Routed
-	return expert
+	return s.mlp(block, "experts."+strconv.Itoa(index), s.Width, Routed)
 }
 
 // Kind implements Branch.
 func (MixtureSpec) Kind() string { return "MLP" }
 
 // Mappings implements Branch.
-func (s MixtureSpec) Mappings(block Path, pre Norm) []Mapping {
-	mappings := []Mapping{{Norm: &pre, Routers: []Linear{s.router(block)}, Expert: AllTokens}}
+func (s MixtureSpec) Mappings(block Path, pre *Norm) []Mapping {
+	mappings := []Mapping{{Norm: pre, Routers: []Linear{s.router(block)}, Expert: AllTokens}}
 	add := func(mlp mlpLinears, expert int) {
-		mappings[0].Consumers = append(mappings[0].Consumers, mlp.gate, mlp.up)
+		mappings[0].Consumers = append(mappings[0].Consumers, mlp.first...)
 		mappings = append(mappings, mlp.downMapping(expert))
 	}
 	for index := range s.Count {
 		add(s.expert(block, index), index)
 	}
-	if s.Shared > 0 {
+	if s.Shared.Width > 0 {
 		add(s.shared(block), AllTokens)
+	}
+	if s.Shared.Gate != "" {
+		mappings[0].Routers = append(mappings[0].Routers, s.sharedGate(block))
 	}
 	return mappings
 }
 
 // Vectors implements Branch.
 func (s MixtureSpec) Vectors(block Path) []Parameter {
-	if !s.ChoiceBias {
+	if s.ChoiceBias == "" {
 		return nil
 	}
-	return []Parameter{{s.router(block).Module + ".e_score_correction_bias", []int{s.Count}}}
+	return []Parameter{block.Child(s.Names.Module).Vector(s.ChoiceBias, s.Count)}
 }
 
 // Cost implements Branch.
 func (s MixtureSpec) Cost(block Path, _ int) Cost {
-	widest := int64(s.Width) * int64(max(s.Shared, 1))
+	widest := int64(max(s.Width, s.Shared.Width))
 	return Cost{Activations: max(3*widest, 2*int64(s.Rule.PerToken)*int64(block.Hidden))}
 }
 
@@ -80,11 +92,14 @@ func (s MixtureSpec) Cost(block Path, _ int) Cost {
 func (s MixtureSpec) Build(block Path, b *Builder) Layer {
 	m := &Mixture{spec: s, block: block, model: b.spec, weights: b.weights}
 	b.Linear(&m.Router, s.router(block))
-	if s.ChoiceBias {
+	if s.ChoiceBias != "" {
 		m.choiceBias = b.weights.Vector(s.Vectors(block)[0])
 	}
-	if s.Shared > 0 {
-		m.Shared = s.shared(block).build(b, s.Activation)
+	if s.Shared.Width > 0 {
+		m.Shared = s.shared(block).build(b)
+	}
+	if s.Shared.Gate != "" {
+		b.Linear(&m.sharedGate, s.sharedGate(block))
 	}
 	return m
 }
@@ -106,6 +121,7 @@ type Mixture struct {
 	Routing *tensor.Routing
 	Frozen  bool
 
+	sharedGate Layer
 	choiceBias *tensor.Tensor
 	spec       MixtureSpec
 	block      Path
@@ -128,7 +144,11 @@ func (m *Mixture) Forward(x *tensor.Tensor) *tensor.Tensor {
 	if m.Shared == nil {
 		return mixed
 	}
-	return mixed.Add(m.Shared.Forward(x))
+	shared := m.Shared.Forward(x)
+	if m.sharedGate != nil {
+		shared = shared.Mul(m.sharedGate.Forward(x).Sigmoid())
+	}
+	return mixed.Add(shared)
 }
 
 // Route chooses experts for tokens [tokens, hidden], and returns their weights too.
@@ -149,7 +169,7 @@ func (m *Mixture) Route(tokens *tensor.Tensor) (*tensor.Routing, *tensor.Tensor)
 func (m *Mixture) EachExpert(wanted []int, visit func(index int, expert *MLP)) {
 	build := func(i int, weights Weights) *MLP {
 		b := &Builder{spec: m.model, weights: weights}
-		expert := m.spec.expert(m.block, wanted[i]).build(b, m.spec.Activation)
+		expert := m.spec.expert(m.block, wanted[i]).build(b)
 		for _, wrap := range m.wraps {
 			b.slots.wrap(wrap)
 		}

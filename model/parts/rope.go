@@ -5,7 +5,7 @@ import "math"
 // RoPE holds the settings of the rotary position embedding, with defaults filled in.
 // Fields that its Kind does not read are zero, so equal values rotate alike.
 type RoPE struct {
-	// Kind is default, linear, dynamic, llama3 or yarn.
+	// Kind is default, linear, dynamic, llama3, yarn or longrope.
 	Kind   string  `key:"rope_type"`
 	Theta  float64 `key:"rope_theta"`
 	Factor float64 `key:"factor"`
@@ -20,7 +20,20 @@ type RoPE struct {
 	Truncate bool    `key:"truncate"`
 	// Amplitude multiplies the cosines and sines.
 	Amplitude float64 `key:"attention_factor"`
+	// Width is how many of a head's first channels turn. Zero stands for all of them.
+	Width int `key:"the rotated width (partial_rotary_factor)"`
+	// Divisors are longrope's.
+	Divisors *FrequencyDivisors
 }
+
+// FrequencyDivisors slow each pair's frequency: Short in a window that fits the Context, and Long in any other.
+type FrequencyDivisors struct {
+	Short []float64 `key:"short_factor"`
+	Long  []float64 `key:"long_factor"`
+}
+
+// NoRoPE is for attention that knows no positions.
+var NoRoPE = RoPE{Kind: "none"}
 
 // Tables returns the cosines and sines [tokens, headDim/2] of a window's positions.
 func (r RoPE) Tables(tokens, headDim int) (cos, sin []float32) {
@@ -56,6 +69,11 @@ func (r RoPE) frequency(pair, headDim, tokens int) float64 {
 	case "yarn":
 		first, last := r.yarnBlend(width)
 		slowed = ramp(float64(pair), first, last)
+	case "longrope":
+		if float64(tokens) > r.Context {
+			return frequency / r.Divisors.Long[pair]
+		}
+		return frequency / r.Divisors.Short[pair]
 	default:
 		return frequency
 	}

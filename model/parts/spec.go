@@ -38,9 +38,16 @@ type Spec struct {
 	KVHeads    int `key:"num_key_value_heads"`
 
 	// EmbeddingScale multiplies the embeddings that enter the first block.
-	EmbeddingScale float64
-	Blocks         []BlockSpec
-	FinalNorm      Norm
+	EmbeddingScale float64 `key:"the scale of the embeddings"`
+	// EmbeddingNorm follows that. It is weightless, or nil.
+	EmbeddingNorm *Norm
+	Blocks        []BlockSpec
+	FinalNorm     Norm
+	// LogitScale multiplies the logits, and LogitCap then makes them LogitCap * tanh(logits/LogitCap). Zero does nothing.
+	LogitScale float64 `key:"the scale of the logits"`
+	LogitCap   float64 `key:"final_logit_softcapping"`
+	// DenseTokens, unless it is zero, is the longest window in which a model's sparse attention still reads every key.
+	DenseTokens int `key:"index_topk"`
 
 	TiedEmbeddings bool `key:"-"`
 	Task           Task `key:"-"`
@@ -69,19 +76,21 @@ const (
 // BlockSpec lists a block's sublayers in the order that they run.
 type BlockSpec []Sublayer
 
-// Sublayer adds Post(Branch(Pre(x))) to the hidden state x. Post may be nil.
+// Sublayer adds Scale * Post(Branch(Pre(x))) to the hidden state x. Either norm may be nil.
 type Sublayer struct {
-	Pre    Norm
+	Pre    *Norm
 	Branch Branch
 	Post   *Norm
+	// Scale does nothing if it is zero.
+	Scale float64 `key:"residual_multiplier"`
 }
 
 // Branch describes the part of a sublayer that lies between its norms. Each method takes the block's path.
 type Branch interface {
 	// Kind is what reports call the branch.
 	Kind() string
-	// Mappings lists the inputs of the branch's linear layers, of which the first comes from pre.
-	Mappings(block Path, pre Norm) []Mapping
+	// Mappings lists the inputs of the branch's linear layers, of which the first comes from pre, which may be nil.
+	Mappings(block Path, pre *Norm) []Mapping
 	// Vectors lists the weights that belong to no linear layer.
 	Vectors(block Path) []Parameter
 	// Cost is what a token takes in a window of so many tokens.
@@ -100,12 +109,18 @@ func (s *Spec) Embedding() Parameter {
 	return Parameter{s.Root + embedding, []int{s.Vocabulary, s.Hidden}}
 }
 
-// CheckTokens refuses an id that has no row in the embedding.
-func (s *Spec) CheckTokens(tokens []int32) error {
-	for _, token := range tokens {
-		if token < 0 || int(token) >= s.Vocabulary {
-			return job.Refuse("token id %d is beyond the embedding's %d rows: the tokenizer does not fit the model",
-				token, s.Vocabulary)
+// CheckTokens refuses an id that has no row in the embedding, and a window that is too long to run.
+func (s *Spec) CheckTokens(windows ...[]int32) error {
+	for _, window := range windows {
+		if s.DenseTokens > 0 && len(window) > s.DenseTokens {
+			return job.Refuse("a window has %d tokens, but beyond %d (index_topk) this model's attention is sparse, "+
+				"which requant does not run: lower --seq-len", len(window), s.DenseTokens)
+		}
+		for _, token := range window {
+			if token < 0 || int(token) >= s.Vocabulary {
+				return job.Refuse("token id %d is beyond the embedding's %d rows: the tokenizer does not fit the model",
+					token, s.Vocabulary)
+			}
 		}
 	}
 	return nil
@@ -115,7 +130,7 @@ func (s *Spec) CheckTokens(tokens []int32) error {
 func (s *Spec) Head() Parameter { return Parameter{s.HeadName, []int{s.Vocabulary, s.Hidden}} }
 
 // OutputNorm is the FinalNorm with its full name.
-func (s *Spec) OutputNorm() Norm { return Path{prefix: s.Root}.Norm(s.FinalNorm, s.Hidden) }
+func (s *Spec) OutputNorm() *Norm { return Path{prefix: s.Root}.Norm(&s.FinalNorm, s.Hidden) }
 
 // BlocksPrefix precedes the block's number in the name of each of its weights.
 func (s *Spec) BlocksPrefix() string { return s.Root + "layers." }
@@ -124,8 +139,8 @@ func (s *Spec) blockPath(layer int) Path {
 	return Path{prefix: s.BlocksPrefix() + strconv.Itoa(layer) + ".", layer: layer, Hidden: s.Hidden}
 }
 
-// PreNorms returns the norm before each of a block's sublayers, with its full name.
-func (s *Spec) PreNorms(layer int) (norms []Norm) {
+// PreNorms returns the norm before each of a block's sublayers, with its full name, or nil where there is none.
+func (s *Spec) PreNorms(layer int) (norms []*Norm) {
 	for _, sublayer := range s.Blocks[layer] {
 		norms = append(norms, s.blockPath(layer).Norm(sublayer.Pre, s.Hidden))
 	}
@@ -142,12 +157,12 @@ func (s *Spec) Mappings(layer int) (mappings []Mapping) {
 }
 
 // Linears lists the linear layers that may be quantized, block by block and in the order of
-// the Mappings. Routers and the head are not among them.
+// the Mappings. Routers, gates and the head are not among them.
 func (s *Spec) Linears() []Linear {
-	return slices.DeleteFunc(s.AllLinears(), func(l Linear) bool { return l.Role == Router })
+	return slices.DeleteFunc(s.AllLinears(), func(l Linear) bool { return l.Role.StaysDense() })
 }
 
-// AllLinears is Linears with the routers among them.
+// AllLinears is Linears with the layers that stay dense among them.
 func (s *Spec) AllLinears() (linears []Linear) {
 	for layer := range s.Blocks {
 		linears = append(linears, s.blockLinears(layer)...)
@@ -167,11 +182,9 @@ func (s *Spec) blockLinears(layer int) (linears []Linear) {
 func (s *Spec) BlockParameters(layer int) (parameters []Parameter) {
 	block := s.blockPath(layer)
 	for _, sublayer := range s.Blocks[layer] {
-		parameters = append(parameters, block.Norm(sublayer.Pre, s.Hidden).Parameter())
+		parameters = append(parameters, weightsOf(block.Norm(sublayer.Pre, s.Hidden))...)
 		parameters = append(parameters, sublayer.Branch.Vectors(block)...)
-		if sublayer.Post != nil {
-			parameters = append(parameters, block.Norm(*sublayer.Post, s.Hidden).Parameter())
-		}
+		parameters = append(parameters, weightsOf(block.Norm(sublayer.Post, s.Hidden))...)
 	}
 	for _, linear := range s.blockLinears(layer) {
 		parameters = append(parameters, linear.weight())

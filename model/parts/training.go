@@ -49,11 +49,11 @@ func (s *Spec) Logits(weights Tensors, tokens *tensor.Tensor) *tensor.Tensor {
 	if head == nil {
 		head = embedding
 	}
-	hidden := embedding.IndexSelect(0, tokens).MulScalar(s.EmbeddingScale)
+	hidden := s.ScaleEmbeddings(embedding.IndexSelect(0, tokens))
 	for layer := range s.Blocks {
 		hidden = s.NewBlock(layer, weights).Forward(hidden)
 	}
-	return s.NewFinalNorm(weights).Forward(hidden).Linear(head)
+	return s.NewOutput(Dense(head)).Forward(s.NewFinalNorm(weights).Forward(hidden))
 }
 
 // NewVariables makes an untrained F32 model of the usual decoder.

@@ -1,10 +1,11 @@
-"""Write model/testdata/goldens.json: what transformers computes on small models of each kind.
+"""Write model/testdata/goldens: what transformers computes on the small models of peers/cases.
 
 The weights are a hash of their names, which model/modeltest repeats in Go, so only configs and
-results are stored. Run from anywhere: python peers/goldens/llama.py
+results are stored. Run in peers: python -m goldens.llama [MODULE...]
 """
 
 import json
+import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -15,7 +16,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-GOLDENS = Path(__file__).resolve().parents[2] / "model" / "testdata" / "goldens.json"
+from cases import CASES, CASES_BY_MODULE
+
+GOLDENS = Path(__file__).resolve().parents[2] / "model" / "testdata" / "goldens"
 
 SMALL: dict[str, Any] = {
     "model_type": "llama",
@@ -28,128 +31,6 @@ SMALL: dict[str, Any] = {
     "max_position_embeddings": 64,
 }
 TOKENS = [(7 * i * i + 3 * i + 1) % 40 for i in range(24)]
-
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
-SCALINGS: dict[str, dict[str, Any]] = {
-    "linear": {"rope_type": "linear", "factor": 3.0},
-    "llama3": {"rope_type": "llama3", "original_max_position_embeddings": 48, **LLAMA3},
-    "yarn": YARN,
-}
-QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
-MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
-QWEN3_MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 12, "num_experts_per_tok": 2}
-DEEPSEEK: dict[str, Any] = {
-    "model_type": "deepseek_v3",
-    "num_key_value_heads": 4,
-    "q_lora_rank": 20,
-    "kv_lora_rank": 12,
-    "qk_nope_head_dim": 6,
-    "qk_rope_head_dim": 8,
-    "v_head_dim": 10,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 12,
-    "n_routed_experts": 12,
-    "n_group": 4,
-    "topk_group": 2,
-    "num_experts_per_tok": 3,
-}
-GEMMA3: dict[str, Any] = {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 5}
-
-# Each case is laid over SMALL.
-CASES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": None},
-    "llama-biases": {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
-    "llama-wide-heads": {"head_dim": 24, "num_key_value_heads": 1},
-    **{
-        f"rope-{kind}-v4": {"rope_theta": 500.0, "rope_scaling": scaling}
-        for kind, scaling in SCALINGS.items()
-    },
-    **{
-        f"rope-{kind}-v5": {"rope_parameters": {"rope_theta": 500.0, **scaling}}
-        for kind, scaling in SCALINGS.items()
-    },
-    "rope-dynamic-v4": {
-        "max_position_embeddings": 8,
-        "rope_scaling": {"type": "dynamic", "factor": 2.0},
-    },
-    "rope-dynamic-unstretched": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
-    "rope-inner-theta-wins": {"rope_theta": 50.0, "rope_parameters": {"rope_theta": 900.0}},
-    "rope-scaling-wins": {
-        "rope_scaling": SCALINGS["linear"],
-        "rope_parameters": {"rope_type": "default", "rope_theta": 900.0},
-    },
-    "rope-outer-context-wins": {
-        "original_max_position_embeddings": 20,
-        "rope_scaling": SCALINGS["llama3"],
-    },
-    "rope-yarn-tuned": {
-        "head_dim": 16,
-        "rope_parameters": YARN
-        | {"beta_fast": 2.0, "beta_slow": 0.25, "truncate": False, "attention_factor": 0.8},
-    },
-    "rope-yarn-mscale": {
-        "rope_parameters": YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5}
-    },
-    "mistral": {"model_type": "mistral", "sliding_window": None},
-    "mistral-window": {"model_type": "mistral", "sliding_window": 5},
-    "mistral-layer-types": {
-        "model_type": "mistral",
-        "head_dim": 8,
-        "sliding_window": 5,
-        "layer_types": ["full_attention", "sliding_attention"],
-    },
-    "qwen2": {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 0},
-    "qwen2-window": {"model_type": "qwen2", "max_window_layers": 1, **QWEN_WINDOW},
-    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
-    "qwen3-window-biases": {
-        "model_type": "qwen3",
-        "head_dim": 16,
-        "attention_bias": True,
-        "layer_types": ["sliding_attention", "full_attention"],
-        **QWEN_WINDOW,
-    },
-    "mixtral": MIXTRAL,
-    "mixtral-window-top1": MIXTRAL | {"sliding_window": 5, "num_experts_per_tok": 1},
-    "qwen3-moe-v4": QWEN3_MOE | {"num_experts": 5, "mlp_only_layers": [1], **QWEN_WINDOW},
-    "qwen3-moe-v5": QWEN3_MOE
-    | {"num_local_experts": 6, "norm_topk_prob": True, "decoder_sparse_step": 2, "head_dim": 16},
-    "deepseek-v3": DEEPSEEK,
-    "deepseek-v3-yarn": DEEPSEEK
-    | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "rms_norm_eps": 0.01},
-    "deepseek-v3-plain-query": DEEPSEEK
-    | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1},
-    "deepseek-v3-biases-unnormalized": DEEPSEEK
-    | {
-        "attention_bias": True,
-        "norm_topk_prob": False,
-        "routed_scaling_factor": 1.5,
-        "n_shared_experts": 2,
-        "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5},
-    },
-    "gemma3-defaults": GEMMA3 | {"num_hidden_layers": 6},
-    "gemma3-v4": GEMMA3
-    | {
-        "sliding_window_pattern": 2,
-        "query_pre_attn_scalar": 24,
-        "rope_theta": 900.0,
-        "rope_local_base_freq": 50.0,
-        "rope_scaling": SCALINGS["linear"],
-    },
-    "gemma3-v5-untied-biases": GEMMA3
-    | {
-        "layer_types": ["full_attention", "sliding_attention"],
-        "query_pre_attn_scalar": 40,
-        "attention_bias": True,
-        "tie_word_embeddings": False,
-        "rms_norm_eps": 0.01,
-        "rope_parameters": {
-            "full_attention": YARN | {"rope_theta": 900.0},
-            "sliding_attention": SCALINGS["linear"] | {"rope_theta": 50.0},
-        },
-    },
-}
 
 
 def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
@@ -178,22 +59,14 @@ def write_case(folder: Path, case: str) -> None:
 
 
 def stored_gradients(model: Any) -> dict[str, torch.Tensor]:
-    """Return the gradients under a checkpoint's names, where experts are not fused."""
-    module, gate, up, down = "mlp", "gate_proj", "up_proj", "down_proj"
-    if model.config.model_type == "mixtral":
-        module, gate, up, down = "block_sparse_moe", "w1", "w3", "w2"
-    gradients = {n: torch.zeros_like(b) for n, b in model.named_buffers() if n.endswith("_bias")}
-    for loaded_name, parameter in model.named_parameters():
-        name = loaded_name.replace(".mlp.", f".{module}.")
-        if parameter.dim() < 3:
-            gradients[name] = parameter.grad
-            continue
-        experts, _, fused = name.rpartition(".")
-        parts = [gate, up] if fused == "gate_up_proj" else [down]
-        for expert, gradient in enumerate(parameter.grad):
-            for part, rows in zip(parts, gradient.chunk(len(parts)), strict=True):
-                gradients[f"{experts}.{expert}.{part}.weight"] = rows
-    return gradients
+    """Return the gradients under a checkpoint's names, by saving them in place of the weights."""
+    for buffer in model.buffers():
+        buffer.zero_()
+    for weight in model.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return {n: t.clone() for n, t in load_file(Path(folder) / "model.safetensors").items()}
 
 
 def load(folder: Path) -> Any:
@@ -231,5 +104,6 @@ def golden(case: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(case)}: {json.dumps(golden(case))}" for case in CASES]
-    GOLDENS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for module in sys.argv[1:] or CASES_BY_MODULE:
+        lines = [f'"{case}": {json.dumps(golden(case))}' for case in CASES_BY_MODULE[module]]
+        (GOLDENS / f"{module}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -13,6 +13,7 @@ import (
 
 // fold is the weights that change when one input is scaled.
 type fold struct {
+	mapping model.Mapping
 	// producers have their rows divided by the scales, and readers their columns multiplied.
 	producers, readers []*part
 	// gain is that of the producing norm, and nil if a linear layer produces the input.
@@ -22,6 +23,7 @@ type fold struct {
 // foldOf reports false if an input's scales have nowhere to go, would change a layer that is
 // to stay as it is, or could take a weight out of its dtype's range.
 func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
+	f.mapping = mapping
 	if !mapping.Foldable() {
 		return f, false
 	}
@@ -80,7 +82,7 @@ func (f fold) realize(scales []float32) []float32 {
 
 func (f fold) apply(scales []float32) {
 	for _, p := range f.producers {
-		p.weight.Divisors = scales
+		p.weight.Divisors = f.mapping.Divisors(scales)
 	}
 	for _, p := range f.readers {
 		p.scales = scales

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -122,7 +121,7 @@ func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (win
 	for i, note := range notes {
 		notes[i] = "For calibration, " + note + "."
 	}
-	return windows, notes, spec.CheckTokens(slices.Concat(windows...))
+	return windows, notes, spec.CheckTokens(windows...)
 }
 
 // uncalibratedAdvice says how to get the same format without calibration data.

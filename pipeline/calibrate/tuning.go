@@ -83,7 +83,7 @@ func (b *block) trainedNorms() []*part {
 		if mapping.Norm == nil || len(b.quantizedOf(mapping)) < len(mapping.Consumers) {
 			continue
 		}
-		if i := slices.Index(preNorms, *mapping.Norm); i >= 0 {
+		if i := slices.IndexFunc(preNorms, func(n *model.Norm) bool { return n != nil && *n == *mapping.Norm }); i >= 0 {
 			norms[i] = b.parts[mapping.Norm.Weight]
 		}
 	}

@@ -51,7 +51,7 @@ func NewEvaluation(ctx context.Context, source *codec.Model, checks job.Checks) 
 		eval.Notes = append(eval.Notes, fmt.Sprintf("The validation text fills only %d of %d windows, of %d tokens; --text takes a longer one.",
 			len(eval.Windows), checks.Samples, len(eval.Windows[0])))
 	}
-	if err := eval.Spec.CheckTokens(slices.Concat(eval.Windows...)); err != nil {
+	if err := eval.Spec.CheckTokens(eval.Windows...); err != nil {
 		return nil, "", err
 	}
 	return eval, "", nil

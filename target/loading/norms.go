@@ -1,6 +1,7 @@
 package loading
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -17,7 +18,8 @@ var zeroCentredNorms = []string{
 // NormOffset returns what loaders add to the stored weights of a model's norms, even if requant cannot run it.
 func NormOffset(m *codec.Model) float64 {
 	if spec, err := model.ParseConfig(m.Checkpoint.Config); err == nil {
-		return spec.PreNorms(0)[0].Offset
+		first := spec.Blocks[0][0]
+		return cmp.Or(first.Pre, first.Post).Offset
 	}
 	var family string
 	// A value of the wrong type counts as absent.
