@@ -66,6 +66,11 @@ func (Dense) Traits() Traits { return Traits{Limits: DenseLimits} }
 // SplitRows implements RowSplitter.
 func (d Dense) SplitRows(*Weight, int) func(int) Storage { return func(int) Storage { return d } }
 
+// SplitColumns implements ColumnSplitter.
+func (d Dense) SplitColumns(*Weight, int) func(int, int) Storage {
+	return func(int, int) Storage { return d }
+}
+
 // CanReorderRows implements RowReorderer.
 func (Dense) CanReorderRows() bool { return true }
 

@@ -43,10 +43,26 @@ func (w *Weight) SplitRows(rows int) ([]*Weight, bool) {
 	return matrices, true
 }
 
+// SplitVectors cuts the rows of a dense matrix into vectors of a length. It reports false for any other weight.
+func (w *Weight) SplitVectors(length int) ([]*Weight, bool) {
+	if _, isDense := w.Storage.(Dense); !isDense || len(w.Shape) != 2 || w.Elements() == 0 || w.Shape[1]%length != 0 {
+		return nil, false
+	}
+	stored := w.Parts[0].Rows(0, w.Shape[0])
+	stored.Shape = []int{w.Elements() / length, length}
+	vectors := make([]*Weight, stored.Shape[0])
+	for i := range vectors {
+		vector := *w
+		vector.Shape, vector.Parts = []int{length}, []*safetensors.Tensor{stored.Rows(i, 1)}
+		vectors[i] = &vector
+	}
+	return vectors, true
+}
+
 // ReorderRows returns a matrix whose row i is the stored row storedRow(i). It reports false if the format cannot do that.
 func (w *Weight) ReorderRows(storedRow func(row int) int) (*Weight, bool) {
 	reorderer, isReorderer := w.Storage.(RowReorderer)
-	if !isReorderer || !reorderer.CanReorderRows() || len(w.Shape) != 2 || w.storedRow != nil {
+	if !isReorderer || !reorderer.CanReorderRows() || len(w.Shape) != 2 || w.storedRow != nil || w.firstColumn != nil {
 		return nil, false
 	}
 	view := *w

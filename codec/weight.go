@@ -29,6 +29,8 @@ type Weight struct {
 
 	// storedRow, unless nil, says which stored row each of the weight's rows is.
 	storedRow func(row int) int
+	// firstColumn, unless nil, says that the weight's rows are the columns of the first part, from this one on.
+	firstColumn *int
 	// bySpans leaves it to the caller to keep the first part in memory.
 	bySpans bool
 }
@@ -43,6 +45,9 @@ func (w *Weight) Bytes() int64 {
 	var size int64
 	for _, part := range w.Parts {
 		size += part.Bytes()
+	}
+	if w.firstColumn != nil { // the part's other columns belong to other weights
+		size -= w.Parts[0].Bytes() - int64(w.Elements())*int64(w.CodeBits())/8
 	}
 	return size
 }
@@ -101,7 +106,7 @@ func (w *Weight) Packed() (tensor.Packed, error) {
 // Span returns the mapped bytes of the first part that hold count elements from first on.
 // It is empty for a weight that is stored transposed or reordered, whose decoder reads all over the part.
 func (w *Weight) Span(first, count int) []byte {
-	if w.storedRow != nil {
+	if w.storedRow != nil || w.firstColumn != nil {
 		return nil
 	}
 	bits := w.CodeBits()
@@ -112,8 +117,11 @@ func (w *Weight) Span(first, count int) []byte {
 	return w.Parts[0].View()[from:to]
 }
 
-// Codes gives a Storage the bytes of the first part. Rows that are stored out of order come as a copy.
+// Codes gives a Storage the bytes of the first part. Rows that are stored out of order or as columns come as a copy.
 func (w *Weight) Codes() []byte {
+	if w.firstColumn != nil {
+		return w.gatherColumns()
+	}
 	if w.bySpans {
 		return w.Parts[0].View()
 	}

@@ -38,11 +38,11 @@ func uncheckedSpec(m *codec.Model) (*Spec, error) {
 
 // PerExpert returns a view of m that has one matrix for each expert and projection, if its family fuses them.
 func PerExpert(m *codec.Model) *codec.Model {
-	names := families.FusedExperts(m.Checkpoint.Config)
-	if names == nil {
+	layout := families.FusedExperts(m.Checkpoint.Config)
+	if layout == nil {
 		return m
 	}
-	return view.SplitExperts(m, view.ExpertNames(*names))
+	return view.SplitExperts(m, *layout)
 }
 
 // OpenCheckpoint is reader.OpenPath, less the tensors that the model's architecture has no place for.

@@ -72,6 +72,13 @@ func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor { return l.decode(l.t
 func (l *loadedWeights) Matrix(p Parameter) Layer {
 	weight, dev := l.take(p), l.model.Device
 	l.reading.Go(weight.Parts[0].Warm)
+	if data, shape, first, isTransposed := weight.DenseColumns(); isTransposed {
+		borrowed := dev.Borrow(data, weight.DType, shape...)
+		columns := borrowed.Narrow(1, first, weight.Shape[0])
+		rows := columns.Transpose(0, 1)
+		l.onDevice = append(l.onDevice, rows, columns, borrowed)
+		return parts.Dense(rows)
+	}
 	if data, isDense := weight.Dense(); isDense && weight.DType != tensor.F64 {
 		borrowed := dev.Borrow(data, weight.DType, weight.Shape...)
 		l.onDevice = append(l.onDevice, borrowed)

@@ -39,7 +39,8 @@ func TestSpanDecoderFetchesOnlyWhatIsRead(t *testing.T) {
 				return nil
 			}
 			model := must(reader.OpenPath(t.Context(), bucket.URL+"/model"))
-			weight := view.SplitExperts(model, view.ExpertNames{Gate: "gate", Up: "up", Down: "down"}).Weights()[0]
+			names := view.ExpertNames{Gate: "gate", Up: "up", Down: "down"}
+			weight := view.SplitExperts(model, view.ExpertLayout{Names: names}).Weights()[0]
 			decoder, values := must(weight.SpanDecoder()), codectest.Normals(1, codec.RunAlignment, 1)
 			span := weight.Span(weight.Elements()/2, len(values))
 			safetensors.Prefetch(span)

@@ -3,11 +3,22 @@ package families
 import (
 	"cmp"
 
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/model/parts"
 )
 
 // maxExperts bounds the experts of all layers together. The largest models have some 25,000.
 const maxExperts = 1 << 18
+
+// fusedLayout returns nil for a family that does not fuse its experts.
+func (f family) fusedLayout() *view.ExpertLayout {
+	names, layout := f.fusedExperts, f.expertLayout
+	if names == nil {
+		return nil
+	}
+	layout.Names = view.ExpertNames{Module: names.Module, Gate: names.Gate, Up: names.Up, Down: names.Down}
+	return &layout
+}
 
 // expertCount reads the number of experts, which transformers 4 and 5 may save under different keys.
 func (k *keys) expertCount(fallback int, key, alias string) int {

@@ -4,6 +4,7 @@ package families
 import (
 	"errors"
 
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/model/parts"
 )
@@ -32,9 +33,10 @@ type family struct {
 	defaults map[string]any
 	// spec reads the family's own keys, and assembles the model. c holds the sizes, which have been checked.
 	spec func(k *keys, c *parts.Config) *parts.Spec
-	// fusedExperts is set if transformers may save a block's experts as gate_up_proj [experts, 2*width, hidden],
-	// gate rows first, and down_proj [experts, hidden, width]. It holds the names of experts that are stored apart.
+	// fusedExperts is set if transformers may save a block's experts as gate_up_proj and down_proj. It holds the
+	// names of experts that are stored apart, and expertLayout whatever else is not as usual.
 	fusedExperts *parts.MLPNames
+	expertLayout view.ExpertLayout
 }
 
 // Parse reads a config as transformers 4 or 5 writes it. An architecture or a setting
@@ -69,11 +71,10 @@ func Parse(config *checkpoint.Config) (*parts.Spec, error) {
 	return spec, nil
 }
 
-// FusedExperts returns the names under which a model's fused experts are seen one by one,
-// or nil if its family is not known to fuse them.
-func FusedExperts(config *checkpoint.Config) *parts.MLPNames {
+// FusedExperts returns the layout of a model's fused experts, or nil if its family is not known to fuse them.
+func FusedExperts(config *checkpoint.Config) *view.ExpertLayout {
 	decoder, _ := decoderConfig(config) // Parse reports a config that makes no sense
-	return families[typeOf(decoder)].fusedExperts
+	return families[typeOf(decoder)].fusedLayout()
 }
 
 // typeOf returns a config's model_type, or "" if it has none.
