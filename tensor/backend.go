@@ -14,6 +14,7 @@ type Backend interface {
 	Indexing
 	Products
 	Layers
+	Recurrent
 	Rounding
 
 	// Name says what the work runs on, for plans and reports: "cpu (AVX-512, 8 cores)".
@@ -91,6 +92,7 @@ const (
 	OpSin
 	OpCos
 	OpErf
+	OpSoftplus
 	OpRound // half to even
 )
 
@@ -241,6 +243,37 @@ type Layers interface {
 	RoPE(dst, x, cos, sin View)
 	// Attention writes at.Out. It never holds the full score matrix.
 	Attention(at AttentionViews, spec AttentionSpec)
+}
+
+// ScanViews are a scan's operands, in F32 or F64. Out is [batch, tokens, heads, dv]. The others have any strides:
+// Q and K are [batch, tokens, keyHeads, d], V [batch, tokens, valueHeads, dv], and Decay and Rate
+// [batch, tokens, heads]. Where an operand has fewer heads than Out, consecutive heads share one.
+// d is at most MaxScanDim, and no decay exceeds 1.
+type ScanViews struct {
+	Q, K, V, Decay, Rate, Out View
+}
+
+// MaxScanDim is the widest head of a scan.
+const MaxScanDim = 256
+
+// ScanSpec varies a scan.
+type ScanSpec struct {
+	// Delta subtracts Sᵀk from v before it is written.
+	Delta bool
+	// Exclusive reads the output before the token is written, and after its decay.
+	Exclusive bool
+	// Reverse goes from the last token to the first.
+	Reverse bool
+}
+
+// Recurrent are the kernels of layers that carry a state from token to token.
+type Recurrent interface {
+	// Scan gives each head a state S [d, dv] of zeros. For each token in turn it sets
+	// S = decay*S, then S = S + k ⊗ rate*v, and writes Sᵀq. Its products are always exact.
+	Scan(at ScanViews, spec ScanSpec)
+	// CausalConv writes dst[b,t,c], the sum over j of weight[taps-1-j,c] * x[b,t-j,c], or of x[b,t+j,c] in reverse.
+	// x [batch, tokens, channels] has any strides, and is zero beyond its ends.
+	CausalConv(dst, x, weight View, reverse bool)
 }
 
 // AttentionGradients is a kernel that a back end may add. Without it, attention's backward pass is composed of the

@@ -47,6 +47,11 @@ func TestMisuse(t *testing.T) {
 	}{
 		{"MatMul", tensor.ErrShape, "[2 3] and [2 3]", func() { x.MatMul(x) }},
 		{"MatMul", tensor.ErrShape, "[2 1 1] and [3 1 1]", func() { counting(d, 2, 1, 1).MatMul(counting(d, 3, 1, 1)) }},
+		{"CausalConv", tensor.ErrShape, "[1 2 4] and [2 3]", func() { counting(d, 1, 2, 4).CausalConv(x) }},
+		{"Mamba2Scan", tensor.ErrShape, "[1 2 3 4] and [2 3]", func() { tensor.Mamba2Scan(heads, heads, heads, x, x) }},
+		{"GatedDeltaRule", tensor.ErrShape, "a divisor of heads", func() {
+			tensor.GatedDeltaRule(heads, heads, counting(d, 1, 2, 4, 4), x, x)
+		}},
 		{"Linear", tensor.ErrShape, "[2 3] and [3]", func() { x.Linear(row) }},
 		{"Linear", tensor.ErrDType, "BF16 and F32", func() { x.Cast(tensor.BF16).Linear(x) }},
 		{"Mul", tensor.ErrDType, "F32 and I32", func() { x.Mul(ids) }},

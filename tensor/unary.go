@@ -79,6 +79,11 @@ func (t *Tensor) SiLU() *Tensor {
 	})
 }
 
+// Softplus returns log(1 + exp(t)), which stays accurate where it is tiny and finite where t is large.
+func (t *Tensor) Softplus() *Tensor {
+	return t.fromInput("Softplus", OpSoftplus, func(grad, x *Tensor) *Tensor { return x.Sigmoid().update(OpMul, grad) })
+}
+
 // GELU returns t times the standard normal distribution function of t: the exact form, not the tanh one.
 func (t *Tensor) GELU() *Tensor {
 	return t.fromInput("GELU", OpGELU, func(grad, x *Tensor) *Tensor {

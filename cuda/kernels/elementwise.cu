@@ -81,7 +81,7 @@ WIDTHS(copy, MapArgs, copy, 4)
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 // UnaryOp follows tensor.UnaryOp.
-enum class UnaryOp { Neg, Abs, Sign, Exp, Log, Sqrt, Tanh, Sigmoid, SiLU, GELU, ReLU, Sin, Cos, Erf, Round };
+enum class UnaryOp { Neg, Abs, Sign, Exp, Log, Sqrt, Tanh, Sigmoid, SiLU, GELU, ReLU, Sin, Cos, Erf, Softplus, Round };
 
 OUT_OF_LINE float apply_unary(UnaryOp op, float x) {
     switch (op) {
@@ -99,6 +99,7 @@ OUT_OF_LINE float apply_unary(UnaryOp op, float x) {
     case UnaryOp::Sin: return sinf(x);
     case UnaryOp::Cos: return cosf(x);
     case UnaryOp::Erf: return erff(x);
+    case UnaryOp::Softplus: return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
     default: return rintf(x);
     }
 }

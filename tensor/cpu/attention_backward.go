@@ -134,7 +134,7 @@ func (a *attentionBackward[T]) multiplyAcross(
 	a.packLeft(s, a.by, words, steps, left, b.count, depth)
 	b.tile = kernel.Tile[T]{AStride: steps, CStride: b.stride, Steps: steps}
 	for key := b.from; key < b.to; key += a.by.Width {
-		a.multiplyPanel(&b.tile, dst[key-b.from:], words, panels[key*steps:], b.count)
+		multiplyPanel(a.by, &b.tile, dst[key-b.from:], words, panels[key*steps:], b.count)
 	}
 }
 
@@ -184,7 +184,7 @@ func (a *attentionBackward[T]) storeQueryGrad(s *scratch, b *scoreBlock[T], slop
 		}
 		for left := 0; left < columns; left += width {
 			b.tile.Spare = max(0, left+width-a.d)
-			a.multiplyPanel(&b.tile, sums[left:], words, keysDown[(left*a.padded+key*width)/depth:], b.count)
+			multiplyPanel(a.by, &b.tile, sums[left:], words, keysDown[(left*a.padded+key*width)/depth:], b.count)
 		}
 	}
 	out := headOf(a.grads.Q, b.head).at(b.first, 0)
@@ -202,7 +202,7 @@ func (a *attentionBackward[T]) addShare(s *scratch, b *scoreBlock[T], top int, l
 	b.tile = kernel.Tile[T]{AStride: steps, CStride: width, Steps: steps, Accumulate: true}
 	for key := b.from; key < b.to; key += width {
 		a.packRight(s, a.by, panel, len(panel), right.at(0, key-b.from), b.count, min(width, b.to-key))
-		a.multiplyPanel(&b.tile, share[key*(a.d+a.dv):], words, panel, rows)
+		multiplyPanel(a.by, &b.tile, share[key*(a.d+a.dv):], words, panel, rows)
 	}
 }
 
@@ -218,14 +218,5 @@ func (a *attentionBackward[T]) addShares(s *scratch, panel int) {
 	for i := range keys {
 		a.storeScaled(s, keyGrad.row(first+i), rows[i*height:][:a.d], 1)
 		a.storeScaled(s, valueGrad.row(first+i), rows[i*height+a.d:][:a.dv], 1)
-	}
-}
-
-// multiplyPanel runs a tile down so many rows of c and left.
-func (a *attentionBackward[T]) multiplyPanel(tile *kernel.Tile[T], c, left, panel []T, rows int) {
-	tile.B = panel
-	for top := 0; top < rows; top += kernel.TileRows {
-		tile.C, tile.A, tile.Rows = c[top*tile.CStride:], left[top*tile.AStride:], min(kernel.TileRows, rows-top)
-		a.by.Multiply(tile)
 	}
 }

@@ -21,6 +21,8 @@ type operations interface {
 	logSumExp(lse, x tensor.View)
 	kl(kl, p, q, lseP, lseQ tensor.View)
 	rope(dst, x, cos, sin tensor.View)
+	scan(at tensor.ScanViews, spec tensor.ScanSpec)
+	causalConv(dst, x, weight tensor.View, reverse bool)
 	attention(at tensor.AttentionViews, spec tensor.AttentionSpec)
 	attentionBackward(at, grads tensor.AttentionViews, spec tensor.AttentionSpec)
 }
@@ -171,6 +173,18 @@ func (b *Backend) KL(kl, p, q, lseP, lseQ tensor.View) {
 func (b *Backend) RoPE(dst, x, cos, sin tensor.View) {
 	defer b.keepFault("rope", trapFaults())
 	b.on(x.DType).rope(dst, x, cos, sin)
+}
+
+// Scan implements tensor.Recurrent.
+func (b *Backend) Scan(at tensor.ScanViews, spec tensor.ScanSpec) {
+	defer b.keepFault("scan", trapFaults())
+	b.on(at.Out.DType).scan(at, spec)
+}
+
+// CausalConv implements tensor.Recurrent.
+func (b *Backend) CausalConv(dst, x, weight tensor.View, reverse bool) {
+	defer b.keepFault("causal convolution", trapFaults())
+	b.on(x.DType).causalConv(dst, x, weight, reverse)
 }
 
 // Attention implements tensor.Layers.

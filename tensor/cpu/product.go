@@ -209,3 +209,12 @@ func (p *product[T]) multiplyEdge(tile *kernel.Tile[T], edge []T, columns int) {
 		copy(c[i*p.n:][:columns], edge[i*width:])
 	}
 }
+
+// multiplyPanel runs a tile down so many rows of c and left.
+func multiplyPanel[T kernel.Float](by *kernel.Multiplier[T], tile *kernel.Tile[T], c, left, panel []T, rows int) {
+	tile.B = panel
+	for top := 0; top < rows; top += kernel.TileRows {
+		tile.C, tile.A, tile.Rows = c[top*tile.CStride:], left[top*tile.AStride:], min(kernel.TileRows, rows-top)
+		by.Multiply(tile)
+	}
+}

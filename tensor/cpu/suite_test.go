@@ -18,3 +18,7 @@ func TestBackendSuite(t *testing.T) {
 		})
 	}
 }
+
+func BenchmarkSuite(b *testing.B) {
+	tensortest.Benchmark(b, func(testing.TB) tensor.Backend { return cpu.Default() }, 1)
+}

@@ -11,7 +11,7 @@ import (
 // workload makes its operands and returns one repetition, with the flops or bytes that it stands for.
 type workload func(d *tensor.Device) (repeat func(), amount int)
 
-// Benchmark measures products and attention in GFLOP/s, and AdamW in GB/s beside a plain
+// Benchmark measures products, attention and scans in GFLOP/s, and AdamW in GB/s beside a plain
 // copy, which stands for the memory's bandwidth. Packed products run on the given weights.
 // Operands are sized for a CPU when scale is 1; a GPU needs 4 or so to be kept busy.
 func Benchmark(b *testing.B, open Open, scale int, packed ...tensor.Packed) {
@@ -38,6 +38,10 @@ func Benchmark(b *testing.B, open Open, scale int, packed ...tensor.Packed) {
 		}
 		flops("Attention", attentionLoad(tokens, false))
 		flops("AttentionAndBackward", attentionLoad(tokens, true))
+	}
+	for _, scan := range []string{"GatedDeltaRule", "Mamba2Scan"} {
+		run(scan, "GFLOP/s", tensor.Exact, scanLoad(tokens, scan == "GatedDeltaRule", false))
+		run(scan+"AndBackward", "GFLOP/s", tensor.Exact, scanLoad(tokens, scan == "GatedDeltaRule", true))
 	}
 
 	elements := 1 << 25 * scale

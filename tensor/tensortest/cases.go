@@ -35,7 +35,7 @@ func (c Case) Inputs(random *rand.Rand) [][]float64 {
 func Cases(random *rand.Rand) []Case {
 	return slices.Concat(
 		elementwiseCases(random), shapeCases(random), indexCases(random), productCases(random),
-		layerCases(random), attentionCases(random), expertCases(random),
+		layerCases(random), attentionCases(random), expertCases(random), recurrentCases(random),
 	)
 }
 
@@ -73,7 +73,7 @@ func elementwiseCases(random *rand.Rand) []Case {
 	}{
 		{"Neg", (*T).Neg}, {"Abs", (*T).Abs}, {"Sign", (*T).Sign}, {"Round", (*T).Round}, {"Exp", (*T).Exp},
 		{"Tanh", (*T).Tanh}, {"Sigmoid", (*T).Sigmoid}, {"SiLU", (*T).SiLU}, {"GELU", (*T).GELU},
-		{"Erf", (*T).Erf}, {"ReLU", (*T).ReLU}, {"Sin", (*T).Sin}, {"Cos", (*T).Cos},
+		{"Erf", (*T).Erf}, {"ReLU", (*T).ReLU}, {"Sin", (*T).Sin}, {"Cos", (*T).Cos}, {"Softplus", (*T).Softplus},
 		{"Log", func(x *T) *T { return positive(x).Log() }},
 		{"Sqrt", func(x *T) *T { return positive(x).Sqrt() }},
 		{"Scalars", func(x *T) *T {

@@ -49,6 +49,8 @@ func Run(t *testing.T, open Open, packed ...tensor.Packed) {
 		{"TinyDivergence", floatTypes[:1], testTinyDivergence},
 		{"RoPE", floatTypes, testRoPE},
 		{"Attention", floatTypes, testAttention},
+		{"Scan", []tensor.DType{tensor.F32, tensor.F64}, testScan},
+		{"CausalConv", floatTypes, testCausalConv},
 		{"Rounding", floatTypes[:1], testRounding},
 	}
 	for _, kernel := range kernels {

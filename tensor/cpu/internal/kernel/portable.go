@@ -40,21 +40,22 @@ func Portable[T Float]() *Set[T] {
 }
 
 var unaryFunctions = [...]func(float64) float64{
-	tensor.OpNeg:     func(x float64) float64 { return -x },
-	tensor.OpAbs:     math.Abs,
-	tensor.OpSign:    sign,
-	tensor.OpExp:     math.Exp,
-	tensor.OpLog:     math.Log,
-	tensor.OpSqrt:    math.Sqrt,
-	tensor.OpTanh:    math.Tanh,
-	tensor.OpSigmoid: func(x float64) float64 { return 1 / (1 + math.Exp(-x)) },
-	tensor.OpSiLU:    silu,
-	tensor.OpGELU:    func(x float64) float64 { return x / 2 * math.Erfc(-x/math.Sqrt2) },
-	tensor.OpReLU:    func(x float64) float64 { return max(x, 0) },
-	tensor.OpSin:     math.Sin,
-	tensor.OpCos:     math.Cos,
-	tensor.OpErf:     math.Erf,
-	tensor.OpRound:   math.RoundToEven,
+	tensor.OpNeg:      func(x float64) float64 { return -x },
+	tensor.OpAbs:      math.Abs,
+	tensor.OpSign:     sign,
+	tensor.OpExp:      math.Exp,
+	tensor.OpLog:      math.Log,
+	tensor.OpSqrt:     math.Sqrt,
+	tensor.OpTanh:     math.Tanh,
+	tensor.OpSigmoid:  func(x float64) float64 { return 1 / (1 + math.Exp(-x)) },
+	tensor.OpSiLU:     silu,
+	tensor.OpGELU:     func(x float64) float64 { return x / 2 * math.Erfc(-x/math.Sqrt2) },
+	tensor.OpReLU:     func(x float64) float64 { return max(x, 0) },
+	tensor.OpSin:      math.Sin,
+	tensor.OpCos:      math.Cos,
+	tensor.OpErf:      math.Erf,
+	tensor.OpSoftplus: softplus,
+	tensor.OpRound:    math.RoundToEven,
 }
 
 func sign(x float64) float64 {
@@ -63,6 +64,8 @@ func sign(x float64) float64 {
 	}
 	return math.Copysign(1, x)
 }
+
+func softplus(x float64) float64 { return max(x, 0) + math.Log1p(math.Exp(-math.Abs(x))) }
 
 func silu(x float64) float64 { return x / (1 + math.Exp(-x)) }
 
