@@ -19,7 +19,7 @@ func Open(source *checkpoint.Checkpoint) (*codec.Model, error) {
 		return nil, err
 	}
 	dropTiedHead(model)
-	return view.FromMistral(view.MixtralExperts(model))
+	return view.FromMistral(view.KimiLayers(view.MixtralExperts(model)))
 }
 
 // OpenPath opens the checkpoint at a path as a Model, which the caller closes. ctx is as for checkpoint.Open.
