@@ -72,7 +72,10 @@ func isRun(spec *Spec, name string) bool {
 		layer, err := strconv.Atoi(number)
 		return err == nil && layer < spec.Layers
 	}
-	outside := []string{spec.Embedding().Name, spec.OutputNorm().Weight, spec.HeadName}
+	outside := []string{spec.Embedding().Name, spec.OutputNorm().Weight}
+	if !spec.Headless {
+		outside = append(outside, spec.HeadName)
+	}
 	return slices.ContainsFunc(outside, func(weight string) bool {
 		return strings.HasPrefix(name, strings.TrimSuffix(weight, "weight"))
 	})

@@ -25,6 +25,17 @@ func (s *Stored) WithHead(visit func(*Head) error) error {
 	return s.Device.Scope(func() error { return visit(head) })
 }
 
+// WithFinalNorm is WithHead for the final norm alone, which every model has.
+func (s *Stored) WithFinalNorm(visit func(Layer) error) error {
+	loaded := &loadedWeights{model: s}
+	defer loaded.free()
+	norm := s.NewFinalNorm(loaded)
+	if loaded.err != nil {
+		return loaded.err
+	}
+	return s.Device.Scope(func() error { return visit(norm) })
+}
+
 // SlicedHead is a head that holds only a range of the vocabulary at a time.
 type SlicedHead struct {
 	Norm Layer

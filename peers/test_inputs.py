@@ -293,7 +293,7 @@ def test_names_without_the_prefix(requant, source, tmp_path, loader, target):
     report = requant(
         "convert", folder, output, "--to", *TARGETS[target], "--skip", "o_proj", *BRIEFLY
     )
-    assert ("judged by their hidden states" in " ".join(report["notes"])) == is_headless
+    assert ("hidden_states" in report) == is_headless and report["gradient_check"]["passed"]
     states = []
     for path in folder, output:
         model, loading = loader.from_pretrained(path, output_loading_info=True, device_map="cpu")

@@ -65,6 +65,11 @@ func printSummary(result *job.Result, r *report.Report) {
 	switch {
 	case r.Verified == report.VerifiedWeights:
 		t.row("  Forward pass\tnot run, so only the weights were checked: %s", r.ForwardSkipped)
+	case r.HiddenStates != nil:
+		t.row("  Output\thidden states off by %.3g of their spread (limit %g), over %s tokens on %s",
+			r.HiddenStates.OutputError, r.Limits.OutputError, humanize.Comma(int64(r.HiddenStates.Tokens)), r.Device)
+		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)",
+			slices.Max(r.HiddenStates.LayerErrors), r.Limits.LayerError)
 	case r.Forward == nil:
 		t.row("  KL divergence\tnot measured: %s", r.ForwardSkipped)
 	default:

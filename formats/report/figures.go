@@ -34,6 +34,16 @@ type Forward struct {
 	F16Peak *Peak `json:"f16_peak,omitempty"`
 }
 
+// HiddenStates stands in for Forward where the model has no head. Every figure is finite.
+type HiddenStates struct {
+	Tokens int `json:"tokens"`
+	// OutputError is the root mean square error after the final norm, relative to the
+	// standard deviation of the source's values over the tokens.
+	OutputError float64   `json:"output_error"`
+	LayerErrors []float64 `json:"layer_errors"`
+	F16Peak     *Peak     `json:"f16_peak,omitempty"`
+}
+
 // Peak is a model's largest activation, in magnitude.
 type Peak struct {
 	Value float64 `json:"value"`

@@ -54,6 +54,7 @@ type Report struct {
 	// Forward is nil, and its headline keys null, when ForwardSkipped gives a reason.
 	*Forward
 	ForwardSkipped       string         `json:"forward_skipped,omitempty"`
+	HiddenStates         *HiddenStates  `json:"hidden_states,omitempty"`
 	GradientCheck        *GradientCheck `json:"gradient_check"`
 	GradientCheckSkipped string         `json:"gradient_check_skipped,omitempty"`
 
@@ -79,7 +80,7 @@ type File struct {
 // SetVerified derives Verified from the checks that ran.
 func (r *Report) SetVerified() {
 	r.Verified = VerifiedWeights
-	if r.Forward != nil || r.Device != "" { // a model without a head runs, and has no figures
+	if r.Forward != nil || r.HiddenStates != nil || r.Device != "" { // a pass that found a NaN has no figures
 		r.Verified = VerifiedForward
 	}
 }
@@ -103,6 +104,8 @@ func (c Checkpoint) BitsPerWeight() float64 {
 type Limits struct {
 	KL         float64 `json:"kl_mean"`
 	LayerError float64 `json:"layer_error"`
+	// OutputError takes the place of KL for a model without a head.
+	OutputError float64 `json:"output_error,omitempty"`
 }
 
 // LeftOut is a file or tensor that was not carried over.

@@ -61,6 +61,11 @@ func Judge(source, candidate *codec.Model, task job.CheckTask) (*report.Report, 
 	if task.Checks.MaxKL != nil {
 		r.Limits.KL = *task.Checks.MaxKL
 	}
+	if r.Forward == nil && task.Forward.Figures != nil {
+		if err := judgeHidden(r, task.Forward); err != nil {
+			return nil, err
+		}
+	}
 	r.Failures = append(r.Failures, failures(r)...)
 	r.Passed = len(r.Failures) == 0
 	r.SetVerified()

@@ -1,24 +1,28 @@
 package validate
 
 import (
-	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate/forward"
 	"github.com/requant-project/requant/tensor"
 )
 
-// NoLogits is why an embedding model has no KL, perplexity or gradient check.
-const NoLogits = "the model has no head, and so no logits to compare"
+// NoLogits is why an embedding or reward model has no KL or perplexity.
+const NoLogits = "the model has no head over the vocabulary, and so no logits to compare"
 
-// compareHidden runs a model without a head, and holds its hidden states to the limit that any model's must meet.
-func (e *Evaluation) compareHidden(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
+// compareHidden runs a model without a head. Its finding has both figures and the reason that it has no KL.
+func (e *Evaluation) compareHidden(
+	ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress,
+) (job.Finding, error) {
 	figures, err := forward.CompareHidden(ctx, dev, e.source, candidate, e.Windows, progress)
 	if nonFinite, found := errors.AsType[*forward.NonFiniteError](err); found {
 		return job.Finding{Fault: nonFinite.Error(), Device: dev.Name()}, nil
@@ -26,13 +30,30 @@ func (e *Evaluation) compareHidden(ctx context.Context, dev *tensor.Device, cand
 	if err != nil {
 		return job.Finding{}, err
 	}
-	layerErrors, limit := figures.LayerErrors, defaultLimits(candidate).LayerError
-	note := fmt.Sprintf("Both models were run, and judged by their hidden states: the last layer's is off by %.3g of its norm, "+
-		"and the worst layer's by %.3g (the limit is %g).", layerErrors[len(layerErrors)-1], slices.Max(layerErrors), limit)
-	return job.Finding{
-		Fault: cmp.Or(layerFault(layerErrors, limit), overflowFault(figures.F16Peak)), Skipped: NoLogits, Device: dev.Name(),
-		Notes: slices.Concat(e.Notes, []string{note}, overflowNotes(figures.F16Peak)),
-	}, nil
+	finding, err := Figures(figures)
+	finding.Skipped, finding.Device = NoLogits, dev.Name()
+	finding.Notes = slices.Concat(e.Notes, overflowNotes(figures.F16Peak))
+	return finding, err
+}
+
+// judgeHidden adds to a report the figures of compareHidden, their limit and their faults.
+func judgeHidden(r *report.Report, finding job.Finding) error {
+	if err := json.Unmarshal(finding.Figures, &r.HiddenStates); err != nil {
+		return err
+	}
+	// KL grows as the square of this error. The factor makes both limits stop a language model at about the same damage.
+	r.Limits.OutputError = math.Round(70*math.Sqrt(r.Limits.KL)) / 100
+	states := r.HiddenStates
+	if states.OutputError > r.Limits.OutputError {
+		r.Failures = append(r.Failures, fmt.Sprintf("the final hidden states are off by %.3g of their spread, "+
+			"above the limit of %g", states.OutputError, r.Limits.OutputError))
+	}
+	for _, fault := range []string{layerFault(states.LayerErrors, r.Limits.LayerError), overflowFault(states.F16Peak)} {
+		if fault != "" {
+			r.Failures = append(r.Failures, fault)
+		}
+	}
+	return nil
 }
 
 // layerFault names the first layer whose hidden state is further from the source's than limit.

@@ -5,22 +5,40 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/model/modeltest"
 )
 
 func TestAModelWithoutAHeadIsJudgedByItsHiddenStates(t *testing.T) {
-	baseModel := func(factor float32) *codec.Model {
-		c := modeltest.New(t, modeltest.Keys{"architectures": []string{"LlamaModel"}})
-		delete(c.Weights, model.HeadName)
-		c.Weights["model.layers.1.mlp.down_proj.weight"].Scale(factor)
-		return c.Open(t)
-	}
-	eval := &Evaluation{source: baseModel(1), Windows: [][]int32{modeltest.Tokens(1, 16, 40)}}
-	for factor, fault := range map[float32]string{1.01: "", -3: "after layer 1"} {
-		finding := modeltest.Must(eval.compareHidden(t.Context(), modeltest.Device(t), baseModel(factor), nil))(t)
-		if !strings.Contains(finding.Fault, fault) || fault == "" && finding.Fault != "" {
-			t.Errorf("a weight times %v: got %+v", factor, finding)
+	const down, norm = "model.layers.1.mlp.down_proj.weight", "model.norm.weight"
+	for _, class := range []string{"LlamaModel", "LlamaForSequenceClassification", "LlamaForTokenClassification"} {
+		scaled := func(name string, factor float32) *codec.Model {
+			// Tied embeddings would give logits, but no such class computes them.
+			c := modeltest.New(t, modeltest.Keys{"architectures": []string{class}, "tie_word_embeddings": true})
+			c.Weights["score.weight"] = modeltest.Hashed("score.weight", 2, 32)
+			c.Weights[name].Scale(factor)
+			return c.Open(t)
+		}
+		source := scaled(down, 1)
+		eval := &Evaluation{
+			source: source, Spec: modeltest.Must(model.SpecOf(source))(t), Windows: [][]int32{modeltest.Tokens(1, 16, 40)},
+		}
+		for fault, candidate := range map[string]*codec.Model{
+			"": scaled(down, 1.01), "after layer 1": scaled(down, -3), "final hidden states": scaled(norm, 1.2),
+		} {
+			dev, task := modeltest.Device(t), job.CheckTask{Weights: modeltest.Must(Figures(report.Weights{}))(t)}
+			task.Forward = modeltest.Must(eval.Forward(t.Context(), dev, candidate, nil))(t)
+			task.Gradient = modeltest.Must(eval.Gradient(t.Context(), dev, candidate, nil))(t)
+			r := modeltest.Must(Judge(source, candidate, task))(t)
+			if r.Passed != (fault == "") || !strings.Contains(strings.Join(r.Failures, "\n"), fault) {
+				t.Errorf("%s: want the fault %q, got %q", class, fault, r.Failures)
+			}
+			losses := r.GradientCheck.AdapterLoss
+			if r.Forward != nil || !r.GradientCheck.Passed || losses[len(losses)-1] >= losses[0] {
+				t.Errorf("%s: got the figures %+v and %+v", class, r.Forward, r.GradientCheck)
+			}
 		}
 	}
 }

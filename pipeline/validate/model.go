@@ -150,9 +150,6 @@ const gradientSeed = 1
 
 // Gradient checks that the candidate can be trained through.
 func (e *Evaluation) Gradient(ctx context.Context, dev *tensor.Device, candidate *codec.Model, progress stream.Progress) (job.Finding, error) {
-	if e.Spec.Headless {
-		return job.Finding{Skipped: NoLogits}, nil
-	}
 	dev.SetPrecision(tensor.Fast)
 	figures, err := gradient.Check(ctx, dev, e.source, candidate, e.Windows[0], gradientSeed, progress)
 	if err != nil {

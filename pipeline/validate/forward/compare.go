@@ -83,13 +83,19 @@ func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	return result, nil
 }
 
-// CompareHidden is Compare for a source without a head. Of the figures, it gives only LayerErrors and F16Peak.
-func CompareHidden(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64)) (*report.Forward, error) {
+// CompareHidden is Compare for a source without a head.
+func CompareHidden(
+	ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32,
+	progress func(done, total int64),
+) (*report.HiddenStates, error) {
 	c, err := runBoth(ctx, dev, source, candidate, windows, progress, defaultLimits)
 	if err != nil {
 		return nil, err
 	}
-	return &report.Forward{LayerErrors: c.tally.layerErrors(float64(c.total)), F16Peak: (*report.Peak)(c.peaks[Candidate])}, nil
+	return &report.HiddenStates{
+		Tokens: int(c.total), OutputError: c.outputs.relativeError(), LayerErrors: c.tally.layerErrors(float64(c.total)),
+		F16Peak: (*report.Peak)(c.peaks[Candidate]),
+	}, nil
 }
 
 func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*comparison, error) {
@@ -147,6 +153,7 @@ type comparison struct {
 	models  [2]*model.Stored
 	limits  limits
 	tally   *tally
+	outputs outputTally
 	routing []*routingTally
 	peaks   [2]*peak
 
@@ -200,8 +207,11 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 		}
 		return c.compareHidden(place.Layer, batches)
 	})
-	if err != nil || c.models[Source].Headless {
+	if err != nil {
 		return err
+	}
+	if c.models[Source].Headless {
+		return c.compareOutputs(batches)
 	}
 	return c.models[Source].WithSlicedHead(func(source *model.SlicedHead) error {
 		return c.models[Candidate].WithSlicedHead(func(candidate *model.SlicedHead) error {

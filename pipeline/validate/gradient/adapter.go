@@ -32,8 +32,8 @@ func (c *checker) trainAdapter(ctx context.Context, lastInput []float32) error {
 		optimizer := tensor.NewAdamW(variables...)
 		optimizer.LearningRate = adapterLearningRate
 
-		return c.candidate.WithHead(func(head *model.Head) error {
-			input, losses := c.upload(lastInput), c.nextTokenLosses(head)
+		return c.withLosses(c.candidate, func(losses model.Layer) error {
+			input := c.upload(lastInput)
 			for step := range adapterSteps + 1 {
 				err := c.dev.Scope(func() error {
 					loss := losses.Forward(block.Forward(input)).Mean()

@@ -45,8 +45,7 @@ func (c *checker) backpropagate(ctx context.Context, p pass) (lastInput []float3
 	}
 
 	var gradient []float32
-	err = p.model.WithHead(func(head *model.Head) (err error) {
-		loss := c.nextTokenLosses(head)
+	err = c.withLosses(p.model, func(loss model.Layer) (err error) {
 		mean := slices.Repeat([]float32{1 / float32(len(c.targets))}, len(c.targets))
 		gradient, err = c.backward(ctx, p, c.newStep(last, "the head after it", loss, nil, headInput), mean)
 		c.advance()
@@ -117,14 +116,6 @@ func (c *checker) runForward(ctx context.Context, p pass, inputs *stateFile) ([]
 	return state, err
 }
 
-// nextTokenLosses maps the head's input to each position's loss.
-func (c *checker) nextTokenLosses(head *model.Head) model.Layer {
-	targets := tensor.FromSlice(c.dev, c.targets, 1, len(c.targets))
-	return model.LayerFunc(func(hidden *tensor.Tensor) *tensor.Tensor {
-		return head.Forward(hidden).Categorical().NLL(targets)
-	})
-}
-
 // step is one recorded piece of the model, whose input is a variable of its own.
 type step struct {
 	layer int
@@ -159,7 +150,7 @@ func (c *checker) backward(ctx context.Context, p pass, s step, outputGradient [
 	function, claim := s.whole, claim{tokens: len(c.inputs), input: s.state, inputGradient: gradient, outputGradient: outputGradient}
 	if s.update != nil {
 		function, claim.skipped = s.update, outputGradient
-	} else {
+	} else if !c.source.Headless {
 		claim.intermediateSize = logitSize
 	}
 	claim.evaluate = func(state []float32) (output []float32, err error) {

@@ -1,5 +1,5 @@
-// Package gradient proves that a checkpoint can be trained through. It backpropagates a
-// next-token loss through the weights as they are stored, one block at a time, and holds
+// Package gradient proves that a checkpoint can be trained through. It backpropagates
+// a loss through the weights as they are stored, one block at a time, and holds
 // every step against central differences.
 package gradient
 

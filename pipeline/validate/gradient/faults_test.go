@@ -98,9 +98,10 @@ func checkWithFault(t *testing.T, m *codec.Model, window []int32, plant func(int
 
 func TestPlantedFaultsAreCaught(t *testing.T) {
 	for name, m := range map[string]*codec.Model{
-		"random":  packed(t, New(t, nil).Open(t)),
-		"massive": packed(t, massive(t).Open(t)),
-		"trained": packed(t, OpenPath(t, sample)),
+		"random":     packed(t, New(t, nil).Open(t)),
+		"classifier": packed(t, New(t, Keys{"architectures": []string{"LlamaForSequenceClassification"}}).Open(t)),
+		"massive":    packed(t, massive(t).Open(t)),
+		"trained":    packed(t, OpenPath(t, sample)),
 	} {
 		window := append([]int32{0}, Tokens(1, 15, 40)...)
 		for rule, plant := range faults {
