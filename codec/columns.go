@@ -16,6 +16,9 @@ type ColumnSplitter interface {
 // SplitColumns cuts a stack of matrices into bands of so many columns, and transposes each.
 // It reports false if the format cannot be cut.
 func (w *Weight) SplitColumns(columns int) ([]*Weight, bool) {
+	if view, isTransposed := w.Storage.(transposed); isTransposed {
+		return view.original.SplitRows(columns)
+	}
 	splitter, canSplit := w.Storage.(ColumnSplitter)
 	if !canSplit || len(w.Shape) != 3 || w.Elements() == 0 || w.Shape[2]%columns != 0 || w.DType == tensor.F64 {
 		return nil, false

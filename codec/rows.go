@@ -24,6 +24,9 @@ func (w *Weight) Renamed(name string) *Weight {
 
 // SplitRows cuts a stack of matrices into matrices of so many rows. It reports false if the format cannot be cut.
 func (w *Weight) SplitRows(rows int) ([]*Weight, bool) {
+	if stack, isJoined := w.Storage.(joined); isJoined && len(w.Shape) == 3 {
+		return stack.unstack(rows)
+	}
 	splitter, canSplit := w.Storage.(RowSplitter)
 	if !canSplit || len(w.Shape) != 3 || w.Elements() == 0 || w.Shape[1]%rows != 0 {
 		return nil, false
@@ -45,6 +48,9 @@ func (w *Weight) SplitRows(rows int) ([]*Weight, bool) {
 
 // SplitVectors cuts the rows of a dense matrix into vectors of a length. It reports false for any other weight.
 func (w *Weight) SplitVectors(length int) ([]*Weight, bool) {
+	if stack, isJoined := w.Storage.(joined); isJoined && len(w.Shape) == 2 {
+		return stack.unstack(length)
+	}
 	if _, isDense := w.Storage.(Dense); !isDense || len(w.Shape) != 2 || w.Elements() == 0 || w.Shape[1]%length != 0 {
 		return nil, false
 	}

@@ -65,8 +65,8 @@ func (w *Weight) MayBeInfinite() bool {
 
 // IsPacked reports whether the weight is quantized.
 func (w *Weight) IsPacked() bool {
-	_, isPacked := w.Storage.(Packing)
-	return isPacked
+	_, canPack := w.Storage.(Packing)
+	return canPack && w.Traits().Bits > 0 // a view is as quantized as what it shows
 }
 
 // Traits describes the weight's format.

@@ -74,6 +74,11 @@ func (k Kernels) FirstBeyond(values []float32, dtype tensor.DType) int {
 	return k.level.FirstNotBelow(values, precisions[dtype].overflow)
 }
 
+// Transpose transposes src, a row-major matrix of so many columns, into dst, whose rows are dstStride values apart.
+func (k Kernels) Transpose(dst []float32, dstStride int, src []float32, columns int) {
+	k.level.TransposeWords(bytesOf(dst), bytesOf(src), 4*dstStride, 4*columns, len(src)/columns, columns)
+}
+
 // precision describes what rounding an F32 to a dtype does.
 type precision struct {
 	rounding  simd.Rounding

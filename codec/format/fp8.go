@@ -3,7 +3,6 @@ package format
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -163,14 +162,10 @@ func readScales(scale *safetensors.Tensor) ([]float32, error) {
 	}
 	values := make([]float32, scale.Elements())
 	for i, exponent := range scale.Data() {
-		switch exponent {
-		case 0:
-			values[i] = 0x1p-127
-		case 0xFF:
+		if exponent == quant.E8M0NaN {
 			return nil, codec.Refuse(scale, "holds NaN at element %d", i)
-		default:
-			values[i] = math.Float32frombits(uint32(exponent) << 23)
 		}
+		values[i] = quant.E8M0(exponent)
 	}
 	return values, nil
 }

@@ -91,6 +91,7 @@ func IsSettingsFile(path string) bool {
 var readers = map[string]func(quantizationConfig, *quantization) (unknown string){
 	"fp8": readFP8, "fbgemm_fp8": readFP8, "mxfp8": readMXFP8, "modelopt": readModelOpt,
 	"compressed-tensors": readCompressedTensors, "awq": readAWQ, "gptq": readGPTQ, "auto-round": readAutoRound,
+	NameMXFP4:      readMXFP4,
 	"bitsandbytes": func(quantizationConfig, *quantization) string { return "" }, // each weight has its own state
 }
 
@@ -118,7 +119,7 @@ func readQuantization(model *codec.Model) (quantization, error) {
 	}
 	if unknown != "" {
 		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8, NF4, "+
-			"4-bit AWQ, GPTQ and auto-round, and packed integers of compressed-tensors (4 bits, or 8 if symmetric)",
+			"gpt-oss's MXFP4, 4-bit AWQ, GPTQ and auto-round, and packed integers of compressed-tensors (4 bits, or 8 if symmetric)",
 			path, unknown)
 	}
 	return settings, nil

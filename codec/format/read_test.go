@@ -25,7 +25,7 @@ func TestUnknownQuantizationsAreRefusedByName(t *testing.T) {
 	dense := tensors{"m.weight": codectest.Zeros(bf16, 2, 2)}
 	for settings, name := range map[string]string{
 		`{"quant_method": "hqq", "bits": "many"}`:                                                                     "hqq",
-		`{"quant_method": "mxfp4"}`:                                                                                   "mxfp4",
+		`{"quant_method": "quark"}`:                                                                                   "quark",
 		`{"bits": 4, "group_size": 64}`:                                                                               "names no quant_method",
 		`{"quant_method": "gptq", "bits": 3}`:                                                                         "3-bit gptq",
 		`{"quant_method": "gptq", "checkpoint_format": "marlin"}`:                                                     "marlin",

@@ -1,6 +1,6 @@
 package simd
 
-// The 4-bit kernels keep the earlier of two elements in a byte's high nibble.
+// Except in DecodeLowNibbles, the 4-bit kernels keep the earlier of two elements in a byte's high nibble.
 
 // DecodeNibbles sets dst[i] to the F32 product of its code's entry and scales[i/size], and
 // rounds it. size is a positive multiple of 32, and the last block may be short.
@@ -22,6 +22,21 @@ func (l Level) DecodeNibbles(
 		if len(values)%2 == 1 {
 			values[len(values)-1] = table[codes[len(codes)-1]>>4]
 		}
+	}
+}
+
+// DecodeLowNibbles is DecodeNibbles for whole blocks that have the earlier of two codes in a byte's low nibble.
+func (l Level) DecodeLowNibbles(
+	dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding Rounding,
+) {
+	dst, codes = dst[:len(scales)*size], codes[:len(scales)*size/2]
+	done := size * l.decodeLowNibbles(dst, codes, codebook, scales, size, int(rounding))
+	if done == len(dst) {
+		return
+	}
+	l.DecodeNibbles(dst[done:], codes[done/2:], codebook, scales[done/size:], size, rounding)
+	for i := done; i < len(dst); i += 2 {
+		dst[i], dst[i+1] = dst[i+1], dst[i]
 	}
 }
 

@@ -111,6 +111,12 @@ func decodeNibblesAVX2(dst []float32, codes []byte, codebook *[16]float32, scale
 func decodeNibblesAVX512(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
 
 //go:noescape
+func decodeLowNibblesAVX2(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
+
+//go:noescape
+func decodeLowNibblesAVX512(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
+
+//go:noescape
 func encodeNibblesAVX2(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 
 //go:noescape

@@ -2588,6 +2588,393 @@ DATA table14<>+56(SB)/4, $0x00000001
 DATA table14<>+60(SB)/4, $0x00000001
 GLOBL table14<>(SB), RODATA|NOPTR, $64
 
+// func decodeLowNibblesAVX2(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
+// Requires: AVX, AVX2, F16C, MMX+
+TEXT ·decodeLowNibblesAVX2(SB), NOSPLIT, $0-104
+	MOVQ    codebook+48(FP), AX
+	MOVQ    dst_base+0(FP), CX
+	MOVQ    codes_base+24(FP), DX
+	MOVQ    scales_base+56(FP), BX
+	MOVQ    size+80(FP), SI
+	VMOVUPS table15<>+0(SB), Y0
+	SHRQ    $0x01, SI
+	MOVQ    rounding+88(FP), DI
+	CMPQ    DI, $0x00
+	JNE     otherwise220
+	XORQ    DI, DI
+	XORQ    R8, R8
+	MOVQ    scales_len+64(FP), R9
+	ANDQ    $-1, R9
+	CMPQ    R8, R9
+	JGE     done222
+
+loop221:
+	VBROADCASTSS (BX)(R8*4), Y1
+	PREFETCHT0   8192(DX)(DI*1)
+	VMULPS       (AX), Y1, Y2
+	VMULPS       32(AX), Y1, Y1
+	LEAQ         (SI)(DI*1), R10
+	CMPQ         DI, R10
+	JGE          done224
+
+loop223:
+	VBROADCASTSS (DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, (CX)(DI*8)
+	VBROADCASTSS 4(DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 32(CX)(DI*8)
+	VBROADCASTSS 8(DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 64(CX)(DI*8)
+	VBROADCASTSS 12(DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 96(CX)(DI*8)
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, R10
+	JL           loop223
+
+done224:
+	ADDQ $0x00000001, R8
+	CMPQ R8, R9
+	JL   loop221
+
+done222:
+	MOVQ R8, AX
+	JMP  chosen219
+
+otherwise220:
+	CMPQ         DI, $0x01
+	JNE          otherwise225
+	VBROADCASTSS table0<>+0(SB), Y1
+	VBROADCASTSS table1<>+0(SB), Y2
+	VBROADCASTSS table2<>+0(SB), Y3
+	VBROADCASTSS table4<>+0(SB), Y4
+	XORQ         DI, DI
+	XORQ         R8, R8
+	MOVQ         scales_len+64(FP), R9
+	ANDQ         $-1, R9
+	CMPQ         R8, R9
+	JGE          done227
+
+loop226:
+	VBROADCASTSS (BX)(R8*4), Y5
+	PREFETCHT0   8192(DX)(DI*1)
+	VMULPS       (AX), Y5, Y6
+	VCMPPS       $0x03, Y6, Y6, Y7
+	VPSRLD       $0x10, Y6, Y8
+	VANDPS       Y1, Y8, Y8
+	VPADDD       Y2, Y6, Y6
+	VPADDD       Y8, Y6, Y6
+	VBLENDVPS    Y7, Y3, Y6, Y6
+	VANDPS       Y4, Y6, Y6
+	VMULPS       32(AX), Y5, Y5
+	VCMPPS       $0x03, Y5, Y5, Y7
+	VPSRLD       $0x10, Y5, Y8
+	VANDPS       Y1, Y8, Y8
+	VPADDD       Y2, Y5, Y5
+	VPADDD       Y8, Y5, Y5
+	VBLENDVPS    Y7, Y3, Y5, Y5
+	VANDPS       Y4, Y5, Y5
+	LEAQ         (SI)(DI*1), R10
+	CMPQ         DI, R10
+	JGE          done229
+
+loop228:
+	VBROADCASTSS (DX)(DI*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, (CX)(DI*8)
+	VBROADCASTSS 4(DX)(DI*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, 32(CX)(DI*8)
+	VBROADCASTSS 8(DX)(DI*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, 64(CX)(DI*8)
+	VBROADCASTSS 12(DX)(DI*1), Y7
+	VPSRLVD      Y0, Y7, Y7
+	VPERMPS      Y6, Y7, Y8
+	VPERMPS      Y5, Y7, Y9
+	VPSLLD       $0x1c, Y7, Y7
+	VBLENDVPS    Y7, Y9, Y8, Y8
+	VMOVUPS      Y8, 96(CX)(DI*8)
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, R10
+	JL           loop228
+
+done229:
+	ADDQ $0x00000001, R8
+	CMPQ R8, R9
+	JL   loop226
+
+done227:
+	MOVQ R8, AX
+	JMP  chosen219
+
+otherwise225:
+	XORQ DI, DI
+	XORQ R8, R8
+	MOVQ scales_len+64(FP), R9
+	ANDQ $-1, R9
+	CMPQ R8, R9
+	JGE  done231
+
+loop230:
+	VBROADCASTSS (BX)(R8*4), Y1
+	PREFETCHT0   8192(DX)(DI*1)
+	VMULPS       (AX), Y1, Y2
+	VCVTPS2PH    $0x00, Y2, X2
+	VCVTPH2PS    X2, Y2
+	VMULPS       32(AX), Y1, Y1
+	VCVTPS2PH    $0x00, Y1, X1
+	VCVTPH2PS    X1, Y1
+	LEAQ         (SI)(DI*1), R10
+	CMPQ         DI, R10
+	JGE          done233
+
+loop232:
+	VBROADCASTSS (DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, (CX)(DI*8)
+	VBROADCASTSS 4(DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 32(CX)(DI*8)
+	VBROADCASTSS 8(DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 64(CX)(DI*8)
+	VBROADCASTSS 12(DX)(DI*1), Y3
+	VPSRLVD      Y0, Y3, Y3
+	VPERMPS      Y2, Y3, Y4
+	VPERMPS      Y1, Y3, Y5
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y5, Y4, Y4
+	VMOVUPS      Y4, 96(CX)(DI*8)
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, R10
+	JL           loop232
+
+done233:
+	ADDQ $0x00000001, R8
+	CMPQ R8, R9
+	JL   loop230
+
+done231:
+	MOVQ R8, AX
+
+chosen219:
+	MOVQ AX, ret+96(FP)
+	VZEROUPPER
+	RET
+
+DATA table15<>+0(SB)/4, $0x00000000
+DATA table15<>+4(SB)/4, $0x00000004
+DATA table15<>+8(SB)/4, $0x00000008
+DATA table15<>+12(SB)/4, $0x0000000c
+DATA table15<>+16(SB)/4, $0x00000010
+DATA table15<>+20(SB)/4, $0x00000014
+DATA table15<>+24(SB)/4, $0x00000018
+DATA table15<>+28(SB)/4, $0x0000001c
+DATA table15<>+32(SB)/4, $0x00000000
+DATA table15<>+36(SB)/4, $0x00000004
+DATA table15<>+40(SB)/4, $0x00000008
+DATA table15<>+44(SB)/4, $0x0000000c
+DATA table15<>+48(SB)/4, $0x00000010
+DATA table15<>+52(SB)/4, $0x00000014
+DATA table15<>+56(SB)/4, $0x00000018
+DATA table15<>+60(SB)/4, $0x0000001c
+GLOBL table15<>(SB), RODATA|NOPTR, $64
+
+// func decodeLowNibblesAVX512(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size int, rounding int) int
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·decodeLowNibblesAVX512(SB), NOSPLIT, $0-104
+	MOVQ    codebook+48(FP), AX
+	MOVQ    dst_base+0(FP), CX
+	MOVQ    codes_base+24(FP), DX
+	MOVQ    scales_base+56(FP), BX
+	MOVQ    size+80(FP), SI
+	VMOVUPS table15<>+0(SB), Z0
+	VMOVUPS table14<>+0(SB), Z1
+	SHRQ    $0x01, SI
+	MOVQ    rounding+88(FP), DI
+	CMPQ    DI, $0x00
+	JNE     otherwise235
+	XORQ    DI, DI
+	XORQ    R8, R8
+	MOVQ    scales_len+64(FP), R9
+	ANDQ    $-1, R9
+	CMPQ    R8, R9
+	JGE     done237
+
+loop236:
+	VBROADCASTSS (BX)(R8*4), Z2
+	PREFETCHT0   8192(DX)(DI*1)
+	VMULPS       (AX), Z2, Z2
+	LEAQ         (SI)(DI*1), R10
+	CMPQ         DI, R10
+	JGE          done239
+
+loop238:
+	VPBROADCASTQ (DX)(DI*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, (CX)(DI*8)
+	VPBROADCASTQ 8(DX)(DI*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, 64(CX)(DI*8)
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, R10
+	JL           loop238
+
+done239:
+	ADDQ $0x00000001, R8
+	CMPQ R8, R9
+	JL   loop236
+
+done237:
+	MOVQ R8, AX
+	JMP  chosen234
+
+otherwise235:
+	CMPQ         DI, $0x01
+	JNE          otherwise240
+	VBROADCASTSS table0<>+0(SB), Z2
+	VBROADCASTSS table1<>+0(SB), Z3
+	VBROADCASTSS table2<>+0(SB), Z4
+	VBROADCASTSS table4<>+0(SB), Z5
+	XORQ         DI, DI
+	XORQ         R8, R8
+	MOVQ         scales_len+64(FP), R9
+	ANDQ         $-1, R9
+	CMPQ         R8, R9
+	JGE          done242
+
+loop241:
+	VBROADCASTSS (BX)(R8*4), Z6
+	PREFETCHT0   8192(DX)(DI*1)
+	VMULPS       (AX), Z6, Z6
+	VCMPPS       $0x03, Z6, Z6, K1
+	VPSRLD       $0x10, Z6, Z7
+	VANDPS       Z2, Z7, Z7
+	VPADDD       Z3, Z6, Z6
+	VPADDD       Z7, Z6, Z6
+	VBLENDMPS    Z4, Z6, K1, Z6
+	VANDPS       Z5, Z6, Z6
+	LEAQ         (SI)(DI*1), R10
+	CMPQ         DI, R10
+	JGE          done244
+
+loop243:
+	VPBROADCASTQ (DX)(DI*1), Z7
+	VPERMILPS    Z1, Z7, Z7
+	VPSRLVD      Z0, Z7, Z7
+	VPERMPS      Z6, Z7, Z7
+	VMOVUPS      Z7, (CX)(DI*8)
+	VPBROADCASTQ 8(DX)(DI*1), Z7
+	VPERMILPS    Z1, Z7, Z7
+	VPSRLVD      Z0, Z7, Z7
+	VPERMPS      Z6, Z7, Z7
+	VMOVUPS      Z7, 64(CX)(DI*8)
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, R10
+	JL           loop243
+
+done244:
+	ADDQ $0x00000001, R8
+	CMPQ R8, R9
+	JL   loop241
+
+done242:
+	MOVQ R8, AX
+	JMP  chosen234
+
+otherwise240:
+	XORQ DI, DI
+	XORQ R8, R8
+	MOVQ scales_len+64(FP), R9
+	ANDQ $-1, R9
+	CMPQ R8, R9
+	JGE  done246
+
+loop245:
+	VBROADCASTSS (BX)(R8*4), Z2
+	PREFETCHT0   8192(DX)(DI*1)
+	VMULPS       (AX), Z2, Z2
+	VCVTPS2PH    $0x00, Z2, Y2
+	VCVTPH2PS    Y2, Z2
+	LEAQ         (SI)(DI*1), R10
+	CMPQ         DI, R10
+	JGE          done248
+
+loop247:
+	VPBROADCASTQ (DX)(DI*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, (CX)(DI*8)
+	VPBROADCASTQ 8(DX)(DI*1), Z3
+	VPERMILPS    Z1, Z3, Z3
+	VPSRLVD      Z0, Z3, Z3
+	VPERMPS      Z2, Z3, Z3
+	VMOVUPS      Z3, 64(CX)(DI*8)
+	ADDQ         $0x00000010, DI
+	CMPQ         DI, R10
+	JL           loop247
+
+done248:
+	ADDQ $0x00000001, R8
+	CMPQ R8, R9
+	JL   loop245
+
+done246:
+	MOVQ R8, AX
+
+chosen234:
+	MOVQ AX, ret+96(FP)
+	VZEROUPPER
+	RET
+
 // func encodeNibblesAVX2(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX2
 TEXT ·encodeNibblesAVX2(SB), NOSPLIT, $0-96
@@ -2595,22 +2982,22 @@ TEXT ·encodeNibblesAVX2(SB), NOSPLIT, $0-96
 	MOVQ         values_base+24(FP), CX
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Y0
-	VBROADCASTSS table15<>+0(SB), Y1
+	VBROADCASTSS table16<>+0(SB), Y1
 	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Y2
 	VBROADCASTSS 4(BX), Y2
 	VMOVUPS      8(BX), Y3
 	VMOVUPS      16(BX), Y4
 	VMOVUPS      32(BX), Y5
-	VMOVUPS      table16<>+0(SB), Y6
-	VBROADCASTSS table17<>+0(SB), Y7
+	VMOVUPS      table17<>+0(SB), Y6
+	VBROADCASTSS table18<>+0(SB), Y7
 	XORQ         BX, BX
 	MOVQ         peaks_len+56(FP), SI
 	ANDQ         $-1, SI
 	CMPQ         BX, SI
-	JGE          done220
+	JGE          done250
 
-loop219:
+loop249:
 	VMAXSS       (DX)(BX*4), X0, X8
 	VDIVSS       X8, X1, X8
 	VBROADCASTSS X8, Y8
@@ -2764,28 +3151,28 @@ loop219:
 	ADDQ         $0x00000010, AX
 	ADDQ         $0x00000001, BX
 	CMPQ         BX, SI
-	JL           loop219
+	JL           loop249
 
-done220:
+done250:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
 
-DATA table15<>+0(SB)/4, $0x3f800000
-GLOBL table15<>(SB), RODATA|NOPTR, $4
+DATA table16<>+0(SB)/4, $0x3f800000
+GLOBL table16<>(SB), RODATA|NOPTR, $4
 
-DATA table16<>+0(SB)/4, $0x00000000
-DATA table16<>+4(SB)/4, $0x00000004
-DATA table16<>+8(SB)/4, $0x00000001
-DATA table16<>+12(SB)/4, $0x00000005
-DATA table16<>+16(SB)/4, $0x00000002
-DATA table16<>+20(SB)/4, $0x00000006
-DATA table16<>+24(SB)/4, $0x00000003
-DATA table16<>+28(SB)/4, $0x00000007
-GLOBL table16<>(SB), RODATA|NOPTR, $32
+DATA table17<>+0(SB)/4, $0x00000000
+DATA table17<>+4(SB)/4, $0x00000004
+DATA table17<>+8(SB)/4, $0x00000001
+DATA table17<>+12(SB)/4, $0x00000005
+DATA table17<>+16(SB)/4, $0x00000002
+DATA table17<>+20(SB)/4, $0x00000006
+DATA table17<>+24(SB)/4, $0x00000003
+DATA table17<>+28(SB)/4, $0x00000007
+GLOBL table17<>(SB), RODATA|NOPTR, $32
 
-DATA table17<>+0(SB)/4, $0x01100110
-GLOBL table17<>(SB), RODATA|NOPTR, $4
+DATA table18<>+0(SB)/4, $0x01100110
+GLOBL table18<>(SB), RODATA|NOPTR, $4
 
 // func encodeNibblesAVX512(codes []byte, values []float32, peaks []float32, floor float32, tree *[16]float32) int
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F
@@ -2794,22 +3181,22 @@ TEXT ·encodeNibblesAVX512(SB), NOSPLIT, $0-96
 	MOVQ         values_base+24(FP), CX
 	MOVQ         peaks_base+48(FP), DX
 	VBROADCASTSS floor+72(FP), Z0
-	VBROADCASTSS table15<>+0(SB), Z1
+	VBROADCASTSS table16<>+0(SB), Z1
 	MOVQ         tree+80(FP), BX
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS 4(BX), Z3
 	VMOVUPS      8(BX), Y4
 	VMOVUPS      16(BX), Y5
 	VMOVUPS      32(BX), Y6
-	VMOVUPS      table18<>+0(SB), Z7
-	VBROADCASTSS table17<>+0(SB), Z8
+	VMOVUPS      table19<>+0(SB), Z7
+	VBROADCASTSS table18<>+0(SB), Z8
 	XORQ         BX, BX
 	MOVQ         peaks_len+56(FP), SI
 	ANDQ         $-1, SI
 	CMPQ         BX, SI
-	JGE          done222
+	JGE          done252
 
-loop221:
+loop251:
 	VMAXSS       (DX)(BX*4), X0, X9
 	VDIVSS       X9, X1, X9
 	VBROADCASTSS X9, Z9
@@ -2888,30 +3275,30 @@ loop221:
 	ADDQ         $0x00000020, AX
 	ADDQ         $0x00000001, BX
 	CMPQ         BX, SI
-	JL           loop221
+	JL           loop251
 
-done222:
+done252:
 	MOVQ BX, ret+88(FP)
 	VZEROUPPER
 	RET
 
-DATA table18<>+0(SB)/4, $0x00000000
-DATA table18<>+4(SB)/4, $0x00000004
-DATA table18<>+8(SB)/4, $0x00000008
-DATA table18<>+12(SB)/4, $0x0000000c
-DATA table18<>+16(SB)/4, $0x00000001
-DATA table18<>+20(SB)/4, $0x00000005
-DATA table18<>+24(SB)/4, $0x00000009
-DATA table18<>+28(SB)/4, $0x0000000d
-DATA table18<>+32(SB)/4, $0x00000002
-DATA table18<>+36(SB)/4, $0x00000006
-DATA table18<>+40(SB)/4, $0x0000000a
-DATA table18<>+44(SB)/4, $0x0000000e
-DATA table18<>+48(SB)/4, $0x00000003
-DATA table18<>+52(SB)/4, $0x00000007
-DATA table18<>+56(SB)/4, $0x0000000b
-DATA table18<>+60(SB)/4, $0x0000000f
-GLOBL table18<>(SB), RODATA|NOPTR, $64
+DATA table19<>+0(SB)/4, $0x00000000
+DATA table19<>+4(SB)/4, $0x00000004
+DATA table19<>+8(SB)/4, $0x00000008
+DATA table19<>+12(SB)/4, $0x0000000c
+DATA table19<>+16(SB)/4, $0x00000001
+DATA table19<>+20(SB)/4, $0x00000005
+DATA table19<>+24(SB)/4, $0x00000009
+DATA table19<>+28(SB)/4, $0x0000000d
+DATA table19<>+32(SB)/4, $0x00000002
+DATA table19<>+36(SB)/4, $0x00000006
+DATA table19<>+40(SB)/4, $0x0000000a
+DATA table19<>+44(SB)/4, $0x0000000e
+DATA table19<>+48(SB)/4, $0x00000003
+DATA table19<>+52(SB)/4, $0x00000007
+DATA table19<>+56(SB)/4, $0x0000000b
+DATA table19<>+60(SB)/4, $0x0000000f
+GLOBL table19<>(SB), RODATA|NOPTR, $64
 
 // func decodeBytesAVX2(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
 // Requires: AVX, AVX2
@@ -2925,27 +3312,27 @@ TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-8, SI
 	CMPQ         BX, SI
-	JGE          done224
+	JGE          done254
 
-loop223:
+loop253:
 	VPMOVZXBD    (CX)(BX*1), Y2
 	VXORPS       Y3, Y3, Y3
-	VBROADCASTSS table19<>+0(SB), Y4
+	VBROADCASTSS table20<>+0(SB), Y4
 	VGATHERDPS   Y4, (DX)(Y2*4), Y3
 	VMULPS       Y0, Y3, Y3
 	VADDPS       Y1, Y3, Y3
 	VMOVUPS      Y3, (AX)(BX*4)
 	ADDQ         $0x00000008, BX
 	CMPQ         BX, SI
-	JL           loop223
+	JL           loop253
 
-done224:
+done254:
 	MOVQ BX, ret+64(FP)
 	VZEROUPPER
 	RET
 
-DATA table19<>+0(SB)/4, $0xffffffff
-GLOBL table19<>(SB), RODATA|NOPTR, $4
+DATA table20<>+0(SB)/4, $0xffffffff
+GLOBL table20<>(SB), RODATA|NOPTR, $4
 
 // func decodeBytesAVX512(dst []float32, codes []byte, codebook *[256]float32, scale float32, offset float32) int
 // Requires: AVX, AVX512F
@@ -2953,18 +3340,18 @@ TEXT ·decodeBytesAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         codebook+48(FP), DX
-	VBROADCASTSS table20<>+0(SB), Z0
-	VBROADCASTSS table21<>+0(SB), Z1
-	VBROADCASTSS table22<>+0(SB), Z2
+	VBROADCASTSS table21<>+0(SB), Z0
+	VBROADCASTSS table22<>+0(SB), Z1
+	VBROADCASTSS table23<>+0(SB), Z2
 	VBROADCASTSS scale+56(FP), Z3
 	VBROADCASTSS offset+60(FP), Z4
 	XORQ         BX, BX
 	MOVQ         dst_len+8(FP), SI
 	ANDQ         $-16, SI
 	CMPQ         BX, SI
-	JGE          done226
+	JGE          done256
 
-loop225:
+loop255:
 	VPMOVZXBD (CX)(BX*1), Z5
 	VMOVUPS   (DX), Z6
 	VPERMT2PS 64(DX), Z5, Z6
@@ -2997,44 +3384,44 @@ loop225:
 	VMOVUPS   Z6, (AX)(BX*4)
 	ADDQ      $0x00000010, BX
 	CMPQ      BX, SI
-	JL        loop225
+	JL        loop255
 
-done226:
+done256:
 	MOVQ BX, ret+64(FP)
 	VZEROUPPER
 	RET
 
-DATA table20<>+0(SB)/4, $0x00000020
-GLOBL table20<>(SB), RODATA|NOPTR, $4
-
-DATA table21<>+0(SB)/4, $0x00000040
+DATA table21<>+0(SB)/4, $0x00000020
 GLOBL table21<>(SB), RODATA|NOPTR, $4
 
-DATA table22<>+0(SB)/4, $0x00000080
+DATA table22<>+0(SB)/4, $0x00000040
 GLOBL table22<>(SB), RODATA|NOPTR, $4
+
+DATA table23<>+0(SB)/4, $0x00000080
+GLOBL table23<>(SB), RODATA|NOPTR, $4
 
 // func decodeInt4AVX2(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
 // Requires: AVX, AVX2, F16C, MMX+
 TEXT ·decodeInt4AVX2(SB), NOSPLIT, $0-120
 	MOVQ    zeros_base+72(FP), AX
-	LEAQ    table23<>+60(SB), CX
+	LEAQ    table24<>+60(SB), CX
 	MOVQ    dst_base+0(FP), DX
 	MOVQ    codes_base+24(FP), BX
 	MOVQ    scales_base+48(FP), SI
 	MOVQ    size+96(FP), DI
-	VMOVUPS table24<>+0(SB), Y0
+	VMOVUPS table15<>+0(SB), Y0
 	SHRQ    $0x01, DI
 	MOVQ    rounding+104(FP), R8
 	CMPQ    R8, $0x00
-	JNE     otherwise228
+	JNE     otherwise258
 	XORQ    R8, R8
 	XORQ    R9, R9
 	MOVQ    scales_len+56(FP), R10
 	ANDQ    $-1, R10
 	CMPQ    R9, R10
-	JGE     done230
+	JGE     done260
 
-loop229:
+loop259:
 	VBROADCASTSS (SI)(R9*4), Y1
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
@@ -3046,9 +3433,9 @@ loop229:
 	VMULPS       32(R11), Y1, Y1
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done232
+	JGE          done262
 
-loop231:
+loop261:
 	VBROADCASTSS (BX)(R8*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
@@ -3079,20 +3466,20 @@ loop231:
 	VMOVUPS      Y4, 96(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop231
+	JL           loop261
 
-done232:
+done262:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop229
+	JL   loop259
 
-done230:
+done260:
 	MOVQ R9, AX
-	JMP  chosen227
+	JMP  chosen257
 
-otherwise228:
+otherwise258:
 	CMPQ         R8, $0x01
-	JNE          otherwise233
+	JNE          otherwise263
 	VBROADCASTSS table0<>+0(SB), Y1
 	VBROADCASTSS table1<>+0(SB), Y2
 	VBROADCASTSS table2<>+0(SB), Y3
@@ -3102,9 +3489,9 @@ otherwise228:
 	MOVQ         scales_len+56(FP), R10
 	ANDQ         $-1, R10
 	CMPQ         R9, R10
-	JGE          done235
+	JGE          done265
 
-loop234:
+loop264:
 	VBROADCASTSS (SI)(R9*4), Y5
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
@@ -3130,9 +3517,9 @@ loop234:
 	VANDPS       Y4, Y5, Y5
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done237
+	JGE          done267
 
-loop236:
+loop266:
 	VBROADCASTSS (BX)(R8*1), Y7
 	VPSRLVD      Y0, Y7, Y7
 	VPERMPS      Y6, Y7, Y8
@@ -3163,26 +3550,26 @@ loop236:
 	VMOVUPS      Y8, 96(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop236
+	JL           loop266
 
-done237:
+done267:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop234
+	JL   loop264
 
-done235:
+done265:
 	MOVQ R9, AX
-	JMP  chosen227
+	JMP  chosen257
 
-otherwise233:
+otherwise263:
 	XORQ R8, R8
 	XORQ R9, R9
 	MOVQ scales_len+56(FP), R10
 	ANDQ $-1, R10
 	CMPQ R9, R10
-	JGE  done239
+	JGE  done269
 
-loop238:
+loop268:
 	VBROADCASTSS (SI)(R9*4), Y1
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
@@ -3198,9 +3585,9 @@ loop238:
 	VCVTPH2PS    X1, Y1
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done241
+	JGE          done271
 
-loop240:
+loop270:
 	VBROADCASTSS (BX)(R8*1), Y3
 	VPSRLVD      Y0, Y3, Y3
 	VPERMPS      Y2, Y3, Y4
@@ -3231,95 +3618,77 @@ loop240:
 	VMOVUPS      Y4, 96(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop240
+	JL           loop270
 
-done241:
+done271:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop238
+	JL   loop268
 
-done239:
+done269:
 	MOVQ R9, AX
 
-chosen227:
+chosen257:
 	MOVQ AX, ret+112(FP)
 	VZEROUPPER
 	RET
 
-DATA table23<>+0(SB)/4, $0xc1700000
-DATA table23<>+4(SB)/4, $0xc1600000
-DATA table23<>+8(SB)/4, $0xc1500000
-DATA table23<>+12(SB)/4, $0xc1400000
-DATA table23<>+16(SB)/4, $0xc1300000
-DATA table23<>+20(SB)/4, $0xc1200000
-DATA table23<>+24(SB)/4, $0xc1100000
-DATA table23<>+28(SB)/4, $0xc1000000
-DATA table23<>+32(SB)/4, $0xc0e00000
-DATA table23<>+36(SB)/4, $0xc0c00000
-DATA table23<>+40(SB)/4, $0xc0a00000
-DATA table23<>+44(SB)/4, $0xc0800000
-DATA table23<>+48(SB)/4, $0xc0400000
-DATA table23<>+52(SB)/4, $0xc0000000
-DATA table23<>+56(SB)/4, $0xbf800000
-DATA table23<>+60(SB)/4, $0x00000000
-DATA table23<>+64(SB)/4, $0x3f800000
-DATA table23<>+68(SB)/4, $0x40000000
-DATA table23<>+72(SB)/4, $0x40400000
-DATA table23<>+76(SB)/4, $0x40800000
-DATA table23<>+80(SB)/4, $0x40a00000
-DATA table23<>+84(SB)/4, $0x40c00000
-DATA table23<>+88(SB)/4, $0x40e00000
-DATA table23<>+92(SB)/4, $0x41000000
-DATA table23<>+96(SB)/4, $0x41100000
-DATA table23<>+100(SB)/4, $0x41200000
-DATA table23<>+104(SB)/4, $0x41300000
-DATA table23<>+108(SB)/4, $0x41400000
-DATA table23<>+112(SB)/4, $0x41500000
-DATA table23<>+116(SB)/4, $0x41600000
-DATA table23<>+120(SB)/4, $0x41700000
-GLOBL table23<>(SB), RODATA|NOPTR, $124
-
-DATA table24<>+0(SB)/4, $0x00000000
-DATA table24<>+4(SB)/4, $0x00000004
-DATA table24<>+8(SB)/4, $0x00000008
-DATA table24<>+12(SB)/4, $0x0000000c
-DATA table24<>+16(SB)/4, $0x00000010
-DATA table24<>+20(SB)/4, $0x00000014
-DATA table24<>+24(SB)/4, $0x00000018
-DATA table24<>+28(SB)/4, $0x0000001c
-DATA table24<>+32(SB)/4, $0x00000000
-DATA table24<>+36(SB)/4, $0x00000004
-DATA table24<>+40(SB)/4, $0x00000008
-DATA table24<>+44(SB)/4, $0x0000000c
-DATA table24<>+48(SB)/4, $0x00000010
-DATA table24<>+52(SB)/4, $0x00000014
-DATA table24<>+56(SB)/4, $0x00000018
-DATA table24<>+60(SB)/4, $0x0000001c
-GLOBL table24<>(SB), RODATA|NOPTR, $64
+DATA table24<>+0(SB)/4, $0xc1700000
+DATA table24<>+4(SB)/4, $0xc1600000
+DATA table24<>+8(SB)/4, $0xc1500000
+DATA table24<>+12(SB)/4, $0xc1400000
+DATA table24<>+16(SB)/4, $0xc1300000
+DATA table24<>+20(SB)/4, $0xc1200000
+DATA table24<>+24(SB)/4, $0xc1100000
+DATA table24<>+28(SB)/4, $0xc1000000
+DATA table24<>+32(SB)/4, $0xc0e00000
+DATA table24<>+36(SB)/4, $0xc0c00000
+DATA table24<>+40(SB)/4, $0xc0a00000
+DATA table24<>+44(SB)/4, $0xc0800000
+DATA table24<>+48(SB)/4, $0xc0400000
+DATA table24<>+52(SB)/4, $0xc0000000
+DATA table24<>+56(SB)/4, $0xbf800000
+DATA table24<>+60(SB)/4, $0x00000000
+DATA table24<>+64(SB)/4, $0x3f800000
+DATA table24<>+68(SB)/4, $0x40000000
+DATA table24<>+72(SB)/4, $0x40400000
+DATA table24<>+76(SB)/4, $0x40800000
+DATA table24<>+80(SB)/4, $0x40a00000
+DATA table24<>+84(SB)/4, $0x40c00000
+DATA table24<>+88(SB)/4, $0x40e00000
+DATA table24<>+92(SB)/4, $0x41000000
+DATA table24<>+96(SB)/4, $0x41100000
+DATA table24<>+100(SB)/4, $0x41200000
+DATA table24<>+104(SB)/4, $0x41300000
+DATA table24<>+108(SB)/4, $0x41400000
+DATA table24<>+112(SB)/4, $0x41500000
+DATA table24<>+116(SB)/4, $0x41600000
+DATA table24<>+120(SB)/4, $0x41700000
+GLOBL table24<>(SB), RODATA|NOPTR, $124
 
 // func decodeInt4AVX512(dst []float32, codes []byte, scales []float32, zeros []byte, size int, rounding int) int
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·decodeInt4AVX512(SB), NOSPLIT, $0-120
 	MOVQ    zeros_base+72(FP), AX
-	LEAQ    table23<>+60(SB), CX
+	LEAQ    table24<>+60(SB), CX
 	MOVQ    dst_base+0(FP), DX
 	MOVQ    codes_base+24(FP), BX
 	MOVQ    scales_base+48(FP), SI
 	MOVQ    size+96(FP), DI
-	VMOVUPS table24<>+0(SB), Z0
+	VMOVUPS table15<>+0(SB), Z0
 	VMOVUPS table14<>+0(SB), Z1
 	SHRQ    $0x01, DI
 	MOVQ    rounding+104(FP), R8
 	CMPQ    R8, $0x00
-	JNE     otherwise243
+	JNE     otherwise273
 	XORQ    R8, R8
 	XORQ    R9, R9
 	MOVQ    scales_len+56(FP), R10
 	ANDQ    $-1, R10
 	CMPQ    R9, R10
-	JGE     done245
+	JGE     done275
 
-loop244:
+loop274:
 	VBROADCASTSS (SI)(R9*4), Z2
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
@@ -3330,9 +3699,9 @@ loop244:
 	VMULPS       (R11), Z2, Z2
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done247
+	JGE          done277
 
-loop246:
+loop276:
 	VPBROADCASTQ (BX)(R8*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
@@ -3345,20 +3714,20 @@ loop246:
 	VMOVUPS      Z3, 64(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop246
+	JL           loop276
 
-done247:
+done277:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop244
+	JL   loop274
 
-done245:
+done275:
 	MOVQ R9, AX
-	JMP  chosen242
+	JMP  chosen272
 
-otherwise243:
+otherwise273:
 	CMPQ         R8, $0x01
-	JNE          otherwise248
+	JNE          otherwise278
 	VBROADCASTSS table0<>+0(SB), Z2
 	VBROADCASTSS table1<>+0(SB), Z3
 	VBROADCASTSS table2<>+0(SB), Z4
@@ -3368,9 +3737,9 @@ otherwise243:
 	MOVQ         scales_len+56(FP), R10
 	ANDQ         $-1, R10
 	CMPQ         R9, R10
-	JGE          done250
+	JGE          done280
 
-loop249:
+loop279:
 	VBROADCASTSS (SI)(R9*4), Z6
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
@@ -3388,9 +3757,9 @@ loop249:
 	VANDPS       Z5, Z6, Z6
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done252
+	JGE          done282
 
-loop251:
+loop281:
 	VPBROADCASTQ (BX)(R8*1), Z7
 	VPERMILPS    Z1, Z7, Z7
 	VPSRLVD      Z0, Z7, Z7
@@ -3403,26 +3772,26 @@ loop251:
 	VMOVUPS      Z7, 64(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop251
+	JL           loop281
 
-done252:
+done282:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop249
+	JL   loop279
 
-done250:
+done280:
 	MOVQ R9, AX
-	JMP  chosen242
+	JMP  chosen272
 
-otherwise248:
+otherwise278:
 	XORQ R8, R8
 	XORQ R9, R9
 	MOVQ scales_len+56(FP), R10
 	ANDQ $-1, R10
 	CMPQ R9, R10
-	JGE  done254
+	JGE  done284
 
-loop253:
+loop283:
 	VBROADCASTSS (SI)(R9*4), Z2
 	MOVBQZX      (AX)(R9*1), R11
 	ANDQ         $0x0f, R11
@@ -3435,9 +3804,9 @@ loop253:
 	VCVTPH2PS    Y2, Z2
 	LEAQ         (DI)(R8*1), R11
 	CMPQ         R8, R11
-	JGE          done256
+	JGE          done286
 
-loop255:
+loop285:
 	VPBROADCASTQ (BX)(R8*1), Z3
 	VPERMILPS    Z1, Z3, Z3
 	VPSRLVD      Z0, Z3, Z3
@@ -3450,17 +3819,17 @@ loop255:
 	VMOVUPS      Z3, 64(DX)(R8*8)
 	ADDQ         $0x00000010, R8
 	CMPQ         R8, R11
-	JL           loop255
+	JL           loop285
 
-done256:
+done286:
 	ADDQ $0x00000001, R9
 	CMPQ R9, R10
-	JL   loop253
+	JL   loop283
 
-done254:
+done284:
 	MOVQ R9, AX
 
-chosen242:
+chosen272:
 	MOVQ AX, ret+112(FP)
 	VZEROUPPER
 	RET
@@ -3478,25 +3847,25 @@ TEXT ·scaleByGroupsAVX2(SB), NOSPLIT, $0-80
 	MOVQ         values_len+8(FP), DI
 	ANDQ         $-8, DI
 	CMPQ         SI, DI
-	JGE          done258
+	JGE          done288
 
-loop257:
+loop287:
 	VMOVUPS (CX)(SI*4), Y2
 	VXORPS  Y3, Y3, Y3
 	XORQ    R8, R8
 	CMPQ    R8, BX
-	JGE     done260
+	JGE     done290
 
-loop259:
+loop289:
 	VMOVUPS   (DX)(R8*4), Y4
 	VPERMPS   Y4, Y2, Y4
 	VBLENDVPS Y2, Y3, Y4, Y3
 	VPSUBD    Y0, Y2, Y2
 	ADDQ      $0x00000008, R8
 	CMPQ      R8, BX
-	JL        loop259
+	JL        loop289
 
-done260:
+done290:
 	VMOVUPS   (AX)(SI*4), Y4
 	VANDPS    Y1, Y3, Y2
 	VXORPS    Y2, Y3, Y3
@@ -3506,9 +3875,9 @@ done260:
 	VMOVUPS   Y4, (AX)(SI*4)
 	ADDQ      $0x00000008, SI
 	CMPQ      SI, DI
-	JL        loop257
+	JL        loop287
 
-done258:
+done288:
 	MOVQ SI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3526,22 +3895,22 @@ TEXT ·scaleByGroupsAVX512(SB), NOSPLIT, $0-80
 	MOVQ         groups_base+24(FP), CX
 	MOVQ         table_base+48(FP), DX
 	MOVQ         table_len+56(FP), BX
-	VBROADCASTSS table20<>+0(SB), Z0
+	VBROADCASTSS table21<>+0(SB), Z0
 	VBROADCASTSS table26<>+0(SB), Z1
 	XORQ         SI, SI
 	MOVQ         values_len+8(FP), DI
 	ANDQ         $-16, DI
 	CMPQ         SI, DI
-	JGE          done262
+	JGE          done292
 
-loop261:
+loop291:
 	VMOVUPS (CX)(SI*4), Z2
 	VXORPS  Z3, Z3, Z3
 	XORQ    R8, R8
 	CMPQ    R8, BX
-	JGE     done264
+	JGE     done294
 
-loop263:
+loop293:
 	VMOVUPS   (DX)(R8*4), Z4
 	VPERMT2PS 64(DX)(R8*4), Z2, Z4
 	VPCMPUD   $0x01, Z0, Z2, K1
@@ -3549,9 +3918,9 @@ loop263:
 	VPSUBD    Z0, Z2, Z2
 	ADDQ      $0x00000020, R8
 	CMPQ      R8, BX
-	JL        loop263
+	JL        loop293
 
-done264:
+done294:
 	VMOVUPS   (AX)(SI*4), Z4
 	VANDPS    Z1, Z3, Z2
 	VXORPS    Z2, Z3, Z3
@@ -3561,9 +3930,9 @@ done264:
 	VMOVUPS   Z4, (AX)(SI*4)
 	ADDQ      $0x00000010, SI
 	CMPQ      SI, DI
-	JL        loop261
+	JL        loop291
 
-done262:
+done292:
 	MOVQ SI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3580,9 +3949,9 @@ TEXT ·copyLinesAVX2(SB), NOSPLIT, $0-80
 	MOVQ  count+64(FP), R8
 	IMULQ BX, R8
 	CMPQ  DI, SI
-	JGE   done266
+	JGE   done296
 
-loop265:
+loop295:
 	PREFETCHT1 63(CX)(R8*1)
 	VMOVUPS    (CX), Y0
 	VMOVUPS    Y0, (AX)
@@ -3592,9 +3961,9 @@ loop265:
 	ADDQ       DX, AX
 	ADDQ       $0x00000001, DI
 	CMPQ       DI, SI
-	JL         loop265
+	JL         loop295
 
-done266:
+done296:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3611,9 +3980,9 @@ TEXT ·copyLinesAVX512(SB), NOSPLIT, $0-80
 	MOVQ  count+64(FP), R8
 	IMULQ BX, R8
 	CMPQ  DI, SI
-	JGE   done268
+	JGE   done298
 
-loop267:
+loop297:
 	PREFETCHT1 63(CX)(R8*1)
 	VMOVUPS    (CX), Z0
 	VMOVUPS    Z0, (AX)
@@ -3621,9 +3990,9 @@ loop267:
 	ADDQ       DX, AX
 	ADDQ       $0x00000001, DI
 	CMPQ       DI, SI
-	JL         loop267
+	JL         loop297
 
-done268:
+done298:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3639,9 +4008,9 @@ TEXT ·transposeWordsAVX2(SB), NOSPLIT, $0-80
 	XORQ DI, DI
 	ANDQ $-8, SI
 	CMPQ DI, SI
-	JGE  done270
+	JGE  done300
 
-loop269:
+loop299:
 	LEAQ        (AX)(DI*4), R8
 	VMOVUPS     (CX), X0
 	VINSERTF128 $0x01, (CX)(BX*4), Y0, Y0
@@ -3710,9 +4079,9 @@ loop269:
 	LEAQ        (CX)(BX*8), CX
 	ADDQ        $0x00000008, DI
 	CMPQ        DI, SI
-	JL          loop269
+	JL          loop299
 
-done270:
+done300:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3728,9 +4097,9 @@ TEXT ·transposeWordsAVX512(SB), NOSPLIT, $0-80
 	XORQ DI, DI
 	ANDQ $-8, SI
 	CMPQ DI, SI
-	JGE  done272
+	JGE  done302
 
-loop271:
+loop301:
 	LEAQ        (AX)(DI*4), R8
 	VMOVUPS     (CX), X0
 	VINSERTF128 $0x01, (CX)(BX*4), Y0, Y0
@@ -3799,9 +4168,9 @@ loop271:
 	LEAQ        (CX)(BX*8), CX
 	ADDQ        $0x00000008, DI
 	CMPQ        DI, SI
-	JL          loop271
+	JL          loop301
 
-done272:
+done302:
 	MOVQ DI, ret+72(FP)
 	VZEROUPPER
 	RET
@@ -3816,9 +4185,9 @@ TEXT ·transposeNibblesAVX2(SB), NOSPLIT, $0-16
 	VBROADCASTSS table29<>+0(SB), Y2
 	MOVQ         $0x00000040, CX
 	CMPQ         DX, CX
-	JGE          done274
+	JGE          done304
 
-loop273:
+loop303:
 	VMOVUPS (AX)(DX*1), Y3
 	VMOVUPS 64(AX)(DX*1), Y4
 	VMOVUPS 128(AX)(DX*1), Y5
@@ -3909,9 +4278,9 @@ loop273:
 	VMOVUPS Y10, 448(AX)(DX*1)
 	ADDQ    $0x00000020, DX
 	CMPQ    DX, CX
-	JL      loop273
+	JL      loop303
 
-done274:
+done304:
 	MOVQ DX, ret+8(FP)
 	VZEROUPPER
 	RET
@@ -3935,9 +4304,9 @@ TEXT ·transposeNibblesAVX512(SB), NOSPLIT, $0-16
 	VBROADCASTSS table29<>+0(SB), Z2
 	MOVQ         $0x00000040, CX
 	CMPQ         DX, CX
-	JGE          done276
+	JGE          done306
 
-loop275:
+loop305:
 	VMOVUPS (AX)(DX*1), Z3
 	VMOVUPS 64(AX)(DX*1), Z4
 	VMOVUPS 128(AX)(DX*1), Z5
@@ -4028,9 +4397,9 @@ loop275:
 	VMOVUPS Z10, 448(AX)(DX*1)
 	ADDQ    $0x00000040, DX
 	CMPQ    DX, CX
-	JL      loop275
+	JL      loop305
 
-done276:
+done306:
 	MOVQ DX, ret+8(FP)
 	VZEROUPPER
 	RET

@@ -182,6 +182,16 @@ func (l Level) decodeNibbles(dst []float32, codes []byte, codebook *[16]float32,
 	return 0
 }
 
+func (l Level) decodeLowNibbles(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int) int {
+	switch {
+	case l >= AVX512:
+		return decodeLowNibblesAVX512(dst, codes, codebook, scales, size, rounding)
+	case l == AVX2:
+		return decodeLowNibblesAVX2(dst, codes, codebook, scales, size, rounding)
+	}
+	return 0
+}
+
 func (l Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32, tree *[16]float32) int {
 	switch {
 	case l >= AVX512:

@@ -76,6 +76,10 @@ func (Level) decodeNibbles(dst []float32, codes []byte, codebook *[16]float32, s
 	return 0
 }
 
+func (Level) decodeLowNibbles(dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int) int {
+	return 0
+}
+
 func (Level) encodeNibbles(codes []byte, values, peaks []float32, floor float32, tree *[16]float32) int {
 	return 0
 }

@@ -24,7 +24,7 @@ func decodeInt4(s isa.ISA) reg.Register {
 	}
 	zeros, centre := isa.Slice("zeros"), build.GP64()
 	build.LEAQ(isa.FloatTable(steps...).Offset(4*15), centre)
-	return lookUpBlocks(s, []uint32{0, 4, 8, 12, 16, 20, 24, 28}, func(group cursor) reg.Register {
+	return lookUpBlocks(s, lowNibbleFirst, func(group cursor) reg.Register {
 		window := build.GP64()
 		build.MOVBQZX(group.at(zeros, 1), window)
 		build.ANDQ(operand.U8(15), window)

@@ -11,15 +11,24 @@ import (
 )
 
 var nibbleKernels = []kernel{
-	{"decodeNibbles", "dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int",
-		decodeNibbles},
+	{"decodeNibbles", nibbleDecoderParams, decodeNibbles(highNibbleFirst)},
+	{"decodeLowNibbles", nibbleDecoderParams, decodeNibbles(lowNibbleFirst)},
 	{"encodeNibbles", "codes []byte, values, peaks []float32, floor float32, tree *[16]float32", encodeNibbles},
 	{"decodeBytes", "dst []float32, codes []byte, codebook *[256]float32, scale, offset float32", decodeBytes},
 }
 
-func decodeNibbles(s isa.ISA) reg.Register {
-	codebook := isa.Int("codebook")
-	return lookUpBlocks(s, []uint32{4, 0, 12, 8, 20, 16, 28, 24}, func(cursor) reg.Register { return codebook })
+const nibbleDecoderParams = "dst []float32, codes []byte, codebook *[16]float32, scales []float32, size, rounding int"
+
+var (
+	highNibbleFirst = []uint32{4, 0, 12, 8, 20, 16, 28, 24}
+	lowNibbleFirst  = []uint32{0, 4, 8, 12, 16, 20, 24, 28}
+)
+
+func decodeNibbles(order []uint32) func(s isa.ISA) reg.Register {
+	return func(s isa.ISA) reg.Register {
+		codebook := isa.Int("codebook")
+		return lookUpBlocks(s, order, func(cursor) reg.Register { return codebook })
+	}
 }
 
 // lookUpBlocks scales and rounds a block's codebook once, and then only looks codes up. order says where in
