@@ -28,7 +28,7 @@ func TestUnsupportedSettingsAreNamed(t *testing.T) {
 		"QuestionAnswering":       {"architectures": []string{"LlamaForQuestionAnswering"}},
 		"gelu":                    {"hidden_act": "gelu"},
 		"is_causal":               {"is_causal": false},
-		"head_dim 512":            {"head_dim": 512},
+		"head_dim 514":            {"head_dim": 514},
 		"longrope":                {"rope_scaling": Keys{"type": "longrope"}},
 		"rotary_factor 0.5":       {"partial_rotary_factor": 0.5},
 		"rotary_factor 0.25":      {"rope_parameters": Keys{"partial_rotary_factor": 0.25}},

@@ -32,7 +32,7 @@ func TestMixtureSettingsAreNeverIgnored(t *testing.T) {
 		{"deepseek_v3", "head_dim", 14, isUnsupported},
 		{"deepseek_v3", "index_topk", 2048, isUnsupported},
 		{"deepseek_v3", "llama_4_scaling", Keys{"beta": 0.1}, isUnsupported},
-		{"deepseek_v3", "v_head_dim", 512, isUnsupported},
+		{"deepseek_v3", "v_head_dim", 514, isUnsupported},
 		{"qwen3_moe", "shared_expert_intermediate_size", 8, isUnsupported},
 		{"deepseek_v3", "n_group", 5, job.IsRefusal},
 		{"deepseek_v3", "n_group", -1, job.IsRefusal},

@@ -8,7 +8,7 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// deepSeekV3 has latent attention and, after a few dense layers, grouped and shared experts.
+// deepSeekV3 has latent attention and, after a few dense layers, grouped and shared experts. Kimi K2 is the same.
 // Its layers for multi-token prediction are numbered past the last, and play no part in the logits.
 var deepSeekV3 = family{
 	defaults: map[string]any{
@@ -17,41 +17,60 @@ var deepSeekV3 = family{
 	},
 	fusedExperts: &parts.UsualMLPNames,
 	spec: func(k *keys, c *parts.Config) *parts.Spec {
-		// transformers ignores these three, but vLLM and DeepSeek's own code do not.
-		require(k, "scoring_func", "sigmoid")
-		require(k, "topk_method", "noaux_tc")
-		require(k, "moe_layer_freq", 1)
 		require[any](k, "index_topk", nil)
-		require[any](k, "llama_4_scaling", nil)
-
-		mlp, attention := k.mlp(c), latentAttention(k, c)
-		mixture := parts.MixtureSpec{
-			Names:      mlp.Names,
-			Activation: mlp.Activation,
-			Count:      k.expertCount(256, "n_routed_experts", "num_local_experts"),
-			Width:      get(k, "moe_intermediate_size", 2048),
-			Shared:     parts.SharedExpert{Module: "shared_experts", Width: get(k, "n_shared_experts", 0) * get(k, "moe_intermediate_size", 2048)},
-			Rule: tensor.RoutingRule{
-				PerToken:   get(k, "num_experts_per_tok", 8),
-				Sigmoid:    true,
-				Groups:     get(k, "n_group", 1),
-				KeptGroups: get(k, "topk_group", 4),
-				Normalize:  get(k, "norm_topk_prob", false),
-				Scale:      get(k, "routed_scaling_factor", 2.5),
-			},
-			ChoiceBias: "gate.e_score_correction_bias",
-		}
-		if mixture.Rule.Scale <= 0 {
-			k.refuse("routed_scaling_factor is %v, but must be positive", mixture.Rule.Scale)
-		}
-		firstSparse := get(k, "first_k_dense_replace", 3)
-		return c.Assemble(func(layer int) parts.BlockSpec {
-			if layer < firstSparse {
-				return c.Block(attention, mlp)
-			}
-			return c.Block(attention, k.checkMixture(c, mixture))
-		})
+		attention := latentAttention(k, c)
+		require(k, "head_dim", attention.RotaryDim)
+		return deepSeekDecoder(k, c, 3, 256, func(int) parts.Branch { return attention })
 	},
+}
+
+// deepSeekDecoder follows each layer's attention with an MLP or with DeepSeek's mixture.
+// The numbers of leading dense layers and of experts serve where the config has none.
+func deepSeekDecoder(
+	k *keys, c *parts.Config, denseLayers, experts int, attention func(layer int) parts.Branch,
+) *parts.Spec {
+	mlp, mixture := k.mlp(c), deepSeekMixture(k, c, experts)
+	denseLayers = get(k, "first_k_dense_replace", denseLayers)
+	kinds := perLayer(k, "mlp_layer_types", c.Layers, func(layer int) string {
+		if layer < denseLayers {
+			return "dense"
+		}
+		return "sparse"
+	})
+	return c.Assemble(func(layer int) parts.BlockSpec {
+		if kinds[layer] == "sparse" {
+			return c.Block(attention(layer), k.checkMixture(c, mixture))
+		}
+		if kinds[layer] != "dense" {
+			k.unsupported("MLP layer type %q", kinds[layer])
+		}
+		return c.Block(attention(layer), mlp)
+	})
+}
+
+func deepSeekMixture(k *keys, c *parts.Config, experts int) parts.MixtureSpec {
+	// transformers ignores these three, but vLLM and DeepSeek's own code do not.
+	require(k, "scoring_func", "sigmoid")
+	require(k, "topk_method", "noaux_tc")
+	require(k, "moe_layer_freq", 1)
+
+	mlp, width := k.mlp(c), get(k, "moe_intermediate_size", 2048)
+	return parts.MixtureSpec{
+		Names:      mlp.Names,
+		Activation: mlp.Activation,
+		Count:      k.expertCount(experts, "n_routed_experts", "num_local_experts"),
+		Width:      width,
+		Shared:     parts.SharedExpert{Module: "shared_experts", Width: get(k, "n_shared_experts", 0) * width},
+		Rule: tensor.RoutingRule{
+			PerToken:   get(k, "num_experts_per_tok", 8),
+			Sigmoid:    true,
+			Groups:     get(k, "n_group", 1),
+			KeptGroups: get(k, "topk_group", 4),
+			Normalize:  get(k, "norm_topk_prob", false),
+			Scale:      k.positive("routed_scaling_factor", 2.5),
+		},
+		ChoiceBias: "gate.e_score_correction_bias",
+	}
 }
 
 func latentAttention(k *keys, c *parts.Config) parts.LatentSpec {
@@ -75,7 +94,7 @@ func latentAttention(k *keys, c *parts.Config) parts.LatentSpec {
 	a.ScoreFactor = growth * growth
 
 	require(k, "num_key_value_heads", c.Heads)
-	require(k, "head_dim", a.RotaryDim)
+	require[any](k, "llama_4_scaling", nil)
 	switch {
 	case a.RotaryDim%2 != 0:
 		k.refuse("qk_rope_head_dim is %d, but must be even", a.RotaryDim)

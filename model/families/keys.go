@@ -70,6 +70,31 @@ func (k *keys) size(key string, fallback, limit int) int {
 	return k.checkSize(key, get(k, key, fallback), limit)
 }
 
+// positive reads a multiplier.
+func (k *keys) positive(key string, fallback float64) float64 {
+	value := get(k, key, fallback)
+	if value <= 0 {
+		k.refuse("%s is %v, but must be positive", key, value)
+	}
+	return value
+}
+
+// perLayer reads a list that has an entry for each layer. Without one, fallback gives the entries.
+func perLayer[T any](k *keys, key string, layers int, fallback func(layer int) T) []T {
+	values := get[[]T](k, key, nil)
+	if len(values) >= layers { // loaders ignore the rest, which a model that was cut short may keep
+		return values
+	}
+	if values != nil {
+		k.refuse("%s has %d entries for %d layers", key, len(values), layers)
+	}
+	values = make([]T, layers)
+	for layer := range values {
+		values[layer] = fallback(layer)
+	}
+	return values
+}
+
 // checkSize returns 1 for a size that it refuses, so that the caller can go on.
 func (k *keys) checkSize(key string, size, limit int) int {
 	if size < 1 || size > limit {
@@ -108,12 +133,18 @@ func (k *keys) attention(c *parts.Config, layer int) parts.AttentionSpec {
 	return c.Attention(layer)
 }
 
-// normedAttention is attention with a norm on each query and key head, and with biases under attention_bias.
-func (k *keys) normedAttention(c *parts.Config, layer int) parts.AttentionSpec {
+// biasedAttention is attention with biases under attention_bias.
+func (k *keys) biasedAttention(c *parts.Config, layer int) parts.AttentionSpec {
 	attention := k.attention(c, layer)
-	attention.QueryNorm, attention.KeyNorm = c.Norm("q_norm"), c.Norm("k_norm")
 	attention.QKVBias = get(k, "attention_bias", false)
 	attention.OutputBias = attention.QKVBias
+	return attention
+}
+
+// normedAttention is biasedAttention with a norm on each query and key head.
+func (k *keys) normedAttention(c *parts.Config, layer int) parts.AttentionSpec {
+	attention := k.biasedAttention(c, layer)
+	attention.QueryNorm, attention.KeyNorm = c.Norm("q_norm"), c.Norm("k_norm")
 	return attention
 }
 

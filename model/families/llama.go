@@ -7,9 +7,7 @@ var llama = family{
 	defaults: map[string]any{"max_position_embeddings": 2048},
 	spec: func(k *keys, c *parts.Config) *parts.Spec {
 		c.RoPE = k.rope()
-		attention, mlp := k.attention(c, 0), k.mlp(c)
-		attention.QKVBias = get(k, "attention_bias", false)
-		attention.OutputBias = attention.QKVBias
+		attention, mlp := k.biasedAttention(c, 0), k.mlp(c)
 		mlp.Bias = get(k, "mlp_bias", false)
 		return c.Assemble(func(int) parts.BlockSpec { return c.Block(attention, mlp) })
 	},

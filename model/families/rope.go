@@ -24,9 +24,12 @@ type ropeObject struct {
 	Magnitude       float64  `json:"mscale"`
 	MagnitudeAll    float64  `json:"mscale_all_dim"`
 
-	QueryScaling  any `json:"llama_4_scaling_beta"`
-	FullLayers    any `json:"full_attention"`
-	SlidingLayers any `json:"sliding_attention"`
+	ShortDivisors []float64 `json:"short_factor"`
+	LongDivisors  []float64 `json:"long_factor"`
+
+	QueryScaling  *float64 `json:"llama_4_scaling_beta"`
+	FullLayers    any      `json:"full_attention"`
+	SlidingLayers any      `json:"sliding_attention"`
 }
 
 func (k *keys) ropeObject() ropeObject {
@@ -126,7 +129,7 @@ func (k *keys) checkScaling(r parts.RoPE) {
 	case r.Kind == "yarn" && (r.BetaSlow <= 0 || r.BetaFast < r.BetaSlow):
 		k.refuse("yarn rope needs 0 < beta_slow <= beta_fast, not %v and %v", r.BetaSlow, r.BetaFast)
 	case !(r.Amplitude > 0) || math.IsInf(r.Amplitude, 0):
-		k.refuse("yarn rope needs a positive attention_factor, not %v", r.Amplitude)
+		k.refuse("%s rope needs a positive attention_factor, not %v", r.Kind, r.Amplitude)
 	}
 }
 

@@ -40,6 +40,17 @@ func (k *keys) windows(layers, size int, slides func(layer int) bool) []int {
 	return windows
 }
 
+// slidingWindows is windows for a family whose sliding layers cannot do without sliding_window.
+func (k *keys) slidingWindows(layers int, slides func(layer int) bool) []int {
+	size := k.windowSize()
+	return k.windows(layers, size, func(layer int) bool {
+		if slides(layer) && size == 0 {
+			k.unsupported("sliding layers whose sliding_window is null")
+		}
+		return slides(layer)
+	})
+}
+
 func everyLayer(int) bool { return true }
 
 // uniformWindows serves a family in which transformers gives all layers one window, whatever layer_types says.

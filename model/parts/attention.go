@@ -36,7 +36,9 @@ type AttentionSpec struct {
 	// Window is the sliding window, or zero for full attention.
 	Window int `key:"sliding_window"`
 	// ScoreScale multiplies the scores. Zero stands for 1/sqrt(HeadDim).
-	ScoreScale  float64 `key:"the scale of the attention scores"`
+	ScoreScale float64 `key:"the scale of the attention scores"`
+	// SoftCap, unless it is zero, turns each score s into SoftCap * tanh(s/SoftCap).
+	SoftCap     float64 `key:"attn_logit_softcapping"`
 	QueryGrowth QueryGrowth
 }
 
@@ -129,7 +131,7 @@ func (s AttentionSpec) Build(block Path, b *Builder) Layer {
 	queryNorm, keyNorm := s.headNorms(block)
 	a := &Attention{
 		AttentionSpec: s, QueryNorm: b.Norm(queryNorm), KeyNorm: b.Norm(keyNorm), Rotary: b.Rotary(s.RoPE),
-		Options: tensor.AttentionOptions{Window: s.Window, Scale: s.ScoreScale},
+		Options: tensor.AttentionOptions{Window: s.Window, Scale: s.ScoreScale, SoftCap: s.SoftCap},
 	}
 	if projections := s.projections(block); s.FusedQKV {
 		b.Linear(&a.QKV, projections[0])

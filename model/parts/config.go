@@ -40,6 +40,14 @@ func (c *Config) Block(attention, mlp Branch) BlockSpec {
 	}
 }
 
+// SandwichBlock puts a norm both before and after each of two branches.
+func (c *Config) SandwichBlock(attention, mlp Branch) BlockSpec {
+	return BlockSpec{
+		{Pre: c.Norm("input_layernorm"), Branch: attention, Post: c.Norm("post_attention_layernorm")},
+		{Pre: c.Norm("pre_feedforward_layernorm"), Branch: mlp, Post: c.Norm("post_feedforward_layernorm")},
+	}
+}
+
 // Assemble puts a block for each layer between the embedding and the final norm.
 func (c *Config) Assemble(block func(layer int) BlockSpec) *Spec {
 	spec := &Spec{
