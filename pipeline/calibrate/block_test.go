@@ -85,13 +85,19 @@ func TestEveryFamilyInBothLayouts(t *testing.T) {
 		t.Run(family, func(t *testing.T) {
 			source := openFixture(t, fixture.Spec{Family: family, FP8: i%3 == 0})
 			encoding := job.Encoding{Layout: []string{job.LayoutCompressedTensors, job.LayoutGEMM}[i%2], PackExperts: true}
-			r := newRig(t, source, encoding, randomWindows(t, source, 1, 16, 32)).finish()
+			// Over the whole vocabulary a random model's inputs have no structure, and calibration has nothing to learn.
+			const vocabulary = 24
+			windows := slices.Collect(slices.Chunk(Tokens(1, 24*32, vocabulary), 32))
+			windows, heldOut := windows[:16], windows[16:]
+			r := newRig(t, source, encoding, windows).finish()
 			calibration := r.report().Calibration
 			requireNoneWorse(t, calibration)
+			requireAccepted(t, source, r.output())
 			encoding.AWQStages = job.NoStages
-			heldOut := randomWindows(t, source, 2, 8, 32)
-			if kl, plain := r.kl(heldOut), newRig(t, source, encoding, nil).finish().kl(heldOut); !(kl < 1.1*plain) {
+			if kl, plain := r.kl(heldOut), newRig(t, source, encoding, nil).finish().kl(heldOut); !(kl < plain) {
 				t.Errorf("the KL is %g, and %g under plain rounding", kl, plain)
+			} else {
+				t.Logf("%.2f of plain rounding's KL", kl/plain)
 			}
 			if experts := specOf(t, source).Experts(); experts != nil {
 				routed := 0

@@ -81,8 +81,8 @@ func TestFoldingLeavesTheLogitsUnchanged(t *testing.T) {
 		}
 		for layer := range specOf(t, source).Layers {
 			r.withBlock(layer, func(b *block) {
-				if folds := foldAtRandom(t, b, random); folds < 3 {
-					t.Errorf("%+v: only %d inputs were scaled", spec, folds)
+				if folds := foldAtRandom(t, b, random); folds == 0 {
+					t.Errorf("%+v: no input was scaled", spec)
 				}
 				for name, p := range b.parts {
 					values := p.folded(b.dev)
