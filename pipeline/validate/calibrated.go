@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/target/loading"
@@ -37,6 +38,7 @@ type calibratedCheck struct {
 	pairs    []Pair
 	verdicts []verdict
 	index    map[string]int
+	mappings map[string]model.Mapping
 	// producer holds the index of what produces each weight's input, or -1.
 	producer   []int
 	isProducer []bool
@@ -78,12 +80,13 @@ func newCalibratedCheck(source *codec.Model, pairs []Pair, verdicts []verdict) *
 	_, _ = source.TextConfig().Get("num_attention_heads", &r.heads)
 	// The candidate cannot settle the offset, since a tool that folds with the wrong one breaks the model.
 	r.normOffset = loading.NormOffset(source)
+	r.mappings = knownMappings(source)
 	for i, pair := range pairs {
 		r.index[pair.Source.Name] = i
 		r.noFolds = r.noFolds || pair.Candidate.Traits().NoFolds
 	}
 	for _, pair := range pairs {
-		producer, found := r.index[producerOf(source, pair.Source)]
+		producer, found := r.index[producerOf(source, pair.Source, r.mappings[pair.Source.Name])]
 		if found {
 			r.isProducer[producer] = true
 		} else {
@@ -135,6 +138,11 @@ func (r *calibratedCheck) newFit(i int) *fit {
 	var factors []float64
 	if producer := r.producer[i]; producer >= 0 {
 		factors = r.gains[producer].columnFactors(r.pairs[i].Source.Shape[1], r.heads)
+	}
+	if r.mappings[r.pairs[i].Source.Name].Squared {
+		for column, factor := range factors {
+			factors[column] = factor * factor
+		}
 	}
 	return newFit(r.pairs[i], factors, r.isProducer[i] && !r.noFolds)
 }
@@ -220,7 +228,7 @@ func (r *calibratedCheck) notes(byOutputs int) []string {
 			"They passed by their outputs on the source's activations.", byOutputs))
 	}
 	if stale > 0 {
-		notes = append(notes, fmt.Sprintf("%d routers read a rescaled norm but were not rescaled to match, which changes the routing.", stale))
+		notes = append(notes, fmt.Sprintf("%d routers or indexers read a rescaled norm but were not rescaled to match, which changes what they choose.", stale))
 	}
 	return notes
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/model"
 )
 
 // AWQ and SmoothQuant divide an input's channels by scales in whatever produces it, and multiply the
@@ -29,11 +30,33 @@ var producers = map[string][]string{
 
 var (
 	blockWeight = regexp.MustCompile(`^(.*\blayers\.\d+\.)(.*\.)(\w+)\.weight$`)
-	router      = regexp.MustCompile(`\.(gate|shared_expert_gate)\.weight$`)
+	router      = regexp.MustCompile(`\.(gate|shared_expert_gate|indexer\.\w+)\.weight$`)
 )
 
+// knownMappings returns, by weight name, the input of each linear layer as the model's Spec has it.
+// It is empty for a model that requant cannot run.
+func knownMappings(source *codec.Model) map[string]model.Mapping {
+	mappings := map[string]model.Mapping{}
+	spec, err := model.SpecOf(source)
+	for layer := 0; err == nil && layer < spec.Layers; layer++ {
+		for _, mapping := range spec.Mappings(layer) {
+			for _, linear := range slices.Concat(mapping.Consumers, mapping.Routers) {
+				mappings[linear.Module+codec.WeightSuffix] = mapping
+			}
+		}
+	}
+	return mappings
+}
+
 // producerOf returns the name of the weight that produces a matrix's input, or "".
-func producerOf(model *codec.Model, weight *codec.Weight) string {
+// Other tools fold more than the known mapping does, so without one it goes by names.
+func producerOf(source *codec.Model, weight *codec.Weight, known model.Mapping) string {
+	switch {
+	case known.Norm != nil:
+		return known.Norm.Weight
+	case known.Producer != nil:
+		return known.Producer.Module + codec.WeightSuffix
+	}
 	match := blockWeight.FindStringSubmatch(weight.Name)
 	if match == nil || len(weight.Shape) != 2 {
 		return ""
@@ -44,7 +67,7 @@ func producerOf(model *codec.Model, weight *codec.Weight) string {
 		if child, inBlock := strings.CutPrefix(module, "/"); inBlock {
 			name = block + child + ".weight"
 		}
-		if _, found := model.Weight(name); found {
+		if _, found := source.Weight(name); found {
 			return name
 		}
 	}
