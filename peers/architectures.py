@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig
+from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 
 from harness import copy_tokenizer
@@ -13,7 +14,10 @@ from harness import copy_tokenizer
 LAYERS, WIDTH, VOCABULARY = 3, 128, 2048
 MOST_PARAMETERS = 30_000_000
 # The class of each model type. A later table wins, so a wrapper gets its towers.
-CLASSES: dict[str, str] = {
+CLASSES: dict[str, str | tuple[str, ...]] = {
+    **modeling_auto.MODEL_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
@@ -38,7 +42,7 @@ SMALL = {
     4: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num "
     "mamba_num_heads",
     64: "head_dim d_kv v_head_dim qk_head_dim mamba_d_head mamba_head_dim index_head_dim",
-    32: "qk_nope_head_dim qk_rope_head_dim mamba_d_state mamba_chunk_size",
+    32: "max_source_positions qk_nope_head_dim qk_rope_head_dim mamba_d_state mamba_chunk_size",
     1: "n_group topk_group first_k_dense_replace n_groups n_shared_experts "
     "pad_token_id bos_token_id eos_token_id",
     0: "num_kv_shared_layers",
@@ -77,7 +81,8 @@ def shrink(settings: dict[str, Any], values: dict[str, int]) -> dict[str, Any]:
 
 
 def model_class(model_type: str) -> Any:
-    return getattr(transformers, CLASSES[model_type])
+    names = CLASSES[model_type]
+    return getattr(transformers, names if isinstance(names, str) else names[0])
 
 
 def tiny_config(model_type: str) -> Any:
@@ -91,7 +96,7 @@ def tiny_config(model_type: str) -> Any:
 def write_tiny_model(folder: Path, model_type: str) -> Path:
     """Save a seeded BF16 model as save_pretrained does, under the names of published files."""
     config, build = tiny_config(model_type), model_class(model_type)._from_config
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():
         if (count := build(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"{model_type} still has {count} parameters")
     torch.manual_seed(0)

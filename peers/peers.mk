@@ -17,6 +17,8 @@ VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --root-user-action=ignore 
 REQUANT ?= bin/requant
 # Sections of the benchmarks to run (all by default), and their flags.
 BENCH ?=
+# Model types for conformance-architectures (all by default), or --resume.
+SWEEP ?=
 # A folder with WikiText-2's valid.txt and test.txt.
 WIKITEXT ?= $(TOOLS)/wikitext-2
 
@@ -29,7 +31,7 @@ VLLM_ENV := VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_S
 	VLLM_CACHE_ROOT='$(abspath $(VLLM))/cache' VLLM_LOGGING_LEVEL=WARNING
 VLLM_PYTEST := $(PEERS_ENV) $(VLLM_ENV) $(VLLM)/bin/python -m pytest peers/vllm_tests
 
-.PHONY: peers vllm lint-python conformance conformance-architectures conformance-vllm conformance-vllm-quick bench
+.PHONY: peers vllm lint-python conformance architecture-table conformance-architectures conformance-vllm conformance-vllm-quick bench
 
 peers: $(PEERS_STAMP) ## Install the Python peers
 
@@ -69,8 +71,11 @@ conformance-vllm: build vllm ## Load our outputs in vLLM, and compare them with 
 conformance-vllm-quick: build vllm ## The part of that which CI runs
 	$(VLLM_PYTEST) -m quick $(PYTEST_FLAGS)
 
-conformance-architectures: build peers ## Quantize a tiny model of each of transformers' architectures, and load it there
-	$(PEERS_ENV) ALL_ARCHITECTURES=1 $(PEERS)/bin/python -m pytest peers/test_architectures.py $(PYTEST_FLAGS)
+architecture-table: peers ## Regenerate the table of transformers' architectures
+	$(PEERS_ENV) HF_HUB_OFFLINE=1 PYTHONPATH=peers $(PEERS)/bin/python -m architecture_table target/architecture/table.jsonl
+
+conformance-architectures: peers ## Quantize a tiny model of each of transformers' architectures, and load it there
+	$(PEERS_ENV) HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(PEERS)/bin/python peers/architecture_sweep.py out/architectures $(SWEEP)
 
 bench: build peers ## Time requant beside the peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) TQDM_DISABLE=1 PYTHONPATH=peers \

@@ -67,7 +67,7 @@ func (c *linearChoice) describeInt4(choice *Choice, layout format.Int4) error {
 		}})
 		return c.checkDenseExperts(choice)
 	}
-	dense, err := c.dense.notConverted(c.quantized)
+	dense, err := c.dense.notConverted()
 	choice.Quantization = map[string]any{
 		"quant_method": "awq", "bits": 4, "group_size": layout.GroupSize, "zero_point": true, "version": "gemm",
 		"modules_to_not_convert": dense,

@@ -14,7 +14,9 @@ import (
 type castTarget struct{ dtype tensor.DType }
 
 // View keeps fused experts as they are, and gives Conv1D weights the order of dense ones.
-func (castTarget) View(source *codec.Model) *codec.Model { return view.DenseConv1D(source) }
+func (castTarget) View(source *codec.Model, _ job.Encoding) *codec.Model {
+	return view.DenseConv1D(source)
+}
 
 func (t castTarget) Format(job.Encoding, bool) codec.Format { return codec.Dense{DType: t.dtype} }
 

@@ -1,12 +1,7 @@
 package target
 
 import (
-	"slices"
-	"strings"
-
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/model"
 )
 
 // checkExperts refuses an output whose packed experts transformers 5 cannot run, until
@@ -23,15 +18,6 @@ func (c *linearChoice) checkExperts(choice *Choice, output, instead string) erro
 		"use %s, or add --pack-experts for an output that only vLLM loads", output, instead)
 }
 
-// hasDenseExperts reports whether some decoder block has routed experts that are stored apart and stay dense.
-func (c *linearChoice) hasDenseExperts(source *codec.Model) bool {
-	return slices.ContainsFunc(source.Weights(), func(w *codec.Weight) bool {
-		// In a known family, only the layers that are run have a reason.
-		isDense := c.reasons[w.Name] != "" || c.isUnknown && len(w.Shape) == 2 && strings.HasSuffix(w.Name, codec.WeightSuffix)
-		return isDense && strings.HasSuffix(model.FusedModule(w.Name), ".experts")
-	})
-}
-
 // checkDenseExperts refuses dense experts beside compressed-tensors' packed integers. transformers 5
 // looks only for packed experts there, and runs on random weights in their place.
 func (c *linearChoice) checkDenseExperts(choice *Choice) error {
@@ -44,7 +30,7 @@ func (c *linearChoice) checkDenseExperts(choice *Choice) error {
 		return nil
 	}
 	remedy := "quantize them all, use --to fp8"
-	if c.isUnknown {
+	if c.origin == fromNames {
 		remedy = "use --to fp8"
 	}
 	return job.Refuse("transformers 5 does not load dense experts in the %s layout, and would run on random weights: "+

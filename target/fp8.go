@@ -10,6 +10,7 @@ import (
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target/architecture"
 )
 
 // fp8Target stores linear layers as E4M3. Activations are scaled at run time, so nothing is calibrated.
@@ -37,6 +38,14 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 		}
 		choice.note(note)
 	}
+	if linears.packsCustomExperts() && scales != job.ScalesChannel {
+		const why = "with block scales, transformers replaces these experts by a module that computes otherwise"
+		if scales == job.ScalesBlock {
+			return nil, job.Refuse("%s: use --scales channel", why)
+		}
+		scales = job.ScalesChannel
+		choice.note("Each output channel gets a scale, because " + why + ".")
+	}
 	choice.Options.Scales = cmp.Or(scales, job.ScalesBlock)
 	if scales != job.ScalesChannel {
 		return choice, linears.describeFP8Blocks(choice, r)
@@ -47,12 +56,17 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	choice.Quantization = linears.compressedConfig("float-quantized", map[string]any{
 		"weights": scheme("channel", false), "input_activations": scheme("token", true),
 	})
-	return choice, nil
+	return choice, linears.checkScaleDType(r.Source)
+}
+
+func (c *linearChoice) packsCustomExperts() bool {
+	isCustom := func(w *codec.Weight) bool { return c.locate(w).Kind == architecture.CustomExperts }
+	return c.origin == fromTable && slices.ContainsFunc(c.weights, isCustom)
 }
 
 // describeFP8Blocks completes a choice of block scales, in the format of DeepSeek and Qwen.
 func (c *linearChoice) describeFP8Blocks(choice *Choice, r Request) error {
-	dense, err := c.dense.notConverted(c.quantized)
+	dense, err := c.dense.notConverted()
 	if err != nil {
 		return err
 	}

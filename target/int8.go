@@ -22,6 +22,9 @@ func (int8Target) Choose(r Request) (*Choice, error) {
 		return nil, job.Refuse("transformers 5 does not load dense experts beside packed int8, " +
 			"and would run on random weights: skip none of them, or use --to fp8")
 	}
+	if err := linears.checkPackedIntegers(r.Source); err != nil {
+		return nil, err
+	}
 	for _, weight := range linears.weights {
 		if !(format.Int8{}).Fits(weight.Shape) {
 			return nil, weight.Refuse("has %d inputs, and int8 needs a multiple of 4; --skip %s keeps it dense",

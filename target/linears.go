@@ -1,16 +1,15 @@
 package target
 
 import (
-	"errors"
 	"fmt"
-	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target/architecture"
+	"github.com/requant-project/requant/tensor"
 )
 
 const (
@@ -24,17 +23,13 @@ const (
 // linearChoice says which matrices are quantized. Loaders swap whole linear modules, so
 // the output's config has to list exactly the ones that are not.
 type linearChoice struct {
+	layers
 	quantized map[string]bool
-	// reasons holds, by weight name, why a linear layer stays dense.
-	reasons map[string]string
-	dense   skipList
-	// isUnknown says that the linear layers were identified by name.
-	isUnknown bool
+	dense     skipList
 	// packsExperts says that some routed expert is quantized, which not every loader can take in every format.
 	packsExperts bool
 	// leavesExpertsDense says that some are not.
 	leavesExpertsDense bool
-	notes              []string
 	// weights are the quantized ones, in the source's order.
 	weights []*codec.Weight
 }
@@ -43,27 +38,31 @@ type linearChoice struct {
 type linearTarget struct{}
 
 // View splits fused experts, because loaders take quantized ones only as a matrix for each expert.
-func (linearTarget) View(source *codec.Model) *codec.Model { return model.PerExpert(source) }
+func (linearTarget) View(source *codec.Model, _ job.Encoding) *codec.Model {
+	return model.PerExpert(source)
+}
 
 func chooseLinears(r Request) (*linearChoice, error) {
 	source, skipped := r.Source, r.Skipped
-	linears, notes, err := findLinears(r)
+	found, err := findLayers(r, r.Options.To == job.ToNF4)
 	if err != nil {
 		return nil, err
 	}
-	choice := &linearChoice{quantized: map[string]bool{}, reasons: map[string]string{}, isUnknown: len(notes) > 0, notes: notes}
+	choice := &linearChoice{layers: found, quantized: map[string]bool{}}
 	skippedFused := map[string]bool{}
-	for _, linear := range linears {
-		if skipped[linear.Module+codec.WeightSuffix] && linear.Fused != "" {
+	for _, linear := range found.linears {
+		name := linear.Module + codec.WeightSuffix
+		if (skipped[name] || found.reasons[name] != "") && linear.Fused != "" {
 			skippedFused[linear.Fused] = true
 		}
 	}
 	widened := 0
-	for _, linear := range linears {
+	for _, linear := range found.linears {
 		name := linear.Module + codec.WeightSuffix
 		switch {
+		case choice.reasons[name] != "":
 		case linear.Role == model.Router:
-			choice.reasons[name] = "is a router, and rounding it would change the choice of experts"
+			choice.reasons[name] = reasonRouter
 		case linear.Role.StaysDense():
 			choice.reasons[name] = "is a small gate or indexer, which is sensitive to rounding"
 		case skipped[name]:
@@ -73,7 +72,10 @@ func chooseLinears(r Request) (*linearChoice, error) {
 			widened++
 		default:
 			choice.quantized[name] = true
-			choice.packsExperts = choice.packsExperts || linear.Role == model.Routed
+		}
+		if linear.Role == model.Routed {
+			choice.packsExperts = choice.packsExperts || choice.quantized[name]
+			choice.leavesExpertsDense = choice.leavesExpertsDense || !choice.quantized[name]
 		}
 	}
 	if widened > 0 {
@@ -87,12 +89,10 @@ func chooseLinears(r Request) (*linearChoice, error) {
 			choice.weights = append(choice.weights, weight)
 		}
 	}
-	choice.dense = newSkipList(source, choice.quantized)
-	spec, _ := r.Spec() // nil for an unknown architecture
-	if spec != nil && spec.Wrapped || choice.isUnknown && slices.ContainsFunc(source.Weights(), isUnidentified) {
-		choice.dense.pattern = allBut(choice.quantized)
+	choice.dense = choice.newSkipList(source)
+	if choice.origin == fromNames {
+		choice.leavesExpertsDense = slices.ContainsFunc(source.Weights(), isNamedAsExpert)
 	}
-	choice.leavesExpertsDense = choice.hasDenseExperts(source)
 	choice.noteDenseShare(source)
 	return choice, nil
 }
@@ -120,13 +120,18 @@ func (c *linearChoice) noteDenseShare(source *codec.Model) {
 		switch {
 		case c.quantized[weight.Name]:
 			packed += weight.Elements()
-		case len(weight.Shape) > 1 && !isEmbeddingOrHead(weight):
+		case len(weight.Shape) > 1 && !c.isEmbeddingOrHead(weight):
 			dense += weight.Elements()
 		}
 	}
 	if dense > packed {
 		c.notes = append(c.notes, fmt.Sprintf("%.0f%% of the weights in the blocks stay dense.", 100*float64(dense)/float64(dense+packed)))
 	}
+}
+
+func (c *linearChoice) isEmbeddingOrHead(weight *codec.Weight) bool {
+	kind := c.locate(weight).Kind
+	return kind == architecture.Embedding || kind == architecture.Head || isEmbeddingOrHead(weight)
 }
 
 // except is a Choice's Except.
@@ -145,89 +150,33 @@ func (c *linearChoice) except(weight *codec.Weight) (codec.Format, string) {
 // castDenseWeights gives dense weights the model's dtype, as transformers does when it loads the source. With NF4, and
 // with block FP8 that it expands, it takes every "weight" as stored, and an F32 norm in a BF16 model fails to run.
 func (c *linearChoice) castDenseWeights(choice *Choice, source *codec.Model) {
-	setsDType := func(w *codec.Weight) bool { return isEmbedding(w) && w.DType == source.DType }
-	isMixed := slices.ContainsFunc(source.Weights(), setsDType)
+	isMixed := slices.ContainsFunc(source.Weights(), func(w *codec.Weight) bool {
+		return w.DType == source.DType && (isEmbedding(w) || c.locate(w).Kind == architecture.Embedding)
+	})
 	choice.Except = func(weight *codec.Weight) (codec.Format, string) {
 		kept, reason := c.except(weight)
-		// An unknown architecture may compute in F32 with a matrix that it stores so, such as a router.
-		isMeant := isMixed && c.isUnknown && isUnidentified(weight)
-		if kept != nil && weight.IsFloat() && strings.HasSuffix(weight.Name, codec.WeightSuffix) && !isMeant {
-			return codec.Dense{DType: source.DType}, reason
-		}
-		return kept, reason
-	}
-}
-
-func findLinears(r Request) (linears []model.Linear, notes []string, err error) {
-	if r.Source.Checkpoint.Config == nil {
-		return nil, nil, job.Refuse("there is no config.json, without which nothing can load a quantized model: " +
-			"put one beside a file named model.safetensors, or use --to bf16, f16 or f32")
-	}
-	spec, err := r.Spec()
-	if err == nil {
-		return spec.AllLinears(), nil, nil
-	}
-	if !errors.Is(err, model.ErrUnsupported) {
-		return nil, nil, err
-	}
-	notKnown := fmt.Sprintf("requant does not know this architecture (%v)", err)
-	linears, err = linearsByName(r.Source, r.Skipped, notKnown)
-	return linears, []string{notKnown + ", so it told the linear layers by their names."}, err
-}
-
-// llamaLinear matches the names that are plain linear modules in every model of transformers.
-var llamaLinear = regexp.MustCompile(`^(model\.)?layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|gate_up|down)_proj\.weight$`)
-
-func isLlamaLinear(weight *codec.Weight) bool {
-	return llamaLinear.MatchString(weight.Name) && len(weight.Shape) == 2 && weight.IsFloat() && weight.Elements() > 0
-}
-
-var embeddingName = regexp.MustCompile(`^` + decoderPrefixes + embedding + `\.weight$`)
-
-func isEmbedding(weight *codec.Weight) bool { return embeddingName.MatchString(weight.Name) }
-
-func isEmbeddingOrHead(weight *codec.Weight) bool {
-	module := strings.TrimPrefix(strings.TrimSuffix(weight.Name, codec.WeightSuffix), "language_model.")
-	return isEmbedding(weight) || slices.Contains(heads, module)
-}
-
-// isUnidentified reports whether a matrix has a name that does not say what kind of module holds it.
-func isUnidentified(weight *codec.Weight) bool {
-	return len(weight.Shape) > 1 && weight.IsFloat() && !isEmbeddingOrHead(weight) && !isLlamaLinear(weight)
-}
-
-// linearsByName serves architectures that are laid out as Llama is. A matrix of any
-// other name may or may not be a linear module, so the user has to skip it.
-func linearsByName(source *codec.Model, skipped map[string]bool, notKnown string) ([]model.Linear, error) {
-	var linears []model.Linear
-	var unknown []string
-	for _, weight := range source.Weights() {
-		module := strings.TrimSuffix(weight.Name, codec.WeightSuffix)
 		switch {
-		case isLlamaLinear(weight):
-			linears = append(linears, model.Linear{Module: module, Fused: model.FusedModule(module)})
-		case isUnidentified(weight) && !skipped[weight.Name]:
-			unknown = append(unknown, module)
+		case kept == nil || !weight.IsFloat() || !strings.HasSuffix(weight.Name, codec.WeightSuffix):
+			return kept, reason
+		case c.isLoadedInF32(weight, source.DType):
+			return codec.Dense{DType: tensor.F32}, reason
+		case isMixed && c.mayHaveOwnDType(weight):
+			return kept, reason
 		}
+		return codec.Dense{DType: source.DType}, reason
 	}
-	if len(linears) == 0 || !slices.ContainsFunc(source.Weights(), isEmbedding) {
-		return nil, job.Refuse("%s and cannot tell its linear layers, so a quantized copy might not load; "+
-			"--to bf16, f16 and f32 work for any model", notKnown)
-	}
-	if len(unknown) > 0 {
-		return nil, job.Refuse("%s, and cannot tell whether %d matrices such as %s are linear layers; "+
-			"to keep them dense and quantize the rest, add %s",
-			notKnown, len(unknown), unknown[0], skipFlags(unknown))
-	}
-	return linears, nil
 }
 
-var numbered = regexp.MustCompile(`\.\d+\b`)
-
-func skipFlags(modules []string) string {
-	flags := map[string]bool{}
-	for _, module := range modules {
-		flags["--skip '"+strings.ReplaceAll(numbered.ReplaceAllString(module, ".*"), "'", "?")+"'"] = true
+// isLoadedInF32 reports whether transformers keeps a weight in F32 in a model of a given dtype.
+func (c *linearChoice) isLoadedInF32(weight *codec.Weight, dtype tensor.DType) bool {
+	if c.arch == nil {
+		return false
 	}
-	return strings.Join(slices.Sorted(maps.Keys(flags)), " ")
+	return c.arch.NeedsF32(weight.Name) || dtype == tensor.F16 && c.locate(weight).Kind == architecture.Float32
+}
+
+// mayHaveOwnDType reports whether a model may compute in F32 with a matrix that it stores so, such as a router.
+func (c *linearChoice) mayHaveOwnDType(weight *codec.Weight) bool {
+	kind := c.locate(weight).Kind
+	return c.origin != fromSpec && isUnidentified(weight) && (kind == architecture.Unknown || kind == architecture.Router)
 }

@@ -175,14 +175,14 @@ func TestPredictionLayersAreKept(t *testing.T) {
 func TestUnknownArchitectures(t *testing.T) {
 	stranger := func(extra ...string) *codec.Model {
 		c := modeltest.New(t, nil)
-		c.Config = modeltest.Config(t, modeltest.Keys{"model_type": "gemma"})
+		c.Config = modeltest.Config(t, modeltest.Keys{"model_type": "remote"})
 		for _, module := range extra {
 			c.Weights[module+".weight"] = modeltest.Hashed(module, 4, 32)
 		}
 		return c.Open(t)
 	}
 	got := modeltest.Must(planNF4(stranger(), false, "v_proj"))(t)
-	if len(got.packed) != 8 || !strings.Contains(got.Overview.Notes[0], `"gemma"`) {
+	if len(got.packed) != 8 || !strings.Contains(got.Overview.Notes[0], `"remote"`) {
 		t.Errorf("packed %v, with notes %q", got.packed, got.Overview.Notes)
 	}
 	got.requireLoadersAgree(t)

@@ -3,15 +3,31 @@ package target
 import (
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/format"
+	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/target/architecture"
 )
 
 // nf4Target stores linear layers in bitsandbytes' NF4, by plain rounding or by calibration.
 type nf4Target struct{ linearTarget }
+
+// View also transposes the Conv1D weights that will be quantized, since bitsandbytes makes linear layers of them.
+func (t nf4Target) View(source *codec.Model, options job.Encoding) *codec.Model {
+	source = t.linearTarget.View(source, options)
+	arch := sync.OnceValue(func() *architecture.Architecture { return architecture.Of(source.Checkpoint.Config) })
+	skipped := sync.OnceValue(func() map[string]bool {
+		skipped, _ := matchSkips(source, options.Skip) // Decide refuses a pattern that is wrong
+		return skipped
+	})
+	return view.Conv1DAsLinear(source, func(name string) bool {
+		return arch() != nil && arch().Locate(name).Kind == architecture.Conv1D && !skipped()[name]
+	})
+}
 
 func (nf4Target) Format(options job.Encoding, _ bool) codec.Format {
 	return format.NF4{DoubleQuant: options.DoubleQuant != nil && *options.DoubleQuant}
@@ -30,7 +46,7 @@ func (nf4Target) Choose(r Request) (*Choice, error) {
 		return nil, job.Refuse("it is NF4 already, and quantizing twice would only add error: convert the original model")
 	}
 	linears.castDenseWeights(choice, r.Source)
-	dense, err := linears.dense.notConverted(linears.quantized)
+	dense, err := linears.dense.notConverted()
 	if err != nil {
 		return nil, err
 	}
@@ -75,6 +91,9 @@ func (c *linearChoice) checkNF4Experts(choice *Choice) error {
 				"keep them all dense with --skip experts, skip none of them and add --pack-experts, or use --to fp8")
 		}
 		choice.note("vLLM cannot load NF4 with dense experts; transformers can.")
+	}
+	if c.origin == fromTable {
+		return c.checkExperts(choice, "NF4", "--to fp8")
 	}
 	return c.checkExperts(choice, "NF4", "AWQ (--to awq)")
 }

@@ -1,16 +1,15 @@
 package target
 
 import (
-	"cmp"
 	"maps"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target/architecture"
 )
 
 // heads are the linear layers that transformers' task classes put on a decoder. All are listed whether or not they
@@ -21,37 +20,98 @@ var heads = []string{outputHead, "score", "qa_outputs"}
 type skipList struct {
 	// paths are module paths, which every loader matches.
 	paths []string
-	// pattern, if it is set, is a Python regular expression for every module but the quantized ones. transformers
-	// renames the modules of many architectures as it loads them, so their stored paths would match nothing there.
-	pattern string
+	// patterns are Python's regular expressions, for modules whose paths the stored names do not give.
+	patterns []string
+
+	// taken holds the paths that are listed, and those that must not be.
+	taken map[string]bool
+	// quantized holds every path of a quantized module.
+	quantized map[string]bool
+	// knowsPaths says that those include the paths in transformers.
+	knowsPaths bool
 }
 
 // newSkipList lists every matrix that is not quantized, those that the forward pass never reaches included.
-func newSkipList(source *codec.Model, quantized map[string]bool) skipList {
-	list, listed := skipList{}, map[string]bool{"": true}
-	add := func(path string) {
-		if !listed[path] {
-			list.paths, listed[path] = append(list.paths, path), true
+func (c *linearChoice) newSkipList(source *codec.Model) skipList {
+	list := skipList{quantized: map[string]bool{}, knowsPaths: c.arch != nil}
+	for _, weight := range c.weights {
+		list.quantized[strings.TrimSuffix(weight.Name, codec.WeightSuffix)] = true
+		location := c.locate(weight)
+		for _, path := range slices.Concat(location.Paths, location.OtherPaths) {
+			list.quantized[path] = true
 		}
 	}
-	for _, head := range heads {
-		add(head)
-	}
+	list.taken = maps.Clone(list.quantized)
+	list.add(heads...)
 	for _, weight := range source.Weights() {
-		if quantized[weight.Name] || isEmbedding(weight) {
+		location := c.locate(weight)
+		if len(weight.Shape) < 2 || isEmbedding(weight) || location.Kind == architecture.Embedding {
 			continue
 		}
-		for _, path := range modulePaths(weight) {
-			add(path)
-			// AutoModel loads the decoder without basePrefix, and a class with a head loads it with.
-			if bare := strings.TrimPrefix(path, basePrefix); isInBlock(path) && !strings.Contains(path, ".experts.") {
-				add(basePrefix + bare)
-				add(bare)
-			}
+		if !c.quantized[weight.Name] {
+			list.addStored(weight)
 		}
+		// In a plain decoder, the matrices that the table lacks are routers, which no loader quantizes.
+		if location.Kind != architecture.Unknown || !c.isPlainDecoder {
+			list.addLoaded(weight, location)
+		}
+	}
+	if c.arch != nil {
+		list.addUnstored(c.arch)
+	}
+	if c.arch == nil && !c.isPlainDecoder && slices.ContainsFunc(source.Weights(), isUnidentified) {
+		list.patterns = append(list.patterns, allBut(c.quantized))
 	}
 	return list
 }
+
+func (l *skipList) add(paths ...string) {
+	for _, path := range paths {
+		if path != "" && !l.taken[path] {
+			l.paths, l.taken[path] = append(l.paths, path), true
+		}
+	}
+}
+
+// addStored lists a matrix by its stored name, which is what vLLM expects.
+func (l *skipList) addStored(weight *codec.Weight) {
+	for _, path := range modulePaths(weight) {
+		l.add(path)
+		// AutoModel loads the decoder without basePrefix, and a class with a head loads it with.
+		if bare := strings.TrimPrefix(path, basePrefix); isInBlock(path) && !strings.Contains(path, ".experts.") {
+			l.add(basePrefix+bare, bare)
+		}
+	}
+}
+
+// addLoaded lists a matrix by its paths in transformers, unless it is quantized.
+func (l *skipList) addLoaded(weight *codec.Weight, location architecture.Location) {
+	for _, path := range slices.Concat(location.Paths, location.OtherPaths) {
+		if location.Kind != architecture.Unknown || isMatrix(weight) {
+			l.add(path)
+		}
+		// Under block FP8, transformers replaces any module named experts, even a plain list of MLPs.
+		if block, _, found := strings.Cut(path+".", ".experts."); found {
+			l.add(block + ".experts")
+		}
+	}
+}
+
+func (l *skipList) addUnstored(arch *architecture.Architecture) {
+	for _, path := range arch.Unstored() {
+		if strings.Contains(path, "#") {
+			l.patterns = append(l.patterns, exactly(path))
+		} else {
+			l.add(path)
+		}
+	}
+}
+
+// exactly returns a regular expression for a path and nothing under it.
+func exactly(path string) string { return "^" + anyIndex(path) + "$" }
+
+// anyIndex returns a regular expression for a path in which # stands for any index.
+func anyIndex(path string) string { return strings.ReplaceAll(regexp.QuoteMeta(path), "#", `\d+`) }
 
 func isInBlock(path string) bool {
 	return strings.HasPrefix(strings.TrimPrefix(path, basePrefix), blocksPrefix)
@@ -75,74 +135,55 @@ func modulePaths(weight *codec.Weight) []string {
 	return nil
 }
 
-// decoderPrefixes matches what transformers and vLLM put before a decoder's "layers", in any of their classes.
-const decoderPrefixes = `(?:(?:model|language_model|text_model|transformer)\.)*`
-
-// allBut returns a regular expression that matches every module except the given ones, which are in decoder blocks.
-func allBut(quantized map[string]bool) string {
-	blocksOf := map[string][]int{}
-	for name := range quantized {
-		module := strings.TrimSuffix(name, codec.WeightSuffix)
-		for _, path := range []string{module, cmp.Or(model.FusedModule(module), module)} {
-			_, inBlocks, _ := strings.Cut(path, blocksPrefix)
-			number, inner, _ := strings.Cut(inBlocks, ".")
-			block, _ := strconv.Atoi(number) // every decoder numbers its blocks
-			inner = numbered.ReplaceAllString(inner, ".#") // a block's experts share one fate
-			blocksOf[inner] = append(blocksOf[inner], block)
-		}
-	}
-	// Modules that are quantized in the same blocks share an alternative.
-	modulesOf := map[string][]string{}
-	for _, inner := range slices.Sorted(maps.Keys(blocksOf)) {
-		var numbers []string
-		for _, block := range slices.Compact(slices.Sorted(slices.Values(blocksOf[inner]))) {
-			numbers = append(numbers, strconv.Itoa(block))
-		}
-		modules := strings.ReplaceAll(regexp.QuoteMeta(inner), "#", `\d+`)
-		modulesOf[anyOf(numbers)] = append(modulesOf[anyOf(numbers)], modules)
-	}
-	var alternatives []string
-	for _, blocks := range slices.Sorted(maps.Keys(modulesOf)) {
-		alternatives = append(alternatives, blocks+`\.`+anyOf(modulesOf[blocks]))
-	}
-	return `(?!` + decoderPrefixes + `layers\.` + anyOf(alternatives) + `$).*`
-}
-
-func anyOf(alternatives []string) string { return "(?:" + strings.Join(alternatives, "|") + ")" }
-
 // ignore returns the list as compressed-tensors takes it.
-func (l skipList) ignore() []string {
-	if l.pattern == "" {
-		return l.paths
+func (l *skipList) ignore() []string {
+	entries := slices.Clone(l.paths)
+	for _, pattern := range l.patterns {
+		entries = append(entries, "re:"+pattern)
 	}
-	return append(slices.Clip(l.paths), "re:"+l.pattern)
+	return entries
 }
 
-// notConverted returns the list as the other formats take it. Their loaders also match an entry
-// as the start or the end of a path, so it refuses a list that would cover a quantized module.
-func (l skipList) notConverted(quantized map[string]bool) ([]string, error) {
+// notConverted returns the list as the other formats take it. Their loaders also match an entry as a part of a path.
+// One that would thus cover a quantized module becomes an exact expression, or is refused if the paths are guesses.
+func (l *skipList) notConverted() ([]string, error) {
+	tooWide, covered := l.overlaps()
+	if len(covered) > 0 && !l.knowsPaths {
+		return nil, job.Refuse("loaders would take %s for a dense layer with a similar name: add --skip %s",
+			covered[0], strings.Join(covered, " --skip "))
+	}
+	entries := slices.Concat(l.paths, l.patterns)
+	for i, entry := range entries {
+		if tooWide[entry] {
+			entries[i] = exactly(entry)
+		}
+	}
+	return entries, nil
+}
+
+// overlaps returns the entries that are the start, the end or a component of a quantized module's path, and the modules.
+func (l *skipList) overlaps() (entries map[string]bool, modules []string) {
 	listed, lengths := map[string]bool{}, map[int]bool{}
 	for _, path := range l.paths {
 		listed[path], lengths[len(path)] = true, true
 	}
-	ends := slices.Sorted(maps.Keys(lengths))
-	var covered, flags []string
-	for _, name := range slices.Sorted(maps.Keys(quantized)) {
-		module := strings.TrimSuffix(name, codec.WeightSuffix)
-		if slices.ContainsFunc(ends, func(n int) bool {
-			return n < len(module) && (listed[module[:n]] || listed[module[len(module)-n:]])
-		}) {
-			covered, flags = append(covered, module), append(flags, "--skip "+module)
+	entries = map[string]bool{}
+	var parts []string
+	for module := range l.quantized {
+		parts = slices.AppendSeq(parts[:0], strings.SplitSeq(module, "."))
+		for n := range lengths {
+			if n < len(module) {
+				parts = append(parts, module[:n], module[len(module)-n:])
+			}
+		}
+		for _, part := range parts {
+			if listed[part] {
+				entries[part], modules = true, append(modules, module)
+			}
 		}
 	}
-	if len(covered) > 0 {
-		return nil, job.Refuse("loaders would take %s for a dense layer with a similar name: add %s",
-			covered[0], strings.Join(flags, " "))
-	}
-	if l.pattern == "" {
-		return l.paths, nil
-	}
-	return append(slices.Clip(l.paths), l.pattern), nil
+	slices.Sort(modules)
+	return entries, slices.Compact(modules)
 }
 
 // compressedConfig is a quantization_config of compressed-tensors that gives one scheme to every quantized layer.

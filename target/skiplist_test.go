@@ -72,10 +72,8 @@ func TestHeadsAndStacksOfExpertsAreListedByName(t *testing.T) {
 
 func TestWhatTransformersWouldNotLoadIsRefused(t *testing.T) {
 	experts := map[string][]int{"model.layers.0.feed_forward.experts.gate_up_proj": {2, 4, 32}}
-	_, err := planNF4(unknownModel(t, modeltest.Keys{"model_type": "llama4_text"}, experts), false, "experts")
+	_, err := planNF4(unknownModel(t, modeltest.Keys{"model_type": "llama4_text"}, experts), false)
 	requireRefusal(t, err, "llama4_text", "--scales block")
-	_, err = planNF4(unknownModel(t, modeltest.Keys{"model_type": "hy_v4"}, nil), false)
-	requireRefusal(t, err, "hy_v4", "--to bf16")
 	_, err = planNF4(unknownModel(t, modeltest.Keys{"transformers_weights": "gone.safetensors"}, nil), false)
 	requireRefusal(t, err, "gone.safetensors", "delete that key")
 }

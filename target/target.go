@@ -26,7 +26,7 @@ var targets = map[string]Target{
 // Target is one kind of output.
 type Target interface {
 	// View returns a source with its weights grouped as the output stores them.
-	View(source *codec.Model) *codec.Model
+	View(source *codec.Model, options job.Encoding) *codec.Model
 	// Choose decides what becomes of each weight, or refuses an output that would not load.
 	Choose(request Request) (*Choice, error)
 	// Format returns the format that the target writes, given the Options and Symmetric of a Choice.
@@ -85,8 +85,9 @@ func Decide(target Target, source *codec.Model, options job.Encoding) (*Choice, 
 	if err != nil {
 		return nil, err
 	}
-	if method, isQuantized := choice.Quantization["quant_method"].(string); isQuantized {
-		return choice, checkLoadable(source, method)
+	method, _ := choice.Quantization["quant_method"].(string)
+	if why := loading.FusedExpertsFault(source, method); why != "" {
+		return nil, job.Refuse("%s: use --to fp8 --scales block", why)
 	}
 	return choice, nil
 }

@@ -1,39 +1,40 @@
 package target
 
 import (
-	"slices"
-
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/target/loading"
+	"github.com/requant-project/requant/tensor"
 )
 
 const anyCast = "--to bf16, f16 or f32"
 
-// unloadable holds the model types that transformers cannot run with some quant_methods, or with any, whatever the
-// skip list says. `make conformance-architectures` finds them.
-var unloadable = map[string]struct {
-	methods      []string
-	why, instead string
-}{
-	"cosmos3_edge":    {nil, "it renames the projections that would be quantized", anyCast},
-	"hy_v4":           {nil, "it loads some tensors in dtypes that the model cannot compute with", anyCast},
-	"ernie4_5_vl_moe": {[]string{"fp8", "compressed-tensors"}, "it fails to regroup the dense experts", "--to nf4"},
-	"unlimited_ocr":   {[]string{"fp8"}, "it fails to split the tower's fused projections", "--scales channel"},
-}
-
-// checkLoadable refuses a source whose output, with a given quant_method, would not run in transformers.
-func checkLoadable(source *codec.Model, method string) error {
-	var family string
-	if _, err := source.Checkpoint.Config.Get("model_type", &family); err != nil {
-		return err
+// checkScaleDType refuses a model in which transformers would load the scales of compressed-tensors in F32, because
+// _keep_in_fp32_modules_strict matches their names. Its layers would then be F32, and its activations not.
+func (c *linearChoice) checkScaleDType(source *codec.Model) error {
+	if c.origin != fromTable || source.DType == tensor.F32 {
+		return nil
 	}
-	if known, found := unloadable[family]; found && (known.methods == nil || slices.Contains(known.methods, method)) {
-		return job.Refuse("transformers cannot run %s quantized with %s, because %s: use %s",
-			family, method, known.why, known.instead)
-	}
-	if why := loading.FusedExpertsFault(source, method); why != "" {
-		return job.Refuse("%s: use --to fp8 --scales block", why)
+	if scale := c.weights[0].Name + "_scale"; c.arch.NeedsF32(scale) {
+		return job.Refuse("transformers loads %s in F32, which %s cannot compute with: use %s", scale, c.arch.Type, anyCast)
 	}
 	return nil
+}
+
+// checkPackedIntegers refuses a model that transformers cannot load from the packed integers of compressed-tensors,
+// where a quantized layer has weight_packed in place of weight.
+func (c *linearChoice) checkPackedIntegers(source *codec.Model) error {
+	if c.origin != fromTable {
+		return nil
+	}
+	if c.arch.InitNeedsWeights() {
+		return job.Refuse("transformers cannot build %s from packed integers, because its _init_weights "+
+			"reads each layer's weight: use --to fp8 or nf4", c.arch.Type)
+	}
+	for _, weight := range source.Weights() {
+		if isMatrix(weight) && c.locate(weight).IsRegrouped {
+			return weight.Refuse("is split or joined as transformers loads it, which fails beside packed integers: " +
+				"use --to fp8 or nf4")
+		}
+	}
+	return c.checkScaleDType(source)
 }

@@ -25,9 +25,14 @@ func DenseConv1D(m *codec.Model) *codec.Model {
 	return transposeConv1D(m, func(name string) bool { return isPackedConv1D(m, name) })
 }
 
+// Conv1DAsLinear returns m with the picked Conv1D weights in the order of linear layers, and the others as dense ones.
+func Conv1DAsLinear(m *codec.Model, picks func(name string) bool) *codec.Model {
+	return transposeConv1D(m, func(name string) bool { return isPackedConv1D(m, name) != picks(name) })
+}
+
 // Conv1DLike returns m with its Conv1D weights in the order that they have in other.
 func Conv1DLike(m, other *codec.Model) *codec.Model {
-	return transposeConv1D(m, func(name string) bool { return isPackedConv1D(m, name) != isPackedConv1D(other, name) })
+	return Conv1DAsLinear(m, func(name string) bool { return isPackedConv1D(other, name) })
 }
 
 func transposeConv1D(m *codec.Model, picks func(name string) bool) *codec.Model {

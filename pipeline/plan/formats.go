@@ -17,7 +17,7 @@ func (p *Plan) target() target.Target {
 }
 
 // View returns a source with its weights grouped as the plan lists them.
-func (p *Plan) View(source *codec.Model) *codec.Model { return p.target().View(source) }
+func (p *Plan) View(source *codec.Model) *codec.Model { return p.target().View(source, p.Encoding) }
 
 // Format returns the format that the plan's target writes, with zero points if it can have any.
 func (p *Plan) Format() codec.Format { return p.target().Format(p.Encoding, false) }

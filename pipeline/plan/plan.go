@@ -92,7 +92,7 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 	if err != nil {
 		return nil, err
 	}
-	model = to.View(model)
+	model = to.View(model, encoding)
 	plan := &Plan{Version: Version, EncoderVersion: codec.EncoderVersion, Source: location, Encoding: encoding}
 	if plan.Identity, err = model.Checkpoint.Identity(); err != nil {
 		return nil, err

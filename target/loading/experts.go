@@ -8,22 +8,26 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/target/architecture"
 )
 
 // FusedExpertsFault says why transformers would not find a model's experts under a quant_method, or gives "".
 // For two methods it replaces Llama 4's experts by one MLP each, whether or not they are in the skip list.
 func FusedExpertsFault(model *codec.Model, method string) string {
-	var family string
-	_, _ = model.Checkpoint.Config.Get("model_type", &family) // any other value is no Llama 4
-	if !strings.HasPrefix(family, "llama4") || method != "bitsandbytes" && method != "compressed-tensors" {
+	if method != "bitsandbytes" && method != "compressed-tensors" {
 		return ""
 	}
-	isFused := func(w *codec.Weight) bool { return strings.HasSuffix(w.Name, ".experts.gate_up_proj") }
-	if !slices.ContainsFunc(model.Weights(), isFused) {
+	stacks := slices.DeleteFunc(slices.Clone(model.Weights()), func(w *codec.Weight) bool { return len(w.Shape) != 3 })
+	if len(stacks) == 0 {
+		return ""
+	}
+	arch := architecture.Of(model.Checkpoint.Config)
+	isReplaced := func(w *codec.Weight) bool { return arch.Locate(w.Name).Kind == architecture.ReplacedExperts }
+	if arch == nil || !slices.ContainsFunc(stacks, isReplaced) {
 		return ""
 	}
 	return fmt.Sprintf("with %s, transformers does not load the fused experts of %s, and would run on random weights",
-		method, family)
+		method, arch.Type)
 }
 
 const renamedExpertsNote = "Only vLLM loads the candidate: its experts are named gate_proj, up_proj and down_proj, as " +

@@ -34,6 +34,8 @@ type layer struct {
 	inTransformers []string
 	// isPathSure says that it has one of those paths. transformers renames the modules of many architectures.
 	isPathSure bool
+	// isSwapped says that it is an nn.Linear, which transformers replaces unless it is listed, whatever its name.
+	isSwapped bool
 	// hasPackedPeers says that a layer of the same stack of blocks is quantized; for an expert, another expert.
 	hasPackedPeers bool
 }
@@ -45,7 +47,8 @@ var (
 	// linearName matches the names that stand for a plain linear module wherever they occur in a block.
 	linearName = regexp.MustCompile(`\.((q|k|v|o|qkv|gate|up|gate_up|down|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|` +
 		`qkv|fc[12]|linear_fc[12]|query|key|value|query_key_value|dense_h_to_4h|dense_4h_to_h)$`)
-	decoderBlock = regexp.MustCompile(`^(?:model\.|language_model\.|text_model\.)*layers\.(\d+)\.`)
+	decoderBlock     = regexp.MustCompile(`^(?:model\.|language_model\.|text_model\.)*layers\.(\d+)\.`)
+	decoderEmbedding = regexp.MustCompile(`^(?:model\.|language_model\.)*embed_tokens$`)
 	// commonLinear matches the paths in a decoder block that transformers does not rename.
 	commonLinear = regexp.MustCompile(decoderBlock.String() + `(self_attn|mlp|mlp\.shared_experts)\.\w+$`)
 	headName     = regexp.MustCompile(`^((language_model\.)?lm_head|score|qa_outputs)$`)
@@ -55,32 +58,24 @@ var (
 
 // listLayers lists a model's matrices, and its head even if that is not stored.
 func listLayers(candidate *codec.Model) []*layer {
-	arch := readArchitecture(candidate.Checkpoint.Config)
+	built := readModules(candidate.Checkpoint.Config)
 	var layers []*layer
 	for _, weight := range candidate.Weights() {
 		if l := newLayer(weight); l != nil {
 			layers = append(layers, l)
 		}
 	}
-	isHead := func(l *layer) bool { return l.kind == head }
-	isDecoderEmbedding := func(l *layer) bool {
-		usual := []string{"model.embed_tokens", "model.language_model.embed_tokens", "model.text_model.embed_tokens"}
-		return l.kind == embedding && slices.Contains(usual, arch.paths(l.path)[0])
-	}
-	if arch.generates() && !slices.ContainsFunc(layers, isHead) && slices.ContainsFunc(layers, isDecoderEmbedding) {
-		layers = append(layers, &layer{path: "lm_head", kind: head})
-	}
 	compareWithPacked(layers)
 	for _, l := range layers {
-		module := l.path
-		if l.kind == expert {
-			module = l.fused
+		built.place(l)
+		if isForPrediction(l.path, built.blocks) {
+			l.kind, l.isSwapped = unknown, false
 		}
-		l.inTransformers = arch.paths(module)
-		l.isPathSure = arch.isKnown || l.kind == head || l.kind != expert && commonLinear.MatchString(l.path)
-		if isForPrediction(l.path, arch.blocks) {
-			l.kind = unknown
-		}
+	}
+	output := built.outputHead(layers)
+	isOutput := func(l *layer) bool { return l.inTransformers[0] == output || strings.HasSuffix(l.path, "."+output) }
+	if output != "" && !slices.ContainsFunc(layers, isOutput) {
+		layers = append(layers, &layer{path: output, kind: head, inTransformers: []string{output}, isPathSure: true})
 	}
 	return layers
 }

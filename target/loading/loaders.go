@@ -64,7 +64,7 @@ func loadersOf(method string, config *settings) []loader {
 func swapsLinears(key string, entries []string) loader {
 	return loader{
 		name: transformers, lists: []*list{transformersList(key, entries)}, paths: linearsInTransformers,
-		keepsHead: entries == nil, needsListed: isOfKind(linear, head),
+		keepsHead: entries == nil, needsListed: isSwappedOr(linear, head),
 	}
 }
 
@@ -76,7 +76,7 @@ func fp8Loaders(config *settings) []loader {
 		first = swapsLinears(ignoredKey, config.IgnoredLayers)
 	}
 	// Here transformers also replaces the experts' module, and renames the entries as it does the tensors.
-	first.needsListed = isOfKind(linear, head, expert)
+	first.needsListed = isSwappedOr(linear, head, expert)
 	first.paths = func(l *layer) []string {
 		if l.kind == expert {
 			return append([]string{l.fused}, l.inTransformers...)
@@ -107,7 +107,7 @@ func compressedLoaders(config *settings) []loader {
 	}
 	first := loader{
 		name: transformers, lists: lists, paths: withClasses(linearsInTransformers),
-		needsListed: isOfKind(linear, head, embedding),
+		needsListed: isSwappedOr(linear, head, embedding),
 	}
 	if config.Version != nil { // the library turns transformers' paths into stored ones as it saves, for vLLM
 		first.fallback = withClasses(asStored)
@@ -164,6 +164,10 @@ func modelOptLoaders(config *settings) []loader {
 
 func isOfKind(kinds ...kind) func(*layer) bool {
 	return func(l *layer) bool { return slices.Contains(kinds, l.kind) }
+}
+
+func isSwappedOr(kinds ...kind) func(*layer) bool {
+	return func(l *layer) bool { return l.isSwapped || slices.Contains(kinds, l.kind) }
 }
 
 // isAmongPacked serves the tools that quantize the decoder's blocks, and leave all else dense without listing it.
