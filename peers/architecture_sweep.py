@@ -37,7 +37,9 @@ REFUSED, BROKEN, NOT_BUILT = "refused", "broken", "not built"
 
 
 def has_stacked_experts(model: Any) -> bool:
-    return any(".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters())
+    return any(
+        ".experts." in name and weight.ndim == 3 for name, weight in model.named_parameters()
+    )
 
 
 def has_no_plain_layer(model: Any) -> bool:
@@ -133,7 +135,9 @@ class Sweep:
 
 def judge_error(answer: dict[str, str], dense: Any) -> Outcome:
     is_true = any(words in answer["error"] and holds(dense) for words, holds in REASONS.items())
-    return Outcome(REFUSED if is_true and answer["error_type"] == "Refused" else BROKEN, answer["error"])
+    return Outcome(
+        REFUSED if is_true and answer["error_type"] == "Refused" else BROKEN, answer["error"]
+    )
 
 
 def success(dense: Any, output: Path, has_run: bool) -> str:

@@ -52,7 +52,9 @@ def assert_modules_fit_weights(model: Any, dense: Any, output: Path) -> None:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         if is_quantized(module) and attribute == "weight" or isinstance(module, FP8Experts):
-            codes = getattr(module, "weight_packed" if hasattr(module, "weight_packed") else attribute)
+            codes = getattr(
+                module, "weight_packed" if hasattr(module, "weight_packed") else attribute
+            )
             assert codes.dtype in CODES, f"{name} is dense in a quantized module"
         elif not (packs_experts and path.endswith(".experts")):
             actual = model.get_parameter(name)

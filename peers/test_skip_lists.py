@@ -13,7 +13,8 @@ from transformers import AutoTokenizer, BitsAndBytesConfig
 from architectures import model_class, write_tiny_model
 from families import write_model
 from harness import copy_tokenizer, load_exactly, read_config
-from test_architectures import TARGETS, assert_modules_fit_weights, load, load_as_on_a_gpu
+from loaded_models import assert_modules_fit_weights, load, load_as_on_a_gpu
+from test_architectures import TARGETS
 
 KEYS = {"nf4": "llm_int8_skip_modules", "block": "modules_to_not_convert", "channel": "ignore"}
 DENSE = "model.layers.1.mlp.down_proj"

@@ -1,22 +1,22 @@
-"""On architectures that requant cannot run, NF4 loads or is refused with advice that works."""
+"""What the sweep of architectures leaves out: remote code, and Conv1D from bitsandbytes."""
 
+import json
 import re
 import shlex
 
-import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from harness import (
-    assert_same_bits,
     copy_tokenizer,
     load_exactly,
     read_config,
     read_tensors,
     write_checkpoint,
 )
+from loaded_models import TOKENS, assert_loads_whole, load
 
 SIZES = {
     "vocab_size": 2048,
@@ -30,10 +30,6 @@ SIZES = {
     "eos_token_id": 1,
     "pad_token_id": 1,
 }
-# What each needs before NF4 is written: nothing, flags that the refusal names, or another target.
-NAMED_AS_LLAMA = ["gemma2", "phi3", "olmo2", "granite", "cohere"]
-PARTLY_NAMED_AS_LLAMA = ["phi", "starcoder2"]
-NAMED_OTHERWISE = ["gpt2", "gpt_neox"]
 
 
 def write_random_model(folder, model_type):
@@ -44,52 +40,20 @@ def write_random_model(folder, model_type):
     return folder
 
 
-@torch.no_grad()
-def assert_loads_as_nf4(source, output):
-    """The loaded output must compute what the source does with the decoded weights in place."""
-    dense, packed = load_exactly(source), load_exactly(output)
-    layers = {name: m for name, m in packed.named_modules() if isinstance(m, Linear4bit)}
-    assert layers
-    for name, layer in layers.items():
-        weight = dense.get_submodule(name).weight
-        decoded = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-        assert (decoded - weight).norm() < 0.12 * weight.norm(), name
-        weight.copy_(decoded)
-    tokens = torch.randint(2, SIZES["vocab_size"], (1, 32))
-    got, want = packed(tokens).logits.float(), dense(tokens).logits.float()
-    assert (got - want).norm() < 0.02 * want.norm()
-
-
-def refusal(requant, source, output):
+def test_remote_code_converts_with_the_flags_in_the_refusal(requant, tmp_path):
+    known, output = write_random_model(tmp_path / "known", "starcoder2"), tmp_path / "out"
+    config = read_config(known) | {"model_type": "remote"}
+    source = write_checkpoint(tmp_path / "source", read_tensors(known), config)
     refused = requant.run("convert", source, output, "--to", "nf4")
-    assert refused.returncode == 1, refused.stderr
-    assert not output.exists()
-    return refused.stderr
-
-
-@pytest.mark.parametrize("model_type", NAMED_AS_LLAMA)
-def test_converts_and_says_that_only_weights_were_checked(requant, tmp_path, model_type):
-    source, output = write_random_model(tmp_path / "source", model_type), tmp_path / "out"
-    report = requant("convert", source, output, "--to", "nf4")
-    assert report["kl_mean"] is None and model_type in report["forward_skipped"]
-    assert_loads_as_nf4(source, output)
-
-
-@pytest.mark.parametrize("model_type", PARTLY_NAMED_AS_LLAMA)
-def test_the_flags_in_the_refusal_help(requant, tmp_path, model_type):
-    source, output = write_random_model(tmp_path / "source", model_type), tmp_path / "out"
-    flags = re.findall(r"--skip '[^']+'", refusal(requant, source, output))
-    requant("convert", source, output, "--to", "nf4", *shlex.split(" ".join(flags)))
-    assert_loads_as_nf4(source, output)
-
-
-@pytest.mark.parametrize("model_type", NAMED_OTHERWISE)
-def test_the_cast_in_the_refusal_works(requant, tmp_path, model_type):
-    source, output = write_random_model(tmp_path / "source", model_type), tmp_path / "out"
-    assert "--to bf16, f16 and f32" in refusal(requant, source, output)
-    requant("convert", source, output, "--to", "f32")
-    expected = load_exactly(source, dtype=torch.float32).state_dict()
-    assert_same_bits(load_exactly(output).state_dict(), expected)
+    assert refused.returncode == 1 and not output.exists(), refused.stderr
+    flags = shlex.split(" ".join(re.findall(r"--skip '[^']+'", refused.stderr)))
+    report = requant("convert", source, output, "--to", "nf4", *flags)
+    assert report["kl_mean"] is None and "remote" in report["forward_skipped"]
+    # Starcoder2's code stands in for the model's own.
+    (output / "config.json").write_text(
+        json.dumps(read_config(output) | {"model_type": "starcoder2"})
+    )
+    assert_loads_whole(*load(AutoModelForCausalLM, known), output, {"input_ids": TOKENS})
 
 
 def test_bitsandbytes_transposes_conv1d(requant, tmp_path):

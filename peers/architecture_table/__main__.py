@@ -46,7 +46,9 @@ def classes_of(model_type: str) -> list[Any]:
         if file.startswith("modeling_") and name != file and "PreTrained" not in name:
             kind = getattr(package, name)
             classes |= {kind} if getattr(kind, "config_class", None) is config else set()
-    models = [kind for kind in classes if isinstance(kind, type) and issubclass(kind, PreTrainedModel)]
+    models = [
+        kind for kind in classes if isinstance(kind, type) and issubclass(kind, PreTrainedModel)
+    ]
     return sorted(models, key=lambda kind: kind.__name__)
 
 
@@ -105,11 +107,15 @@ class Table:
     def lines(self) -> Iterator[dict[str, Any]]:
         for model_type, classes in sorted(self.types.items()):
             tables = AUTO_CLASSES.items()
-            auto = {name: as_list(table[model_type])[0] for name, table in tables if model_type in table}
+            auto = {
+                name: as_list(table[model_type])[0] for name, table in tables if model_type in table
+            }
             yield {"type": model_type, "classes": classes, "auto": auto}
         for name, entry in sorted(self.classes.items()):
             kinds = self.layouts[name].kinds
-            modules = {kind: sorted(path for path in kinds if kinds[path] == kind) for kind in KINDS}
+            modules = {
+                kind: sorted(path for path in kinds if kinds[path] == kind) for kind in KINDS
+            }
             yield entry | {"modules": without_empty(modules)}
         for key in sorted({entry["renames"] for entry in self.classes.values()} - {""}):
             yield {"renames": key, "rules": renames.export(key)}
@@ -119,7 +125,11 @@ def describe_nested(node: Node, parent: Any) -> dict[str, Any]:
     """A model that an auto class builds has the class that its sub-config's model type calls for."""
     name = node.kind.__name__
     is_auto = name in AUTO_CLASSES
-    described = {"class": "" if is_auto else name, "config": node.config_key, "tower": node.in_tower}
+    described = {
+        "class": "" if is_auto else name,
+        "config": node.config_key,
+        "tower": node.in_tower,
+    }
     if is_auto:
         described["auto"] = name
     elif node.module is not None and node.config_key and not is_named_by(type(parent), node):
@@ -147,9 +157,8 @@ def main(output: Path, model_types: list[str]) -> None:
     for model_type in model_types:
         try:
             table.add_type(model_type)
-        except Exception as error:
-            import traceback; print(model_type, traceback.format_exc()[-700:], file=sys.stderr)
-        print(model_type, end=" ", flush=True)
+        except ImportError:
+            continue  # it needs a library that is not installed
     lines = [{"transformers": transformers.__version__}, *map(without_empty, table.lines())]
     output.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
     print("Not built:", *(name for name in model_types if name not in table.types))

@@ -92,7 +92,9 @@ def distinct_children(parent: Any) -> list[tuple[str, Any]]:
     children = [(name, child) for name, child in parent._modules.items() if child is not None]
     if not isinstance(parent, nn.ModuleList):
         return children
-    return list({tuple(map(type, child.modules())): (name, child) for name, child in children}.values())
+    return list(
+        {tuple(map(type, child.modules())): (name, child) for name, child in children}.values()
+    )
 
 
 def children_of(node: Node, config: Any) -> Iterator[tuple[str, Any, Any, str]]:

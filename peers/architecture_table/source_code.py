@@ -124,7 +124,9 @@ def indexed(children: list[Child]) -> list[Child]:
 @functools.cache
 def possible_children(kind: type) -> tuple[Child, ...]:
     """Return the submodules that a class has under any config, such as T5's gated MLP."""
-    constructors = [Constructor(*found) for found in methods_of(kind) if found[0].name == "__init__"]
+    constructors = [
+        Constructor(*found) for found in methods_of(kind) if found[0].name == "__init__"
+    ]
     return tuple(dict.fromkeys(child for each in constructors for child in each.children()))
 
 

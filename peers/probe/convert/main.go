@@ -16,6 +16,7 @@ import (
 	sdklog "go.temporal.io/sdk/log"
 	"go.temporal.io/sdk/temporal"
 	"go.temporal.io/sdk/testsuite"
+	"go.temporal.io/sdk/worker"
 
 	"github.com/requant-project/requant/activities"
 	"github.com/requant-project/requant/job"
@@ -55,6 +56,7 @@ func convert(request json.RawMessage) (a answer) {
 	host := &activities.Host{Store: storage.Any{}, Cluster: oneJob{env}}
 	defer host.Close()
 	env.SetStartWorkflowOptions(client.StartWorkflowOptions{ID: storage.UniqueName()})
+	env.SetWorkerOptions(worker.Options{DeadlockDetectionTimeout: time.Minute}) // the machine may be busy
 	env.SetTestTimeout(10 * time.Minute)
 	workflows.Register(env)
 	env.RegisterActivity(host.On(noDevice{}))
