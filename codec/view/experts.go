@@ -32,7 +32,7 @@ const (
 	OutputsFirst ExpertOrder = iota
 	// InputsFirst is [experts, inputs, outputs].
 	InputsFirst
-	// EitherOrder is OutputsFirst for each tensor whose shape allows that, as transformers reads Qwen3-VL.
+	// EitherOrder is told from the shapes, as Qwen3-VL is published in one order and saved again in the other.
 	EitherOrder
 )
 
@@ -49,16 +49,17 @@ func SplitExperts(m *codec.Model, layout ExpertLayout) *codec.Model {
 	if !slices.ContainsFunc(m.Weights(), func(w *codec.Weight) bool { return fusedExperts.MatchString(w.Name) }) {
 		return m
 	}
-	var hidden int
-	_, _ = m.TextConfig().Get("hidden_size", &hidden) // a bad value is reported with the rest of the config
+	if layout.Order == EitherOrder {
+		layout.Order = storedOrder(m)
+	}
 	var weights []*codec.Weight
 	for _, whole := range m.Weights() {
-		weights = append(weights, layout.split(whole, hidden)...)
+		weights = append(weights, layout.split(whole)...)
 	}
 	return m.WithWeights(weights)
 }
 
-func (l ExpertLayout) split(whole *codec.Weight, hidden int) []*codec.Weight {
+func (l ExpertLayout) split(whole *codec.Weight) []*codec.Weight {
 	if strings.HasSuffix(whole.Name, ".mlp.gate.weight") {
 		return []*codec.Weight{whole.Renamed(l.inModule(whole.Name))}
 	}
@@ -72,7 +73,7 @@ func (l ExpertLayout) split(whole *codec.Weight, hidden int) []*codec.Weight {
 	switch {
 	case isBias:
 		split, suffix = whole.SplitVectors, codec.BiasSuffix
-	case l.isTransposed(whole.Shape, fused, hidden):
+	case l.Order == InputsFirst:
 		split, axis = whole.SplitColumns, 2
 	}
 	if len(whole.Shape) <= axis || whole.Shape[axis]%len(projections) != 0 {
@@ -109,12 +110,23 @@ func (l ExpertLayout) projections(fused string) []string {
 	return []string{l.Names.Gate, l.Names.Up}
 }
 
-func (l ExpertLayout) isTransposed(shape []int, fused string, hidden int) bool {
-	if l.Order != EitherOrder || len(shape) != 3 {
-		return l.Order == InputsFirst
+// storedOrder looks for the hidden state's axis in every fused tensor. One of gate_up_proj and down_proj may be
+// square, and so fit both orders, but never both.
+func storedOrder(m *codec.Model) ExpertOrder {
+	var hidden int
+	_, _ = m.TextConfig().Get("hidden_size", &hidden) // a bad value is reported with the rest of the config
+	for _, weight := range m.Weights() {
+		match := fusedExperts.FindStringSubmatch(weight.Name)
+		if match == nil || len(weight.Shape) != 3 {
+			continue
+		}
+		axis := 2
+		if match[2] == fusedDown {
+			axis = 1
+		}
+		if weight.Shape[axis] != hidden && weight.Shape[3-axis] == hidden {
+			return InputsFirst
+		}
 	}
-	if fused == fusedDown {
-		return shape[1] != hidden
-	}
-	return shape[2] != hidden
+	return OutputsFirst
 }

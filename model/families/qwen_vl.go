@@ -1,6 +1,9 @@
 package families
 
-import "github.com/requant-project/requant/model/parts"
+import (
+	"github.com/requant-project/requant/codec/view"
+	"github.com/requant-project/requant/model/parts"
+)
 
 // qwen2VL is the decoder of Qwen2-VL and Qwen2.5-VL: Qwen2 with other defaults.
 var qwen2VL = family{
@@ -33,6 +36,7 @@ var qwen3VLMoE = family{
 		"moe_intermediate_size": 1408, "num_experts_per_tok": 4, "norm_topk_prob": true,
 	},
 	fusedExperts: qwen3MoE.fusedExperts,
+	expertLayout: view.ExpertLayout{Order: view.EitherOrder},
 	spec: func(k *keys, c *parts.Config) *parts.Spec {
 		require(k, "use_sliding_window", false)
 		if !get(k, "norm_topk_prob", false) { // transformers ignores it, but vLLM does not
