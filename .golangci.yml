@@ -43,6 +43,7 @@ linters:
             - github.com/requant-project/requant/activities
             - github.com/requant-project/requant/pipeline
             - github.com/requant-project/requant/target
+            - github.com/requant-project/requant/container
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -69,6 +70,7 @@ linters:
             - github.com/requant-project/requant/activities
             - github.com/requant-project/requant/pipeline
             - github.com/requant-project/requant/target
+            - github.com/requant-project/requant/container
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -94,6 +96,7 @@ linters:
             - github.com/requant-project/requant/activities
             - github.com/requant-project/requant/pipeline
             - github.com/requant-project/requant/target
+            - github.com/requant-project/requant/container
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -110,6 +113,7 @@ linters:
           allow:
             - github.com/requant-project/requant/pipeline
             - github.com/requant-project/requant/target
+            - github.com/requant-project/requant/container
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -125,6 +129,22 @@ linters:
             - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
           allow:
             - github.com/requant-project/requant/target
+            - github.com/requant-project/requant/container
+            - github.com/requant-project/requant/model
+            - github.com/requant-project/requant/codec
+            - github.com/requant-project/requant/quant
+            - github.com/requant-project/requant/tensor
+            - github.com/requant-project/requant/formats
+            - github.com/requant-project/requant/storage
+            - github.com/requant-project/requant/job
+            - github.com/requant-project/requant/internal
+        container:
+          list-mode: lax
+          files: ["${base-path}/container/**", "!$test"]
+          deny:
+            - { pkg: github.com/requant-project/requant/, desc: imports point down the layers }
+          allow:
+            - github.com/requant-project/requant/container
             - github.com/requant-project/requant/model
             - github.com/requant-project/requant/codec
             - github.com/requant-project/requant/quant
@@ -222,6 +242,7 @@ linters:
             - "!$test"
           deny:
             - { pkg: github.com/requant-project/requant/codec/format$, desc: "ask the plan for a weight's format, or the weight for its traits" }
+            - { pkg: github.com/requant-project/requant/container/, desc: ask the plan for its container }
         internal:
           list-mode: lax
           files: ["${base-path}/internal/**"]

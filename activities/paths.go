@@ -34,7 +34,7 @@ func (h *Host) sources() source.Opener { return source.Opener{Store: h.Store, Ro
 
 // keepApart refuses an output that overlaps anything that the job reads, through links too.
 func keepApart(ctx context.Context, destination *publish.Destination, model *codec.Model, location job.Location) error {
-	err := destination.KeepApart(source.Folder(ctx, location.Path))
+	err := destination.KeepApart(source.Opener{Store: destination.Work.Store}.Folder(ctx, location.Path))
 	for _, shard := range model.Checkpoint.Shards() {
 		err = cmp.Or(err, destination.KeepApart(shard.Path()))
 	}

@@ -43,7 +43,7 @@ func (h *Host) claim(ctx context.Context, task job.Task) (*publish.Destination, 
 		if err := h.sources().Allow(ctx, task.Request.Source); err != nil {
 			return nil, err
 		}
-		if err := destination.KeepApart(source.Folder(ctx, task.Request.Source)); err != nil {
+		if err := destination.KeepApart(h.sources().Folder(ctx, task.Request.Source)); err != nil {
 			return nil, err
 		}
 	}

@@ -1,15 +1,10 @@
 package codec
 
 import (
-	"bytes"
-	"errors"
-	"io/fs"
 	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/formats/checkpoint"
-	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -134,36 +129,4 @@ func editSection(config *checkpoint.Config, key string, raw []byte, edit func(*c
 		return err
 	}
 	return config.Set(key, section)
-}
-
-// ParseSection parses a JSON object from a model's folder. An error names where it is.
-func ParseSection(source *checkpoint.Checkpoint, where string, data []byte) (*checkpoint.Config, error) {
-	section, err := checkpoint.ParseConfig(data)
-	if err != nil {
-		return nil, job.Refuse("%s: %v", storage.Join(source.Dir, where), err)
-	}
-	return section, nil
-}
-
-// ReadSideFile returns the JSON object in a file of the model's folder, or nil if there is no such file.
-func ReadSideFile(source *checkpoint.Checkpoint, name string) (*checkpoint.Config, error) {
-	const limit = 64 << 20
-	if !source.Has(name) {
-		return nil, nil
-	}
-	ctx, path := source.Context(), storage.Join(source.Dir, name)
-	entry, err := storage.Any{}.Stat(ctx, path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil, nil
-	case err != nil:
-		return nil, err
-	case entry.IsDir || entry.Size == 0 || entry.Size > limit: // a pipe or a device has no size
-		return nil, job.Refuse("%s is not a file of 1 to %d bytes", path, limit)
-	}
-	data, err := storage.ReadFile(ctx, storage.Any{}, path)
-	if err != nil {
-		return nil, err
-	}
-	return ParseSection(source, name, bytes.TrimPrefix(data, []byte("\uFEFF")))
 }

@@ -28,6 +28,8 @@ type Model struct {
 	Quantization *checkpoint.Config
 	// Dropped lists the tensors that mean nothing once the weights are decoded.
 	Dropped []report.LeftOut
+	// IsSelfContained says that the config was made from the metadata of one file, which transformers does not load.
+	IsSelfContained bool
 	// IsTranslated says that the weights have been given the names of transformers.
 	IsTranslated bool
 	// HasRenamedExperts says that Mixtral's experts are stored as gate_proj, up_proj and down_proj.

@@ -137,7 +137,7 @@ func UnitFileName(index int, attempt, extension string) string {
 	return fmt.Sprintf("%05d.%s.%s", index, attempt, extension)
 }
 
-var isShardFile = regexp.MustCompile(`^\d+\.[a-z0-9]+\.safetensors$`).MatchString
+var isShardFile = regexp.MustCompile(`^\d+\.[a-z0-9]+\.[a-z]+$`).MatchString
 
 // ShardFiles lists the files that the draft would publish as its weights.
 func (d Draft) ShardFiles() []Shard {

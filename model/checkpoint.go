@@ -9,6 +9,7 @@ import (
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/model/families"
+	"github.com/requant-project/requant/storage"
 )
 
 // ParseConfig reads a config as transformers 4 or 5 writes it. An architecture or a setting
@@ -46,8 +47,8 @@ func PerExpert(m *codec.Model) *codec.Model {
 }
 
 // OpenCheckpoint is reader.OpenPath, less the tensors that the model's architecture has no place for.
-func OpenCheckpoint(ctx context.Context, path string) (*codec.Model, error) {
-	m, err := reader.OpenPath(ctx, path)
+func OpenCheckpoint(ctx context.Context, store storage.Reader, path string) (*codec.Model, error) {
+	m, err := reader.OpenPath(ctx, store, path)
 	if err != nil {
 		return nil, err
 	}

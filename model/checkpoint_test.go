@@ -14,6 +14,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/storage"
 )
 
 func withoutPrefix(c modeltest.Checkpoint) modeltest.Checkpoint {
@@ -76,7 +77,7 @@ func TestOnlyZeroBiasesThatTheConfigLacksAreDropped(t *testing.T) {
 	config := modeltest.Config(t, modeltest.Keys{
 		"model_type": "qwen2", "quantization_config": modeltest.Keys{"quant_method": "gptq", "group_size": 32},
 	})
-	opened := modeltest.Must(model.OpenCheckpoint(t.Context(), parts.Write(t, string(config.Bytes()))))(t)
+	opened := modeltest.Must(model.OpenCheckpoint(t.Context(), storage.Any{}, parts.Write(t, string(config.Bytes()))))(t)
 	defer opened.Close()
 	if len(opened.Dropped) != 1 || opened.Dropped[0].Name != attention+"o_proj.bias" || len(opened.Weights()) != 5 {
 		t.Errorf("dropped %v, and kept %d weights", opened.Dropped, len(opened.Weights()))

@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model/parts"
+	"github.com/requant-project/requant/storage/paging"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -73,7 +73,7 @@ func (h *SlicedHead) Slice(first, count int) Layer {
 	dev, width, dtype := h.model.Device, h.model.Hidden, h.weight.DType
 	if h.decode == nil {
 		h.span = h.weight.Span(first*width, count*width)
-		safetensors.Prefetch(h.span)
+		paging.Prefetch(h.span)
 		h.rows = dev.Borrow(h.span, dtype, count, width)
 		return h.model.NewOutput(parts.Dense(h.rows))
 	}
@@ -88,5 +88,5 @@ func (h *SlicedHead) Slice(first, count int) Layer {
 
 func (h *SlicedHead) release() {
 	h.rows.Free()
-	safetensors.Release(h.span)
+	paging.Release(h.span)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/model/parts"
+	"github.com/requant-project/requant/storage/paging"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -71,7 +72,7 @@ func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor { return l.decode(l.t
 // Matrix implements Weights.
 func (l *loadedWeights) Matrix(p Parameter) Layer {
 	weight, dev := l.take(p), l.model.Device
-	l.reading.Go(weight.Parts[0].Warm)
+	l.reading.Go(func() { paging.Warm(weight.Parts[0].View()) })
 	if data, shape, first, isTransposed := weight.DenseColumns(); isTransposed {
 		borrowed := dev.Borrow(data, weight.DType, shape...)
 		columns := borrowed.Narrow(1, first, weight.Shape[0])

@@ -49,13 +49,8 @@ func (Disk) Stat(_ context.Context, path string) (Entry, error) {
 func diskEntry(info fs.FileInfo) Entry {
 	return Entry{
 		Name: info.Name(), Size: info.Size(), IsDir: info.IsDir(), Mode: info.Mode(),
-		Modified: info.ModTime(), Stamp: Stamp(info),
+		Modified: info.ModTime(), Stamp: fmt.Sprintf("%x-%x", info.Size(), info.ModTime().UnixNano()),
 	}
-}
-
-// Stamp returns Entry.Stamp for a local file: its size and modification time.
-func Stamp(info fs.FileInfo) string {
-	return fmt.Sprintf("%x-%x", info.Size(), info.ModTime().UnixNano())
 }
 
 // List implements Store.

@@ -57,8 +57,8 @@ var urlStart = regexp.MustCompile(`^([a-z][a-z0-9]*)://`)
 // IsURL reports whether a path names something other than a local file.
 func IsURL(path string) bool { return urlStart.MatchString(path) }
 
-// RemoteOf returns the Remote that serves a URL.
-func RemoteOf(url string) (Remote, error) {
+// remoteOf returns the Remote that serves a URL.
+func remoteOf(url string) (Remote, error) {
 	scheme, _, _ := strings.Cut(url, "://")
 	open, found := remotes.Load(scheme)
 	if !found {
@@ -87,7 +87,7 @@ type Any struct{}
 func withStore[T, R any](path string, use func(T) (R, error)) (result R, err error) {
 	var served any = Disk{}
 	if IsURL(path) {
-		if served, err = RemoteOf(path); err != nil {
+		if served, err = remoteOf(path); err != nil {
 			return result, err
 		}
 	}
@@ -98,8 +98,8 @@ func withStore[T, R any](path string, use func(T) (R, error)) (result R, err err
 	return use(store)
 }
 
-// change is withStore for an operation without a result.
-func change[T any](path string, use func(T) error) error {
+// withStoreErr is withStore for an operation that returns only an error.
+func withStoreErr[T any](path string, use func(T) error) error {
 	_, err := withStore(path, func(s T) (any, error) { return nil, use(s) })
 	return err
 }
@@ -131,66 +131,36 @@ func (Any) Room(ctx context.Context, dir string) (int64, error) {
 
 // MakeDir implements Store.
 func (Any) MakeDir(ctx context.Context, dir string) error {
-	return change(dir, func(s Store) error { return s.MakeDir(ctx, dir) })
+	return withStoreErr(dir, func(s Store) error { return s.MakeDir(ctx, dir) })
 }
 
 // Move implements Store.
 func (Any) Move(ctx context.Context, from, to string) error {
-	return change(from, func(s Store) error { return s.Move(ctx, from, to) })
+	return withStoreErr(from, func(s Store) error { return s.Move(ctx, from, to) })
 }
 
 // Remove implements Store.
 func (Any) Remove(ctx context.Context, path string) error {
-	return change(path, func(s Store) error { return s.Remove(ctx, path) })
+	return withStoreErr(path, func(s Store) error { return s.Remove(ctx, path) })
 }
 
 // RemoveAll implements Store.
 func (Any) RemoveAll(ctx context.Context, path string) error {
-	return change(path, func(s Store) error { return s.RemoveAll(ctx, path) })
+	return withStoreErr(path, func(s Store) error { return s.RemoveAll(ctx, path) })
+}
+
+// ReadAt implements Remote, for URLs.
+func (Any) ReadAt(ctx context.Context, path, stamp string, dst []byte, offset int64) error {
+	return withStoreErr(path, func(r Remote) error { return r.ReadAt(ctx, path, stamp, dst, offset) })
 }
 
 // Swap implements Swapper, for URLs.
 func (Any) Swap(ctx context.Context, path, stamp string, data []byte) error {
-	return change(path, func(s Swapper) error { return s.Swap(ctx, path, stamp, data) })
+	return withStoreErr(path, func(s Swapper) error { return s.Swap(ctx, path, stamp, data) })
 }
 
 // CleanupContext is for deleting what a step leaves behind. It outlives ctx, but only for a few
 // seconds, so that a silent store cannot hold up a step that was cancelled.
 func CleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
-}
-
-// RemoteFile reads one version of a remote file at any offset.
-type RemoteFile struct {
-	Entry
-	ctx    context.Context
-	remote Remote
-	path   string
-}
-
-// OpenRemote finds the file at a URL. Cancelling ctx ends every read of the file.
-func OpenRemote(ctx context.Context, url string) (*RemoteFile, error) {
-	remote, err := RemoteOf(url)
-	if err != nil {
-		return nil, err
-	}
-	entry, err := remote.Stat(ctx, url)
-	if err == nil && entry.IsDir {
-		err = job.Refuse("%s: a folder, not a file", url)
-	}
-	return &RemoteFile{Entry: entry, ctx: ctx, remote: remote, path: url}, err
-}
-
-// ReadAt implements io.ReaderAt with one request, whose time the Remote bounds.
-func (f *RemoteFile) ReadAt(dst []byte, offset int64) (int, error) {
-	n := int(max(0, min(int64(len(dst)), f.Size-offset)))
-	if n > 0 {
-		if err := f.remote.ReadAt(f.ctx, f.path, f.Stamp, dst[:n], offset); err != nil {
-			return 0, err
-		}
-	}
-	if n < len(dst) {
-		return n, io.EOF
-	}
-	return n, nil
 }

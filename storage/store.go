@@ -104,6 +104,11 @@ func Write(ctx context.Context, store Store, path string, content io.Reader, siz
 	if _, err := io.CopyN(io.NewOffsetWriter(file, 0), content, size); err != nil {
 		return err
 	}
+	return Commit(file)
+}
+
+// Commit finishes a file and makes it durable.
+func Commit(file File) error {
 	if err := file.Finish(); err != nil {
 		return err
 	}
@@ -112,56 +117,38 @@ func Write(ctx context.Context, store Store, path string, content io.Reader, siz
 
 // WriteFile durably creates or replaces a small file. Readers see the old content or the new.
 func WriteFile(ctx context.Context, store Store, path string, data []byte) error {
-	file, err := Replace(ctx, store, path, int64(len(data)))
-	if err != nil {
-		return err
-	}
-	return file.CommitFrom(bytes.NewReader(data))
+	return Write(ctx, Atomic{store}, path, bytes.NewReader(data), int64(len(data)))
 }
 
-// Replacement is a file that takes its name, from any file that has it, once it is whole.
-type Replacement struct {
-	File
-	rename func() error
-}
+// Atomic is a Store whose new files replace any old ones in one step, once they are whole.
+type Atomic struct{ Store }
 
-// Replace starts a Replacement. The caller commits it or closes it.
-func Replace(ctx context.Context, store Store, path string, size int64) (Replacement, error) {
+// Create writes a local file under a temporary name, which Sync then changes.
+func (a Atomic) Create(ctx context.Context, path string, size int64) (File, error) {
 	if IsURL(path) { // an object is replaced in one step anyway
-		file, err := store.Create(ctx, path, size)
-		return Replacement{file, func() error { return nil }}, err
+		return a.Store.Create(ctx, path, size)
 	}
 	temporary := path + "." + UniqueName() + TemporarySuffix
-	file, err := store.Create(ctx, temporary, size)
-	return Replacement{file, func() error {
-		if err := store.Move(ctx, temporary, path); err != nil {
-			return errors.Join(err, store.RemoveAll(ctx, temporary))
+	file, err := a.Store.Create(ctx, temporary, size)
+	return renamedOnSync{file, func() error {
+		if err := a.Move(ctx, temporary, path); err != nil {
+			return errors.Join(err, a.RemoveAll(ctx, temporary))
 		}
 		return nil
 	}}, err
 }
 
-// Commit makes the file durable under its name, and closes it.
-func (r Replacement) Commit() error {
-	err := r.Finish()
-	if err == nil {
-		err = r.Sync()
-	}
-	r.Close()
-	if err != nil {
-		return err
-	}
-	return r.rename()
+type renamedOnSync struct {
+	File
+	rename func() error
 }
 
-// CommitFrom writes all of the file's content, and commits it.
-func (r Replacement) CommitFrom(content io.Reader) error {
-	if _, err := io.Copy(io.NewOffsetWriter(r, 0), content); err != nil {
-		r.Close()
+func (f renamedOnSync) Sync() error {
+	if err := f.File.Sync(); err != nil {
 		return err
 	}
-	return r.Commit()
+	return f.rename()
 }
 
-// TemporarySuffix ends the name of the file that an interrupted Replacement may leave behind.
+// TemporarySuffix ends the name of the file that an interrupted Atomic write may leave behind.
 const TemporarySuffix = ".requant-tmp"

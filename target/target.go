@@ -56,6 +56,8 @@ type Choice struct {
 	DType        tensor.DType
 	Quantization map[string]any
 	Notes        []string
+	// Container is the extension of the output's weights files, or "" for container.Default.
+	Container string
 	// Blocks counts the decoder blocks that are calibrated, and BlockOf gives the one that writes a weight, if any does.
 	Blocks  int
 	BlockOf map[string]int

@@ -11,7 +11,6 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/preview"
 	"github.com/requant-project/requant/pipeline/publish"
-	"github.com/requant-project/requant/pipeline/source"
 )
 
 // planResponse is what submitting a request would do.
@@ -64,7 +63,7 @@ func (s *server) plan(r *http.Request) (any, error) {
 		case s.Cluster && l.onHub():
 			f.Skipped = "This server does not contact the Hub. A worker makes the plan when the job starts."
 		// A worker also follows links into its Hub cache, which is not this server's to read.
-		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(source.Folder(r.Context(), *l.name)) != nil):
+		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(s.Opener.Folder(r.Context(), *l.name)) != nil):
 			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.",
 				*l.name, errUnreadable)
 		case l.field == "source" && l.onHub() && r.URL.Query().Get("hub") != "true":
@@ -97,7 +96,7 @@ func (s *server) checkOutput(ctx context.Context, request job.Convert) error {
 		return err
 	}
 	if !(location{name: &request.Source}).onHub() && s.mayRead(request.Source) {
-		if err := destination.KeepApart(source.Folder(ctx, request.Source)); err != nil {
+		if err := destination.KeepApart(s.Opener.Folder(ctx, request.Source)); err != nil {
 			return err
 		}
 	}

@@ -150,7 +150,7 @@ func hashCheckpoint(t *testing.T, folder string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	opened, err := checkpoint.Open(t.Context(), folder)
+	opened, err := checkpoint.Open(t.Context(), storage.Any{}, folder)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -48,7 +49,7 @@ type tensors map[string]storedTensor
 
 func readTensors(t testing.TB, dir string) tensors {
 	t.Helper()
-	opened := must(checkpoint.Open(t.Context(), dir))(t)
+	opened := must(checkpoint.Open(t.Context(), storage.Any{}, dir))(t)
 	defer opened.Close()
 	all := tensors{}
 	for _, stored := range opened.Tensors() {

@@ -66,7 +66,7 @@ func TestClusterConvertsTwoThousandShards(t *testing.T) {
 	all, index := readTensors(t, source), map[string][]safetensors.Info{}
 	check(t, os.Remove(filepath.Join(source, "model.safetensors")))
 	for name, stored := range all {
-		file := checkpoint.ShardName(len(index), shards)
+		file := checkpoint.WeightNames("").Shard(len(index), shards, ".safetensors")
 		tensors{name: stored}.write(t, filepath.Join(source, file))
 		index[file] = []safetensors.Info{stored.Info}
 	}

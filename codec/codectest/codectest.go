@@ -17,6 +17,7 @@ import (
 	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 )
 
 // Tensor is a tensor that has yet to be written.
@@ -105,7 +106,7 @@ func (ts Tensors) Write(t testing.TB, config string) string {
 // Open opens a model until the test ends.
 func Open(t testing.TB, dir string) *codec.Model {
 	t.Helper()
-	model, err := reader.OpenPath(t.Context(), dir)
+	model, err := reader.OpenPath(t.Context(), storage.Any{}, dir)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -53,7 +54,7 @@ func expectValues(t *testing.T, model *codec.Model, want []float32) {
 // expectRefusal wants a folder refused, on opening or on reading a weight's scales, in words that hold each phrase.
 func expectRefusal(t *testing.T, dir string, phrases ...string) {
 	t.Helper()
-	model, err := reader.OpenPath(t.Context(), dir)
+	model, err := reader.OpenPath(t.Context(), storage.Any{}, dir)
 	if err == nil {
 		defer model.Close()
 		for _, weight := range model.Weights() {

@@ -12,6 +12,7 @@ import (
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 )
 
 const (
@@ -77,7 +78,7 @@ func TestDamagedMXFP4IsRefused(t *testing.T) {
 		"both hold " + mxfp4Stack:        {codesName: codes, scalesName: scales, mxfp4Stack: codectest.Zeros(safetensors.F32, 1)},
 		"original layout":                {"block.0.mlp.mlp1_weight.blocks": codes},
 	} {
-		model, err := reader.OpenPath(t.Context(), tensors.Write(t, mxfp4Config))
+		model, err := reader.OpenPath(t.Context(), storage.Any{}, tensors.Write(t, mxfp4Config))
 		if err == nil {
 			_, err = model.Weights()[0].Decoder()
 			model.Close()

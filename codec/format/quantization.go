@@ -131,13 +131,16 @@ func findDescription(model *codec.Model) (*checkpoint.Config, sideFile, error) {
 	for _, config := range []*checkpoint.Config{source.Config, model.TextConfig()} {
 		for _, key := range codec.QuantizationKeys {
 			if raw, found := config.Raw(key); found && string(raw) != "null" {
-				section, err := codec.ParseSection(source, checkpoint.ConfigName+": "+key, raw)
+				section, err := checkpoint.ParseConfig(raw)
+				if err != nil {
+					err = job.Refuse("%s: %s: %v", files.Join(source.Dir, checkpoint.ConfigName), key, err)
+				}
 				return section, sideFile{name: checkpoint.ConfigName}, err
 			}
 		}
 	}
 	for _, file := range sideFiles {
-		if section, err := codec.ReadSideFile(source, file.name); section != nil || err != nil {
+		if section, err := source.ReadObject(file.name); section != nil || err != nil {
 			return section, file, err
 		}
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -140,7 +141,7 @@ func FuzzOpen(f *testing.F) {
 }
 
 func decodeEverything(dir string) error {
-	model, err := reader.OpenPath(context.Background(), dir)
+	model, err := reader.OpenPath(context.Background(), storage.Any{}, dir)
 	if err != nil {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 	"github.com/requant-project/requant/storage/storagetest"
 )
 
@@ -38,14 +40,14 @@ func TestSpanDecoderFetchesOnlyWhatIsRead(t *testing.T) {
 				fetched.Add(int64(length))
 				return nil
 			}
-			model := must(reader.OpenPath(t.Context(), bucket.URL+"/model"))
+			model := must(reader.OpenPath(t.Context(), storage.Any{}, bucket.URL+"/model"))
 			names := view.ExpertNames{Gate: "gate", Up: "up", Down: "down"}
 			weight := view.SplitExperts(model, view.ExpertLayout{Names: names}).Weights()[0]
 			decoder, values := must(weight.SpanDecoder()), codectest.Normals(1, codec.RunAlignment, 1)
 			span := weight.Span(weight.Elements()/2, len(values))
-			safetensors.Prefetch(span)
+			paging.Prefetch(span)
 			decoder.Decode(quant.Fast, values, weight.Elements()/2)
-			safetensors.Release(span)
+			paging.Release(span)
 			if model.Close(); values[0] != 0 || fetched.Load() > int64(len(file))/2 {
 				t.Errorf("decoded %v after fetching %d of %d bytes", values[0], fetched.Load(), len(file))
 			}

@@ -9,34 +9,29 @@ import (
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/checkpoint"
+	"github.com/requant-project/requant/storage"
 )
 
-// Open groups a checkpoint's tensors into weights. It reads headers, the config and
-// small records of shapes, and refuses a quantization that it cannot decode.
-func Open(source *checkpoint.Checkpoint) (*codec.Model, error) {
+// Open groups the tensors of a checkpoint that has just been opened into weights, and closes it on failure.
+// It reads headers, the config and small records of shapes, and refuses a quantization that it cannot decode.
+func Open(source *checkpoint.Checkpoint, err error) (*codec.Model, error) {
+	if err != nil {
+		return nil, err
+	}
 	model, err := format.Read(source)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		dropTiedHead(model)
+		model, err = view.FromMistral(view.KimiLayers(view.MixtralExperts(model)))
 	}
-	dropTiedHead(model)
-	return view.FromMistral(view.KimiLayers(view.MixtralExperts(model)))
-}
-
-// OpenPath opens the checkpoint at a path as a Model, which the caller closes. ctx is as for checkpoint.Open.
-func OpenPath(ctx context.Context, path string) (*codec.Model, error) {
-	return Adopt(checkpoint.Open(ctx, path))
-}
-
-// Adopt is Open for a checkpoint that has just been opened, and which it closes on failure.
-func Adopt(source *checkpoint.Checkpoint, err error) (*codec.Model, error) {
-	if err != nil {
-		return nil, err
-	}
-	model, err := Open(source)
 	if err != nil {
 		source.Close()
 	}
 	return model, err
+}
+
+// OpenPath opens the checkpoint at a path as a Model, which the caller closes. ctx is as for checkpoint.Open.
+func OpenPath(ctx context.Context, store storage.Reader, path string) (*codec.Model, error) {
+	return Open(checkpoint.Open(ctx, store, path))
 }
 
 // DescribesQuantization reports whether a file of a model's folder would make a loader expect the model's format.
@@ -47,7 +42,7 @@ func DescribesQuantization(m *codec.Model, path string) bool {
 	if m.IsTranslated {
 		return true
 	}
-	params, _ := codec.ReadSideFile(m.Checkpoint, path) // one that cannot be parsed misleads no loader
+	params, _ := m.Checkpoint.ReadObject(path) // one that cannot be parsed misleads no loader
 	_, isQuantized := params.Raw("quantization")
 	return isQuantized
 }

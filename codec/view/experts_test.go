@@ -16,6 +16,7 @@ import (
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 )
 
 var usualNames = view.ExpertNames{Module: "mlp", Gate: "gate_proj", Up: "up_proj", Down: "down_proj"}
@@ -62,7 +63,7 @@ func TestFusedFP8ExpertsSplitWithTheirScales(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		whole, err := reader.OpenPath(t.Context(), folder)
+		whole, err := reader.OpenPath(t.Context(), storage.Any{}, folder)
 		if err != nil {
 			t.Fatalf("scales %v: %v", test.scaleShape, err)
 		}

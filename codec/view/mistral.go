@@ -104,7 +104,7 @@ func mistralConfig(m *codec.Model) (*checkpoint.Config, error) {
 		}
 		return config, nil
 	}
-	params, err := codec.ReadSideFile(m.Checkpoint, MistralParams)
+	params, err := m.Checkpoint.ReadObject(MistralParams)
 	if params == nil {
 		return nil, err
 	}

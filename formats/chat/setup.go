@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io/fs"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/internal/jsontext"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
@@ -88,7 +87,7 @@ func (s *setup) readConfig(ctx context.Context, path string) error {
 }
 
 func readIfPresent(ctx context.Context, path string, limit int64) ([]byte, error) {
-	text, err := inputfile.ReadText(ctx, path, limit)
+	text, err := storage.ReadText(ctx, storage.Any{}, path, limit)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

@@ -8,13 +8,14 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/storage"
 )
 
 // manyTensors spreads tiny tensors with the names of a mixture of experts over ten shards.
 func manyTensors(count int) map[string][]safetensors.Info {
 	shards := map[string][]safetensors.Info{}
 	for i := range count {
-		shard, name := ShardName(10*i/count, 10), fmt.Sprintf("model.layers.%d.mlp.experts.%d.down_proj.weight", i/1500, i%1500)
+		shard, name := WeightNames("").Shard(10*i/count, 10, ".safetensors"), fmt.Sprintf("model.layers.%d.mlp.experts.%d.down_proj.weight", i/1500, i%1500)
 		shards[shard] = append(shards[shard], safetensors.Info{Name: name, DType: safetensors.BF16, Shape: []int{2, 2}})
 	}
 	return shards
@@ -38,7 +39,7 @@ func BenchmarkOpen(b *testing.B) {
 		}
 		b.Run(fmt.Sprint(count), func(b *testing.B) {
 			for b.Loop() {
-				model, err := Open(b.Context(), dir)
+				model, err := Open(b.Context(), storage.Any{}, dir)
 				if err != nil {
 					b.Fatal(err)
 				}

@@ -17,7 +17,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
@@ -34,10 +33,11 @@ type Checkpoint struct {
 	// file of weights, whose neighbours have nothing to do with it.
 	Dir    string
 	Config *Config // nil if there is none
+	Store  storage.Reader
 
 	ctx context.Context
-	// remote holds what is in a remote Dir, by name, so that looking for a file costs no request.
-	remote  map[string]storage.Entry
+	// names lists what Dir holds, in natural order, so that looking for a file costs no request.
+	names   []string
 	index   string // relative to Dir; empty if none was used
 	shards  []*safetensors.File
 	tensors []*safetensors.Tensor
@@ -46,75 +46,100 @@ type Checkpoint struct {
 
 // Open opens a model folder or one file of weights, by path or URL. The files beside a single file count only if
 // IsModelFile says so. Cancelling ctx ends every read of a remote checkpoint, including later ones.
-func Open(ctx context.Context, path string) (*Checkpoint, error) {
+func Open(ctx context.Context, store storage.Reader, path string) (*Checkpoint, error) {
+	folder := &Checkpoint{Dir: path, Store: store, ctx: ctx}
 	if storage.IsURL(path) && !strings.HasSuffix(path, shardSuffix) {
 		// One request tells both that this is a folder and what it holds.
-		if listing, err := listRemote(ctx, path); err != nil {
+		if err := folder.list(); err != nil {
 			return nil, err
-		} else if len(listing) > 0 {
-			return open(ctx, &Checkpoint{Dir: path, remote: listing}, (*Checkpoint).addFolder)
+		}
+		if len(folder.names) > 0 {
+			return folder.open(folder.addFolder)
 		}
 	}
-	entry, err := storage.Any{}.Stat(ctx, path)
-	switch {
+	entry, err := store.Stat(ctx, path)
+	name := filepath.Base(path)
+	switch part, _ := parseShardName(name); {
 	case err != nil:
-		return nil, inputfile.Classify(path, err)
+		return nil, storage.Classify(path, err)
 	case entry.IsDir:
-		return open(ctx, &Checkpoint{Dir: path}, (*Checkpoint).addFolder)
-	case IsModelFile(filepath.Base(path)):
-		return OpenFiles(ctx, storage.Dir(path), []string{path})
-	case filepath.Base(path) == ConfigName, strings.HasSuffix(path, indexSuffix):
+		return folder.open(folder.addFolder)
+	case IsModelFile(name):
+		return OpenFiles(ctx, store, storage.Dir(path), []string{path})
+	case name == ConfigName, strings.HasSuffix(path, indexSuffix):
 		return nil, job.Refuse("%s: not a file of weights; name the folder that holds it", path)
-	}
-	if part, ok := parseShardName(filepath.Base(path)); ok && part.count > 1 {
+	case part.count > 1:
 		return nil, job.Refuse("%s: only one of %d shards; name the folder that holds them", path, part.count)
 	}
-	return OpenFiles(ctx, "", []string{path})
+	return OpenFiles(ctx, store, "", []string{path})
 }
 
 // OpenFiles opens exactly the given shards, wherever they lie, with the config and other files of dir.
-func OpenFiles(ctx context.Context, dir string, shardPaths []string) (*Checkpoint, error) {
-	return open(ctx, &Checkpoint{Dir: dir}, func(c *Checkpoint) error { return c.addShards(shardPaths) })
+func OpenFiles(ctx context.Context, store storage.Reader, dir string, shardPaths []string) (*Checkpoint, error) {
+	c := &Checkpoint{Dir: dir, Store: store, ctx: ctx}
+	return c.open(func() error { return c.addShards(shardPaths) })
 }
 
-func open(ctx context.Context, c *Checkpoint, addTensors func(*Checkpoint) error) (_ *Checkpoint, err error) {
-	c.ctx = ctx
-	if c.remote == nil && storage.IsURL(c.Dir) {
-		c.remote, err = listRemote(ctx, c.Dir)
+// Of returns the checkpoint that is one open file, and that closes it.
+func Of(ctx context.Context, store storage.Reader, file *safetensors.File) (*Checkpoint, error) {
+	c := &Checkpoint{Store: store, ctx: ctx, shards: []*safetensors.File{file}}
+	return c.open(c.addAllTensors)
+}
+
+func (c *Checkpoint) open(addTensors func() error) (*Checkpoint, error) {
+	if err := c.readConfig(); err != nil {
+		return nil, err
 	}
-	if err == nil {
-		err = c.readConfig()
-	}
-	if err == nil {
-		err = addTensors(c)
-	}
-	if err == nil && len(c.byName) == 0 {
-		where := c.Dir
-		if len(c.shards) > 0 {
-			where = c.shards[0].Path()
-		}
-		err = job.Refuse("%s: holds no tensors", where)
+	err := addTensors()
+	if err == nil && len(c.tensors) == 0 {
+		err = job.Refuse("%s: holds no tensors", c.shards[0].Path())
 	}
 	if err != nil {
-		_ = c.Close() // the first error matters more
+		c.Close()
 		return nil, err
 	}
 	sortNaturally(c.tensors, func(tensor *safetensors.Tensor) string { return tensor.Name })
 	return c, nil
 }
 
-func (c *Checkpoint) readConfig() error {
-	if !c.Has(ConfigName) {
+// list fills in the names, unless that is done already.
+func (c *Checkpoint) list() error {
+	if c.Dir == "" || c.names != nil {
 		return nil
 	}
-	text, err := inputfile.ReadText(c.ctx, c.path(ConfigName), maxConfigBytes)
+	entries, err := c.Store.List(c.ctx, c.Dir)
 	if err != nil {
+		return storage.Classify(c.Dir, err)
+	}
+	for _, entry := range entries {
+		c.names = append(c.names, entry.Name)
+	}
+	sortNames(c.names)
+	return nil
+}
+
+func (c *Checkpoint) readConfig() (err error) {
+	if err := c.list(); err != nil {
 		return err
 	}
-	if c.Config, err = ParseConfig(text); err != nil {
-		return fmt.Errorf("%s: %w", c.path(ConfigName), err)
+	c.Config, err = c.ReadObject(ConfigName)
+	return err
+}
+
+// ReadObject returns the JSON object in a file of the folder, or nil if there is no such file.
+func (c *Checkpoint) ReadObject(name string) (*Config, error) {
+	if !c.Has(name) {
+		return nil, nil
 	}
-	return nil
+	text, err := storage.ReadText(c.ctx, c.Store, c.path(name), maxConfigBytes)
+	if err != nil {
+		return nil, err
+	}
+	object, err := ParseConfig(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", c.path(name), err)
+	}
+	return object, nil
 }
 
 func (c *Checkpoint) path(name string) string {
@@ -124,19 +149,11 @@ func (c *Checkpoint) path(name string) string {
 	return filepath.Join(c.Dir, name)
 }
 
-// Has reports whether the folder holds a file, at the cost of no request. It counts a broken link, or a name
-// that cannot be examined, as present: reading it then gives the cause.
+// Has reports whether the folder holds a file, or the subfolder that its path starts with. A broken link counts
+// as present, so that reading it gives the cause.
 func (c *Checkpoint) Has(name string) bool {
-	if c.Dir == "" {
-		return false
-	}
-	if c.remote != nil {
-		top, _, _ := strings.Cut(path.Clean(name), "/")
-		_, found := c.remote[top]
-		return found
-	}
-	_, err := os.Lstat(c.path(name))
-	return !errors.Is(err, os.ErrNotExist)
+	top, _, _ := strings.Cut(path.Clean(name), "/")
+	return slices.Contains(c.names, top)
 }
 
 // openShards opens files side by side, which hides a remote store's delay. It reports the first in order that fails.
@@ -146,17 +163,12 @@ func (c *Checkpoint) openShards(paths []string) error {
 	group.SetLimit(16)
 	for i, path := range paths {
 		group.Go(func() error {
-			shards[i], failures[i] = openShard(c.ctx, path)
+			shards[i], failures[i] = c.openShard(path)
 			return nil
 		})
 	}
 	_ = group.Wait() // failures has the errors
 	c.shards = slices.DeleteFunc(shards, func(shard *safetensors.File) bool { return shard == nil })
-	count := 0
-	for _, shard := range c.shards {
-		count += len(shard.Tensors())
-	}
-	c.byName = make(map[string]*safetensors.Tensor, count)
 	return cmp.Or(failures...)
 }
 
@@ -164,27 +176,37 @@ func (c *Checkpoint) addShards(paths []string) error {
 	if err := c.openShards(paths); err != nil {
 		return err
 	}
+	return c.addAllTensors()
+}
+
+func (c *Checkpoint) addAllTensors() error {
+	return c.addTensors(func(int, string) bool { return true })
+}
+
+// addTensors takes the tensors of the open shards that keep accepts.
+func (c *Checkpoint) addTensors(keep func(shard int, name string) bool) error {
+	count := 0
 	for _, shard := range c.shards {
+		count += len(shard.Tensors())
+	}
+	c.byName = make(map[string]*safetensors.Tensor, count)
+	for i, shard := range c.shards {
 		for _, tensor := range shard.Tensors() {
-			if err := c.addTensor(tensor); err != nil {
-				return err
+			if !keep(i, tensor.Name) {
+				continue
 			}
+			if earlier, found := c.byName[tensor.Name]; found {
+				return job.Refuse("%s: tensor %q is also in %s, and no index says which to use",
+					shard.Path(), tensor.Name, filepath.Base(earlier.File().Path()))
+			}
+			c.byName[tensor.Name] = tensor
+			c.tensors = append(c.tensors, tensor)
 		}
 	}
 	return nil
 }
 
-func (c *Checkpoint) addTensor(tensor *safetensors.Tensor) error {
-	if earlier, found := c.byName[tensor.Name]; found {
-		return job.Refuse("%s: tensor %q is also in %s, and no index says which to use",
-			tensor.File().Path(), tensor.Name, filepath.Base(earlier.File().Path()))
-	}
-	c.byName[tensor.Name] = tensor
-	c.tensors = append(c.tensors, tensor)
-	return nil
-}
-
-// Tensors returns every tensor in natural name order (layers.2 before layers.10). The caller must not change the slice.
+// Tensors returns every tensor in natural name order (layers.2 before layers.10), in a shared slice.
 func (c *Checkpoint) Tensors() []*safetensors.Tensor { return c.tensors }
 
 // Tensor finds a tensor by name, in whichever shard it lies.
@@ -209,8 +231,8 @@ func (c *Checkpoint) Close() error {
 }
 
 // Identity returns a digest that changes when the source is replaced, without reading any weights. It covers
-// each shard's name, stamp (size and modification time, or ETag) and header, the index's choices and the config, but not the
-// folder's location.
+// each shard's name, stamp (size and modification time, or ETag) and header, the index's choices and the config,
+// but not the folder's location.
 func (c *Checkpoint) Identity() (string, error) {
 	digest := sha256.New()
 	for _, shard := range c.shards {

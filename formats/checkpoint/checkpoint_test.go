@@ -16,6 +16,7 @@ import (
 
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 const (
@@ -71,7 +72,7 @@ func indexOf(fileOfA, fileOfB string) string {
 
 func mustOpen(t *testing.T, path string) *Checkpoint {
 	t.Helper()
-	c, err := Open(t.Context(), path)
+	c, err := Open(t.Context(), storage.Any{}, path)
 	must(t, err)
 	t.Cleanup(func() { must(t, c.Close()) })
 	return c
@@ -140,7 +141,7 @@ func TestOpenRefuses(t *testing.T) {
 		"too many levels of symbolic links":         {singleName: linkTo + singleName},
 		"config.json: a link to gone":               {ConfigName: linkTo + "gone", singleName: a},
 	} {
-		if _, err := Open(t.Context(), folder.create(t)); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
+		if _, err := Open(t.Context(), storage.Any{}, folder.create(t)); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}
@@ -154,7 +155,7 @@ func TestOpenOneFile(t *testing.T) {
 			t.Errorf("%s: tokenizer %v, config %v", name, found, c.Config)
 		}
 	}
-	if _, err := Open(t.Context(), filepath.Join(dir, first)); !job.IsRefusal(err) {
+	if _, err := Open(t.Context(), storage.Any{}, filepath.Join(dir, first)); !job.IsRefusal(err) {
 		t.Errorf("one shard of two was taken for a model: %v", err)
 	}
 }
@@ -179,11 +180,11 @@ func TestIdentityFollowsTheSource(t *testing.T) {
 
 func TestIndexRoundTrip(t *testing.T) {
 	index := Index(map[string][]safetensors.Info{
-		ShardName(0, 2): {{Name: "a", DType: safetensors.U8}},
-		ShardName(1, 2): {{Name: "b", DType: safetensors.U8}},
+		WeightNames("").Shard(0, 2, ".safetensors"): {{Name: "a", DType: safetensors.U8}},
+		WeightNames("").Shard(1, 2, ".safetensors"): {{Name: "b", DType: safetensors.U8}},
 	})
 	dir := files{IndexName: string(index), first: shard(1, "a"), second: shard(2, "b")}.create(t)
-	if got := contents(mustOpen(t, dir)); got != "a=1 b=2" || !bytes.Contains(index, []byte(`"total_size": 2`)) || ShardName(0, 1) != singleName {
+	if got := contents(mustOpen(t, dir)); got != "a=1 b=2" || !bytes.Contains(index, []byte(`"total_size": 2`)) || WeightNames("").Shard(0, 1, ".safetensors") != singleName {
 		t.Errorf("got %s from %s", got, index)
 	}
 }

@@ -1,8 +1,6 @@
 package checkpoint
 
 import (
-	"bytes"
-	"context"
 	"path"
 	"path/filepath"
 	"regexp"
@@ -10,10 +8,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // addFolder picks a folder's weights in the order that transformers does.
@@ -36,10 +34,8 @@ func (c *Checkpoint) addFolder() error {
 	case c.Has(IndexName) || c.Has(singleName):
 		return c.addConventional(singleName)
 	}
-	names, err := listNames(c.ctx, c.Dir)
+	names := slices.Clone(c.names)
 	switch {
-	case err != nil:
-		return err
 	case !usesPickles(names):
 		return c.addUnconventional(names)
 	case c.Has(pickleName) || c.Has(pickleName+indexSuffix):
@@ -60,7 +56,7 @@ func (c *Checkpoint) addConventional(single string) error {
 }
 
 func (c *Checkpoint) readIndex(name string) (index, error) {
-	text, err := inputfile.ReadText(c.ctx, c.path(name), maxIndexBytes)
+	text, err := storage.ReadText(c.ctx, c.Store, c.path(name), maxIndexBytes)
 	if err != nil {
 		return index{}, err
 	}
@@ -94,29 +90,24 @@ func (c *Checkpoint) addListed(listed index) error {
 		return err
 	}
 	found := 0
-	for i, shard := range c.shards {
-		for _, tensor := range shard.Tensors() {
-			if home, isListed := listed.homes[tensor.Name]; home == listed.shards[i] {
-				found++
-			} else if isListed {
-				continue
-			}
-			if err := c.addTensor(tensor); err != nil {
-				return err
-			}
+	err := c.addTensors(func(shard int, name string) bool {
+		file, isListed := listed.shardOf[name]
+		if file == listed.shards[shard] {
+			found++
 		}
-	}
-	if found == len(listed.homes) {
-		return nil
+		return !isListed || file == listed.shards[shard]
+	})
+	if err != nil || found == len(listed.shardOf) {
+		return err
 	}
 	var missing []string
-	for tensor := range listed.homes {
+	for tensor := range listed.shardOf {
 		if c.byName[tensor] == nil {
 			missing = append(missing, tensor)
 		}
 	}
 	first := sortNames(missing)[0]
-	return job.Refuse("%s: tensor %q is not in %s, where the index puts it", c.path(c.index), first, listed.homes[first])
+	return job.Refuse("%s: tensor %q is not in %s, where the index puts it", c.path(c.index), first, listed.shardOf[first])
 }
 
 // addSingleAndIndexed handles a folder with both a single file and an index. transformers would read
@@ -133,7 +124,7 @@ func (c *Checkpoint) addSingleAndIndexed(name string) error {
 	if err := c.addListed(listed); err != nil || slices.Contains(listed.shards, name) {
 		return err
 	}
-	single, err := openShard(c.ctx, c.path(name))
+	single, err := c.openShard(c.path(name))
 	if err != nil {
 		return err
 	}
@@ -152,20 +143,12 @@ func sameTensor(a, b *safetensors.Tensor) bool {
 	}
 	rest := b.View()
 	for ours := range slices.Chunk(a.View(), 8<<20) {
-		if !sameBytes(ours, rest[:len(ours)]) {
+		if !paging.Equal(ours, rest[:len(ours)]) {
 			return false
 		}
 		rest = rest[len(ours):]
 	}
 	return true
-}
-
-func sameBytes(a, b []byte) bool {
-	for _, side := range [][]byte{a, b} {
-		safetensors.Prefetch(side)
-		defer safetensors.Release(side)
-	}
-	return bytes.Equal(a, b)
 }
 
 // addUnconventional handles a folder with neither model.safetensors nor its index.
@@ -208,7 +191,8 @@ func (c *Checkpoint) checkSeries(names []string) error {
 			continue
 		}
 		if len(present) > 0 && (part.stem != series.stem || part.count != series.count) {
-			return job.Refuse("%s: ambiguous: %s and %s belong to different sets of shards, and there is no index", c.Dir, series.name, name)
+			return job.Refuse("%s: ambiguous: %s and %s belong to different sets of shards, and there is no index",
+				c.Dir, series.name, name)
 		}
 		series, present[part.number] = part, true
 	}
@@ -231,11 +215,13 @@ func explainNoWeights(names []string) string {
 	}
 	switch {
 	case slices.ContainsFunc(names, isAdapter):
-		return "a PEFT adapter, not a whole model; merge it into its base model with merge_and_unload(), save that, and convert it"
+		return "a PEFT adapter, not a whole model; " +
+			"merge it into its base model with merge_and_unload(), save that, and convert it"
 	case find(".gguf"):
 		return "the weights are GGUF; use the safetensors release of the model"
 	case find(pickleExtensions...):
-		return "no .safetensors file or " + pickleName + " in this folder; if another PyTorch file here holds the weights, give it that name"
+		return "no .safetensors file or " + pickleName + " in this folder; " +
+			"if another PyTorch file here holds the weights, give it that name"
 	case slices.Contains(names, "snapshots"):
 		return "a Hub cache entry; use the model's name (ORG/NAME) or a folder under snapshots/"
 	}
@@ -263,16 +249,4 @@ func parseShardName(name string) (shardName, bool) {
 	number, _ := strconv.Atoi(match[2]) // nine digits always fit
 	count, _ := strconv.Atoi(match[3])
 	return shardName{name: name, stem: match[1], number: number, count: count}, true
-}
-
-func listNames(ctx context.Context, dir string) ([]string, error) {
-	entries, err := storage.Any{}.List(ctx, dir)
-	if err != nil {
-		return nil, inputfile.Classify(dir, err)
-	}
-	names := make([]string, len(entries))
-	for i, entry := range entries {
-		names[i] = entry.Name
-	}
-	return sortNames(names), nil
 }

@@ -25,9 +25,6 @@ const (
 	indexSuffix = ".index.json"
 )
 
-// ShardName returns the conventional name of shard i, counted from 0, of count.
-func ShardName(i, count int) string { return WeightNames("").Shard(i, count) }
-
 // Index returns the content of an index file for shards, which maps file names to their tensors.
 // No two tensors may share a name.
 func Index(shards map[string][]safetensors.Info) []byte {
@@ -57,8 +54,8 @@ func Index(shards map[string][]safetensors.Info) []byte {
 
 // index says which shard holds each tensor.
 type index struct {
-	shards []string          // clean slash-separated paths inside the folder, in natural order
-	homes  map[string]string // by tensor name
+	shards  []string          // clean slash-separated paths inside the folder, in natural order
+	shardOf map[string]string // by tensor name
 }
 
 func parseIndex(text []byte) (index, error) {
@@ -72,14 +69,14 @@ func parseIndex(text []byte) (index, error) {
 			break
 		}
 	}
-	if err = cmp.Or(reader.Finish(), err); err == nil && len(parsed.homes) == 0 {
+	if err = cmp.Or(reader.Finish(), err); err == nil && len(parsed.shardOf) == 0 {
 		err = errors.New("weight_map is missing or lists no tensors")
 	}
 	return parsed, err
 }
 
 func readWeightMap(reader *jsontext.Reader) (index, error) {
-	homes, cleaned := map[string]string{}, map[string]string{}
+	shardOf, cleaned := map[string]string{}, map[string]string{}
 	for tensor := range reader.Members() {
 		written, ok := jsontext.Unquote(reader.Value())
 		if !ok {
@@ -93,10 +90,10 @@ func readWeightMap(reader *jsontext.Reader) (index, error) {
 			shard = path.Clean(string(written))
 			cleaned[string(written)] = shard
 		}
-		if earlier, found := homes[string(tensor)]; found && earlier != shard {
+		if earlier, found := shardOf[string(tensor)]; found && earlier != shard {
 			return index{}, fmt.Errorf("tensor %q is listed twice, in %s and in %s", tensor, earlier, shard)
 		}
-		homes[string(tensor)] = shard
+		shardOf[string(tensor)] = shard
 	}
-	return index{shards: slices.Compact(sortNames(slices.Collect(maps.Values(cleaned)))), homes: homes}, nil
+	return index{shards: slices.Compact(sortNames(slices.Collect(maps.Values(cleaned)))), shardOf: shardOf}, nil
 }

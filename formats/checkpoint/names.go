@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 // WeightNames is the stem of the names under which a loader looks for weights. The empty one means "model".
@@ -20,11 +20,11 @@ type WeightNames string
 func (n WeightNames) stem() string { return cmp.Or(string(n), "model") }
 
 // Shard returns the name of shard i, counted from 0, of count.
-func (n WeightNames) Shard(i, count int) string {
+func (n WeightNames) Shard(i, count int, extension string) string {
 	if count == 1 {
-		return n.stem() + shardSuffix
+		return n.stem() + extension
 	}
-	return fmt.Sprintf("%s-%05d-of-%05d%s", n.stem(), i+1, count, shardSuffix)
+	return fmt.Sprintf("%s-%05d-of-%05d%s", n.stem(), i+1, count, extension)
 }
 
 // Index returns the name of the index.
@@ -70,9 +70,13 @@ func IndexedShards(text []byte) []string {
 	})
 }
 
+var settingsFiles = []string{
+	"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json", "params.json",
+}
+
 // SettingsFiles returns the paths of the files beside the config that may say how the weights are to be read.
 func (c *Checkpoint) SettingsFiles() (paths []string) {
-	for _, name := range []string{"hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json", "params.json"} {
+	for _, name := range settingsFiles {
 		if c.Has(name) {
 			paths = append(paths, c.path(name))
 		}
@@ -84,7 +88,7 @@ func (c *Checkpoint) SettingsFiles() (paths []string) {
 func (c *Checkpoint) SettingsDigest() (string, error) {
 	digest := sha256.New()
 	for _, path := range c.SettingsFiles() {
-		text, err := inputfile.ReadText(c.ctx, path, maxConfigBytes)
+		text, err := storage.ReadText(c.ctx, c.Store, path, maxConfigBytes)
 		if err != nil && !job.IsRefusal(err) { // a damaged file is refused by whoever needs it
 			return "", err
 		}

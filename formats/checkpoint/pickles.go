@@ -1,7 +1,6 @@
 package checkpoint
 
 import (
-	"context"
 	"path"
 	"regexp"
 	"slices"
@@ -25,11 +24,11 @@ var (
 func IsModelFile(name string) bool { return name == singleName || name == pickleName }
 
 // openShard opens a file of weights, whose name tells its format.
-func openShard(ctx context.Context, name string) (*safetensors.File, error) {
+func (c *Checkpoint) openShard(name string) (*safetensors.File, error) {
 	if slices.Contains(pickleExtensions, path.Ext(name)) {
-		return pytorch.Open(ctx, name)
+		return pytorch.Open(c.ctx, c.Store, name)
 	}
-	return safetensors.OpenContext(ctx, name)
+	return safetensors.OpenIn(c.ctx, c.Store, name)
 }
 
 // usesPickles reports whether a folder with these files keeps its model in pickles alone.

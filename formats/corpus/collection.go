@@ -12,8 +12,8 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/hub"
 )
 
@@ -25,7 +25,7 @@ func (r *reader) readFolder(ctx context.Context, folder string) error {
 	err := fs.WalkDir(os.DirFS(folder), ".", func(name string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
-			return inputfile.Classify(filepath.Join(folder, name), err)
+			return storage.Classify(filepath.Join(folder, name), err)
 		case name != "." && entry.IsDir() && isAside(entry.Name()):
 			return fs.SkipDir
 		case !entry.IsDir() && !isAside(entry.Name()) && slices.Contains(append(rowExtensions(), ".txt"), extension(name)):

@@ -13,8 +13,8 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 const (
@@ -33,7 +33,7 @@ func extension(path string) string {
 }
 
 func (r *reader) readFile(ctx context.Context, path string) error {
-	file, err := inputfile.OpenAny(ctx, path)
+	file, err := storage.OpenInput(ctx, storage.Any{}, path)
 	if err != nil {
 		return err
 	}
@@ -49,7 +49,7 @@ func (r *reader) readFile(ctx context.Context, path string) error {
 }
 
 // readContent knows gzip and tables by their first bytes, and JSON and CSV by their extensions. The rest is text.
-func (r *reader) readContent(ctx context.Context, file inputfile.File, extension string) error {
+func (r *reader) readContent(ctx context.Context, file *storage.Input, extension string) error {
 	const telling = 64
 	buffered := file.Stream()
 	start, err := buffered.Peek(telling)
@@ -62,32 +62,32 @@ func (r *reader) readContent(ctx context.Context, file inputfile.File, extension
 		buffered = bufio.NewReader(content)
 		start, err = buffered.Peek(telling)
 	}
-	switch cause := inputfile.FailedDownload(start); {
+	switch cause := storage.FailedDownload(start); {
 	case err != nil && !errors.Is(err, io.EOF):
 		return classify(err)
 	case isTable(start) && isGzipped:
 		return r.readGzippedTable(ctx, buffered)
-	case isTable(start) && file.Local() != nil:
-		return r.readTable(ctx, file.Local())
+	case isTable(start) && file.Local != nil:
+		return r.readTable(ctx, file.Local)
 	case isTable(start):
 		return r.readRemoteTable(ctx, file.SectionReader)
-	case inputfile.IsLFSPointer(start), len(start) > 0 && cause != "" && slices.Contains(rowExtensions(), extension):
+	case storage.IsLFSPointer(start), len(start) > 0 && cause != "" && slices.Contains(rowExtensions(), extension):
 		return job.Refuse("%s", cause)
 	case slices.Contains(tableExtensions, extension):
 		return job.Refuse("it starts like neither a Parquet nor an Arrow file")
 	case slices.Contains(jsonExtensions, extension):
-		return r.readJSON(ctx, inputfile.Text(buffered))
+		return r.readJSON(ctx, storage.Text(buffered))
 	case slices.Contains(csvExtensions, extension):
-		return r.readCSV(ctx, inputfile.Text(buffered), extension)
+		return r.readCSV(ctx, storage.Text(buffered), extension)
 	}
-	return r.readText(ctx, inputfile.Text(buffered))
+	return r.readText(ctx, storage.Text(buffered))
 }
 
 func rowExtensions() []string { return slices.Concat(jsonExtensions, tableExtensions, csvExtensions) }
 
 // classify makes a refusal of a reader's error, unless the cause is the disk or the network.
 func classify(err error) error {
-	if err == nil || inputfile.IsFault(err) || job.IsRefusal(err) {
+	if err == nil || storage.IsFault(err) || job.IsRefusal(err) {
 		return err
 	}
 	return job.Refuse("the file is damaged or cut short: %w", err)

@@ -74,7 +74,7 @@ func checkByteOrder(member *zip.File) error {
 	return err
 }
 
-func (s *storage) findInZip(member *zip.File) (err error) {
+func (s *buffer) findInZip(member *zip.File) (err error) {
 	switch {
 	case member.Method != zip.Store:
 		return errors.New("its tensors were compressed after they were saved; torch.save(torch.load(FILE), FILE) undoes that")
@@ -102,7 +102,7 @@ func readLegacy(file *io.SectionReader) (any, error) {
 		}
 	}
 	position := reader.consumed
-	var placed []*storage
+	var placed []*buffer
 	for _, key := range reader.items(pickles[4], 0) {
 		stored := reader.storages[as[string](reader, key)]
 		if !reader.require(stored != nil && stored.offset == 0, "the key of a storage that it does not use") {
@@ -129,7 +129,7 @@ func readLegacy(file *io.SectionReader) (any, error) {
 // lengthBytes is the size of the count of elements before a storage in the legacy format.
 const lengthBytes = 8
 
-func (s *storage) checkLength(file io.ReaderAt) error {
+func (s *buffer) checkLength(file io.ReaderAt) error {
 	var length [lengthBytes]byte
 	if _, err := file.ReadAt(length[:], s.offset-lengthBytes); err != nil {
 		return err

@@ -43,19 +43,19 @@ var untypedDTypes = map[global]safetensors.DType{
 	"torch.uint16":         safetensors.U16, "torch.uint32": safetensors.U32, "torch.uint64": safetensors.U64,
 }
 
-// storage is a run of the file's bytes that any number of tensors view.
-type storage struct {
+// buffer is what PyTorch calls a storage: a run of the file's bytes that any number of tensors view.
+type buffer struct {
 	dtype    safetensors.DType
 	elements int
 	// offset is where its bytes start in the file. It is 0 until they have been found.
 	offset int64
 }
 
-func (s *storage) bytes() int64 { return int64(s.elements) * int64(s.dtype.Bits()/8) }
+func (s *buffer) bytes() int64 { return int64(s.elements) * int64(s.dtype.Bits()/8) }
 
 // tensor is a view of a storage. Its offset and strides count elements.
 type tensor struct {
-	storage        *storage
+	storage        *buffer
 	dtype          safetensors.DType
 	offset         int
 	shape, strides []int
@@ -72,8 +72,8 @@ func (u *unpickler) global(name string) global {
 }
 
 // storage resolves a persistent id: "storage", its class, key, device and length and, in the legacy format, None.
-func (u *unpickler) storage(id []any) *storage {
-	described := storage{dtype: storageClasses[as[global](u, id[1])], elements: as[int](u, id[4])}
+func (u *unpickler) storage(id []any) *buffer {
+	described := buffer{dtype: storageClasses[as[global](u, id[1])], elements: as[int](u, id[4])}
 	key := as[string](u, id[2])
 	isWhole := len(id) == 5 || id[5] == nil
 	u.require(id[0] == "storage" && described.dtype != "" && isWhole, "an unknown kind of storage")
@@ -121,7 +121,7 @@ func (u *unpickler) dictOfPairs(pairs []any) *dict {
 
 // tensor takes a storage, an offset, a shape and strides. Without a dtype, the tensor has its storage's.
 func (u *unpickler) tensor(arguments []any, dtype safetensors.DType) *tensor {
-	view := &tensor{storage: as[*storage](u, arguments[0]), dtype: dtype, offset: as[int](u, arguments[1])}
+	view := &tensor{storage: as[*buffer](u, arguments[0]), dtype: dtype, offset: as[int](u, arguments[1])}
 	view.shape = u.integers(arguments[2])
 	view.strides = u.integers(arguments[3])
 	if dtype == "" && view.storage != nil {

@@ -89,12 +89,12 @@ type unpickler struct {
 	marks []int
 	memo  map[uint64]any
 	// storages holds those that the pickles refer to, by key.
-	storages map[string]*storage
+	storages map[string]*buffer
 }
 
 func newUnpickler(input io.Reader) *unpickler {
 	// Each read of a remote file is a request.
-	return &unpickler{input: bufio.NewReaderSize(input, 256<<10), storages: map[string]*storage{}}
+	return &unpickler{input: bufio.NewReaderSize(input, 256<<10), storages: map[string]*buffer{}}
 }
 
 // load reads the next pickle of the input.

@@ -10,32 +10,32 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/storage"
 )
 
 var errTruncated = errors.New("truncated; download or copy it again")
 
 // Open opens a file or URL, whose tensors are then mapped or fetched like those of a safetensors file.
-func Open(ctx context.Context, path string) (*safetensors.File, error) {
-	return safetensors.OpenViews(ctx, path, readViews)
+func Open(ctx context.Context, store storage.Reader, path string) (*safetensors.File, error) {
+	return safetensors.OpenViews(ctx, store, path, readViews)
 }
 
 // readViews says where in a file the elements of each tensor lie.
-func readViews(file *io.SectionReader) ([]safetensors.View, error) {
+func readViews(file *storage.Input) ([]safetensors.View, error) {
 	head := make([]byte, min(64, file.Size()))
 	if _, err := io.ReadFull(file, head); err != nil {
 		return nil, err
 	}
 	var root any
 	var err error
-	switch start, cause := string(head), inputfile.FailedDownload(head); {
+	switch start, cause := string(head), storage.FailedDownload(head); {
 	case strings.HasPrefix(start, "PK\x03\x04"):
-		root, err = readZip(file)
+		root, err = readZip(file.SectionReader)
 	case len(start) > prefixBytes && start[prefixBytes] == '{':
 		err = errors.New("a safetensors file under a PyTorch file's name; end its name in .safetensors")
 	case strings.HasPrefix(start, "\x80"):
-		root, err = readLegacy(file)
+		root, err = readLegacy(file.SectionReader)
 	case cause != "":
 		err = errors.New(cause)
 	default:
@@ -63,7 +63,7 @@ func listViews(root any) ([]safetensors.View, error) {
 			return nil, errors.New("holds a dict whose keys are not names; save model.state_dict()")
 		}
 		switch value := item[1].(type) {
-		case *dict, *sequence, *storage:
+		case *dict, *sequence, *buffer:
 			return nil, fmt.Errorf("not a state dict, since %q holds no single tensor; "+
 				"of a training checkpoint, save only the entry with the model's weights", name)
 		case *tensor:

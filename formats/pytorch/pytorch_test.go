@@ -13,6 +13,8 @@ import (
 
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // peers/goldens/pickles.py writes the files in testdata.
@@ -33,7 +35,7 @@ func open(t *testing.T, content []byte) (*safetensors.File, error) {
 	if err := os.WriteFile(path, content, 0o600); err != nil {
 		t.Fatal(err)
 	}
-	file, err := Open(t.Context(), path)
+	file, err := Open(t.Context(), storage.Any{}, path)
 	if err == nil {
 		t.Cleanup(func() { file.Close() })
 	}
@@ -110,9 +112,9 @@ func TestALargeTransposedTensorStreams(t *testing.T) {
 	file := must(open(t, zipped(zip.Store, map[string]string{"data.pkl": pickle, "data/0": string(stored)})))
 	var got []byte
 	for run := range slices.Chunk(file.Tensors()[0].View(), 1_000_003) {
-		safetensors.Prefetch(run)
+		paging.Prefetch(run)
 		got = append(got, run...)
-		safetensors.Release(run)
+		paging.Release(run)
 	}
 	for i := range rows * columns {
 		if value, want := binary.LittleEndian.Uint32(got[4*i:]), i%rows*columns+i/rows; int(value) != want {

@@ -63,6 +63,8 @@ type Report struct {
 	// Search is nil unless the conversion had a target for its KL.
 	Search *Search `json:"search,omitempty"`
 
+	// WeightFiles names the weights files that a conversion wrote. Overwriting the output replaces them.
+	WeightFiles []string `json:"weight_files,omitempty"`
 	// Files lists the side files that a conversion copied. Overwriting the output replaces those that are unchanged.
 	Files []File `json:"files,omitempty"`
 	// LeftOut lists files and tensors that the source holds and the output does not, and

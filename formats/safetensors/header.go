@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/internal/jsontext"
+	"github.com/requant-project/requant/storage"
 )
 
 const (
@@ -36,11 +36,12 @@ func (f *File) parse(head []byte) error {
 	}
 	f.header, f.byName = header, make(map[string]*Tensor, len(f.tensors))
 	for i, tensor := range f.tensors {
-		if f.byName[tensor.Name] = tensor; len(f.byName) <= i {
+		f.byName[tensor.Name] = tensor
+		if len(f.byName) <= i {
 			return fmt.Errorf("%q appears twice in the header", tensor.Name)
 		}
 	}
-	return placeTensors(f.tensors, int64(prefixBytes+len(header)), int64(len(f.content)))
+	return placeTensors(f.tensors, int64(prefixBytes+len(header)), int64(len(f.Bytes())))
 }
 
 func (f *File) readEntries(reader *jsontext.Reader) (err error) {
@@ -72,7 +73,7 @@ func cutHeader(content []byte) ([]byte, error) {
 			return content[prefixBytes : prefixBytes+length], nil
 		}
 	}
-	if cause := inputfile.FailedDownload(content); cause != "" {
+	if cause := storage.FailedDownload(content); cause != "" {
 		return nil, errors.New(cause)
 	}
 	switch {
@@ -83,11 +84,13 @@ func cutHeader(content []byte) ([]byte, error) {
 	case length <= maxHeaderBytes && bytes.HasPrefix(content[prefixBytes:], []byte("{")):
 		return nil, fmt.Errorf("truncated: a header of %d bytes in a file of %d", length, len(content))
 	case bytes.HasPrefix(content, []byte("PK\x03\x04")), content[0] == 0x80 && content[1] >= 2 && content[1] <= 5:
-		return nil, errors.New("a PyTorch pickle or zip archive, not a safetensors file; if torch.save wrote it, name it pytorch_model.bin")
+		return nil, errors.New("a PyTorch pickle or zip archive, not a safetensors file; " +
+			"if torch.save wrote it, name it pytorch_model.bin")
 	case bytes.HasPrefix(content, []byte("GGUF")):
 		return nil, errors.New("a GGUF file, not a safetensors file")
 	case length <= maxHeaderBytes:
-		return nil, fmt.Errorf("not a safetensors file, or truncated: a header of %d bytes in a file of %d", length, len(content))
+		return nil, fmt.Errorf("not a safetensors file, or truncated: a header of %d bytes in a file of %d",
+			length, len(content))
 	}
 	return nil, fmt.Errorf("not a safetensors file: a header of %d bytes is over the limit of %d", length, maxHeaderBytes)
 }

@@ -2,6 +2,7 @@ package safetensors
 
 import (
 	"cmp"
+	"github.com/requant-project/requant/storage/paging"
 	"io"
 	"slices"
 	"sync"
@@ -14,6 +15,8 @@ const (
 	maxRecordBytes = 512
 	// maxRecordGap is how many unwanted bytes are cheaper to fetch than one more request.
 	maxRecordGap = 256 << 10
+	// maxRequestBytes is the most that one request for records asks for.
+	maxRequestBytes = 2 << 20
 	// parallelRecordFetches is high, since each is nearly all waiting.
 	parallelRecordFetches = 32
 )
@@ -21,34 +24,33 @@ const (
 // records holds a remote file's tiny tensors. Opening a quantized model reads one for each weight, and they
 // lie between the weights, so fetching them by pieces would download the model.
 type records struct {
-	source io.ReaderAt
-	mutex  sync.Mutex
-	data   map[*Tensor][]byte
+	sync.Mutex
+	data map[*Tensor][]byte
 }
 
-// get returns a record's bytes, or nil for any other tensor. Whoever wants one wants the rest of its dtype, so
+// record returns a record's bytes, or nil for any other tensor. Whoever wants one wants the rest of its dtype, so
 // they are fetched together.
-func (r *records) get(wanted *Tensor) []byte {
+func (f *File) record(wanted *Tensor) []byte {
 	if !isRecord(wanted) {
 		return nil
 	}
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	if r.data[wanted] == nil {
-		kin := slices.DeleteFunc(slices.Clone(wanted.file.tensors), func(other *Tensor) bool {
-			return other.file != wanted.file || other.DType != wanted.DType || !isRecord(other) || r.data[other] != nil
+	f.records.Lock()
+	defer f.records.Unlock()
+	if f.records.data[wanted] == nil {
+		alike := slices.DeleteFunc(slices.Clone(f.tensors), func(other *Tensor) bool {
+			return other.file != f || other.DType != wanted.DType || !isRecord(other) || f.records.data[other] != nil
 		})
-		if err := r.fetch(kin); err != nil {
-			panic(FetchError{err})
+		if err := f.records.fetch(f.content.Fetcher, alike); err != nil {
+			panic(paging.FetchError{Cause: err})
 		}
 	}
-	return r.data[wanted]
+	return f.records.data[wanted]
 }
 
 func isRecord(t *Tensor) bool { return t.Bytes() > 0 && t.Bytes() <= maxRecordBytes }
 
 // fetch takes tensors in data order.
-func (r *records) fetch(tensors []*Tensor) error {
+func (r *records) fetch(source io.ReaderAt, tensors []*Tensor) error {
 	fetched := make([][]byte, len(tensors))
 	var group errgroup.Group
 	group.SetLimit(parallelRecordFetches)
@@ -56,9 +58,10 @@ func (r *records) fetch(tensors []*Tensor) error {
 		run, into := firstRun(tensors[first:]), fetched[first:]
 		first += len(run)
 		group.Go(func() error {
-			last := slices.MaxFunc(run, func(a, b *Tensor) int { return cmp.Compare(a.end(), b.end()) }) // views may overlap
+			// Views may overlap, so the one that starts last need not end last.
+			last := slices.MaxFunc(run, func(a, b *Tensor) int { return cmp.Compare(a.end(), b.end()) })
 			data := make([]byte, last.end()-run[0].Offset)
-			_, err := r.source.ReadAt(data, run[0].Offset)
+			_, err := source.ReadAt(data, run[0].Offset)
 			for i, tensor := range run {
 				into[i] = slices.Clone(data[tensor.Offset-run[0].Offset:][:tensor.Bytes()])
 			}
@@ -67,6 +70,9 @@ func (r *records) fetch(tensors []*Tensor) error {
 	}
 	if err := group.Wait(); err != nil {
 		return err
+	}
+	if r.data == nil {
+		r.data = map[*Tensor][]byte{}
 	}
 	for i, tensor := range tensors {
 		r.data[tensor] = fetched[i]
@@ -77,7 +83,8 @@ func (r *records) fetch(tensors []*Tensor) error {
 // firstRun returns as many of the first tensors as one request should fetch.
 func firstRun(tensors []*Tensor) []*Tensor {
 	count := 1
-	for count < len(tensors) && tensors[count].Offset-tensors[count-1].end() <= maxRecordGap && tensors[count].end()-tensors[0].Offset <= pieceBytes/2 {
+	for count < len(tensors) && tensors[count].Offset-tensors[count-1].end() <= maxRecordGap &&
+		tensors[count].end()-tensors[0].Offset <= maxRequestBytes {
 		count++
 	}
 	return tensors[:count]

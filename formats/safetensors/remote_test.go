@@ -12,8 +12,12 @@ import (
 	"testing"
 
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 	"github.com/requant-project/requant/storage/storagetest"
 )
+
+// These are the sizes that package paging fetches and keeps.
+const pieceBytes, idlePieces = 4 << 20, 32
 
 // remoteFile is larger than the pieces that may stay idle, and has a header longer than the first request.
 func remoteFile(t *testing.T) (bucket *storagetest.Bucket, file *File, content []byte) {
@@ -69,11 +73,11 @@ func TestRemoteFile(t *testing.T) {
 		readers.Go(func() {
 			for start := next.Add(step) - step; start < large.Bytes(); start = next.Add(step) - step {
 				span := large.View()[start:min(start+step, large.Bytes())]
-				Prefetch(span)
+				paging.Prefetch(span)
 				if !bytes.HasPrefix(content[large.Offset+start:], span) {
 					t.Errorf("the bytes at %d differ", start)
 				}
-				Release(span)
+				paging.Release(span)
 			}
 		})
 	}
@@ -91,17 +95,17 @@ func TestRemoteFile(t *testing.T) {
 	}
 	outage := errors.New("outage")
 	failure.Store(&outage)
-	if cause, _ := recovered(func() { Prefetch(start) }).(FetchError); !errors.Is(cause, outage) {
-		t.Errorf("a failed request gave %v", cause.error)
+	if cause, _ := recovered(func() { paging.Prefetch(start) }).(paging.FetchError); !errors.Is(cause.Cause, outage) {
+		t.Errorf("a failed request gave %v", cause.Cause)
 	}
 	failure.Store(nil)
-	if recovered(func() { Prefetch(start) }) != nil || !bytes.HasPrefix(content[large.Offset:], start) {
+	if recovered(func() { paging.Prefetch(start) }) != nil || !bytes.HasPrefix(content[large.Offset:], start) {
 		t.Error("the file did not recover from an outage")
 	}
 
 	bucket.Put(file.Path(), bytes.Clone(content))
-	if cause, _ := recovered(func() { large.Data() }).(FetchError); !errors.Is(cause, storage.ErrChanged) {
-		t.Errorf("a replaced file gave %v", cause.error)
+	if cause, _ := recovered(func() { large.Data() }).(paging.FetchError); !errors.Is(cause.Cause, storage.ErrChanged) {
+		t.Errorf("a replaced file gave %v", cause.Cause)
 	}
 }
 
@@ -134,8 +138,8 @@ func TestScatteredReadsFetchLittle(t *testing.T) {
 	}
 	for _, piece := range []int{5, 0, 3} {
 		span := file.Bytes()[piece*pieceBytes:][:100]
-		Prefetch(span)
-		Release(span)
+		paging.Prefetch(span)
+		paging.Release(span)
 	}
 	if file.Close(); fetched.Load() != 3*pieceBytes {
 		t.Errorf("fetched %d pieces for three jumps", fetched.Load()/pieceBytes)
@@ -148,8 +152,8 @@ func TestAStreamIsReadAhead(t *testing.T) {
 	file := mustOpen(t, bucket.URL+"/a")
 	fetched := countFetched(bucket)
 	for span := range slices.Chunk(file.Bytes()[:5*pieceBytes], pieceBytes/2) {
-		Prefetch(span)
-		Release(span)
+		paging.Prefetch(span)
+		paging.Release(span)
 	}
 	if file.Close(); fetched.Load() != 9*pieceBytes {
 		t.Errorf("fetched %d pieces, not the 5 that were read and 4 more", fetched.Load()/pieceBytes)

@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // referencePath is written by the reference library: see peers/goldens/container.py.
@@ -206,9 +207,9 @@ func TestAdviceNeverChangesBytes(t *testing.T) {
 	info := Info{"w", U8, []int{1 << 20}}
 	mapped, onHeap := mustOpen(t, save(t, encode(t, info))).Tensors()[0].Data(), counting(info)
 	for _, data := range [][]byte{mapped, onHeap} {
-		Prefetch(data[3:])
-		Release(data[3:])
-		Release(data[:0])
+		paging.Prefetch(data[3:])
+		paging.Release(data[3:])
+		paging.Release(data[:0])
 		if !bytes.Equal(data, counting(info)) {
 			t.Error("the bytes changed")
 		}
@@ -254,6 +255,6 @@ func BenchmarkOpen90000Tensors(b *testing.B) {
 }
 
 func parse(content []byte) (*File, error) {
-	file := &File{content: content}
+	file := &File{content: &paging.File{Bytes: content}}
 	return file, file.parse(content)
 }

@@ -3,11 +3,13 @@ package safetensors
 import (
 	"context"
 	"fmt"
+	"io"
 	"slices"
 	"sort"
 	"sync"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // cachedSpans is how many strided tensors keep their stored bytes in memory. Readers work on one, and read ahead
@@ -16,7 +18,7 @@ const cachedSpans = 2
 
 // gatherer presents a file's strided tensors as a file of their own, in which each is row-major.
 type gatherer struct {
-	source inputfile.File
+	source io.ReaderAt
 	views  []View
 	// ends holds the offset at which each tensor ends in that file.
 	ends []int64
@@ -32,29 +34,24 @@ type storedSpan struct {
 }
 
 // addStrided adds tensors that are gathered piece by piece as they are read, as a remote file's are fetched.
-func (f *File) addStrided(ctx context.Context, views []View) error {
+func (f *File) addStrided(ctx context.Context, store storage.Reader, views []View) error {
 	ctx, cancel := context.WithCancel(ctx)
-	source, err := inputfile.OpenAny(ctx, f.path)
+	source, err := storage.OpenInput(ctx, store, f.path)
 	if err != nil {
 		cancel()
 		return err
 	}
-	gathered := &File{path: f.path, stamp: f.stamp}
-	reader := &gatherer{source: source, views: views}
+	gathered, reader := &File{path: f.path}, &gatherer{source: source, views: views}
 	var size int64
 	for _, view := range views {
 		gathered.tensors = append(gathered.tensors, &Tensor{Info: view.Info, Offset: size, file: gathered})
 		size += view.Bytes()
 		reader.ends = append(reader.ends, size)
 	}
-	pieces, err := newWindow(reader, size, cancel)
-	if err != nil {
-		cancel()
+	if gathered.content, err = paging.Fetched(reader, size, cancel); err != nil {
 		source.Close()
 		return fmt.Errorf("%s: reserving memory: %w", f.path, err)
 	}
-	gathered.content, gathered.memory = pieces.content, pieces
-	register(gathered)
 	f.tensors = append(f.tensors, gathered.tensors...)
 	f.closers = append(f.closers, gathered, source)
 	return nil

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // Tensor is one tensor of a File.
@@ -24,11 +25,11 @@ func (t *Tensor) File() *File { return t.file }
 // Data returns the tensor's bytes without copying. The format does not promise that they are aligned.
 // A remote tensor is fetched whole, and stays in memory until Release.
 func (t *Tensor) Data() []byte {
-	if _, isRemote := t.file.memory.(*window); isRemote {
+	if t.file.content.Fetcher != nil {
 		t.pinning.Lock()
 		defer t.pinning.Unlock()
 		if !t.pinned {
-			Prefetch(t.View())
+			paging.Prefetch(t.View())
 			t.pinned = true
 		}
 	}
@@ -37,25 +38,18 @@ func (t *Tensor) Data() []byte {
 
 // Copy returns a small tensor's bytes in memory of their own, which leaves nothing of a remote file held.
 func (t *Tensor) Copy() []byte {
-	if remote, isRemote := t.file.memory.(*window); isRemote {
-		if record := remote.records.get(t); record != nil {
+	if t.file.content.Fetcher != nil {
+		if record := t.file.record(t); record != nil {
 			return slices.Clone(record)
 		}
-		Prefetch(t.View())
-		defer Release(t.View())
+		paging.Prefetch(t.View())
+		defer paging.Release(t.View())
 	}
 	return slices.Clone(t.View())
 }
 
-// Warm starts a local tensor's pages on their way into memory. It needs no Release of its own, and never fails.
-func (t *Tensor) Warm() {
-	if local, isLocal := t.file.memory.(*mapping); isLocal && t.Bytes() > 0 {
-		local.populate(int(t.Offset), int(t.Bytes()))
-	}
-}
-
-// View is Data for streaming: any part of it is read between Prefetch and Release of that part.
-func (t *Tensor) View() []byte { return t.file.content[t.Offset:t.end():t.end()] }
+// View is Data for streaming: any part of it is read between paging.Prefetch and paging.Release.
+func (t *Tensor) View() []byte { return t.file.Bytes()[t.Offset:t.end():t.end()] }
 
 // SharesBytes reports whether two tensors are one under two names, which only OpenViews allows.
 func (t *Tensor) SharesBytes(other *Tensor) bool {
@@ -68,11 +62,10 @@ func (t *Tensor) end() int64 { return t.Offset + t.Bytes() }
 func (t *Tensor) Release() {
 	t.pinning.Lock()
 	defer t.pinning.Unlock()
-	if local, isLocal := t.file.memory.(*mapping); isLocal {
-		local.releaseAround(int(t.Offset), int(t.Bytes()))
-	} else if t.pinned {
-		Release(t.View())
+	if t.pinned {
+		paging.Release(t.View())
 	}
+	paging.Evict(t.View())
 	t.pinned = false
 }
 
@@ -112,5 +105,6 @@ func (t *Tensor) Shard(axis, rank, ranks int) (Info, []byte, error) {
 func (t *Tensor) Rows(first, count int) *Tensor {
 	width := t.Shape[len(t.Shape)-1]
 	before := Info{DType: t.DType, Shape: []int{first, width}}
-	return &Tensor{Info: Info{Name: t.Name, DType: t.DType, Shape: []int{count, width}}, Offset: t.Offset + before.Bytes(), file: t.file}
+	rows := Info{Name: t.Name, DType: t.DType, Shape: []int{count, width}}
+	return &Tensor{Info: rows, Offset: t.Offset + before.Bytes(), file: t.file}
 }

@@ -5,11 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // View places a tensor in a file of another format. Views may overlap, and need not be contiguous.
@@ -28,32 +28,35 @@ const (
 	expansionAllowance = 256 << 20
 )
 
-// OpenViews is Open for another container of raw little-endian tensors, whose contents list describes.
-func OpenViews(ctx context.Context, path string, list func(*io.SectionReader) ([]View, error)) (*File, error) {
-	file, _, err := locate(ctx, path)
+// ViewLister parses a file, and says where its tensors lie.
+type ViewLister func(*storage.Input) ([]View, error)
+
+// OpenViews is OpenIn for another format that holds raw little-endian tensors.
+func OpenViews(ctx context.Context, store storage.Reader, path string, list ViewLister) (*File, error) {
+	content, err := paging.Open(ctx, store, path)
 	if err != nil {
 		return nil, err
 	}
-	if err := file.addViews(ctx, list); err != nil {
-		_ = file.Close() // the first error matters more
+	file := &File{path: path, content: content}
+	if err := file.addViews(ctx, store, list); err != nil {
+		file.Close()
 		return nil, err
 	}
-	register(file)
 	return file, nil
 }
 
-func (f *File) addViews(ctx context.Context, list func(*io.SectionReader) ([]View, error)) error {
-	source, err := inputfile.OpenAny(ctx, f.path)
+func (f *File) addViews(ctx context.Context, store storage.Reader, list ViewLister) error {
+	source, err := storage.OpenInput(ctx, store, f.path)
 	if err != nil {
 		return err
 	}
 	defer source.Close()
-	views, err := list(source.SectionReader)
+	views, err := list(source)
 	if err == nil {
-		err = checkViews(views, int64(len(f.content)))
+		err = checkViews(views, int64(len(f.Bytes())))
 	}
 	switch {
-	case inputfile.IsFault(err):
+	case storage.IsFault(err):
 		return err
 	case err != nil:
 		return job.Refuse("%s: %w", f.path, err)
@@ -69,7 +72,7 @@ func (f *File) addViews(ctx context.Context, list func(*io.SectionReader) ([]Vie
 		}
 	}
 	if len(strided) > 0 {
-		err = f.addStrided(ctx, strided)
+		err = f.addStrided(ctx, store, strided)
 	}
 	f.byName = make(map[string]*Tensor, len(views))
 	for _, tensor := range f.tensors {

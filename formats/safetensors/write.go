@@ -2,6 +2,7 @@ package safetensors
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
+	"github.com/requant-project/requant/storage"
 )
 
 // Layout fixes where everything in a new file goes, so that tensors can be written in any order.
@@ -25,7 +27,8 @@ type Layout struct {
 func NewLayout(tensors []Info) (*Layout, error) {
 	const usualEntryBytes = 128
 	offsets := make(map[string]int64, len(tensors))
-	header := append(make([]byte, prefixBytes, (len(tensors)+1)*usualEntryBytes), `{"`+metadataKey+`":{"format":"pt"}`...)
+	header := make([]byte, prefixBytes, (len(tensors)+1)*usualEntryBytes)
+	header = append(header, `{"`+metadataKey+`":{"format":"pt"}`...)
 	var end int64
 	for _, tensor := range inDataOrder(tensors) {
 		if err := tensor.check(); err != nil {
@@ -68,13 +71,43 @@ func Write(w io.Writer, tensors []Info, data func(Info) []byte) error {
 	for _, tensor := range inDataOrder(tensors) {
 		content := data(tensor)
 		if int64(len(content)) != tensor.Bytes() {
-			return fmt.Errorf("tensor %q: %s %v takes %d bytes, not %d", tensor.Name, tensor.DType, tensor.Shape, tensor.Bytes(), len(content))
+			return fmt.Errorf("tensor %q: %s %v takes %d bytes, not %d",
+				tensor.Name, tensor.DType, tensor.Shape, tensor.Bytes(), len(content))
 		}
 		if _, err := w.Write(content); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// Writer is a new file in a store, whose header has been written. The caller writes the tensors and finishes it.
+type Writer struct {
+	storage.File
+	*Layout
+}
+
+// Create starts a file of some tensors.
+func Create(ctx context.Context, store storage.Store, path string, tensors []Info) (*Writer, error) {
+	layout, err := NewLayout(tensors)
+	if err != nil {
+		return nil, err
+	}
+	file, err := store.Create(ctx, path, layout.Size)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := file.WriteAt(layout.Header, 0); err != nil {
+		file.Close()
+		return nil, err
+	}
+	return &Writer{file, layout}, nil
+}
+
+// WriteTensor writes bytes of a tensor, from an offset into it.
+func (w *Writer) WriteTensor(name string, offset int, data []byte) error {
+	_, err := w.WriteAt(data, w.Offsets[name]+int64(offset))
+	return err
 }
 
 func inDataOrder(tensors []Info) []Info {

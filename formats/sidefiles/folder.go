@@ -11,7 +11,6 @@ import (
 	"unicode/utf8"
 
 	"github.com/requant-project/requant/formats/checkpoint"
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
 )
@@ -105,7 +104,7 @@ func (f *Folder) listing(folder string) map[string]storage.Entry {
 
 // Config reads a file that holds a JSON object.
 func (f *Folder) Config(relative string) (*checkpoint.Config, error) {
-	text, err := inputfile.ReadText(f.ctx, f.Path(relative), maxTextBytes)
+	text, err := storage.ReadText(f.ctx, f.store, f.Path(relative), maxTextBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -121,7 +120,7 @@ func (f *Folder) text(relative string) []byte {
 	if !f.HasFile(relative) {
 		return nil
 	}
-	text, err := inputfile.ReadText(f.ctx, f.Path(relative), maxTextBytes)
+	text, err := storage.ReadText(f.ctx, f.store, f.Path(relative), maxTextBytes)
 	if err != nil && !job.IsRefusal(err) {
 		f.fail(err)
 	}

@@ -12,7 +12,6 @@ import (
 	"github.com/kballard/go-shellquote"
 
 	"github.com/requant-project/requant/formats/checkpoint"
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/formats/internal/jsontext"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
@@ -45,7 +44,7 @@ const searchDepth = 3
 func Select(ctx context.Context, source *checkpoint.Checkpoint, choice job.FileChoice) (Selection, error) {
 	s := &selector{choice: choice, matched: map[string]bool{}}
 	if source.Dir != "" {
-		s.Folder = NewFolder(ctx, storage.Any{}, source.Dir)
+		s.Folder = NewFolder(ctx, source.Store, source.Dir)
 		s.converted = append(source.WeightFiles(), checkpoint.ConfigName)
 		s.loaderFiles, s.documents = s.LoaderFiles(), s.Folder.documents()
 		s.walk(".")
@@ -190,7 +189,7 @@ func (s *selector) damage(file File) string {
 	if !isJSON && (file.Size > largestStub || file.Size == 0 && !IsVocabulary(file.Path)) {
 		return ""
 	}
-	text, err := inputfile.ReadText(s.ctx, s.Path(file.Path), maxTextBytes)
+	text, err := storage.ReadText(s.ctx, s.store, s.Path(file.Path), maxTextBytes)
 	switch {
 	case job.IsRefusal(err):
 		return strings.TrimPrefix(err.Error(), s.Path(file.Path)+": ")

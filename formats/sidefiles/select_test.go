@@ -16,6 +16,7 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/storagetest"
 )
 
@@ -79,7 +80,7 @@ func (f files) upload() string {
 // decide maps each file of a folder to isCopied, or to the reason that it is left out.
 func decide(t *testing.T, dir string, choice job.FileChoice) (map[string]string, error) {
 	t.Helper()
-	source, err := checkpoint.Open(t.Context(), dir)
+	source, err := checkpoint.Open(t.Context(), storage.Any{}, dir)
 	must(t, err)
 	defer source.Close()
 	selection, err := Select(t.Context(), source, choice)

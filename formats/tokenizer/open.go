@@ -9,7 +9,6 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/storage"
 )
@@ -117,7 +116,7 @@ func listFolder(ctx context.Context, dir string) (folder, error) {
 	}
 	entries, err := storage.Any{}.List(ctx, dir)
 	if err != nil {
-		return files, inputfile.Classify(dir, err)
+		return files, storage.Classify(dir, err)
 	}
 	for _, entry := range entries {
 		files.stamps[entry.Name] = entry.Stamp
@@ -142,7 +141,7 @@ func (f folder) parse(ctx context.Context, name string, read func(content []byte
 	if !f.has(name) {
 		return ctx.Err()
 	}
-	content, err := inputfile.ReadText(ctx, storage.Join(f.dir, name), maxFileBytes)
+	content, err := storage.ReadText(ctx, storage.Any{}, storage.Join(f.dir, name), maxFileBytes)
 	if err != nil {
 		return err
 	}

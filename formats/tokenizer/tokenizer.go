@@ -7,8 +7,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/requant-project/requant/formats/internal/inputfile"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/storage"
 )
 
 // Tokenizer encodes text. It is safe for concurrent use.
@@ -27,7 +27,7 @@ type Tokenizer struct {
 
 // Load reads a lone tokenizer.json, as Hugging Face tokenizers does. Open is for a model's folder.
 func Load(ctx context.Context, path string) (*Tokenizer, error) {
-	text, err := inputfile.ReadText(ctx, path, maxFileBytes)
+	text, err := storage.ReadText(ctx, storage.Any{}, path, maxFileBytes)
 	if err != nil {
 		return nil, err
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/cpu"
 )
@@ -153,7 +154,7 @@ func write(t testing.TB, config *checkpoint.Config, infos []safetensors.Info, da
 // OpenPath opens a checkpoint until the test ends.
 func OpenPath(t testing.TB, path string) *codec.Model {
 	t.Helper()
-	m := Must(reader.OpenPath(t.Context(), path))(t)
+	m := Must(reader.OpenPath(t.Context(), storage.Any{}, path))(t)
 	t.Cleanup(func() { m.Close() })
 	return m
 }

@@ -120,24 +120,13 @@ func (b *block) trainingData() *tune.Data {
 // withDraft lends the block as it would be written now. It goes through a file, so that
 // whatever is not trained, a mixture's experts above all, is read as any stored model's is.
 func (b *block) withDraft(use func(*model.Block) error) error {
-	layout, err := safetensors.NewLayout(b.Tensors(b.task.Index))
-	if err != nil {
-		return err
-	}
 	path := b.attempt.Path("untuned." + work.StatesExtension)
-	file, err := b.Store.Create(b.ctx, path, layout.Size)
+	file, err := safetensors.Create(b.ctx, b.Store, path, b.Tensors(b.task.Index))
 	if err != nil {
 		return err
 	}
 	defer file.Close() // which deletes it
-	if _, err := file.WriteAt(layout.Header, 0); err != nil {
-		return err
-	}
-	err = b.eachTensor(func(name string, data []byte) error {
-		_, err := file.WriteAt(data, layout.Offsets[name])
-		return err
-	})
-	if err != nil {
+	if err := b.eachTensor(func(name string, data []byte) error { return file.WriteTensor(name, 0, data) }); err != nil {
 		return err
 	}
 	if err := file.Finish(); err != nil {

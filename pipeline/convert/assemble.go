@@ -1,21 +1,20 @@
 package convert
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
+	"sort"
 
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/storage/paging"
 )
 
-// Assemble turns a draft's units into the shards that the plan publishes. A unit that is a shard already stays as it is.
+// Assemble has the plan's container turn a draft's units into the shards to publish. It keeps any unit that is one.
 func Assemble(ctx context.Context, j *work.Job, draft job.Draft, progress stream.Progress) ([]job.Shard, error) {
 	draft.Shards = nil
 	units := draft.ShardFiles()
@@ -50,104 +49,80 @@ func Assemble(ctx context.Context, j *work.Job, draft job.Draft, progress stream
 			}
 			tensors = append(tensors, stored)
 		}
-		shards[index].File = job.UnitFileName(index, attempt, work.ShardExtension)
-		shards[index].Stamp, err = copyTensors(ctx, j.Units.Store, j.Units.Named(shards[index].File), tensors, progress.Part(index, len(planned)))
+		parts, err := j.Plan.Container().Assemble(j.Source, tensors)
 		if err != nil {
 			return nil, err
 		}
+		name := job.UnitFileName(index, attempt, j.Plan.ShardExtension()[1:])
+		if err := writeShard(ctx, j, j.Units.Named(name), join(parts), progress.Part(index, len(planned))); err != nil {
+			return nil, err
+		}
+		entry, err := j.Store.Stat(ctx, j.Units.Named(name))
+		if err != nil {
+			return nil, err
+		}
+		shards[index] = job.Shard{File: name, Stamp: entry.Stamp}
 	}
 	return shards, nil
 }
 
-// piece is a run of a tensor's bytes, and where it goes in a new file.
-type piece struct {
-	data   []byte
-	offset int64
-}
-
-// copyTensors writes a safetensors file, compares it with the tensors, and returns its stamp.
-func copyTensors(ctx context.Context, store storage.Store, path string, tensors []*safetensors.Tensor, progress stream.Progress) (string, error) {
-	infos := make([]safetensors.Info, len(tensors))
-	for i, stored := range tensors {
-		infos[i] = stored.Info
-	}
-	layout, err := safetensors.NewLayout(infos)
+// writeShard writes a file, and checks that it reads back with the checksum of what was written.
+func writeShard(ctx context.Context, j *work.Job, path string, content joined, progress stream.Progress) error {
+	file, err := j.Units.Store.Create(ctx, path, content.size)
 	if err != nil {
-		return "", err
-	}
-	pieces := cutIntoPieces(layout, tensors)
-	file, err := store.Create(ctx, path, layout.Size)
-	if err != nil {
-		return "", err
-	}
-	defer file.Close()
-	err = eachPiece(ctx, pieces, progress.Part(0, 2), func(p piece) error {
-		_, err := file.WriteAt(p.data, p.offset)
 		return err
-	})
-	if err == nil {
-		err = file.Finish()
-	}
-	if err != nil {
-		return "", err
-	}
-	synced := make(chan error, 1)
-	go func() { synced <- file.Sync() }()
-	err = compareWithPieces(ctx, path, pieces, progress.Part(1, 2))
-	if err = errors.Join(err, <-synced); err != nil {
-		cleanup, cancel := storage.CleanupContext(ctx)
-		defer cancel()
-		return "", errors.Join(err, store.Remove(cleanup, path))
-	}
-	entry, err := store.Stat(ctx, path)
-	return entry.Stamp, err
-}
-
-// cutIntoPieces covers a file from its start to its end, which is the order that object stores need.
-func cutIntoPieces(layout *safetensors.Layout, tensors []*safetensors.Tensor) []piece {
-	const pieceSize = 4 << 20
-	pieces := []piece{{layout.Header, 0}}
-	for _, stored := range tensors {
-		offset := layout.Offsets[stored.Name]
-		for data := range slices.Chunk(stored.View(), pieceSize) {
-			pieces = append(pieces, piece{data, offset})
-			offset += int64(len(data))
-		}
-	}
-	slices.SortFunc(pieces, func(a, b piece) int { return cmp.Compare(a.offset, b.offset) })
-	return pieces
-}
-
-func eachPiece(ctx context.Context, pieces []piece, progress stream.Progress, use func(piece) error) error {
-	return stream.Each(ctx, len(pieces), func(i int, _ *stream.Scratch) error {
-		safetensors.Prefetch(pieces[i].data)
-		defer safetensors.Release(pieces[i].data)
-		progress(int64(i), int64(len(pieces)))
-		return use(pieces[i])
-	})
-}
-
-func compareWithPieces(ctx context.Context, path string, pieces []piece, progress stream.Progress) error {
-	file, err := safetensors.OpenContext(ctx, path)
-	if err != nil {
-		return fmt.Errorf("reading an assembled shard back: %v", err) //nolint:errorlint // a refusal here is not the input's fault
 	}
 	defer file.Close()
-	return eachPiece(ctx, pieces, progress, func(p piece) error {
-		if !holdsAt(file.Bytes(), p.offset, p.data) {
-			return fmt.Errorf("%s reads back differently from what was written", path)
-		}
-		return nil
+	want, err := stream.ChecksumPieces(ctx, content.size, func(offset int64, buffer []byte) ([]byte, error) {
+		progress(offset, content.size)
+		content.read(buffer, offset)
+		_, err := file.WriteAt(buffer, offset)
+		return buffer, err
 	})
+	if err != nil {
+		return err
+	}
+	err = finishAndCheck(file, func() error {
+		stored, err := paging.Open(ctx, j.Store, path)
+		if err != nil {
+			return fmt.Errorf("reading an assembled shard back: %v", err) //nolint:errorlint // this is no refusal
+		}
+		defer stored.Close()
+		if got, err := stream.Checksum(ctx, stored.Bytes); err != nil || got == want {
+			return err
+		}
+		return fmt.Errorf("%s reads back differently from what was written", path)
+	})
+	if err != nil {
+		ctx, cancel := storage.CleanupContext(ctx)
+		defer cancel()
+		return errors.Join(err, j.Store.Remove(ctx, path))
+	}
+	return nil
 }
 
-// holdsAt reports whether mapped bytes hold data at an offset.
-func holdsAt(mapped []byte, offset int64, data []byte) bool {
-	if offset+int64(len(data)) > int64(len(mapped)) {
-		return false
+// joined is some slices, which may be parts of open files, read as one.
+type joined struct {
+	parts  [][]byte
+	starts []int64
+	size   int64
+}
+
+func join(parts [][]byte) joined {
+	all := joined{parts: parts}
+	for _, part := range parts {
+		all.starts = append(all.starts, all.size)
+		all.size += int64(len(part))
 	}
-	stored := mapped[offset:][:len(data)]
-	safetensors.Prefetch(stored)
-	defer safetensors.Release(stored)
-	return bytes.Equal(stored, data)
+	return all
+}
+
+func (j joined) read(dst []byte, offset int64) {
+	for i := sort.Search(len(j.starts), func(i int) bool { return j.starts[i] > offset }) - 1; len(dst) > 0; i++ {
+		part := j.parts[i][max(offset-j.starts[i], 0):]
+		part = part[:min(len(part), len(dst))]
+		paging.Prefetch(part)
+		dst = dst[copy(dst, part):]
+		paging.Release(part)
+	}
 }

@@ -18,29 +18,18 @@ import (
 
 // Attempt is one try at writing a unit's shard, under a name that no other try has.
 type Attempt struct {
-	job    *work.Job
-	task   job.UnitTask
-	name   string
-	layout *safetensors.Layout
-	file   storage.File
-	kept   bool
+	*safetensors.Writer
+	job  *work.Job
+	task job.UnitTask
+	name string
+	kept bool
 }
 
 // NewAttempt creates a unit's shard with its header. The caller writes every tensor, then calls Finish.
-func NewAttempt(ctx context.Context, j *work.Job, task job.UnitTask) (*Attempt, error) {
-	layout, err := safetensors.NewLayout(j.Tensors(task.Index))
-	if err != nil {
-		return nil, err
-	}
-	a := &Attempt{job: j, task: task, name: storage.UniqueName(), layout: layout}
-	if a.file, err = j.Units.Store.Create(ctx, a.Path(work.ShardExtension), layout.Size); err != nil {
-		return nil, err
-	}
-	if _, err := a.file.WriteAt(layout.Header, 0); err != nil {
-		a.Close()
-		return nil, err
-	}
-	return a, nil
+func NewAttempt(ctx context.Context, j *work.Job, task job.UnitTask) (a *Attempt, err error) {
+	a = &Attempt{job: j, task: task, name: storage.UniqueName()}
+	a.Writer, err = safetensors.Create(ctx, j.Units.Store, a.Path(work.ShardExtension), j.Tensors(task.Index))
+	return a, err
 }
 
 // Path names one of the attempt's files.
@@ -48,15 +37,9 @@ func (a *Attempt) Path(extension string) string {
 	return a.job.Units.File(a.task.Index, a.name, extension)
 }
 
-// WriteTensor writes bytes of a tensor, from an offset into it.
-func (a *Attempt) WriteTensor(name string, offset int, data []byte) error {
-	_, err := a.file.WriteAt(data, a.layout.Offsets[name]+int64(offset))
-	return err
-}
-
 // Close deletes the attempt's files unless Finish has accepted them.
 func (a *Attempt) Close() {
-	a.file.Close()
+	a.File.Close()
 	if !a.kept {
 		// What this misses, the next run prunes.
 		ctx, cancel := storage.CleanupContext(context.Background())
@@ -65,7 +48,7 @@ func (a *Attempt) Close() {
 	}
 }
 
-// Verifier holds a written shard against what it should hold.
+// Verifier compares a written shard with what it should hold.
 type Verifier func(ctx context.Context, written *codec.Model) (*validate.Comparison, error)
 
 // ReadBack is the Verifier that compares every element with the source's.
@@ -83,16 +66,25 @@ func ReadBack(weights []*codec.Weight, entries []plan.Entry, progress stream.Pro
 	}
 }
 
-// Finish reads the shard back through the decoders that read any source, while it is
-// being synced. It records a sound unit; of any other it returns the Fault.
-func (a *Attempt) Finish(ctx context.Context, verify Verifier) (job.Unit, error) {
-	if err := a.file.Finish(); err != nil {
-		return job.Unit{}, err
+// finishAndCheck finishes a file, and runs check while the file is being synced.
+func finishAndCheck(file storage.File, check func() error) error {
+	if err := file.Finish(); err != nil {
+		return err
 	}
 	synced := make(chan error, 1)
-	go func() { synced <- a.file.Sync() }()
-	unit, err := a.readBack(ctx, verify)
-	if err = errors.Join(err, <-synced); err != nil || unit.Fault != "" {
+	go func() { synced <- file.Sync() }()
+	err := check()
+	return errors.Join(err, <-synced)
+}
+
+// Finish reads the shard back through the decoders that read any source. It records a unit that passes,
+// and returns the Fault of one that does not.
+func (a *Attempt) Finish(ctx context.Context, verify Verifier) (unit job.Unit, err error) {
+	err = finishAndCheck(a.File, func() error {
+		unit, err = a.readBack(ctx, verify)
+		return err
+	})
+	if err != nil || unit.Fault != "" {
 		return unit, err
 	}
 	if unit.Stamp, err = stamp(ctx, a.job, a.task.Index, unit); err != nil {
@@ -106,7 +98,7 @@ func (a *Attempt) Finish(ctx context.Context, verify Verifier) (job.Unit, error)
 func (a *Attempt) readBack(ctx context.Context, verify Verifier) (job.Unit, error) {
 	written, err := a.job.OpenShards(ctx, a.task.Files, a.job.Units.Shard(a.task.Index, a.name))
 	if err != nil {
-		return job.Unit{}, fmt.Errorf("reading a written shard back: %v", err) //nolint:errorlint // a refusal here is not the input's fault
+		return job.Unit{}, fmt.Errorf("reading a written shard back: %v", err) //nolint:errorlint // this is no refusal
 	}
 	defer written.Close()
 	comparison, err := verify(ctx, written)
@@ -123,7 +115,7 @@ func (a *Attempt) readBack(ctx context.Context, verify Verifier) (job.Unit, erro
 	if err := storage.WriteFile(ctx, a.job.Store, a.job.Units.Table(a.task.Index, a.name), table); err != nil {
 		return job.Unit{}, err
 	}
-	sum, err := stream.Checksum(ctx, written.Checkpoint.Shards()[0])
+	sum, err := stream.Checksum(ctx, written.Checkpoint.Shards()[0].Bytes())
 	return job.Unit{Attempt: a.name, Checksum: sum, Source: a.job.Plan.Fingerprint}, err
 }
 

@@ -36,7 +36,7 @@ func Files(ctx context.Context, j *work.Job) (string, error) {
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(8) // each file waits for a sync
-	for name, data := range ownFiles(j) {
+	for name, data := range metadata(j) {
 		group.Go(func() error {
 			store := storage.NoWiderThan(j.Store, configMode(j))
 			return writeAndReadBack(groupCtx, store, storage.Join(dir, name), bytes.NewReader(data), int64(len(data)))
@@ -62,16 +62,12 @@ func configMode(j *work.Job) fs.FileMode {
 	return info.Mode()
 }
 
-func ownFiles(j *work.Job) map[string][]byte {
-	shards, tensors := j.Plan.Shards(), map[string][]safetensors.Info{}
-	for index, shard := range shards {
-		tensors[j.Plan.Names.Shard(index, len(shards))] = j.TensorsOf(shard.Weights)
+func metadata(j *work.Job) map[string][]byte {
+	var shards [][]safetensors.Info
+	for _, shard := range j.Plan.Shards() {
+		shards = append(shards, j.TensorsOf(shard.Weights))
 	}
-	files := map[string][]byte{j.Plan.Names.Index(): checkpoint.Index(tensors)}
-	if j.Plan.Config != "" {
-		files[checkpoint.ConfigName] = []byte(j.Plan.Config)
-	}
-	return files
+	return j.Plan.Container().Metadata(j.Plan.Names, shards, j.Plan.Config)
 }
 
 func copyFile(ctx context.Context, j *work.Job, dir string, file sidefiles.File) error {

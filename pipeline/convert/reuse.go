@@ -9,6 +9,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // Recheck reports whether a shard is what the source gives now, though it was made under another fingerprint.
@@ -43,7 +44,7 @@ func isUsable(ctx context.Context, j *work.Job, index int, unit job.Unit, rechec
 	_, err := j.Store.Stat(ctx, j.Units.Table(index, unit.Attempt))
 	var shard *safetensors.File
 	if err == nil {
-		shard, err = safetensors.OpenContext(ctx, j.Units.Shard(index, unit.Attempt))
+		shard, err = safetensors.OpenIn(ctx, j.Store, j.Units.Shard(index, unit.Attempt))
 	}
 	// A shard that this worker may not read is not damaged, and must not be deleted.
 	if errors.Is(err, fs.ErrNotExist) || job.IsRefusal(err) && !errors.Is(err, fs.ErrPermission) {
@@ -53,7 +54,7 @@ func isUsable(ctx context.Context, j *work.Job, index int, unit job.Unit, rechec
 		return false, err
 	}
 	defer shard.Close()
-	sum, err := stream.Checksum(ctx, shard)
+	sum, err := stream.Checksum(ctx, shard.Bytes())
 	switch {
 	case err != nil || sum != unit.Checksum:
 		return false, err
@@ -80,7 +81,8 @@ var errDiffers = errors.New("the shard holds other bytes")
 type comparer struct{ shard *safetensors.File }
 
 func (c comparer) WriteTensor(name string, offset int, data []byte) error {
-	if stored, found := c.shard.Tensor(name); !found || !holdsAt(stored.View(), int64(offset), data) {
+	stored, found := c.shard.Tensor(name)
+	if !found || offset+len(data) > len(stored.View()) || !paging.Equal(stored.View()[offset:][:len(data)], data) {
 		return errDiffers
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage/paging"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -118,8 +119,8 @@ func (t *transcoder) Chunk(chunk stream.Chunk, scratch *stream.Scratch) error {
 
 func (t *transcoder) withSource(run stream.Chunk, use func() error) error {
 	source := t.weight.Span(run.First, run.Count)
-	safetensors.Prefetch(source)
-	defer safetensors.Release(source)
+	paging.Prefetch(source)
+	defer paging.Release(source)
 	return use()
 }
 
@@ -184,8 +185,8 @@ type copier struct{ destination }
 
 func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
 	data := c.weight.Span(chunk.First, chunk.Count)
-	safetensors.Prefetch(data)
-	defer safetensors.Release(data)
+	paging.Prefetch(data)
+	defer paging.Release(data)
 	return c.writeElements(chunk.First*c.weight.CodeBits()/8, data)
 }
 

@@ -25,7 +25,7 @@ func (p *Plan) AddFingerprint(ctx context.Context, source *checkpoint.Checkpoint
 		case storage.IsURL(shard.Path()):
 			part = shard.Stamp() // an ETag follows the content
 		case byContent:
-			part, err = stream.Checksum(ctx, shard)
+			part, err = stream.Checksum(ctx, shard.Bytes())
 		default:
 			var change storage.Change
 			change, err = storage.LastChange(shard.Path())

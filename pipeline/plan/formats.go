@@ -2,6 +2,7 @@ package plan
 
 import (
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/container"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/target"
@@ -45,6 +46,9 @@ func (p *Plan) findFormat(entry Entry) (codec.Format, bool) {
 // checkFormats refuses a plan that names a target or a format which this build cannot write.
 func (p *Plan) checkFormats() error {
 	if _, err := target.Named(p.Encoding.To); err != nil {
+		return err
+	}
+	if _, err := container.Named(p.ShardExtension()); err != nil {
 		return err
 	}
 	for _, unit := range p.Units {

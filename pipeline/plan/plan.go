@@ -42,6 +42,8 @@ type Plan struct {
 	Units       []Unit       `json:"units"`
 	// ShardLengths counts the weights in each shard of the output. It is nil if the shards are the units.
 	ShardLengths []int `json:"shard_lengths,omitempty"`
+	// Extension names the output's container. It is empty for container.Default.
+	Extension string `json:"container,omitempty"`
 	// Names is the stem of the shards' names.
 	Names checkpoint.WeightNames `json:"names,omitempty"`
 	// Calibration is nil unless the last units are decoder blocks.
@@ -105,7 +107,7 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", location.Name, err)
 	}
-	plan.Encoding = choice.Options
+	plan.Encoding, plan.Extension = choice.Options, choice.Container
 	if source := model.Checkpoint.Config; source != nil {
 		config, err := codec.OutputConfig(source, choice.DType, choice.Quantization)
 		if err != nil {
@@ -121,8 +123,8 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 	plan.summarize(model, choice.Notes)
 	if plan.Calibration != nil {
 		plan.Calibration.AssemblyBytes = assembledBytes
-		plan.Overview.DiskBytes += assembledBytes
 	}
+	plan.Overview.DiskBytes += assembledBytes
 	return plan, nil
 }
 

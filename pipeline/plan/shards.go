@@ -1,9 +1,11 @@
 package plan
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/container"
 )
 
 // Shard is one weights file of the output.
@@ -11,6 +13,27 @@ type Shard struct {
 	Weights []Entry
 	// Unit is the unit that holds just these weights, or -1 if the shard has to be assembled.
 	Unit int
+}
+
+// ShardExtension ends the names of the output's weights files.
+func (p *Plan) ShardExtension() string { return cmp.Or(p.Extension, container.Default) }
+
+// Container returns the output's container, which the target has chosen or Parse has checked.
+func (p *Plan) Container() container.Container {
+	chosen, err := container.Named(p.ShardExtension())
+	if err != nil {
+		panic(err)
+	}
+	return chosen
+}
+
+// ShardNames lists the names of the output's weights files.
+func (p *Plan) ShardNames() []string {
+	names := make([]string, len(p.Shards()))
+	for index := range names {
+		names[index] = p.Names.Shard(index, len(names), p.ShardExtension())
+	}
+	return names
 }
 
 // Shards lists the output's weights files.
@@ -27,7 +50,7 @@ func (p *Plan) Shards() (shards []Shard) {
 	start := 0
 	for _, length := range lengths {
 		unit, startsUnit := unitAt[start]
-		if !startsUnit || len(p.Units[unit].Weights) != length {
+		if !startsUnit || len(p.Units[unit].Weights) != length || p.Extension != "" {
 			unit = -1
 		}
 		shards = append(shards, Shard{entries[start : start+length], unit})
@@ -42,6 +65,13 @@ func (p *Plan) NeedsAssembly() bool { return p.ShardLengths != nil }
 // cutIntoShards fills shards up to the largest size, whatever the size of the calibrated blocks.
 // It returns the bytes that assembling them writes.
 func (p *Plan) cutIntoShards(model *codec.Model) (rewritten int64) {
+	if p.Container().IsSelfContained() {
+		p.ShardLengths = []int{len(model.Weights())}
+		for _, unit := range p.Units {
+			rewritten += unit.Bytes
+		}
+		return rewritten
+	}
 	if p.Calibration == nil {
 		return 0
 	}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -42,7 +43,8 @@ func Find(store storage.Store, output string) (*Destination, error) {
 		return nil, err
 	}
 	if isInHubCache(path) {
-		return nil, job.Refuse("the output %s is inside the Hub's cache, where it would pass for a published model: choose a folder elsewhere", output)
+		return nil, job.Refuse("the output %s is inside the Hub's cache, "+
+			"where it would pass for a published model: choose a folder elsewhere", output)
 	}
 	folder := storage.Join(storage.Dir(path), "."+filepath.Base(path)+workSuffix)
 	if storage.Dir(path) == path || !storage.IsURL(path) && isFixed(path) {
@@ -79,7 +81,8 @@ func (d *Destination) KeepApart(source string) error {
 		return err
 	}
 	if storage.Within(d.Path, resolved) || storage.Within(resolved, d.Path) || storage.Within(resolved, d.Work.Path) {
-		return job.Refuse("the output %s overlaps the source %s, which is never written to: choose a folder elsewhere", d.Path, source)
+		return job.Refuse("the output %s overlaps the source %s, which is never written to: choose a folder elsewhere",
+			d.Path, source)
 	}
 	return nil
 }
@@ -123,8 +126,21 @@ func (d *Destination) SpareUserFiles(ctx context.Context, p *plan.Plan, sourceDi
 		}
 		copied = append(copied, file)
 	}
-	if p.Files = copied; len(kept) > 0 {
-		p.Overview.Notes = append(p.Overview.Notes, "The output folder keeps its own "+strings.Join(kept, ", ")+", in place of the source's.")
+	p.Files = copied
+	if len(kept) > 0 {
+		note := "The output folder keeps its own " + strings.Join(kept, ", ") + ", in place of the source's."
+		p.Overview.Notes = append(p.Overview.Notes, note)
+	}
+	return d.refuseShardsIfTaken(old, p.ShardNames())
+}
+
+const takenMessage = "the new checkpoint needs %s, and the output %s has something there that requant did not write: " +
+	"move it elsewhere"
+
+// refuseShardsIfTaken refuses to put weights files where the user has files.
+func (d *Destination) refuseShardsIfTaken(old *inventory, names []string) error {
+	if i := slices.IndexFunc(names, old.isTaken); i >= 0 {
+		return job.Refuse(takenMessage, names[i], d.Path)
 	}
 	return old.Err()
 }
@@ -141,5 +157,5 @@ func (d *Destination) refuseIfTaken(ctx context.Context, old *inventory, from, r
 	if isSame, err := old.holds(ctx, d.Work.Store, relative, digest); isSame || err != nil {
 		return err
 	}
-	return job.Refuse("the new checkpoint needs %s, and the output %s has something there that requant did not write: move it elsewhere", relative, d.Path)
+	return job.Refuse(takenMessage, relative, d.Path)
 }

@@ -30,7 +30,8 @@ func (d *Destination) complete(ctx context.Context, begun *intent) error {
 	}
 	if !arrived {
 		if waiting, err := d.holdsReport(ctx, d.Work.Files(begun.Files), begun); !waiting {
-			return cmp.Or(err, job.Refuse("files of %s were deleted while they were being published: delete %s and run the job again", d.Path, d.Work.Path))
+			return cmp.Or(err, job.Refuse("files of %s were deleted while they were being published: "+
+				"delete %s and run the job again", d.Path, d.Work.Path))
 		}
 	}
 	switch {
@@ -123,6 +124,9 @@ func (d *Destination) vacate(ctx context.Context, begun *intent) error {
 	if err != nil {
 		return err
 	}
+	if err := d.refuseShardsIfTaken(old, begun.shardNames()); err != nil {
+		return err
+	}
 	for _, relative := range arriving {
 		if !slices.Contains(begun.Optional, relative) {
 			if err := d.refuseIfTaken(ctx, old, files, relative); err != nil {
@@ -142,12 +146,12 @@ func (d *Destination) vacate(ctx context.Context, begun *intent) error {
 
 // gather moves the shards into dir under their final names.
 func (d *Destination) gather(ctx context.Context, begun *intent, dir string) error {
-	store, files, shards := d.Work.Store, d.Work.Files(begun.Files), begun.ShardFiles()
+	store, files, names := d.Work.Store, d.Work.Files(begun.Files), begun.shardNames()
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(movesAtOnce)
-	for index, shard := range shards {
+	for index, shard := range begun.ShardFiles() {
 		group.Go(func() error {
-			name := begun.Stem.Shard(index, len(shards))
+			name := names[index]
 			err := store.Move(groupCtx, d.Work.Units(begun.Key).Named(shard.File), storage.Join(dir, name))
 			// An earlier attempt has moved it, into the output or among the files that are to follow.
 			for _, place := range []string{dir, files} {

@@ -46,21 +46,21 @@ var (
 // the copies that its report lists, unless they have been edited since. Everything else is the user's.
 func takeInventory(ctx context.Context, store storage.Store, dir string) (*inventory, error) {
 	inv := &inventory{Folder: sidefiles.NewFolder(ctx, store, dir)}
-	weights, err := inv.findWeights(ctx, store)
+	listed, err := inv.readReport(ctx, store)
 	if err != nil {
 		return nil, err
 	}
-	listed, err := inv.readListed(ctx, store)
+	weights, err := inv.findWeights(ctx, store, listed.WeightFiles)
 	if err != nil {
 		return nil, err
 	}
-	copies, err := inv.findCopies(ctx, store, listed)
+	copies, err := inv.findCopies(ctx, store, listed.Files)
 	if err != nil {
 		return nil, err
 	}
 	inv.hasWeights = len(weights) > 0
 	reports := []string{report.FileName, report.PageName, report.TableName}
-	paths := slices.Concat(weights, copies, reports, inv.findLoaderFiles(listed), []string{checkpoint.ConfigName})
+	paths := slices.Concat(weights, copies, reports, inv.findLoaderFiles(listed.Files), []string{checkpoint.ConfigName})
 	slices.SortFunc(paths, func(a, b string) int { return cmp.Or(byLoadOrder(b, a), cmp.Compare(a, b)) })
 	for _, relative := range slices.Compact(paths) {
 		if entry, _ := inv.Find(relative); inv.HasFile(relative) && !inv.isBehindMount(relative) {
@@ -70,12 +70,14 @@ func takeInventory(ctx context.Context, store storage.Store, dir string) (*inven
 	return inv, inv.Err()
 }
 
-func (inv *inventory) findWeights(ctx context.Context, store storage.Store) (weights []string, err error) {
+// findWeights returns the weights files that have the usual names, or that the report lists as written.
+func (inv *inventory) findWeights(ctx context.Context, store storage.Store, written []string) ([]string, error) {
+	var weights []string
 	for _, name := range inv.List(".") {
 		// requant writes an index beside all weights, so in its outputs any others were put there by the user.
 		isIndex := strings.HasSuffix(name, ".safetensors.index.json")
 		isLoaded := loadedWeights.MatchString(name) && (isIndex || !inv.HasFile(report.FileName))
-		if !inv.HasFile(name) || !writtenWeights.MatchString(name) && !isLoaded {
+		if !inv.HasFile(name) || !writtenWeights.MatchString(name) && !isLoaded && !slices.Contains(written, name) {
 			continue
 		}
 		weights = append(weights, name)
@@ -107,20 +109,16 @@ func (inv *inventory) isClone() bool {
 	return found
 }
 
-// readListed returns the side files that the folder's report says requant copied.
-func (inv *inventory) readListed(ctx context.Context, store storage.Store) ([]report.File, error) {
+// readReport returns an empty report for a folder whose own is missing or damaged, and so lists no files.
+func (inv *inventory) readReport(ctx context.Context, store storage.Store) (*report.Report, error) {
 	if !inv.HasFile(report.FileName) {
-		return nil, nil
+		return &report.Report{}, nil
 	}
 	saved, err := readIfPresent(ctx, store, inv.Path(report.FileName))
-	if err != nil {
-		return nil, err
+	if verdict, parseErr := report.Parse(saved); parseErr == nil {
+		return verdict, err
 	}
-	verdict, unreadable := report.Parse(saved)
-	if unreadable != nil {
-		return nil, nil // it then proves nothing about other files
-	}
-	return verdict.Files, nil
+	return &report.Report{}, err
 }
 
 // findCopies returns those of the listed files that are still as requant wrote them.

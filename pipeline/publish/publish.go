@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"reflect"
 	"strings"
 
@@ -40,6 +41,15 @@ type intent struct {
 	Optional []string `json:"optional,omitempty"`
 	// Replaces lists the old checkpoint's files, once they are about to be deleted.
 	Replaces []ownFile `json:"replaces,omitempty"`
+}
+
+// shardNames lists the names that the draft's weights files get.
+func (i *intent) shardNames() (names []string) {
+	shards := i.ShardFiles()
+	for index, shard := range shards {
+		names = append(names, i.Stem.Shard(index, len(shards), filepath.Ext(shard.File)))
+	}
+	return names
 }
 
 func (d *Destination) intent(ctx context.Context) (*intent, error) {

@@ -63,10 +63,6 @@ func copier(store storage.Store) transfer {
 			return err
 		}
 		defer original.Close()
-		file, err := storage.Replace(ctx, store, to, entry.Size)
-		if err != nil {
-			return err
-		}
-		return file.CommitFrom(original)
+		return storage.Write(ctx, storage.Atomic{Store: store}, to, original, entry.Size)
 	}
 }

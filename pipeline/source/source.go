@@ -10,10 +10,10 @@ import (
 	"path/filepath"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/container"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
-	decoder "github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/hub"
@@ -37,9 +37,9 @@ func Absolute(name string) (string, error) {
 
 // Folder is what a path stands for as a whole: the folder of a model.safetensors or pytorch_model.bin
 // that has a config beside it, and otherwise the path itself.
-func Folder(ctx context.Context, path string) string {
+func (o Opener) Folder(ctx context.Context, path string) string {
 	if dir := storage.Dir(path); checkpoint.IsModelFile(filepath.Base(path)) {
-		if _, err := (storage.Any{}).Stat(ctx, storage.Join(dir, checkpoint.ConfigName)); err == nil {
+		if _, err := o.Store.Stat(ctx, storage.Join(dir, checkpoint.ConfigName)); err == nil {
 			return dir
 		}
 	}
@@ -58,39 +58,48 @@ func (o Opener) Allow(ctx context.Context, path string) error {
 	if err != nil {
 		return err
 	}
-	return roots.AllowTree(Folder(ctx, path))
+	return roots.AllowTree(o.Folder(ctx, path))
 }
 
 // Fetch opens a checkpoint by name, downloading it into the Hub cache if need be. The caller closes it.
 func (o Opener) Fetch(ctx context.Context, name string, progress stream.Progress) (job.Location, *codec.Model, error) {
-	return o.find(ctx, name, func(client *hub.Client, repo hub.Repo) (string, error) { return client.Download(ctx, repo, progress) })
+	return o.find(ctx, name, func(client *hub.Client, ctx context.Context, repo hub.Repo) (string, error) {
+		return client.Download(ctx, repo, progress)
+	})
 }
 
 // Peek is Fetch for a caller that needs little but headers. It downloads no model.
 func (o Opener) Peek(ctx context.Context, name string) (job.Location, *codec.Model, error) {
-	return o.find(ctx, name, func(client *hub.Client, repo hub.Repo) (string, error) { return client.View(ctx, repo) })
+	return o.find(ctx, name, (*hub.Client).View)
 }
 
-func (o Opener) find(ctx context.Context, name string, fromHub func(*hub.Client, hub.Repo) (string, error)) (location job.Location, model *codec.Model, err error) {
-	if repo, onHub := OnHub(name); onHub {
-		client := hub.FromEnvironment()
-		client.Keep, client.Need = sidefiles.ToDownload, sidefiles.ToLoad
-		if location.Path, err = fromHub(client, repo); err != nil {
-			if errors.As(err, new(hub.UnknownError)) {
-				err = fmt.Errorf("%s%s, and fetching it from the Hub failed: %w", name, notHere, err)
-			}
-			return location, nil, ExplainMissing(name, err, o.Roots)
+// hubLocator returns the path or URL at which a Hub model can be read.
+type hubLocator func(*hub.Client, context.Context, hub.Repo) (string, error)
+
+func (o Opener) find(ctx context.Context, name string, fromHub hubLocator) (job.Location, *codec.Model, error) {
+	repo, onHub := OnHub(name)
+	if !onHub {
+		path, err := storage.Absolute(name)
+		if err != nil {
+			return job.Location{}, nil, err
 		}
-		location.Name, o.Roots = name, nil // the Hub's files are open to every job
-		model, err = o.Open(ctx, location)
-		return location, model, err
+		location := job.Location{Path: path, Name: filepath.Base(path)}
+		model, err := o.Open(ctx, location)
+		return location, model, ExplainMissing(path, err, o.Roots)
 	}
-	if location.Path, err = storage.Absolute(name); err != nil {
-		return location, nil, err
+	client := hub.FromEnvironment()
+	client.Keep, client.Need = sidefiles.ToDownload, sidefiles.ToLoad
+	path, err := fromHub(client, ctx, repo)
+	if errors.As(err, new(hub.UnknownError)) {
+		err = fmt.Errorf("%s%s, and fetching it from the Hub failed: %w", name, notHere, err)
 	}
-	location.Name = filepath.Base(location.Path)
-	model, err = o.Open(ctx, location)
-	return location, model, ExplainMissing(location.Path, err, o.Roots)
+	if err != nil {
+		return job.Location{}, nil, ExplainMissing(name, err, o.Roots)
+	}
+	o.Roots = nil // the Hub's files are open to every job
+	location := job.Location{Path: path, Name: name}
+	model, err := o.Open(ctx, location)
+	return location, model, err
 }
 
 // Open opens a checkpoint that Fetch has located. The caller closes it.
@@ -103,7 +112,7 @@ func (o Opener) Open(ctx context.Context, location job.Location) (model *codec.M
 		return nil, err
 	}
 	err = stream.Guard(func() error {
-		model, err = decoder.OpenCheckpoint(ctx, location.Path)
+		model, err = container.Open(ctx, o.Store, location.Path)
 		return err
 	})
 	return model, err

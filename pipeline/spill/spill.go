@@ -55,7 +55,7 @@ func markLost(err error) error {
 // Save creates or replaces a file. It returns as soon as data may be reused. The caller must then
 // call commit, which waits for the disk and gives the file its name.
 func Save(ctx context.Context, store storage.Store, path string, data []byte) (commit func() error, err error) {
-	file, err := storage.Replace(ctx, store, path, Size(int64(len(data)), 1))
+	file, err := storage.Atomic{Store: store}.Create(ctx, path, Size(int64(len(data)), 1))
 	if err != nil {
 		return nil, err
 	}
@@ -67,5 +67,8 @@ func Save(ctx context.Context, store storage.Store, path string, data []byte) (c
 		file.Close()
 		return nil, err
 	}
-	return file.Commit, nil
+	return func() error {
+		defer file.Close()
+		return storage.Commit(file)
+	}, nil
 }

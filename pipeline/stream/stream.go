@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 const (
@@ -161,8 +161,8 @@ func Guard(work func() error) (err error) {
 	defer func() {
 		switch cause := recover().(type) {
 		case nil:
-		case safetensors.FetchError:
-			err = cause
+		case paging.FetchError:
+			err = cause.Cause
 		case interface{ Addr() uintptr }:
 			err = ErrFault
 		default:

@@ -68,7 +68,7 @@ func JudgeDraft(ctx context.Context, j *work.Job, task job.CheckTask) ([]byte, e
 	}
 	dir := j.Path
 	if verdict.Passed {
-		dir = j.Files(draft.Files)
+		dir, verdict.WeightFiles = j.Files(draft.Files), j.Plan.ShardNames()
 		if verdict.Files, err = listCopies(ctx, j, dir); err != nil {
 			return nil, err
 		}

@@ -47,12 +47,16 @@ func Judge(source, candidate *codec.Model, task job.CheckTask) (*report.Report, 
 	r.Notes = append(r.Notes, model.DepthNotes(source)...)
 	if candidate != nil {
 		r.Candidate, r.Limits = candidate.Summary(""), defaultLimits(candidate)
-		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, task.Draft != nil)
+		isCopy := task.Draft != nil && !candidate.IsSelfContained
+		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, isCopy)
 		if err != nil {
 			return nil, err
 		}
 		if fault = cmp.Or(fault, untruthfulConfig(candidate)); fault != "" {
 			r.Failures = append(r.Failures, fault)
+		}
+		if candidate.IsSelfContained && task.Draft == nil {
+			r.Notes = append(r.Notes, "The tokenizer and chat template inside the candidate's file were not compared.")
 		}
 		loaded := loading.Check(source, candidate, task.Draft != nil)
 		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)

@@ -11,9 +11,9 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
-	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage/paging"
 )
 
 // Pair is a weight as the source and the candidate store it.
@@ -132,8 +132,8 @@ func (p Pair) release() {
 func reading(first, count int, use func(), weights ...*codec.Weight) {
 	for _, weight := range weights {
 		span := weight.Span(first, count)
-		safetensors.Prefetch(span)
-		defer safetensors.Release(span)
+		paging.Prefetch(span)
+		defer paging.Release(span)
 	}
 	use()
 }

@@ -87,18 +87,21 @@ func openUnchanged(ctx context.Context, f Folder, p *plan.Plan) (*codec.Model, e
 	return model, nil
 }
 
-// OpenShards opens shard files as a model, under the config in an attempt's Files folder.
+// OpenShards opens the files of units as a model, under the config in an attempt's Files folder.
 func (j *Job) OpenShards(ctx context.Context, files string, shards ...string) (*codec.Model, error) {
-	return reader.Adopt(checkpoint.OpenFiles(ctx, j.Files(files), shards))
+	return reader.Open(checkpoint.OpenFiles(ctx, j.Store, j.Files(files), shards))
 }
 
-// OpenDraft opens the whole of an unpublished output.
+// OpenDraft opens the whole of an unpublished output: the files that Assemble wrote or, before that, the units.
 func (j *Job) OpenDraft(ctx context.Context, draft job.Draft) (*codec.Model, error) {
 	var shards []string
 	for _, shard := range draft.ShardFiles() {
 		shards = append(shards, j.Units.Named(shard.File))
 	}
-	return j.OpenShards(ctx, draft.Files, shards...)
+	if len(draft.Shards) == 0 {
+		return j.OpenShards(ctx, draft.Files, shards...)
+	}
+	return j.Plan.Container().Open(ctx, j.Store, j.Files(draft.Files), shards)
 }
 
 // Weights returns the source's weights that a unit holds.

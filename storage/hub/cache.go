@@ -2,7 +2,6 @@ package hub
 
 import (
 	"context"
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -53,7 +52,7 @@ func (c cache) readListing(commit string) (listing, error) {
 }
 
 // writeListing records which files a commit has, unless that is known already.
-func (c cache) writeListing(commit string, files listing) error {
+func (c cache) writeListing(ctx context.Context, commit string, files listing) error {
 	if _, err := c.readListing(commit); err == nil {
 		return nil
 	}
@@ -61,18 +60,14 @@ func (c cache) writeListing(commit string, files listing) error {
 	if err != nil {
 		return err
 	}
-	return replaceAtomically(c.path("trees", commit+".json"), func(temporary string) error {
-		return os.WriteFile(temporary, text, 0o666)
-	})
+	return writeFile(ctx, c.path("trees", commit+".json"), text)
 }
 
-func (c cache) writeRef(revision, commit string) error {
+func (c cache) writeRef(ctx context.Context, revision, commit string) error {
 	if c.commitOf(revision) == commit {
 		return nil
 	}
-	return replaceAtomically(c.path("refs", revision), func(temporary string) error {
-		return os.WriteFile(temporary, []byte(commit), 0o666)
-	})
+	return writeFile(ctx, c.path("refs", revision), []byte(commit))
 }
 
 // commitOf returns the commit that a revision last stood for, or "".
@@ -165,15 +160,9 @@ func hasSize(path string, size int64) bool {
 	return err == nil && info.Mode().IsRegular() && info.Size() == size
 }
 
-// replaceAtomically has create make a temporary file, and renames it to path. It never writes through a link.
-func replaceAtomically(path string, create func(temporary string) error) error {
+func writeFile(ctx context.Context, path string, data []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
 		return err
 	}
-	temporary := filepath.Join(filepath.Dir(path), ".requant-"+rand.Text())
-	defer os.Remove(temporary)
-	if err := create(temporary); err != nil {
-		return err
-	}
-	return os.Rename(temporary, path)
+	return storage.WriteFile(ctx, storage.Disk{}, path, data)
 }

@@ -148,7 +148,7 @@ func (c *Client) fetchSnapshot(
 		}
 	}
 	// A cache that lacks nothing may be read-only.
-	if err := cache.writeListing(commit, files); err != nil && len(missing) > 0 {
+	if err := cache.writeListing(ctx, commit, files); err != nil && len(missing) > 0 {
 		return err
 	}
 	if err := cache.checkRoom(ctx, files, missing); err != nil {
@@ -172,7 +172,7 @@ func (c *Client) fetchSnapshot(
 	}
 	switch err := group.Wait(); {
 	case err == nil:
-		return cache.writeRef(repo.Revision, commit)
+		return cache.writeRef(ctx, repo.Revision, commit)
 	case hasReceived.Load():
 		return err // the Hub served us before, so a denial means an expired token, and the step is retried
 	default:

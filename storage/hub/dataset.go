@@ -43,8 +43,8 @@ func (c *Client) OpenDataset(ctx context.Context, repo Repo) (*Dataset, error) {
 	case err == nil:
 		dataset.commit, dataset.files = commit, files
 		// With these, an offline run can tell that this revision has nothing to offer. The cache may be read-only.
-		if !isCached && cache.writeListing(commit, files) == nil {
-			_ = cache.writeRef(repo.Revision, commit)
+		if !isCached && cache.writeListing(ctx, commit, files) == nil {
+			_ = cache.writeRef(ctx, repo.Revision, commit)
 		}
 	case !isCached || !canUseCache(ctx, err):
 		return nil, cache.markUnknown(err)

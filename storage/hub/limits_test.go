@@ -141,7 +141,7 @@ func TestExpiredAddressAndTokenAreReplaced(t *testing.T) {
 
 func TestCacheWithoutRoomFailsBeforeDownloading(t *testing.T) {
 	hub := newFakeHub(t)
-	must(t, hub.cache.writeListing(testCommit, listing{weightsName: {Size: 1 << 60, BlobID: smallDigest}}))
+	must(t, hub.cache.writeListing(t.Context(), testCommit, listing{weightsName: {Size: 1 << 60, BlobID: smallDigest}}))
 	_, err := hub.client.Download(t.Context(), testRepo, nil)
 	if !errors.Is(err, syscall.ENOSPC) || job.IsRefusal(err) || !strings.Contains(err.Error(), "HF_HOME") || hub.requests() != "[]" {
 		t.Errorf("got %v after the requests %s", err, hub.requests())

@@ -49,10 +49,10 @@ type transfer struct {
 // downloadAndLink makes link point at the file's blob, which it downloads unless the cache has it.
 func (t *transfer) downloadAndLink(ctx context.Context, cache cache, link string) error {
 	blob, lockPath := cache.blob(t.file.digest()), cache.lock(t.file.digest())
-	blobsErr := os.MkdirAll(filepath.Dir(blob), 0o777)
-	locksErr := os.MkdirAll(filepath.Dir(lockPath), 0o777)
-	if err := errors.Join(ctx.Err(), blobsErr, locksErr); err != nil {
-		return err
+	for _, path := range []string{blob, lockPath, link} {
+		if err := cmp.Or(ctx.Err(), os.MkdirAll(filepath.Dir(path), 0o777)); err != nil {
+			return err
+		}
 	}
 	lock := flock.New(lockPath, flock.SetPermissions(0o664))
 	defer lock.Close()
@@ -70,7 +70,13 @@ func (t *transfer) downloadAndLink(ctx context.Context, cache cache, link string
 	if err != nil {
 		return err
 	}
-	return replaceAtomically(link, func(temporary string) error { return os.Symlink(target, temporary) })
+	if current, _ := os.Readlink(link); current != target {
+		os.Remove(link) // a damaged copy may be in its place
+	}
+	if err := os.Symlink(target, link); err != nil && !hasSize(link, t.file.Size) {
+		return err
+	}
+	return nil
 }
 
 // acquire waits for another process's download of the same blob, and keeps reporting progress meanwhile.

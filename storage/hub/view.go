@@ -1,7 +1,6 @@
 package hub
 
 import (
-	"bufio"
 	"context"
 	"fmt"
 	"io"
@@ -104,12 +103,12 @@ func (r viewer) Stat(ctx context.Context, url string) (storage.Entry, error) {
 	return storage.Entry{Name: path.Base(url), IsDir: true}, nil
 }
 
-func (viewer) Open(ctx context.Context, url string) (io.ReadCloser, error) {
-	file, err := storage.OpenRemote(ctx, url)
+func (r viewer) Open(ctx context.Context, url string) (io.ReadCloser, error) {
+	file, err := storage.OpenInput(ctx, r, url)
 	if err != nil {
 		return nil, err
 	}
-	return io.NopCloser(bufio.NewReaderSize(io.NewSectionReader(file, 0, file.Size), 1<<20)), nil
+	return io.NopCloser(file.Stream()), nil
 }
 
 func (viewer) ReadAt(ctx context.Context, url, _ string, dst []byte, offset int64) error {

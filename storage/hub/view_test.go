@@ -24,7 +24,7 @@ func TestViewReadsRangesAndDownloadsNothing(t *testing.T) {
 	if text, err := storage.ReadFile(t.Context(), storage.Any{}, storage.Join(root, oddName)); string(text) != smallText {
 		t.Errorf("read %q, %v", text, err)
 	}
-	file, err := storage.OpenRemote(t.Context(), storage.Join(root, weightsName))
+	file, err := storage.OpenInput(t.Context(), storage.Any{}, storage.Join(root, weightsName))
 	must(t, err)
 	middle := make([]byte, 4)
 	if _, err := file.ReadAt(middle, 5003); string(middle) != "3456" || hub.requests() != `["bytes=5003-5006"]` {

@@ -32,6 +32,11 @@ func (f Faulty) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 	return through(f, "open", path, func() (io.ReadCloser, error) { return f.Store.Open(ctx, path) })
 }
 
+// ReadAt implements storage.Remote.
+func (f Faulty) ReadAt(ctx context.Context, path, stamp string, dst []byte, offset int64) error {
+	return f.Do("read", path, func() error { return f.Store.(storage.Remote).ReadAt(ctx, path, stamp, dst, offset) })
+}
+
 // Stat implements storage.Store.
 func (f Faulty) Stat(ctx context.Context, path string) (storage.Entry, error) {
 	return through(f, "stat", path, func() (storage.Entry, error) { return f.Store.Stat(ctx, path) })

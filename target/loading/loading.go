@@ -17,7 +17,7 @@ type Findings struct{ Faults, Notes, NotLoadedBy []string }
 // Check says why loaders would not see the model that a candidate's tensors hold.
 // A draft's files get their names only when it is published, so those are not checked.
 func Check(source, candidate *codec.Model, isDraft bool) Findings {
-	if candidate.Checkpoint.Config == nil {
+	if candidate.Checkpoint.Config == nil || candidate.IsSelfContained {
 		return Findings{}
 	}
 	config, fault := parseSettings(candidate.Quantization)

@@ -21,6 +21,7 @@ import (
 
 	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/cpu"
 )
@@ -89,7 +90,7 @@ func run(args []string) error {
 }
 
 func (p *probe) open(path string) (*model.Stored, error) {
-	m, err := reader.OpenPath(context.Background(), path)
+	m, err := reader.OpenPath(context.Background(), storage.Any{}, path)
 	if err != nil {
 		return nil, err
 	}

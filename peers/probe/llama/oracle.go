@@ -16,6 +16,7 @@ import (
 	"github.com/requant-project/requant/pipeline/validate/forward"
 	"github.com/requant-project/requant/pipeline/validate/gradient"
 	"github.com/requant-project/requant/quant"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -68,8 +69,8 @@ func (p *probe) check() (any, error) {
 }
 
 func (p *probe) pair() (source, candidate *codec.Model, windows [][]int32, err error) {
-	source, sourceErr := reader.OpenPath(context.Background(), p.args[0])
-	candidate, candidateErr := reader.OpenPath(context.Background(), p.args[1])
+	source, sourceErr := reader.OpenPath(context.Background(), storage.Any{}, p.args[0])
+	candidate, candidateErr := reader.OpenPath(context.Background(), storage.Any{}, p.args[1])
 	windows, err = readWindows(p.args[2])
 	return source, candidate, windows, cmp.Or(sourceErr, candidateErr, err)
 }

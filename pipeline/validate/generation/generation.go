@@ -11,7 +11,6 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/storage"
 )
 
 // side is the source or the candidate.
@@ -22,7 +21,7 @@ type side struct {
 }
 
 func newSide(ctx context.Context, model *checkpoint.Checkpoint) side {
-	return side{sidefiles.NewFolder(ctx, storage.Any{}, model.Dir), model.Dir, model.Config}
+	return side{sidefiles.NewFolder(ctx, model.Store, model.Dir), model.Dir, model.Config}
 }
 
 func (s side) hasAny(matches func(name string) bool) bool {

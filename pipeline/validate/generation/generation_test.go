@@ -8,6 +8,7 @@ import (
 
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/storage"
 )
 
 const sample = "../../../testdata/tiny-llama-fp8"
@@ -33,7 +34,7 @@ func sampleWith(t *testing.T, layers ...files) *checkpoint.Checkpoint {
 			}
 		}
 	}
-	opened := modeltest.Must(checkpoint.Open(t.Context(), dir))(t)
+	opened := modeltest.Must(checkpoint.Open(t.Context(), storage.Any{}, dir))(t)
 	t.Cleanup(func() { opened.Close() })
 	return opened
 }

@@ -1,4 +1,4 @@
-package safetensors
+package paging
 
 import "golang.org/x/sys/unix"
 

@@ -1,4 +1,4 @@
-package safetensors
+package paging
 
 import (
 	"container/list"
@@ -19,9 +19,7 @@ const (
 
 // FetchError is what a read of a remote file panics with when it fails, as a read of a
 // mapped file would fault. Code that reads tensors recovers from both in the same place.
-type FetchError struct{ error }
-
-func (e FetchError) Unwrap() error { return e.error }
+type FetchError struct{ Cause error }
 
 // window makes a remote file look like a mapped one. It reserves addresses for all of the
 // file, and backs with memory only the pieces that are held. The others cannot be read
@@ -30,7 +28,6 @@ type window struct {
 	source  io.ReaderAt
 	content []byte
 	pieces  []piece
-	records records
 	closed  bool
 	// fetching counts the requests that write into content.
 	fetching sync.WaitGroup
@@ -56,27 +53,30 @@ var residents struct {
 	idle list.List // of *piece, the longest idle first
 }
 
-func newWindow(source io.ReaderAt, size int64, cancel func()) (*window, error) {
-	w := &window{source: source, cancel: cancel, records: records{source: source, data: map[*Tensor][]byte{}}}
+// Fetched returns a File whose bytes are read from source as they are needed. Closing it calls cancel.
+func Fetched(source io.ReaderAt, size int64, cancel func()) (*File, error) {
 	if size == 0 {
-		return w, nil
+		cancel()
+		return &File{}, nil
 	}
-	var err error
-	if w.content, err = unix.Mmap(-1, 0, int(size), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE); err != nil {
+	content, err := unix.Mmap(-1, 0, int(size), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
+	if err != nil {
+		cancel()
 		return nil, err
 	}
+	w := &window{source: source, content: content, cancel: cancel}
 	for offset := int64(0); offset < size; offset += pieceBytes {
-		w.pieces = append(w.pieces, piece{window: w, offset: offset, data: w.content[offset:min(offset+pieceBytes, size)]})
+		w.pieces = append(w.pieces, piece{window: w, offset: offset, data: content[offset:min(offset+pieceBytes, size)]})
 	}
-	return w, nil
+	return register(&File{Bytes: content, Fetcher: source, memory: w}), nil
 }
 
 func (w *window) covering(start, length int) []piece {
 	return w.pieces[start/pieceBytes : (start+length-1)/pieceBytes+1]
 }
 
-// hold makes a range readable until release. After a short one, which may be a step of a stream, it starts on
-// as many pieces as the reader has come through in a row: few for a jump, and readAhead once it is under way.
+// hold makes a range readable until release. A short range may be one step of a sequential read, so it also
+// reads ahead by as many pieces as were just read in a row, up to readAhead.
 func (w *window) hold(start, length int) {
 	wanted := w.covering(start, length)
 	for i := range wanted {
@@ -131,7 +131,8 @@ func (p *piece) prefetch() {
 func (p *piece) hold() func() error {
 	residents.Lock()
 	defer residents.Unlock()
-	if p.holds++; p.idle != nil {
+	p.holds++
+	if p.idle != nil {
 		residents.idle.Remove(p.idle)
 		p.idle = nil
 	}
@@ -159,7 +160,8 @@ func (p *piece) fill() error {
 func (p *piece) release() {
 	residents.Lock()
 	defer residents.Unlock()
-	if p.holds--; p.holds > 0 || p.fetch == nil || p.window.closed {
+	p.holds--
+	if p.holds > 0 || p.fetch == nil || p.window.closed {
 		return
 	}
 	p.idle = residents.idle.PushBack(p)
@@ -188,8 +190,6 @@ func (w *window) close() error {
 		}
 	}
 	residents.Unlock()
-	if w.fetching.Wait(); w.content == nil {
-		return nil
-	}
+	w.fetching.Wait()
 	return unix.Munmap(w.content)
 }
