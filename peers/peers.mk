@@ -31,7 +31,8 @@ VLLM_ENV := VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_S
 	VLLM_CACHE_ROOT='$(abspath $(VLLM))/cache' VLLM_LOGGING_LEVEL=WARNING
 VLLM_PYTEST := $(PEERS_ENV) $(VLLM_ENV) $(VLLM)/bin/python -m pytest peers/vllm_tests
 
-.PHONY: peers vllm lint-python conformance architecture-table conformance-architectures conformance-vllm conformance-vllm-quick bench
+.PHONY: peers vllm lint-python architecture-table bench
+.PHONY: conformance conformance-architectures conformance-families conformance-vllm conformance-vllm-quick
 
 peers: $(PEERS_STAMP) ## Install the Python peers
 
@@ -76,6 +77,9 @@ architecture-table: peers ## Regenerate the table of transformers' architectures
 
 conformance-architectures: peers ## Quantize a tiny model of each of transformers' architectures, and load it there
 	$(PEERS_ENV) HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(PEERS)/bin/python peers/architecture_sweep.py out/architectures $(SWEEP)
+
+conformance-families: build peers ## Take a small model of each family to every format, and run it in transformers
+	$(PEERS_ENV) EVERY_PAIRING=1 $(PEERS)/bin/python -m pytest peers/test_families.py $(PYTEST_FLAGS)
 
 bench: build peers ## Time requant beside the peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) TQDM_DISABLE=1 PYTHONPATH=peers \

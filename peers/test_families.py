@@ -1,7 +1,9 @@
-"""Each family through the program to NF4, AWQ and FP8, and back into transformers."""
+"""Each family through the program to NF4, AWQ, FP8 and int8, and back into transformers."""
 
 import functools
 import json
+import os
+import random
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from families import FAMILIES, MIXTURES, write_model
 from harness import load_exactly, load_in_f32, read_tensors
 
 TOKENS = [[(37 * i * i + 11 * i + 5) % 2048 for i in range(48)]]
+# `make conformance-families` sets this. CI takes every family to AWQ, and some to the other formats.
+EVERY_PAIRING = bool(os.environ.get("EVERY_PAIRING"))
 QUICK = ["--samples", 2, "--seq-len", 64]
 
 
@@ -50,21 +54,26 @@ def convert(requant, source, output, target, *options):
     return report
 
 
-def assert_transformers_agrees(output, source, our_logits):
+def assert_transformers_agrees(output, source, our_logits, share=1 / 4):
     """It must compute what we validated, which lies much nearer than the source does."""
     model = load_in_f32(output)
     with torch.no_grad():
         theirs = model(torch.tensor(TOKENS)).logits
     ours = our_logits(output)
-    assert distance(theirs, ours) < min(0.02, distance(ours, our_logits(source)) / 4)
+    assert distance(theirs, ours) < min(0.02, distance(ours, our_logits(source)) * share)
 
 
-CONVERSIONS = [
+STREAMED = [
     *[(family, False, "nf4") for family in FAMILIES if family not in MIXTURES],
-    *[(family, False, target) for family in FAMILIES for target in ("awq", "fp8")],
+    *[(family, False, target) for family in FAMILIES for target in ("fp8", "int8")],
+]
+CONVERSIONS = [
+    *[(family, False, "awq") for family in FAMILIES],
+    *(STREAMED if EVERY_PAIRING else random.Random(0).sample(STREAMED, 12)),
     ("mixtral", True, "awq"),
     ("qwen3_moe", True, "fp8"),
 ]
+SOME_MIXTURES = MIXTURES if EVERY_PAIRING else ["mixtral", "qwen3_moe", "deepseek_v3"]
 
 
 @pytest.mark.parametrize(("family", "fused", "target"), CONVERSIONS)
@@ -74,7 +83,9 @@ def test_output_runs_in_transformers(requant, source, our_logits, tmp_path, fami
     assert ("routing" in report) == (family in MIXTURES)
     experts = [t for name, t in read_tensors(output).items() if ".experts." in name]
     assert not any(t.dtype == torch.bfloat16 and t.shape[-1] >= 128 for t in experts)
-    assert_transformers_agrees(output, source(family, fused), our_logits)
+    # We round decoded weights to BF16, as engines do, and that is not far below int8's own error.
+    share = 2 / 3 if target == "int8" else 1 / 4
+    assert_transformers_agrees(output, source(family, fused), our_logits, share)
 
 
 @pytest.mark.parametrize("flags", [["awq"], ["nf4", "--calibration-samples", 16]], ids=str)
@@ -85,7 +96,7 @@ def test_tuned_norms_with_an_offset(requant, source, our_logits, tmp_path, flags
     assert_transformers_agrees(output, gemma, our_logits)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", SOME_MIXTURES)
 def test_nf4_experts_are_refused_since_transformers_cannot_run_them(
     requant, source, tmp_path, family
 ):
@@ -99,7 +110,26 @@ def test_nf4_experts_are_refused_since_transformers_cannot_run_them(
         load_exactly(output)(torch.tensor(TOKENS))
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", SOME_MIXTURES)
 def test_nf4_around_dense_experts(requant, source, our_logits, tmp_path, family):
     convert(requant, source(family), tmp_path / "output", "nf4", "--skip", "experts")
     assert_transformers_agrees(tmp_path / "output", source(family), our_logits)
+
+
+def test_folding_leaves_an_indexer_its_choice(requant, tmp_path):
+    """requant never runs the indexer, so only transformers can show that it was rescaled rightly."""
+    source = write_model(tmp_path, "deepseek_v32", index_topk=64)
+    convert(requant, source, tmp_path / "output", "awq", "--awq-stages", "scales")
+    hidden = torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
+
+    def indexer_inputs(folder):
+        block = load_in_f32(folder).model.layers[0]
+        indexer, normed = block.self_attn.indexer, block.input_layernorm(hidden)
+        query = indexer.wq_b(block.self_attn.q_a_layernorm(hidden))
+        return normed, torch.cat([indexer.wk(normed), indexer.weights_proj(normed), query], -1)
+
+    (normed, want), (rescaled, got) = indexer_inputs(source), indexer_inputs(tmp_path / "output")
+    assert distance(got, want) < 0.005 < distance(rescaled, normed)
+
+    refused = requant.run("convert", source, tmp_path / "long", "--to", "nf4", "--skip", "experts")
+    assert refused.returncode == 1 and "index_topk" in refused.stderr
