@@ -23,7 +23,7 @@ func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job
 	}
 	lend := func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
 	return runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (job.Unit, error) {
-		hooks := calibrate.Hooks{Lend: lend, Progress: progress, OnFirstBatch: func() { go signal() }}
+		hooks := calibrate.Hooks{WithDevice: lend, Progress: progress, OnFirstBatch: func() { go signal() }}
 		return calibrate.Block(ctx, j, task, hooks)
 	})
 }

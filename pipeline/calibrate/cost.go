@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/spill"
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/quant/round"
 )
@@ -29,7 +30,7 @@ func flops(spec *model.Spec, tokens, length int) float64 {
 			for _, linear := range mapping.Consumers {
 				outputs += float64(linear.Outputs)
 			}
-			// The searches, the held-out products and the passes over a weight cost about this much for each element.
+			// The searches, the held-out products and the passes over a weight cost about this much per element.
 			const perElement = 20_000
 			total += perElement * outputs * width
 			if tokens > 0 {
@@ -40,12 +41,18 @@ func flops(spec *model.Spec, tokens, length int) float64 {
 	return total
 }
 
-// Memory is roughly the most bytes that a block's work holds, beside its output: a pass's statistics, and then either
-// the weights and a batch of activations or a second copy of the widest statistics and some slabs of a weight.
+// statesSize is the disk space of the hidden states between two blocks.
+func statesSize(spec *model.Spec, windows, length int) int64 {
+	batches := (windows + batchWindows(length) - 1) / batchWindows(length)
+	return spill.Size(int64(windows*length)*int64(spec.Hidden*stateType.Size()), batches)
+}
+
+// Memory is roughly the most bytes that a block's work holds, beside its output. That is a group of Hessians, and
+// either the weights and a batch of activations or a second copy of the widest Hessian and some slabs of a weight.
 func Memory(spec *model.Spec, windows, length int) (most int64) {
 	batch := int64(min(windows, batchWindows(length)) * length)
 	for layer := range spec.Layers {
-		var weights, widest, perToken int64
+		var weights, widest int64
 		mappings := spec.Mappings(layer)
 		for _, mapping := range mappings {
 			widest = max(widest, int64(widthOf(mapping)))
@@ -55,14 +62,15 @@ func Memory(spec *model.Spec, windows, length int) (most int64) {
 				}
 			}
 		}
-		if perToken = 4 * (5*widest + 8*int64(spec.Hidden)); spec.Experts() != nil {
+		perToken := 4 * (5*widest + 8*int64(spec.Hidden))
+		if spec.Experts() != nil {
 			perToken += 8 * int64(spec.Experts().Rule.PerToken) * int64(spec.Hidden)
 		}
 		slabs := round.WorkingMemory(int(widest))
 		most = max(most, slabs)
-		for _, pass := range passes(mappings, statisticsBudget) {
+		for _, group := range splitByBudget(mappings, hessianBudget) {
 			if windows > 0 {
-				most = max(most, statisticsSize(pass...)+max(weights+batch*perToken, 4*widest*widest+slabs))
+				most = max(most, hessianBytes(group...)+max(weights+batch*perToken, 4*widest*widest+slabs))
 			}
 		}
 	}
@@ -75,7 +83,7 @@ func tuningFlops(spec *model.Spec, tokens, length, steps int) float64 {
 	return blockFlops(spec, length) * (float64(tokens) + 4.5*float64(steps)*float64(max(length, tune.BatchTokens)))
 }
 
-// tuningMemory is roughly the most bytes that a block's training holds: its variables, a step's tape and the pool of windows.
+// tuningMemory is roughly the most bytes that training holds: its variables, a step's tape and the pool of windows.
 func tuningMemory(spec *model.Spec, windows, length int) (most int64) {
 	for layer := range spec.Layers {
 		var trained []model.Linear

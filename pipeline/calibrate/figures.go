@@ -3,6 +3,7 @@ package calibrate
 import (
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
@@ -14,7 +15,7 @@ var (
 	expertNumber = regexp.MustCompile(`\.experts\.\d+\.`)
 )
 
-// figures sums the block up. A mixture's experts share their lines, or a report would hold tens of thousands.
+// figures describes the block for the report. Experts share their lines, or there would be tens of thousands.
 func (b *block) figures() report.CalibratedLayer {
 	layer := report.CalibratedLayer{Layer: b.layer, Linears: []report.CalibratedLinear{}, Tuning: b.tuning}
 	count := func(counter *int, kept bool) {
@@ -22,16 +23,14 @@ func (b *block) figures() report.CalibratedLayer {
 			*counter++
 		}
 	}
-	for _, mapping := range b.model.Mappings(b.layer) {
-		for _, linear := range mapping.Consumers {
-			p := b.parts[linear.Module+codec.WeightSuffix]
-			if p == nil {
-				continue
-			}
-			module := expertNumber.ReplaceAllString(blockPrefix.ReplaceAllString(linear.Module, ""), ".experts.*.")
-			i := slices.IndexFunc(layer.Linears, func(line report.CalibratedLinear) bool { return line.Module == module })
+	for _, mapping := range b.mappings {
+		for _, p := range b.quantizedOf(mapping) {
+			name := blockPrefix.ReplaceAllString(strings.TrimSuffix(p.Name, codec.WeightSuffix), "")
+			name = expertNumber.ReplaceAllString(name, ".experts.*.")
+			i := slices.IndexFunc(layer.Linears, func(line report.CalibratedLinear) bool { return line.Module == name })
 			if i < 0 {
-				i, layer.Linears = len(layer.Linears), append(layer.Linears, report.CalibratedLinear{Module: module})
+				i = len(layer.Linears)
+				layer.Linears = append(layer.Linears, report.CalibratedLinear{Module: name})
 			}
 			line := &layer.Linears[i]
 			line.Count++
@@ -52,8 +51,10 @@ func (b *block) describeExperts(layer *report.CalibratedLayer) {
 	layer.ExpertTokens = make([]int, b.model.Experts().Count)
 	for expert := range layer.ExpertTokens {
 		tokens, isQuantized := b.expertTokens[expert]
-		if layer.ExpertTokens[expert] = tokens; isQuantized && tokens < round.MinTokens {
-			layer.ColdExperts, layer.Fallback = append(layer.ColdExperts, expert), "plain rounding"
+		layer.ExpertTokens[expert] = tokens
+		if isQuantized && tokens < round.MinTokens {
+			layer.ColdExperts = append(layer.ColdExperts, expert)
+			layer.Fallback = "plain rounding"
 		}
 	}
 	if len(layer.ColdExperts) > 0 && b.stages.Range {

@@ -15,7 +15,7 @@ import (
 type fold struct {
 	mapping model.Mapping
 	// producers have their rows divided by the scales, and readers their columns multiplied.
-	producers, readers []*part
+	producers, readers []*param
 	// gain is that of the producing norm, and nil if a linear layer produces the input.
 	gain []float32
 }
@@ -28,38 +28,39 @@ func (b *block) foldOf(mapping model.Mapping) (f fold, canFold bool) {
 		return f, false
 	}
 	if mapping.Norm != nil {
-		f.producers = append(f.producers, b.parts[mapping.Norm.Weight])
+		f.producers = append(f.producers, b.params[mapping.Norm.Weight])
 	} else {
-		f.producers = append(f.producers, b.parts[mapping.Producer.Module+codec.WeightSuffix])
+		f.producers = append(f.producers, b.weightOf(*mapping.Producer))
 		if mapping.Producer.Bias {
-			f.producers = append(f.producers, b.parts[mapping.Producer.Module+codec.BiasSuffix])
+			f.producers = append(f.producers, b.params[mapping.Producer.Module+codec.BiasSuffix])
 		}
 	}
 	for _, linear := range slices.Concat(mapping.Consumers, mapping.Routers) {
-		f.readers = append(f.readers, b.parts[linear.Module+codec.WeightSuffix])
+		f.readers = append(f.readers, b.weightOf(linear))
 	}
-	if slices.ContainsFunc(slices.Concat(f.producers, f.readers), func(p *part) bool { return p == nil || !p.hasHeadroom() }) {
+	cannotScale := func(p *param) bool { return p == nil || !p.hasHeadroom() }
+	if slices.ContainsFunc(slices.Concat(f.producers, f.readers), cannotScale) {
 		return f, false
 	}
 	if mapping.Norm != nil {
-		norm := f.producers[0].effective(f.producers[0].weight)
-		f.gain = norm.Rows(0, norm.Outputs).Float32s()
+		f.gain = f.producers[0].sourceGain().Float32s()
 	}
 	return f, true
 }
 
 const smallestNormalF16 = 0x1p-14
 
-// hasHeadroom allows for the greatest scales, which a matrix may take on both axes, and for steps that F16 would round coarsely.
-func (p *part) hasHeadroom() bool {
+// hasHeadroom reports whether the weight can take the largest scales, on both axes if it is a matrix, without
+// overflowing and without making its steps subnormal in F16.
+func (p *param) hasHeadroom() bool {
 	if p.quantized && p.dtype == tensor.F16 && p.largest/round.MaxScale < smallestNormalF16 {
 		return false
 	}
 	return (p.largest+p.norm.Offset)*overhang*math.Pow(round.MaxScale, float64(len(p.source.Shape))) <= limitOf(p.dtype)
 }
 
-// realize derives each scale from the folded norm as it will be stored, so that rounding the norm costs nothing.
-func (f fold) realize(scales []float32) []float32 {
+// representable adjusts the scales so that the folded norm is exact in its dtype, and rounding it costs nothing.
+func (f fold) representable(scales []float32) []float32 {
 	if f.gain == nil {
 		return scales
 	}
@@ -89,18 +90,56 @@ func (f fold) apply(scales []float32) {
 	}
 }
 
-// effective returns what a part's stored values multiply by: a norm's gain, or any other weight as it is.
-func (p *part) effective(stored round.Weight) round.Weight {
+// effective returns what a param's stored values multiply by: a norm's gain, or any other weight as it is.
+func (p *param) effective(stored round.Weight) round.Weight {
 	rows := stored.Rows
 	stored.Rows = func(first, count int) *tensor.Tensor { return p.norm.Gain(rows(first, count)) }
 	return stored
 }
 
+// sourceGain returns what a norm of the source multiplies by.
+func (p *param) sourceGain() *tensor.Tensor { return p.norm.Gain(p.weight.Rows(0, p.weight.Outputs)) }
+
 // folded returns the values to store for a dense part, with the scales folded in.
-func (p *part) folded(dev *tensor.Device) []float32 {
+func (p *param) folded(dev *tensor.Device) []float32 {
 	if p.weight.Divisors == nil {
 		return p.weight.Folded(dev, p.scales).Float32s() // adding and subtracting an offset would round
 	}
 	gain := p.effective(p.weight)
 	return p.norm.WeightFor(gain.Folded(dev, p.scales)).Float32s()
+}
+
+// FoldFactors say how one input of a block differs from the source's, by folding and by tuning its norm.
+// A unit saves them for each of its block's Mappings.
+type FoldFactors struct {
+	// Scales have divided the input's channels, and Divisors the rows of the linear layer that produces it.
+	// They are nil where nothing changed.
+	Scales, Divisors []float32
+}
+
+func (b *block) foldFactors() []FoldFactors {
+	factors := make([]FoldFactors, len(b.mappings))
+	for i, mapping := range b.mappings {
+		if mapping.Norm != nil && b.params[mapping.Norm.Weight] != nil {
+			factors[i].Scales = b.params[mapping.Norm.Weight].gainRatios()
+		} else if consumer := b.weightOf(mapping.Consumers[0]); consumer != nil && consumer.scales != nil {
+			factors[i] = FoldFactors{consumer.scales, mapping.Divisors(consumer.scales)}
+		}
+	}
+	return factors
+}
+
+// gainRatios divides the gain of a norm in the source by its gain as stored. It returns nil for an unchanged norm.
+func (p *param) gainRatios() []float32 {
+	if p.weight.Divisors == nil && !p.isTuned {
+		return nil
+	}
+	ratios := p.sourceGain().Float32s()
+	for i, before := range ratios {
+		ratios[i] = 1 // a dead channel's ratio does not matter
+		if after := p.values[i] + float32(p.norm.Offset); before != 0 && after != 0 {
+			ratios[i] = before / after
+		}
+	}
+	return ratios
 }

@@ -49,7 +49,7 @@ func logitsOf(t *testing.T, m *codec.Model, windows [][]int32) (logits []float64
 
 // foldAtRandom scales every input of a block that can be scaled, and returns how many that is.
 func foldAtRandom(t *testing.T, b *block, random *rand.Rand) (folds int) {
-	for _, mapping := range b.model.Mappings(b.layer) {
+	for _, mapping := range b.mappings {
 		f, canFold := b.foldOf(mapping)
 		if canFold != mapping.Foldable() {
 			t.Errorf("the input of %s folds: %v", mapping.Consumers[0].Module, canFold)
@@ -59,7 +59,7 @@ func foldAtRandom(t *testing.T, b *block, random *rand.Rand) (folds int) {
 			for i := range scales {
 				scales[i] = float32(math.Pow(round.MaxScale, 2*random.Float64()-1))
 			}
-			f.apply(f.realize(scales))
+			f.apply(f.representable(scales))
 			folds++
 		}
 	}
@@ -84,7 +84,7 @@ func TestFoldingLeavesTheLogitsUnchanged(t *testing.T) {
 				if folds := foldAtRandom(t, b, random); folds == 0 {
 					t.Errorf("%+v: no input was scaled", spec)
 				}
-				for name, p := range b.parts {
+				for name, p := range b.params {
 					values := p.folded(b.dev)
 					if strings.HasSuffix(name, "norm.weight") { // as it will be stored, which must cost nothing
 						quant.Fast.Round(values, tensor.BF16)
@@ -104,10 +104,10 @@ func TestTheReadBackCatchesFaults(t *testing.T) {
 	const up, norm = "model.layers.0.mlp.up_proj.weight", "model.layers.0.post_attention_layernorm.weight"
 	source := smallLlama(t, 1).Open(t)
 	for want, fault := range map[string]func(*block){
-		"up_proj.weight does not decode": func(b *block) { b.parts[up].stored[0][5] ^= 1 },
-		"up_proj.weight, unfolded":       func(b *block) { b.parts[up].scales = slices.Repeat([]float32{1.2}, 32) },
+		"up_proj.weight does not decode": func(b *block) { b.params[up].stored[0][5] ^= 1 },
+		"up_proj.weight, unfolded":       func(b *block) { b.params[up].scales = slices.Repeat([]float32{1.2}, 32) },
 		"layernorm.weight, unfolded": func(b *block) {
-			p := b.parts[norm]
+			p := b.params[norm]
 			if err := b.packDense(p, tensor.FromSlice(b.dev, p.values).MulScalar(1.02).Float32s()); err != nil {
 				t.Fatal(err)
 			}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/corpus"
@@ -16,6 +15,7 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/target"
 )
 
 // Preparation completes the plan of a conversion, if that is calibrated.
@@ -113,7 +113,8 @@ func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (win
 	})
 	if errors.Is(err, tokenizer.ErrNone) || errors.Is(err, tokenizer.ErrUnsupported) {
 		return nil, nil, job.Refuse("cannot tokenize the calibration text for %s: %v. "+
-			"Give --calibration a file of input_ids; or %s", p.Plan.Source.Name, err, p.uncalibratedAdvice())
+			"Give --calibration a file of input_ids; or %s", p.Plan.Source.Name, err,
+			target.UncalibratedAdvice(p.Plan.Encoding))
 	}
 	if err != nil {
 		return nil, nil, source.ExplainMissing(name, err, p.Roots)
@@ -122,12 +123,4 @@ func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (win
 		notes[i] = "For calibration, " + note + "."
 	}
 	return windows, notes, spec.CheckTokens(windows...)
-}
-
-// uncalibratedAdvice says how to get the same format without calibration data.
-func (p Preparation) uncalibratedAdvice() string {
-	if p.Plan.Encoding.Calibrated {
-		return "convert to plain " + strings.ToUpper(p.Plan.Encoding.To) + ", without the calibration flags"
-	}
-	return "round without calibration, with --awq-stages none"
 }

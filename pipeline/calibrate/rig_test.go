@@ -79,7 +79,7 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 	if p.Calibration != nil {
 		p.Calibration.Windows, streamed = windows, p.Calibration.FirstUnit
 	}
-	r := &rig{t: t, budget: statisticsBudget, open: onThreads(1)}
+	r := &rig{t: t, budget: hessianBudget, open: onThreads(1)}
 	r.draft.Plan = Must(folder.Begin(t.Context(), p, job.Owner{}, func() error { return nil }))(t)
 	r.Job = Must(folder.Open(t.Context(), p))(t)
 	t.Cleanup(func() { r.Close() })
@@ -110,7 +110,7 @@ func (r *rig) task(layer int) job.UnitTask {
 }
 
 func (r *rig) block(task job.UnitTask) *block {
-	hooks := Hooks{Lend: r.lend, Progress: noProgress, OnFirstBatch: func() {}}
+	hooks := Hooks{WithDevice: r.lend, Progress: noProgress, OnFirstBatch: func() {}}
 	return &block{Job: r.Job, Hooks: hooks, ctx: r.t.Context(), task: task, budget: r.budget}
 }
 

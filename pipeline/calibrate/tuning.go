@@ -8,6 +8,7 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/pass"
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/pipeline/work"
@@ -15,20 +16,23 @@ import (
 
 func (b *block) isTuned() bool { return b.Plan.Encoding.Tune > 0 }
 
-// isFrozen tells the layers that tuning leaves as they were calibrated. A routed expert sees few
+// isFrozen reports whether tuning leaves a layer as it was calibrated. A routed expert sees few
 // of a step's tokens, and training all of them would take many times the block's memory.
 func isFrozen(linear model.Linear) bool { return linear.Role == model.Routed }
 
 // tune trains the calibrated block, and packs it again if that helped.
 func (b *block) tune() error {
-	if err := b.outputStates.compute(b.layer); err != nil {
+	if !b.isTuned() {
+		return nil
+	}
+	if err := b.outputPass.Compute(b.ctx, b.layer); err != nil {
 		return err
 	}
 	task := tune.Task{
-		Matrices: map[string]*tune.Matrix{}, Steps: b.Plan.Encoding.Tune,
-		Seed: uint64(b.layer), Progress: b.phase(tuningPhase),
+		Matrices: map[string]*tune.Matrix{}, Data: b.trainingData(), Steps: b.Plan.Encoding.Tune,
+		Seed: uint64(b.layer), Progress: b.progressOf(tuningPhase),
 	}
-	for _, p := range b.parts {
+	for _, p := range b.params {
 		if p.trained != nil {
 			task.Matrices[strings.TrimSuffix(p.Name, codec.WeightSuffix)] = p.trained
 		}
@@ -43,9 +47,8 @@ func (b *block) tune() error {
 			task.Norms[i] = &tune.Norm{Norm: p.norm, Values: p.values, DType: b.denseDType(p)}
 		}
 	}
-	b.data = b.trainingData()
-	task.Data = b.data
-	err := b.withDraft(func(block *model.Block) error {
+	b.data = task.Data
+	err := b.withUntunedBlock(func(block *model.Block) error {
 		curve, err := tune.Block(b.ctx, b.dev, block, task)
 		b.tuning = &curve
 		return err
@@ -57,8 +60,8 @@ func (b *block) tune() error {
 }
 
 // packTuned replaces the calibrated weights with what training made of them.
-func (b *block) packTuned(norms []*part, trained []*tune.Norm) error {
-	for _, p := range b.parts {
+func (b *block) packTuned(norms []*param, trained []*tune.Norm) error {
+	for _, p := range b.params {
 		var err error
 		if i := slices.Index(norms, p); i >= 0 {
 			err = b.packDense(p, trained[i].Values)
@@ -76,15 +79,16 @@ func (b *block) packTuned(norms []*part, trained []*tune.Norm) error {
 }
 
 // trainedNorms returns the norm before each sublayer. One that a skipped layer reads stays as it is, and is nil.
-func (b *block) trainedNorms() []*part {
+func (b *block) trainedNorms() []*param {
 	preNorms := b.model.PreNorms(b.layer)
-	norms := make([]*part, len(preNorms))
-	for _, mapping := range b.model.Mappings(b.layer) {
+	norms := make([]*param, len(preNorms))
+	for _, mapping := range b.mappings {
 		if mapping.Norm == nil || len(b.quantizedOf(mapping)) < len(mapping.Consumers) {
 			continue
 		}
-		if i := slices.IndexFunc(preNorms, func(n *model.Norm) bool { return n != nil && *n == *mapping.Norm }); i >= 0 {
-			norms[i] = b.parts[mapping.Norm.Weight]
+		isProducer := func(norm *model.Norm) bool { return norm != nil && *norm == *mapping.Norm }
+		if i := slices.IndexFunc(preNorms, isProducer); i >= 0 {
+			norms[i] = b.params[mapping.Norm.Weight]
 		}
 	}
 	return norms
@@ -95,19 +99,19 @@ func (b *block) trainingData() *tune.Data {
 	windows := b.Plan.Calibration.Windows
 	data := &tune.Data{Windows: len(windows), Length: len(windows[0]), Hidden: b.model.Hidden}
 	data.Scan = func(visit func(tune.Window) error) error {
-		inputs, targets := b.outputStates.reader(b.layer), b.sourceStates.reader(b.layer+1)
-		for number, batch := range b.batches {
-			input, err := inputs.bytes(number)
+		for number, batch := range b.sourcePass.Batches {
+			input, err := b.outputPass.Bytes(b.ctx, b.layer, number)
 			if err != nil {
 				return err
 			}
-			target, err := targets.bytes(number)
+			target, err := b.sourcePass.Bytes(b.ctx, b.layer+1, number)
 			if err != nil {
 				return err
 			}
 			size := len(input) / len(batch)
 			for i := range batch {
-				if err := visit(tune.Window{Input: input[i*size:][:size], Target: target[i*size:][:size]}); err != nil {
+				window := tune.Window{Input: input[i*size:][:size], Target: target[i*size:][:size]}
+				if err := visit(window); err != nil {
 					return err
 				}
 			}
@@ -117,9 +121,9 @@ func (b *block) trainingData() *tune.Data {
 	return data
 }
 
-// withDraft lends the block as it would be written now. It goes through a file, so that
+// withUntunedBlock loads the block as it would be written now. It goes through a file, so that
 // whatever is not trained, a mixture's experts above all, is read as any stored model's is.
-func (b *block) withDraft(use func(*model.Block) error) error {
+func (b *block) withUntunedBlock(use func(*model.Block) error) error {
 	path := b.attempt.Path("untuned." + work.StatesExtension)
 	file, err := safetensors.Create(b.ctx, b.Store, path, b.Tensors(b.task.Index))
 	if err != nil {
@@ -132,28 +136,18 @@ func (b *block) withDraft(use func(*model.Block) error) error {
 	if err := file.Finish(); err != nil {
 		return err
 	}
-	shard, err := b.OpenShards(b.ctx, b.task.Files, path)
-	if err != nil {
-		return err
-	}
-	defer shard.Close()
-	return b.withBlockOf(shard, b.layer, use)
-}
-
-// withBlockOf lends a block whose weights are a shard's, and the source's where that has none.
-func (b *block) withBlockOf(shard *codec.Model, layer int, use func(*model.Block) error) error {
-	return withBlock(b.ctx, b.model.Overlay(shard), layer, use)
+	return b.withBlockIn(path, b.layer, use)
 }
 
 // verifyTuned runs the written block, which must be no worse than the calibrated one on the held-out windows.
 func (b *block) verifyTuned(written *codec.Model, comparison *validate.Comparison) error {
 	// Training multiplied dense weights, which rounds otherwise than packed ones do.
 	const slack = 0.02
-	return b.withBlockOf(written, b.layer, func(block *model.Block) error {
+	return pass.WithBlock(b.ctx, b.model.Overlay(written), b.layer, func(block *model.Block) error {
 		loss, err := b.data.HeldOutLoss(b.dev, block)
 		if before := b.tuning.Points[0].HeldOut; err == nil && !(loss <= before*(1+slack)) {
-			comparison.Fail(fmt.Sprintf("block %d as written has a held-out loss of %.3g, and had %.3g before it was tuned",
-				b.layer, loss, before))
+			comparison.Fail(fmt.Sprintf("block %d as written has a held-out loss of %.3g, "+
+				"and had %.3g before it was tuned", b.layer, loss, before))
 		}
 		return err
 	})

@@ -147,7 +147,7 @@ func TestTheReadBackCatchesATunedBlockThatIsWorse(t *testing.T) {
 		if err := cmp.Or(b.quantize(), b.tune()); err != nil {
 			t.Fatal(err)
 		}
-		p := b.parts["model.layers.1.mlp.down_proj.weight"]
+		p := b.params["model.layers.1.mlp.down_proj.weight"]
 		slices.Reverse(p.trained.Codes.Codes)
 		if err := cmp.Or(b.pack(p, p.trained.Codes), b.write()); err != nil {
 			t.Fatal(err)

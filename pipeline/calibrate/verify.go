@@ -10,7 +10,6 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/quant"
@@ -24,8 +23,8 @@ const (
 	underflowSlack = round.MaxScale * 0x1p-24
 )
 
-// verify is the convert.Verifier of a block. Each weight must decode to the very values that were
-// meant and, with its folding undone, be no further from the source than plain rounding would leave it.
+// verify is the convert.Verifier of a block. Each weight must decode to exactly the values that calibration
+// chose and, with its folding undone, be no further from the source than plain rounding would leave it.
 // Tuned weights make up for other layers, and so are judged by what the whole block does.
 func (b *block) verify(_ context.Context, written *codec.Model) (*validate.Comparison, error) {
 	comparison := &validate.Comparison{}
@@ -34,7 +33,7 @@ func (b *block) verify(_ context.Context, written *codec.Model) (*validate.Compa
 		if !found || stored.Format != entry.To {
 			return nil, fmt.Errorf("%s was not written as %s", entry.Name, entry.To)
 		}
-		if err := b.verifyPart(b.parts[entry.Name], stored, comparison); err != nil {
+		if err := b.verifyParam(b.params[entry.Name], stored, comparison); err != nil {
 			return nil, err
 		}
 	}
@@ -44,14 +43,15 @@ func (b *block) verify(_ context.Context, written *codec.Model) (*validate.Compa
 	return comparison, nil
 }
 
-func (b *block) verifyPart(p *part, stored *codec.Weight, comparison *validate.Comparison) error {
+func (b *block) verifyParam(p *param, stored *codec.Weight, comparison *validate.Comparison) error {
 	defer p.source.Release()
 	defer stored.Release()
 	decoder, err := stored.Decoder()
 	if err != nil {
 		return err
 	}
-	sum, err := checksum(b.ctx, stored.Elements(), func(dst []float32, first int) { decoder.Decode(quant.Fast, dst, first) })
+	decode := func(dst []float32, first int) { decoder.Decode(quant.Fast, dst, first) }
+	sum, err := checksum(b.ctx, stored.Elements(), decode)
 	if err != nil {
 		return err
 	}
@@ -69,16 +69,18 @@ func (b *block) verifyPart(p *part, stored *codec.Weight, comparison *validate.C
 		return err
 	}
 	relative := relativeError(d.SumSquares, d.SourceSumSquares)
-	switch outputError, plainError := relativeError(d.Output, p.errors.Signal), relativeError(p.errors.Plain, p.errors.Signal); {
+	outputError := relativeError(d.Output, p.errors.Signal)
+	plainError := relativeError(p.errors.Plain, p.errors.Signal)
+	switch {
 	case p.quantized && !p.isTuned && !(outputError <= plainError+storageSlack):
-		comparison.Fail(fmt.Sprintf("%s, unfolded, is off by %.3g of its outputs on held-out tokens, and plain rounding by only %.3g", p.Name, outputError, plainError))
+		comparison.Fail(fmt.Sprintf("%s, unfolded, is off by %.3g of its outputs on held-out tokens, "+
+			"and plain rounding by only %.3g", p.Name, outputError, plainError))
 	case !p.quantized && !p.isTuned && !(relative <= storageSlack || d.Max <= underflowSlack):
 		comparison.Fail(fmt.Sprintf("%s, unfolded, differs from the source by %.3g of its norm", p.Name, relative))
 	default:
-		comparison.Pass(report.Tensor{
-			Name: p.Name, SourceFormat: p.From, Format: p.To, Elements: int64(stored.Elements()), Bytes: stored.Bytes(),
-			RelativeError: relative, MaxError: d.Max, IsZero: validate.IsZeroMatrix(p.source, d.SourceSumSquares),
-		})
+		row := validate.Pair{Source: p.source, Candidate: stored}.Row(d.Error)
+		row.RelativeError = relative
+		comparison.Pass(row)
 	}
 	return nil
 }
@@ -95,7 +97,8 @@ func relativeError(errors, source float64) float64 {
 func checksum(ctx context.Context, elements int, decode func(dst []float32, first int)) (uint64, error) {
 	var sum atomic.Uint64
 	err := stream.Each(ctx, stream.Chunks(elements), func(i int, scratch *stream.Scratch) error {
-		chunk := stream.Chunk{First: i * stream.ChunkSize, Count: min(stream.ChunkSize, elements-i*stream.ChunkSize)}
+		start := i * stream.ChunkSize
+		chunk := stream.Chunk{First: start, Count: min(stream.ChunkSize, elements-start)}
 		for first, count := range chunk.Tiles() {
 			values := scratch.Tiles[0][:count]
 			decode(values, first)

@@ -2,26 +2,24 @@ package calibrate
 
 import (
 	"cmp"
-	"encoding/json"
 	"maps"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/pipeline/tune"
-	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/round"
-	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
-// accept takes a result. A block waits in memory as 4-bit codes, since shared scales may yet be withdrawn.
-func (b *block) accept(p *part, result round.Result) error {
+// accept packs a rounded weight. It stays in memory, since it is rounded again if its scales fail another weight.
+func (b *block) accept(p *param, result round.Result) error {
 	defer p.source.Release()
 	if p.stored == nil {
 		b.rounded += int64(p.source.Elements())
-		b.phase(roundingPhase)(b.rounded, b.toRound)
+		b.progressOf(roundingPhase)(b.rounded, b.toRound)
 	}
 	p.errors, p.kept = result.Errors, result.Kept
 	if p.weight.KeepUnrounded {
@@ -30,8 +28,8 @@ func (b *block) accept(p *part, result round.Result) error {
 	return b.pack(p, result.Codes)
 }
 
-// pack lays codes out, and works out what they stand for without the help of a decoder.
-func (b *block) pack(p *part, codes round.Codes) (err error) {
+// pack lays codes out in their format. It works out their values without the format's decoder, to check that.
+func (b *block) pack(p *param, codes round.Codes) (err error) {
 	p.stored = b.Plan.FormatOf(p.Entry).(codec.Calibrated).Pack(p.source, codes)
 	steps, size := p.grid.Stored(codes.Steps), p.grid.GroupSize
 	var levels [256]float32
@@ -53,7 +51,7 @@ func (b *block) pack(p *part, codes round.Codes) (err error) {
 
 // foldDense puts the scales into the norms, biases and routers.
 func (b *block) foldDense() error {
-	for _, p := range b.parts {
+	for _, p := range b.params {
 		if p.quantized {
 			continue
 		}
@@ -64,18 +62,19 @@ func (b *block) foldDense() error {
 	return nil
 }
 
-// denseDType is the type in which the output stores a part that is not quantized.
-func (b *block) denseDType(p *part) tensor.DType {
+// denseDType is the type in which the output stores a param that is not quantized.
+func (b *block) denseDType(p *param) tensor.DType {
 	if cast, isCast := b.Plan.FormatOf(p.Entry).(codec.Dense); isCast {
 		return cast.DType
 	}
 	return p.source.DType
 }
 
-func (b *block) packDense(p *part, values []float32) (err error) {
+func (b *block) packDense(p *param, values []float32) (err error) {
 	dtype := b.denseDType(p)
 	quant.Fast.Round(values, dtype)
-	p.values, p.stored = values, [][]byte{make([]byte, len(values)*dtype.Size())}
+	p.values = values
+	p.stored = [][]byte{make([]byte, len(values)*dtype.Size())}
 	quant.Fast.Narrow(p.stored[0], values, dtype)
 	p.checksum, err = checksum(b.ctx, len(values), func(dst []float32, first int) { copy(dst, values[first:]) })
 	return err
@@ -84,7 +83,7 @@ func (b *block) packDense(p *part, values []float32) (err error) {
 // eachTensor goes through the shard from its start to its end, as object stores need.
 func (b *block) eachTensor(write func(name string, data []byte) error) error {
 	data := map[string][]byte{}
-	for _, p := range b.parts {
+	for _, p := range b.params {
 		for i, info := range b.Plan.Tensors(p.source, p.Entry) {
 			data[info.Name] = p.stored[i]
 		}
@@ -102,17 +101,17 @@ func (b *block) eachTensor(write func(name string, data []byte) error) error {
 	return nil
 }
 
-// write fills the shard and saves the block's figures.
+// write fills the shard, and saves the block's figures and fold factors.
 func (b *block) write() error {
-	if err := b.eachTensor(func(name string, data []byte) error { return b.attempt.WriteTensor(name, 0, data) }); err != nil {
-		return err
-	}
-	for _, p := range b.parts {
-		p.stored, p.trained = nil, nil
-	}
-	figures, err := json.Marshal(b.figures())
+	err := b.eachTensor(func(name string, data []byte) error { return b.attempt.WriteTensor(name, 0, data) })
 	if err != nil {
 		return err
 	}
-	return storage.WriteFile(b.ctx, b.Store, b.attempt.Path(validate.CalibrationExtension), figures)
+	for _, p := range b.params {
+		p.stored, p.trained = nil, nil
+	}
+	if err := work.WriteJSON(b.ctx, b.Store, b.attempt.Path(work.FoldsExtension), b.foldFactors()); err != nil {
+		return err
+	}
+	return work.WriteJSON(b.ctx, b.Store, b.attempt.Path(work.FiguresExtension), b.figures())
 }

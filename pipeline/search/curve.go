@@ -28,12 +28,15 @@ type curve struct {
 	// saved is the sum of the costs of rounding each point's dense modules.
 	saved    []float64
 	measured map[int]float64
-	measure  func(dense []plan.Module) (float64, error)
+	measure  measurer
 }
 
+// measurer returns the mean KL of the baseline with some modules dense.
+type measurer func(dense []plan.Module) (float64, error)
+
 // newCurve ranks modules by the KL that they save for each byte, and leaves out those that would make more than
-// half of the weights dense. Routed experts are ranked only withExperts.
-func newCurve(modules []plan.Module, costs []float64, withExperts bool, measure func([]plan.Module) (float64, error)) *curve {
+// half of the weights dense. It ranks routed experts only if withExperts is set.
+func newCurve(modules []plan.Module, costs []float64, withExperts bool, measure measurer) *curve {
 	c := &curve{saved: []float64{0}, measured: map[int]float64{}, measure: measure}
 	var order []int
 	for i, module := range modules {
@@ -49,7 +52,8 @@ func newCurve(modules []plan.Module, costs []float64, withExperts bool, measure 
 	for _, i := range order {
 		if modules[i].Parameters <= room {
 			room -= modules[i].Parameters
-			c.saved, c.ranked = append(c.saved, c.saved[c.last()]+costs[i]), append(c.ranked, modules[i])
+			c.saved = append(c.saved, c.saved[c.last()]+costs[i])
+			c.ranked = append(c.ranked, modules[i])
 		}
 	}
 	return c
@@ -57,7 +61,7 @@ func newCurve(modules []plan.Module, costs []float64, withExperts bool, measure 
 
 func (c *curve) last() int { return len(c.ranked) }
 
-// kl lets the costs shape the curve between the nearest measured points. Both ends must be among those.
+// kl interpolates between the nearest measured points, in proportion to the costs. Both ends must be measured.
 func (c *curve) kl(point int) float64 {
 	below, above := 0, c.last()
 	for anchor := range c.measured {
@@ -104,7 +108,8 @@ func (c *curve) choose(target float64, misses []job.Miss) (point int, err error)
 	return point, err
 }
 
-// settle returns the first point from one on that is under a limit by a margin, or else the last if that is under it at all.
+// settle returns the first point, starting at from, whose KL is under a limit by a margin. Failing that, it returns
+// the last point if that is under the limit at all.
 func (c *curve) settle(from int, limit, margin float64) (int, error) {
 	if from > c.last() || c.kl(c.last()) > limit {
 		return outOfReach, nil

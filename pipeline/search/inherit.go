@@ -6,13 +6,9 @@ import (
 	"io/fs"
 
 	"github.com/requant-project/requant/pipeline/plan"
-	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
 )
-
-// blockFiles are the extensions of a calibrated block's results.
-var blockFiles = []string{work.ShardExtension, work.TableExtension, validate.CalibrationExtension}
 
 // transfer moves or copies a file.
 type transfer func(ctx context.Context, from, to string) error
@@ -27,29 +23,28 @@ func inherit(ctx context.Context, folder work.Folder, revised, other *plan.Plan,
 	if err := folder.Store.MakeDir(ctx, ours.Path); err != nil {
 		return err
 	}
+	inheritUnit := func(index, theirIndex int) error {
+		if _, found, err := ours.Recorded(ctx, index); found || err != nil {
+			return err
+		}
+		unit, found, err := theirs.Recorded(ctx, theirIndex)
+		if !found {
+			return err
+		}
+		for _, extension := range []string{work.ShardExtension, work.TableExtension, work.FiguresExtension} {
+			from, to := theirs.File(theirIndex, unit.Attempt, extension), ours.File(index, unit.Attempt, extension)
+			if err := transfer(ctx, from, to); err != nil {
+				return err
+			}
+		}
+		return ours.Record(ctx, index, unit)
+	}
 	for index, theirIndex := range revised.SharedBlocks(other) {
-		if err := inheritUnit(ctx, ours, index, theirs, theirIndex, transfer); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := inheritUnit(index, theirIndex); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
 	return nil
-}
-
-func inheritUnit(ctx context.Context, ours work.Units, index int, theirs work.Units, theirIndex int, transfer transfer) error {
-	if _, found, err := ours.Recorded(ctx, index); found || err != nil {
-		return err
-	}
-	unit, found, err := theirs.Recorded(ctx, theirIndex)
-	if !found {
-		return err
-	}
-	for _, extension := range blockFiles {
-		from, to := theirs.File(theirIndex, unit.Attempt, extension), ours.File(index, unit.Attempt, extension)
-		if err := transfer(ctx, from, to); err != nil {
-			return err
-		}
-	}
-	return ours.Record(ctx, index, unit)
 }
 
 func copier(store storage.Store) transfer {

@@ -2,56 +2,72 @@ package search
 
 import (
 	"context"
-	"math"
+	"errors"
+	"fmt"
+	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/pass"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/validate/forward"
 	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
+// backwardCost is the work of the backward pass, and expectedCost that of a whole search, in forward passes.
 const (
-	// batchTokens go through a block at once. A mixture takes more, since each batch reads its experts again.
-	batchTokens, mixtureBatchTokens = 1024, 4096
-	// logitsAtOnce bounds a slice of one model's logits.
-	logitsAtOnce = 1 << 24
-	// backwardPasses is what the pass back costs, and expectedPasses the whole of a search, in forward passes.
-	backwardPasses = 3
-	expectedPasses = 1 + backwardPasses + 2 + maxProbes
+	backwardCost = 3
+	expectedCost = 1 + backwardCost + 2 + maxProbes
 )
 
-// meter runs a source and its baseline on the search text. Its tensors belong to the caller's scope.
+// batchTokens is how many tokens go through a block at once. A mixture takes more, since each batch reads its experts.
+func batchTokens(spec *model.Spec) int {
+	if spec.Experts() != nil {
+		return 4096
+	}
+	return 1024
+}
+
+// meter runs a source and its baseline on the search text.
 type meter struct {
 	*work.Job
 	ctx      context.Context
 	dev      *tensor.Device
 	progress stream.Progress
-	// folder holds what has been measured.
+	// folder holds what has been measured. Each file is named for its content, so attempts can share it.
 	folder  string
-	windows [][]int32
 	modules []plan.Module
 
 	baseline        *codec.Model
 	source, rounded *model.Stored
-	// blocksDone counts forward passes through a block, or their worth, for progress.
-	blocksDone int
+	// units are the baseline's.
+	units []job.Unit
+	// sourcePass keeps the source's hidden states at every depth, until the backward pass has read them.
+	sourcePass *pass.Pass
+	// workDone counts forward passes through a block, or their equivalent, for progress.
+	workDone int
 }
 
 // newMeter opens the baseline, which the caller closes.
-func newMeter(ctx context.Context, j *work.Job, draft job.Draft, dev *tensor.Device, progress stream.Progress) (*meter, error) {
-	m := &meter{Job: j, ctx: ctx, dev: dev, progress: progress, folder: j.Measures(j.Plan.Search), windows: j.Plan.Search.Windows}
+func newMeter(
+	ctx context.Context, j *work.Job, draft job.Draft, dev *tensor.Device, progress stream.Progress,
+) (m *meter, err error) {
+	m = &meter{Job: j, ctx: ctx, dev: dev, progress: progress, folder: j.Measures(j.Plan.Search)}
 	// An attempt that wakes after its job has ended must not bring the work folder back.
-	err := j.CheckPresent(ctx)
-	if err == nil {
-		err = j.Store.MakeDir(ctx, m.folder)
+	if err := j.CheckPresent(ctx); err != nil {
+		return nil, err
 	}
-	if err == nil {
-		m.baseline, err = j.OpenDraft(ctx, draft)
+	if err := j.Store.MakeDir(ctx, m.folder); err != nil {
+		return nil, err
 	}
-	if err != nil {
+	if draft.Units, err = m.withFoldFactors(draft); err != nil {
+		return nil, err
+	}
+	if m.baseline, err = j.OpenDraft(ctx, draft); err != nil {
 		return nil, err
 	}
 	pair, err := model.OpenPair(dev, j.Source, m.baseline)
@@ -60,92 +76,127 @@ func newMeter(ctx context.Context, j *work.Job, draft job.Draft, dev *tensor.Dev
 		return nil, err
 	}
 	dev.SetPrecision(tensor.Fast)
-	m.source, m.rounded, m.modules = pair[0], pair[1], j.Plan.Modules(j.Source, pair[0].Spec)
+	m.source, m.rounded, m.units = pair[0], pair[1], draft.Units
+	m.modules = j.Plan.Modules(j.Source, m.source.Spec)
+	m.sourcePass = m.newPass("source", func(layer int, run func(pass.Step) error) error {
+		return m.forwardThrough(m.source, layer, nil, run)
+	})
+	m.sourcePass.OnComputed = func(int) error {
+		m.advance(1)
+		return nil
+	}
 	return m, nil
 }
 
-func (m *meter) tokens() int { return len(m.windows) * len(m.windows[0]) }
-
-func (m *meter) advance(blocks int) {
-	m.blocksDone += blocks
-	m.progress(int64(m.blocksDone), int64(max(expectedPasses*m.source.Layers, m.blocksDone+1)))
-}
-
-// cutter returns the rows of a tensor that are being worked on.
-type cutter func(*tensor.Tensor) *tensor.Tensor
-
-// inPieces joins what compute makes of each run of size rows, out of count.
-func (m *meter) inPieces(count, size int, compute func(cutter) *tensor.Tensor) (*tensor.Tensor, error) {
-	var pieces []*tensor.Tensor
-	for first := 0; first < count; first += size {
-		err := m.dev.Scope(func() error {
-			piece := compute(func(whole *tensor.Tensor) *tensor.Tensor { return whole.Narrow(0, first, min(size, count-first)) })
-			pieces = append(pieces, piece.Keep())
-			return m.ctx.Err()
-		})
-		if err != nil {
-			return nil, err
-		}
+// newPass returns a pass over the search text that keeps only its latest states.
+func (m *meter) newPass(name string, load pass.Loader) *pass.Pass {
+	windows := m.Plan.Search.Windows
+	p := &pass.Pass{
+		Model: m.source, Load: load, Store: m.Store, DType: tensor.F32,
+		Batches: slices.Collect(slices.Chunk(windows, max(1, batchTokens(m.source.Spec)/len(windows[0])))),
+		Path: func(step, batch int) string {
+			return storage.Join(m.folder, fmt.Sprintf("%s.%d.%d.state", name, step, batch))
+		},
 	}
-	return tensor.Cat(0, pieces...), nil
-}
-
-// wrapper is the argument of model.Block.WrapLinears.
-type wrapper = func(model.Linear, model.Layer) model.Layer
-
-func asItIs(_ model.Linear, layer model.Layer) model.Layer { return layer }
-
-// inBatches joins what compute makes of a block and each batch of windows.
-func (m *meter) inBatches(place model.Place, wrap wrapper, compute func(*model.Block, cutter) *tensor.Tensor) (joined *tensor.Tensor, err error) {
-	tokens := batchTokens
-	if m.source.IsSparse(place.Layer) {
-		tokens = mixtureBatchTokens
+	p.OnComputed = func(step int) error {
+		m.advance(1)
+		return m.removeInput(p, step-1)
 	}
-	err = model.Stream(m.ctx, []model.Place{place}, func(_ model.Place, block *model.Block) error {
-		block.WrapLinears(wrap)
-		result, err := m.inPieces(len(m.windows), max(1, tokens/len(m.windows[0])), func(batch cutter) *tensor.Tensor { return compute(block, batch) })
-		if err == nil {
-			joined = result.Keep()
-		}
-		return err
-	})
-	return joined, err
+	return p
 }
 
-func (m *meter) forward(place model.Place, wrap wrapper, hidden *tensor.Tensor) (*tensor.Tensor, error) {
-	return m.inBatches(place, wrap, func(block *model.Block, batch cutter) *tensor.Tensor { return block.Forward(batch(hidden)) })
-}
-
-// inSlices joins what compute makes of the head and each slice of tokens, which it cuts from hidden states.
-func (m *meter) inSlices(compute func(*model.Head, cutter) *tensor.Tensor) (joined *tensor.Tensor, err error) {
-	err = m.source.WithHead(func(head *model.Head) error {
-		result, err := m.inPieces(m.tokens(), m.sliceTokens(), func(slice cutter) *tensor.Tensor {
-			return compute(head, func(hidden *tensor.Tensor) *tensor.Tensor { return slice(hidden.Reshape(m.tokens(), -1)) })
-		})
-		if err == nil {
-			joined = result.Keep()
-		}
-		return err
-	})
-	return joined, err
-}
-
-func (m *meter) sliceTokens() int { return min(m.tokens(), max(1, logitsAtOnce/m.source.Vocabulary)) }
-
-func (m *meter) embed() (*tensor.Tensor, error) { return m.source.Embed(m.windows...) }
-
-// sourcePass keeps the source's own hidden state after each block.
-func (m *meter) sourcePass() pass {
-	return pass{name: "source", keepsAll: true, start: m.embed, step: func(layer int, hidden *tensor.Tensor) (*tensor.Tensor, error) {
-		return m.forward(model.Place{Model: m.source, Layer: layer}, asItIs, hidden)
-	}}
-}
-
-func (m *meter) requireFinite(values ...float64) error {
-	for _, value := range values {
-		if math.IsNaN(value) || math.IsInf(value, 0) {
-			return job.Refuse("%s, or its 4-bit form, computes values that are not finite on the search text", m.Plan.Source.Name)
+func (m *meter) removeInput(p *pass.Pass, step int) error {
+	for batch := range p.Batches {
+		if err := m.Store.RemoveAll(m.ctx, p.Path(step, batch)); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+func (m *meter) advance(work int) {
+	m.workDone += work
+	m.progress(int64(m.workDone), int64(max(expectedCost*m.source.Layers, m.workDone+1)))
+}
+
+// forwardThrough is the pass.Loader of one block, with replacements for some of its linear layers.
+func (m *meter) forwardThrough(
+	stored *model.Stored, layer int, replacements map[string]model.Layer, run func(pass.Step) error,
+) error {
+	return pass.WithBlock(m.ctx, stored, layer, func(block *model.Block) error {
+		block.WrapLinears(func(linear model.Linear, own model.Layer) model.Layer {
+			if replacement := replacements[linear.Module]; replacement != nil {
+				return replacement
+			}
+			return own
+		})
+		return run(func(_ int, input *tensor.Tensor) (*tensor.Tensor, error) { return block.Forward(input), nil })
+	})
+}
+
+// divergence measures the mean KL of the baseline with the source's weights in some modules.
+func (m *meter) divergence(dense []plan.Module) (float64, error) {
+	var names []byte
+	denseIn := map[int][]model.Linear{}
+	for _, module := range dense {
+		names = fmt.Appendln(names, module.Name)
+		layer := module.Linears[0].Layer
+		denseIn[layer] = append(denseIn[layer], module.Linears...)
+	}
+	name := "point-" + plan.Digest(names)
+	mixed := m.newPass(name, func(layer int, run func(pass.Step) error) error {
+		if denseIn[layer] == nil {
+			return m.forwardThrough(m.rounded, layer, nil, run)
+		}
+		rounded, err := m.roundedLinears(layer)
+		if err != nil {
+			return err
+		}
+		for _, linear := range denseIn[layer] {
+			delete(rounded, linear.Module)
+		}
+		return m.forwardThrough(m.source, layer, rounded, run)
+	})
+	kl, err := cached(m, name, func() (float64, error) { return m.meanKL(mixed) })
+	if err != nil {
+		return 0, err
+	}
+	return kl, m.removeInput(mixed, m.source.Layers)
+}
+
+// meanKL ends a pass in the source's head, which no conversion rounds.
+func (m *meter) meanKL(candidate *pass.Pass) (kl float64, err error) {
+	var hidden [2][]*tensor.Tensor
+	if hidden[forward.Candidate], err = candidate.Inputs(m.ctx, m.source.Layers); err != nil {
+		return 0, err
+	}
+	if hidden[forward.Source], err = m.sourcePass.Inputs(m.ctx, m.source.Layers); err != nil {
+		return 0, err
+	}
+	kl, err = forward.MeanKL(m.ctx, m.source, candidate.Batches, hidden)
+	if errors.As(err, new(*forward.NonFiniteError)) {
+		return 0, m.notFinite()
+	}
+	return kl, err
+}
+
+func (m *meter) notFinite() error {
+	return job.Refuse("%s, or its quantized form, computes values that are not finite on the search text",
+		m.Plan.Source.Name)
+}
+
+// cached returns a saved result, or computes and saves it.
+func cached[T any](m *meter, name string, compute func() (T, error)) (result T, err error) {
+	path := storage.Join(m.folder, name+".json")
+	if found, err := work.ReadJSON(m.ctx, m.Store, path, &result); found || err != nil {
+		return result, err
+	}
+	err = m.dev.Scope(func() error {
+		result, err = compute()
+		return err
+	})
+	if err != nil {
+		return result, err
+	}
+	return result, work.WriteJSON(m.ctx, m.Store, path, result)
 }

@@ -12,7 +12,10 @@ import (
 	"github.com/requant-project/requant/pipeline/plan"
 )
 
-func isNear(got, want, tolerance float64) bool { return math.Abs(got/want-1) < tolerance }
+func isNear(got, want, tolerance float64) bool {
+	println("RATIO", tolerance, got/want-1)
+	return math.Abs(got/want-1) < tolerance
+}
 
 // checkCosts holds each module's estimate against the KL of a real output in which it alone is rounded.
 func checkCosts(t *testing.T, r *rig, tolerance float64, wanted func(plan.Module) bool) {
@@ -94,9 +97,10 @@ func checkFoldedScalesAreUndone(t *testing.T, family string) {
 	}
 	r := newRig(t, source.Open(t), job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 16, 32))
 	m := r.meter()
-	for i, factors := range Must(m.foldedFactors(0, m.source.Mappings(0)))(t) {
+	for module, layer := range Must(m.roundedLinears(0))(t) {
+		factors := layer.(*roundedLinear).scales
 		if len(factors) == 0 || slices.Max(factors) < 1.2*slices.Min(factors) {
-			t.Fatalf("nothing was folded into input %d, so the test shows nothing", i)
+			t.Fatalf("nothing was folded into the input of %s, so the test shows nothing", module)
 		}
 	}
 	nothing := plan.Module{Name: "nothing", Linears: r.modules()[0].Linears[:1:1]}

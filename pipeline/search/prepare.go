@@ -13,6 +13,7 @@ import (
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/tensor"
 )
 
 // maxTokens bounds the search text, whose hidden states are held whole. A longer window goes alone.
@@ -69,7 +70,8 @@ func (p Preparation) read(ctx context.Context, spec *model.Spec, count int) ([][
 	windows := all[max(0, len(all)-count):]
 	if fresh := max(0, len(all)-calibrated); fresh < count && name != "" {
 		p.Plan.Overview.Notes = append(p.Plan.Overview.Notes, fmt.Sprintf(
-			"The calibration data has only %d of the %d windows that the search wants for itself, so the gate is more likely to find a miss.", fresh, count))
+			"The calibration data has only %d of the %d windows that the search wants for itself, "+
+				"so the gate is more likely to find a miss.", fresh, count))
 	}
 	return windows, nil
 }
@@ -82,22 +84,16 @@ func (p Preparation) addCosts(spec *model.Spec, tokens int, checks *job.Prepared
 		all += module.Bytes
 	}
 	overview.LargestOutputBytes = overview.OutputBytes + all/2
-	const passingStates = 3
+	// The source's hidden states are saved at every depth, and those of the other passes at a few.
+	states := int64(tokens) * int64(spec.Hidden*tensor.F32.Size())
+	overview.DiskBytes += overview.LargestOutputBytes + int64(spec.Layers+3)*states
 	if p.Plan.Calibration != nil {
 		overview.DiskBytes += overview.LargestOutputBytes // the chosen blocks are assembled into shards
+		checks.Flops *= 1.5                               // some blocks are calibrated again
 	}
-	overview.DiskBytes += overview.LargestOutputBytes + int64(spec.Layers+passingStates)*stateSize(tokens, spec.Hidden)
-
-	if p.Plan.Calibration != nil {
-		checks.Flops *= 1.5 // some blocks are calibrated again
-	}
-	checks.Flops += expectedPasses * float64(tokens) * spec.FlopsPerToken(p.Checks.SeqLen)
-	batch := batchTokens
-	if spec.Experts() != nil {
-		batch = mixtureBatchTokens
-	}
-	// The pass back holds a batch's tape and a few states, or else the head and a few slices of logits.
-	tape := 2 * int64(max(p.Checks.SeqLen, min(tokens, batch))) * spec.ActivationElements()
+	checks.Flops += expectedCost * float64(tokens) * spec.FlopsPerToken(p.Checks.SeqLen)
+	// The backward pass holds a batch's tape and a few states, or else the head and a few slices of logits.
+	tape := 2 * int64(max(p.Checks.SeqLen, min(tokens, batchTokens(spec)))) * spec.ActivationElements()
 	head := int64(spec.Vocabulary)*int64(spec.Hidden)/2 + 8*int64(min(logitsAtOnce, tokens*spec.Vocabulary))
-	checks.MemoryBytes = max(checks.MemoryBytes, 4*max(spec.HeldElements()+tape, head)+5*stateSize(tokens, spec.Hidden))
+	checks.MemoryBytes = max(checks.MemoryBytes, 4*max(spec.HeldElements()+tape, head)+5*states)
 }

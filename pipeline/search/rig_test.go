@@ -92,7 +92,7 @@ func (r *rig) make(digest string) *rig {
 		if blocks := made.Plan.Calibration; blocks != nil && index >= blocks.FirstUnit {
 			lend := func(use func(*tensor.Device) error) error { return use(r.dev) }
 			task.Previous = &made.draft.Units[index-1]
-			unit = Must(calibrate.Block(ctx, made.Job, task, calibrate.Hooks{Lend: lend, Progress: noProgress, OnFirstBatch: func() {}}))(t)
+			unit = Must(calibrate.Block(ctx, made.Job, task, calibrate.Hooks{WithDevice: lend, Progress: noProgress, OnFirstBatch: func() {}}))(t)
 		} else {
 			unit = Must(convert.Shard(ctx, made.Job, task, noProgress))(t)
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/storage/storagetest"
 )
@@ -63,6 +64,26 @@ func TestRevisionIsWhatSkipWouldMake(t *testing.T) {
 				t.Error("every block was calibrated again")
 			}
 		})
+	}
+}
+
+// Earlier releases saved no fold factors. Their baseline may reach the search directly, or through a rerun.
+func TestBlocksWithoutFoldFactorsAreCalibratedAgain(t *testing.T) {
+	t.Parallel()
+	r := aiming(t, nil, job.Encoding{To: job.ToAWQ}, 0.9)
+	want := Must(r.choose(t.Context(), nil, noProgress))(t)
+	for _, isRerun := range []bool{false, true} {
+		for _, path := range append(glob(t, r.Units.Path, "*."+work.FoldsExtension), r.Measures(r.Plan.Search)) {
+			if err := os.RemoveAll(path); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if isRerun {
+			r = r.begin(r.Plan)
+		}
+		if got := Must(r.choose(t.Context(), nil, noProgress))(t); !cmp.Equal(got, want) {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
 	}
 }
 

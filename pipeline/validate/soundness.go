@@ -28,10 +28,10 @@ func overflowNotes(peak *report.Peak) []string {
 	return []string{fmt.Sprintf("On this text %s reaches %.3g, and float16 ends at %d, so other text may overflow.", peak.Where, peak.Value, largestF16)}
 }
 
-// IsZeroMatrix takes the sum of a weight's squares. Biases and the like may well be zero, and are not counted.
-func IsZeroMatrix(weight *codec.Weight, sumSquares float64) bool {
-	isMatrix := len(weight.Shape) > 1 && weight.Shape[0] > 1 && weight.Elements() > weight.Shape[0]
-	return sumSquares == 0 && weight.IsFloat() && isMatrix && !strings.HasSuffix(weight.Name, "bias")
+// isMatrix tells the weights that should not be all zeros from biases and the like, which may well be.
+func isMatrix(weight *codec.Weight) bool {
+	hasTwoAxes := len(weight.Shape) > 1 && weight.Shape[0] > 1 && weight.Elements() > weight.Shape[0]
+	return hasTwoAxes && weight.IsFloat() && !strings.HasSuffix(weight.Name, "bias")
 }
 
 // ZeroWeightsNotes names the matrices that are all zeros in the source, as an unfinished download leaves them.

@@ -107,13 +107,17 @@ type outcome struct {
 // have made meaningless. An honest 4-bit weight is near 0.1.
 const maxRelativeError = 0.5
 
-func (p Pair) pass(difference quant.Error) verdict {
-	return verdict{row: report.Tensor{
+// Row is the report's line for a pair that differs by so much.
+func (p Pair) Row(difference quant.Error) report.Tensor {
+	return report.Tensor{
 		Name: p.Source.Name, SourceFormat: p.Source.Format, Format: p.Candidate.Format,
-		Elements: int64(p.Source.Elements()), Bytes: p.Candidate.Bytes(), RelativeError: difference.Relative(), MaxError: difference.Max,
-		IsZero: IsZeroMatrix(p.Source, difference.SourceSumSquares),
-	}}
+		Elements: int64(p.Source.Elements()), Bytes: p.Candidate.Bytes(),
+		RelativeError: difference.Relative(), MaxError: difference.Max,
+		IsZero: difference.SourceSumSquares == 0 && isMatrix(p.Source),
+	}
 }
+
+func (p Pair) pass(difference quant.Error) verdict { return verdict{row: p.Row(difference)} }
 
 // within passes a weight whose relative error is at most limit.
 func (p Pair) within(difference quant.Error, limit float64) verdict {

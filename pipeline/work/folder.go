@@ -2,7 +2,7 @@
 //
 //	claim.json                        who is writing the output
 //	plan-DIGEST.json, begun-RUN
-//	units-KEY/00007.ATTEMPT.safetensors, .parquet
+//	units-KEY/00007.ATTEMPT.*         a unit's shard, with its figures and fold factors
 //	units-KEY/00007.json              the finished attempt, for a later run to reuse
 //	units-KEY/00007.*.activations     the hidden states that a calibrated block saves for the next
 //	search-KEY/                       what the search for a target KL has measured

@@ -11,10 +11,13 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-// The extensions of the files that every unit has.
+// The extensions of a unit's files. Only a calibrated block has the last two: its report.CalibratedLayer and its
+// fold factors, in JSON.
 const (
-	ShardExtension = "safetensors"
-	TableExtension = "parquet"
+	ShardExtension   = "safetensors"
+	TableExtension   = "parquet"
+	FiguresExtension = "calibration"
+	FoldsExtension   = "folds"
 )
 
 // Units is the folder of one plan's units.
@@ -57,18 +60,29 @@ func (u Units) recordPath(index int) string {
 
 // Record notes a finished unit for later runs.
 func (u Units) Record(ctx context.Context, index int, unit job.Unit) error {
-	data, err := json.Marshal(unit)
-	if err != nil {
-		return err
-	}
-	return storage.WriteFile(ctx, u.Store, u.recordPath(index), data)
+	return WriteJSON(ctx, u.Store, u.recordPath(index), unit)
 }
 
 // Recorded returns the unit that an earlier attempt finished. A damaged record counts as none.
 func (u Units) Recorded(ctx context.Context, index int) (unit job.Unit, found bool, err error) {
-	data, err := storage.ReadFile(ctx, u.Store, u.recordPath(index))
-	if errors.Is(err, fs.ErrNotExist) {
-		return unit, false, nil
+	found, err = ReadJSON(ctx, u.Store, u.recordPath(index), &unit)
+	return unit, found && job.IsToken(unit.Attempt), err
+}
+
+// WriteJSON saves a value in one step.
+func WriteJSON(ctx context.Context, store storage.Store, path string, value any) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
 	}
-	return unit, err == nil && json.Unmarshal(data, &unit) == nil && job.IsToken(unit.Attempt), err
+	return storage.WriteFile(ctx, store, path, data)
+}
+
+// ReadJSON loads what WriteJSON saved. It reports false for a file that is missing or damaged.
+func ReadJSON(ctx context.Context, store storage.Store, path string, value any) (found bool, err error) {
+	data, err := storage.ReadFile(ctx, store, path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil && json.Unmarshal(data, value) == nil, err
 }

@@ -3,6 +3,7 @@ package round
 import (
 	"context"
 
+	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -72,8 +73,8 @@ func (w Weight) Largest(ctx context.Context, dev *tensor.Device) (largest float6
 type Difference struct {
 	// Output is the squared size of the difference in the outputs on a probe.
 	Output float64
-	// SumSquares, SourceSumSquares and Max are over the elements.
-	SumSquares, SourceSumSquares, Max float64
+	// Error is over the elements.
+	quant.Error
 }
 
 // Compare holds stored against w, which had its columns multiplied by scales unless those are nil.

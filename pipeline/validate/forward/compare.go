@@ -213,11 +213,7 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	if c.models[Source].Headless {
 		return c.compareOutputs(batches)
 	}
-	return c.models[Source].WithSlicedHead(func(source *model.SlicedHead) error {
-		return c.models[Candidate].WithSlicedHead(func(candidate *model.SlicedHead) error {
-			return c.compareLogits(ctx, [2]*model.SlicedHead{source, candidate}, batches)
-		})
-	})
+	return c.compareHeads(ctx, batches)
 }
 
 // runBlock frees hidden and returns the block's output. It calls observe with the hidden state between sublayers.

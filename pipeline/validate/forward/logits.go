@@ -62,6 +62,25 @@ type stretch struct {
 	predictions []prediction
 }
 
+// MeanKL compares two runs through the blocks of one model. It takes what each run gave for each batch of windows.
+func MeanKL(ctx context.Context, m *model.Stored, windows [][][]int32, hidden [2][]*tensor.Tensor) (float64, error) {
+	c := &comparison{models: [2]*model.Stored{m, m}, limits: defaultLimits, tally: &tally{}}
+	batches := make([]*batch, len(windows))
+	for i := range batches {
+		batches[i] = &batch{windows: windows[i], hidden: [2]*tensor.Tensor{hidden[Source][i], hidden[Candidate][i]}}
+	}
+	err := c.compareHeads(ctx, batches)
+	return sum(c.tally.divergences) / float64(len(c.tally.divergences)), err
+}
+
+func (c *comparison) compareHeads(ctx context.Context, batches []*batch) error {
+	return c.models[Source].WithSlicedHead(func(source *model.SlicedHead) error {
+		return c.models[Candidate].WithSlicedHead(func(candidate *model.SlicedHead) error {
+			return c.compareLogits(ctx, [2]*model.SlicedHead{source, candidate}, batches)
+		})
+	})
+}
+
 // compareLogits reads each head once, a slice of the vocabulary at a time, so that logits stay in the cache.
 func (c *comparison) compareLogits(ctx context.Context, heads [2]*model.SlicedHead, batches []*batch) error {
 	var stretches []stretch

@@ -12,18 +12,16 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-const (
-	// overhang is how far beyond the largest weight a point of its grid may lie, with a margin.
-	overhang = 1.25
-)
+// overhang is how far beyond the largest weight a point of its grid may lie, with a margin.
+const overhang = 1.25
 
-// part is one weight of a block's unit.
-type part struct {
+// param is one weight of a block's unit: a matrix, a bias or a norm's weight.
+type param struct {
 	plan.Entry
 	source *codec.Weight
-	// weight reads the source, a vector as one column. Its Divisors, and the scales
-	// of its columns, are what is folded into it.
-	weight    round.Weight
+	// weight reads the source, a vector as one column.
+	weight round.Weight
+	// Folding multiplies the columns by scales, and divides the rows by weight.Divisors. Either may be nil.
 	scales    []float32
 	quantized bool
 	// norm is set for the weight of a norm that produces an input.
@@ -34,7 +32,7 @@ type part struct {
 	dtype   tensor.DType
 	largest float64
 
-	// stored holds the bytes of the weight's tensors, and checksum is that of the values that they are meant to hold.
+	// stored holds the bytes of the weight's tensors, and checksum covers the values that they should decode to.
 	stored   [][]byte
 	checksum uint64
 	// These describe a quantized weight's rounding.
@@ -42,9 +40,10 @@ type part struct {
 	errors  round.Errors
 	kept    round.Stages
 
-	// trained is set for a matrix that tuning trains, and values for a dense weight. isTuned says that tuning changed either.
+	// trained is set for a matrix that tuning trains, and values for a dense weight.
 	trained *tune.Matrix
 	values  []float32
+	// isTuned says that tuning changed the weight.
 	isTuned bool
 }
 
@@ -55,11 +54,11 @@ func limitOf(dtype tensor.DType) float64 {
 	return 1e30 // products must still fit F32
 }
 
-// survey lists the unit's weights, and refuses any that no rounding could store.
-func (b *block) survey() error {
-	b.parts = map[string]*part{}
+// loadParams lists the unit's weights, and refuses any that no rounding could store.
+func (b *block) loadParams() error {
+	b.params = map[string]*param{}
 	for i, source := range b.Weights(b.task.Index) {
-		p := &part{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dtype: source.DType}
+		p := &param{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dtype: source.DType}
 		if format, isQuantized := b.Plan.FormatOf(p.Entry).(codec.Calibrated); isQuantized {
 			p.quantized, p.grid = true, format.Grid(source)
 			p.dtype = p.grid.Range
@@ -76,17 +75,18 @@ func (b *block) survey() error {
 			return p.refuseRange()
 		}
 		source.Release()
-		if grid := b.Plan.Format().(codec.Calibrated).Grid(source); len(source.Shape) == 1 && grid.RangeAdvice != "" {
+		grid := b.Plan.Format().(codec.Calibrated).Grid(source)
+		if len(source.Shape) == 1 && grid.RangeAdvice != "" {
 			p.dtype = grid.Range // loaders compute in it, so a folded norm or bias must fit it too
 		}
-		b.parts[source.Name] = p
+		b.params[source.Name] = p
 	}
-	for _, mapping := range b.model.Mappings(b.layer) {
-		if norm := mapping.Norm; norm != nil && b.parts[norm.Weight] != nil {
-			b.parts[norm.Weight].norm = *norm
+	for _, mapping := range b.mappings {
+		if norm := mapping.Norm; norm != nil && b.params[norm.Weight] != nil {
+			b.params[norm.Weight].norm = *norm
 		}
 		for _, linear := range mapping.Consumers {
-			if p := b.parts[linear.Module+codec.WeightSuffix]; p != nil {
+			if p := b.weightOf(linear); p != nil {
 				p.weight.KeepUnrounded = b.isTuned() && !isFrozen(linear)
 			}
 		}
@@ -94,17 +94,18 @@ func (b *block) survey() error {
 	return nil
 }
 
-func (p *part) refuseRange() error {
+func (p *param) refuseRange() error {
 	switch {
 	case math.IsNaN(p.largest) || math.IsInf(p.largest, 0):
 		return p.source.Refuse("holds NaN or an infinity: the source is damaged")
 	case p.grid.RangeAdvice != "" && p.source.DType != p.dtype:
 		return p.source.Refuse("holds %g, too large for %s", p.largest, p.grid.RangeAdvice)
 	}
-	return p.source.Refuse("holds %g, too near the end of %v's range to be rounded; --skip keeps it dense", p.largest, p.dtype)
+	return p.source.Refuse("holds %g, too near the end of %v's range to be rounded; --skip keeps it dense",
+		p.largest, p.dtype)
 }
 
-// reader lends a weight's rows to a device: in place if they are plain floats, and decoded otherwise.
+// reader gives a device a weight's rows: in place if they are plain floats, and decoded otherwise.
 func reader(dev *tensor.Device, weight *codec.Weight) (round.Weight, error) {
 	rows := weight.Shape[0]
 	columns := weight.Elements() / rows
@@ -127,10 +128,15 @@ func reader(dev *tensor.Device, weight *codec.Weight) (round.Weight, error) {
 	return result, err
 }
 
+// weightOf returns nil for a layer that stays as it is, and so is not in the unit.
+func (b *block) weightOf(linear model.Linear) *param {
+	return b.params[linear.Module+codec.WeightSuffix]
+}
+
 // quantizedOf returns the consumers of an input that are quantized.
-func (b *block) quantizedOf(mapping model.Mapping) (consumers []*part) {
+func (b *block) quantizedOf(mapping model.Mapping) (consumers []*param) {
 	for _, linear := range mapping.Consumers {
-		if p := b.parts[linear.Module+codec.WeightSuffix]; p != nil {
+		if p := b.weightOf(linear); p != nil {
 			consumers = append(consumers, p)
 		}
 	}
