@@ -18,7 +18,7 @@ import (
 type Devices interface {
 	// Describe says which device a request's --device means here.
 	Describe(choice string) (job.Device, error)
-	// Use lends a device to work, and waits for one to be free first.
+	// Use waits for a free device, and runs work on it.
 	Use(ctx context.Context, choice string, work func(*tensor.Device) error) error
 }
 
@@ -74,7 +74,7 @@ func (a *Activities) DescribeDevice(ctx context.Context, choice string) (job.Dev
 	return device, classify(ctx, err, job.Heartbeat{})
 }
 
-// addDevices tells the workflow where a job's tensor work could run, and refuses a job that this worker has no room for.
+// addDevices tells the workflow where a job's tensor work could run. It refuses a job too large for this worker.
 func (a *Activities) addDevices(ctx context.Context, choice string, checks *job.Prepared) (err error) {
 	checks.GPUSeen = choice == job.DefaultDevice && a.host.Cluster.GPUSeen(ctx)
 	if checks.CPU, err = a.devices.Describe(choice); err != nil {

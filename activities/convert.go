@@ -3,17 +3,21 @@ package activities
 import (
 	"context"
 
+	"go.temporal.io/sdk/activity"
+
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/convert"
 	"github.com/requant-project/requant/pipeline/prepare"
+	"github.com/requant-project/requant/pipeline/search"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/tensor"
 )
 
 // Plan fetches the source, plans the conversion and saves the plan in the work folder.
 func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, error) {
-	ctx = recordWaits(ctx)
-	return run(ctx, func(progress stream.Progress) (planned job.Planned, err error) {
+	return run(ctx, func(ctx context.Context, progress stream.Progress) (planned job.Planned, err error) {
 		if err := task.Request.Normalize(); err != nil {
 			return planned, err
 		}
@@ -57,6 +61,33 @@ func (a *Activities) CopyFiles(ctx context.Context, draft job.Draft) (string, er
 func (a *Activities) ConvertShard(ctx context.Context, task job.UnitTask) (job.Unit, error) {
 	return runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (job.Unit, error) {
 		return convert.Shard(ctx, j, task, progress)
+	})
+}
+
+// CalibrateBlock quantizes one decoder block on the job's device, and reads it back.
+func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job.Unit, error) {
+	// A signal that is lost only delays the next block until this one has finished.
+	signal := func() {
+		err := a.host.Cluster.Signal(ctx, job.SignalFirstBatch, task.Index)
+		if err != nil && ctx.Err() == nil {
+			activity.GetLogger(ctx).Warn("The next block could not be started early", "error", err)
+		}
+	}
+	withDevice := func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
+	return runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (job.Unit, error) {
+		hooks := calibrate.Hooks{WithDevice: withDevice, Progress: progress, OnFirstBatch: func() { go signal() }}
+		return calibrate.Block(ctx, j, task, hooks)
+	})
+}
+
+// Search chooses, on the job's device, the modules that stay dense, and saves the plan for them.
+func (a *Activities) Search(ctx context.Context, task job.SearchTask) (job.Choice, error) {
+	return runJob(ctx, a.host, task.Baseline, func(j *work.Job, progress stream.Progress) (c job.Choice, err error) {
+		err = a.devices.Use(ctx, task.Baseline.Request.Device, func(dev *tensor.Device) error {
+			c, err = search.Choose(ctx, j, task, dev, progress)
+			return err
+		})
+		return c, err
 	})
 }
 

@@ -27,10 +27,11 @@ const (
 	outagePause = 10 * time.Second
 )
 
-// lasting are the faults of a machine that a retry within seconds would meet again.
+// permanent are the errors of a machine that a retry within seconds would meet again.
 // A bucket's 403 is not one of them, since credentials expire and are renewed.
-var lasting = []error{
-	syscall.EACCES, syscall.EPERM, syscall.ENOSPC, syscall.EDQUOT, syscall.EROFS, syscall.EFBIG, syscall.ENAMETOOLONG, syscall.ENOMEM,
+var permanent = []error{
+	syscall.EACCES, syscall.EPERM, syscall.EROFS, syscall.ENAMETOOLONG,
+	syscall.ENOSPC, syscall.EDQUOT, syscall.EFBIG, syscall.ENOMEM,
 }
 
 // workerFault is a refusal that another worker, with other mounts or roots, might not make.
@@ -41,7 +42,7 @@ type workerFault struct {
 
 func (w *workerFault) Error() string { return w.message }
 
-// blameWorker turns a refusal to open a job, which was sound when it was planned, into a workerFault.
+// blameWorker turns a refusal to open a job, which was valid when it was planned, into a workerFault.
 func (h *Host) blameWorker(err error, kind string) error {
 	if !job.IsRefusal(err) {
 		return err
@@ -108,8 +109,9 @@ func classify(ctx context.Context, err error, record job.Heartbeat) error {
 	case errors.As(err, new(*job.UsageError)):
 		kind = job.ErrorUsage
 	case job.IsRefusal(err):
-		kind, options.Details = job.ErrorRefused, []any{job.RefusalDetails{BadData: errors.As(err, new(*job.DataError))}}
-	case slices.ContainsFunc(lasting, func(cause error) bool { return errors.Is(err, cause) }):
+		kind = job.ErrorRefused
+		options.Details = []any{job.RefusalDetails{BadData: errors.As(err, new(*job.DataError))}}
+	case slices.ContainsFunc(permanent, func(cause error) bool { return errors.Is(err, cause) }):
 	case record.Failures < maxFailures:
 		options.NonRetryable = false
 	case isWorkerFault:

@@ -11,14 +11,18 @@ import (
 )
 
 // runJob runs a step of a planned conversion under heartbeats.
-func runJob[T any](ctx context.Context, h *Host, draft job.Draft, step func(*work.Job, stream.Progress) (T, error)) (T, error) {
-	return run(ctx, func(progress stream.Progress) (T, error) {
+func runJob[T any](
+	ctx context.Context, h *Host, draft job.Draft, step func(*work.Job, stream.Progress) (T, error),
+) (T, error) {
+	return run(ctx, func(ctx context.Context, progress stream.Progress) (T, error) {
 		return withJob(ctx, h, draft, func(j *work.Job) (T, error) { return step(j, progress) })
 	})
 }
 
-// withJob lends work a draft's plan and open source.
-func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*work.Job) (T, error)) (result T, err error) {
+// withJob calls use with a draft's plan and open source.
+func withJob[T any](
+	ctx context.Context, h *Host, draft job.Draft, use func(*work.Job) (T, error),
+) (result T, err error) {
 	defer func() { err = h.allowForOutage(err, draft.Request.Source, draft.Request.Output) }()
 	if err := draft.Check(); err != nil {
 		return result, err
@@ -49,8 +53,8 @@ func withJob[T any](ctx context.Context, h *Host, draft job.Draft, use func(*wor
 	return result, err
 }
 
-// findCause looks behind the error of a step. A source that changes under a job shows up as any kind of
-// error, and data counts as bad only if it is in the source and the source is still the one that was planned.
+// findCause explains the error of a step. A source that changes under a job can cause any kind of error.
+// Data counts as bad only if it is in the source, and the source is still the one that was planned.
 func (h *Host) findCause(ctx context.Context, j *work.Job, err error) error {
 	bad, isBadData := errors.AsType[*job.DataError](err)
 	changed := j.CheckSource(ctx)

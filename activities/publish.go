@@ -62,7 +62,7 @@ func (h *Host) claim(ctx context.Context, task job.Task) (*publish.Destination, 
 
 // Publish makes a draft that has passed the output.
 func (a *Activities) Publish(ctx context.Context, draft job.Draft) error {
-	_, err := run(ctx, func(stream.Progress) (any, error) {
+	_, err := run(ctx, func(ctx context.Context, _ stream.Progress) (any, error) {
 		if err := draft.Check(); err != nil {
 			return nil, err
 		}

@@ -32,7 +32,8 @@ func checkTempDir(ctx context.Context, need int64) error {
 	const advice = "set TMPDIR to another folder, or use --validate weights"
 	probe, err := os.CreateTemp("", "requant-probe-*")
 	if cause, failed := errors.AsType[*fs.PathError](err); failed {
-		return job.Refuse("the gradient check cannot write to the temporary folder %s: %v; %s", os.TempDir(), cause.Err, advice)
+		return job.Refuse("the gradient check cannot write to the temporary folder %s: %v; %s",
+			os.TempDir(), cause.Err, advice)
 	} else if err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package activities
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,37 +22,39 @@ func heartbeatInterval(timeout time.Duration) time.Duration {
 }
 
 // run does an activity's work under heartbeats, and classifies its error.
-func run[T any](ctx context.Context, work func(stream.Progress) (T, error)) (result T, err error) {
+func run[T any](ctx context.Context, work func(context.Context, stream.Progress) (T, error)) (result T, err error) {
 	var record job.Heartbeat
 	if activity.HasHeartbeatDetails(ctx) {
 		_ = activity.GetHeartbeatDetails(ctx, &record) // unreadable details only restart the count
 	}
 	var done, total atomic.Int64
+	var waitReason atomic.Value
 	beat := func() {
-		record.Done, record.Total, record.Waiting = done.Load(), total.Load(), waitReason(ctx)
+		record.Done, record.Total = done.Load(), total.Load()
+		record.Waiting, _ = waitReason.Load().(string)
 		activity.RecordHeartbeat(ctx, record)
 	}
-	stop, stopped := make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		ticker := time.NewTicker(heartbeatInterval(activity.GetInfo(ctx).HeartbeatTimeout))
-		defer ticker.Stop()
+	var beating sync.WaitGroup
+	stop := make(chan struct{})
+	ticks := time.Tick(heartbeatInterval(activity.GetInfo(ctx).HeartbeatTimeout))
+	beating.Go(func() {
 		for {
 			select {
-			case <-ticker.C:
+			case <-ticks:
 				beat()
 			case <-stop:
 				return
 			}
 		}
-	}()
+	})
 	start := time.Now()
 	err = stream.Guard(func() error {
-		result, err = work(func(d, t int64) { done.Store(d); total.Store(t) })
+		listening := job.WithWaitListener(ctx, func(reason string) { waitReason.Store(reason) })
+		result, err = work(listening, func(d, t int64) { done.Store(d); total.Store(t) })
 		return err
 	})
 	close(stop)
-	<-stopped
+	beating.Wait()
 	if err != nil && ctx.Err() == nil {
 		countFailure(&record, err, time.Since(start))
 		beat()

@@ -8,6 +8,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/validate/thirdparty"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
@@ -15,8 +16,7 @@ import (
 
 // Locate fetches the two sides of a Validate workflow.
 func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair, error) {
-	ctx = recordWaits(ctx)
-	return run(ctx, func(progress stream.Progress) (pair job.Pair, err error) {
+	return run(ctx, func(ctx context.Context, progress stream.Progress) (pair job.Pair, err error) {
 		var source, candidate *codec.Model
 		if pair.Source, source, err = a.host.sources().Fetch(ctx, request.Source, progress); err != nil {
 			return pair, err
@@ -36,43 +36,39 @@ func (a *Activities) Locate(ctx context.Context, request job.Validate) (job.Pair
 
 // CompareWeights compares every weight of a pair's candidate with its source.
 func (a *Activities) CompareWeights(ctx context.Context, task job.CheckTask) (job.Finding, error) {
-	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
+	return run(ctx, func(ctx context.Context, progress stream.Progress) (job.Finding, error) {
 		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (job.Finding, error) {
-			findings, err := validate.CompareModels(ctx, source, candidate, progress)
+			comparison, err := thirdparty.CompareWeights(ctx, source, candidate, progress)
 			if err != nil {
 				return job.Finding{}, err
 			}
-			finding, err := validate.Figures(findings.Weights)
-			finding.Notes = append(validate.ZeroWeightsNotes(findings.Tensors), findings.Notes...)
-			return finding, err
+			return comparison.Finding()
 		})
 	})
 }
 
 // CompareForward runs source and candidate side by side.
 func (a *Activities) CompareForward(ctx context.Context, task job.CheckTask) (job.Finding, error) {
-	return a.evaluate(ctx, task, (*validate.Evaluation).Forward)
+	return a.runModels(ctx, task, validate.Runner.Forward)
 }
 
 // CheckGradient checks that the candidate can be trained through.
 func (a *Activities) CheckGradient(ctx context.Context, task job.CheckTask) (job.Finding, error) {
-	return a.evaluate(ctx, task, (*validate.Evaluation).Gradient)
+	return a.runModels(ctx, task, validate.Runner.Gradient)
 }
 
-type check func(*validate.Evaluation, context.Context, *tensor.Device, *codec.Model, stream.Progress) (job.Finding, error)
-
-func (a *Activities) evaluate(ctx context.Context, task job.CheckTask, check check) (job.Finding, error) {
-	return run(ctx, func(progress stream.Progress) (job.Finding, error) {
+func (a *Activities) runModels(
+	ctx context.Context, task job.CheckTask, check func(validate.Runner, context.Context) (job.Finding, error),
+) (job.Finding, error) {
+	return run(ctx, func(ctx context.Context, progress stream.Progress) (job.Finding, error) {
 		if err := a.host.preparer().AllowText(task.Checks); err != nil {
 			return job.Finding{}, err
 		}
 		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (finding job.Finding, err error) {
-			eval, skipped, err := validate.NewEvaluation(ctx, source, task.Checks)
-			if eval == nil {
-				return job.Finding{Skipped: skipped}, err
-			}
+			runner := validate.Runner{Source: source, Candidate: candidate, Checks: task.Checks, Progress: progress}
 			err = a.devices.Use(ctx, task.Checks.Device, func(dev *tensor.Device) error {
-				finding, err = check(eval, ctx, dev, candidate, progress)
+				runner.Device = dev
+				finding, err = check(runner, ctx)
 				return err
 			})
 			return finding, err
@@ -82,12 +78,14 @@ func (a *Activities) evaluate(ctx context.Context, task job.CheckTask, check che
 
 // Judge passes the verdict. A conversion's report is saved among its files or, if it failed, in its work folder.
 func (a *Activities) Judge(ctx context.Context, task job.CheckTask) (job.Result, error) {
-	return run(ctx, func(stream.Progress) (job.Result, error) {
-		if task.Draft != nil {
-			return withJob(ctx, a.host, *task.Draft, func(j *work.Job) (job.Result, error) { return a.judgeDraft(ctx, j, task) })
-		}
+	if task.Draft != nil {
+		return runJob(ctx, a.host, *task.Draft, func(j *work.Job, _ stream.Progress) (job.Result, error) {
+			return a.judgeDraft(ctx, j, task)
+		})
+	}
+	return run(ctx, func(ctx context.Context, _ stream.Progress) (job.Result, error) {
 		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (job.Result, error) {
-			verdict, err := validate.JudgePair(ctx, source, candidate, task)
+			verdict, err := thirdparty.Judge(ctx, source, candidate, task)
 			if err != nil {
 				return job.Result{}, err
 			}
@@ -133,7 +131,7 @@ func newResult(saved []byte, output string) (job.Result, error) {
 	return result, nil
 }
 
-// withSides lends use the source and the candidate of a task.
+// withSides calls use with the source and the candidate of a task.
 func withSides[T any](
 	ctx context.Context, h *Host, task job.CheckTask, use func(source, candidate *codec.Model) (T, error),
 ) (result T, err error) {

@@ -31,6 +31,9 @@ func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
 	return &Stored{Spec: spec, Device: dev, weights: m}, nil
 }
 
+// DType is the type that loaders would compute in.
+func (s *Stored) DType() tensor.DType { return s.weights.DType }
+
 // Overlay returns the same model with a shard's weights in place of its own.
 func (s *Stored) Overlay(shard *codec.Model) *Stored {
 	return &Stored{Spec: s.Spec, Device: s.Device, weights: view.Overlay(s.weights, shard)}

@@ -58,6 +58,8 @@ type Choice struct {
 	Notes        []string
 	// Container is the extension of the output's weights files, or "" for container.Default.
 	Container string
+	// Spec is the Request's, so that the rest of the planning need not parse the config again.
+	Spec func() (*model.Spec, error)
 	// Blocks counts the decoder blocks that are calibrated, and BlockOf gives the one that writes a weight, if any does.
 	Blocks  int
 	BlockOf map[string]int
@@ -87,6 +89,7 @@ func Decide(target Target, source *codec.Model, options job.Encoding) (*Choice, 
 	if err != nil {
 		return nil, err
 	}
+	choice.Spec = spec
 	method, _ := choice.Quantization["quant_method"].(string)
 	if why := loading.FusedExpertsFault(source, method); why != "" {
 		return nil, job.Refuse("%s: use --to fp8 --scales block", why)

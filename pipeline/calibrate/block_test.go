@@ -15,6 +15,7 @@ import (
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/model/modeltest/fixture"
 	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/validate/thirdparty"
 	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
 )
@@ -44,7 +45,7 @@ func trainedSample(t *testing.T) (source *codec.Model, windows, heldOut [][]int3
 // requireAccepted judges an output as `requant validate` would, knowing nothing of how it was made.
 func requireAccepted(t *testing.T, source, output *codec.Model) {
 	t.Helper()
-	if findings := Must(validate.CompareModels(t.Context(), source, output, noProgress))(t); findings.Failed > 0 {
+	if findings := Must(thirdparty.CompareWeights(t.Context(), source, output, noProgress))(t); findings.Failed > 0 {
 		t.Errorf("an outside check fails: %+v", findings.Weights)
 	}
 }

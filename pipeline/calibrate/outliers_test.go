@@ -14,7 +14,7 @@ import (
 	"github.com/requant-project/requant/codec/codectest"
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
-	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/validate/thirdparty"
 )
 
 // changedSample is the first block of the trained sample, with its tokenizer, after a change.
@@ -84,7 +84,7 @@ func TestOutliersExcuseNoWrongWeight(t *testing.T) {
 	_, windows, _ := trainedSample(t)
 	source := withOutlier(func(Weight) {})
 	output := newRig(t, source, calibratedNF4, windows).finish().output()
-	findings := Must(validate.CompareModels(t.Context(), source, output, noProgress))(t)
+	findings := Must(thirdparty.CompareWeights(t.Context(), source, output, noProgress))(t)
 	if findings.Failed > 0 || !strings.Contains(strings.Join(findings.Notes, " "), "passed by their outputs") {
 		t.Fatalf("got %+v with the notes %q", findings.Weights, findings.Notes)
 	}
@@ -93,7 +93,7 @@ func TestOutliersExcuseNoWrongWeight(t *testing.T) {
 		"halved":   func(w Weight) { w.Scale(0.5) },
 		"negated":  func(w Weight) { Weight{Values: w.Values[:len(w.Values)/4]}.Scale(-1) },
 	} {
-		findings := Must(validate.CompareModels(t.Context(), withOutlier(change), output, noProgress))(t)
+		findings := Must(thirdparty.CompareWeights(t.Context(), withOutlier(change), output, noProgress))(t)
 		if findings.Failed != 1 || !strings.Contains(findings.Faults[0], down) {
 			t.Errorf("%s: got %+v", name, findings.Weights)
 		}

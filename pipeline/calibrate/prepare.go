@@ -35,7 +35,7 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if planned == nil {
 		return nil
 	}
-	spec, err := model.SpecOf(p.Source)
+	spec, err := p.Plan.Spec()
 	if err != nil {
 		return err
 	}
@@ -69,8 +69,8 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 		return nil
 	}
 	if count < job.MinTuneSamples {
-		return job.Refuse("the calibration data fills only one window of %d tokens, and --tune needs a second to hold out: "+
-			"give it more, or lower --seq-len", length)
+		return job.Refuse("the calibration data fills only one window of %d tokens, "+
+			"and --tune needs a second to hold out: give it more, or lower --seq-len", length)
 	}
 	overview.DiskBytes += 2*states + largest
 	checks.Flops += tuningFlops(spec, count*length, length, encoding.Tune)
@@ -85,7 +85,7 @@ func blocksInFlight(statesBytes, outputBytes int64) int {
 	return int(min(max(budget/max(statesBytes, 1)-1, fewest), most))
 }
 
-// fewTokensNote says what too little data does to layers of at most widest inputs. It returns "" for enough.
+// fewTokensNote warns of too little data for the widest layer. It returns "" if there is enough.
 func fewTokensNote(tokens, widest int) string {
 	enough := max(2*widest, round.MinTokens)
 	switch {
@@ -99,15 +99,15 @@ func fewTokensNote(tokens, widest int) string {
 		"than rounding without calibration. Give it at least %d.", tokens, widest, enough)
 }
 
-// Read returns the first count windows of the calibration data, or all that it has, and notes on where it fell short.
-func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) (windows [][]int32, notes []string, err error) {
+// Read returns the first count windows of the calibration data, or all that it has, and notes on any shortfall.
+func (p Preparation) Read(ctx context.Context, spec *model.Spec, count int) ([][]int32, []string, error) {
 	name := p.Plan.Encoding.Calibration
 	if _, onHub := source.OnHub(name); name != "" && !onHub {
 		if err := p.Roots.AllowTree(name); err != nil {
 			return nil, nil, err
 		}
 	}
-	windows, notes, err = corpus.Calibration(ctx, corpus.Request{
+	windows, notes, err := corpus.Calibration(ctx, corpus.Request{
 		Name: name, ModelDir: p.Source.Checkpoint.Dir, Vocabulary: spec.Vocabulary,
 		Count: count, Length: p.SeqLen, Progress: p.Progress,
 	})

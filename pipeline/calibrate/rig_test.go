@@ -161,7 +161,7 @@ func (r *rig) output() *codec.Model {
 }
 
 func (r *rig) kl(windows [][]int32) float64 {
-	return Must(forward.Compare(r.t.Context(), Device(r.t), r.Source, r.output(), windows, noProgress))(r.t).KLMean
+	return Must(forward.Compare(r.t.Context(), Must(model.OpenPair(Device(r.t), r.Source, r.output()))(r.t), windows, noProgress))(r.t).KLMean
 }
 
 func (r *rig) report() *report.Report {

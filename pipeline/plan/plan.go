@@ -15,6 +15,7 @@ import (
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/sidefiles"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/target"
 )
 
@@ -55,6 +56,9 @@ type Plan struct {
 	Files    []sidefiles.File `json:"files"`
 	LeftOut  []report.LeftOut `json:"left_out"`
 	Overview job.Overview     `json:"overview"`
+
+	// Spec returns what model.SpecOf does for the source, and works it out only once. A parsed plan has none.
+	Spec func() (*model.Spec, error) `json:"-"`
 }
 
 // Calibration is the part of a plan that goes through the model block by block.
@@ -89,38 +93,39 @@ type Entry struct {
 }
 
 // New plans the conversion of a model. The encoding has been normalized.
-func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Plan, error) {
+func New(source *codec.Model, location job.Location, encoding job.Encoding) (*Plan, error) {
 	to, err := target.Named(encoding.To)
 	if err != nil {
 		return nil, err
 	}
-	model = to.View(model, encoding)
+	source = to.View(source, encoding)
 	plan := &Plan{Version: Version, EncoderVersion: codec.EncoderVersion, Source: location, Encoding: encoding}
-	if plan.Identity, err = model.Checkpoint.Identity(); err != nil {
+	if plan.Identity, err = source.Checkpoint.Identity(); err != nil {
 		return nil, err
 	}
-	if plan.Settings, err = model.Checkpoint.SettingsDigest(); err != nil {
+	if plan.Settings, err = source.Checkpoint.SettingsDigest(); err != nil {
 		return nil, err
 	}
-	plan.Names, plan.LeftOut = model.Checkpoint.OutputNames(), slices.Clone(model.Dropped)
-	choice, err := target.Decide(to, model, encoding)
+	plan.Names, plan.LeftOut = source.Checkpoint.OutputNames(), slices.Clone(source.Dropped)
+	choice, err := target.Decide(to, source, encoding)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", location.Name, err)
 	}
-	plan.Encoding, plan.Extension = choice.Options, choice.Container
-	if source := model.Checkpoint.Config; source != nil {
-		config, err := codec.OutputConfig(source, choice.DType, choice.Quantization)
+	plan.Encoding, plan.Extension, plan.Spec = choice.Options, choice.Container, choice.Spec
+	if source.Checkpoint.Config != nil {
+		config, err := codec.OutputConfig(source.Checkpoint.Config, choice.DType, choice.Quantization)
 		if err != nil {
 			return nil, err
 		}
 		plan.Config = string(config.Bytes())
 	}
-	plan.cutIntoUnits(model, choice)
-	assembledBytes := plan.cutIntoShards(model)
+	plan.cutIntoUnits(source, choice)
+	assembledBytes := plan.cutIntoShards(source)
 	if count := max(len(plan.Units), len(plan.ShardLengths)); count > MaxUnits {
-		return nil, job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size", count, MaxUnits)
+		return nil, job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size",
+			count, MaxUnits)
 	}
-	plan.summarize(model, choice.Notes)
+	plan.summarize(source, choice.Notes)
 	if plan.Calibration != nil {
 		plan.Calibration.AssemblyBytes = assembledBytes
 	}
@@ -130,9 +135,9 @@ func New(model *codec.Model, location job.Location, encoding job.Encoding) (*Pla
 
 // cutIntoUnits gives each weight the format that the target chose, and a unit. Calibrated blocks come last, so that
 // whatever streaming refuses is refused before the long work.
-func (p *Plan) cutIntoUnits(model *codec.Model, choice *target.Choice) {
+func (p *Plan) cutIntoUnits(source *codec.Model, choice *target.Choice) {
 	blocks := make([]Unit, choice.Blocks)
-	for _, weight := range model.Weights() {
+	for _, weight := range source.Weights() {
 		format, reason := choice.Except(weight)
 		entry := Entry{Name: weight.Name, From: weight.Format, Reason: reason}
 		if format == nil {
@@ -153,11 +158,11 @@ func (p *Plan) cutIntoUnits(model *codec.Model, choice *target.Choice) {
 	}
 }
 
-func (p *Plan) summarize(model *codec.Model, notes []string) {
-	source := model.Summary(p.Source.Name)
+func (p *Plan) summarize(source *codec.Model, notes []string) {
+	input := source.Summary(p.Source.Name)
 	overview := job.Overview{
-		Source: source.Name, SourceFormat: source.Format, To: p.Encoding.To, Parameters: source.Parameters,
-		SourceBytes: source.Bytes, Shards: len(p.Shards()), MemoryBytes: streamingMemory, Notes: notes,
+		Source: input.Name, SourceFormat: input.Format, To: p.Encoding.To, Parameters: input.Parameters,
+		SourceBytes: input.Bytes, Shards: len(p.Shards()), MemoryBytes: streamingMemory, Notes: notes,
 	}
 	for _, unit := range p.Units {
 		overview.OutputBytes += unit.Bytes
@@ -169,8 +174,9 @@ func (p *Plan) summarize(model *codec.Model, notes []string) {
 			}
 		}
 	}
-	overview.BitsPerWeight = report.Checkpoint{Parameters: source.Parameters, Bytes: overview.OutputBytes}.BitsPerWeight()
-	overview.DiskBytes = overview.OutputBytes + int64(len(model.Weights()))*bookkeepingPerWeight
+	output := report.Checkpoint{Parameters: input.Parameters, Bytes: overview.OutputBytes}
+	overview.BitsPerWeight = output.BitsPerWeight()
+	overview.DiskBytes = overview.OutputBytes + int64(len(source.Weights()))*bookkeepingPerWeight
 	p.Overview = overview
 }
 
@@ -191,15 +197,16 @@ func (p *Plan) Stages() []job.Stage {
 		return []job.Stage{{Activity: job.ActivityConvertShard, Sizes: sizes}}
 	}
 	first := p.Calibration.FirstUnit
-	blocks := job.Stage{Activity: job.ActivityCalibrateBlock, Sizes: sizes[first:], WaitsFor: job.PreviousUnit, OnDevice: true}
+	blocks := job.Stage{Activity: job.ActivityCalibrateBlock, Sizes: sizes[first:], OnDevice: true}
+	blocks.WaitsFor = job.PreviousUnit
 	if p.Calibration.MaxInFlight > 1 {
 		blocks.WaitsFor, blocks.MaxInFlight = job.PreviousFirstBatch, p.Calibration.MaxInFlight
 	}
 	return []job.Stage{{Activity: job.ActivityConvertShard, Sizes: sizes[:first]}, blocks}
 }
 
-// Key is equal for two plans exactly when they may share finished units. A target changes no
-// byte of its baseline, and the key of a mixed revision starts with its search's ChoicesKey.
+// Key is equal for two plans exactly when they may share finished units. --target-kl changes no byte of its
+// baseline, so it is left out. The key of a revision with dense modules starts with its search's ChoicesKey.
 func (p *Plan) Key() string {
 	encoding := p.Encoding
 	encoding.TargetKL = nil

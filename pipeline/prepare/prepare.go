@@ -8,6 +8,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/search"
@@ -38,10 +39,11 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	if err := planned.AddFiles(ctx, source, request.FileChoice); err != nil {
 		return nil, job.Prepared{}, err
 	}
-	checks, err := p.Checks(ctx, source, request.Checks)
+	eval, err := p.evaluation(ctx, source, planned.Spec, request.Checks)
 	if err != nil {
-		return nil, checks, err
+		return nil, job.Prepared{}, err
 	}
+	checks := eval.Costs()
 	if note := sources.HubNote(request.Calibration, p.Roots); note != "" && p.Offline {
 		planned.Overview.Notes = append(planned.Overview.Notes, note)
 	}
@@ -54,18 +56,26 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 			return nil, checks, err
 		}
 	}
-	searching := search.Preparation{Plan: planned, Source: source, Checks: request.Checks, Windows: searchWindows, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
-	err = searching.Prepare(ctx, &checks)
+	err = search.Prepare(ctx, calibrating, eval, searchWindows, &checks)
 	return planned, checks, err
 }
 
 // Checks says which checks will run on a source, and what they cost.
 func (p Preparer) Checks(ctx context.Context, source *codec.Model, checks job.Checks) (job.Prepared, error) {
-	if err := p.AllowText(checks); err != nil {
+	eval, err := p.evaluation(ctx, source, func() (*model.Spec, error) { return model.SpecOf(source) }, checks)
+	if err != nil {
 		return job.Prepared{}, err
 	}
-	prepared, err := validate.Prepare(ctx, source, checks)
-	return prepared, sources.ExplainMissing(checks.Text, err, p.Roots)
+	return eval.Costs(), nil
+}
+
+func (p Preparer) evaluation(
+	ctx context.Context, source *codec.Model, specOf func() (*model.Spec, error), checks job.Checks,
+) (eval validate.Evaluation, err error) {
+	if err = p.AllowText(checks); err == nil {
+		eval, err = validate.NewEvaluation(ctx, source, specOf, checks)
+	}
+	return eval, sources.ExplainMissing(checks.Text, err, p.Roots)
 }
 
 // AllowText refuses validation text with any part outside the roots.

@@ -12,10 +12,7 @@ import (
 	"github.com/requant-project/requant/pipeline/plan"
 )
 
-func isNear(got, want, tolerance float64) bool {
-	println("RATIO", tolerance, got/want-1)
-	return math.Abs(got/want-1) < tolerance
-}
+func isNear(got, want, tolerance float64) bool { return math.Abs(got/want-1) < tolerance }
 
 // checkCosts holds each module's estimate against the KL of a real output in which it alone is rounded.
 func checkCosts(t *testing.T, r *rig, tolerance float64, wanted func(plan.Module) bool) {

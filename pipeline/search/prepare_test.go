@@ -11,6 +11,7 @@ import (
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/pipeline/calibrate"
 	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/storage"
 )
 
@@ -24,10 +25,13 @@ func prepareSample(t *testing.T, calibration string, roots *storage.Roots) (*pla
 	}
 	source := OpenPath(t, sample)
 	p := Must(plan.New(source, job.Location{}, request.Encoding))(t)
-	if err := (calibrate.Preparation{Plan: p, Source: source, SeqLen: request.SeqLen}).Prepare(t.Context(), &job.Prepared{}); err != nil {
+	preparation := calibrate.Preparation{Plan: p, Source: source, SeqLen: request.SeqLen}
+	if err := preparation.Prepare(t.Context(), &job.Prepared{}); err != nil {
 		t.Fatal(err)
 	}
-	return p, Preparation{Plan: p, Source: source, Checks: request.Checks, Windows: request.Samples, Roots: roots}.Prepare(t.Context(), &job.Prepared{})
+	preparation.Roots = roots
+	eval := Must(validate.NewEvaluation(t.Context(), source, p.Spec, request.Checks))(t)
+	return p, Prepare(t.Context(), preparation, eval, request.Samples, &job.Prepared{})
 }
 
 func TestSearchTextIsNeitherCalibratedOnNorValidatedOn(t *testing.T) {

@@ -130,7 +130,7 @@ func (r *rig) choose(ctx context.Context, missed *job.Miss, progress func(done, 
 func (r *rig) kl() float64 {
 	output := Must(r.OpenDraft(r.t.Context(), r.draft))(r.t)
 	defer output.Close()
-	return Must(forward.Compare(r.t.Context(), r.dev, r.Source, output, r.Plan.Search.Windows, nil))(r.t).KLMean
+	return Must(forward.Compare(r.t.Context(), Must(model.OpenPair(r.dev, r.Source, output))(r.t), r.Plan.Search.Windows, nil))(r.t).KLMean
 }
 
 func (r *rig) checksums() (sums []string) {

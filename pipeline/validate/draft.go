@@ -9,12 +9,14 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/formats/report/htmlreport"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/validate/generation"
 	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
+	"github.com/requant-project/requant/target"
 )
 
 // maxLeftOut keeps a report small when a model has an activation scale for each of its many experts.
@@ -31,10 +33,10 @@ func JudgeDraft(ctx context.Context, j *work.Job, task job.CheckTask) ([]byte, e
 	if err != nil {
 		return nil, err
 	}
-	if task.Weights, err = Figures(readBack.Weights); err != nil {
+	readBack.Notes = j.Plan.Overview.Notes
+	if task.Weights, err = readBack.Finding(); err != nil {
 		return nil, err
 	}
-	task.Weights.Notes = append(ZeroWeightsNotes(readBack.Tensors), j.Plan.Overview.Notes...)
 	var candidate *codec.Model
 	if readBack.Failed == 0 {
 		if candidate, err = j.OpenDraft(ctx, draft); err != nil {
@@ -43,7 +45,11 @@ func JudgeDraft(ctx context.Context, j *work.Job, task job.CheckTask) ([]byte, e
 		defer candidate.Close()
 	}
 	task.Checks.MaxKL = cmp.Or(j.Plan.Encoding.TargetKL, task.Checks.MaxKL)
-	verdict, err := Judge(j.Source, candidate, task)
+	diff := (*checkpoint.Config).Diff
+	if j.Plan.Container().IsSelfContained() {
+		diff = diffSpecs
+	}
+	verdict, err := Judge(j.Source, candidate, task, diff)
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +79,7 @@ func JudgeDraft(ctx context.Context, j *work.Job, task job.CheckTask) ([]byte, e
 			return nil, err
 		}
 	}
-	return save(ctx, j.Store, dir, verdict, readBack.Tensors)
+	return save(ctx, j, dir, verdict, readBack.Tensors)
 }
 
 func listCopies(ctx context.Context, j *work.Job, dir string) ([]report.File, error) {
@@ -92,18 +98,22 @@ func listCopies(ctx context.Context, j *work.Job, dir string) ([]report.File, er
 
 // addSearch fails a conversion whose target is out of reach. found is nil if the job stopped before its search.
 func addSearch(found *report.Search, verdict *report.Report) {
-	if verdict.Search = found; found == nil || found.Chosen != nil {
+	verdict.Search = found
+	if found == nil || found.Chosen != nil {
 		return
 	}
 	last := found.Curve[len(found.Curve)-1]
 	evidence := fmt.Sprintf("with %.0f%% dense it is %.3g on the search text", 100*last.DenseShare, last.KL)
 	for _, point := range found.Curve {
 		if point.MissedKL > 0 {
-			evidence = fmt.Sprintf("with %.0f%% dense it was %.3g on the validation text", 100*point.DenseShare, point.MissedKL)
+			evidence = fmt.Sprintf("with %.0f%% dense it was %.3g on the validation text",
+				100*point.DenseShare, point.MissedKL)
 		}
 	}
-	verdict.Passed, verdict.Failures = false, append(verdict.Failures, fmt.Sprintf(
-		"a mean KL of %g needs more than half of the weights dense (%s), so FP8 is the better choice: use --to fp8, or raise --target-kl", found.TargetKL, evidence))
+	verdict.Passed = false
+	verdict.Failures = append(verdict.Failures, fmt.Sprintf(
+		"a mean KL of %g needs more than half of the weights dense (%s), so 8 bits are the better choice: "+
+			"use %s, or raise --target-kl", found.TargetKL, evidence, target.EightBitFlag))
 }
 
 // gatherUnits collects what each unit's read-back found.
@@ -134,24 +144,15 @@ func gatherUnits(ctx context.Context, j *work.Job, units []job.Unit) (*Compariso
 	return all, nil
 }
 
-func save(ctx context.Context, store storage.Store, dir string, verdict *report.Report, rows []report.Tensor) ([]byte, error) {
-	table, err := report.MarshalTable(rows)
-	if err != nil {
-		return nil, err
-	}
-	if err := storage.WriteFile(ctx, store, storage.Join(dir, report.TableName), table); err != nil {
-		return nil, err
-	}
-	page, err := htmlreport.Marshal(verdict, rows)
-	if err != nil {
-		return nil, err
-	}
-	if err := storage.WriteFile(ctx, store, storage.Join(dir, report.PageName), page); err != nil {
-		return nil, err
-	}
+// save writes the report's three files, and returns the last, which is the JSON.
+func save(ctx context.Context, j *work.Job, dir string, verdict *report.Report, rows []report.Tensor) ([]byte, error) {
+	table, tableErr := report.MarshalTable(rows)
+	page, pageErr := htmlreport.Marshal(verdict, rows)
 	data, err := verdict.Marshal()
-	if err != nil {
-		return nil, err
+	err = cmp.Or(tableErr, pageErr, err)
+	names, contents := []string{report.TableName, report.PageName, report.FileName}, [][]byte{table, page, data}
+	for i := 0; i < len(names) && err == nil; i++ {
+		err = storage.WriteFile(ctx, j.Store, storage.Join(dir, names[i]), contents[i])
 	}
-	return data, storage.WriteFile(ctx, store, storage.Join(dir, report.FileName), data)
+	return data, err
 }

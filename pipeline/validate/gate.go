@@ -2,9 +2,9 @@ package validate
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
@@ -12,7 +12,6 @@ import (
 	"github.com/requant-project/requant/internal/build"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/pipeline/validate/generation"
 	"github.com/requant-project/requant/target/loading"
 )
 
@@ -28,84 +27,65 @@ func defaultLimits(candidate *codec.Model) report.Limits {
 }
 
 // Judge turns the findings of a task into a report with a verdict. The caller names the two sides.
-func Judge(source, candidate *codec.Model, task job.CheckTask) (*report.Report, error) {
+func Judge(source, candidate *codec.Model, task job.CheckTask, diff ConfigDiff) (*report.Report, error) {
 	r := &report.Report{
 		Version: report.Version, Requant: build.Version(), Run: task.Run, Device: task.Forward.Device,
-		Failures: []string{}, Notes: slices.Concat(task.Weights.Notes, task.Forward.Notes, task.Gradient.Notes),
+		Failures: []string{}, Notes: []string{},
 	}
-	if _, err := take(r, task.Weights, &r.Weights); err != nil {
-		return nil, err
+	var damaged error
+	// add copies a finding into the report, and returns the reason if it has no figures.
+	add := func(finding job.Finding, figures any) string {
+		r.Notes = append(r.Notes, finding.Notes...)
+		if finding.Fault != "" {
+			r.Failures = append(r.Failures, finding.Fault)
+		} else if finding.Skipped == "" {
+			damaged = cmp.Or(damaged, json.Unmarshal(finding.Figures, figures))
+		}
+		return cmp.Or(finding.Fault, finding.Skipped)
 	}
-	var err error
-	if r.ForwardSkipped, err = take(r, task.Forward, &r.Forward); err != nil {
-		return nil, err
+	add(task.Weights, &r.Weights)
+	r.ForwardSkipped = add(task.Forward, &r.Forward)
+	r.GradientCheckSkipped = add(task.Gradient, &r.GradientCheck)
+	if r.Forward == nil && task.Forward.Figures != nil {
+		damaged = cmp.Or(damaged, json.Unmarshal(task.Forward.Figures, &r.HiddenStates))
 	}
-	if r.GradientCheckSkipped, err = take(r, task.Gradient, &r.GradientCheck); err != nil {
-		return nil, err
+	if damaged != nil {
+		return nil, damaged
 	}
 	r.Source = source.Summary("")
 	r.Notes = append(r.Notes, model.DepthNotes(source)...)
 	if candidate != nil {
-		r.Candidate, r.Limits = candidate.Summary(""), defaultLimits(candidate)
-		isCopy := task.Draft != nil && !candidate.IsSelfContained
-		fault, err := configFault(source.Checkpoint.Config, candidate.Checkpoint.Config, isCopy)
+		r.Candidate = candidate.Summary("")
+		r.Limits = defaultLimits(candidate)
+		fault, err := ConfigFault(source.Checkpoint.Config, candidate.Checkpoint.Config, diff)
 		if err != nil {
 			return nil, err
 		}
-		if fault = cmp.Or(fault, untruthfulConfig(candidate)); fault != "" {
+		if fault = cmp.Or(fault, methodFault(candidate)); fault != "" {
 			r.Failures = append(r.Failures, fault)
 		}
 		if candidate.IsSelfContained && task.Draft == nil {
 			r.Notes = append(r.Notes, "The tokenizer and chat template inside the candidate's file were not compared.")
 		}
 		loaded := loading.Check(source, candidate, task.Draft != nil)
-		r.Failures, r.Notes = append(r.Failures, loaded.Faults...), append(r.Notes, loaded.Notes...)
+		r.Failures = append(r.Failures, loaded.Faults...)
+		r.Notes = append(r.Notes, loaded.Notes...)
 		r.NotLoadedBy = loaded.NotLoadedBy
 	}
 	if task.Checks.MaxKL != nil {
 		r.Limits.KL = *task.Checks.MaxKL
 	}
-	if r.Forward == nil && task.Forward.Figures != nil {
-		if err := judgeHidden(r, task.Forward); err != nil {
-			return nil, err
-		}
+	if r.HiddenStates != nil {
+		// KL grows as the square of this error. With this factor, both limits stop about the same damage.
+		r.Limits.OutputError = math.Round(70*math.Sqrt(r.Limits.KL)) / 100
 	}
 	r.Failures = append(r.Failures, failures(r)...)
 	r.Passed = len(r.Failures) == 0
 	r.SetVerified()
-	if r.Notes == nil {
-		r.Notes = []string{}
-	}
 	return r, nil
 }
 
-// JudgePair is Judge for a candidate whose side files are not known to be copies of the source's.
-func JudgePair(ctx context.Context, source, candidate *codec.Model, task job.CheckTask) (*report.Report, error) {
-	r, err := Judge(source, candidate, task)
-	if err != nil {
-		return nil, err
-	}
-	faults, err := generation.Faults(ctx, source.Checkpoint, candidate.Checkpoint)
-	if err != nil {
-		return nil, err
-	}
-	r.Failures = append(r.Failures, faults...)
-	r.Passed = len(r.Failures) == 0
-	return r, nil
-}
-
-// take copies a finding into a report, and returns the reason if it has no figures.
-func take(r *report.Report, finding job.Finding, figures any) (skipped string, err error) {
-	switch {
-	case finding.Fault != "":
-		r.Failures = append(r.Failures, finding.Fault)
-		return finding.Fault, nil
-	case finding.Skipped != "":
-		return finding.Skipped, nil
-	}
-	return "", json.Unmarshal(finding.Figures, figures)
-}
-
+// failures lists what a report's figures show to be wrong.
 func failures(r *report.Report) []string {
 	found := slices.Clone(r.Weights.Faults)
 	if more := r.Weights.Failed - len(found); more > 0 {
@@ -113,23 +93,30 @@ func failures(r *report.Report) []string {
 	}
 	if r.Forward != nil {
 		if !(r.KLMean <= r.Limits.KL) {
-			found = append(found, fmt.Sprintf("the mean KL is %.4g, above the limit of %g (--max-kl)", r.KLMean, r.Limits.KL))
+			found = append(found,
+				fmt.Sprintf("the mean KL is %.4g, above the limit of %g (--max-kl)", r.KLMean, r.Limits.KL))
 		}
-		if fault := layerFault(r.LayerErrors, r.Limits.LayerError); fault != "" {
-			found = append(found, fault)
+		found = append(found, layerFault(r.LayerErrors, r.Limits.LayerError), overflowFault(r.F16Peak))
+	}
+	if states := r.HiddenStates; states != nil {
+		if states.OutputError > r.Limits.OutputError {
+			found = append(found, fmt.Sprintf("the final hidden states are off by %.3g of their spread, "+
+				"above the limit of %g", states.OutputError, r.Limits.OutputError))
 		}
-		if fault := overflowFault(r.F16Peak); fault != "" {
-			found = append(found, fault)
-		}
+		found = append(found, layerFault(states.LayerErrors, r.Limits.LayerError), overflowFault(states.F16Peak))
 	}
 	if r.GradientCheck != nil && !r.GradientCheck.Passed {
 		found = append(found, "the gradient check failed: "+r.GradientCheck.Reason)
 	}
-	return found
+	return slices.DeleteFunc(found, func(fault string) bool { return fault == "" })
 }
 
-// Figures wraps a check's part of the report.
-func Figures(figures any) (job.Finding, error) {
-	data, err := json.Marshal(figures)
-	return job.Finding{Figures: data}, err
+// layerFault names the first layer whose hidden state is further from the source's than limit.
+func layerFault(layerErrors []float64, limit float64) string {
+	layer := slices.IndexFunc(layerErrors, func(e float64) bool { return !(e <= limit) })
+	if layer < 0 {
+		return ""
+	}
+	return fmt.Sprintf("the hidden state after layer %d is off by %.3g of its norm, above the limit of %g",
+		layer, layerErrors[layer], limit)
 }

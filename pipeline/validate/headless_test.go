@@ -1,13 +1,15 @@
 package validate
 
 import (
+	"encoding/json"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/model/modeltest"
 )
 
@@ -22,16 +24,20 @@ func TestAModelWithoutAHeadIsJudgedByItsHiddenStates(t *testing.T) {
 			return c.Open(t)
 		}
 		source := scaled(down, 1)
-		eval := &Evaluation{
-			source: source, Spec: modeltest.Must(model.SpecOf(source))(t), Windows: [][]int32{modeltest.Tokens(1, 16, 40)},
+		text := filepath.Join(t.TempDir(), "text.jsonl")
+		line := modeltest.Must(json.Marshal(map[string]any{"input_ids": modeltest.Tokens(1, 16, 40)}))(t)
+		if err := os.WriteFile(text, line, 0o644); err != nil {
+			t.Fatal(err)
 		}
+		runner := Runner{Source: source, Checks: job.Checks{Text: text, Samples: 1, SeqLen: 16}, Device: modeltest.Device(t)}
 		for fault, candidate := range map[string]*codec.Model{
 			"": scaled(down, 1.01), "after layer 1": scaled(down, -3), "final hidden states": scaled(norm, 1.2),
 		} {
-			dev, task := modeltest.Device(t), job.CheckTask{Weights: modeltest.Must(Figures(report.Weights{}))(t)}
-			task.Forward = modeltest.Must(eval.Forward(t.Context(), dev, candidate, nil))(t)
-			task.Gradient = modeltest.Must(eval.Gradient(t.Context(), dev, candidate, nil))(t)
-			r := modeltest.Must(Judge(source, candidate, task))(t)
+			runner.Candidate = candidate
+			task := job.CheckTask{Weights: modeltest.Must(new(Comparison).Finding())(t)}
+			task.Forward = modeltest.Must(runner.Forward(t.Context()))(t)
+			task.Gradient = modeltest.Must(runner.Gradient(t.Context()))(t)
+			r := modeltest.Must(Judge(source, candidate, task, (*checkpoint.Config).Diff))(t)
 			if r.Passed != (fault == "") || !strings.Contains(strings.Join(r.Failures, "\n"), fault) {
 				t.Errorf("%s: want the fault %q, got %q", class, fault, r.Failures)
 			}

@@ -1,16 +1,21 @@
-// Package validate holds a candidate checkpoint against its source and passes the verdict.
+// Package validate compares a candidate checkpoint with its source, and decides whether it passes.
+//
+// It holds each weight to its format's exact error bound, which suits our own outputs. Package thirdparty adds the
+// heuristics that other tools' outputs need.
 package validate
 
 import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/storage/paging"
@@ -34,60 +39,61 @@ func (c *Comparison) Pass(row report.Tensor) {
 	c.Tensors = append(c.Tensors, row)
 }
 
-// CompareWeights decodes every element of both sides, and holds the candidate's to what its format allows.
-// 4-bit integers that were made from others must equal them.
-func CompareWeights(ctx context.Context, pairs []Pair, progress stream.Progress) (*Comparison, error) {
-	verdicts, err := judgeEach(ctx, pairs, progress)
-	if err != nil {
-		return nil, err
-	}
-	comparison := &Comparison{}
-	comparison.count(verdicts)
-	return comparison, nil
+// Finding returns the comparison as the workflow carries it.
+func (c *Comparison) Finding() (job.Finding, error) {
+	figures, err := json.Marshal(c.Weights)
+	return job.Finding{Figures: figures, Notes: append(zeroWeightsNotes(c.Tensors), c.Notes...)}, err
 }
 
-// verdict is the finding on one weight: a fault, or else its figures.
-type verdict struct {
-	fault string
-	row   report.Tensor
-	// isUnfolded says that folded scales were allowed for.
-	isUnfolded bool
-	// isSpread says that a 4-bit weight is far from the source's in many of its rows, and not in a few places.
-	isSpread bool
+// Result is the outcome for one weight: a fault, or else its figures.
+type Result struct {
+	Fault string
+	Row   report.Tensor
 }
 
-func (c *Comparison) count(verdicts []verdict) {
-	for _, verdict := range verdicts {
-		if verdict.fault != "" {
-			c.Fail(verdict.fault)
+// Count adds the results of some weights.
+func (c *Comparison) Count(results []Result) {
+	for _, result := range results {
+		if result.Fault != "" {
+			c.Fail(result.Fault)
 		} else {
-			c.Pass(verdict.row)
+			c.Pass(result.Row)
 		}
 	}
 }
 
-func judgeEach(ctx context.Context, pairs []Pair, progress stream.Progress) ([]verdict, error) {
-	verdicts := make([]verdict, len(pairs))
+// CompareWeights sums up CompareEach.
+func CompareWeights(ctx context.Context, pairs []Pair, progress stream.Progress) (*Comparison, error) {
+	results, err := CompareEach(ctx, pairs, progress)
+	comparison := &Comparison{}
+	comparison.Count(results)
+	return comparison, err
+}
+
+// CompareEach decodes every element of both sides, and holds the candidate's to what its format allows.
+// A repacked weight must equal its source.
+func CompareEach(ctx context.Context, pairs []Pair, progress stream.Progress) ([]Result, error) {
+	results := make([]Result, len(pairs))
 	var comparable, elements []int
 	for i, pair := range pairs {
-		if verdicts[i].fault = pair.mismatch(); verdicts[i].fault == "" {
-			comparable, elements = append(comparable, i), append(elements, pair.Source.Elements())
+		if results[i].Fault = pair.Mismatch(); results[i].Fault == "" {
+			comparable = append(comparable, i)
+			elements = append(elements, pair.Source.Elements())
 		}
 	}
-	err := stream.Run(ctx, elements, func(n int) (stream.Handler, error) {
-		return newComparer(pairs[comparable[n]], &verdicts[comparable[n]])
+	return results, stream.Run(ctx, elements, func(n int) (stream.Handler, error) {
+		return newComparer(pairs[comparable[n]], &results[comparable[n]])
 	}, progress)
-	return verdicts, err
 }
 
-// isRepacked reports whether both sides hold calibrated codes of one width, which a conversion only moves.
-func (p Pair) isRepacked() bool {
+// IsRepacked reports whether both sides hold calibrated codes of one width, which a conversion only moves.
+func (p Pair) IsRepacked() bool {
 	source, candidate := p.Source.Traits(), p.Candidate.Traits()
 	return source.Unbounded && candidate.Unbounded && source.Bits == candidate.Bits
 }
 
-// mismatch says why the two sides cannot even be compared.
-func (p Pair) mismatch() string {
+// Mismatch says why the two sides cannot even be compared.
+func (p Pair) Mismatch() string {
 	switch {
 	case !slices.Equal(p.Source.Shape, p.Candidate.Shape):
 		return fmt.Sprintf("%s has shape %v, and %v in the source", p.Source.Name, p.Candidate.Shape, p.Source.Shape)
@@ -103,8 +109,8 @@ type outcome struct {
 	fault string
 }
 
-// maxRelativeError stops a weight whose every element is within bounds that its own scales
-// have made meaningless. An honest 4-bit weight is near 0.1.
+// maxRelativeError catches a weight whose scales are so wrong that the bounds on its elements mean nothing.
+// A correct 4-bit weight has an error near 0.1.
 const maxRelativeError = 0.5
 
 // Row is the report's line for a pair that differs by so much.
@@ -117,24 +123,24 @@ func (p Pair) Row(difference quant.Error) report.Tensor {
 	}
 }
 
-func (p Pair) pass(difference quant.Error) verdict { return verdict{row: p.Row(difference)} }
-
-// within passes a weight whose relative error is at most limit.
-func (p Pair) within(difference quant.Error, limit float64) verdict {
+// Within passes a weight whose relative error is at most limit.
+func (p Pair) Within(difference quant.Error, limit float64) Result {
 	if !(difference.Relative() <= limit) {
-		return verdict{fault: fmt.Sprintf("%s differs from the source by %.0f%% of its norm", p.Source.Name, 100*difference.Relative())}
+		return Result{Fault: fmt.Sprintf("%s differs from the source by %.0f%% of its norm",
+			p.Source.Name, 100*difference.Relative())}
 	}
-	return p.pass(difference)
+	return Result{Row: p.Row(difference)}
 }
 
-func (p Pair) release() {
+// Release drops both sides from resident memory.
+func (p Pair) Release() {
 	p.Source.Release()
 	p.Candidate.Release()
 }
 
-// reading keeps a run of some weights in memory while use reads it.
-func reading(first, count int, use func(), weights ...*codec.Weight) {
-	for _, weight := range weights {
+// WithSpan keeps count elements of both sides, from first on, in memory while use reads them.
+func (p Pair) WithSpan(first, count int, use func()) {
+	for _, weight := range []*codec.Weight{p.Source, p.Candidate} {
 		span := weight.Span(first, count)
 		paging.Prefetch(span)
 		defer paging.Release(span)
@@ -142,20 +148,31 @@ func reading(first, count int, use func(), weights ...*codec.Weight) {
 	use()
 }
 
+// DecodeAll returns every value of a small weight, such as a norm or a bias.
+func DecodeAll(weight *codec.Weight) ([]float32, error) {
+	decoder, err := weight.Decoder()
+	if err != nil {
+		return nil, err
+	}
+	defer weight.Release()
+	values := make([]float32, weight.Elements())
+	decoder.Decode(quant.Fast, values, 0)
+	return values, nil
+}
+
+// comparer is the stream.Handler of one pair.
 type comparer struct {
 	Pair
 	source, candidate codec.Decoder
 	// mustEqual is set for a repacked weight.
 	mustEqual bool
 	outcomes  []outcome
-	verdict   *verdict
+	result    *Result
 }
 
-func newComparer(pair Pair, verdict *verdict) (stream.Handler, error) {
-	c := &comparer{
-		Pair: pair, mustEqual: pair.isRepacked(),
-		outcomes: make([]outcome, stream.Chunks(pair.Source.Elements())), verdict: verdict,
-	}
+func newComparer(pair Pair, result *Result) (stream.Handler, error) {
+	c := &comparer{Pair: pair, mustEqual: pair.IsRepacked(), result: result}
+	c.outcomes = make([]outcome, stream.Chunks(pair.Source.Elements()))
 	if !pair.Source.IsFloat() {
 		return c, nil
 	}
@@ -168,7 +185,7 @@ func newComparer(pair Pair, verdict *verdict) (stream.Handler, error) {
 }
 
 func (c *comparer) Chunk(chunk stream.Chunk, scratch *stream.Scratch) (err error) {
-	reading(chunk.First, chunk.Count, func() { err = c.compare(chunk, scratch) }, c.Source, c.Candidate)
+	c.WithSpan(chunk.First, chunk.Count, func() { err = c.compare(chunk, scratch) })
 	return err
 }
 
@@ -197,7 +214,9 @@ func (c *comparer) tile(result *outcome, first, count int, scratch *stream.Scrat
 		// The writer and this reader share their vector code, so a fault in it would cancel out.
 		kernels = quant.Portable
 		again := scratch.Tiles[2][:count]
-		if err := cmp.Or(c.decodeAgain(c.source, source, again, first), c.decodeAgain(c.candidate, decoded, again, first)); err != nil {
+		sourceErr := c.decodeAgain(c.source, source, again, first)
+		candidateErr := c.decodeAgain(c.candidate, decoded, again, first)
+		if err := cmp.Or(sourceErr, candidateErr); err != nil {
 			return err
 		}
 	}
@@ -221,8 +240,8 @@ func (c *comparer) decodeAgain(decoder codec.Decoder, fast, portable []float32, 
 	if bad < 0 || math.IsNaN(float64(portable[bad])) { // NaN has many encodings, and fails the comparison anyway
 		return nil
 	}
-	return fmt.Errorf("this CPU's vector code decodes %s%v as %g, and portable code as %g; REQUANT_SIMD=portable avoids it",
-		c.Source.Name, c.Source.Position(first+bad), fast[bad], portable[bad])
+	return fmt.Errorf("this CPU's vector code decodes %s%v as %g, and portable code as %g; "+
+		"REQUANT_SIMD=portable avoids it", c.Source.Name, c.Source.Position(first+bad), fast[bad], portable[bad])
 }
 
 // isSampled picks a weight's first and last tiles, and one in some hundreds between.
@@ -233,18 +252,18 @@ func (c *comparer) isSampled(first, count int) bool {
 }
 
 func (c *comparer) Finish() error {
-	c.release()
+	c.Release()
 	var total quant.Error
 	for _, chunk := range c.outcomes {
 		if chunk.fault != "" {
-			c.verdict.fault = chunk.fault
+			c.result.Fault = chunk.fault
 			return nil
 		}
 		total.Add(chunk.Error)
 	}
-	*c.verdict = c.pass(total)
+	c.result.Row = c.Row(total)
 	if c.Candidate.IsPacked() {
-		*c.verdict = c.within(total, maxRelativeError)
+		*c.result = c.Within(total, maxRelativeError)
 	}
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"os"
 	"slices"
 
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/model"
@@ -53,26 +52,29 @@ func (p *probe) gradients() (any, error) {
 }
 
 func (p *probe) compare() (any, error) {
-	source, candidate, windows, err := p.pair()
+	pair, windows, err := p.pair()
 	if err != nil {
 		return nil, err
 	}
-	return forward.Compare(context.Background(), p.dev, source, candidate, windows, nil)
+	return forward.Compare(context.Background(), pair, windows, nil)
 }
 
 func (p *probe) check() (any, error) {
-	source, candidate, windows, err := p.pair()
+	pair, windows, err := p.pair()
 	if err != nil {
 		return nil, err
 	}
-	return gradient.Check(context.Background(), p.dev, source, candidate, windows[0], p.seed, nil)
+	return gradient.Check(context.Background(), pair, windows[0], p.seed, nil)
 }
 
-func (p *probe) pair() (source, candidate *codec.Model, windows [][]int32, err error) {
+func (p *probe) pair() (pair [2]*model.Stored, windows [][]int32, err error) {
 	source, sourceErr := reader.OpenPath(context.Background(), storage.Any{}, p.args[0])
 	candidate, candidateErr := reader.OpenPath(context.Background(), storage.Any{}, p.args[1])
 	windows, err = readWindows(p.args[2])
-	return source, candidate, windows, cmp.Or(sourceErr, candidateErr, err)
+	if err = cmp.Or(sourceErr, candidateErr, err); err == nil {
+		pair, err = model.OpenPair(p.dev, source, candidate)
+	}
+	return pair, windows, err
 }
 
 func readWindows(path string) (windows [][]int32, err error) {

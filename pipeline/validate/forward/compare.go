@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/model/parts"
+	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
@@ -68,53 +68,49 @@ func (l limits) inBatches(hidden *tensor.Tensor) []*tensor.Tensor {
 //
 // A layer's error is the root mean square over tokens of each token's relative error, so that
 // the few tokens with massive activations do not hide all the others.
-func Compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64)) (*report.Forward, error) {
-	return compare(ctx, dev, source, candidate, windows, progress, defaultLimits)
-}
-
-func compare(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*report.Forward, error) {
-	c, err := runBoth(ctx, dev, source, candidate, windows, progress, limits)
+func Compare(
+	ctx context.Context, models [2]*model.Stored, windows [][]int32, progress stream.Progress,
+) (*report.Forward, error) {
+	c, err := defaultLimits.run(ctx, models, windows, progress)
 	if err != nil {
 		return nil, err
 	}
-	result := c.tally.report(windows)
-	result.Routing = routingReport(c.models[Source].Spec, c.routing)
-	result.F16Peak = (*report.Peak)(c.peaks[Candidate])
-	return result, nil
+	return c.report(windows), nil
 }
 
 // CompareHidden is Compare for a source without a head.
 func CompareHidden(
-	ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32,
-	progress func(done, total int64),
+	ctx context.Context, models [2]*model.Stored, windows [][]int32, progress stream.Progress,
 ) (*report.HiddenStates, error) {
-	c, err := runBoth(ctx, dev, source, candidate, windows, progress, defaultLimits)
+	c, err := defaultLimits.run(ctx, models, windows, progress)
 	if err != nil {
 		return nil, err
 	}
 	return &report.HiddenStates{
-		Tokens: int(c.total), OutputError: c.outputs.relativeError(), LayerErrors: c.tally.layerErrors(float64(c.total)),
+		Tokens: int(c.total), OutputError: c.outputs.relativeError(), LayerErrors: c.layerErrors(),
 		F16Peak: (*report.Peak)(c.peaks[Candidate]),
 	}, nil
 }
 
-func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, windows [][]int32, progress func(done, total int64), limits limits) (*comparison, error) {
-	models, err := model.OpenPair(dev, source, candidate)
-	if err != nil {
-		return nil, err
-	}
+func (l limits) run(
+	ctx context.Context, models [2]*model.Stored, windows [][]int32, progress stream.Progress,
+) (*comparison, error) {
 	if len(windows) == 0 {
 		return nil, job.Refuse("there is no text to compare the models on")
 	}
 	spec := models[Source].Spec
 	if experts := spec.Experts(); experts != nil {
-		limits.batchTokens = max(limits.batchTokens, min(limits.expertTokens*experts.Count/experts.Rule.PerToken, limits.passTokens/2))
+		wanted := l.expertTokens * experts.Count / experts.Rule.PerToken
+		l.batchTokens = max(l.batchTokens, min(wanted, l.passTokens/2))
 	}
 	c := &comparison{
-		models: models, limits: limits, progress: progress,
-		tally: newTally(spec.Layers), routing: newRoutingTallies(spec, models[Candidate].Spec),
+		models: models, limits: l, progress: progress,
+		tally:   &tally{layerSquares: make([]float64, spec.Layers)},
+		routing: newRoutingTallies(spec, models[Candidate].Spec),
 	}
-	c.peaks[Candidate] = newPeak(candidate.DType)
+	if models[Candidate].DType() == tensor.F16 {
+		c.peaks[Candidate] = &peak{}
+	}
 	for _, window := range windows {
 		if len(window) < 2 {
 			return nil, job.Refuse("a window needs at least 2 tokens, and one has %d", len(window))
@@ -127,8 +123,8 @@ func runBoth(ctx context.Context, dev *tensor.Device, source, candidate *codec.M
 	c.headShare = 2 * float64(spec.Vocabulary) * float64(spec.Hidden) / spec.FlopsPerToken(len(windows[0]))
 
 	for rest := windows; len(rest) > 0; {
-		count := fitting(rest, limits.passTokens)
-		if err := dev.Scope(func() error { return c.pass(ctx, rest[:count]) }); err != nil {
+		count := fitting(rest, l.passTokens)
+		if err := models[Source].Device.Scope(func() error { return c.pass(ctx, rest[:count]) }); err != nil {
 			return nil, err
 		}
 		rest = rest[count:]
@@ -182,7 +178,8 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	layers := c.models[Source].Layers
 	var order []model.Place
 	for layer := range layers {
-		order = append(order, model.Place{Model: c.models[Source], Layer: layer}, model.Place{Model: c.models[Candidate], Layer: layer})
+		order = append(order, model.Place{Model: c.models[Source], Layer: layer})
+		order = append(order, model.Place{Model: c.models[Candidate], Layer: layer})
 	}
 	err = model.Stream(ctx, order, func(place model.Place, block *model.Block) error {
 		side := Side(slices.Index(c.models[:], place.Model))
@@ -217,7 +214,9 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 }
 
 // runBlock frees hidden and returns the block's output. It calls observe with the hidden state between sublayers.
-func (c *comparison) runBlock(block *model.Block, hidden *tensor.Tensor, observe func(*tensor.Tensor)) (output *tensor.Tensor, err error) {
+func (c *comparison) runBlock(
+	block *model.Block, hidden *tensor.Tensor, observe func(*tensor.Tensor),
+) (output *tensor.Tensor, err error) {
 	err = hidden.Device().Scope(func() error {
 		for i, sublayer := range block.Sublayers {
 			if i > 0 {
@@ -258,7 +257,8 @@ func (c *comparison) embed(windows [][]int32) (batches []*batch, err error) {
 				return nil, err
 			}
 		}
-		batches, windows = append(batches, b), windows[count:]
+		batches = append(batches, b)
+		windows = windows[count:]
 	}
 	return batches, nil
 }
@@ -292,7 +292,8 @@ func squaredLengths(hidden *tensor.Tensor) []float32 {
 
 // advance reports work worth a number of tokens, and returns the context's error.
 func (c *comparison) advance(ctx context.Context, tokens float64) error {
-	if c.done += tokens; c.progress != nil {
+	c.done += tokens
+	if c.progress != nil {
 		c.progress(int64(c.done), c.total)
 	}
 	return ctx.Err()

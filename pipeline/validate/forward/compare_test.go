@@ -17,6 +17,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/pipeline/stream"
 )
 
 func randomWindows(lengths ...int) (windows [][]int32) {
@@ -27,7 +28,19 @@ func randomWindows(lengths ...int) (windows [][]int32) {
 }
 
 func run(t *testing.T, source, candidate *codec.Model, windows [][]int32) (*report.Forward, error) {
-	return Compare(t.Context(), Device(t), source, candidate, windows, nil)
+	pair, err := model.OpenPair(Device(t), source, candidate)
+	if err != nil {
+		return nil, err
+	}
+	return Compare(t.Context(), pair, windows, nil)
+}
+
+func (l limits) compare(ctx context.Context, pair [2]*model.Stored, windows [][]int32, progress stream.Progress) (*report.Forward, error) {
+	c, err := l.run(ctx, pair, windows, progress)
+	if err != nil {
+		return nil, err
+	}
+	return c.report(windows), nil
 }
 
 // logProbabilities runs one window by itself, and takes the softmax on the host in F64.
@@ -86,7 +99,7 @@ func TestFiguresMatchTheirDefinitionsUnderAnyLimits(t *testing.T) {
 	want.KLP99, want.KLMax = divergences[99], divergences[100]
 
 	for i, limits := range []limits{defaultLimits, {1, 1, 1, 1}, {60, 40, 1, 7}, {60, 8, 1, 39}} {
-		got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits))(t)
+		got := Must(limits.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), windows, nil))(t)
 		if i == 0 {
 			// Each of these has a test of its own.
 			want.KLStandardError, want.LayerErrors, want.KLHistogram = got.KLStandardError, got.LayerErrors, got.KLHistogram
@@ -124,7 +137,7 @@ func TestATinyDivergenceSurvivesSlicing(t *testing.T) {
 			want += math.Exp(p[i][id]) * (p[i][id] - q[i][id]) / float64(len(p))
 		}
 	}
-	got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits{64, 64, 1, 500}))(t).KLMean
+	got := Must(limits{64, 64, 1, 500}.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), windows, nil))(t).KLMean
 	if !(want < 1e-7 && math.Abs(got/want-1) < 0.01) {
 		t.Errorf("the mean KL is %g, want %g", got, want)
 	}
@@ -137,7 +150,7 @@ func TestAQuantizedHeadIsSlicedToo(t *testing.T) {
 	for i, target := range windows[0][1:] {
 		loss -= rows[i][target] / 11
 	}
-	got := Must(compare(t.Context(), Device(t), source, candidate, windows, nil, limits{64, 64, 1, 7}))(t)
+	got := Must(limits{64, 64, 1, 7}.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), windows, nil))(t)
 	if !(got.KLMean > 1e-4 && math.Abs(math.Log(got.PerplexityCandidate)-loss) < 1e-5) {
 		t.Errorf("got %+v, want a perplexity of %v", got, math.Exp(loss))
 	}
@@ -240,7 +253,7 @@ func TestRefusals(t *testing.T) {
 func TestMemoryIsBounded(t *testing.T) {
 	peak := func(layers, vocabulary, windows int) int {
 		m, dev := New(t, Keys{"num_hidden_layers": layers, "vocab_size": vocabulary}).Open(t), Device(t)
-		Must(compare(t.Context(), dev, m, m, randomWindows(slices.Repeat([]int{32}, windows)...), nil, limits{128, 64, 1, 100}))(t)
+		Must(limits{128, 64, 1, 100}.compare(t.Context(), Must(model.OpenPair(dev, m, m))(t), randomWindows(slices.Repeat([]int{32}, windows)...), nil))(t)
 		return dev.PeakBytes()
 	}
 	base := peak(2, 200, 4)
@@ -254,14 +267,14 @@ func TestMemoryIsBounded(t *testing.T) {
 func TestProgressAndCancellation(t *testing.T) {
 	m, windows := New(t, nil).Open(t), randomWindows(16, 8)
 	var seen []int64
-	Must(Compare(t.Context(), Device(t), m, m, windows, func(done, total int64) { seen = append(seen, done*1000/total) }))(t)
+	Must(Compare(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), windows, func(done, total int64) { seen = append(seen, done*1000/total) }))(t)
 	if !slices.IsSorted(seen) || len(seen) < 8 || seen[len(seen)-1] != 1000 {
 		t.Errorf("progress went %v", seen)
 	}
 	for stop := range len(seen) - 1 {
 		ctx, cancel := context.WithCancel(t.Context())
 		calls := 0
-		_, err := Compare(ctx, Device(t), m, m, windows, func(int64, int64) {
+		_, err := Compare(ctx, Must(model.OpenPair(Device(t), m, m))(t), windows, func(int64, int64) {
 			if calls++; calls > stop {
 				cancel()
 			}

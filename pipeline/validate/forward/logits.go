@@ -21,9 +21,9 @@ type prediction struct {
 
 // distribution sums up one model's logits over some ids.
 type distribution struct {
-	logSumExp                   float64
-	favourite                   int32
-	favouriteLogit, targetLogit float32
+	logSumExp             float64
+	top                   int32
+	topLogit, targetLogit float32
 }
 
 func (p *prediction) divergence() float64 {
@@ -34,8 +34,8 @@ func (p *prediction) loss(side Side) float64 {
 	return p.sides[side].logSumExp - float64(p.sides[side].targetLogit)
 }
 
-// add takes in the ids from first on, among which alone the two models have that divergence.
-// By the chain rule, the whole is the divergence between the slices' shares plus the mean of their own.
+// add takes in a slice of the vocabulary that starts at first, with the KL between the two models within that slice.
+// By the chain rule, the whole KL is that between the slices' total probabilities plus the mean of the slices' own.
 func (p *prediction) add(first int32, sides [2]distribution, divergence float32) {
 	excess := float64(divergence) + (sides[Source].logSumExp - sides[Candidate].logSumExp)
 	if first == 0 {
@@ -46,8 +46,8 @@ func (p *prediction) add(first int32, sides [2]distribution, divergence float32)
 		whole := &p.sides[side]
 		high, low := max(whole.logSumExp, slice.logSumExp), min(whole.logSumExp, slice.logSumExp)
 		whole.logSumExp = high + math.Log1p(math.Exp(low-high))
-		if slice.favouriteLogit > whole.favouriteLogit {
-			whole.favourite, whole.favouriteLogit = slice.favourite, slice.favouriteLogit
+		if slice.topLogit > whole.topLogit {
+			whole.top, whole.topLogit = slice.top, slice.topLogit
 		}
 		if p.target >= first {
 			whole.targetLogit = slice.targetLogit
@@ -56,8 +56,8 @@ func (p *prediction) add(first int32, sides [2]distribution, divergence float32)
 	p.excess += (excess - p.excess) * math.Exp(sides[Source].logSumExp-p.sides[Source].logSumExp)
 }
 
-// stretch is a run of positions whose logits are computed together.
-type stretch struct {
+// chunk is a run of positions whose logits are computed together.
+type chunk struct {
 	normalized  [2]*tensor.Tensor
 	predictions []prediction
 }
@@ -83,31 +83,32 @@ func (c *comparison) compareHeads(ctx context.Context, batches []*batch) error {
 
 // compareLogits reads each head once, a slice of the vocabulary at a time, so that logits stay in the cache.
 func (c *comparison) compareLogits(ctx context.Context, heads [2]*model.SlicedHead, batches []*batch) error {
-	var stretches []stretch
+	var chunks []chunk
 	for _, b := range batches {
-		stretches = append(stretches, c.stretchesOf(b, heads)...)
+		chunks = append(chunks, c.chunksOf(b, heads)...)
 	}
 	stored := c.models[Source]
 	for first := 0; first < stored.Vocabulary; first += c.limits.ids {
 		count := min(c.limits.ids, stored.Vocabulary-first)
 		outputs := [2]model.Layer{heads[Source].Slice(first, count), heads[Candidate].Slice(first, count)}
-		for _, s := range stretches {
+		for _, s := range chunks {
 			if err := stored.Device.Scope(func() error { return c.score(s, outputs, int32(first)) }); err != nil {
 				return err
 			}
-			if err := c.advance(ctx, float64(len(s.predictions)*count)/float64(stored.Vocabulary)*c.headShare); err != nil {
+			tokens := float64(len(s.predictions)*count) / float64(stored.Vocabulary)
+			if err := c.advance(ctx, tokens*c.headShare); err != nil {
 				return err
 			}
 		}
 	}
-	for _, s := range stretches {
+	for _, s := range chunks {
 		c.tally.addPredictions(s.predictions)
 	}
 	return nil
 }
 
-// stretchesOf uses up a batch's hidden states.
-func (c *comparison) stretchesOf(b *batch, heads [2]*model.SlicedHead) []stretch {
+// chunksOf uses up a batch's hidden states.
+func (c *comparison) chunksOf(b *batch, heads [2]*model.SlicedHead) []chunk {
 	var predictions []prediction
 	for _, window := range b.windows {
 		for _, target := range window[1:] {
@@ -120,16 +121,16 @@ func (c *comparison) stretchesOf(b *batch, heads [2]*model.SlicedHead) []stretch
 		parts[side] = c.limits.inBatches(head.Norm.Forward(b.hidden[side]).Reshape(1, b.tokens(), -1))
 		b.hidden[side].Free()
 	}
-	stretches := make([]stretch, len(parts[Source]))
+	chunks := make([]chunk, len(parts[Source]))
 	for i, part := range parts[Source] {
-		stretches[i] = stretch{[2]*tensor.Tensor{part, parts[Candidate][i]}, predictions[:part.Dim(1)]}
+		chunks[i] = chunk{[2]*tensor.Tensor{part, parts[Candidate][i]}, predictions[:part.Dim(1)]}
 		predictions = predictions[part.Dim(1):]
 	}
-	return stretches
+	return chunks
 }
 
-// score adds one slice of the vocabulary to a stretch's predictions.
-func (c *comparison) score(s stretch, outputs [2]model.Layer, first int32) error {
+// score adds one slice of the vocabulary to a chunk's predictions.
+func (c *comparison) score(s chunk, outputs [2]model.Layer, first int32) error {
 	summaries := make([][2]distribution, len(s.predictions))
 	var categoricals [2]tensor.Categorical
 	for side, output := range outputs {
@@ -142,14 +143,15 @@ func (c *comparison) score(s stretch, outputs [2]model.Layer, first int32) error
 			targets[i] = min(max(p.target-first, 0), int32(logits.Dim(1)-1)) // any id will do for a target elsewhere
 		}
 		logitsAt := func(ids *tensor.Tensor) []float32 { return logits.Gather(1, ids.Unsqueeze(1)).Float32s() }
-		favourites := logits.ArgMax(1)
-		ids, favouriteLogits, targetLogits := favourites.Int32s(), logitsAt(favourites), logitsAt(tensor.FromSlice(logits.Device(), targets))
+		tops := logits.ArgMax(1)
+		ids, topLogits := tops.Int32s(), logitsAt(tops)
+		targetLogits := logitsAt(tensor.FromSlice(logits.Device(), targets))
 		logSumExps := categoricals[side].LogSumExp().Float32s()
 		if !finite(logSumExps) || !finite(targetLogits) {
 			return c.nonFiniteLogits(Side(side))
 		}
 		for i := range summaries {
-			summaries[i][side] = distribution{float64(logSumExps[i]), first + ids[i], favouriteLogits[i], targetLogits[i]}
+			summaries[i][side] = distribution{float64(logSumExps[i]), first + ids[i], topLogits[i], targetLogits[i]}
 		}
 	}
 	divergences := categoricals[Source].KL(categoricals[Candidate]).Float32s()

@@ -12,14 +12,6 @@ import (
 // in F32, so it would never see the overflow that they meet. A nil peak follows nothing.
 type peak report.Peak
 
-// newPeak returns nil for a dtype that has F32's range.
-func newPeak(dtype tensor.DType) *peak {
-	if dtype != tensor.F16 {
-		return nil
-	}
-	return &peak{}
-}
-
 func (p *peak) observe(x *tensor.Tensor, where string) {
 	if p == nil {
 		return

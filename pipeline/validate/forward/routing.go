@@ -14,13 +14,14 @@ type routingTally struct {
 	perExpert                     []int
 }
 
-// newRoutingTallies has an entry for each layer, which is nil unless both models have as many experts there and choose as many.
+// newRoutingTallies has an entry for each layer. It is nil unless the two models' routing can be compared there.
 func newRoutingTallies(source, candidate *model.Spec) []*routingTally {
 	tallies := make([]*routingTally, source.Layers)
+	ours, theirs := source.Experts(), candidate.Experts()
 	for layer := range tallies {
-		if source.IsSparse(layer) && candidate.IsSparse(layer) &&
-			source.Experts().Count == candidate.Experts().Count && source.Experts().Rule.PerToken == candidate.Experts().Rule.PerToken {
-			tallies[layer] = &routingTally{perExpert: make([]int, source.Experts().Count)}
+		areSparse := source.IsSparse(layer) && candidate.IsSparse(layer)
+		if areSparse && ours.Count == theirs.Count && ours.Rule.PerToken == theirs.Rule.PerToken {
+			tallies[layer] = &routingTally{perExpert: make([]int, ours.Count)}
 		}
 	}
 	return tallies
@@ -36,7 +37,8 @@ func (t *routingTally) add(routings [2]*tensor.Routing) {
 			}
 		}
 		t.tokens++
-		if t.sharedChoices += shared; shared == len(chosen) {
+		t.sharedChoices += shared
+		if shared == len(chosen) {
 			t.agreed++
 		}
 	}

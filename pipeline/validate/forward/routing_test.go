@@ -9,6 +9,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
 )
 
@@ -26,7 +27,7 @@ func TestRoutingFigures(t *testing.T) {
 		{Layer: 2, Agreement: 0, Overlap: 2.0 / 3, Tokens: []int{25, 25, 0, 25}},
 	}}
 	for _, limits := range []limits{defaultLimits, {1, 1, 1, 1}, {20, 1, 1, 300}} {
-		got := Must(compare(t.Context(), Device(t), build(2).Open(t), build(3).Fused(t).Open(t), randomWindows(10, 10, 5), nil, limits))(t)
+		got := Must(limits.compare(t.Context(), Must(model.OpenPair(Device(t), build(2).Open(t), build(3).Fused(t).Open(t)))(t), randomWindows(10, 10, 5), nil))(t)
 		if diff := cmp.Diff(want, got.Routing, cmpopts.EquateApprox(1e-12, 0)); diff != "" {
 			t.Errorf("limits %v (-want +got):\n%s", limits, diff)
 		}

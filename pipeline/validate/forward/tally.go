@@ -16,8 +16,6 @@ type tally struct {
 	losses     [2][]float32
 }
 
-func newTally(layers int) *tally { return &tally{layerSquares: make([]float64, layers)} }
-
 // addHidden takes each token's squared length in the source, and its squared error.
 func (t *tally) addHidden(layer int, sizes, errors []float32) {
 	for token, size := range sizes {
@@ -25,7 +23,7 @@ func (t *tally) addHidden(layer int, sizes, errors []float32) {
 		case size > 0:
 			t.layerSquares[layer] += float64(errors[token]) / float64(size)
 		case errors[token] > 0:
-			t.layerSquares[layer]++ // something in place of nothing is wholly wrong
+			t.layerSquares[layer]++ // where the source has zeros, any error counts as 100%
 		}
 	}
 }
@@ -34,7 +32,7 @@ func (t *tally) addPredictions(predictions []prediction) {
 	for _, p := range predictions {
 		t.divergences = append(t.divergences, float32(max(p.divergence(), 0))) // rounding can dip below zero
 		var agreement float32
-		if p.sides[Source].favourite == p.sides[Candidate].favourite {
+		if p.sides[Source].top == p.sides[Candidate].top {
 			agreement = 1
 		}
 		t.agreements = append(t.agreements, agreement)
@@ -46,7 +44,15 @@ func (t *tally) addPredictions(predictions []prediction) {
 	}
 }
 
-func (t *tally) report(windows [][]int32) *report.Forward {
+func (c *comparison) layerErrors() (errors []float64) {
+	for _, squares := range c.tally.layerSquares {
+		errors = append(errors, math.Sqrt(squares/float64(c.total)))
+	}
+	return errors
+}
+
+func (c *comparison) report(windows [][]int32) *report.Forward {
+	t := c.tally
 	tokens := float64(len(t.divergences))
 	sorted := slices.Sorted(slices.Values(t.divergences))
 	result := &report.Forward{
@@ -59,18 +65,13 @@ func (t *tally) report(windows [][]int32) *report.Forward {
 		KLHistogram:       histogram(sorted),
 		Top1Agreement:     sum(t.agreements) / tokens,
 		Top1StandardError: standardError(clusters(t.agreements, windows, 0)),
+		LayerErrors:       c.layerErrors(),
+		Routing:           routingReport(c.models[Source].Spec, c.routing),
+		F16Peak:           (*report.Peak)(c.peaks[Candidate]),
 	}
 	result.PerplexitySource, result.PerplexitySourceStandardError = perplexity(t.losses[Source], windows)
 	result.PerplexityCandidate, result.PerplexityCandidateStandardError = perplexity(t.losses[Candidate], windows)
-	result.LayerErrors = t.layerErrors(tokens)
 	return result
-}
-
-func (t *tally) layerErrors(tokens float64) (errors []float64) {
-	for _, squares := range t.layerSquares {
-		errors = append(errors, math.Sqrt(squares/tokens))
-	}
-	return errors
 }
 
 // perplexity takes its standard error from that of the mean loss, by the delta method.
@@ -106,14 +107,13 @@ func histogram(sorted []float32) report.Histogram {
 	return h
 }
 
-// clusters groups the tokens' values into runs that can be taken as independent. Tokens of one
-// window share a topic and a context, so the window is the unit. A lone window has to be cut into
-// stretches, which says how much that text varies but not how much another would differ.
-// A window has a value for all but unscored of its positions.
+// clusters groups the tokens' values into runs that can be taken as independent. Tokens of one window share
+// a topic and a context, so each window is a run. A lone window has to be cut up, which says how much that text
+// varies but not how much another would differ. The last unscored positions of each window have no value.
 func clusters(values []float32, windows [][]int32, unscored int) [][]float32 {
-	const stretches = 8
+	const chunks = 8
 	if len(windows) == 1 {
-		return slices.Collect(slices.Chunk(values, (len(values)+stretches-1)/stretches))
+		return slices.Collect(slices.Chunk(values, (len(values)+chunks-1)/chunks))
 	}
 	runs := make([][]float32, len(windows))
 	for i, window := range windows {

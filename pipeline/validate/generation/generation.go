@@ -4,7 +4,6 @@ package generation
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -34,7 +33,8 @@ func Faults(ctx context.Context, sourceModel, candidateModel *checkpoint.Checkpo
 		return nil, nil // a lone file has no side files, and the check of the config reports that
 	}
 	source, candidate := newSide(ctx, sourceModel), newSide(ctx, candidateModel)
-	for _, check := range []func(context.Context, side, side) ([]string, error){missingFiles, settingsFaults, tokenizerFaults, templateFaults} {
+	type check func(ctx context.Context, source, candidate side) ([]string, error)
+	for _, check := range []check{missingFiles, settingsFaults, tokenizerFaults, templateFaults} {
 		found, err := check(ctx, source, candidate)
 		if job.IsRefusal(err) {
 			found, err = []string{"the candidate's " + strings.TrimPrefix(err.Error(), candidate.dir+"/")}, nil
@@ -55,15 +55,17 @@ func missingFiles(_ context.Context, source, candidate side) (faults []string, e
 		faults = append(faults, "the candidate has no tokenizer files, which the source has")
 	}
 	if source.hasAny(sidefiles.IsProcessorConfig) && !candidate.hasAny(sidefiles.IsProcessorConfig) {
-		faults = append(faults, "the candidate has no preprocessor_config.json or processor_config.json, which the source has")
+		faults = append(faults,
+			"the candidate has no preprocessor_config.json or processor_config.json, which the source has")
 	}
 	for _, code := range candidate.RemoteCode() {
 		if source.HasFile(code) && !candidate.HasFile(code) {
-			faults = append(faults, fmt.Sprintf("the candidate's config names the remote code in %s, which is missing", code))
+			faults = append(faults, "the candidate's config names the remote code in "+code+", which is missing")
 		}
 	}
 	if candidate.HasFile(sidefiles.AdapterConfigName) && !source.HasFile(sidefiles.AdapterConfigName) {
-		faults = append(faults, "the candidate has an "+sidefiles.AdapterConfigName+", so loaders would apply an adapter that the source does not have")
+		faults = append(faults, "the candidate has an "+sidefiles.AdapterConfigName+
+			", so loaders would apply an adapter that the source does not have")
 	}
 	return faults, nil
 }

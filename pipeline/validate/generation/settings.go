@@ -21,9 +21,10 @@ type setting struct {
 var (
 	tokenSettings    = []setting{{"eos_token_id", nil}, {"bos_token_id", nil}, {"decoder_start_token_id", nil}}
 	decodingSettings = []setting{
-		{"forced_bos_token_id", nil}, {"forced_eos_token_id", nil}, {"suppress_tokens", nil}, {"begin_suppress_tokens", nil},
-		{"bad_words_ids", nil}, {"stop_strings", nil}, {"temperature", 1.0}, {"top_p", 1.0}, {"top_k", 50.0}, {"min_p", nil},
-		{"repetition_penalty", 1.0}, {"no_repeat_ngram_size", 0.0}, {"num_beams", 1.0}, {"min_new_tokens", nil},
+		{"forced_bos_token_id", nil}, {"forced_eos_token_id", nil}, {"bad_words_ids", nil}, {"stop_strings", nil},
+		{"suppress_tokens", nil}, {"begin_suppress_tokens", nil}, {"min_new_tokens", nil}, {"num_beams", 1.0},
+		{"temperature", 1.0}, {"top_p", 1.0}, {"top_k", 50.0}, {"min_p", nil},
+		{"repetition_penalty", 1.0}, {"no_repeat_ngram_size", 0.0},
 	}
 )
 
@@ -79,7 +80,8 @@ func (s side) generationSettings() (settings, error) {
 
 func settingsFaults(_ context.Context, source, candidate side) (faults []string, err error) {
 	differs := func(where string, s setting, ours, theirs string) {
-		faults = append(faults, fmt.Sprintf("%s is %s in the candidate's %s, and %s in the source", s.key, theirs, where, ours))
+		faults = append(faults,
+			fmt.Sprintf("%s is %s in the candidate's %s, and %s in the source", s.key, theirs, where, ours))
 	}
 	// Saving a config spells out the defaults of its class, so a key that one side lacks proves nothing.
 	for _, s := range tokenSettings {

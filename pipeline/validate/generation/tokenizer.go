@@ -25,7 +25,7 @@ func tokenizerFaults(ctx context.Context, source, candidate side) ([]string, err
 		return nil, err
 	}
 	if fault, err := vocabularyFault(source, candidate); fault != "" || err != nil {
-		return nonEmpty(fault), err
+		return []string{fault}, err
 	}
 	ours, err := tokenizer.Open(ctx, source.dir)
 	if err != nil {
@@ -35,14 +35,10 @@ func tokenizerFaults(ctx context.Context, source, candidate side) ([]string, err
 	if err != nil {
 		return nil, err
 	}
-	return nonEmpty(encodingFault(ours, theirs)), nil
-}
-
-func nonEmpty(fault string) []string {
-	if fault == "" {
-		return nil
+	if fault := encodingFault(ours, theirs); fault != "" {
+		return []string{fault}, nil
 	}
-	return []string{fault}
+	return nil, nil
 }
 
 // sameTokenizerFiles spares the common case, a plain copy, the parsing of two vocabularies.
@@ -85,7 +81,8 @@ func vocabularyFault(source, candidate side) (string, error) {
 		return "", nil
 	}
 	first := slices.Min(slices.Collect(maps.Keys(ours)))
-	return fmt.Sprintf("the candidate's %s lacks %d of the source's tokens or gives them other ids, such as %q", tokenizerJSON, len(ours), first), nil
+	return fmt.Sprintf("the candidate's %s lacks %d of the source's tokens or gives them other ids, such as %q",
+		tokenizerJSON, len(ours), first), nil
 }
 
 func tokenIDs(s side) (map[string]int, error) {

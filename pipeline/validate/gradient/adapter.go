@@ -40,7 +40,8 @@ func (c *checker) trainAdapter(ctx context.Context, lastInput []float32) error {
 					freezeRouting(block)
 					value := loss.Item()
 					if math.IsNaN(value) || math.IsInf(value, 0) {
-						return nonFinite(fmt.Sprintf("block %d, adapter: the candidate's loss is not finite after %d steps", place.Layer, step))
+						const message = "block %d, adapter: the candidate's loss is not finite after %d steps"
+						return nonFinite(fmt.Sprintf(message, place.Layer, step))
 					}
 					c.result.AdapterLoss = append(c.result.AdapterLoss, value)
 					if step < adapterSteps {

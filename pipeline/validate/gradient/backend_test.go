@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
 	"github.com/requant-project/requant/pipeline/validate/forward"
 	"github.com/requant-project/requant/tensor"
@@ -37,11 +38,11 @@ func TestTheCheckCostsLessThanTheComparison(t *testing.T) {
 		dev := tensor.NewDevice(backend)
 		defer dev.Close()
 		dev.SetPrecision(tensor.Fast)
-		Must(Check(t.Context(), dev, source, candidate, window, 1, nil))(t)
+		Must(Check(t.Context(), Must(model.OpenPair(dev, source, candidate))(t), window, 1, nil))(t)
 		// An exact product takes twice as long as a rounded one.
 		cost := 2*backend.work[tensor.Exact] + backend.work[tensor.Fast] + backend.work[tensor.Mixed]
 		clear(backend.work)
-		Must(forward.Compare(t.Context(), dev, source, candidate, slices.Repeat([][]int32{window}, 8), nil))(t)
+		Must(forward.Compare(t.Context(), Must(model.OpenPair(dev, source, candidate))(t), slices.Repeat([][]int32{window}, 8), nil))(t)
 		if share := float64(cost) / float64(backend.work[tensor.Fast]); !(share > 0 && share < 1) {
 			t.Errorf("%s: the check costs %.2f of the comparison", name, share)
 		}
@@ -50,7 +51,7 @@ func TestTheCheckCostsLessThanTheComparison(t *testing.T) {
 
 func TestDerivativesAreExactWhateverTheDevicesPrecision(t *testing.T) {
 	source, window := OpenPath(t, sample), Tokens(1, 16, 2048)
-	exact := Must(Check(t.Context(), Device(t), source, source, window, 1, nil))(t)
+	exact := Must(Check(t.Context(), Must(model.OpenPair(Device(t), source, source))(t), window, 1, nil))(t)
 	if fast := check(t, source, source, window, 1); !slices.Equal(fast.Blocks, exact.Blocks) {
 		t.Errorf("got %v under Fast, and %v under Exact", fast.Blocks, exact.Blocks)
 	}
@@ -67,7 +68,7 @@ func (b wrongSoftmax) Softmax(dst, x tensor.View) {
 func TestAFaultInTheLossIsCaught(t *testing.T) {
 	m, dev := OpenPath(t, sample), tensor.NewDevice(wrongSoftmax{cpu.Default()})
 	defer dev.Close()
-	result := Must(Check(t.Context(), dev, m, m, Tokens(1, 32, 2048), 1, nil))(t)
+	result := Must(Check(t.Context(), Must(model.OpenPair(dev, m, m))(t), Tokens(1, 32, 2048), 1, nil))(t)
 	if result.Passed || !strings.HasPrefix(result.Reason, "block 3, the head after it") {
 		t.Errorf("got %+v", result)
 	}

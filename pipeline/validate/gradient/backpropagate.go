@@ -1,6 +1,7 @@
 package gradient
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -97,7 +98,7 @@ func (c *checker) newStateFile() (*stateFile, error) {
 	return newStateFile(len(c.inputs) * c.candidate.Hidden)
 }
 
-// runForward shelves the input of each block, and returns that of the head.
+// runForward saves the input of each block, and returns that of the head.
 func (c *checker) runForward(ctx context.Context, p pass, inputs *stateFile) ([]float32, error) {
 	embedded, err := p.model.Embed(c.inputs)
 	if err != nil {
@@ -147,20 +148,19 @@ func (c *checker) backward(ctx context.Context, p pass, s step, outputGradient [
 
 	// Differences of x + update(x) would lose the update to the rounding of a large x, and
 	// the skip connection's share of the derivative would drown a fault in the rest.
-	function, claim := s.whole, claim{tokens: len(c.inputs), input: s.state, inputGradient: gradient, outputGradient: outputGradient}
+	function := s.whole
+	claim := claim{tokens: len(c.inputs), input: s.state, inputGradient: gradient, outputGradient: outputGradient}
 	if s.update != nil {
 		function, claim.skipped = s.update, outputGradient
 	} else if !c.source.Headless {
 		claim.intermediateSize = logitSize
 	}
 	claim.evaluate = func(state []float32) (output []float32, err error) {
-		if err := ctx.Err(); err != nil {
-			return nil, err
-		}
-		if err := c.dev.Scope(func() error { output = function(c.upload(state)).Float32s(); return nil }); err != nil {
-			return nil, err
-		}
-		return output, p.requireFinite(output, "output near the input", s.layer, s.part)
+		err = c.dev.Scope(func() error {
+			output = function(c.upload(state)).Float32s()
+			return ctx.Err()
+		})
+		return output, cmp.Or(err, p.requireFinite(output, "output near the input", s.layer, s.part))
 	}
 	derivative, err := claim.verify(c.random, p.model.FinalNorm.Epsilon)
 	if err == nil {

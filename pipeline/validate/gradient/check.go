@@ -10,10 +10,10 @@ import (
 	"math"
 	"math/rand/v2"
 
-	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -32,8 +32,10 @@ const (
 // blocks' inputs, one to recompute and one backward, and two for the candidate's differences.
 // The adapter adds nine over the last block and the head, at the device's own precision.
 // Routed experts are on no tape, and run once more in each backward pass.
-func Check(ctx context.Context, dev *tensor.Device, source, candidate *codec.Model, window []int32, seed uint64, progress func(done, total int64)) (*report.GradientCheck, error) {
-	c, err := newChecker(dev, source, candidate, window, seed)
+func Check(
+	ctx context.Context, models [2]*model.Stored, window []int32, seed uint64, progress stream.Progress,
+) (*report.GradientCheck, error) {
+	c, err := newChecker(models, window, seed)
 	if err != nil {
 		return nil, err
 	}
@@ -57,11 +59,7 @@ type checker struct {
 	done     int64
 }
 
-func newChecker(dev *tensor.Device, source, candidate *codec.Model, window []int32, seed uint64) (*checker, error) {
-	models, err := model.OpenPair(dev, source, candidate)
-	if err != nil {
-		return nil, err
-	}
+func newChecker(models [2]*model.Stored, window []int32, seed uint64) (*checker, error) {
 	window = window[:min(len(window), MaxTokens)]
 	if len(window) < 2 {
 		return nil, job.Refuse("the gradient check needs at least 2 tokens, and has %d", len(window))
@@ -70,7 +68,7 @@ func newChecker(dev *tensor.Device, source, candidate *codec.Model, window []int
 		return nil, err
 	}
 	return &checker{
-		dev: dev, source: models[0], candidate: models[1],
+		dev: models[0].Device, source: models[0], candidate: models[1],
 		inputs: window[:len(window)-1], targets: window[1:],
 		random:   rand.New(rand.NewPCG(seed, 0)),
 		prepare:  func(int, *model.Block) {},
@@ -97,7 +95,9 @@ func (c *checker) run(ctx context.Context) (*report.GradientCheck, error) {
 	})
 	if fault, found := errors.AsType[nonFinite](err); found {
 		// The blocks' figures are incomplete, and a report can hold no NaN.
-		c.result.Reason, c.result.MaxRelativeError, c.result.Blocks = string(fault), 1, []report.BlockGradient{}
+		c.result.Reason = string(fault)
+		c.result.MaxRelativeError = 1
+		c.result.Blocks = []report.BlockGradient{}
 	} else if err != nil {
 		return nil, err
 	}
@@ -114,7 +114,8 @@ func (c *checker) compareGradients(ctx context.Context) ([]float32, error) {
 		return nil, err
 	}
 	defer sourceGradients.close()
-	if _, err := c.backpropagate(ctx, pass{name: "source", model: c.source, gradient: sourceGradients.put}); err != nil {
+	_, err = c.backpropagate(ctx, pass{name: "source", model: c.source, gradient: sourceGradients.put})
+	if err != nil {
 		return nil, err
 	}
 	return c.backpropagate(ctx, pass{
@@ -136,8 +137,10 @@ func (c *checker) record(layer int, part string, d derivative) {
 	if relative <= c.result.MaxRelativeError {
 		return
 	}
-	if c.result.MaxRelativeError = relative; relative > Tolerance {
-		c.result.Reason = fmt.Sprintf("block %d, %s: backpropagation gives a derivative of %.6g and central differences %.6g, a relative error of %.2g where %g is allowed",
+	c.result.MaxRelativeError = relative
+	if relative > Tolerance {
+		c.result.Reason = fmt.Sprintf("block %d, %s: backpropagation gives a derivative of %.6g "+
+			"and central differences %.6g, a relative error of %.2g where %g is allowed",
 			layer, part, d.backpropagated, d.measured, relative, Tolerance)
 	}
 }

@@ -33,7 +33,7 @@ func check(t *testing.T, source, candidate *codec.Model, window []int32, seed ui
 	t.Helper()
 	dev := Device(t)
 	dev.SetPrecision(tensor.Fast)
-	result := Must(Check(t.Context(), dev, source, candidate, window, seed, nil))(t)
+	result := Must(Check(t.Context(), Must(model.OpenPair(dev, source, candidate))(t), window, seed, nil))(t)
 	Must((&report.Report{GradientCheck: result}).Marshal())(t)
 	if dev.Precision() != tensor.Fast {
 		t.Error("the device's precision was not restored")
@@ -160,7 +160,7 @@ func TestTrainedModel(t *testing.T) {
 func TestCosinesAreThoseOfTheWholeModelsGradients(t *testing.T) {
 	source, window := New(t, nil).Open(t), Tokens(3, 16, 40)
 	candidate := packed(t, source)
-	got := Must(Check(t.Context(), Device(t), source, candidate, window, 1, nil))(t)
+	got := Must(Check(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), window, 1, nil))(t)
 	for layer, block := range got.Blocks {
 		a, _ := gradientAt(t, source, window, layer)
 		b, loss := gradientAt(t, candidate, window, layer)
@@ -171,7 +171,7 @@ func TestCosinesAreThoseOfTheWholeModelsGradients(t *testing.T) {
 			t.Errorf("the adapter starts at a loss of %v, want %v", got.AdapterLoss[0], loss)
 		}
 	}
-	if diff := cmp.Diff(got, Must(Check(t.Context(), Device(t), source, candidate, window, 1, nil))(t)); diff != "" {
+	if diff := cmp.Diff(got, Must(Check(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), window, 1, nil))(t)); diff != "" {
 		t.Errorf("the same seed gives another result:\n%s", diff)
 	}
 }
@@ -212,7 +212,7 @@ func TestANonFiniteWeightFailsInItsBlock(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	m := New(t, nil).Open(t)
 	for _, window := range [][]int32{nil, {1}, {1, 40}} {
-		if _, err := Check(t.Context(), Device(t), m, m, window, 1, nil); !job.IsRefusal(err) {
+		if _, err := Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), window, 1, nil); !job.IsRefusal(err) {
 			t.Errorf("window %v: got %v", window, err)
 		}
 	}
@@ -221,7 +221,7 @@ func TestRefusals(t *testing.T) {
 func TestDeviceMemoryDoesNotGrowWithDepth(t *testing.T) {
 	peak := func(layers int) int {
 		m, dev := New(t, Keys{"num_hidden_layers": layers}).Open(t), Device(t)
-		Must(Check(t.Context(), dev, m, m, Tokens(1, 32, 40), 1, nil))(t)
+		Must(Check(t.Context(), Must(model.OpenPair(dev, m, m))(t), Tokens(1, 32, 40), 1, nil))(t)
 		return dev.PeakBytes()
 	}
 	if shallow, deep := peak(2), peak(12); deep > shallow {
@@ -235,7 +235,7 @@ func TestHostMemoryDoesNotGrowWithDepth(t *testing.T) {
 		m := New(t, Keys{"num_hidden_layers": layers, "hidden_size": hidden, "head_dim": 8}).Open(t)
 		dev := Device(t)
 		defer dev.Close()
-		Must(Check(t.Context(), dev, m, m, Tokens(1, MaxTokens, 40), 1, func(done, _ int64) {
+		Must(Check(t.Context(), Must(model.OpenPair(dev, m, m))(t), Tokens(1, MaxTokens, 40), 1, func(done, _ int64) {
 			if done == int64(3*layers+1) { // the candidate has reached its head
 				var stats runtime.MemStats
 				runtime.GC()
@@ -254,7 +254,7 @@ func TestHostMemoryDoesNotGrowWithDepth(t *testing.T) {
 func TestAnUnusableTemporaryFolderIsNamed(t *testing.T) {
 	m := New(t, nil).Open(t)
 	t.Setenv("TMPDIR", filepath.Join(t.TempDir(), "absent"))
-	if _, err := Check(t.Context(), Device(t), m, m, Tokens(1, 8, 40), 1, nil); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "TMPDIR") {
+	if _, err := Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), Tokens(1, 8, 40), 1, nil); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "TMPDIR") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -262,13 +262,13 @@ func TestAnUnusableTemporaryFolderIsNamed(t *testing.T) {
 func TestProgressAndCancellation(t *testing.T) {
 	m, window := New(t, nil).Open(t), Tokens(1, 8, 40)
 	var left []int64
-	Must(Check(t.Context(), Device(t), m, m, window, 1, func(done, total int64) { left = append(left, total-done) }))(t)
+	Must(Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), window, 1, func(done, total int64) { left = append(left, total-done) }))(t)
 	if slices.Index(left, 0) != len(left)-1 {
 		t.Errorf("the work left went %v", left)
 	}
 	for stop := range int64(len(left)) {
 		ctx, cancel := context.WithCancel(t.Context())
-		_, err := Check(ctx, Device(t), m, m, window, 1, func(done, _ int64) {
+		_, err := Check(ctx, Must(model.OpenPair(Device(t), m, m))(t), window, 1, func(done, _ int64) {
 			if done > stop {
 				cancel()
 			}

@@ -23,7 +23,7 @@ const (
 	spreadMargin = 4
 )
 
-// claim is backpropagation's word on the scalar outputGradient · evaluate(input): that its
+// claim is what backpropagation says of the scalar outputGradient · evaluate(input): that its
 // gradient is inputGradient - skipped. All the slices hold one row for each token.
 type claim struct {
 	tokens                               int
@@ -44,7 +44,7 @@ type derivative struct {
 
 func (d derivative) gap() float64 { return d.backpropagated - d.measured }
 
-// relativeError takes a slope that is too small to resolve as being of the least size that is not.
+// relativeError divides the gap by the slope or, if that is too small to measure, by the least measurable slope.
 func (d derivative) relativeError() float64 {
 	if d.gap() == 0 {
 		return 0
@@ -56,13 +56,14 @@ func (d derivative) relativeError() float64 {
 // on a small gap, so a narrow failure among them has to show along a second direction too.
 func (c claim) verify(random *rand.Rand, normEpsilon float64) (derivative, error) {
 	d, err := c.measure(c.direction(random, normEpsilon))
-	if noisy := d.uncertainty > math.Abs(d.gap())/spreadMargin; err == nil && noisy && d.relativeError() > Tolerance {
+	isNoisy := d.uncertainty > math.Abs(d.gap())/spreadMargin
+	if err == nil && isNoisy && d.relativeError() > Tolerance {
 		return c.measure(c.direction(random, normEpsilon))
 	}
 	return d, err
 }
 
-// measure takes the usual step and, if that leaves doubt, every step of the ladder.
+// measure takes the usual step and, unless that clearly agrees, every step of the ladder.
 func (c claim) measure(direction []float32) (derivative, error) {
 	usual, err := c.differentiate(direction, usualStep)
 	if err != nil || usual.relativeError() <= Tolerance/4 {
@@ -84,8 +85,8 @@ func (c claim) measure(direction []float32) (derivative, error) {
 // gradient is wrong alike at all of them. So a result is judged at the three neighbouring
 // steps that agree best with each other, and is excused in proportion to how they differ.
 //
-// A softmax that is nearly a hard maximum is a staircase, and large steps agree on its mean slope,
-// not on that of the stair at hand. So whatever smaller steps see beyond their own noise counts as a difference too.
+// A softmax that is nearly a hard maximum is a staircase, and large steps agree on its mean slope, not on
+// the local one. So whatever smaller steps see beyond their own noise counts as a difference too.
 func steadiest(ladder []derivative) derivative {
 	// Noise grows as steps shrink, and is all that the last two differ by.
 	last := len(ladder) - 1
@@ -96,7 +97,8 @@ func steadiest(ladder []derivative) derivative {
 		spread := max(larger, middle, smaller) - min(larger, middle, smaller)
 		spread = max(spread, noise/stepLadder[i])
 		for j := i + 2; j <= last; j++ {
-			spread = max(spread, math.Abs(ladder[j].gap()-middle)-max(ladder[j].uncertainty, spreadMargin*noise/stepLadder[j]))
+			ownNoise := max(ladder[j].uncertainty, spreadMargin*noise/stepLadder[j])
+			spread = max(spread, math.Abs(ladder[j].gap()-middle)-ownNoise)
 		}
 		if uncertainty := max(ladder[i].uncertainty, spreadMargin*spread); uncertainty < best.uncertainty {
 			best = derivative{ladder[i].backpropagated, ladder[i].measured, uncertainty}
@@ -128,7 +130,8 @@ func (c claim) direction(random *rand.Rand, normEpsilon float64) []float32 {
 		var squares, along float64
 		for i, x := range token {
 			g := c.gradient(t*width + i)
-			squares, along = squares+g*g, along+g*float64(x)
+			squares += g * g
+			along += g * float64(x)
 		}
 		row := &rows[t]
 		row.size = math.Sqrt(dot(token, token)/float64(width) + normEpsilon)
@@ -145,7 +148,8 @@ func (c claim) direction(random *rand.Rand, normEpsilon float64) []float32 {
 			gain = gradientLead * math.Sqrt(variance) / slope / row.gradientLength
 		}
 		for i := t * width; i < (t+1)*width; i++ {
-			direction[i] = float32(row.size*(gain*c.gradient(i)+random.NormFloat64()) + row.outward*float64(c.input[i]))
+			move := gain*c.gradient(i) + random.NormFloat64()
+			direction[i] = float32(row.size*move + row.outward*float64(c.input[i]))
 		}
 	}
 	return direction

@@ -91,7 +91,7 @@ var faults = map[string]func(block *model.Block, factor float64){
 }
 
 func checkWithFault(t *testing.T, m *codec.Model, window []int32, plant func(int, *model.Block)) *report.GradientCheck {
-	c := Must(newChecker(Device(t), m, m, window, 1))(t)
+	c := Must(newChecker(Must(model.OpenPair(Device(t), m, m))(t), window, 1))(t)
 	c.prepare = plant
 	return Must(c.run(t.Context()))(t)
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
+	"github.com/requant-project/requant/target"
 )
 
 // largestF16 is the largest finite value of float16.
@@ -16,8 +17,8 @@ func overflowFault(peak *report.Peak) string {
 	if peak == nil || peak.Value <= largestF16 {
 		return ""
 	}
-	return fmt.Sprintf("%s reaches %.3g, and the output's dtype, float16, ends at %d, so loaders would compute infinities: "+
-		"use --to bf16, and quantize that, in any layout but gemm", peak.Where, peak.Value, largestF16)
+	return fmt.Sprintf("%s reaches %.3g, and the output's dtype, float16, ends at %d, "+
+		"so loaders would compute infinities: %s", peak.Where, peak.Value, largestF16, target.OverflowAdvice)
 }
 
 // overflowNotes warns of a candidate that comes within a factor of two of overflowing.
@@ -25,7 +26,17 @@ func overflowNotes(peak *report.Peak) []string {
 	if peak == nil || peak.Value <= largestF16/2 || peak.Value > largestF16 {
 		return nil
 	}
-	return []string{fmt.Sprintf("On this text %s reaches %.3g, and float16 ends at %d, so other text may overflow.", peak.Where, peak.Value, largestF16)}
+	return []string{fmt.Sprintf("On this text %s reaches %.3g, and float16 ends at %d, so other text may overflow.",
+		peak.Where, peak.Value, largestF16)}
+}
+
+// nearChanceNotes warns of a source that does little better than guessing, whose perplexity is the vocabulary's size.
+func nearChanceNotes(perplexity float64, vocabulary int) []string {
+	if perplexity <= float64(vocabulary)/2 {
+		return nil
+	}
+	return []string{fmt.Sprintf("The source's own perplexity, %.0f, is near chance for %d tokens. Unless its weights "+
+		"are random, it is damaged or was misread, and agreeing with it proves little.", perplexity, vocabulary)}
 }
 
 // isMatrix tells the weights that should not be all zeros from biases and the like, which may well be.
@@ -34,8 +45,8 @@ func isMatrix(weight *codec.Weight) bool {
 	return hasTwoAxes && weight.IsFloat() && !strings.HasSuffix(weight.Name, "bias")
 }
 
-// ZeroWeightsNotes names the matrices that are all zeros in the source, as an unfinished download leaves them.
-func ZeroWeightsNotes(rows []report.Tensor) []string {
+// zeroWeightsNotes names the matrices that are all zeros in the source, as an unfinished download leaves them.
+func zeroWeightsNotes(rows []report.Tensor) []string {
 	var names []string
 	for _, row := range rows {
 		if row.IsZero {
