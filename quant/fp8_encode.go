@@ -89,12 +89,7 @@ var halfSteps = [...]struct{ relative, subnormal float32 }{
 // round the quotient once before they encode it, and may round the scale down, hence some slack.
 func (w *FP8) Check(k Kernels, source, decoded []float32, first int) (Error, int) {
 	const slack = 0x1p-7
-	half, bad := halfSteps[w.Format], -1
-	w.Grid.eachSpan(first, len(source), func(from, to int, scales []float32, run int) {
-		i := k.level.FirstNotNear(source[from:to], decoded[from:to], scales, run, half.relative+slack, half.subnormal*(1+16*slack))
-		if i >= 0 && bad < 0 {
-			bad = from + i
-		}
-	})
+	half := halfSteps[w.Format]
+	bad := k.firstNotNear(w.Grid, source, decoded, first, half.relative+slack, half.subnormal*(1+16*slack))
 	return k.Compare(source, decoded), bad
 }

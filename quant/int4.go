@@ -20,7 +20,7 @@ type Int4 struct {
 	// Scales and Zeros, 0 to 15, hold a value for each group of each row.
 	Scales []float32
 	Zeros  []byte
-	// Groups, unless nil, gives each column's group, where columns were quantized out of order.
+	// Groups, unless nil, gives each column's group, as GPTQ's g_idx does under act-order.
 	Groups []int32
 }
 
@@ -45,12 +45,13 @@ func (w *Int4) Validate() error {
 		return fmt.Errorf("group size %d is not a positive even number", w.GroupSize)
 	}
 	groups := w.GroupsPerRow()
+	isNoGroup := func(group int32) bool { return group < 0 || int(group) >= groups }
 	switch {
 	case len(w.Codes) != rows*Int4RowBytes(columns):
 		return fmt.Errorf("shape %v needs %d bytes of codes, not %d", w.Dims, rows*Int4RowBytes(columns), len(w.Codes))
 	case len(w.Zeros) != rows*groups:
 		return fmt.Errorf("shape %v needs %d zero points, not %d", w.Dims, rows*groups, len(w.Zeros))
-	case w.Groups != nil && (len(w.Groups) != columns || slices.Min(w.Groups) < 0 || int(slices.Max(w.Groups)) >= groups):
+	case w.Groups != nil && (len(w.Groups) != columns || slices.ContainsFunc(w.Groups, isNoGroup)):
 		return fmt.Errorf("the group index does not put each of %d columns in one of %d groups", columns, groups)
 	}
 	return checkTable("the scale", w.Scales, rows*groups)
@@ -65,7 +66,8 @@ func (w *Int4) DecodeWith(k Kernels, dst []float32, first int) {
 	mustHoldRun(w.Dims[0]*columns, first, len(dst))
 	for row, column := first/columns, first%columns; len(dst) > 0; row, column = row+1, 0 {
 		part := dst[:min(len(dst), columns-column)]
-		codes, scales, zeros := w.Codes[row*Int4RowBytes(columns):], w.Scales[row*groups:][:groups], w.Zeros[row*groups:][:groups]
+		codes := w.Codes[row*Int4RowBytes(columns):]
+		scales, zeros := w.Scales[row*groups:][:groups], w.Zeros[row*groups:][:groups]
 		if w.Groups == nil {
 			k.decodeGroups(part, column, codes, scales, zeros, w.GroupSize, rounding)
 		} else {
@@ -78,7 +80,9 @@ func (w *Int4) DecodeWith(k Kernels, dst []float32, first int) {
 }
 
 // decodeGroups fills dst with part of a row, from any column on.
-func (k Kernels) decodeGroups(dst []float32, column int, codes []byte, scales []float32, zeros []byte, size int, rounding simd.Rounding) {
+func (k Kernels) decodeGroups(
+	dst []float32, column int, codes []byte, scales []float32, zeros []byte, size int, rounding simd.Rounding,
+) {
 	for len(dst) > 0 {
 		group, into, count := column/size, column%size, len(dst)
 		if into > 0 {

@@ -14,7 +14,7 @@ const (
 	ByRows Int4Order = iota
 	// ByColumns is the words of ByRows transposed, as GPTQ stores codes.
 	ByColumns
-	// Interleaved is [columns, rows/8] words, each holding rows 0, 2, 4, 6, 1, 3, 5, 7 of eight, as AWQ's GEMM layout does.
+	// Interleaved is [columns, rows/8] words, each with rows 0, 2, 4, 6, 1, 3, 5, 7 of eight, as in AWQ's GEMM layout.
 	Interleaved
 )
 
@@ -75,7 +75,8 @@ func (c Int4Codes) Window(k Kernels, buffer []byte, row, rows, column, columns i
 		k.transposeWords(dst, words{src.from(column/codesPerWord, row), src.stride}, rowBytes/wordBytes, rows)
 	case Interleaved:
 		src := words{c.Data, c.Rows / 2}
-		k.transposeNibbles(dst, words{src.from(column, row/codesPerWord), src.stride}, columns, rows/codesPerWord, &interleave, &inOrder)
+		src.data = src.from(column, row/codesPerWord)
+		k.transposeNibbles(dst, src, columns, rows/codesPerWord, &interleave, &inOrder)
 	}
 	return Int4Codes{ByRows, rows, columns, dst.data}
 }
@@ -126,7 +127,9 @@ type tile [lineWords][codesPerWord][lineBytes]byte
 func (t *tile) bytes() []byte { return unsafe.Slice(&t[0][0][0], unsafe.Sizeof(*t)) }
 
 // eachTile cuts src, rows by width words, into tiles. Line n of each eight comes from row order[n] of eight.
-func (k Kernels) eachTile(src words, rows, width int, order *[codesPerWord]int, visit func(t *tile, row, rows, word, width int)) {
+func (k Kernels) eachTile(
+	src words, rows, width int, order *[codesPerWord]int, visit func(t *tile, row, rows, word, width int),
+) {
 	var t tile
 	for row := 0; row < rows; row += Int4Panel {
 		for word := 0; word < width; word += lineWords {

@@ -43,9 +43,7 @@ func (w *Int8) DecodeWith(k Kernels, dst []float32, first int) {
 	for i, code := range w.Codes[first:][:len(dst)] {
 		dst[i] = int8Values[code]
 	}
-	w.Grid.eachSpan(first, len(dst), func(from, to int, scales []float32, run int) {
-		k.level.ScaleRuns(dst[from:to], scales, run)
-	})
+	w.Grid.apply(k, first, dst)
 	k.Round(dst, w.Rounding)
 }
 
@@ -55,13 +53,7 @@ func (w *Int8) Check(k Kernels, source, decoded []float32, first int) (Error, in
 	// Tools that divide in BF16 round the quotient before they round to a code, which adds a quarter of a step.
 	// A scale that was rounded down clips the largest value by up to one step in 128.
 	const steps, relative = 0.76, 1.01 / 128
-	bad := -1
-	w.Grid.eachSpan(first, len(source), func(from, to int, scales []float32, run int) {
-		if i := k.level.FirstNotNear(source[from:to], decoded[from:to], scales, run, relative, steps); i >= 0 && bad < 0 {
-			bad = from + i
-		}
-	})
-	return k.Compare(source, decoded), bad
+	return k.Compare(source, decoded), k.firstNotNear(w.Grid, source, decoded, first, relative, steps)
 }
 
 var largestFinite = map[tensor.DType]float32{tensor.F32: math.MaxFloat32, tensor.BF16: 0x1.FEp127, tensor.F16: 65504}

@@ -69,7 +69,8 @@ func (w *NF4) Validate() error {
 		return fmt.Errorf("nested %w", err)
 	}
 	if len(w.Absmax) != want {
-		return fmt.Errorf("shape %v in blocks of %d needs %d bytes of absmax, not %d", w.Dims, w.BlockSize, want, len(w.Absmax))
+		return fmt.Errorf("shape %v in blocks of %d needs %d bytes of absmax, not %d",
+			w.Dims, w.BlockSize, want, len(w.Absmax))
 	}
 	return nil
 }
@@ -136,6 +137,7 @@ func (w *NF4) absmaxBatch(k Kernels, buffer *[batchBlocks]float32, first, count 
 		return absmax
 	}
 	absmax = absmax[:min(len(absmax), nested.BlockSize-first%nested.BlockSize)]
-	k.level.DecodeBytes(absmax, w.Absmax[first:], (*[256]float32)(nested.Codebook), nested.Absmax[first/nested.BlockSize], nested.Offset)
+	scale := nested.Absmax[first/nested.BlockSize]
+	k.level.DecodeBytes(absmax, w.Absmax[first:], (*[256]float32)(nested.Codebook), scale, nested.Offset)
 	return absmax
 }

@@ -45,7 +45,7 @@ func NewScaleGrid(weightShape, scaleShape []int, values []float32, block []int) 
 }
 
 // CheckScaleGrid refuses the shapes that NewScaleGrid refuses, and also a grid with more
-// scales than the weight has blocks: that is the mark of a wrong block size.
+// scales than the weight has blocks: that usually means a wrong block size.
 func CheckScaleGrid(weightShape, scaleShape, block []int) error {
 	axes, err := gridAxes(weightShape, scaleShape, block)
 	if err != nil {
@@ -53,7 +53,8 @@ func CheckScaleGrid(weightShape, scaleShape, block []int) error {
 	}
 	for i, scales := range scaleShape {
 		if needed := ceilDiv(axes[i].Length, axes[i].Block); scales > max(needed, 1) {
-			return gridError(weightShape, scaleShape, block, fmt.Errorf("axis %d has %d scales but needs only %d", i, scales, needed))
+			cause := fmt.Errorf("axis %d has %d scales but needs only %d", i, scales, needed)
+			return gridError(weightShape, scaleShape, block, cause)
 		}
 	}
 	return nil
@@ -63,7 +64,8 @@ func gridError(weightShape, scaleShape, block []int, cause error) error {
 	if len(block) == 0 {
 		return fmt.Errorf("scale of shape %v does not fit weight of shape %v: %w", scaleShape, weightShape, cause)
 	}
-	return fmt.Errorf("scale of shape %v does not fit weight of shape %v in blocks of %v: %w", scaleShape, weightShape, block, cause)
+	return fmt.Errorf("scale of shape %v does not fit weight of shape %v in blocks of %v: %w",
+		scaleShape, weightShape, block, cause)
 }
 
 func gridAxes(weightShape, scaleShape, block []int) ([]GridAxis, error) {
@@ -121,10 +123,25 @@ func (g *ScaleGrid) Values() []float32 { return g.values }
 func (g *ScaleGrid) Axes() []GridAxis { return g.axes }
 
 // Apply multiplies values, the weight's row-major elements from first on, by their scales.
-func (g *ScaleGrid) Apply(first int, values []float32) {
+func (g *ScaleGrid) Apply(first int, values []float32) { g.apply(Fast, first, values) }
+
+func (g *ScaleGrid) apply(k Kernels, first int, values []float32) {
 	g.eachSpan(first, len(values), func(from, to int, scales []float32, run int) {
-		Fast.level.ScaleRuns(values[from:to], scales, run)
+		k.level.ScaleRuns(values[from:to], scales, run)
 	})
+}
+
+// firstNotNear returns the first element of a run that is further from its source than relative times
+// that source and steps times its scale allow, or -1.
+func (k Kernels) firstNotNear(g *ScaleGrid, source, decoded []float32, first int, relative, steps float32) int {
+	bad := -1
+	g.eachSpan(first, len(source), func(from, to int, scales []float32, run int) {
+		i := k.level.FirstNotNear(source[from:to], decoded[from:to], scales, run, relative, steps)
+		if i >= 0 && bad < 0 {
+			bad = from + i
+		}
+	})
+	return bad
 }
 
 // eachSpan cuts count elements, from first on, into spans whose element i has the scale scales[i/run].

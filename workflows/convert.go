@@ -56,16 +56,16 @@ func Convert(ctx workflow.Context, input json.RawMessage, carried *Progress) (*j
 		return nil, workflow.NewContinueAsNewError(ctx, job.WorkflowConvert, input, &c.Progress)
 	}
 	if c.phase != job.PhasePublish {
-		err = stoppedBy(ctx, err)
+		err = preferCancellation(ctx, err)
 	}
 	published := err == nil && result.Passed
 	cancelled := ctx.Err() != nil && temporal.IsCanceledError(err)
 	release := job.Release{Task: c.task, Discard: published || cancelled || c.foundBadData(err)}
 	if failure := callLocal(ctx, job.ActivityRelease, release, nil); failure != nil {
-		workflow.GetLogger(ctx).Warn("The work folder could not be tidied", "error", plain(failure))
+		workflow.GetLogger(ctx).Warn("The work folder could not be tidied", "error", unwrap(failure))
 	}
 	if err != nil {
-		return nil, plain(err)
+		return nil, unwrap(err)
 	}
 	c.phase = job.PhaseDone
 	return conclude(ctx, result)
@@ -96,7 +96,7 @@ func (c *conversion) run(ctx workflow.Context) (*job.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, err := judge(ctx, task, &c.Placement, &c.phase)
+	result, err := c.Placement.judge(ctx, task, &c.phase)
 	if err != nil {
 		return nil, err
 	}
@@ -133,7 +133,7 @@ func (c *conversion) makeCandidate(ctx workflow.Context) (task job.CheckTask, er
 			if err := c.assemble(ctx, task.Draft); err != nil {
 				return task, err
 			}
-			if err := compareForward(ctx, &task, c.whyNotRun(), &c.Placement, &c.phase); err != nil {
+			if err := c.Placement.compareForward(ctx, &task, c.whyNotRun(), &c.phase); err != nil {
 				return task, err
 			}
 			if missed = c.missOf(task.Forward); missed == nil {

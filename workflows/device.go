@@ -14,7 +14,7 @@ import (
 const (
 	// probeTimeout is how long --device auto waits for a GPU worker to answer.
 	probeTimeout = 3 * time.Second
-	// It waits shortestWait for a card before it asks whether any is left, then twice as long
+	// A job waits shortestWait for a GPU before it asks whether any is left, then twice as long
 	// each time, so that days in the queue do not fill the history.
 	shortestWait, longestWait = 5 * time.Second, 20 * time.Minute
 )
@@ -62,13 +62,8 @@ func (p *Placement) probe(ctx workflow.Context) error {
 	return err
 }
 
-// call runs an activity on the job's device.
-func (p *Placement) call(ctx workflow.Context, activity string, input, result any) error {
-	return p.callWith(ctx, activityOptions(), activity, input, result)
-}
-
-// callWith is call with the options that the activity gets on a CPU.
-func (p *Placement) callWith(ctx workflow.Context, onCPU workflow.ActivityOptions, activity string, input, result any) error {
+// call runs an activity on the job's device. onCPU are the options that it gets there.
+func (p *Placement) call(ctx workflow.Context, onCPU workflow.ActivityOptions, name string, input, result any) error {
 	for wait := shortestWait; ; wait = min(2*wait, longestWait) {
 		options := onCPU
 		if p.GPU != nil {
@@ -77,7 +72,7 @@ func (p *Placement) callWith(ctx workflow.Context, onCPU workflow.ActivityOption
 				options.ScheduleToStartTimeout = wait
 			}
 		}
-		err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), activity, input).Get(ctx, result)
+		err := workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, options), name, input).Get(ctx, result)
 		if !neverStarted(err) {
 			return err
 		}

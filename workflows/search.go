@@ -24,7 +24,7 @@ func (c *conversion) hasUnsearchedBaseline() bool {
 	return c.task.Request.TargetKL != nil && c.Search.Baseline == nil && !slices.ContainsFunc(c.Units, isFaulty)
 }
 
-// choose puts the search's next choice in the place of the plan. missed is nil for the first.
+// choose replaces the plan with the search's next choice. missed is nil for the first.
 func (c *conversion) choose(ctx workflow.Context, missed *job.Miss) error {
 	if missed == nil {
 		c.Search.Baseline = new(c.wholeDraft())
@@ -33,7 +33,7 @@ func (c *conversion) choose(ctx workflow.Context, missed *job.Miss) error {
 	baseline := c.Search.Baseline
 	var choice job.Choice
 	task := job.SearchTask{Baseline: *baseline, Missed: missed}
-	if err := c.Placement.call(ctx, job.ActivitySearch, task, &choice); err != nil {
+	if err := c.Placement.call(ctx, activityOptions(), job.ActivitySearch, task, &choice); err != nil {
 		return err
 	}
 	c.Search = Search{Baseline: baseline, Point: choice.Point, OutOfReach: choice.OutOfReach, Note: choice.Note}

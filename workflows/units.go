@@ -51,7 +51,8 @@ func (c *conversion) runStage(parent workflow.Context, stage job.Stage, end int)
 		}
 		c.hasStartedUnit, c.hasFirstBatch = true, false
 		index := len(c.Units)
-		c.Units, c.states[index] = append(c.Units, job.Unit{}), job.UnitRunning
+		c.Units = append(c.Units, job.Unit{})
+		c.states[index] = job.UnitRunning
 		running++
 		workflow.Go(ctx, func(ctx workflow.Context) {
 			err := c.makeUnit(ctx, stage, index)
@@ -119,7 +120,7 @@ func (c *conversion) makeUnit(ctx workflow.Context, stage job.Stage, index int) 
 		placement, options.TaskQueue = &c.Placement, job.BlockQueue
 	}
 	var unit job.Unit
-	if err := placement.callWith(ctx, options, stage.Activity, task, &unit); err != nil {
+	if err := placement.call(ctx, options, stage.Activity, task, &unit); err != nil {
 		c.states[index] = job.UnitWaiting
 		return err
 	}

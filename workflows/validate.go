@@ -16,12 +16,13 @@ func Validate(ctx workflow.Context, input json.RawMessage) (*job.Result, error) 
 		return nil, err
 	}
 	status := job.Status{Phase: job.PhasePlan}
-	if err := workflow.SetQueryHandler(ctx, job.QueryStatus, func() (job.Status, error) { return status, nil }); err != nil {
+	query := func() (job.Status, error) { return status, nil }
+	if err := workflow.SetQueryHandler(ctx, job.QueryStatus, query); err != nil {
 		return nil, err
 	}
 	result, err := compare(ctx, request, &status)
 	if err != nil {
-		return nil, plain(stoppedBy(ctx, err))
+		return nil, unwrap(preferCancellation(ctx, err))
 	}
 	status.Phase = job.PhaseDone
 	return conclude(ctx, result)
@@ -40,21 +41,21 @@ func compare(ctx workflow.Context, request job.Validate, status *job.Status) (*j
 	if err := call(ctx, job.ActivityCompareWeights, task, &task.Weights); err != nil {
 		return nil, err
 	}
-	if err := compareForward(ctx, &task, task.Pair.Checks.ForwardSkipped, &placement, &status.Phase); err != nil {
+	if err := placement.compareForward(ctx, &task, task.Pair.Checks.ForwardSkipped, &status.Phase); err != nil {
 		return nil, err
 	}
-	return judge(ctx, task, &placement, &status.Phase)
+	return placement.judge(ctx, task, &status.Phase)
 }
 
 // compareForward adds the forward pass to a task, unless skipped gives a reason not to run the model.
-func compareForward(ctx workflow.Context, task *job.CheckTask, skipped string, placement *Placement, phase *job.Phase) error {
+func (p *Placement) compareForward(ctx workflow.Context, task *job.CheckTask, skipped string, phase *job.Phase) error {
 	task.Run = workflow.GetInfo(ctx).FirstRunID
 	if skipped != "" {
 		task.Forward.Skipped, task.Gradient.Skipped = skipped, skipped
 		return nil
 	}
 	*phase = job.PhaseForward
-	err := placement.call(ctx, job.ActivityCompareForward, *task, &task.Forward)
+	err := p.call(ctx, activityOptions(), job.ActivityCompareForward, *task, &task.Forward)
 	if task.Forward.Figures == nil {
 		task.Gradient.Skipped = "the forward pass did not finish"
 	}
@@ -62,10 +63,10 @@ func compareForward(ctx workflow.Context, task *job.CheckTask, skipped string, p
 }
 
 // judge follows compareForward with the gradient check, and gets the verdict.
-func judge(ctx workflow.Context, task job.CheckTask, placement *Placement, phase *job.Phase) (result *job.Result, err error) {
+func (p *Placement) judge(ctx workflow.Context, task job.CheckTask, phase *job.Phase) (result *job.Result, err error) {
 	if task.Gradient.Skipped == "" {
 		*phase = job.PhaseGradient
-		if err := placement.call(ctx, job.ActivityCheckGradient, task, &task.Gradient); err != nil {
+		if err := p.call(ctx, activityOptions(), job.ActivityCheckGradient, task, &task.Gradient); err != nil {
 			return nil, err
 		}
 	}

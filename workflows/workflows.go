@@ -45,7 +45,8 @@ func activityOptions() workflow.ActivityOptions {
 }
 
 func call(ctx workflow.Context, activity string, input, result any) error {
-	return workflow.ExecuteActivity(workflow.WithActivityOptions(ctx, activityOptions()), activity, input).Get(ctx, result)
+	ctx = workflow.WithActivityOptions(ctx, activityOptions())
+	return workflow.ExecuteActivity(ctx, activity, input).Get(ctx, result)
 }
 
 // callLocal runs a short activity to its end, even in a job that has been cancelled.
@@ -74,21 +75,22 @@ func conclude(ctx workflow.Context, result *job.Result) (*job.Result, error) {
 		return nil, err
 	}
 	if !result.Passed {
-		return nil, temporal.NewNonRetryableApplicationError(strings.Join(result.Failures, "; "), job.ErrorGate, nil, result)
+		message := strings.Join(result.Failures, "; ")
+		return nil, temporal.NewNonRetryableApplicationError(message, job.ErrorGate, nil, result)
 	}
 	return result, nil
 }
 
-// stoppedBy puts a cancellation before the error that a step ended with, which is a timeout if its worker was dead.
-func stoppedBy(ctx workflow.Context, err error) error {
+// preferCancellation reports a cancelled job as such. Its step may have ended otherwise, as when its worker was dead.
+func preferCancellation(ctx workflow.Context, err error) error {
 	if err != nil && ctx.Err() != nil {
 		return ctx.Err()
 	}
 	return err
 }
 
-// plain strips the activity's wrapping from an error, so that its type and message are the workflow's own.
-func plain(err error) error {
+// unwrap strips the activity's wrapping from an error, so that its type and message are the workflow's own.
+func unwrap(err error) error {
 	if cause, found := errors.AsType[*temporal.ApplicationError](err); found {
 		return cause
 	}

@@ -20,8 +20,8 @@ func (p *Plan) AddFiles(ctx context.Context, model *codec.Model, choice job.File
 	p.LeftOut = append(p.LeftOut, selection.LeftOut...)
 	for _, file := range selection.Files {
 		if file.Path == sidefiles.AdapterConfigName && slices.Contains(p.Encoding.StagesOn(), job.StageScales) {
-			return job.Refuse("AWQ rescales the inputs of the layers that the adapter in %s reads, so the adapter would be wrong: "+
-				"merge it first, or leave it out with --exclude 'adapter_*'", p.Source.Name)
+			return job.Refuse("calibration rescales the inputs of the layers that the adapter in %s reads, so the "+
+				"adapter would be wrong: merge it first, or leave it out with --exclude 'adapter_*'", p.Source.Name)
 		}
 		if p.Container().IsSelfContained() && !file.Optional {
 			if file.Path == sidefiles.AdapterConfigName {

@@ -35,11 +35,11 @@ func (p *Plan) AddSearch(windows, validation [][]int32) {
 	}
 }
 
-// Module is the least that loaders can take dense: one linear layer, or all that vLLM fuses.
+// Module is the smallest part that can stay dense: one linear layer, or all those that vLLM fuses.
 type Module struct {
 	Name    string
 	Linears []model.Linear
-	// Bytes is what keeping it dense adds to the output.
+	// Parameters counts its elements, and Bytes is what keeping it dense adds to the output.
 	Parameters, Bytes int64
 }
 
@@ -71,7 +71,8 @@ func (p *Plan) Modules(source *codec.Model, config *model.Spec) (modules []Modul
 			continue
 		}
 		if _, listed := positions[name]; !listed {
-			positions[name], modules = len(modules), append(modules, Module{Name: name})
+			positions[name] = len(modules)
+			modules = append(modules, Module{Name: name})
 		}
 		weight, _ := source.Weight(entry.Name) // the plan was made from this source
 		module := &modules[positions[name]]
@@ -112,26 +113,24 @@ func (p *Plan) Revise(source *codec.Model, dense []Module) (*Plan, error) {
 	revised.Fingerprint, revised.Files, revised.LeftOut = p.Fingerprint, p.Files, p.LeftOut
 	revised.Search = new(*p.Search)
 	revised.Search.IsMixed = len(dense) > 0
-	added, err := p.addedNotes(source)
-	revised.Overview.Notes, revised.Overview.DiskBytes = append(revised.Overview.Notes, added...), p.Overview.DiskBytes
-	return revised, err
-}
-
-// addedNotes returns the notes that planning again would not repeat: those on the chosen options and on the text.
-func (p *Plan) addedNotes(source *codec.Model) ([]string, error) {
+	revised.Overview.DiskBytes = p.Overview.DiskBytes
+	// Keep the notes that planning again does not repeat: those on the chosen options and on the text.
 	again, err := New(source, p.Source, p.Encoding)
 	if err != nil {
 		return nil, err
 	}
 	isRepeated := func(note string) bool { return slices.Contains(again.Overview.Notes, note) }
-	return slices.DeleteFunc(slices.Clone(p.Overview.Notes), isRepeated), nil
+	added := slices.DeleteFunc(slices.Clone(p.Overview.Notes), isRepeated)
+	revised.Overview.Notes = append(revised.Overview.Notes, added...)
+	return revised, nil
 }
 
 // calibrationPasses is roughly what calibrating a block costs, in forward passes through it.
 const calibrationPasses = 3
 
-// SharedBlocks maps the units of the calibrated blocks that are worth taking from another revision to their units there.
-// The block after a run of those has to compute its input from the start, so a short run deep in the model is made again.
+// SharedBlocks finds the calibrated blocks that are worth taking from another revision, and maps their units here
+// to their units there. The block after a run of shared ones has to compute its input from the first block on,
+// so a short run deep in the model is not shared.
 func (p *Plan) SharedBlocks(other *Plan) map[int]int {
 	shared := map[int]int{}
 	if p.Calibration == nil {

@@ -16,7 +16,7 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// roundedLinear is one of the baseline's packed layers, with its folded scales undone so that it fits the source's block.
+// roundedLinear is one of the baseline's packed layers, with its folding undone so that it fits the source's block.
 type roundedLinear struct {
 	weight *codec.Weight
 	// scales were folded into its columns, and divisors into its rows. bias is the source's. Any may be nil.

@@ -9,13 +9,13 @@ import (
 )
 
 const (
-	// StateType is how hidden states are handed over.
+	// StateType is the dtype of the hidden states that tuning is given.
 	StateType = tensor.BF16
-	// At most one window in heldOutEvery is held out, and no more than make heldOutTokens. One always is.
+	// At most one window in heldOutEvery is held out, up to heldOutTokens in all, but always at least one.
 	heldOutEvery, heldOutTokens = 8, 4096
-	// PoolTokens is about the most tokens that wait in memory to be drawn.
+	// PoolTokens is about the most tokens that the shuffle buffer holds.
 	PoolTokens = 1 << 16
-	// BatchTokens is the size of a mini-batch, unless one window is longer. Many small steps gain more than a few large ones.
+	// BatchTokens is the size of a mini-batch, unless one window is longer. Many small steps beat a few large ones.
 	BatchTokens = 512
 )
 
@@ -33,7 +33,7 @@ type Data struct {
 
 func (d *Data) heldOutCount() int { return max(1, min(d.Windows/heldOutEvery, heldOutTokens/d.Length)) }
 
-// endsRun reports whether the nth of total things, counted from 1, is the last of one of so many even runs.
+// endsRun cuts total items into even runs, and reports whether the nth item, counted from 1, is the last of its run.
 func endsRun(nth, total, runs int) bool { return nth*runs/total > (nth-1)*runs/total }
 
 // scan visits copies of the windows that are held out, or of the others.
@@ -50,8 +50,11 @@ func (d *Data) scan(heldOut bool, visit func(Window) error) error {
 
 func (d *Data) batchWindows() int { return max(1, BatchTokens/d.Length) }
 
-// withBatch lends some windows as F32 [windows, tokens, hidden], in a scope of their own.
-func (d *Data) withBatch(dev *tensor.Device, windows []Window, use func(input, target *tensor.Tensor) error) error {
+// batchFunc takes a mini-batch as F32 [windows, tokens, hidden].
+type batchFunc func(input, target *tensor.Tensor) error
+
+// withBatch puts some windows on the device, in a scope of their own.
+func (d *Data) withBatch(dev *tensor.Device, windows []Window, use batchFunc) error {
 	return dev.Scope(func() error {
 		var inputs, targets []*tensor.Tensor
 		for _, w := range windows {
@@ -71,27 +74,28 @@ func (d *Data) HeldOutLoss(dev *tensor.Device, block model.Layer) (loss float64,
 		}
 	}
 	for batch := range slices.Chunk(d.heldOut, d.batchWindows()) {
-		if err := d.withBatch(dev, batch, func(input, target *tensor.Tensor) error {
-			dev.NoGrad(func() {
-				loss += relativeLoss(block.Forward(input), target).Item() * float64(len(batch)) / float64(len(d.heldOut))
-			})
+		share := float64(len(batch)) / float64(len(d.heldOut))
+		err := d.withBatch(dev, batch, func(input, target *tensor.Tensor) error {
+			dev.NoGrad(func() { loss += share * relativeLoss(block.Forward(input), target).Item() })
 			return nil
-		}); err != nil {
+		})
+		if err != nil {
 			return 0, err
 		}
 	}
 	return loss, nil
 }
 
-// eachBatch visits so many random mini-batches. The windows come in pools of a bounded size, each of which
-// gets its share of the steps, and within a pool none is drawn again before all have been.
-func (d *Data) eachBatch(dev *tensor.Device, steps int, random *rand.Rand, visit func(input, target *tensor.Tensor) error) error {
+// eachBatch visits one random mini-batch for each step. The windows come in pools of a bounded size, each of which
+// gets its share of the steps. Within a pool, no window is drawn again before all have been.
+func (d *Data) eachBatch(dev *tensor.Device, steps int, random *rand.Rand, visit batchFunc) error {
 	training := d.Windows - d.heldOutCount()
 	pools := min(training, (training*d.Length+PoolTokens-1)/PoolTokens)
 	var pool []Window
 	read, taken := 0, 0
 	return d.scan(false, func(w Window) error {
-		pool, read = append(pool, w), read+1
+		pool = append(pool, w)
+		read++
 		if !endsRun(read, training, pools) {
 			return nil
 		}

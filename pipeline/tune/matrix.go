@@ -6,7 +6,7 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// Matrix is a quantized linear layer. Training starts from its Unrounded values, and uses them up.
+// Matrix is a quantized linear layer. Training starts from its Unrounded values, and sets them to nil.
 type Matrix struct {
 	round.Format
 	round.Codes
@@ -14,13 +14,13 @@ type Matrix struct {
 	Decoded tensor.DType
 }
 
-// trainedMatrix is the layer that computes with a Matrix under training. Its tensors are [outputs, groups, GroupSize or 1].
+// trainedMatrix is the layer that trains a Matrix. Its tensors are [outputs, groups, GroupSize or 1].
 type trainedMatrix struct {
 	*Matrix
 	run *training
-	// unrounded and growth, the logarithm of a step over its start, are the variables.
-	unrounded, growth *tensor.Tensor
-	start, zero, bias *tensor.Tensor
+	// The variables are unrounded, and logGrowth, which is the logarithm of each step over its value in start.
+	unrounded, logGrowth *tensor.Tensor
+	start, zero, bias    *tensor.Tensor
 }
 
 func newTrainedMatrix(run *training, matrix *Matrix, linear model.Linear, calibrated model.Layer) *trainedMatrix {
@@ -29,21 +29,23 @@ func newTrainedMatrix(run *training, matrix *Matrix, linear model.Linear, calibr
 	for i, zero := range matrix.Zeros {
 		zeros[i] = float32(zero)
 	}
+	unrounded := tensor.FromSlice(dev, matrix.Unrounded, linear.Outputs, groups, matrix.GroupSize)
 	m := &trainedMatrix{
 		Matrix: matrix, run: run,
-		unrounded: run.variable(tensor.FromSlice(dev, matrix.Unrounded, linear.Outputs, groups, matrix.GroupSize), matrix.Spacing()),
-		growth:    run.variable(dev.Zeros(tensor.F32, linear.Outputs, groups, 1), growthRate),
+		unrounded: run.variable(unrounded, matrix.Spacing()),
+		logGrowth: run.variable(dev.Zeros(tensor.F32, linear.Outputs, groups, 1), growthRate),
 		start:     tensor.FromSlice(dev, matrix.Stored(matrix.Steps), linear.Outputs, groups, 1),
 		zero:      tensor.FromSlice(dev, zeros, linear.Outputs, groups, 1),
 	}
 	if linear.Bias {
 		m.bias = calibrated.Forward(dev.Zeros(tensor.F32, 1, linear.Inputs))
 	}
-	matrix.Unrounded, run.keepers = nil, append(run.keepers, m.keep)
+	matrix.Unrounded = nil
+	run.savers = append(run.savers, m.save)
 	return m
 }
 
-func (m *trainedMatrix) steps() *tensor.Tensor { return m.start.Mul(m.growth.Exp()) }
+func (m *trainedMatrix) steps() *tensor.Tensor { return m.start.Mul(m.logGrowth.Exp()) }
 
 // levels counts the steps from zero to each weight.
 func (m *trainedMatrix) levels() *tensor.Tensor {
@@ -59,16 +61,18 @@ func (m *trainedMatrix) levels() *tensor.Tensor {
 func (m *trainedMatrix) Forward(x *tensor.Tensor) *tensor.Tensor {
 	steps, dtype := m.steps(), tensor.BF16
 	if m.run.asStored {
-		steps, dtype = tensor.FromSlice(m.run.dev, m.Stored(m.RoundSteps(steps).Float32s()), steps.Shape()...), m.Decoded
+		steps = tensor.FromSlice(m.run.dev, m.Stored(m.RoundSteps(steps).Float32s()), steps.Shape()...)
+		dtype = m.Decoded
 	}
-	y := tensor.Apply("LinearRounded", []*tensor.Tensor{x, m.unrounded, steps}, func(tape *tensor.Tape) (*tensor.Tensor, tensor.Rule) {
+	operands := []*tensor.Tensor{x, m.unrounded, steps}
+	y := tensor.Apply("LinearRounded", operands, func(tape *tensor.Tape) (*tensor.Tensor, tensor.Rule) {
 		outputs, inputs := steps.Dim(0), x.Dim(-1)
 		weight := m.levels().Mul(steps).Cast(dtype).Reshape(outputs, inputs)
 		savedWeight, savedInput := tape.Save(weight), tape.Save(x)
 		return x.Linear(weight), func(grad *tensor.Tensor) []*tensor.Tensor {
 			rows := savedInput.Reshape(-1, inputs).Cast(tensor.BF16)
 			ofWeight := grad.Reshape(-1, outputs).Transpose(0, 1).MatMul(rows).Reshape(m.unrounded.Shape()...)
-			// Rounding passes the gradient straight through. Adam would only divide the factor of a step out again.
+			// This is the straight-through estimator. It omits the factor of the step, which Adam would divide out.
 			grads := []*tensor.Tensor{nil, ofWeight, ofWeight.Mul(m.levels()).Sum(2).Unsqueeze(2)}
 			if tape.Needs(0) {
 				grads[0] = grad.MatMul(savedWeight)
@@ -82,7 +86,7 @@ func (m *trainedMatrix) Forward(x *tensor.Tensor) *tensor.Tensor {
 	return y
 }
 
-func (m *trainedMatrix) keep() {
+func (m *trainedMatrix) save() {
 	m.Steps = m.RoundSteps(m.steps()).Float32s()
 	m.Codes.Codes = m.AppendCodes(m.Codes.Codes[:0], m.unrounded.Detach().Snap(m.Levels).Float32s())
 }

@@ -16,21 +16,21 @@ type Norm struct {
 type trainedNorm struct {
 	*Norm
 	run *training
-	// growth, the logarithm of the gain over its start, is the variable.
-	start, growth *tensor.Tensor
+	// logGrowth, the logarithm of the gain over its start, is the variable.
+	start, logGrowth *tensor.Tensor
 }
 
 func newTrainedNorm(run *training, norm *Norm) *trainedNorm {
 	n := &trainedNorm{
 		Norm: norm, run: run, start: norm.Gain(tensor.FromSlice(run.dev, norm.Values)),
-		growth: run.variable(run.dev.Zeros(tensor.F32, len(norm.Values)), growthRate),
+		logGrowth: run.variable(run.dev.Zeros(tensor.F32, len(norm.Values)), growthRate),
 	}
-	run.keepers = append(run.keepers, func() { n.Values = n.weight().Float32s() })
+	run.savers = append(run.savers, func() { n.Values = n.weight().Float32s() })
 	return n
 }
 
 func (n *trainedNorm) weight() *tensor.Tensor {
-	weight := n.WeightFor(n.start.Mul(n.growth.Exp()))
+	weight := n.WeightFor(n.start.Mul(n.logGrowth.Exp()))
 	if n.run.asStored {
 		return weight.Cast(n.DType).Cast(tensor.F32)
 	}

@@ -30,7 +30,7 @@ type Task struct {
 }
 
 const (
-	// checks is how often the held-out loss is taken after the start.
+	// checks is how many times the held-out loss is measured after the start.
 	checks = 8
 	// warmUp is the steps over which the learning rate rises, while Adam's moments say little.
 	warmUp = 5
@@ -49,8 +49,8 @@ type training struct {
 	Task
 	dev   *tensor.Device
 	block *model.Block
-	// keepers each write a part's present state out, as the best so far.
-	keepers    []func()
+	// savers each copy a variable's present value into its Matrix or Norm, as the best so far.
+	savers     []func()
 	optimizers []scheduled
 	// asStored makes the block compute with what a loader would see.
 	asStored bool
@@ -73,10 +73,14 @@ func Block(ctx context.Context, dev *tensor.Device, block *model.Block, task Tas
 	err := t.check()
 	if err == nil {
 		t.attach()
-		err = task.Data.eachBatch(dev, task.Steps, rand.New(rand.NewPCG(task.Seed, 0)), func(input, target *tensor.Tensor) error {
+		random := rand.New(rand.NewPCG(task.Seed, 0))
+		err = task.Data.eachBatch(dev, task.Steps, random, func(input, target *tensor.Tensor) error {
 			t.descend(input, target)
 			task.Progress(int64(t.step), int64(task.Steps))
-			return errors.Join(ctx.Err(), t.checkIfDue())
+			if ctx.Err() != nil || !endsRun(t.step, t.Steps, checks) {
+				return ctx.Err()
+			}
+			return t.check()
 		})
 	}
 	if errors.Is(err, errNotFinite) {
@@ -100,7 +104,7 @@ func (t *training) attach() {
 	}
 }
 
-// variable makes one of some values, which it frees.
+// variable turns values, which it frees, into a variable with an optimizer.
 func (t *training) variable(values *tensor.Tensor, share float64) *tensor.Tensor {
 	defer values.Free()
 	variable := values.Variable()
@@ -125,13 +129,6 @@ func (t *training) descend(input, target *tensor.Tensor) {
 	t.step++
 }
 
-func (t *training) checkIfDue() error {
-	if !endsRun(t.step, t.Steps, checks) {
-		return nil
-	}
-	return t.check()
-}
-
 // check takes the held-out loss, and keeps the state if that is the least so far.
 func (t *training) check() error {
 	t.asStored = true
@@ -142,7 +139,8 @@ func (t *training) check() error {
 	}
 	point := report.TuningPoint{Step: t.step, HeldOut: loss}
 	if points := t.curve.Points; len(points) > 0 {
-		point.Training, t.losses = t.losses/float64(t.step-points[len(points)-1].Step), 0
+		point.Training = t.losses / float64(t.step-points[len(points)-1].Step)
+		t.losses = 0
 	}
 	if !(point.Training+loss <= math.MaxFloat32) {
 		return errNotFinite
@@ -152,30 +150,30 @@ func (t *training) check() error {
 		return nil
 	}
 	t.curve.KeptStep = t.step
-	for _, keep := range t.keepers {
-		if err := t.dev.Scope(func() error { t.dev.NoGrad(keep); return nil }); err != nil {
-			return err
-		}
+	for i := 0; i < len(t.savers) && err == nil; i++ {
+		err = t.dev.Scope(func() error { t.dev.NoGrad(t.savers[i]); return nil })
 	}
-	return nil
+	return err
 }
 
 // relativeLoss is the mean over tokens of the squared error as a share of the target's own square. Without
 // that share, the few tokens with massive activations would be all that counts. A token of zeros counts for nothing.
 func relativeLoss(output, target *tensor.Tensor) *tensor.Tensor {
-	misses, sizes := output.Sub(target), target.Mul(target).Sum(-1)
+	diffs, sizes := output.Sub(target), target.Mul(target).Sum(-1)
 	shares := sizes.Sign().Div(sizes.Clamp(1e-30, math.MaxFloat32))
-	return misses.Mul(misses).Sum(-1).Mul(shares).Mean()
+	return diffs.Mul(diffs).Sum(-1).Mul(shares).Mean()
 }
 
 // Memory is roughly the most bytes that training holds for some linear layers, beside the activations of a step.
 func Memory(linears []model.Linear) (bytes int64) {
-	// Each weight has its unrounded value, two moments and a gradient, and 16 bits on the tape. One matrix is worked on at a time.
+	// Each weight has its unrounded value, Adam's two moments, a gradient, and 16 bits on the tape.
+	// One matrix at a time needs temporaries as well.
 	const perWeight, perWeightAtWork = 19, 12
 	var largest int64
 	for _, linear := range linears {
 		elements := int64(linear.Outputs) * int64(linear.Inputs)
-		bytes, largest = bytes+perWeight*elements, max(largest, elements)
+		bytes += perWeight * elements
+		largest = max(largest, elements)
 	}
 	return bytes + perWeightAtWork*largest
 }

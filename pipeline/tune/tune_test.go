@@ -38,7 +38,7 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 		got.BackwardWith(slope)
 		want.BackwardWith(slope)
 		for name, pair := range map[string][2]*tensor.Tensor{
-			"output": {got, want}, "input": {x.Grad(), twinX.Grad()}, "growth": {m.growth.Grad(), growth.Grad()}, "rounding": {m.unrounded.Grad(), offset.Grad()},
+			"output": {got, want}, "input": {x.Grad(), twinX.Grad()}, "growth": {m.logGrowth.Grad(), growth.Grad()}, "rounding": {m.unrounded.Grad(), offset.Grad()},
 		} {
 			if miss := pair[0].Sub(pair[1]).Abs().Max().Item(); !(miss < 1e-3) {
 				t.Errorf("%s is off by %g", name, miss)

@@ -139,7 +139,8 @@ func gatherUnits(ctx context.Context, j *work.Job, units []job.Unit) (*Compariso
 		}
 	}
 	if all.Failed == 0 && all.Checked != len(j.Source.Weights()) {
-		return nil, job.Refuse("only %d of the source's %d weights were read back", all.Checked, len(j.Source.Weights()))
+		return nil, job.Refuse("only %d of the source's %d weights were read back",
+			all.Checked, len(j.Source.Weights()))
 	}
 	return all, nil
 }

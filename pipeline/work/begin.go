@@ -63,7 +63,8 @@ func (f Folder) survey(ctx context.Context, p *plan.Plan) (stale []string, kept 
 			if err != nil {
 				return nil, 0, err
 			}
-			stale, kept = append(stale, unfinished...), kept+size
+			stale = append(stale, unfinished...)
+			kept += size
 		case path == planPath, p.Search != nil && path == f.Measures(p.Search):
 		case IsOwnName(entry.Name) && !strings.HasSuffix(entry.Name, storage.TemporarySuffix):
 			stale = append(stale, path)
@@ -86,7 +87,8 @@ func (u Units) survey(ctx context.Context) (stale []string, kept int64, err erro
 			if err != nil {
 				return nil, 0, err
 			}
-			finished[number+".json"], finished[number+"."+unit.Attempt] = true, found
+			finished[number+".json"] = true
+			finished[number+"."+unit.Attempt] = found
 		}
 	}
 	for _, entry := range entries {

@@ -42,7 +42,7 @@ var (
 	unitFile = regexp.MustCompile(`^\d{5}\.(json|[a-z2-7]{12})(\.|$)`)
 )
 
-// IsOwnName reports whether requant gives a name to something at the top of a work folder. Nothing else is deleted there.
+// IsOwnName reports whether a name at the top of a work folder is one that requant gives. Nothing else is deleted.
 func IsOwnName(name string) bool { return ownName.MatchString(name) }
 
 // Folder is a work folder.

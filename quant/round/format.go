@@ -15,8 +15,8 @@ type Format struct {
 	Symmetric bool
 	// Levels, unless nil, are a codebook from -1 to 1. Every zero is then 0.
 	Levels *tensor.Levels
-	// Store, unless nil, gives what becomes of a whole weight's steps, where storing one depends on the others.
-	// It goes with Levels, and with no folded scales.
+	// Store, unless nil, returns a whole weight's steps as a loader will see them. Double quantization needs it,
+	// since it stores them together. It is used only with Levels, and never with folded scales.
 	Store func(steps []float32) []float32
 }
 
@@ -52,13 +52,13 @@ func (f Format) Stored(steps []float32) []float32 {
 
 // AppendCodes appends the codes of some levels.
 func (f Format) AppendCodes(dst []byte, levels []float32) []byte {
-	dst = slices.Grow(dst, len(levels))
-	added := dst[len(dst):][:len(levels)]
+	dst = slices.Grow(dst, len(levels))[:len(dst)+len(levels)]
+	added := dst[len(dst)-len(levels):]
 	if f.Levels == nil {
 		for i, level := range levels {
 			added[i] = byte(level)
 		}
-		return dst[:len(dst)+len(added)]
+		return dst
 	}
 	// A codebook's levels lie far enough apart for a cell each.
 	const cellsPerUnit = 64
@@ -70,7 +70,7 @@ func (f Format) AppendCodes(dst []byte, levels []float32) []byte {
 	for i, level := range levels {
 		added[i] = codes[cell(level)]
 	}
-	return dst[:len(dst)+len(added)]
+	return dst
 }
 
 // Codes is a quantized weight, row by row as the source has it.
@@ -80,6 +80,6 @@ type Codes struct {
 	// Steps have yet to go through Format.Stored.
 	Steps []float32
 	Zeros []byte
-	// Unrounded, if the Weight asked for it, holds the value that each code was nearest to, among the levels.
+	// Unrounded holds each element just before it was rounded to a level. It is nil unless the Weight asked for it.
 	Unrounded []float32
 }

@@ -45,13 +45,13 @@ func (g *grid) storable(step *tensor.Tensor) *tensor.Tensor {
 const (
 	// middleCode is the zero of a symmetric grid.
 	middleCode = (tensor.GridTop + 1) / 2
-	// The range search tries so many steps, from the plain one down, each shrinkBy of it less than the last.
+	// The range search tries shrinkCount steps. They start at the plain one, and fall by shrinkBy of it each time.
 	shrinkCount = 16
 	shrinkBy    = 0.0125
 )
 
-// newGrid spans each group's range, widened to hold zero. Given what errors cost, as errorsOf
-// takes it, it also tries narrower ranges, and takes the one that costs least.
+// newGrid spans each group's range, widened to hold zero. Given an importance, as errorsOf
+// takes it, it also tries narrower ranges, and takes the one with the least error.
 func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *grid {
 	g, dev := &grid{Format: format, folding: fold}, w.Device()
 	groups, origin := g.grouped(w), dev.Zeros(tensor.F32)
@@ -60,8 +60,7 @@ func newGrid(format Format, fold folding, w, importance *tensor.Tensor) *grid {
 	high := groups.Max(1).Reshape(1, -1, w.Dim(1)).Maximum(origin)
 	step, zero := g.spanning(low, high)
 	if importance != nil {
-		steps, zeros := g.narrowed(low, high, step)
-		step, zero = tensor.Cat(0, append([]*tensor.Tensor{step}, steps...)...), tensor.Cat(0, append([]*tensor.Tensor{zero}, zeros...)...)
+		step, zero = g.withNarrower(low, high, step, zero)
 		best := g.errorsOf(groups, importance, step, zero).ArgMin(0).Reshape(low.Shape()...)
 		step, zero = step.Gather(0, best), zero.Gather(0, best)
 	}
@@ -83,23 +82,24 @@ func (g *grid) spanning(low, high *tensor.Tensor) (step, zero *tensor.Tensor) {
 	return step, low.Div(step).Neg().Round().Clamp(0, tensor.GridTop)
 }
 
-// narrowed returns grids of smaller steps, each with the two zeros that come nearest to centring the range.
-func (g *grid) narrowed(low, high, plain *tensor.Tensor) (steps, zeros []*tensor.Tensor) {
+// withNarrower stacks the plain grids with candidates for the range search. Each step of an asymmetric
+// grid comes twice, with the two zeros that come nearest to centring the range.
+func (g *grid) withNarrower(low, high, step, zero *tensor.Tensor) (steps, zeros *tensor.Tensor) {
 	if g.Levels != nil {
 		// A codebook's outer levels lie far apart, so a wider range may suit the largest weights better too.
-		step := g.scaled(plain, 1.2, 0.015, 32)
-		return []*tensor.Tensor{step}, []*tensor.Tensor{step.Affine(0, 0)}
+		others := g.scaled(step, 1.2, 0.015, 32)
+		return tensor.Cat(0, step, others), tensor.Cat(0, zero, others.Affine(0, 0))
 	}
 	if g.Symmetric { // it spans its longer side twice, and so gains more from narrowing
-		step := g.scaled(plain, 1, shrinkBy, 2*shrinkCount)
-		return []*tensor.Tensor{step}, []*tensor.Tensor{step.Affine(0, middleCode)}
+		others := g.scaled(step, 1, shrinkBy, 2*shrinkCount)
+		return tensor.Cat(0, step, others), tensor.Cat(0, zero, others.Affine(0, middleCode))
 	}
-	step := g.scaled(plain, 1, shrinkBy, shrinkCount)
-	below := low.Add(high).Div(step).Affine(-0.5, middleCode-1).Round().Clamp(0, tensor.GridTop-1)
-	return []*tensor.Tensor{step, step}, []*tensor.Tensor{below, below.AddScalar(1)}
+	others := g.scaled(step, 1, shrinkBy, shrinkCount)
+	below := low.Add(high).Div(others).Affine(-0.5, middleCode-1).Round().Clamp(0, tensor.GridTop-1)
+	return tensor.Cat(0, step, others, others), tensor.Cat(0, zero, below, below.AddScalar(1))
 }
 
-// scaled returns count candidates: the plain steps times most, and then each time by less.
+// scaled returns count candidates: the plain steps times most, most - less, most - 2*less, and so on.
 func (g *grid) scaled(plain *tensor.Tensor, most, less float32, count int) *tensor.Tensor {
 	factors := make([]float32, count)
 	for i := range factors {
@@ -131,7 +131,9 @@ func (g *grid) blockErrors(groups, blocks, steps, zeros *tensor.Tensor) *tensor.
 	for i := range costs {
 		step, zero := steps.Narrow(0, i, 1).Transpose(0, 1), zeros.Narrow(0, i, 1).Transpose(0, 1)
 		errors := chain(g.fromZero(groups.Div(step), zero), step.Mul, groups.Sub)
-		costs[i] = chain(blocks.MatMul(errors), errors.Mul, func(t *tensor.Tensor) *tensor.Tensor { return t.Sum(1) }).Reshape(1, -1, groups.Dim(2))
+		products := chain(blocks.MatMul(errors), errors.Mul)
+		costs[i] = products.Sum(1).Reshape(1, -1, groups.Dim(2))
+		products.Free()
 		errors.Free()
 	}
 	return tensor.Cat(0, costs...)
@@ -161,7 +163,8 @@ func chain(t *tensor.Tensor, ops ...func(*tensor.Tensor) *tensor.Tensor) *tensor
 func (g *grid) nearestErrors(w *tensor.Tensor) *tensor.Tensor {
 	groups := g.grouped(w)
 	defer groups.Free()
-	return chain(g.fromZero(groups.Div(g.step.Unsqueeze(1)), g.zero.Unsqueeze(1)), g.step.Unsqueeze(1).Mul, func(t *tensor.Tensor) *tensor.Tensor {
+	step := g.step.Unsqueeze(1)
+	return chain(g.fromZero(groups.Div(step), g.zero.Unsqueeze(1)), step.Mul, func(t *tensor.Tensor) *tensor.Tensor {
 		if t = t.Reshape(w.Shape()...); g.scales != nil {
 			t = t.Div(g.scales)
 		}

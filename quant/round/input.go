@@ -14,7 +14,7 @@ var ErrNotFinite = errors.New("its input is not finite on the calibration data")
 
 // Input is what is known about the input that some linear layers share.
 type Input struct {
-	// HeldOut is empty for a cold input, which saw fewer than MinTokens.
+	// HeldOut is empty for an input that saw fewer than MinTokens.
 	HeldOut HeldOut
 
 	dev   *tensor.Device
@@ -22,9 +22,10 @@ type Input struct {
 	// energy is H's diagonal, and pivots the part of it that error feedback cannot make up
 	// for. Like magnitudes, they are [width] and of no particular scale.
 	energy, pivots, magnitudes *tensor.Tensor
-	// Only one of these two is held. The factor is that of H in the order of rounding, from last to first.
+	// Only one of these two is held. factor is the Cholesky factor of H in act-order.
 	hessian, factor *tensor.Tensor
-	order, inverse  *tensor.Tensor
+	// order lists the channels in act-order, from the last to be rounded to the first. inverse undoes it.
+	order, inverse *tensor.Tensor
 }
 
 // Uncalibrated returns an input of which nothing is known, so that all its channels count alike.
@@ -32,7 +33,7 @@ func Uncalibrated(dev *tensor.Device, width int) *Input {
 	return &Input{dev: dev, width: width, energy: dev.Full(tensor.F32, 1, width)}
 }
 
-// Finish uses the statistics up. With feedback it factors them.
+// Finish turns the statistics into an Input, and frees them. With feedback it factors the Hessian.
 func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	dev := m.hessian.Device()
 	defer m.hessian.Free()
@@ -46,7 +47,7 @@ func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	if m.Tokens < MinTokens || largest < tiny {
 		return Uncalibrated(dev, m.width), nil
 	}
-	// A channel that the calibration data left weak or dead may wake on other text, so it still counts.
+	// A channel that the calibration data left weak or dead may be active on other text, so it still counts.
 	floor := shift.floor() * typical(energy)
 	for channel := range energy {
 		energy[channel] += floor
@@ -55,7 +56,10 @@ func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	for channel, sum := range m.magnitudes {
 		magnitudes[channel] = float32(sum)
 	}
-	in := &Input{HeldOut: m.heldOut, dev: dev, width: m.width, energy: relative(dev, energy, largest), magnitudes: relative(dev, magnitudes, slices.Max(magnitudes))}
+	in := &Input{
+		HeldOut: m.heldOut, dev: dev, width: m.width,
+		energy: relative(dev, energy, largest), magnitudes: relative(dev, magnitudes, slices.Max(magnitudes)),
+	}
 	if !feedback {
 		in.hessian = m.hessian.DivScalar(float64(largest))
 		return in, nil
@@ -83,7 +87,7 @@ func (d DomainShift) floor() float32 { return 0.01 + 0.2*float32(d) }
 
 func isNotFinite(value float32) bool { return value-value != 0 }
 
-// typical is the median of the positive values, of which there is one. A few huge channels would sway a mean.
+// typical is the median of the positive values; there is at least one. A few huge channels would sway a mean.
 func typical(values []float32) float32 {
 	positive := slices.DeleteFunc(slices.Sorted(slices.Values(values)), func(value float32) bool { return value <= 0 })
 	return positive[len(positive)/2]
@@ -101,8 +105,8 @@ func (d DomainShift) damping(width, tokens int) float32 {
 	return 0.005 + 2*float32(d) + 0.5*float32(width)/float32(tokens)
 }
 
-// factorize orders the channels so that the strongest are rounded first, while the most others
-// are left to make up for them. An H that rounding has left indefinite gets more damping.
+// factorize puts the channels in act-order: the strongest are rounded first, while the most others are left to
+// make up for them. A Hessian that floating-point errors have left indefinite gets more damping.
 func (in *Input) factorize(hessian *tensor.Tensor, energy []float32, damping, floor float32) error {
 	order, inverse := make([]int32, in.width), make([]int32, in.width)
 	for channel := range order {
@@ -116,8 +120,8 @@ func (in *Input) factorize(hessian *tensor.Tensor, energy []float32, damping, fl
 	ordered := reorder(hessian, in.order)
 	defer ordered.Free()
 	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order)
-	for _, stiffness := range []float32{1, 30, 1000} {
-		factor := ordered.Cholesky(ridge.Affine(float64(stiffness*damping), float64(floor)))
+	for _, multiple := range []float32{1, 30, 1000} {
+		factor := ordered.Cholesky(ridge.Affine(float64(multiple*damping), float64(floor)))
 		diagonal := factor.Diagonal()
 		pivots := diagonal.Mul(diagonal).IndexSelect(0, in.inverse).Float32s()
 		diagonal.Free()
@@ -151,20 +155,21 @@ func (in *Input) importance(feedback bool) *tensor.Tensor {
 	return in.energy
 }
 
-// feedback rounds a transposed weight one input channel at a time, each to the point that best
+// feedback is GPTQ. It rounds a transposed weight one input channel at a time, each to the point that best
 // makes up for the errors so far. It returns the weight less its rounding. The grid is fixed
 // beforehand, so the order of the channels leaves no trace in the layout.
 func (in *Input) feedback(transposed *tensor.Tensor, grid *grid) *tensor.Tensor {
-	errors := in.factor.BackSubstitute(transposed.Dim(1), func(first int, block, carried *tensor.Tensor) *tensor.Tensor {
+	roundPanel := func(first int, block, carried *tensor.Tensor) *tensor.Tensor {
 		channels := in.order.Narrow(0, first, block.Dim(0))
 		return grid.roundPanel(channels, transposed.IndexSelect(0, channels), carried, block)
-	})
+	}
+	errors := in.factor.BackSubstitute(transposed.Dim(1), roundPanel)
 	defer errors.Free()
 	return errors.IndexSelect(0, in.inverse)
 }
 
-// misses takes the errors that feedback left, and returns how far each rounded value lay from its point.
-func (in *Input) misses(errors *tensor.Tensor) *tensor.Tensor {
+// residuals takes the errors that feedback left, and returns how far each rounded value lay from its point.
+func (in *Input) residuals(errors *tensor.Tensor) *tensor.Tensor {
 	diagonal := in.factor.Diagonal().Unsqueeze(1)
 	return chain(errors.IndexSelect(0, in.order), in.factor.MatMul,
 		func(t *tensor.Tensor) *tensor.Tensor { return t.Div(diagonal) },

@@ -12,10 +12,9 @@ import (
 // Stages says which stages are on. With none, rounding is plain.
 type Stages struct{ Scales, Range, Feedback bool }
 
-// Errors are squared sizes of a layer's outputs on the held-out tokens.
+// Errors are sums of squares of a layer's outputs on the held-out tokens.
 type Errors struct {
-	// Signal is that of the source's outputs; Plain and Final are those of the errors
-	// under plain rounding and in the result.
+	// Signal is of the source's outputs. Plain is of their errors under plain rounding, and Final in the result.
 	Signal, Plain, Final float64
 }
 
@@ -39,15 +38,16 @@ type Task struct {
 }
 
 const (
-	// Scales are ranked on so many outputs of so many weights at most.
+	// Candidate scales are ranked on at most rankedOutputs outputs of each of rankedWeights weights.
 	rankedOutputs, rankedWeights = 512, 6
-	// trialOutputs is how many outputs of a weight each stage is tried on.
-	trialOutputs = 128
+	// checkedOutputs is how many outputs of a weight each stage is checked on.
+	checkedOutputs = 128
 )
 
 // errWorse says that a weight would end worse than under plain rounding.
 var errWorse = errors.New("worse than plain rounding")
 
+// search is the state of one Task.
 type search struct {
 	*Input
 	Format
@@ -55,15 +55,22 @@ type search struct {
 	// stages are those of the task that the input allows.
 	stages  Stages
 	measure func(*tensor.Tensor) float64
-	// blocks are the groups' own parts of H, where that was not factored for feedback.
+	// blocks are the groups' diagonal blocks of H. They are nil if H was factored for feedback.
 	blocks *tensor.Tensor
 }
 
-func (s *search) scope(body func() error) error {
-	if err := s.ctx.Err(); err != nil {
-		return err
+// scoped frees the tensors that compute makes. Like a tensor op, it panics with an error, which Quantize returns.
+func scoped[T any](s *search, compute func() T) (result T) {
+	err := s.dev.Scope(func() error {
+		result = compute()
+		return s.ctx.Err()
+	})
+	if failed, isOp := errors.AsType[*tensor.Error](err); isOp {
+		panic(failed)
+	} else if err != nil {
+		panic(&tensor.Error{Op: "Quantize", Err: err})
 	}
-	return s.dev.Scope(body)
+	return result
 }
 
 // Quantize rounds a task's weights. It returns the scales by which it multiplied their
@@ -72,15 +79,13 @@ func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err
 	s := &search{Input: in, Format: task.Format, ctx: ctx, stages: task.Stages}
 	s.stages.Feedback = s.stages.Feedback && in.factor != nil
 	s.stages.Scales = s.stages.Scales && task.Fold != nil && len(in.HeldOut) > 0
-	err = s.scope(func() error {
-		s.measure = in.HeldOut.On(in.dev, in.width)
+	err = in.dev.Scope(func() error {
+		s.measure = in.HeldOut.meter(in.dev, in.width)
 		if in.hessian != nil {
 			s.blocks = diagonalBlocks(in.hessian, task.GroupSize)
 		}
 		if s.stages.Scales {
-			if err := s.scope(func() error { scales, err = s.chooseScales(task); return err }); err != nil {
-				return err
-			}
+			scales = scoped(s, func() []float32 { return s.chooseScales(task) })
 		}
 		if scales != nil {
 			// The scales are shared, so if they fail one weight, all must do without.
@@ -103,41 +108,33 @@ func diagonalBlocks(matrix *tensor.Tensor, size int) *tensor.Tensor {
 }
 
 // chooseScales searches on H, and keeps what it finds if that helps on the held-out tokens.
-func (s *search) chooseScales(task Task) ([]float32, error) {
+func (s *search) chooseScales(task Task) []float32 {
 	count := min(len(task.Weights), rankedWeights)
-	var ranked []Weight
-	var samples []*tensor.Tensor
+	ranked, samples := make([]Weight, count), make([]*tensor.Tensor, count)
 	for i := range count {
 		// An odd stride takes gates and ups in turn from a mixture's experts.
-		weight := task.Weights[i*((len(task.Weights)/count-1)|1)]
-		ranked, samples = append(ranked, weight), append(samples, weight.sample(rankedOutputs))
+		ranked[i] = task.Weights[i*((len(task.Weights)/count-1)|1)]
+		samples[i] = ranked[i].sample(rankedOutputs)
 	}
-	best, err := s.searchScales(samples)
+	best := s.searchScales(samples)
 	if best == nil {
-		return nil, err
+		return nil
 	}
 	scales := task.Fold(best.Float32s())
 	best = tensor.FromSlice(s.dev, scales, s.width, 1)
 	var gain float64
 	for _, weight := range ranked {
-		if err := s.scope(func() error {
-			sample := weight.sample(trialOutputs)
-			without, with := s.try(sample, nil, s.stages), s.try(sample, best, s.stages)
-			if with != without {
-				gain += (without - with) / (without + with)
-			}
-			return nil
-		}); err != nil {
-			return nil, err
+		if without, with := s.try(weight, nil, s.stages), s.try(weight, best, s.stages); with != without {
+			gain += (without - with) / (without + with)
 		}
 	}
 	if gain > 0 {
-		return scales, nil
+		return scales
 	}
-	return nil, nil
+	return nil
 }
 
-// grid returns the one for a slab of a transposed weight.
+// grid chooses the grid of a slab of a transposed weight.
 func (s *search) grid(w *tensor.Tensor, fold folding, stages Stages) *grid {
 	var importance *tensor.Tensor
 	if stages.Range {
@@ -162,39 +159,36 @@ func (s *search) heldOutError(errors *tensor.Tensor) float64 {
 	return math.Inf(1)
 }
 
-// try returns the held-out error of a sample.
-func (s *search) try(sample, scales *tensor.Tensor, stages Stages) float64 {
-	return s.heldOutError(s.errorsOn(s.grid(sample, folding{scales: scales}, stages), sample, stages))
+// try returns the held-out error of a sample of a weight.
+func (s *search) try(weight Weight, scales *tensor.Tensor, stages Stages) float64 {
+	return scoped(s, func() float64 {
+		sample := weight.sample(checkedOutputs)
+		return s.heldOutError(s.errorsOn(s.grid(sample, folding{scales: scales}, stages), sample, stages))
+	})
 }
 
 // chooseStages drops each stage that does not lower the held-out error of a sample.
-func (s *search) chooseStages(weight Weight, scales *tensor.Tensor) (kept Stages, err error) {
-	kept = s.stages
+func (s *search) chooseStages(weight Weight, scales *tensor.Tensor) Stages {
+	kept := s.stages
 	kept.Scales = scales != nil
 	if !kept.Range && !kept.Feedback {
-		return kept, nil
+		return kept
 	}
-	err = s.scope(func() error {
-		sample := weight.sample(trialOutputs)
-		least := s.try(sample, scales, kept)
-		for _, stage := range []*bool{&kept.Feedback, &kept.Range} {
-			if *stage {
-				*stage = false
-				without := s.try(sample, scales, kept)
-				*stage, least = least < without, min(least, without)
-			}
+	least := s.try(weight, scales, kept)
+	for _, stage := range []*bool{&kept.Feedback, &kept.Range} {
+		if *stage {
+			*stage = false
+			without := s.try(weight, scales, kept)
+			*stage = least < without
+			least = min(least, without)
 		}
-		return nil
-	})
-	return kept, err
+	}
+	return kept
 }
 
 func (s *search) roundAll(task Task, scales *tensor.Tensor) error {
 	for index, weight := range task.Weights {
-		stages, err := s.chooseStages(weight, scales)
-		if err != nil {
-			return err
-		}
+		stages := s.chooseStages(weight, scales)
 		result, err := s.roundWeight(weight, scales, stages)
 		if err == nil && stages != (Stages{}) && !(result.Final <= result.Plain) {
 			if scales != nil {

@@ -11,60 +11,47 @@ const MaxScale = 16
 
 // searchScales returns the scales [inputs, 1] under which the sampled weights round best, or nil if
 // that is with none. Each weight counts by its error as a share of what it would be unscaled.
-func (s *search) searchScales(samples []*tensor.Tensor) (best *tensor.Tensor, err error) {
+func (s *search) searchScales(samples []*tensor.Tensor) (best *tensor.Tensor) {
 	shares := make([]float64, len(samples))
-	score := func(scales *tensor.Tensor) (total float64, err error) {
-		for i, sample := range samples {
-			if err := s.scope(func() error {
-				cost := s.cost(sample, scales)
-				if scales == nil && cost > 0 {
-					shares[i] = 1 / cost
-				}
-				total += shares[i] * cost
-				return nil
-			}); err != nil {
-				return 0, err
-			}
+	var least float64
+	for i, sample := range samples {
+		cost := s.cost(sample, nil)
+		if cost > 0 {
+			shares[i] = 1 / cost
 		}
-		return total, nil
+		least += shares[i] * cost
 	}
-	least, err := score(nil)
-	if err != nil || least == 0 {
-		return nil, err
-	}
-	var candidates []*tensor.Tensor
-	if err := s.scope(func() error {
-		for _, candidate := range s.candidates(samples, shares) {
-			candidates = append(candidates, candidate.Keep())
-		}
+	if least == 0 {
 		return nil
-	}); err != nil {
-		return nil, err
 	}
-	for _, candidate := range candidates {
-		total, err := score(candidate)
-		if err != nil {
-			return nil, err
+	for _, candidate := range scoped(s, func() []*tensor.Tensor { return s.candidates(samples, shares) }) {
+		var total float64
+		for i, sample := range samples {
+			total += shares[i] * s.cost(sample, candidate)
 		}
 		if total < least {
 			best, least = candidate, total
 		}
 	}
-	return best, nil
+	return best
 }
 
 // cost is the output error of a sample that is rounded under some scales. Without feedback that is
-// tr(Δ H Δᵀ). With it, the errors of different channels come apart, and each costs its pivot.
+// tr(Δ H Δᵀ). With it, the errors of different channels are independent, and each costs its pivot.
 func (s *search) cost(sample, scales *tensor.Tensor) float64 {
-	grid := newGrid(s.Format, folding{scales: scales}, sample, nil)
-	if s.stages.Feedback {
-		return grid.errorsOf(grid.grouped(sample), s.pivots, grid.step.Unsqueeze(0), grid.zero.Unsqueeze(0)).Sum().Item()
-	}
-	errors := grid.nearestErrors(sample)
-	return s.hessian.MatMul(errors).Mul(errors).Sum().Item()
+	return scoped(s, func() float64 {
+		grid := newGrid(s.Format, folding{scales: scales}, sample, nil)
+		if s.stages.Feedback {
+			step, zero := grid.step.Unsqueeze(0), grid.zero.Unsqueeze(0)
+			return grid.errorsOf(grid.grouped(sample), s.pivots, step, zero).Sum().Item()
+		}
+		errors := grid.nearestErrors(sample)
+		return s.hessian.MatMul(errors).Mul(errors).Sum().Item()
+	})
 }
 
 // candidates lists AWQ's blends of the activations' and the weights' magnitudes, and then the balanced scales.
+// They outlive the caller's scope.
 func (s *search) candidates(samples []*tensor.Tensor, shares []float64) []*tensor.Tensor {
 	var weighted []*tensor.Tensor
 	for i, sample := range samples {
@@ -78,11 +65,11 @@ func (s *search) candidates(samples []*tensor.Tensor, shares []float64) []*tenso
 	var candidates []*tensor.Tensor
 	byInput, byWeight := s.magnitudes.Log(), sizes.Mean(2).Reshape(-1).Log()
 	for ratio := 0.0; ratio < 0.8; ratio += 0.125 {
-		candidates = append(candidates, s.fromLogs(byInput.MulScalar(ratio).Sub(byWeight.MulScalar(1-ratio))))
+		candidates = append(candidates, s.fromLogs(byInput.MulScalar(ratio).Sub(byWeight.MulScalar(1-ratio))).Keep())
 	}
 	balanced := s.balance(sizes, peaks).Log()
 	for _, strength := range []float64{0.5, 0.75, 1} {
-		candidates = append(candidates, s.fromLogs(balanced.MulScalar(strength)))
+		candidates = append(candidates, s.fromLogs(balanced.MulScalar(strength)).Keep())
 	}
 	return candidates
 }

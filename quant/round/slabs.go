@@ -14,7 +14,8 @@ type rounding struct {
 
 func (s *search) roundWeight(weight Weight, scales *tensor.Tensor, stages Stages) (Result, error) {
 	result := Result{Kept: stages, Codes: Codes{Codes: make([]byte, 0, weight.Outputs*weight.Inputs)}}
-	plain, final := &rounding{search: s, weight: weight}, &rounding{search: s, weight: weight, scales: scales, stages: stages}
+	plain := &rounding{search: s, weight: weight}
+	final := &rounding{search: s, weight: weight, scales: scales, stages: stages}
 	plain.weight.Divisors = nil
 	for _, r := range []*rounding{plain, final} {
 		if err := r.settleSteps(); err != nil {
@@ -24,13 +25,8 @@ func (s *search) roundWeight(weight Weight, scales *tensor.Tensor, stages Stages
 	result.Steps = final.steps
 	err := weight.eachSlab(s.ctx, s.dev, func(first int, rows *tensor.Tensor) error {
 		w := rows.Transpose(0, 1).Copy()
-		if err := s.scope(func() error {
-			result.Signal += s.measure(w)
-			result.Plain += s.heldOutError(plain.gridOf(first, w).nearestErrors(w))
-			return nil
-		}); err != nil {
-			return err
-		}
+		result.Signal += scoped(s, func() float64 { return s.measure(w) })
+		result.Plain += scoped(s, func() float64 { return s.heldOutError(plain.gridOf(first, w).nearestErrors(w)) })
 		final.roundSlab(first, w, &result)
 		return nil
 	})
@@ -59,9 +55,11 @@ func (r *rounding) gridOf(first int, w *tensor.Tensor) *grid {
 	if r.stored == nil {
 		return r.grid(w, folding{r.scales, r.weight.divisors(r.dev, first, outputs)}, r.stages)
 	}
-	step := tensor.FromSlice(r.dev, r.stored[first*groups:][:outputs*groups], outputs, groups).Transpose(0, 1).Copy()
+	stored := r.stored[first*groups:][:outputs*groups]
+	step := tensor.FromSlice(r.dev, stored, outputs, groups).Transpose(0, 1).Copy()
 	zero := r.dev.Zeros(tensor.F32, groups, outputs)
-	return &grid{Format: r.Format, step: tensor.Where(step.Equal(zero), r.dev.Full(tensor.F32, tiny, groups, outputs), step), zero: zero}
+	step = tensor.Where(step.Equal(zero), r.dev.Full(tensor.F32, tiny, groups, outputs), step)
+	return &grid{Format: r.Format, step: step, zero: zero}
 }
 
 func (r *rounding) roundSlab(first int, w *tensor.Tensor, result *Result) {
@@ -74,7 +72,7 @@ func (r *rounding) roundSlab(first int, w *tensor.Tensor, result *Result) {
 	if r.weight.KeepUnrounded {
 		unrounded := w
 		if r.stages.Feedback {
-			unrounded = r.misses(errors).Add(w).Sub(errors)
+			unrounded = r.residuals(errors).Add(w).Sub(errors)
 		}
 		result.Unrounded = append(result.Unrounded, byRows(grid.inSteps(unrounded))...)
 	}

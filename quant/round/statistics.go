@@ -1,11 +1,12 @@
-// Package round chooses the 4-bit codes of linear layers from the second statistics of their inputs.
+// Package round chooses the 4-bit codes of linear layers from the Hessians of their inputs.
 //
-// With H = XᵀX, the output error of a change Δ to a weight is tr(Δ H Δᵀ), whatever the number of
-// tokens. Three stages lower it: scales on the input channels, a search of each group's range, and
-// rounding with error feedback. Each is kept only if it also helps on tokens that were held out of H.
+// With H = XᵀX, the output error of a change Δ to a weight is tr(Δ H Δᵀ), whatever the number of tokens. Three
+// stages lower it: AWQ's scales on the input channels, a search of each group's clipping range, and GPTQ's
+// error feedback. Each is kept only if it also helps on tokens that were held out of H.
 //
-// The grid is evenly spaced, as in AWQ's layouts, or a codebook, as in NF4. Inside the package a weight
-// lies transposed, as [inputs, outputs]. Everything makes tensors, and so belongs inside a Device.Scope.
+// The grid is evenly spaced, as for integers, or a codebook, as in NF4. A group's scale is called its step, to tell it
+// from AWQ's scales. Inside the package a weight lies transposed, as [inputs, outputs], and is rounded in slabs of some
+// outputs. Everything makes tensors, and so belongs inside a Device.Scope.
 package round
 
 import (
@@ -24,7 +25,7 @@ const (
 	MinTokens = 64
 )
 
-// Statistics gathers the statistics of one input.
+// Statistics gathers the Hessian and the mean magnitudes of one input.
 type Statistics struct {
 	// Tokens counts the rows that were observed, held out or not.
 	Tokens int
@@ -35,7 +36,7 @@ type Statistics struct {
 	heldOut      []float32
 }
 
-// NewStatistics prepares for about so many tokens, over which it spreads the held-out ones.
+// NewStatistics takes the expected number of tokens, so that it can spread the held-out ones over them.
 func NewStatistics(dev *tensor.Device, width, tokens int) *Statistics {
 	return &Statistics{
 		width: width, every: max(heldOutEvery, tokens/maxHeldOut),
@@ -68,8 +69,8 @@ func (m *Statistics) Observe(x *tensor.Tensor) {
 // of which nothing is known, on which an output's error is that of the weight itself.
 type HeldOut []float32
 
-// On returns a function that gives the squared size of the outputs of a transposed weight.
-func (p HeldOut) On(dev *tensor.Device, width int) func(transposed *tensor.Tensor) float64 {
+// meter returns a function that gives the squared size of a transposed weight's outputs on the tokens.
+func (p HeldOut) meter(dev *tensor.Device, width int) func(transposed *tensor.Tensor) float64 {
 	if len(p) == 0 {
 		return sumOfSquares
 	}
@@ -96,7 +97,7 @@ const tiny = 1e-30
 // largestOf is the greatest magnitude in t, or NaN if t holds one.
 func largestOf(t *tensor.Tensor) float64 { return math.Max(t.Max().Item(), -t.Min().Item()) }
 
-// Free gives the statistics' memory back early. Nil statistics have none.
+// Free gives the Hessian's memory back early. m may be nil.
 func (m *Statistics) Free() {
 	if m != nil {
 		m.hessian.Free()

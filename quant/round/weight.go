@@ -1,6 +1,7 @@
 package round
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/requant-project/requant/quant"
@@ -27,17 +28,14 @@ func slabOutputs(inputs int) int {
 	return max(least, SlabElements/inputs/multiple*multiple)
 }
 
-// eachSlab gives each visit a scope of its own.
-func (w Weight) eachSlab(ctx context.Context, dev *tensor.Device, visit func(first int, rows *tensor.Tensor) error) error {
-	for first, step := 0, slabOutputs(w.Inputs); first < w.Outputs; first += step {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if err := dev.Scope(func() error { return visit(first, w.Rows(first, min(step, w.Outputs-first))) }); err != nil {
-			return err
-		}
+// eachSlab calls visit with the first output and the rows of each slab, in a scope of its own.
+func (w Weight) eachSlab(ctx context.Context, dev *tensor.Device, visit func(int, *tensor.Tensor) error) (err error) {
+	size := slabOutputs(w.Inputs)
+	for first := 0; first < w.Outputs && err == nil; first += size {
+		err = dev.Scope(func() error { return visit(first, w.Rows(first, min(size, w.Outputs-first))) })
+		err = cmp.Or(err, ctx.Err())
 	}
-	return nil
+	return err
 }
 
 // sample returns about count outputs, in short runs spread over the weight, transposed.
@@ -71,16 +69,18 @@ func (w Weight) Largest(ctx context.Context, dev *tensor.Device) (largest float6
 
 // Difference is how a stored weight, with its folding undone, differs from its source.
 type Difference struct {
-	// Output is the squared size of the difference in the outputs on a probe.
+	// Output is the sum of squares of the difference in the outputs on held-out tokens.
 	Output float64
 	// Error is over the elements.
 	quant.Error
 }
 
-// Compare holds stored against w, which had its columns multiplied by scales unless those are nil.
-func (w Weight) Compare(ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, probe HeldOut) (d Difference, err error) {
+// Compare measures stored against w, whose columns were multiplied by scales unless those are nil.
+func (w Weight) Compare(
+	ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, heldOut HeldOut,
+) (d Difference, err error) {
 	err = dev.Scope(func() error {
-		measure := probe.On(dev, w.Inputs)
+		measure := heldOut.meter(dev, w.Inputs)
 		return w.eachSlab(ctx, dev, func(first int, source *tensor.Tensor) error {
 			rows := stored.Rows(first, source.Dim(0))
 			if scales != nil {
