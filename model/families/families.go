@@ -32,6 +32,9 @@ var families = map[string]family{
 	"qwen3":             qwen3,
 	"qwen3_moe":         qwen3MoE,
 	"smollm3":           smolLM3,
+	"qwen3_5_moe_text":  qwen35MoE,
+	"qwen3_5_text":      qwen35,
+	"qwen3_next":        qwen3Next,
 
 	"qwen2_5_vl_text":   qwen2VL,
 	"qwen2_vl_text":     qwen2VL,

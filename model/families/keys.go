@@ -158,8 +158,12 @@ func (k *keys) checkHeadDim(width int) {
 
 // mlp returns the MLP of a family whose activation is hidden_act.
 func (k *keys) mlp(c *parts.Config) parts.MLPSpec {
-	if activation := get(k, "hidden_act", "silu"); activation != "silu" && activation != "swish" {
-		k.unsupported("hidden_act %q", activation)
-	}
+	k.requireSiLU("hidden_act")
 	return c.MLP()
+}
+
+func (k *keys) requireSiLU(key string) {
+	if activation := get(k, key, "silu"); activation != "silu" && activation != "swish" {
+		k.unsupported("%s %q", key, activation)
+	}
 }

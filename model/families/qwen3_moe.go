@@ -16,7 +16,6 @@ var qwen3MoE = family{
 	spec: func(k *keys, c *parts.Config) *parts.Spec {
 		c.RoPE, c.Windows = k.rope(), k.uniformWindows(c.Layers, qwenWindowSize(k))
 		mlp := k.mlp(c)
-		step, denseLayers := k.size("decoder_sparse_step", 1, maxLayers), get[[]int](k, "mlp_only_layers", nil)
 		mixture := parts.MixtureSpec{
 			Names:      mlp.Names,
 			Activation: mlp.Activation,
@@ -28,11 +27,18 @@ var qwen3MoE = family{
 			},
 		}
 		require(k, "shared_expert_intermediate_size", 0)
-		return c.Assemble(func(layer int) parts.BlockSpec {
-			if mixture.Count == 0 || (layer+1)%step != 0 || slices.Contains(denseLayers, layer) {
-				return c.Block(k.normedAttention(c, layer), mlp)
-			}
-			return c.Block(k.normedAttention(c, layer), k.checkMixture(c, mixture))
-		})
+		mlpOf := qwenMLPs(k, c, mixture)
+		return c.Assemble(func(layer int) parts.BlockSpec { return c.Block(k.normedAttention(c, layer), mlpOf(layer)) })
 	},
+}
+
+// qwenMLPs returns the function that gives each layer's MLP or mixture of experts.
+func qwenMLPs(k *keys, c *parts.Config, mixture parts.MixtureSpec) func(layer int) parts.Branch {
+	step, denseLayers := k.size("decoder_sparse_step", 1, maxLayers), get[[]int](k, "mlp_only_layers", nil)
+	return func(layer int) parts.Branch {
+		if mixture.Count == 0 || (layer+1)%step != 0 || slices.Contains(denseLayers, layer) {
+			return k.mlp(c)
+		}
+		return k.checkMixture(c, mixture)
+	}
 }

@@ -61,6 +61,8 @@ func Hashed(name string, shape ...int) Weight {
 		scale = 2 / math.Sqrt(float64(shape[1]))
 	} else if strings.HasSuffix(name, "norm.weight") {
 		shift = 1
+	} else if strings.HasSuffix(name, "A_log") { // heads that remember from one token to hundreds
+		scale, shift = 4, -2
 	}
 	seed := uint64(crc32.ChecksumIEEE([]byte(name))) << 32
 	for i := range values {

@@ -79,6 +79,7 @@ func (p Path) Sensitive(name string, outputs, inputs int) Linear {
 var fusedNames = map[string]string{
 	"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj",
 	"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj",
+	"in_proj_qkv": "in_proj_qkvz", "in_proj_z": "in_proj_qkvz", "in_proj_b": "in_proj_ba", "in_proj_a": "in_proj_ba",
 	"q_a_proj": "fused_qkv_a_proj", "kv_a_proj_with_mqa": "fused_qkv_a_proj",
 }
 

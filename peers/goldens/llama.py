@@ -41,6 +41,8 @@ def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
     uniform = (state >> np.uint64(40)).astype(np.float64) / 2**23 - 1
     if len(shape) == 2:
         values = uniform * 2 / np.sqrt(shape[1])
+    elif name.endswith("A_log"):  # heads that remember from one token to hundreds
+        values = uniform * 4 - 2
     else:
         values = uniform / 2 + name.endswith("norm.weight")
     return torch.from_numpy(values.astype(np.float32)).reshape(shape)
