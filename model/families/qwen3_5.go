@@ -66,39 +66,25 @@ func qwen35Mixers(k *keys, c *parts.Config, fusedProjections bool) func(layer in
 	if deltaNet.ValueHeads%deltaNet.KeyHeads != 0 {
 		k.refuse("linear_num_key_heads (%d) must divide linear_num_value_heads (%d)", deltaNet.KeyHeads, deltaNet.ValueHeads)
 	}
-	isFull := fullAttentionLayers(k, c.Layers)
+	interval := k.size("full_attention_interval", 4, maxLayers)
+	types := perLayer(k, "layer_types", c.Layers, func(layer int) string {
+		if (layer+1)%interval == 0 {
+			return fullAttention
+		}
+		return linearAttention
+	})
 	return func(layer int) parts.Branch {
-		if !isFull[layer] {
+		kind := cmp.Or(olderLayerTypes[types[layer]], types[layer])
+		if kind == linearAttention {
 			return deltaNet
+		}
+		if kind != fullAttention {
+			k.unsupported("layer type %q", kind)
 		}
 		attention := k.normedAttention(c, layer)
 		attention.Gate = parts.GateInQuery
 		return attention
 	}
-}
-
-// fullAttentionLayers follows layer_types, or without that key full_attention_interval.
-func fullAttentionLayers(k *keys, layers int) []bool {
-	isFull, types := make([]bool, layers), get[[]string](k, "layer_types", nil)
-	if types == nil {
-		interval := k.size("full_attention_interval", 4, maxLayers)
-		for layer := range isFull {
-			isFull[layer] = (layer+1)%interval == 0
-		}
-		return isFull
-	}
-	if len(types) != layers {
-		k.refuse("layer_types has %d entries for %d layers", len(types), layers)
-		return isFull
-	}
-	for layer, name := range types {
-		kind := cmp.Or(olderLayerTypes[name], name)
-		if kind != fullAttention && kind != linearAttention {
-			k.unsupported("layer type %q", name)
-		}
-		isFull[layer] = kind == fullAttention
-	}
-	return isFull
 }
 
 // qwen35Mixture is softmax routing beside a shared expert that has a gate of its own.

@@ -15,6 +15,7 @@ const AllTokens = -1
 // router by s[k], leaves the block's output as it was.
 type Mapping struct {
 	// Norm is the norm that produces the input, if one does. Its channel k is its gain, not its stored weight.
+	// A norm that all heads share is narrower than the input, whose scales must then repeat from head to head.
 	Norm *Norm
 	// Producer is the linear layer whose output rows, with its bias, are the input's channels, if
 	// there is one. With neither it nor Norm, no scale can be folded, but the consumers still share an input.
@@ -36,8 +37,8 @@ func (m Mapping) Foldable() bool { return m.Norm != nil || m.Producer != nil }
 
 // Divisors returns what divides each row of the producer, so that the input's channels are divided by scales.
 func (m Mapping) Divisors(scales []float32) []float32 {
-	if m.Producer == nil {
-		return scales
+	if m.Norm != nil {
+		return scales[:m.Norm.width]
 	}
 	divisors := slices.Repeat([]float32{1}, m.Producer.Outputs)
 	for i, scale := range scales {

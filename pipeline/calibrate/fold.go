@@ -64,7 +64,8 @@ func (f fold) representable(scales []float32) []float32 {
 	if f.gain == nil {
 		return scales
 	}
-	norm := f.producers[0]
+	norm, heads := f.producers[0], len(scales)/len(f.gain)
+	scales = meanOverHeads(scales, heads)
 	offset, stored := float32(norm.norm.Offset), make([]float32, len(scales))
 	for i, scale := range scales {
 		stored[i] = f.gain[i]/scale - offset
@@ -78,7 +79,20 @@ func (f fold) representable(scales []float32) []float32 {
 			scales[i] = gain / folded
 		}
 	}
-	return scales
+	return slices.Repeat(scales, heads)
+}
+
+// meanOverHeads returns each channel's geometric mean, for a norm that several heads share.
+func meanOverHeads(scales []float32, heads int) []float32 {
+	means := make([]float32, len(scales)/heads)
+	for i := range means {
+		mean := 1.0
+		for head := range heads {
+			mean *= math.Pow(float64(scales[head*len(means)+i]), 1/float64(heads))
+		}
+		means[i] = float32(mean)
+	}
+	return means
 }
 
 func (f fold) apply(scales []float32) {
@@ -121,7 +135,9 @@ func (b *block) foldFactors() []FoldFactors {
 	factors := make([]FoldFactors, len(b.mappings))
 	for i, mapping := range b.mappings {
 		if mapping.Norm != nil && b.params[mapping.Norm.Weight] != nil {
-			factors[i].Scales = b.params[mapping.Norm.Weight].gainRatios()
+			if ratios := b.params[mapping.Norm.Weight].gainRatios(); ratios != nil {
+				factors[i].Scales = slices.Repeat(ratios, widthOf(mapping)/len(ratios)) // all heads may share the norm
+			}
 		} else if consumer := b.weightOf(mapping.Consumers[0]); consumer != nil && consumer.scales != nil {
 			factors[i] = FoldFactors{consumer.scales, mapping.Divisors(consumer.scales)}
 		}

@@ -75,7 +75,7 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 // A block with one module dense runs the baseline's other layers in the source's block, so any fold that was missed shows.
 func TestFoldedScalesAreUndone(t *testing.T) {
 	t.Parallel()
-	for _, family := range []string{"llama", "gemma3_text"} {
+	for _, family := range []string{"llama", "gemma3_text", "qwen3_5_text"} {
 		t.Run(family, func(t *testing.T) { checkFoldedScalesAreUndone(t, family) })
 	}
 }
@@ -84,9 +84,10 @@ func checkFoldedScalesAreUndone(t *testing.T, family string) {
 	source := New(t, Keys{
 		"model_type": family, "intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 4, "head_dim": 8,
 		"vocab_size": 200, "mlp_bias": true,
+		"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
 	})
 	for name, weight := range source.Weights {
-		if strings.HasSuffix(name, "layernorm.weight") {
+		if strings.HasSuffix(name, "layernorm.weight") || strings.HasSuffix(name, "attn.norm.weight") {
 			weight.Values[3] *= 8
 		} else if strings.HasSuffix(name, "up_proj.weight") || strings.HasSuffix(name, "v_proj.weight") {
 			Weight{Values: weight.Values[:32]}.Scale(8)
