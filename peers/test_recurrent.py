@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from families import write_model
-from harness import assert_same_bits, read_config, read_tensors, write_checkpoint
+from harness import assert_same_bits, load_exactly, read_config, read_tensors, write_checkpoint
 from test_families import assert_transformers_agrees, convert, our_logits  # noqa: F401
+from test_int8 import assert_decoded_alike
 
 NARROW = ("in_proj_a.", "in_proj_b.", "in_proj_ba.", "gate.", "conv1d.", "latent_proj.")
 IN_F32 = ("A_log", "linear_attn.norm.weight")
@@ -38,7 +39,7 @@ def named(tensors, *parts):
     ids=str,
 )
 def test_published_form(requant, our_logits, tmp_path, family, fused, flags):  # noqa: F811
-    source = as_published(write_model(tmp_path, family, fused=fused), tmp_path / "source")
+    source = as_published(write_model(tmp_path, family, fused, head_dim=64), tmp_path / "source")
     output = tmp_path / "output"
     convert(requant, source, output, *flags)
     before, after = read_tensors(source), read_tensors(output)
@@ -46,7 +47,10 @@ def test_published_form(requant, our_logits, tmp_path, family, fused, flags):  #
     assert all(t.dtype == torch.bfloat16 for t in named(after, *NARROW).values() if t.dim() > 1)
     assert_same_bits(named(after, "mtp.fc"), named(before, "mtp.fc"))
     assert all(t.dtype in (torch.bfloat16, torch.float32) for t in named(after, "mtp.").values())
-    assert_transformers_agrees(output, source, our_logits)
+    if flags == ["int8"]:  # its error is too near that of BF16 for the usual comparison
+        assert_decoded_alike(requant, output, load_exactly(output))
+    else:
+        assert_transformers_agrees(output, source, our_logits)
     assert requant("validate", source, output, "--validate", "weights")["passed"]
 
 

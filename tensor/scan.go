@@ -104,13 +104,16 @@ func (s scanTape) backward(outGrad *Tensor) []*Tensor {
 		pull.update(OpSub, rowDot(terms, terms.setBinary(OpSub, reads, writes), groupKey))
 		keyGrad.update(OpSub, reads).update(OpSub, writes)
 	}
+	// The pulls add up to zero but for rounding, whose mean is taken out so that it does not build up over the tokens.
+	pull.update(OpSub, pull.Mean(1).Unsqueeze(1))
+	logDecayGrad := sumsBefore(pull.Reshape(rate.shape...)).Neg()
+
 	ownWeight = s.byKeyHead(ownWeight).Sum(3)
 	return []*Tensor{
 		ownWeight.Mul(key).update(OpAdd, queryGrad.Sum(3)).Cast(dtype),
 		ownWeight.Mul(query).update(OpAdd, keyGrad.Sum(3)).Cast(dtype),
 		valueGrad.Cast(dtype),
-		// The pulls add up to zero, so the sum from a token on is minus the sum before it.
-		sumsBefore(pull.Reshape(rate.shape...)).Neg().Cast(dtype),
+		logDecayGrad.Cast(dtype),
 		rateGrad.Cast(dtype),
 	}
 }

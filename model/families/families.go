@@ -30,11 +30,11 @@ var families = map[string]family{
 	"phi3":              phi3,
 	"qwen2":             qwen2,
 	"qwen3":             qwen3,
-	"qwen3_moe":         qwen3MoE,
-	"smollm3":           smolLM3,
 	"qwen3_5_moe_text":  qwen35MoE,
 	"qwen3_5_text":      qwen35,
+	"qwen3_moe":         qwen3MoE,
 	"qwen3_next":        qwen3Next,
+	"smollm3":           smolLM3,
 
 	"qwen2_5_vl_text":   qwen2VL,
 	"qwen2_vl_text":     qwen2VL,

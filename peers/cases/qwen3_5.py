@@ -26,6 +26,8 @@ CASES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 3,
         "layer_types": ["full_attention", "linear_attention", "linear_attention"],
         "attn_output_gate": True,
+        # With less, a head whose output nearly cancels leaves F32 gradients 1e-3 off on both sides.
+        "rms_norm_eps": 1e-4,
         "tie_word_embeddings": True,
         "mtp_num_hidden_layers": 1,
         "rope_parameters": {
