@@ -27,7 +27,7 @@ CASES: dict[str, dict[str, Any]] = {
         "layer_types": ["full_attention", "linear_attention", "linear_attention"],
         "attn_output_gate": True,
         # With less, a head whose output nearly cancels leaves F32 gradients 1e-3 off on both sides.
-        "rms_norm_eps": 1e-4,
+        "rms_norm_eps": 1e-3,
         "tie_word_embeddings": True,
         "mtp_num_hidden_layers": 1,
         "rope_parameters": {
@@ -41,7 +41,7 @@ CASES: dict[str, dict[str, Any]] = {
     "qwen3_5-equal-heads": DENSE
     | {
         "num_key_value_heads": 4,
-        "linear_num_value_heads": 2,
+        "linear_num_key_heads": 6,
         "linear_conv_kernel_dim": 2,
         "attention_bias": True,
         "rms_norm_eps": 0.01,
