@@ -99,7 +99,8 @@ const (
 // BinaryOp names a function of two floats or two I32s.
 type BinaryOp uint8
 
-// The binary functions. Min and max pass NaN on. Comparisons write Bool. I32 has no OpDiv or OpSiLUSlope.
+// The binary functions. Min and max pass NaN on. Comparisons write Bool.
+// I32 has neither OpDiv nor the activations.
 const (
 	OpAdd BinaryOp = iota
 	OpSub
@@ -107,7 +108,9 @@ const (
 	OpDiv
 	OpMin
 	OpMax
-	OpSiLUSlope // a times the slope of SiLU at b, in one pass where its parts would take four
+	OpSiLUSlope  // a times the slope of SiLU at b, in one pass where its parts would take four
+	OpGeGLU      // a times GELU of b, in its tanh form
+	OpGeGLUSlope // a times the slope of that GELU at b
 	OpEqual
 	OpLess
 	OpLessEqual

@@ -59,6 +59,20 @@ func (t *Tensor) SwiGLU(up *Tensor) *Tensor {
 	})
 }
 
+// GeGLU returns gelu(t) * up, where t is the gate and GELU has its tanh form.
+func (t *Tensor) GeGLU(up *Tensor) *Tensor {
+	checkFloat("GeGLU", t, up)
+	checkSameShape("GeGLU", t, up)
+	return Apply("GeGLU", []*Tensor{t, up}, func(tape *Tape) (*Tensor, Rule) {
+		savedGate, savedUp := tape.Save(t), tape.SaveFor(0, up)
+		gateGrad := func(grad *Tensor) *Tensor {
+			return grad.wide().Mul(savedUp.wide()).update(OpGeGLUSlope, savedGate.wide()).Cast(t.dtype)
+		}
+		upGrad := func(grad *Tensor) *Tensor { return savedGate.GeGLU(grad) }
+		return t.emptyLike().setBinary(OpGeGLU, up, t), tape.each(gateGrad, upGrad)
+	})
+}
+
 // Softmax turns the last axis into probabilities.
 func (t *Tensor) Softmax() *Tensor {
 	checkFloat("Softmax", t)

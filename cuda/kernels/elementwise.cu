@@ -127,11 +127,16 @@ template <int N> DEVICE void affine(const MapArgs &args) {
 WIDTHS(affine, MapArgs, affine, 4)
 
 // BinaryOp follows tensor.BinaryOp.
-enum class BinaryOp { Add, Sub, Mul, Div, Min, Max, SiLUSlope, Equal, Less, LessEqual };
+enum class BinaryOp { Add, Sub, Mul, Div, Min, Max, SiLUSlope, GeGLU, GeGLUSlope, Equal, Less, LessEqual };
 
 template <class T> DEVICE Word compare(BinaryOp op, T a, T b) {
     return op == BinaryOp::Equal ? a == b : op == BinaryOp::Less ? a < b : a <= b;
 }
+
+// GELU's tanh form is x * sigmoid(k*x), for k = GELU_LINEAR + GELU_CUBIC * x².
+constexpr float GELU_LINEAR = 1.59576912f, GELU_CUBIC = 0.044715f * GELU_LINEAR;
+
+DEVICE float gelu_sigmoid(float x) { return apply_unary(UnaryOp::Sigmoid, x * (GELU_LINEAR + GELU_CUBIC * x * x)); }
 
 DEVICE Word apply_float(BinaryOp op, float a, float b) {
     switch (op) {
@@ -144,6 +149,11 @@ DEVICE Word apply_float(BinaryOp op, float a, float b) {
     case BinaryOp::SiLUSlope: {
         const float sigmoid = apply_unary(UnaryOp::Sigmoid, b);
         return as_bits(a * sigmoid * (1.0f + b * (1.0f - sigmoid)));
+    }
+    case BinaryOp::GeGLU: return as_bits(a * (b * gelu_sigmoid(b)));
+    case BinaryOp::GeGLUSlope: {
+        const float sigmoid = gelu_sigmoid(b), growth = GELU_LINEAR + 3.0f * GELU_CUBIC * b * b;
+        return as_bits(a * sigmoid * (1.0f + b * (1.0f - sigmoid) * growth));
     }
     default: return compare(op, a, b);
     }

@@ -50,6 +50,10 @@ func (e *engine[T]) binary(op tensor.BinaryOp, dst, a, b tensor.View) {
 		e.compare(op, dst, a, b)
 	case op == tensor.OpSiLUSlope:
 		e.siluSlope(dst, a, b)
+	case op == tensor.OpGeGLU:
+		e.geGLU(dst, a, b)
+	case op == tensor.OpGeGLUSlope:
+		e.geGLUSlope(dst, a, b)
 	case a.DType == tensor.I32 && int(op) < len(wrapping):
 		e.mapTwo(dst, a, b, kernel.Pairwise(func(a, b T) T { return T(wrapping[op](int32(a), int32(b))) }))
 	default:

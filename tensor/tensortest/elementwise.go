@@ -168,10 +168,17 @@ var binaryOps = []struct {
 	{"SiLUSlope", tensor.OpSiLUSlope, func(a, b float64) float64 {
 		return a * (1 + (1+b)*math.Exp(-b)) / math.Pow(1+math.Exp(-b), 2)
 	}},
+	{"GeGLU", tensor.OpGeGLU, func(a, b float64) float64 { return a * (b / 2 * (1 + geluTanh(b))) }},
+	{"GeGLUSlope", tensor.OpGeGLUSlope, func(a, b float64) float64 {
+		tanh := geluTanh(b)
+		return a * (1 + tanh + b*(1-tanh*tanh)*math.Sqrt(2/math.Pi)*(1+3*0.044715*b*b)) / 2
+	}},
 	{"Equal", tensor.OpEqual, func(a, b float64) float64 { return truth(a == b) }},
 	{"Less", tensor.OpLess, func(a, b float64) float64 { return truth(a < b) }},
 	{"LessEqual", tensor.OpLessEqual, func(a, b float64) float64 { return truth(a <= b) }},
 }
+
+func geluTanh(x float64) float64 { return math.Tanh(math.Sqrt(2/math.Pi) * (x + 0.044715*x*x*x)) }
 
 func testBinary(r *rig, dtype tensor.DType) {
 	// The cycles have coprime lengths, so every pair of their values meets.
@@ -180,7 +187,8 @@ func testBinary(r *rig, dtype tensor.DType) {
 		leftEdges, rightEdges = cycle(1<<24+1, -(1<<24+1), 3), cycle(1, 3)
 	}
 	for _, o := range binaryOps {
-		if dtype == tensor.I32 && (o.op == tensor.OpDiv || o.op == tensor.OpSiLUSlope) {
+		isActivation := o.op >= tensor.OpSiLUSlope && o.op <= tensor.OpGeGLUSlope
+		if dtype == tensor.I32 && (o.op == tensor.OpDiv || isActivation) {
 			continue
 		}
 		result := dtype
@@ -198,7 +206,9 @@ func testBinary(r *rig, dtype tensor.DType) {
 		}
 		dst := r.output(result, dense, 41)
 		edges := rightEdges
-		if o.op == tensor.OpSiLUSlope {
+		if o.op == tensor.OpGeGLU {
+			edges = cycle(nan, -inf, 0, -200) // where GELU is exact
+		} else if isActivation {
 			edges = cycle(nan, -inf, 0, 200) // where the slope is exact
 		}
 		left, right := r.input(dtype, dense, leftEdges, 41), r.input(dtype, dense, edges, 41)

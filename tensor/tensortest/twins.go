@@ -1,6 +1,7 @@
 package tensortest
 
 import (
+	"math"
 	"math/rand/v2"
 
 	"github.com/requant-project/requant/tensor"
@@ -21,6 +22,7 @@ func layerCases(random *rand.Rand) []Case {
 		binaryCase("SwiGLU", (*T).SwiGLU, rows, rows).withTwin(func(in []*T) *T {
 			return in[0].Sigmoid().Mul(in[0]).Mul(in[1])
 		}),
+		binaryCase("GeGLU", (*T).GeGLU, rows, rows).withTwin(geGLUTwin),
 		unaryCase("Softmax", (*T).Softmax, rows...).withTwin(func(in []*T) *T { return logSoftmax(in[0]).Exp() }),
 		unaryCase("LogSumExp", (*T).LogSumExp, rows...).withTwin(func(in []*T) *T { return in[0].Exp().Sum(-1).Log() }),
 		unaryCase("RoPE", func(x *T) *T {
@@ -34,6 +36,12 @@ func layerCases(random *rand.Rand) []Case {
 		}, rows, rows).withTwin(klTwin),
 		binaryCase("KL", (*T).KL, rows, rows).withTwin(func(in []*T) *T { return klTwin(in).Mean() }),
 	}
+}
+
+func geGLUTwin(in []*T) *T {
+	gate, up := in[0], in[1]
+	inner := gate.Mul(gate).Affine(0.044715, 1).Mul(gate).MulScalar(math.Sqrt(2 / math.Pi))
+	return inner.Tanh().Affine(0.5, 0.5).Mul(gate).Mul(up)
 }
 
 func matMulTwin(in []*T) *T { return in[0].Unsqueeze(-1).Mul(in[1].Unsqueeze(-3)).Sum(-2) }
