@@ -3,6 +3,7 @@ package model
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/view"
@@ -48,7 +49,11 @@ func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stor
 		return pair, fmt.Errorf("candidate: %w", err)
 	}
 	outline := func(s *Stored) string {
-		return fmt.Sprintf("%d layers of width %d and a vocabulary of %d", s.Layers, s.Hidden, s.Vocabulary)
+		sizes := fmt.Sprintf("%d layers of width %d and a vocabulary of %d", s.Layers, s.Hidden, s.Vocabulary)
+		if carried := s.StateWidth() - s.Hidden; carried > 0 {
+			sizes += fmt.Sprintf(", with %d channels for shared keys and per-layer inputs", carried)
+		}
+		return sizes
 	}
 	if outline(pair[0]) != outline(pair[1]) {
 		return pair, job.Refuse("the source has %s, but the candidate %s", outline(pair[0]), outline(pair[1]))
@@ -57,33 +62,28 @@ func OpenPair(dev *tensor.Device, source, candidate *codec.Model) (pair [2]*Stor
 }
 
 // Embed looks up windows of one length, reading only the rows that they name.
-// It returns [windows, tokens, hidden].
-func (s *Stored) Embed(windows ...[]int32) (*tensor.Tensor, error) {
-	table := s.weight(s.Embedding().Name)
-	decode, err := decoderOf(table)
-	if err != nil {
-		return nil, err
-	}
-	defer table.Release()
+// It returns the first block's input, [windows, tokens, StateWidth].
+func (s *Stored) Embed(windows ...[]int32) (state *tensor.Tensor, err error) {
 	tokens := len(windows[0])
-	rows := make([]float32, len(windows)*tokens*s.Hidden)
-	for i, window := range windows {
+	for _, window := range windows {
 		if len(window) != tokens {
 			return nil, fmt.Errorf("windows of %d and %d tokens cannot share a batch", tokens, len(window))
 		}
-		if err := s.CheckTokens(window); err != nil {
-			return nil, err
-		}
-		for position, token := range window {
-			decode(rows[(i*tokens+position)*s.Hidden:][:s.Hidden], int(token)*s.Hidden)
-		}
 	}
-	var hidden *tensor.Tensor
+	if err := s.CheckTokens(windows...); err != nil {
+		return nil, err
+	}
+	ids := slices.Concat(windows...)
+	values, err := readRows(s.weight(s.Embedding().Name), ids, 0, s.Hidden)
+	if err != nil {
+		return nil, err
+	}
 	err = s.Device.Scope(func() error {
-		hidden = s.ScaleEmbeddings(tensor.FromSlice(s.Device, rows, len(windows), tokens, s.Hidden)).Keep()
+		rows := tensor.FromSlice(s.Device, values, len(windows), tokens, s.Hidden)
+		state = s.FirstState(tensor.FromSlice(s.Device, ids, len(windows), tokens), rows).Keep()
 		return nil
 	})
-	return hidden, err
+	return state, err
 }
 
 // Place is one block of a stored model.

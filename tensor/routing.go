@@ -84,7 +84,7 @@ func (r RoutingRule) Weights(logits *Tensor, routing *Routing) *Tensor {
 	d := logits.device
 	return d.compose(func() *Tensor {
 		scores := r.scores("Weights", logits)
-		weights := scores.Gather(1, FromSlice(d, routing.choices, routing.Tokens(), routing.perToken))
+		weights := scores.Gather(1, routing.Choices(d))
 		if r.Normalize {
 			// Sigmoids can all underflow to zero.
 			weights = weights.Div(weights.Sum(-1).AddScalar(1e-20).Unsqueeze(-1))
@@ -133,6 +133,9 @@ func NewRouting(choices []int32, perToken, experts int) *Routing {
 
 // Tokens is how many were routed.
 func (r *Routing) Tokens() int { return len(r.choices) / r.perToken }
+
+// Choices returns each token's experts as I32 [tokens, PerToken], best first.
+func (r *Routing) Choices(d *Device) *Tensor { return FromSlice(d, r.choices, r.Tokens(), r.perToken) }
 
 // ExpertsOf lists a token's experts, best first. The caller must not change the list.
 func (r *Routing) ExpertsOf(token int) []int32 { return r.choices[token*r.perToken:][:r.perToken] }

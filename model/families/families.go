@@ -14,6 +14,7 @@ var families = map[string]family{
 	"deepseek_v32":      deepSeekV32,
 	"gemma2":            gemma2,
 	"gemma3_text":       gemma3,
+	"gemma4_text":       gemma4,
 	"glm4_moe":          glm4MoE,
 	"glm4_moe_lite":     glm4MoELite,
 	"glm_moe_dsa":       glmMoEDSA,
@@ -36,10 +37,11 @@ var families = map[string]family{
 	"qwen3_next":        qwen3Next,
 	"smollm3":           smolLM3,
 
-	"qwen2_5_vl_text":   qwen2VL,
-	"qwen2_vl_text":     qwen2VL,
-	"qwen3_vl_moe_text": qwen3VLMoE,
-	"qwen3_vl_text":     qwen3VL,
+	"gemma4_unified_text": gemma4Unified,
+	"qwen2_5_vl_text":     qwen2VL,
+	"qwen2_vl_text":       qwen2VL,
+	"qwen3_vl_moe_text":   qwen3VLMoE,
+	"qwen3_vl_text":       qwen3VL,
 }
 
 // ErrUnsupported marks a model that may be sound, but whose mathematics is not implemented.
@@ -50,6 +52,8 @@ type family struct {
 	defaults map[string]any
 	// spec reads the family's own keys, and assembles the model. c holds the sizes, which have been checked.
 	spec func(k *keys, c *parts.Config) *parts.Spec
+	// perLayerConfig says that spec reads per_layer_config.
+	perLayerConfig bool
 	// fusedExperts is set if transformers may save a block's experts as gate_up_proj and down_proj. It holds the
 	// names of experts that are stored apart, and expertLayout whatever else is not as usual.
 	fusedExperts *parts.MLPNames
@@ -75,7 +79,7 @@ func Parse(config *checkpoint.Config) (*parts.Spec, error) {
 		return nil, err
 	}
 	k := newKeys(decoder, family.defaults)
-	k.checkAttention()
+	k.checkAttention(family)
 	sizes := k.sizes(modelType)
 	if k.err != nil {
 		return nil, k.err
@@ -101,11 +105,11 @@ func typeOf(config *checkpoint.Config) (modelType string) {
 }
 
 // checkAttention reports the settings that transformers applies to any family's attention.
-func (k *keys) checkAttention() {
+func (k *keys) checkAttention(f family) {
 	switch {
 	case !get(k, "is_causal", true):
 		k.unsupported("attention that is not causal (is_causal)")
-	case len(get[map[string]any](k, "per_layer_config", nil)) > 0:
+	case !f.perLayerConfig && len(get[map[string]any](k, "per_layer_config", nil)) > 0:
 		k.unsupported("per_layer_config")
 	}
 }

@@ -59,7 +59,7 @@ func Hashed(name string, shape ...int) Weight {
 	scale, shift := 0.5, 0.0
 	if len(shape) == 2 {
 		scale = 2 / math.Sqrt(float64(shape[1]))
-	} else if strings.HasSuffix(name, "norm.weight") {
+	} else if strings.HasSuffix(name, "norm.weight") || strings.HasSuffix(name, "layer_scalar") {
 		shift = 1
 	} else if strings.HasSuffix(name, "A_log") { // heads that remember from one token to hundreds
 		scale, shift = 4, -2

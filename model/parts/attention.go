@@ -32,7 +32,12 @@ type AttentionSpec struct {
 	// QueryNorm and KeyNorm, which may be nil, act before RoPE: on each head, or with NormsSpanHeads on all as one.
 	QueryNorm, KeyNorm *Norm
 	NormsSpanHeads     bool
-	RoPE               RoPE
+	// ValueNorm, which may be nil, is weightless and acts on each head.
+	ValueNorm *Norm
+	// KeysAreValues says that there is no v_proj: k_proj's output, before its norm, gives the values too.
+	KeysAreValues bool `key:"attention_k_eq_v"`
+	Shared        SharedKeys
+	RoPE          RoPE
 	// Window is the sliding window, or zero for full attention.
 	Window int `key:"sliding_window"`
 	// ScoreScale multiplies the scores. Zero stands for 1/sqrt(HeadDim).
@@ -76,11 +81,19 @@ func (s AttentionSpec) projections(block Path) []Linear {
 	if s.FusedQKV {
 		return []Linear{at.Linear("qkv_proj", query+2*key, at.Hidden, s.QKVBias)}
 	}
-	return []Linear{
+	projections := []Linear{
 		at.Linear("q_proj", query, at.Hidden, s.QKVBias),
 		at.Linear("k_proj", key, at.Hidden, s.QKVBias),
 		at.Linear("v_proj", key, at.Hidden, s.QKVBias),
 	}
+	switch {
+	case s.Shared.Takes:
+		projections[0].Fused = ""
+		return projections[:1]
+	case s.KeysAreValues:
+		return projections[:2]
+	}
+	return projections
 }
 
 func (s AttentionSpec) gate(block Path) Linear {
@@ -109,7 +122,9 @@ func (s AttentionSpec) Mappings(block Path, pre *Norm) []Mapping {
 	readers, output := s.projections(block), s.output(block)
 	mixed := Mapping{Consumers: []Linear{output}, Expert: AllTokens}
 	// Where heads share values, one row of the value feeds several of the output's columns, so no scale can be folded.
-	if value := readers[len(readers)-1]; s.KVHeads == s.Heads {
+	// Nor can one be where a norm would undo it, or where the values have other readers.
+	isOwn := s.ValueNorm == nil && !s.KeysAreValues && s.Shared == SharedKeys{}
+	if value := readers[len(readers)-1]; s.KVHeads == s.Heads && isOwn {
 		mixed.Producer, mixed.FirstRow = &value, value.Outputs-output.Inputs
 	}
 	if s.Gate == GateProjection {
@@ -131,14 +146,15 @@ func (s AttentionSpec) Build(block Path, b *Builder) Layer {
 	queryNorm, keyNorm := s.headNorms(block)
 	a := &Attention{
 		AttentionSpec: s, QueryNorm: b.Norm(queryNorm), KeyNorm: b.Norm(keyNorm), Rotary: b.Rotary(s.RoPE),
+		ValueNorm: b.Norm(s.ValueNorm), carrier: b.carrier,
 		Options: tensor.AttentionOptions{Window: s.Window, Scale: s.ScoreScale, SoftCap: s.SoftCap},
 	}
 	if projections := s.projections(block); s.FusedQKV {
 		b.Linear(&a.QKV, projections[0])
 	} else {
-		b.Linear(&a.Query, projections[0])
-		b.Linear(&a.Key, projections[1])
-		b.Linear(&a.Value, projections[2])
+		for i, into := range []*Layer{&a.Query, &a.Key, &a.Value}[:len(projections)] {
+			b.Linear(into, projections[i])
+		}
 	}
 	if s.Gate == GateProjection {
 		b.Linear(&a.GateLogits, s.gate(block))
@@ -147,13 +163,15 @@ func (s AttentionSpec) Build(block Path, b *Builder) Layer {
 	return a
 }
 
-// Attention runs an AttentionSpec. It has either QKV, or Query, Key and Value.
+// Attention runs an AttentionSpec. It has either QKV, or Query and any Key and Value that it needs.
 type Attention struct {
 	AttentionSpec
-	QKV, Query, Key, Value     Layer
-	GateLogits, Output         Layer
-	QueryNorm, KeyNorm, Rotary Layer
-	Options                    tensor.AttentionOptions
+	QKV, Query, Key, Value                Layer
+	GateLogits, Output                    Layer
+	QueryNorm, KeyNorm, ValueNorm, Rotary Layer
+	Options                               tensor.AttentionOptions
+
+	carrier *carrier
 }
 
 // Forward attends within each window of the batch.
@@ -169,8 +187,15 @@ func (a *Attention) Forward(x *tensor.Tensor) *tensor.Tensor {
 		gate = a.heads(a.GateLogits.Forward(x))
 	}
 	query = a.QueryGrowth.apply(a.Rotary.Forward(a.normalize(a.QueryNorm, query)))
-	key = a.Rotary.Forward(a.normalize(a.KeyNorm, key))
-	mixed := tensor.Attention(query, key, a.heads(value), a.Options)
+	if a.Shared.Takes {
+		key, value = a.takeKeys()
+	} else {
+		key, value = a.Rotary.Forward(a.normalize(a.KeyNorm, key)), a.ValueNorm.Forward(a.heads(value))
+	}
+	if a.Shared.Gives {
+		a.giveKeys(key, value)
+	}
+	mixed := tensor.Attention(query, key, value, a.Options)
 	if gate != nil {
 		mixed = mixed.Mul(gate.Sigmoid())
 	}
@@ -178,7 +203,13 @@ func (a *Attention) Forward(x *tensor.Tensor) *tensor.Tensor {
 }
 
 func (a *Attention) project(x *tensor.Tensor) (query, key, value *tensor.Tensor) {
-	if !a.FusedQKV {
+	switch {
+	case a.Shared.Takes:
+		return a.Query.Forward(x), nil, nil
+	case a.KeysAreValues:
+		query, key = a.Query.Forward(x), a.Key.Forward(x)
+		return query, key, key
+	case !a.FusedQKV:
 		return a.Query.Forward(x), a.Key.Forward(x), a.Value.Forward(x)
 	}
 	all := a.QKV.Forward(x)

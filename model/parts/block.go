@@ -20,9 +20,12 @@ type Weights interface {
 	Vector(Parameter) *tensor.Tensor
 	// Matrix returns the product with the transpose of a weight [outputs, inputs].
 	Matrix(Parameter) Layer
+	// Rows returns [len(rows), count]: the columns from first on of some rows of a table, and reads no others.
+	// It is called while a layer runs, and panics as a tensor op does.
+	Rows(table Parameter, rows []int32, first, count int) *tensor.Tensor
 }
 
-// Block is one decoder block. It maps hidden states [batch, tokens, hidden] to the same shape.
+// Block is one decoder block. It maps a state [batch, tokens, Spec.StateWidth] to the same shape.
 type Block struct {
 	Sublayers []Residual
 	// Mixture is the branch that has experts, or nil.
@@ -47,7 +50,8 @@ func (slots linearSlots) wrap(wrap func(Linear, Layer) Layer) {
 
 // NewBlock builds one of the model's blocks. It asks weights for a routed expert's each time that runs.
 func (s *Spec) NewBlock(layer int, weights Weights) *Block {
-	b, path, block := &Builder{spec: s, weights: weights}, s.blockPath(layer), &Block{}
+	b := &Builder{spec: s, weights: weights, carrier: newCarrier(s)}
+	path, block := s.blockPath(layer), &Block{}
 	for _, sublayer := range s.Blocks[layer] {
 		residual := Residual{
 			Kind:     sublayer.Branch.Kind(),
@@ -55,13 +59,11 @@ func (s *Spec) NewBlock(layer int, weights Weights) *Block {
 			Branch:   sublayer.Branch.Build(path, b),
 			PostNorm: b.Norm(path.Norm(sublayer.Post, s.Hidden)),
 			scale:    sublayer.Scale,
-		}
-		if mixture, isMixture := residual.Branch.(*Mixture); isMixture {
-			block.Mixture = mixture
+			carrier:  b.carrier,
 		}
 		block.Sublayers = append(block.Sublayers, residual)
 	}
-	block.linears = b.slots
+	block.linears, block.Mixture = b.slots, b.mixture
 	return block
 }
 
@@ -92,7 +94,8 @@ type Residual struct {
 	Kind                   string
 	Norm, Branch, PostNorm Layer
 
-	scale float64
+	scale   float64
+	carrier *carrier
 }
 
 // Forward returns x + Update(x), and frees what it made on the way.
@@ -109,9 +112,9 @@ func (r Residual) Forward(x *tensor.Tensor) (sum *tensor.Tensor) {
 
 // Update returns what Forward adds to x, free of the rounding that a large x would bring.
 func (r Residual) Update(x *tensor.Tensor) *tensor.Tensor {
-	update := r.PostNorm.Forward(r.Branch.Forward(r.Norm.Forward(x)))
-	if r.scale == 0 {
-		return update
+	update := r.PostNorm.Forward(r.Branch.Forward(r.Norm.Forward(r.carrier.open(x))))
+	if r.scale != 0 {
+		update = update.MulScalar(r.scale)
 	}
-	return update.MulScalar(r.scale)
+	return r.carrier.widen(update)
 }

@@ -11,6 +11,9 @@ type Builder struct {
 	spec    *Spec
 	weights Weights
 	slots   linearSlots
+	// carrier and mixture are those of the block that is being built.
+	carrier *carrier
+	mixture *Mixture
 }
 
 // identity stands where a model lacks a norm or a rotation.

@@ -52,7 +52,7 @@ func (s *Spec) ActivationElements() int64 {
 			widest = max(widest, sublayer.Branch.Cost(s.blockPath(layer), 1).Activations)
 		}
 	}
-	return 6*int64(s.Hidden) + widest
+	return 6*int64(s.StateWidth()) + widest
 }
 
 // blockElements counts the matrix elements of a block without its routed experts, and of one of those.

@@ -24,9 +24,10 @@ func (h *Head) Forward(x *tensor.Tensor) *tensor.Tensor {
 	return h.Output.Forward(h.Norm.Forward(x))
 }
 
-// NewFinalNorm builds the norm before the head.
+// NewFinalNorm builds the norm before the head. It takes the last block's state, and gives the hidden channels alone.
 func (s *Spec) NewFinalNorm(weights Weights) Layer {
-	return (&Builder{spec: s, weights: weights}).Norm(s.OutputNorm())
+	norm := (&Builder{spec: s, weights: weights}).Norm(s.OutputNorm())
+	return LayerFunc(func(state *tensor.Tensor) *tensor.Tensor { return norm.Forward(s.HiddenState(state)) })
 }
 
 // NewOutput adds the model's scale and cap on logits to the product with some or all of the head's rows.

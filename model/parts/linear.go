@@ -41,9 +41,11 @@ type Path struct {
 	layer  int
 }
 
-// Child returns the path of a module inside p.
+// Child returns the path of a module inside p, or p itself for no name.
 func (p Path) Child(name string) Path {
-	p.prefix += name + "."
+	if name != "" {
+		p.prefix += name + "."
+	}
 	return p
 }
 

@@ -28,6 +28,8 @@ type Mapping struct {
 	Consumers []Linear
 	// Routers read the input too, but stay dense: a mixture's router, and any gates or indexers.
 	Routers []Linear
+	// RoutedBy holds the router of Consumers that are all routed experts, if that reads another input. It takes no scale.
+	RoutedBy []Linear
 	// Expert is the routed expert whose tokens alone reach the input, or AllTokens.
 	Expert int
 }
@@ -69,7 +71,11 @@ func afterNorm(norm *Norm, consumers ...Linear) Mapping {
 func (b *Block) Observe(mappings []Mapping, see func(index int, input *tensor.Tensor)) {
 	indexOf := map[string]int{}
 	for index, mapping := range mappings {
-		indexOf[mapping.observedModule()] = index
+		if mapping.RoutedBy == nil {
+			indexOf[mapping.observedModule()] = index
+		} else { // no linear layer sees all of this input
+			b.Mixture.observers = append(b.Mixture.observers, func(tokens *tensor.Tensor) { see(index, tokens) })
+		}
 	}
 	b.WrapLinears(func(linear Linear, layer Layer) Layer {
 		index, watched := indexOf[linear.Module]

@@ -1,6 +1,7 @@
 package parts
 
 import (
+	"cmp"
 	"strconv"
 
 	"github.com/requant-project/requant/tensor"
@@ -9,7 +10,9 @@ import (
 // MixtureSpec describes a mixture of experts, which sends each token to a few of many MLPs.
 type MixtureSpec struct {
 	// Names.Module is the mixture, and the other names are those inside each expert.
-	Names      MLPNames
+	Names MLPNames
+	// Router names the linear layer inside the mixture that scores the experts. Empty stands for "gate".
+	Router     string
 	Activation Activation
 	// Count is the number of routed experts, and Width that of each.
 	Count  int `key:"the number of experts"`
@@ -29,7 +32,7 @@ type SharedExpert struct {
 }
 
 func (s MixtureSpec) router(block Path) Linear {
-	router := block.Child(s.Names.Module).Linear("gate", s.Count, block.Hidden, false)
+	router := block.Child(s.Names.Module).Linear(cmp.Or(s.Router, "gate"), s.Count, block.Hidden, false)
 	router.Role = Router
 	return router
 }
@@ -89,8 +92,11 @@ func (s MixtureSpec) Cost(block Path, _ int) Cost {
 }
 
 // Build implements Branch.
-func (s MixtureSpec) Build(block Path, b *Builder) Layer {
+func (s MixtureSpec) Build(block Path, b *Builder) Layer { return s.build(block, b) }
+
+func (s MixtureSpec) build(block Path, b *Builder) *Mixture {
 	m := &Mixture{spec: s, block: block, model: b.spec, weights: b.weights}
+	b.mixture = m
 	b.Linear(&m.Router, s.router(block))
 	if s.ChoiceBias != "" {
 		m.choiceBias = b.weights.Vector(s.Vectors(block)[0])
@@ -128,19 +134,15 @@ type Mixture struct {
 	model      *Spec
 	weights    Weights
 	wraps      []func(Linear, Layer) Layer
+	// observers are shown the experts' input.
+	observers []func(tokens *tensor.Tensor)
 }
 
 // Forward maps [..., hidden] to the same shape.
 func (m *Mixture) Forward(x *tensor.Tensor) *tensor.Tensor {
 	tokens := x.Reshape(-1, x.Dim(-1))
 	routing, weights := m.Route(tokens)
-	rows := routing.Dispatch(tokens)
-	outputs := routing.Grouped(rows, func(wanted []int, visit func(int, tensor.Expert)) {
-		m.EachExpert(wanted, func(index int, expert *MLP) { visit(index, expert.Forward) })
-	})
-	rows.Free()
-	mixed := routing.Combine(outputs, weights).Reshape(x.Shape()...)
-	outputs.Free()
+	mixed := m.runExperts(tokens, routing, weights).Reshape(x.Shape()...)
 	if m.Shared == nil {
 		return mixed
 	}
@@ -149,6 +151,20 @@ func (m *Mixture) Forward(x *tensor.Tensor) *tensor.Tensor {
 		shared = shared.Mul(m.sharedGate.Forward(x).Sigmoid())
 	}
 	return mixed.Add(shared)
+}
+
+// runExperts returns the weighted sum of the chosen experts' outputs for each of tokens [tokens, hidden].
+func (m *Mixture) runExperts(tokens *tensor.Tensor, routing *tensor.Routing, weights *tensor.Tensor) *tensor.Tensor {
+	for _, observe := range m.observers {
+		observe(tokens)
+	}
+	rows := routing.Dispatch(tokens)
+	outputs := routing.Grouped(rows, func(wanted []int, visit func(int, tensor.Expert)) {
+		m.EachExpert(wanted, func(index int, expert *MLP) { visit(index, expert.Forward) })
+	})
+	defer outputs.Free()
+	rows.Free()
+	return routing.Combine(outputs, weights)
 }
 
 // Route chooses experts for tokens [tokens, hidden], and returns their weights too.

@@ -5,7 +5,7 @@ import "math"
 // RoPE holds the settings of the rotary position embedding, with defaults filled in.
 // Fields that its Kind does not read are zero, so equal values rotate alike.
 type RoPE struct {
-	// Kind is default, linear, dynamic, llama3, yarn or longrope.
+	// Kind is default, linear, dynamic, llama3, yarn, longrope or proportional.
 	Kind   string  `key:"rope_type"`
 	Theta  float64 `key:"rope_theta"`
 	Factor float64 `key:"factor"`
@@ -22,6 +22,9 @@ type RoPE struct {
 	Amplitude float64 `key:"attention_factor"`
 	// Width is how many of a head's first channels turn. Zero stands for all of them.
 	Width int `key:"the rotated width (partial_rotary_factor)"`
+	// TurningShare is the share of the pairs that turn under proportional RoPE. Unlike Width, it changes
+	// neither which channels pair up nor their frequencies.
+	TurningShare float64 `key:"partial_rotary_factor"`
 	// Divisors are longrope's.
 	Divisors *FrequencyDivisors
 }
@@ -63,6 +66,11 @@ func (r RoPE) frequency(pair, headDim, tokens int) float64 {
 	var slowed float64 // the share of the frequency that is divided by Factor
 	switch r.Kind {
 	case "linear":
+		slowed = 1
+	case "proportional":
+		if pair >= int(r.TurningShare*width)/2 {
+			return 0
+		}
 		slowed = 1
 	case "llama3":
 		slowed = 1 - ramp(r.Context*frequency/(2*math.Pi), r.LowFrequency, r.HighFrequency)

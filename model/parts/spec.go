@@ -43,6 +43,10 @@ type Spec struct {
 	EmbeddingNorm *Norm
 	Blocks        []BlockSpec
 	FinalNorm     Norm
+	// SharedChannels is the width of the keys and values that blocks hand to later ones.
+	SharedChannels int `key:"-"`
+	// PerLayerInputs is the branch of that type that every block has, or nil.
+	PerLayerInputs *PerLayerInputs
 	// LogitScale multiplies the logits, and LogitCap then makes them LogitCap * tanh(logits/LogitCap). Zero does nothing.
 	LogitScale float64 `key:"the scale of the logits"`
 	LogitCap   float64 `key:"final_logit_softcapping"`
@@ -172,6 +176,7 @@ func (s *Spec) AllLinears() (linears []Linear) {
 
 func (s *Spec) blockLinears(layer int) (linears []Linear) {
 	for _, mapping := range s.Mappings(layer) {
+		linears = append(linears, mapping.RoutedBy...)
 		linears = append(linears, mapping.Routers...)
 		linears = append(linears, mapping.Consumers...)
 	}
@@ -198,6 +203,10 @@ func (s *Spec) BlockParameters(layer int) (parameters []Parameter) {
 // Parameters lists the model's weights. A tied head is not listed apart from the embedding.
 func (s *Spec) Parameters() []Parameter {
 	parameters := []Parameter{s.Embedding()}
+	if s.PerLayerInputs != nil {
+		table, projection, norm := s.PerLayerInputs.outside(s)
+		parameters = append(parameters, table, projection, norm.Parameter())
+	}
 	for layer := range s.Blocks {
 		parameters = append(parameters, s.BlockParameters(layer)...)
 	}
@@ -223,8 +232,11 @@ func (s *Spec) Experts() *MixtureSpec {
 
 func (b BlockSpec) mixture() *MixtureSpec {
 	for _, sublayer := range b {
-		if mixture, isMixture := sublayer.Branch.(MixtureSpec); isMixture {
-			return &mixture
+		switch branch := sublayer.Branch.(type) {
+		case MixtureSpec:
+			return &branch
+		case MLPAndExperts:
+			return &branch.Mixture
 		}
 	}
 	return nil

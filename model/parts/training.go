@@ -16,6 +16,12 @@ func (t Tensors) Vector(p Parameter) *tensor.Tensor { return t[p.Name] }
 // Matrix implements Weights.
 func (t Tensors) Matrix(p Parameter) Layer { return Dense(t[p.Name]) }
 
+// Rows implements Weights.
+func (t Tensors) Rows(table Parameter, rows []int32, first, count int) *tensor.Tensor {
+	whole := t[table.Name]
+	return whole.IndexSelect(0, tensor.FromSlice(whole.Device(), rows)).Narrow(1, first, count)
+}
+
 // Dense returns the linear layer of a weight [outputs, inputs].
 func Dense(weight *tensor.Tensor) Layer {
 	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.Linear(weight) })
@@ -49,7 +55,7 @@ func (s *Spec) Logits(weights Tensors, tokens *tensor.Tensor) *tensor.Tensor {
 	if head == nil {
 		head = embedding
 	}
-	hidden := s.ScaleEmbeddings(embedding.IndexSelect(0, tokens))
+	hidden := s.FirstState(tokens, embedding.IndexSelect(0, tokens))
 	for layer := range s.Blocks {
 		hidden = s.NewBlock(layer, weights).Forward(hidden)
 	}

@@ -5,6 +5,7 @@ results are stored. Run in peers: python -m goldens.llama [MODULE...]
 """
 
 import json
+import re
 import sys
 import tempfile
 import zlib
@@ -44,8 +45,23 @@ def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
     elif name.endswith("A_log"):  # heads that remember from one token to hundreds
         values = uniform * 4 - 2
     else:
-        values = uniform / 2 + name.endswith("norm.weight")
+        values = uniform / 2 + name.endswith(("norm.weight", "layer_scalar"))
     return torch.from_numpy(values.astype(np.float32)).reshape(shape)
+
+
+def split_experts(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return views in which Gemma 4's experts, which are saved fused, lie apart as Go sees them."""
+    views = {}
+    for name, tensor in tensors.items():
+        fused = re.fullmatch(r"(.*\.\d+\.experts)\.(gate_up|down)_proj", name)
+        if not fused:
+            views[name] = tensor
+            continue
+        parts = fused[2].split("_")
+        for expert, matrix in enumerate(tensor):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                views[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows
+    return views
 
 
 def write_case(folder: Path, case: str) -> None:
@@ -55,8 +71,9 @@ def write_case(folder: Path, case: str) -> None:
     # Saving gives each expert the names that checkpoints use.
     AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     (folder / "config.json").write_text(config)
-    shapes = {name: t.shape for name, t in load_file(folder / "model.safetensors").items()}
-    weights = {name: hashed_weight(name, shape) for name, shape in shapes.items()}
+    weights = {n: torch.empty(t.shape) for n, t in load_file(folder / "model.safetensors").items()}
+    for name, view in split_experts(weights).items():
+        view.copy_(hashed_weight(name, view.shape))
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
@@ -68,7 +85,8 @@ def stored_gradients(model: Any) -> dict[str, torch.Tensor]:
         weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return {n: t.clone() for n, t in load_file(Path(folder) / "model.safetensors").items()}
+        saved = load_file(Path(folder) / "model.safetensors")
+        return {name: gradient.clone() for name, gradient in split_experts(saved).items()}
 
 
 def load(folder: Path) -> Any:

@@ -44,7 +44,7 @@ func flops(spec *model.Spec, tokens, length int) float64 {
 // statesSize is the disk space of the hidden states between two blocks.
 func statesSize(spec *model.Spec, windows, length int) int64 {
 	batches := (windows + batchWindows(length) - 1) / batchWindows(length)
-	return spill.Size(int64(windows*length)*int64(spec.Hidden*stateType.Size()), batches)
+	return spill.Size(int64(windows*length)*int64(spec.StateWidth()*stateType.Size()), batches)
 }
 
 // Memory is roughly the most bytes that a block's work holds, beside its output. That is a group of Hessians, and
@@ -62,7 +62,7 @@ func Memory(spec *model.Spec, windows, length int) (most int64) {
 				}
 			}
 		}
-		perToken := 4 * (5*widest + 8*int64(spec.Hidden))
+		perToken := 4 * (5*widest + 8*int64(spec.StateWidth()))
 		if spec.Experts() != nil {
 			perToken += 8 * int64(spec.Experts().Rule.PerToken) * int64(spec.Hidden)
 		}
@@ -92,7 +92,7 @@ func tuningMemory(spec *model.Spec, windows, length int) (most int64) {
 		}
 		most = max(most, tune.Memory(trained))
 	}
-	hidden, pool := int64(spec.Hidden), int64(min(windows*length, max(length, tune.PoolTokens)))
+	hidden, pool := int64(spec.StateWidth()), int64(min(windows*length, max(length, tune.PoolTokens)))
 	perToken := 4 * (8*int64(widestInput(spec)) + 24*hidden)
 	return most + int64(max(length, tune.BatchTokens))*perToken + 2*pool*hidden*int64(stateType.Size())
 }

@@ -68,6 +68,9 @@ func foldAtRandom(t *testing.T, b *block, random *rand.Rand) (folds int) {
 
 func TestFoldingLeavesTheLogitsUnchanged(t *testing.T) {
 	specs := []fixture.Spec{{Keys: Keys{"num_key_value_heads": nil, "attention_bias": true, "mlp_bias": true}}}
+	specs = append(specs, fixture.Spec{Family: "gemma4_text", Keys: Keys{
+		"enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128,
+	}})
 	for _, family := range fixture.Families {
 		specs = append(specs, fixture.Spec{Family: family})
 	}

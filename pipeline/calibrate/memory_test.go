@@ -67,6 +67,10 @@ type allocated struct{ *tensor.Device }
 
 func (d allocated) Vector(p model.Parameter) *tensor.Tensor { return d.Zeros(tensor.F32, p.Shape...) }
 
+func (d allocated) Rows(_ model.Parameter, rows []int32, _, count int) *tensor.Tensor {
+	return d.Zeros(tensor.F32, len(rows), count)
+}
+
 func (d allocated) Matrix(p model.Parameter) model.Layer {
 	weight := d.Zeros(tensor.BF16, p.Shape...)
 	return model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.Linear(weight) })

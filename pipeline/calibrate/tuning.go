@@ -98,6 +98,7 @@ func (b *block) trainedNorms() []*param {
 func (b *block) trainingData() *tune.Data {
 	windows := b.Plan.Calibration.Windows
 	data := &tune.Data{Windows: len(windows), Length: len(windows[0]), Hidden: b.model.Hidden}
+	data.Carried = b.model.StateWidth() - b.model.Hidden
 	data.Scan = func(visit func(tune.Window) error) error {
 		for number, batch := range b.sourcePass.Batches {
 			input, err := b.outputPass.Bytes(b.ctx, b.layer, number)

@@ -38,7 +38,7 @@ func statesAfterBlocks(t *testing.T, weights *codec.Model, window []int32) (stat
 		hidden := Must(stored.Embed(window))(t)
 		return model.Stream(t.Context(), stored.Places(), func(_ model.Place, block *model.Block) error {
 			hidden = block.Forward(hidden).Cast(tensor.BF16).Cast(tensor.F32).Keep()
-			states = append(states, hidden.Float64s())
+			states = append(states, stored.HiddenState(hidden).Float64s())
 			return nil
 		})
 	})

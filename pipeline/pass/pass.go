@@ -157,7 +157,7 @@ func (p *Pass) runBatch(ctx context.Context, step, batch int, apply Step, option
 
 func (p *Pass) bufferFor(batch int) []byte {
 	windows := p.Batches[batch]
-	size := len(windows) * len(windows[0]) * p.Model.Hidden * p.DType.Size()
+	size := len(windows) * len(windows[0]) * p.Model.StateWidth() * p.DType.Size()
 	p.buffer = slices.Grow(p.buffer[:0], size)[:size]
 	return p.buffer
 }
@@ -171,7 +171,7 @@ func (p *Pass) input(ctx context.Context, step, batch int) (*tensor.Tensor, erro
 	if err != nil {
 		return nil, err
 	}
-	borrowed := p.Model.Device.Borrow(data, p.DType, len(windows), len(windows[0]), p.Model.Hidden)
+	borrowed := p.Model.Device.Borrow(data, p.DType, len(windows), len(windows[0]), p.Model.StateWidth())
 	defer borrowed.Free()
 	if p.DType == tensor.F32 {
 		return borrowed.Copy(), nil // a cast would go on sharing the buffer

@@ -43,9 +43,17 @@ func TestCostsReachRoutedAndSharedExperts(t *testing.T) {
 	checkCosts(t, r, 0.3, func(module plan.Module) bool { return strings.Contains(module.Name, "experts") })
 }
 
+func TestCostsCrossBlocksThroughSharedKeys(t *testing.T) {
+	t.Parallel()
+	source := New(t, Gemma4(Keys{"vocab_size": 200, "enable_moe_block": false, "rms_norm_eps": 1})).Open(t)
+	r := newRig(t, source, job.Encoding{To: job.ToNF4}, 0, randomWindows(1, 16, 32))
+	checkCosts(t, r, 0.3, func(module plan.Module) bool { return module.Linears[0].Layer == 0 })
+}
+
 func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 	t.Parallel()
 	mixture := Mixture("qwen3_moe", Keys{"moe_intermediate_size": 32, "num_experts": 3, "head_dim": 8})
+	gemma4 := Gemma4(Keys{"num_hidden_layers": 2, "rms_norm_eps": 1})
 	for name, c := range map[string]struct {
 		source   *codec.Model
 		encoding job.Encoding
@@ -57,6 +65,7 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 		"tuned nf4":                  {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.15},
 		"awq with biases":            {small(t, Keys{"attention_bias": true, "mlp_bias": true}), job.Encoding{To: job.ToAWQ}, 0.15},
 		"awq gemm":                   {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.15},
+		"awq with shared keys":       {small(t, gemma4), job.Encoding{To: job.ToAWQ, PackExperts: true}, 0.15},
 		"awq with experts":           {small(t, mixture), job.Encoding{To: job.ToAWQ}, 0.15},
 	} {
 		t.Run(name, func(t *testing.T) {

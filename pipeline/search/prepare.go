@@ -58,7 +58,7 @@ func addCosts(p calibrate.Preparation, spec *model.Spec, tokens int, checks *job
 	}
 	overview.LargestOutputBytes = overview.OutputBytes + all/2
 	// The source's hidden states are saved at every depth, and those of the other passes at a few.
-	states := int64(tokens) * int64(spec.Hidden*tensor.F32.Size())
+	states := int64(tokens) * int64(spec.StateWidth()*tensor.F32.Size())
 	overview.DiskBytes += overview.LargestOutputBytes + int64(spec.Layers+3)*states
 	if p.Plan.Calibration != nil {
 		overview.DiskBytes += overview.LargestOutputBytes // the chosen blocks are assembled into shards

@@ -91,7 +91,7 @@ func (m *meter) backwardThroughHead(run func(pass.Step) error) error {
 			if err != nil {
 				return err
 			}
-			whole := tensor.Cat(0, gradients...).Reshape(-1, batches[0].Dim(1), m.source.Hidden)
+			whole := tensor.Cat(0, gradients...).Reshape(-1, batches[0].Dim(1), m.source.StateWidth())
 			return run(func(batch int, _ *tensor.Tensor) (*tensor.Tensor, error) {
 				return whole.Narrow(0, batch*batches[0].Dim(0), batches[batch].Dim(0)), nil
 			})

@@ -19,12 +19,14 @@ const (
 	BatchTokens = 512
 )
 
-// Window is a block's input in the quantized model and its output in the source, as [tokens, hidden] of StateType.
+// Window is a block's input in the quantized model and its output in the source, as [tokens, channels] of StateType.
 type Window struct{ Input, Target []byte }
 
 // Data is a block's training set: at least two windows of one length.
 type Data struct {
 	Windows, Length, Hidden int
+	// Carried is how many channels follow the hidden state. Blocks read them, and the loss does not.
+	Carried int
 	// Scan visits the windows in order. Their bytes last as long as a visit.
 	Scan func(visit func(Window) error) error
 
@@ -50,16 +52,17 @@ func (d *Data) scan(heldOut bool, visit func(Window) error) error {
 
 func (d *Data) batchWindows() int { return max(1, BatchTokens/d.Length) }
 
-// batchFunc takes a mini-batch as F32 [windows, tokens, hidden].
+// batchFunc takes a mini-batch as F32 [windows, tokens, channels]. The target is the hidden state alone.
 type batchFunc func(input, target *tensor.Tensor) error
 
 // withBatch puts some windows on the device, in a scope of their own.
 func (d *Data) withBatch(dev *tensor.Device, windows []Window, use batchFunc) error {
 	return dev.Scope(func() error {
+		width := d.Hidden + d.Carried
 		var inputs, targets []*tensor.Tensor
 		for _, w := range windows {
-			inputs = append(inputs, dev.Borrow(w.Input, StateType, 1, d.Length, d.Hidden))
-			targets = append(targets, dev.Borrow(w.Target, StateType, 1, d.Length, d.Hidden))
+			inputs = append(inputs, dev.Borrow(w.Input, StateType, 1, d.Length, width))
+			targets = append(targets, dev.Borrow(w.Target, StateType, 1, d.Length, width).Narrow(-1, 0, d.Hidden))
 		}
 		return use(tensor.Cat(0, inputs...).Cast(tensor.F32), tensor.Cat(0, targets...).Cast(tensor.F32))
 	})

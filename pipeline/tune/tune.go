@@ -159,7 +159,8 @@ func (t *training) check() error {
 // relativeLoss is the mean over tokens of the squared error as a share of the target's own square. Without
 // that share, the few tokens with massive activations would be all that counts. A token of zeros counts for nothing.
 func relativeLoss(output, target *tensor.Tensor) *tensor.Tensor {
-	diffs, sizes := output.Sub(target), target.Mul(target).Sum(-1)
+	hidden := output.Narrow(-1, 0, target.Dim(-1))
+	diffs, sizes := hidden.Sub(target), target.Mul(target).Sum(-1)
 	shares := sizes.Sign().Div(sizes.Clamp(1e-30, math.MaxFloat32))
 	return diffs.Mul(diffs).Sum(-1).Mul(shares).Mean()
 }

@@ -68,7 +68,9 @@ func tuneGain(t *testing.T, trained, heldOut float32) (gain float32, curve repor
 	}}
 	same := model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.Copy() })
 	nothing := model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.MulScalar(0) })
-	block := &model.Block{Sublayers: []model.Residual{{Norm: same, Branch: same}, {Norm: same, Branch: nothing}}}
+	block := &model.Block{Sublayers: []model.Residual{
+		{Norm: same, Branch: same, PostNorm: same}, {Norm: same, Branch: nothing, PostNorm: same},
+	}}
 	norm, dev := &Norm{Values: []float32{1}, DType: tensor.F32}, modeltest.Device(t)
 	if err := dev.Scope(func() (err error) {
 		curve, err = Block(t.Context(), dev, block, Task{Norms: []*Norm{norm}, Data: data, Steps: 400, Progress: func(_, _ int64) {}})

@@ -184,7 +184,7 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	err = model.Stream(ctx, order, func(place model.Place, block *model.Block) error {
 		side := Side(slices.Index(c.models[:], place.Model))
 		c.peaks[side].watch(block)
-		observeHidden := func(hidden *tensor.Tensor) { c.peaks[side].observe(hidden, hiddenStateIn(place.Layer)) }
+		observeHidden := func(state *tensor.Tensor) { c.peaks[side].observeHidden(place, state) }
 		for _, b := range batches {
 			output, err := c.runBlock(block, b.hidden[side], observeHidden)
 			if err != nil {
@@ -265,8 +265,9 @@ func (c *comparison) embed(windows [][]int32) (batches []*batch, err error) {
 
 func (c *comparison) compareHidden(layer int, batches []*batch) error {
 	for _, b := range batches {
-		difference := b.hidden[Candidate].Sub(b.hidden[Source])
-		sizes, errors := squaredLengths(b.hidden[Source]), squaredLengths(difference)
+		source := c.models[Source].HiddenState(b.hidden[Source])
+		difference := c.models[Candidate].HiddenState(b.hidden[Candidate]).Sub(source)
+		sizes, errors := squaredLengths(source), squaredLengths(difference)
 		difference.Free()
 		for side, values := range [][]float32{sizes, errors} {
 			if !finite(values) {

@@ -40,4 +40,9 @@ func (p *peak) watch(block *model.Block) {
 	})
 }
 
-func hiddenStateIn(layer int) string { return fmt.Sprintf("the hidden state in layer %d", layer) }
+// observeHidden observes the hidden state in what enters or leaves one of a block's sublayers.
+func (p *peak) observeHidden(place model.Place, state *tensor.Tensor) {
+	if p != nil {
+		p.observe(place.Model.HiddenState(state), fmt.Sprintf("the hidden state in layer %d", place.Layer))
+	}
+}

@@ -95,7 +95,7 @@ func freezeRouting(block *model.Block) {
 }
 
 func (c *checker) newStateFile() (*stateFile, error) {
-	return newStateFile(len(c.inputs) * c.candidate.Hidden)
+	return newStateFile(len(c.inputs) * c.candidate.StateWidth())
 }
 
 // runForward saves the input of each block, and returns that of the head.
@@ -135,7 +135,7 @@ func (c *checker) newStep(layer int, part string, whole model.Layer, update mode
 
 // upload puts a hidden state on the device, as a batch of one window.
 func (c *checker) upload(state []float32) *tensor.Tensor {
-	return tensor.FromSlice(c.dev, state, 1, len(c.inputs), c.candidate.Hidden)
+	return tensor.FromSlice(c.dev, state, 1, len(c.inputs), c.candidate.StateWidth())
 }
 
 // backward turns the gradient at a step's output into that at its input.
@@ -150,6 +150,7 @@ func (c *checker) backward(ctx context.Context, p pass, s step, outputGradient [
 	// the skip connection's share of the derivative would drown a fault in the rest.
 	function := s.whole
 	claim := claim{tokens: len(c.inputs), input: s.state, inputGradient: gradient, outputGradient: outputGradient}
+	claim.movable = []int{p.model.Hidden, p.model.SharedChannels}
 	if s.update != nil {
 		function, claim.skipped = s.update, outputGradient
 	} else if !c.source.Headless {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
@@ -123,7 +124,7 @@ func (c *checker) compareGradients(ctx context.Context) ([]float32, error) {
 		gradient: func(layer int, gradient []float32) error {
 			sourceGradient, err := sourceGradients.get(layer)
 			if err == nil {
-				c.result.Blocks[layer].Cosine = cosine(sourceGradient, gradient)
+				c.result.Blocks[layer].Cosine = cosine(c.hiddenChannels(sourceGradient), c.hiddenChannels(gradient))
 			}
 			return err
 		},
@@ -149,6 +150,14 @@ func (c *checker) record(layer int, part string, d derivative) {
 func (c *checker) advance() {
 	c.done++
 	c.progress(c.done, int64(2*(2*c.candidate.Layers+1)+adapterSteps+1))
+}
+
+// hiddenChannels leaves out of a state, or its gradient, whatever is carried beside the hidden state.
+func (c *checker) hiddenChannels(state []float32) (hidden []float32) {
+	for token := range slices.Chunk(state, c.candidate.StateWidth()) {
+		hidden = append(hidden, token[:c.candidate.Hidden]...)
+	}
+	return hidden
 }
 
 // cosine is 1 for two zero vectors, which agree, and 0 if only one is zero.

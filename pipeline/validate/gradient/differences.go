@@ -28,6 +28,9 @@ const (
 type claim struct {
 	tokens                               int
 	input, inputGradient, outputGradient []float32
+	// movable are the widths of the runs of channels that begin each row: the hidden state, and any shared keys.
+	// Each run has a size of its own. Channels after them are token ids, which must not move.
+	movable []int
 	// skipped, if not nil, is the part of inputGradient that came by a path around evaluate.
 	skipped []float32
 	// intermediateSize is added to an output's size in judging its rounding.
@@ -114,22 +117,35 @@ func (c claim) gradient(i int) float64 {
 	return float64(c.inputGradient[i]) - float64(c.skipped[i])
 }
 
-// direction mixes three vectors for each token, in units of what the norm divides it by, so
+// direction moves each run of channels by its own measure.
+func (c claim) direction(random *rand.Rand, normEpsilon float64) []float32 {
+	direction, first := make([]float32, len(c.input)), 0
+	for _, width := range c.movable {
+		if width > 0 {
+			c.moveChannels(direction, first, width, random, normEpsilon)
+		}
+		first += width
+	}
+	return direction
+}
+
+// moveChannels fills width channels of a direction, from first on.
+// It mixes three vectors for each token, in units of what the norm divides it by, so
 // that tokens move alike once normalized, even when some are 10,000 times the size of others:
 //
 //   - the claimed gradient, which keeps the slope away from zero and shows a wrong scale;
 //   - a random vector, which meets a term that the claim left out;
 //   - the token itself. The norm cancels that move, so the true slope along it is nil, and a
 //     fault in the norm's rule, a mere 1/width of the slope along the gradient, stands out.
-func (c claim) direction(random *rand.Rand, normEpsilon float64) []float32 {
-	width := len(c.input) / c.tokens
+func (c claim) moveChannels(direction []float32, first, width int, random *rand.Rand, normEpsilon float64) {
+	start := func(token int) int { return token*len(c.input)/c.tokens + first }
 	rows := make([]struct{ size, gradientLength, outward float64 }, c.tokens)
 	var slope, variance float64 // along whole gradient vectors, and of the slope along random ones
 	for t := range rows {
-		token := c.input[t*width:][:width]
+		token := c.input[start(t):][:width]
 		var squares, along float64
 		for i, x := range token {
-			g := c.gradient(t*width + i)
+			g := c.gradient(start(t) + i)
 			squares += g * g
 			along += g * float64(x)
 		}
@@ -141,18 +157,16 @@ func (c claim) direction(random *rand.Rand, normEpsilon float64) []float32 {
 		variance += row.size * row.size * squares
 	}
 
-	direction := make([]float32, len(c.input))
 	for t, row := range rows {
 		var gain float64
 		if slope > 0 && row.gradientLength > 0 {
 			gain = gradientLead * math.Sqrt(variance) / slope / row.gradientLength
 		}
-		for i := t * width; i < (t+1)*width; i++ {
+		for i := start(t); i < start(t)+width; i++ {
 			move := gain*c.gradient(i) + random.NormFloat64()
 			direction[i] = float32(row.size*move + row.outward*float64(c.input[i]))
 		}
 	}
-	return direction
 }
 
 // differentiate takes all sums in F64, and over the step as F32 rounded it rather than as it was meant.

@@ -18,7 +18,7 @@ type stateFile struct {
 
 // TempBytes is what a check of a window of so many tokens writes under TMPDIR: for each block, an input and a gradient.
 func TempBytes(spec *model.Spec, tokens int) int64 {
-	return 2 * int64(spec.Layers) * int64(min(tokens, MaxTokens)*spec.Hidden*tensor.F32.Size())
+	return 2 * int64(spec.Layers) * int64(min(tokens, MaxTokens)*spec.StateWidth()*tensor.F32.Size())
 }
 
 func newStateFile(elements int) (*stateFile, error) {
