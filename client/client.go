@@ -42,6 +42,14 @@ type Ref struct {
 // ErrNotFound is a job that the server does not know.
 var ErrNotFound = errors.New("there is no such job")
 
+// Submit is Convert or Validate, as the request's type says.
+func (c *Client) Submit(ctx context.Context, request job.Request) (ref Ref, attached bool, err error) {
+	if conversion, isConvert := request.(*job.Convert); isConvert {
+		return c.Convert(ctx, *conversion)
+	}
+	return c.Validate(ctx, *request.(*job.Validate))
+}
+
 // Convert submits a conversion, whose paths are as the workers see them.
 // If the same request is already running, it attaches to that.
 func (c *Client) Convert(ctx context.Context, request job.Convert) (ref Ref, attached bool, err error) {
@@ -51,7 +59,7 @@ func (c *Client) Convert(ctx context.Context, request job.Convert) (ref Ref, att
 	if ref, found := c.findRunning(ctx, request); found {
 		return ref, true, nil
 	}
-	return c.submit(ctx, job.WorkflowConvert, jobID("convert", request.Output, request.Output), request)
+	return c.start(ctx, job.WorkflowConvert, jobID("convert", request.Output, request.Output), request)
 }
 
 // findRunning looks for the same conversion under any id, since other clients choose their own.
@@ -60,8 +68,8 @@ func (c *Client) findRunning(ctx context.Context, request job.Convert) (Ref, boo
 	query := fmt.Sprintf("WorkflowType = '%s' AND ExecutionStatus = 'Running'", job.WorkflowConvert)
 	found, _ := c.temporal.ListWorkflow(ctx, &workflowservice.ListWorkflowExecutionsRequest{Query: query})
 	for _, info := range found.GetExecutions() {
-		if listed := summarize(info); listed.asks(request) {
-			// The list lags behind.
+		if listed := summarize(info); listed.hasRequest(request) {
+			// The list may still show a job that has ended.
 			described, err := c.describe(ctx, listed.Ref)
 			if err == nil && summarize(described.GetWorkflowExecutionInfo()).State == StateRunning {
 				return listed.Ref, true
@@ -71,7 +79,7 @@ func (c *Client) findRunning(ctx context.Context, request job.Convert) (Ref, boo
 	return Ref{}, false
 }
 
-func (s Summary) asks(request any) bool {
+func (s Summary) hasRequest(request any) bool {
 	text, _ := json.Marshal(request) // requests always encode
 	return bytes.Equal(s.Request, text)
 }
@@ -81,19 +89,19 @@ func (c *Client) Validate(ctx context.Context, request job.Validate) (ref Ref, a
 	if err := request.Normalize(); err != nil {
 		return ref, false, err
 	}
-	return c.submit(ctx, job.WorkflowValidate, jobID("validate", request.Candidate, request), request)
+	return c.start(ctx, job.WorkflowValidate, jobID("validate", request.Candidate, request), request)
 }
 
-var awkward = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
+var unsafeInID = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
 
 // jobID is short enough to type, and the same for the same key.
 func jobID(kind, location string, key any) string {
 	text, _ := json.Marshal(key) // requests always encode
-	name, sum := awkward.ReplaceAllString(path.Base(location), "-"), sha256.Sum256(text)
+	name, sum := unsafeInID.ReplaceAllString(path.Base(location), "-"), sha256.Sum256(text)
 	return fmt.Sprintf("%s-%s-%x", kind, name[:min(len(name), 40)], sum[:4])
 }
 
-func (c *Client) submit(ctx context.Context, workflow, id string, request any) (Ref, bool, error) {
+func (c *Client) start(ctx context.Context, workflow, id string, request any) (Ref, bool, error) {
 	run, err := c.temporal.ExecuteWorkflow(ctx, temporalclient.StartWorkflowOptions{
 		ID: id, TaskQueue: job.Queue, Memo: map[string]any{job.MemoRequest: request},
 		WorkflowExecutionErrorWhenAlreadyStarted: true,
@@ -114,7 +122,7 @@ func (c *Client) submit(ctx context.Context, workflow, id string, request any) (
 	if err != nil {
 		return ref, false, err
 	}
-	if !summarize(described.GetWorkflowExecutionInfo()).asks(request) {
+	if !summarize(described.GetWorkflowExecutionInfo()).hasRequest(request) {
 		return ref, false, &Failure{Type: job.ErrorRefused, Message: fmt.Sprintf(
 			"the output is claimed by job %s, which has other options: wait for it, or run `requant cancel %[1]s`", id)}
 	}
@@ -133,7 +141,8 @@ const FailureCancelled = "Cancelled"
 
 func (f *Failure) Error() string { return f.Message }
 
-// Wait returns a job's result once it has ended. A job that failed gives a *Failure and, if the gate stopped it, a result too.
+// Wait returns a job's result once it has ended. A job that failed gives a *Failure and, if the gate stopped it, a
+// result too.
 func (c *Client) Wait(ctx context.Context, ref Ref) (*job.Result, error) {
 	var result *job.Result
 	err := c.temporal.GetWorkflow(ctx, ref.ID, ref.Run).Get(ctx, &result)
@@ -167,14 +176,16 @@ func isOutage(err error) bool {
 		errors.Is(err, context.DeadlineExceeded)
 }
 
-// Cancel asks the running job with an id to stop and delete its work. Wait tells when it has.
+// Cancel hasRequest the running job with an id to stop and delete its work. Wait tells when it has.
 func (c *Client) Cancel(ctx context.Context, id string) error {
 	described, err := c.describe(ctx, Ref{ID: id})
 	if err != nil {
 		return err
 	}
 	if state := summarize(described.GetWorkflowExecutionInfo()).State; state != StateRunning {
-		return &Failure{Type: job.ErrorRefused, Message: fmt.Sprintf("job %s is not running: its state is %s", id, state)}
+		return &Failure{
+			Type: job.ErrorRefused, Message: fmt.Sprintf("job %s is not running: its state is %s", id, state),
+		}
 	}
 	return c.temporal.CancelWorkflow(ctx, id, "")
 }

@@ -38,18 +38,20 @@ func (c *Client) Delete(ctx context.Context, ref Ref) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	doomed, err := c.runsToDelete(ctx, ref, last, listed)
+	runs, err := c.runsToDelete(ctx, ref, last, listed)
 	if err != nil {
 		return 0, err
 	}
 	count := 0
-	for _, run := range doomed {
-		request := &workflowservice.DeleteWorkflowExecutionRequest{Namespace: c.Namespace, WorkflowExecution: run.GetExecution()}
-		_, err := c.temporal.WorkflowService().DeleteWorkflowExecution(ctx, request)
+	for _, run := range runs {
+		_, err := c.temporal.WorkflowService().DeleteWorkflowExecution(ctx,
+			&workflowservice.DeleteWorkflowExecutionRequest{
+				Namespace: c.Namespace, WorkflowExecution: run.GetExecution(),
+			})
 		if err != nil && !errors.As(err, new(*serviceerror.NotFound)) {
 			return count, fmt.Errorf("deleting job %s: %w", ref.ID, err)
 		}
-		if run.GetStatus() != enumspb.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW {
+		if !isContinued(run) {
 			count++
 		}
 	}
@@ -61,9 +63,11 @@ func (c *Client) Delete(ctx context.Context, ref Ref) (int, error) {
 
 // runsToDelete ends with last, so that a deletion that was cut short can be repeated.
 // A job whose history grew long has several runs, which share their first run's id.
-func (c *Client) runsToDelete(ctx context.Context, ref Ref, last execution, listed []execution) (doomed []execution, err error) {
+func (c *Client) runsToDelete(
+	ctx context.Context, ref Ref, last execution, listed []execution,
+) (runs []execution, err error) {
 	for _, run := range listed {
-		if sameRun(run, last) || ref.Run != "" && run.GetStatus() != enumspb.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW {
+		if sameRun(run, last) || ref.Run != "" && !isContinued(run) {
 			continue
 		}
 		described, err := c.temporal.DescribeWorkflowExecution(ctx, ref.ID, run.GetExecution().GetRunId())
@@ -78,10 +82,10 @@ func (c *Client) runsToDelete(ctx context.Context, ref Ref, last execution, list
 			return nil, refuseRunning(ref.ID)
 		}
 		if ref.Run == "" || current.GetFirstRunId() == last.GetFirstRunId() {
-			doomed = append(doomed, current)
+			runs = append(runs, current)
 		}
 	}
-	return append(doomed, last), nil
+	return append(runs, last), nil
 }
 
 func refuseRunning(id string) error {
@@ -91,6 +95,10 @@ func refuseRunning(id string) error {
 
 func isRunning(run execution) bool {
 	return run.GetStatus() == enumspb.WORKFLOW_EXECUTION_STATUS_RUNNING
+}
+
+func isContinued(run execution) bool {
+	return run.GetStatus() == enumspb.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW
 }
 
 func sameRun(a, b execution) bool { return a.GetExecution().GetRunId() == b.GetExecution().GetRunId() }
@@ -110,8 +118,7 @@ var escapeQuery = strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace
 // listRuns returns the runs of all jobs with an id, the latest first.
 func (c *Client) listRuns(ctx context.Context, id string) (runs []execution, err error) {
 	request := &workflowservice.ListWorkflowExecutionsRequest{
-		Query: fmt.Sprintf("WorkflowType IN ('%s', '%s') AND WorkflowId = '%s'",
-			job.WorkflowConvert, job.WorkflowValidate, escapeQuery(id)),
+		Query: fmt.Sprintf("%s AND WorkflowId = '%s'", allJobs, escapeQuery(id)),
 	}
 	for {
 		page, err := c.temporal.ListWorkflow(ctx, request)
@@ -119,7 +126,8 @@ func (c *Client) listRuns(ctx context.Context, id string) (runs []execution, err
 			return nil, fmt.Errorf("listing jobs: %w", err)
 		}
 		runs = append(runs, page.GetExecutions()...)
-		if request.NextPageToken = page.GetNextPageToken(); len(request.NextPageToken) == 0 {
+		request.NextPageToken = page.GetNextPageToken()
+		if len(request.NextPageToken) == 0 {
 			return runs, nil
 		}
 	}

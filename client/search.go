@@ -19,6 +19,9 @@ type Filter struct {
 	Text string
 }
 
+// allJobs is the query for requant's workflows.
+const allJobs = "WorkflowType IN ('" + job.WorkflowConvert + "', '" + job.WorkflowValidate + "')"
+
 // statuses lists the workflow statuses that a job in each state can have.
 var statuses = map[State]string{
 	"":             "!= 'ContinuedAsNew'",
@@ -71,12 +74,11 @@ func (c *Client) Search(ctx context.Context, filter Filter, size int, next []byt
 	if len(next) > 0 && json.Unmarshal(next, &at) != nil {
 		return Page{}, &job.UsageError{Flag: "next", Problem: "must come from the page before"}
 	}
-	request := &workflowservice.ListWorkflowExecutionsRequest{
-		Query:    fmt.Sprintf("WorkflowType IN ('%s', '%s') AND ExecutionStatus %s", job.WorkflowConvert, job.WorkflowValidate, status),
-		PageSize: scanSize,
-	}
+	query := allJobs + " AND ExecutionStatus " + status
+	request := &workflowservice.ListWorkflowExecutionsRequest{Query: query, PageSize: scanSize}
 	if filter.Text == "" && filter.State != StateStopped && filter.State != StateFailed {
-		request.PageSize = int32(2 * size) // the server does all the filtering; the surplus shows whether a page follows
+		// the server does all the filtering; the surplus shows whether a page follows
+		request.PageSize = int32(2 * size)
 	}
 	page := Page{Jobs: []Summary{}}
 	var err error

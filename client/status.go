@@ -17,8 +17,8 @@ import (
 	"github.com/requant-project/requant/job"
 )
 
-// patience is how long a job goes unserved before its status says that no worker is there.
-const patience = 3 * time.Second
+// idleLimit is how long a job may wait for a worker before its status says that none is there.
+const idleLimit = 3 * time.Second
 
 // WorkOfLayer is what a calibrated layer counts for in a Snapshot's Done and Total.
 const WorkOfLayer = 1000
@@ -58,18 +58,21 @@ func (c *Client) describe(ctx context.Context, ref Ref) (*workflowservice.Descri
 		}
 	}
 	// Other programs' workflows may share the namespace.
-	kind := described.GetWorkflowExecutionInfo().GetType().GetName()
-	if errors.As(err, new(*serviceerror.NotFound)) || err == nil && kind != job.WorkflowConvert && kind != job.WorkflowValidate {
+	info := described.GetWorkflowExecutionInfo()
+	isOurs := info.GetType().GetName() == job.WorkflowConvert || info.GetType().GetName() == job.WorkflowValidate
+	if errors.As(err, new(*serviceerror.NotFound)) || err == nil && !isOurs {
 		return nil, fmt.Errorf("%w: %s", ErrNotFound, ref.ID)
 	}
-	if err != nil || described.GetWorkflowExecutionInfo().GetStatus() != enumspb.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW {
+	if err != nil || !isContinued(info) {
 		return described, err
 	}
-	last, err := c.temporal.GetWorkflowHistory(ctx, ref.ID, ref.Run, false, enumspb.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT).Next()
+	const closeEvent = enumspb.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
+	last, err := c.temporal.GetWorkflowHistory(ctx, ref.ID, ref.Run, false, closeEvent).Next()
 	if err != nil {
 		return nil, err
 	}
-	return c.describe(ctx, Ref{ID: ref.ID, Run: last.GetWorkflowExecutionContinuedAsNewEventAttributes().GetNewExecutionRunId()})
+	ref.Run = last.GetWorkflowExecutionContinuedAsNewEventAttributes().GetNewExecutionRunId()
+	return c.describe(ctx, ref)
 }
 
 // Status returns a running job's progress, or an ended one's outcome.
@@ -86,7 +89,7 @@ func (c *Client) Status(ctx context.Context, ref Ref) (*Snapshot, error) {
 		}
 		return snapshot, err
 	}
-	queryCtx, cancel := context.WithTimeout(ctx, patience)
+	queryCtx, cancel := context.WithTimeout(ctx, idleLimit)
 	defer cancel()
 	answer, err := c.temporal.QueryWorkflow(queryCtx, snapshot.ID, snapshot.Run, job.QueryStatus)
 	if err != nil {
@@ -110,8 +113,8 @@ func isBeingServed(described *workflowservice.DescribeWorkflowExecutionResponse)
 
 func (c *Client) explainSilence(ctx context.Context) string {
 	if workers, _ := c.Workers(ctx); len(workers) > 0 {
-		return fmt.Sprintf("no worker is answering on the task queue %q: those that polled lately are overloaded or gone",
-			job.Queue)
+		return fmt.Sprintf(
+			"no worker is answering on the task queue %q: those that polled lately are overloaded or gone", job.Queue)
 	}
 	return fmt.Sprintf("no worker is polling the task queue %q: start one with `requant worker`", job.Queue)
 }
@@ -129,10 +132,11 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 		}
 	}
 	// Between two units, a worker is about to take one that has long been scheduled.
-	idle := !slices.ContainsFunc(pending, hasStarted) && time.Since(s.LastUnitAt) > patience
+	idle := !slices.ContainsFunc(pending, hasStarted) && time.Since(s.LastUnitAt) > idleLimit
 	for _, activity := range pending {
 		var beat job.Heartbeat
-		_ = converter.GetDefaultDataConverter().FromPayloads(activity.GetHeartbeatDetails(), &beat) // there may be none yet
+		// there may be none yet
+		_ = converter.GetDefaultDataConverter().FromPayloads(activity.GetHeartbeatDetails(), &beat)
 		started, step := hasStarted(activity), activity.GetActivityType().GetName()
 		var index int
 		_, err := fmt.Sscanf(activity.GetActivityId(), job.UnitActivityID, &index)
@@ -149,9 +153,11 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			s.Waiting, s.IsStepWaiting = beat.Waiting, true
 		}
 		if failure := activity.GetLastFailure(); failure != nil {
-			s.Retries = append(s.Retries, Retry{Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(failure)})
+			s.Retries = append(s.Retries, Retry{
+				Step: step, Attempt: int(activity.GetAttempt()), Cause: explain(failure),
+			})
 		}
-		if idle && time.Since(activity.GetScheduledTime().AsTime()) > patience {
+		if idle && time.Since(activity.GetScheduledTime().AsTime()) > idleLimit {
 			s.noteWait(activity)
 		}
 	}
@@ -164,8 +170,8 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 // Calibrates reports whether the job has units that run the model.
 func (s *Snapshot) Calibrates() bool { return slices.Contains(s.Calibrated, true) }
 
-// workOfUnits weighs each unit by the time that it takes. That follows its bytes, but for a job
-// that calibrates: there, copying the embeddings could pass for half the work.
+// workOfUnits weighs each unit by the time that it takes, which is normally proportional to its bytes. In a job
+// that calibrates only the blocks count, or else copying the embeddings could look like half the work.
 func (s *Snapshot) workOfUnits() []int64 {
 	if !s.Calibrates() {
 		return s.Sizes

@@ -32,7 +32,8 @@ type Summary struct {
 	State   State     `json:"state"`
 	Started time.Time `json:"started"`
 	Ended   time.Time `json:"ended,omitzero"`
-	// Request is a job.Convert or a job.Validate. It is missing until a worker has accepted one that another client submitted.
+	// Request is a job.Convert or a job.Validate. It is missing until a worker has accepted one that another client
+	// submitted.
 	Request json.RawMessage `json:"request,omitempty"`
 	Verdict *job.Verdict    `json:"verdict,omitempty"`
 }

@@ -41,7 +41,8 @@ func (e *Encoding) normalizeCalibration() (err error) {
 	}
 	e.CalibrationSamples = cmp.Or(e.CalibrationSamples, DefaultCalibrationSamples)
 	if e.Tune > 0 && e.CalibrationSamples < MinTuneSamples {
-		return usageErrorf("calibration-samples", "must be at least %d for tuning, which holds some out", MinTuneSamples)
+		return usageErrorf("calibration-samples", "must be at least %d for tuning, which holds some out",
+			MinTuneSamples)
 	}
 	return nil
 }

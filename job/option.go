@@ -6,6 +6,8 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/dustin/go-humanize/english"
 )
 
 // Option is a row of the table in options.go.
@@ -56,10 +58,10 @@ func (o Option) DefaultText() string {
 func (o Option) Usage() string {
 	usage := o.Help
 	if len(o.For) > 0 {
-		usage = "for " + joinWords(o.For, "`", "and") + ": " + usage
+		usage = "for " + english.WordSeries(asCode(o.For), "and") + ": " + usage
 	}
 	if len(o.Choices) > 0 {
-		usage += "; " + joinWords(o.Choices, "`", "or")
+		usage += "; " + english.WordSeries(asCode(o.Choices), "or")
 	}
 	if _, isList := o.Field.(*[]string); isList {
 		usage += " (repeatable)"
@@ -67,11 +69,18 @@ func (o Option) Usage() string {
 	return usage
 }
 
-// IsDefault reports whether the request leaves the option out, or gives its default.
-func (o Option) IsDefault() bool { return o.value() == nil || o.value() == o.Default }
+func asCode(words []string) (quoted []string) {
+	for _, word := range words {
+		quoted = append(quoted, "`"+word+"`")
+	}
+	return quoted
+}
 
-// value returns what the field holds, or nil if the request leaves the option out.
-func (o Option) value() any {
+// IsDefault reports whether the request leaves the option out, or gives its default.
+func (o Option) IsDefault() bool { return o.Value() == nil || o.Value() == o.Default }
+
+// Value returns what the field holds, or nil if the request leaves the option out.
+func (o Option) Value() any {
 	field := reflect.ValueOf(o.Field).Elem()
 	if field.IsZero() {
 		return nil
@@ -93,13 +102,13 @@ func (o Option) setDefault() {
 func normalizeOptions(options []Option, target string) error {
 	for _, option := range options {
 		applies := len(option.For) == 0 || slices.Contains(option.For, target)
-		switch value := option.value(); {
+		switch value := option.Value(); {
 		case value == nil:
 			if applies && !option.NeedsCalibration {
 				option.setDefault()
 			}
 		case !applies:
-			return usageErrorf(option.Flag, "applies to %s only", joinWords(option.For, "", "and"))
+			return usageErrorf(option.Flag, "applies to %s only", english.WordSeries(option.For, "and"))
 		default:
 			if err := option.check(value); err != nil {
 				return err
@@ -153,14 +162,4 @@ func (o Option) checkStrings(values ...string) error {
 		}
 	}
 	return nil
-}
-
-// joinWords writes a list as "a, b and c", with each word in quotes.
-func joinWords(words []string, quote, conjunction string) string {
-	last := len(words) - 1
-	text := quote + words[last] + quote
-	if last > 0 {
-		text = quote + strings.Join(words[:last], quote+", "+quote) + quote + " " + conjunction + " " + text
-	}
-	return text
 }

@@ -5,6 +5,38 @@ import "slices"
 // This file is the table of options. It drives Normalize, the command's flags, the web form and the
 // table in docs/commands.md, which `go test ./job -update` rewrites.
 
+// Request is a *Convert or a *Validate.
+type Request interface {
+	// Arguments lists the positional arguments of its command, and Options the flags.
+	Arguments() []Option
+	Options() []Option
+	Normalize() error
+}
+
+func sourceArgument(source *string) Option {
+	return Option{
+		Flag: "source", Field: source, Label: "Source", IsPath: true, MayBeHub: true,
+		Help:        "a folder, a file of weights, a Hub name or an s3:// URL",
+		DefaultHelp: "such as HuggingFaceTB/SmolLM2-135M-Instruct",
+	}
+}
+
+// Arguments lists the source and the output.
+func (r *Convert) Arguments() []Option {
+	return []Option{sourceArgument(&r.Source), {
+		Flag: "output", Field: &r.Output, Label: "Output folder", IsPath: true, DefaultHelp: "a new or empty folder",
+		Help: "it appears only once the result has passed validation",
+	}}
+}
+
+// Arguments lists the source and the candidate.
+func (r *Validate) Arguments() []Option {
+	return []Option{sourceArgument(&r.Source), {
+		Flag: "candidate", Field: &r.Candidate, Label: "Candidate", IsPath: true, MayBeHub: true,
+		Help: "the converted checkpoint to judge, from requant or another tool",
+	}}
+}
+
 // Options lists every option of a conversion.
 func (r *Convert) Options() []Option {
 	return slices.Concat(r.Encoding.Options(), r.FileChoice.Options(), r.Checks.Options(), r.OutputOptions())
@@ -60,8 +92,9 @@ func (e *Encoding) Options() []Option {
 		Help: "quantize routed experts even where only vLLM can load the result", Docs: "models.md",
 	}, {
 		Flag: "skip", Field: &e.Skip, Label: "Tensors to leave unquantized", checkText: checkSkipPattern,
-		Help:     "leave unquantized the tensors that match a pattern, such as `layers.0`, `*.down_proj` or `re:REGEXP`",
 		Argument: "pattern",
+		Help: "leave unquantized the tensors that match a pattern, " +
+			"such as `layers.0`, `*.down_proj` or `re:REGEXP`",
 	}, {
 		Flag: "max-shard-size", Field: &e.MaxShardSize, Label: "Largest shard", Default: DefaultMaxShardSize,
 		Help: "the largest shard, unless one tensor is larger",

@@ -2,7 +2,7 @@ package job
 
 // SearchTask is the input of the activity that chooses which modules stay dense.
 type SearchTask struct {
-	// Baseline is the finished draft in which none does.
+	// Baseline is the finished draft in which no module stays dense.
 	Baseline Draft `json:"baseline"`
 	// Missed is the previous choice, if there was one.
 	Missed *Miss `json:"missed,omitempty"`
@@ -25,6 +25,6 @@ type Choice struct {
 	NeedsAssembly bool `json:"needs_assembly,omitempty"`
 	// OutOfReach says that no point meets the target. The plan is then only for the report.
 	OutOfReach bool `json:"out_of_reach,omitempty"`
-	// Note tells those who follow the job what was chosen.
+	// Note describes the choice, for the job's progress display.
 	Note string `json:"note,omitempty"`
 }

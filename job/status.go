@@ -54,7 +54,7 @@ type Heartbeat struct {
 	Waiting string `json:"waiting,omitempty"`
 	// Failures counts the attempts that returned an error. An attempt whose worker died does not count.
 	Failures int `json:"failures,omitempty"`
-	// Waited is the time that has gone into waiting out a store's errors.
+	// Waited is the total time spent waiting for a store to recover from errors.
 	Waited time.Duration `json:"waited,omitempty"`
 }
 
@@ -66,7 +66,8 @@ type Overview struct {
 	Parameters   int64  `json:"parameters"`
 	SourceBytes  int64  `json:"source_bytes"`
 	OutputBytes  int64  `json:"output_bytes"`
-	// LargestOutputBytes is set until a search has chosen: the output will then have from OutputBytes to about this many.
+	// LargestOutputBytes is set until a search has chosen: the output will then have from OutputBytes to about this
+	// many.
 	LargestOutputBytes int64 `json:"largest_output_bytes,omitempty"`
 	// BitsPerWeight counts scales and the weights that stay dense.
 	BitsPerWeight float64 `json:"bits_per_weight"`

@@ -156,14 +156,14 @@ var IsToken = regexp.MustCompile(`^[a-z0-9]{1,64}$`).MatchString
 
 // Check refuses a draft with a name that could lead out of its work folder.
 func (d Draft) Check() error {
-	sound := IsToken(d.Plan) && (d.Files == "" || IsToken(d.Files))
+	isSafe := IsToken(d.Plan) && (d.Files == "" || IsToken(d.Files))
 	for _, unit := range d.Units {
-		sound = sound && (unit.Attempt == "" || IsToken(unit.Attempt))
+		isSafe = isSafe && (unit.Attempt == "" || IsToken(unit.Attempt))
 	}
 	for _, shard := range d.Shards {
-		sound = sound && isShardFile(shard.File)
+		isSafe = isSafe && isShardFile(shard.File)
 	}
-	if !sound {
+	if !isSafe {
 		return Refuse("the job's state names files that requant did not write")
 	}
 	return nil

@@ -40,10 +40,10 @@ def texts():
     return [*recipes.TEXTS, passage, *long_runs, *recipes.random_texts(3, 2000), *anything]
 
 
-def assert_same_ids(probe, path, texts):
-    reference = Tokenizer.from_file(str(path))
+def assert_same_ids(probe, folder, texts):
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
     result = subprocess.run(
-        [probe, path], input=json.dumps(texts), capture_output=True, text=True, check=False
+        [probe, folder], input=json.dumps(texts), capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
     ours = json.loads(result.stdout)
@@ -56,12 +56,12 @@ def assert_same_ids(probe, path, texts):
 def test_kind(name, probe, trained, texts, tmp_path):
     path = tmp_path / "tokenizer.json"
     path.write_text(recipes.assemble(recipes.kinds()[name], trained))
-    assert_same_ids(probe, path, texts)
+    assert_same_ids(probe, tmp_path, texts)
 
 
 def test_sample_checkpoint(probe, texts):
-    assert_same_ids(probe, SAMPLE / "tokenizer.json", texts)
+    assert_same_ids(probe, SAMPLE, texts)
 
 
 def test_smollm2(probe, smollm2, texts):
-    assert_same_ids(probe, smollm2 / "tokenizer.json", texts)
+    assert_same_ids(probe, smollm2, texts)

@@ -30,21 +30,13 @@ func newForm() form {
 	var request job.Convert
 	formats := slices.Clone(job.TargetTable)
 	slices.SortStableFunc(formats, func(a, b job.Target) int { return a.Bits - b.Bits })
-	output := field{
-		Key: "output", Label: "Output folder", Type: "text", For: "convert", Default: "a new or empty folder",
-		Help: "It appears only once the result has passed validation.",
-	}
-	candidate := field{
-		Key: "candidate", Label: "Candidate", Type: "text", For: "validate",
-		Help: "The converted checkpoint to judge, from requant or another tool.",
-	}
+	source, output := request.Arguments()[:1], request.Arguments()[1:]
+	candidate := new(job.Validate).Arguments()[1:]
 	return form{
 		Formats: formats,
-		Source: field{
-			Key: "source", Label: "Source", Type: "text", Default: "such as HuggingFaceTB/SmolLM2-135M-Instruct",
-			Help: "A folder, a file of weights, a Hub name or an s3:// URL.",
-		},
-		Places:   append([]field{output, candidate}, fieldsOf(request.OutputOptions(), "convert")...),
+		Source:  fieldsOf(source, "")[0],
+		Places: slices.Concat(
+			fieldsOf(output, "convert"), fieldsOf(candidate, "validate"), fieldsOf(request.OutputOptions(), "convert")),
 		Encoding: fieldsOf(slices.Concat(request.Encoding.Options(), request.FileChoice.Options()), "convert"),
 		Checks:   fieldsOf(request.Checks.Options(), ""),
 	}

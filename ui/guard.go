@@ -15,7 +15,8 @@ import (
 const maxRequestBytes = 64 << 10
 
 const contentSecurityPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; " +
-	"connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+	"connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; " +
+	"require-trusted-types-for 'script'"
 
 // guard requires the token, and refuses requests that another site makes through the user's browser.
 func (s *server) guard(next http.Handler) http.Handler {

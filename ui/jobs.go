@@ -90,19 +90,14 @@ func (s *server) submit(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.accept(r.Context(), request); err != nil {
+	if err := s.resolve(r.Context(), request); err != nil {
 		return nil, err
 	}
-	var answer struct {
-		client.Ref
-		Attached bool `json:"attached"`
+	if err := request.Normalize(); err != nil {
+		return nil, err
 	}
-	if request.convert != nil {
-		answer.Ref, answer.Attached, err = s.Jobs.Convert(r.Context(), *request.convert)
-	} else {
-		answer.Ref, answer.Attached, err = s.Jobs.Validate(r.Context(), *request.validate)
-	}
-	return answer, err
+	ref, attached, err := s.Jobs.Submit(r.Context(), request.Request)
+	return map[string]any{"id": ref.ID, "run": ref.Run, "attached": attached}, err
 }
 
 // cancel checks the run, since a page left open may show an earlier job with the same id.

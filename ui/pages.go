@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"embed"
 	"html/template"
-	"io"
 	"net/http"
 	"net/url"
 	"path"
@@ -25,14 +24,11 @@ var files embed.FS
 
 func assets() http.Handler {
 	routes := http.NewServeMux()
-	text := func(contentType, content string) http.HandlerFunc {
-		return func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Content-Type", contentType+"; charset=utf-8")
-			_, _ = io.WriteString(w, content) // it fails only when the client has gone
-		}
+	for name, content := range map[string]string{"report.css": htmlreport.Style, "report.js": htmlreport.Script} {
+		routes.HandleFunc("/assets/"+name, func(w http.ResponseWriter, r *http.Request) {
+			http.ServeContent(w, r, name, time.Time{}, strings.NewReader(content))
+		})
 	}
-	routes.Handle("/assets/report.css", text("text/css", htmlreport.Style))
-	routes.Handle("/assets/report.js", text("text/javascript", htmlreport.Script))
 	routes.Handle("/assets/{name}", http.FileServerFS(files))
 	return routes
 }
@@ -126,7 +122,8 @@ func (s *server) jobPage(r *http.Request) (*view, error) {
 		return nil, err
 	}
 	shown := jobView{
-		Snapshot: snapshot, API: "/api/jobs/" + url.PathEscape(snapshot.ID), Query: "?run=" + url.QueryEscape(snapshot.Run),
+		Snapshot: snapshot, API: "/api/jobs/" + url.PathEscape(snapshot.ID),
+		Query: "?run=" + url.QueryEscape(snapshot.Run),
 	}
 	shown.Source, shown.Target, shown.To = snapshot.Subject()
 	if request, err := parseRequest(snapshot.Request); err == nil {

@@ -40,51 +40,56 @@ func (s *server) plan(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &planResponse{Refusals: []*problem{}}
-	if f.refuse(s.resolve(r.Context(), request)) {
-		return f, nil
+	response := &planResponse{Refusals: []*problem{}}
+	if response.refuse(s.resolve(r.Context(), request)) {
+		return response, nil
 	}
 	locations := request.locations()
-	if request.convert != nil && request.convert.Output == "" {
-		request.convert.Output = anyOutput
+	conversion, isConvert := request.Request.(*job.Convert)
+	if isConvert && conversion.Output == "" {
+		conversion.Output = anyOutput
 	}
-	if f.refuse(request.value().Normalize()) {
-		return f, nil
+	if response.refuse(request.Normalize()) {
+		return response, nil
 	}
-	f.Command = request.command()
-	if request.convert == nil {
-		f.Skipped = "A validation writes nothing, so it has no plan."
-		return f, nil
+	response.Command = request.command()
+	if !isConvert {
+		response.Skipped = "A validation writes nothing, so it has no plan."
+		return response, nil
 	}
 	for _, l := range locations {
 		switch {
-		case l.field == "output":
-			f.refuse(withField(l.field, s.checkOutput(r.Context(), *request.convert)))
+		case l.Key() == "output":
+			response.refuse(withField(l.Key(), s.checkOutput(r.Context(), *conversion)))
 		case s.Cluster && l.onHub():
-			f.Skipped = "This server does not contact the Hub. A worker makes the plan when the job starts."
-		// A worker also follows links into its Hub cache, which is not this server's to read.
-		case s.Cluster && (!s.mayRead(*l.name) || s.Opener.Roots.AllowTree(s.Opener.Folder(r.Context(), *l.name)) != nil):
-			f.Skipped = fmt.Sprintf("There is no plan for %s, as %v. A worker makes the plan when the job starts.",
-				*l.name, errUnreadable)
-		case l.field == "source" && l.onHub() && r.URL.Query().Get("hub") != "true":
-			f.Hub = true
-			f.Skipped = *l.name + " is not a folder here, so it is taken for a model on the Hub. " +
+			response.Skipped = "This server does not contact the Hub. A worker makes the plan when the job starts."
+		// A worker also follows links into its Hub cache, which this server may not read.
+		case s.Cluster && !s.mayReadTree(r.Context(), *l.name):
+			response.Skipped = fmt.Sprintf(
+				"There is no plan for %s, as %v. A worker makes the plan when the job starts.", *l.name, errUnreadable)
+		case l.Key() == "source" && l.onHub() && r.URL.Query().Get("hub") != "true":
+			response.Hub = true
+			response.Skipped = *l.name + " is not a folder here, so it is taken for a model on the Hub. " +
 				"Planning reads only its headers and tokenizer."
 		}
 	}
-	if f.Skipped == "" {
-		f.Plan, err = s.preview(r.Context(), *request.convert)
-		f.refuse(err)
+	if response.Skipped == "" {
+		response.Plan, err = s.preview(r.Context(), *conversion)
+		response.refuse(err)
 	}
-	return f, nil
+	return response, nil
 }
 
 // refuse adds an error to the refusals, and reports whether there was one.
-func (f *planResponse) refuse(err error) bool {
+func (response *planResponse) refuse(err error) bool {
 	if err != nil {
-		f.Refusals = append(f.Refusals, classify(err))
+		response.Refusals = append(response.Refusals, classify(err))
 	}
 	return err != nil
+}
+
+func (s *server) mayReadTree(ctx context.Context, path string) bool {
+	return s.mayRead(path) && s.Opener.Roots.AllowTree(s.Opener.Folder(ctx, path)) == nil
 }
 
 func (s *server) checkOutput(ctx context.Context, request job.Convert) error {
@@ -104,12 +109,10 @@ func (s *server) checkOutput(ctx context.Context, request job.Convert) error {
 }
 
 func (s *server) preview(ctx context.Context, request job.Convert) (*planSummary, error) {
-	select {
-	case s.planning <- struct{}{}:
-		defer func() { <-s.planning }()
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	if err := s.planning.Acquire(ctx, 1); err != nil {
+		return nil, err
 	}
+	defer s.planning.Release(1)
 	device := job.Device{FlopsPerSecond: math.Inf(1)}
 	if s.Device != nil {
 		// A device that is not here may be on another worker.
@@ -143,9 +146,9 @@ func (s *server) fieldAtFault(ctx context.Context, conversion job.Convert, refus
 		return "source"
 	}
 	model.Close()
-	for _, l := range (request{convert: &conversion}).locations() {
-		if l.field != "source" && l.field != "output" && strings.Contains(refusal.Error(), *l.name) {
-			return l.field
+	for _, l := range (request{&conversion}).locations() {
+		if l.Key() != "source" && l.Key() != "output" && strings.Contains(refusal.Error(), *l.name) {
+			return l.Key()
 		}
 	}
 	if flag := flagName.FindString(refusal.Error()); flag != "" {

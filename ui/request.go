@@ -1,13 +1,11 @@
 package ui
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -23,10 +21,7 @@ import (
 )
 
 // request is a conversion or, if it names a candidate, a validation.
-type request struct {
-	convert  *job.Convert
-	validate *job.Validate
-}
+type request struct{ job.Request }
 
 func readRequest(r *http.Request) (request, error) {
 	data, err := io.ReadAll(r.Body)
@@ -39,60 +34,32 @@ func readRequest(r *http.Request) (request, error) {
 func parseRequest(data []byte) (request, error) {
 	var kind struct{ Candidate *string }
 	_ = json.Unmarshal(data, &kind) // Decode says what is wrong
-	parsed := request{convert: &job.Convert{}}
+	parsed := request{&job.Convert{}}
 	if kind.Candidate != nil {
-		parsed = request{validate: &job.Validate{}}
+		parsed = request{&job.Validate{}}
 	}
-	return parsed, job.Decode(data, parsed.value())
-}
-
-// jobRequest is a *job.Convert or a *job.Validate.
-type jobRequest interface {
-	Normalize() error
-	Options() []job.Option
-}
-
-func (r request) value() jobRequest {
-	if r.convert != nil {
-		return r.convert
-	}
-	return r.validate
+	return parsed, job.Decode(data, parsed.Request)
 }
 
 // location is a field of a request that names files.
 type location struct {
-	field string
-	name  *string
-	// mayBeHub is set where ORG/NAME can mean a repository on the Hub.
-	mayBeHub bool
+	job.Option
+	name *string
 }
 
-func (r request) locations() []location {
-	var all []location
-	if c, v := r.convert, r.validate; c != nil {
-		all = []location{{"source", &c.Source, true}, {"output", &c.Output, false}}
-	} else {
-		all = []location{{"source", &v.Source, true}, {"candidate", &v.Candidate, true}}
-	}
-	for _, option := range r.value().Options() {
-		if option.IsPath {
-			all = append(all, location{option.Key(), option.Field.(*string), option.MayBeHub})
+func (r request) locations() (all []location) {
+	for _, option := range slices.Concat(r.Arguments(), r.Options()) {
+		if name, isText := option.Field.(*string); isText && option.IsPath && *name != "" {
+			all = append(all, location{option, name})
 		}
 	}
-	return slices.DeleteFunc(all, func(l location) bool { return *l.name == "" })
+	return all
 }
 
 // onHub reports whether a resolved location is a repository on the Hub.
 func (l location) onHub() bool { return !filepath.IsAbs(*l.name) && !storage.IsURL(*l.name) }
 
-// accept makes a request's paths absolute and fills in its defaults. It refuses wrong options, and paths outside --allow.
-func (s *server) accept(ctx context.Context, r request) error {
-	if err := s.resolve(ctx, r); err != nil {
-		return err
-	}
-	return r.value().Normalize()
-}
-
+// resolve makes a request's paths absolute, and refuses those outside --allow.
 func (s *server) resolve(ctx context.Context, r request) (err error) {
 	for _, l := range r.locations() {
 		if s.Cluster {
@@ -101,30 +68,25 @@ func (s *server) resolve(ctx context.Context, r request) (err error) {
 			err = s.allow(ctx, l)
 		}
 		if err != nil {
-			return withField(l.field, err)
+			return withField(l.Key(), err)
 		}
 	}
 	return nil
 }
 
 // resolveHere reads a name as a shell in the server's working directory would.
-func (l location) resolveHere() (err error) {
+func (l location) resolveHere() error {
 	if below, found := strings.CutPrefix(*l.name, "~/"); found {
 		home, err := os.UserHomeDir()
 		*l.name = filepath.Join(home, below)
 		return err
 	}
-	if l.mayBeHub {
-		*l.name, err = source.Absolute(*l.name)
-	} else {
-		*l.name, err = storage.Absolute(*l.name)
-	}
-	return err
+	return source.MakeAbsolute(l.Option)
 }
 
 // resolveForCluster looks at no file, since the workers may have other ones.
 func (l location) resolveForCluster() (err error) {
-	if _, isRepo := hub.Parse(*l.name); isRepo && l.mayBeHub {
+	if _, isRepo := hub.Parse(*l.name); isRepo && l.MayBeHub {
 		return nil
 	}
 	if l.onHub() {
@@ -143,36 +105,34 @@ func (s *server) mayRead(path string) bool {
 
 // allow applies the rules of this server's own worker.
 func (s *server) allow(ctx context.Context, l location) error {
-	if l.mayBeHub {
+	if l.MayBeHub {
 		return s.Opener.Allow(ctx, *l.name)
 	}
 	return s.Opener.Roots.Allow(*l.name)
 }
 
-// nonDefaults returns the keys of a normalized request that do not have their default values.
+// nonDefaults returns, by JSON key, the arguments of a normalized request and its options that are not the default.
 func (r request) nonDefaults() map[string]any {
-	keys := keysOf(r.value())
-	for _, option := range r.value().Options() {
-		if option.IsDefault() {
-			delete(keys, option.Key())
+	values := map[string]any{}
+	for _, option := range slices.Concat(r.Arguments(), r.Options()) {
+		if !option.IsDefault() {
+			values[option.Key()] = option.Value()
 		}
 	}
-	return keys
+	return values
 }
 
 // command returns the command line that submits a normalized request.
 func (r request) command() string {
-	keys := r.nonDefaults()
-	var words []string
-	if c := r.convert; c != nil {
-		words = []string{"requant", "convert", c.Source, c.Output, "--to", c.To}
-	} else {
-		words = []string{"requant", "validate", r.validate.Source, r.validate.Candidate}
+	words := []string{"requant", "validate"}
+	if _, isConvert := r.Request.(*job.Convert); isConvert {
+		words[1] = "convert"
 	}
-	for _, key := range slices.Sorted(maps.Keys(keys)) {
-		if !slices.Contains([]string{"source", "output", "candidate", "to"}, key) {
-			words = append(words, flagWords("--"+strings.ReplaceAll(key, "_", "-"), keys[key])...)
-		}
+	for _, argument := range r.Arguments() {
+		words = append(words, *argument.Field.(*string))
+	}
+	for _, option := range slices.DeleteFunc(r.Options(), job.Option.IsDefault) {
+		words = append(words, flagWords("--"+option.Flag, option.Value())...)
 	}
 	return shellquote.Join(words...)
 }
@@ -184,20 +144,13 @@ func flagWords(flag string, value any) (words []string) {
 			flag += "=false"
 		}
 		return []string{flag}
-	case []any:
+	case []string:
 		for _, each := range value {
-			words = append(words, flagWords(flag, each)...)
+			words = append(words, flag, each)
 		}
 		return words
+	case job.ByteSize: // its String would round it
+		return flagWords(flag, int64(value))
 	}
 	return []string{flag, fmt.Sprint(value)}
-}
-
-// keysOf returns a request as JSON has it, whose keys mirror the flags. Numbers keep their digits.
-func keysOf(request any) (keys map[string]any) {
-	data, _ := json.Marshal(request) // requests always encode
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	decoder.UseNumber()
-	_ = decoder.Decode(&keys)
-	return keys
 }

@@ -21,7 +21,8 @@ const maxSavedBytes = 64 << 20
 var errNoReport = newProblem(http.StatusNotFound,
 	"the job has no report: it is still running, or it ended before the verdict")
 
-// result joins the report that Temporal holds with the tensor table in the job's folder, unless a later run replaced it.
+// result joins the report that Temporal holds with the tensor table in the job's folder, unless a later run replaced
+// it.
 func (s *server) result(ctx context.Context, snapshot *client.Snapshot) (htmlreport.Result, error) {
 	if snapshot.Result == nil {
 		return htmlreport.Result{}, errNoReport

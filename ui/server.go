@@ -6,6 +6,8 @@ import (
 	"context"
 	"net/http"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/source"
@@ -13,8 +15,7 @@ import (
 
 // Jobs is what the UI needs of a *client.Client.
 type Jobs interface {
-	Convert(context.Context, job.Convert) (ref client.Ref, attached bool, err error)
-	Validate(context.Context, job.Validate) (ref client.Ref, attached bool, err error)
+	Submit(context.Context, job.Request) (ref client.Ref, attached bool, err error)
 	Search(ctx context.Context, filter client.Filter, size int, next []byte) (client.Page, error)
 	Status(context.Context, client.Ref) (*client.Snapshot, error)
 	Cancel(ctx context.Context, id string) error
@@ -43,12 +44,12 @@ const maxPlans = 2
 
 type server struct {
 	Options
-	planning chan struct{}
+	planning *semaphore.Weighted
 }
 
 // New returns the handler of the whole UI.
 func New(options Options) http.Handler {
-	s := &server{Options: options, planning: make(chan struct{}, maxPlans)}
+	s := &server{Options: options, planning: semaphore.NewWeighted(maxPlans)}
 	routes := http.NewServeMux()
 	routes.Handle("GET /{$}", page(s.jobsPage))
 	routes.Handle("GET /new", page(s.newPage))

@@ -36,8 +36,8 @@ func (o *oneJob) Status(_ context.Context, ref client.Ref) (*client.Snapshot, er
 	return &o.snapshot, nil
 }
 
-func (o *oneJob) Convert(_ context.Context, request job.Convert) (client.Ref, bool, error) {
-	o.actions = append(o.actions, "convert "+request.Source)
+func (o *oneJob) Submit(_ context.Context, request job.Request) (client.Ref, bool, error) {
+	o.actions = append(o.actions, "convert "+request.(*job.Convert).Source)
 	return client.Ref{ID: "one"}, false, nil
 }
 
@@ -237,10 +237,10 @@ func TestCommand(t *testing.T) {
 		`{"source": "/a", "output": "/b", "to": "nf4", "calibrated": true}`: `requant convert /a /b --to nf4 --calibrated`,
 		`{"source": "/a", "candidate": "/b", "max_kl": 0}`:                  `requant validate /a /b --max-kl 0`,
 		`{"source": "/a", "output": "/$b", "to": "nf4", "double_quant": false, "skip": ["*.x", "y"], "max_shard_size": "5GB", "overwrite": true}`: `requant convert /a /\$b --to nf4 ` +
-			`--double-quant=false --max-shard-size 5000000000 --overwrite --skip \*.x --skip y`,
+			`--double-quant=false --skip \*.x --skip y --max-shard-size 5000000000 --overwrite`,
 	} {
 		request := must(parseRequest([]byte(body)))(t)
-		check(t, request.value().Normalize())
+		check(t, request.Normalize())
 		if got := request.command(); got != want {
 			t.Errorf("got  %s\nwant %s", got, want)
 		}

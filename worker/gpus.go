@@ -72,7 +72,8 @@ func selectGPUs(driver GPUDriver, choice string) (*gpuPool, error) {
 	return found, nil
 }
 
-var errCPUBuild = errors.New("this is the CPU build of requant; `make cuda` builds requant-cuda, which runs on NVIDIA GPUs")
+var errCPUBuild = errors.New(
+	"this is the CPU build of requant; `make cuda` builds requant-cuda, which runs on NVIDIA GPUs")
 
 func (g *gpu) matches(choice string) bool {
 	return choice == job.DefaultDevice || choice == "cuda" || choice == g.choice
@@ -132,8 +133,8 @@ func (p *gpuPool) acquire(ctx context.Context, choice string) (*gpu, error) {
 	return nil, errors.New("a GPU has stopped working, and fails its self-test")
 }
 
-// checkHealth repeats a GPU's self-test after a failure. Some CUDA faults spoil the
-// process's context for good, and a worker that went on would fail every job it took.
+// checkHealth repeats a GPU's self-test after a failure. Some CUDA faults corrupt the
+// process's context permanently, and a worker that continued would fail every job it took.
 func (p *gpuPool) checkHealth(gpu *gpu) {
 	if err := p.selfTest(gpu); err != nil && !p.driver.IsOutOfMemory(err) && !p.broken.Swap(true) {
 		p.onBroken(err)

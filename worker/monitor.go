@@ -26,7 +26,8 @@ type metrics struct {
 
 func newMetrics(gpus *gpuPool) *metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	factory := promauto.With(registry)
 	usable := prometheus.GaugeOpts{Name: "requant_usable_cards", Help: "GPUs on which this worker takes work."}
 	factory.NewGaugeFunc(usable, func() float64 {

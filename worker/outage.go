@@ -19,8 +19,8 @@ const (
 	resendPause          = 250 * time.Millisecond
 )
 
-// resendDuringOutages is a gRPC interceptor that keeps a throttled or unreachable server from costing an
-// activity its work. The SDK alone cancels an activity whose heartbeat fails for a second, and drops
+// resendDuringOutages is a gRPC interceptor that keeps an activity's work from being lost while the server is
+// throttled or unreachable. The SDK alone cancels an activity whose heartbeat fails for a second, and drops
 // a result that it cannot deliver in ten.
 func resendDuringOutages(
 	ctx context.Context, method string, request, reply any,

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"runtime"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/requant-project/requant/internal/simd"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/tensor"
@@ -12,20 +14,21 @@ import (
 )
 
 // flopsPerCore is a rough rate of the forward pass at each level, for estimates.
-var flopsPerCore = map[simd.Level]float64{simd.Portable: 3e9, simd.AVX2: 50e9, simd.AVX512: 100e9, simd.AVX512BF16: 220e9}
+var flopsPerCore = map[simd.Level]float64{
+	simd.Portable: 3e9, simd.AVX2: 50e9, simd.AVX512: 100e9, simd.AVX512BF16: 220e9,
+}
 
 // processor runs tensor work on the CPU, one job at a time: each uses every core,
 // so a second would add to the memory and not to the speed.
 type processor struct {
 	name string
-	// lock is a mutex whose wait a context can cancel.
-	lock chan struct{}
+	lock *semaphore.Weighted // a mutex whose wait a context can cancel
 }
 
 func newProcessor() *processor {
 	backend := cpu.Default()
 	defer backend.Close()
-	return &processor{name: backend.Name(), lock: make(chan struct{}, 1)}
+	return &processor{name: backend.Name(), lock: semaphore.NewWeighted(1)}
 }
 
 func (p *processor) Describe(choice string) (job.Device, error) {
@@ -37,12 +40,10 @@ func (p *processor) Describe(choice string) (job.Device, error) {
 }
 
 func (p *processor) Use(ctx context.Context, _ string, work func(*tensor.Device) error) error {
-	select {
-	case p.lock <- struct{}{}:
-		defer func() { <-p.lock }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := p.lock.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer p.lock.Release(1)
 	return runOn(cpu.Default(), work)
 }
 

@@ -1,12 +1,10 @@
 package main
 
 import (
-	"cmp"
-	"context"
+	"slices"
 
 	"github.com/spf13/cobra"
 
-	"github.com/requant-project/requant/client"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/source"
 )
@@ -24,26 +22,7 @@ func (a *app) convertCommand() *cobra.Command {
 			"  requant convert ./model ./model-awq --to awq --calibration chats.jsonl",
 		Args: arguments("SOURCE", "OUTPUT"),
 	}
-	addFlags(command, request.Options())
-	detach := addDetachFlag(command)
-	command.RunE = func(command *cobra.Command, args []string) error {
-		request.Source, request.Output = args[0], args[1]
-		if err := finishConvertFlags(command, &request); err != nil {
-			return err
-		}
-		if err := cmp.Or(makeAbsolute(true, &request.Source), makeAbsolute(false, &request.Output)); err != nil {
-			return err
-		}
-		if err := request.Normalize(); err != nil {
-			return err
-		}
-		submit := func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
-			return jobs.Convert(ctx, request)
-		}
-		err := a.runJob(command.Context(), request.Device, *detach, submit)
-		return source.ExplainFailure(err, request.Source, request.Calibration)
-	}
-	return command
+	return a.submitting(command, &request, &request.Device)
 }
 
 func (a *app) validateCommand() *cobra.Command {
@@ -53,29 +32,32 @@ func (a *app) validateCommand() *cobra.Command {
 		Short: "Judge a converted checkpoint, ours or another tool's, against its source",
 		Args:  arguments("SOURCE", "CANDIDATE"),
 	}
+	return a.submitting(command, &request, &request.Device)
+}
+
+// submitting makes a command fill in a request from its arguments and flags, and run it. device points into it.
+func (a *app) submitting(command *cobra.Command, request job.Request, device *string) *cobra.Command {
 	addFlags(command, request.Options())
-	detach := addDetachFlag(command)
+	detach := command.Flags().Bool("detach", false,
+		"submit the job, print its id and return; needs requant serve or a cluster")
 	command.RunE = func(command *cobra.Command, args []string) error {
-		request.Source, request.Candidate = args[0], args[1]
-		if err := finishFlags(command, request.Options()); err != nil {
-			return err
+		for i, argument := range request.Arguments() {
+			*argument.Field.(*string) = args[i]
 		}
-		if err := cmp.Or(makeAbsolute(true, &request.Source), makeAbsolute(true, &request.Candidate)); err != nil {
+		options := slices.Concat(request.Arguments(), request.Options())
+		if err := finishFlags(command, request, options); err != nil {
 			return err
 		}
 		if err := request.Normalize(); err != nil {
 			return err
 		}
-		submit := func(ctx context.Context, jobs *client.Client) (client.Ref, bool, error) {
-			return jobs.Validate(ctx, request)
+		var hubNames []string
+		for _, option := range options {
+			if option.MayBeHub {
+				hubNames = append(hubNames, *option.Field.(*string))
+			}
 		}
-		err := a.runJob(command.Context(), request.Device, *detach, submit)
-		return source.ExplainFailure(err, request.Source, request.Candidate)
+		return source.ExplainFailure(a.runJob(command.Context(), request, *device, *detach), hubNames...)
 	}
 	return command
-}
-
-func addDetachFlag(command *cobra.Command) *bool {
-	return command.Flags().Bool("detach", false,
-		"submit the job, print its id and return; needs requant serve or a cluster")
 }

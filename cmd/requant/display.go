@@ -27,9 +27,9 @@ const firstLineDelay, lineInterval = time.Second, 10 * time.Second
 
 // display shows a job's progress: as bars on a terminal, and otherwise as plain lines.
 type display struct {
-	out  io.Writer
-	bars *mpb.Progress
-	said map[string]bool
+	out     io.Writer
+	bars    *mpb.Progress
+	printed map[string]bool
 	// private is set if the server and the worker are in this process, and so cannot be missing.
 	private bool
 
@@ -41,7 +41,7 @@ type display struct {
 }
 
 func newDisplay(out *os.File) *display {
-	d := &display{out: out, said: map[string]bool{}}
+	d := &display{out: out, printed: map[string]bool{}}
 	// A terminal that reports no size, as in some containers, gets lines: mpb would draw nothing on it.
 	if _, rows, err := term.GetSize(int(out.Fd())); err == nil && rows > 1 && os.Getenv("TERM") != "dumb" {
 		d.bars = mpb.New(mpb.WithOutput(out), mpb.WithWidth(30))
@@ -98,11 +98,11 @@ func (d *display) showWait(reason string) {
 
 func waitLine(reason string) string { return "Waiting: " + reason + "." }
 
-// printWaits says each reason once, for a command that waits on the Hub itself rather than in a job.
+// printWaits prints each reason once, for a command that waits on the Hub itself rather than in a job.
 func printWaits(ctx context.Context) context.Context {
-	var said sync.Map
+	var printed sync.Map
 	return job.WithWaitListener(ctx, func(reason string) {
-		if _, wasSaid := said.LoadOrStore(reason, true); reason != "" && !wasSaid {
+		if _, wasPrinted := printed.LoadOrStore(reason, true); reason != "" && !wasPrinted {
 			fmt.Fprintln(os.Stderr, waitLine(reason))
 		}
 	})
@@ -141,8 +141,8 @@ func (d *display) finishBar(completed bool) {
 }
 
 func (d *display) printOnce(line string) {
-	if line != "" && !d.said[line] {
-		d.said[line] = true
+	if line != "" && !d.printed[line] {
+		d.printed[line] = true
 		fmt.Fprintln(d.out, printable(line))
 	}
 }
@@ -155,19 +155,19 @@ func (d *display) close(completed bool) {
 }
 
 // rateMeter measures the last half minute only, so the shards that a resumed job reuses do not inflate the rate.
-type rateMeter struct{ samples []reading }
+type rateMeter struct{ samples []progressSample }
 
-type reading struct {
+type progressSample struct {
 	at   time.Time
 	done int64
 }
 
 func (m *rateMeter) describe(now time.Time, done, total int64, inBytes bool) string {
-	// A retry takes progress back, which starts the measurement again.
+	// Progress drops after a retry, and the measurement then starts again.
 	if len(m.samples) > 0 && done < m.samples[len(m.samples)-1].done {
 		m.samples = nil
 	}
-	m.samples = append(m.samples, reading{now, done})
+	m.samples = append(m.samples, progressSample{now, done})
 	for len(m.samples) > 2 && now.Sub(m.samples[1].at) > 30*time.Second && m.samples[1].done < done {
 		m.samples = m.samples[1:]
 	}

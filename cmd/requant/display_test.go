@@ -39,7 +39,7 @@ func TestMeterStartsAgainAfterARetry(t *testing.T) {
 func TestPrivateServerIsNeverWaitedFor(t *testing.T) {
 	for private, want := range map[bool]string{true: "", false: "Waiting: no worker is answering.\n"} {
 		var text strings.Builder
-		d := &display{out: &text, said: map[string]bool{}, private: private}
+		d := &display{out: &text, printed: map[string]bool{}, private: private}
 		d.show(&client.Snapshot{Waiting: "no worker is answering"})
 		if text.String() != want {
 			t.Errorf("private %t: got %q, want %q", private, &text, want)

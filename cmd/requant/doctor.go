@@ -26,8 +26,8 @@ func (a *app) doctorCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "doctor [FOLDER or s3://PREFIX]...",
 		Short: "Check the CPU, the GPU driver, the server and storage",
-		Long: "Check the CPU, the GPU driver and the server, and write, move, read and delete a small file in each place\n" +
-			"named (default: here). In a bucket, also try a multipart upload of 8 MiB and conditional writes.",
+		Long: "Check the CPU, the GPU driver and the server, and write, move, read and delete a small file in each\n" +
+			"place named (default: here). In a bucket, also try a multipart upload of 8 MiB and conditional writes.",
 		RunE: func(command *cobra.Command, places []string) error {
 			ctx, cancel := context.WithTimeout(command.Context(), time.Minute)
 			defer cancel()

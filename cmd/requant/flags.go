@@ -1,6 +1,7 @@
 package main
 
 import (
+	"reflect"
 	"slices"
 	"strings"
 
@@ -8,7 +9,6 @@ import (
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/pipeline/source"
-	"github.com/requant-project/requant/storage"
 )
 
 // addFlags gives each option a flag that writes to its field. After parsing, call finishFlags.
@@ -51,40 +51,28 @@ func flagUsage(option job.Option) string {
 	return usage
 }
 
-// finishFlags empties the optional fields whose flags were not given, and makes paths absolute.
-func finishFlags(command *cobra.Command, options []job.Option) error {
+// finishFlags empties the optional fields whose flags were not given, and makes paths absolute, since a worker has
+// another working directory.
+func finishFlags(command *cobra.Command, request job.Request, options []job.Option) error {
 	for _, option := range options {
 		isGiven := command.Flags().Changed(option.Flag)
 		switch field := option.Field.(type) {
-		case **bool:
+		case **bool, **float64:
 			if !isGiven {
-				*field = nil
-			}
-		case **float64:
-			if !isGiven {
-				*field = nil
+				reflect.ValueOf(field).Elem().SetZero()
 			}
 		case *int:
 			if isGiven && option.Positive && *field == 0 { // in a request, zero would mean the default
 				return &job.UsageError{Flag: option.Flag, Problem: "must be more than zero"}
 			}
 		case *string:
-			if option.IsPath {
-				if err := makeAbsolute(option.MayBeHub, field); err != nil {
-					return err
-				}
+			if err := source.MakeAbsolute(option); err != nil {
+				return err
 			}
 		}
 	}
-	return nil
-}
-
-// finishConvertFlags is finishFlags for a conversion.
-func finishConvertFlags(command *cobra.Command, request *job.Convert) error {
-	if err := finishFlags(command, request.Options()); err != nil {
-		return err
-	}
-	if command.Flags().Changed("calibrated") && !request.Calibrated && request.ImpliesCalibrated() {
+	convert, isConvert := request.(*job.Convert)
+	if isConvert && command.Flags().Changed("calibrated") && !convert.Calibrated && convert.ImpliesCalibrated() {
 		const problem = "cannot be false with --calibration, --calibration-samples or --tune"
 		return &job.UsageError{Flag: "calibrated", Problem: problem}
 	}
@@ -94,16 +82,4 @@ func finishConvertFlags(command *cobra.Command, request *job.Convert) error {
 func complete(command *cobra.Command, flag string, values ...string) {
 	completion := cobra.FixedCompletions(values, cobra.ShellCompDirectiveNoFileComp)
 	cobra.CheckErr(command.RegisterFlagCompletionFunc(flag, completion))
-}
-
-// makeAbsolute rewrites a path in place, since a worker has another working directory.
-func makeAbsolute(mayBeHub bool, path *string) (err error) {
-	switch {
-	case *path == "":
-	case mayBeHub:
-		*path, err = source.Absolute(*path)
-	default:
-		*path, err = storage.Absolute(*path)
-	}
-	return err
 }

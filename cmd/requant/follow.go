@@ -13,10 +13,8 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-type submitter func(context.Context, *client.Client) (ref client.Ref, attached bool, err error)
-
 // runJob submits a job to the user's server, or to one that lives for this command, and follows it.
-func (a *app) runJob(ctx context.Context, device string, detach bool, submit submitter) error {
+func (a *app) runJob(ctx context.Context, request job.Request, device string, detach bool) error {
 	server, err := a.sharedServer(ctx)
 	if errors.Is(err, errNoServer) && !detach {
 		server, err = a.privateServer(ctx, device)
@@ -25,7 +23,7 @@ func (a *app) runJob(ctx context.Context, device string, detach bool, submit sub
 		return err
 	}
 	defer server.close()
-	ref, attached, err := submit(ctx, server.jobs)
+	ref, attached, err := server.jobs.Submit(ctx, request)
 	switch {
 	case err != nil:
 		return err
@@ -56,7 +54,8 @@ func (a *app) followShared(ctx context.Context, jobs *client.Client, ref client.
 type stillRunning struct{ id string }
 
 func (s stillRunning) Error() string {
-	const message = "job %s goes on: `requant status %[1]s --wait` follows it again, and `requant cancel %[1]s` stops it"
+	const message = "job %s is still running: `requant status %[1]s --wait` follows it again, " +
+		"and `requant cancel %[1]s` stops it"
 	return fmt.Sprintf(message, s.id)
 }
 

@@ -45,7 +45,9 @@ func (a *app) inspectCommand() *cobra.Command {
 			return err
 		}
 		for _, weight := range model.Weights() {
-			found.Tensors = append(found.Tensors, inspectedTensor{weight.Name, weight.Format, weight.Shape, weight.Bytes()})
+			found.Tensors = append(found.Tensors, inspectedTensor{
+				weight.Name, weight.Format, weight.Shape, weight.Bytes(),
+			})
 		}
 		return a.print(found, func() { printInspection(found, *listTensors) })
 	}
@@ -60,7 +62,8 @@ func printInspection(found inspection, listTensors bool) {
 		name += " (" + found.ModelType + ")"
 	}
 	t.row("%s: %s parameters, %v in %s, %.2f bits per weight\n",
-		name, formatCount(found.Parameters), job.ByteSize(found.Bytes), plural(found.Shards, "shard"), found.BitsPerWeight)
+		name, formatCount(found.Parameters), job.ByteSize(found.Bytes), plural(found.Shards, "shard"),
+		found.BitsPerWeight)
 	t.row("FORMAT\tTENSORS\tPARAMETERS\tSIZE\tBITS PER WEIGHT")
 	for _, share := range found.Formats {
 		bits := report.Checkpoint{Parameters: share.Parameters, Bytes: share.Bytes}.BitsPerWeight()

@@ -111,7 +111,9 @@ func (a *app) versionCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: "version", Short: "Print the version", Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return a.print(map[string]string{"version": build.Version()}, func() { fmt.Println("requant", build.Version()) })
+			return a.print(map[string]string{"version": build.Version()}, func() {
+				fmt.Println("requant", build.Version())
+			})
 		},
 	}
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -29,10 +28,13 @@ func (a *app) planCommand() *cobra.Command {
 	addFlags(command, slices.Concat(request.Encoding.Options(), request.FileChoice.Options(), request.Checks.Options()))
 	command.RunE = func(command *cobra.Command, args []string) error {
 		request.Source = args[0]
-		if err := finishConvertFlags(command, &request); err != nil {
+		if err := finishFlags(command, &request, request.Options()); err != nil {
 			return err
 		}
-		if err := cmp.Or(request.Encoding.Normalize(), request.Checks.Normalize()); err != nil {
+		if err := request.Encoding.Normalize(); err != nil {
+			return err
+		}
+		if err := request.Checks.Normalize(); err != nil {
 			return err
 		}
 		device, err := worker.DescribeDevice(request.Device)

@@ -12,10 +12,11 @@ import (
 
 func (a *app) replayCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:     "replay HISTORY.json",
-		Short:   "Check that this build can take over a job from its history",
-		Example: "  temporal workflow show --workflow-id ID --output json > history.json\n  requant replay history.json",
-		Args:    arguments("HISTORY.json"),
+		Use:   "replay HISTORY.json",
+		Short: "Check that this build can take over a job from its history",
+		Example: "  temporal workflow show --workflow-id ID --output json > history.json\n" +
+			"  requant replay history.json",
+		Args: arguments("HISTORY.json"),
 		RunE: func(_ *cobra.Command, args []string) error {
 			history, err := os.Open(args[0])
 			if err != nil {

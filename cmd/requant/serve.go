@@ -20,7 +20,7 @@ func (a *app) serveCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the web UI, with a Temporal server and a worker for this user",
-		Long: "Run the web UI, a Temporal server and a worker. While it runs, this user's other commands submit to it.\n" +
+		Long: "Run the web UI, a Temporal server and a worker. This user's other commands then submit to it.\n" +
 			"Jobs are kept under REQUANT_HOME, and go on when it starts again.\n\n" +
 			"With TEMPORAL_ADDRESS set it is only the UI for that cluster, and reads files only under --allow.\n" +
 			"The UI's token is new at each start, unless REQUANT_TOKEN sets it.",
@@ -50,7 +50,8 @@ func (a *app) serveCommand() *cobra.Command {
 		}
 		for _, flag := range []string{"device", "slots", "drain", "heartbeat-timeout", "metrics"} {
 			if command.Flags().Changed(flag) {
-				const problem = "is for a worker, and serve runs none for the cluster at %s: give it to `requant worker`"
+				const problem = "is for a worker, and serve runs none for the cluster at %s: " +
+					"give it to `requant worker`"
 				return &job.UsageError{Flag: flag, Problem: fmt.Sprintf(problem, cluster.HostPort)}
 			}
 		}

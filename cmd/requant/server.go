@@ -25,7 +25,8 @@ func jobsOn(connection *worker.Connection) *client.Client {
 	return jobs
 }
 
-var errNoServer = errors.New("this needs a server: start `requant serve`, or set TEMPORAL_ADDRESS to a Temporal cluster")
+var errNoServer = errors.New(
+	"this needs a server: start `requant serve`, or set TEMPORAL_ADDRESS to a Temporal cluster")
 
 // sharedServer connects to the configured cluster, or to the user's `requant serve`.
 func (a *app) sharedServer(ctx context.Context) (*server, error) {

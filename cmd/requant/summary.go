@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
@@ -77,7 +78,8 @@ func printSummary(result *job.Result, r *report.Report) {
 			r.KLMean, 2*r.KLStandardError, r.Limits.KL, r.KLP99, humanize.Comma(int64(r.Tokens)), r.Device)
 		t.row("  Top-1\t%.1f%% of the likeliest next tokens are the source's", 100*r.Top1Agreement)
 		t.row("  Perplexity\t%.5g -> %.5g", r.PerplexitySource, r.PerplexityCandidate)
-		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)", slices.Max(r.LayerErrors), r.Limits.LayerError)
+		t.row("  Layers\terror at most %.3g of the hidden state (limit %g)",
+			slices.Max(r.LayerErrors), r.Limits.LayerError)
 	}
 	if check := r.GradientCheck; check != nil {
 		t.row("  Gradients\twithin %.1e of central differences (limit %g)", check.MaxRelativeError, check.Tolerance)
@@ -144,12 +146,7 @@ func formatCount(parameters int64) string {
 	return fmt.Sprintf("%.3g%s", value, strings.Replace(prefix, "G", "B", 1))
 }
 
-func plural(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return humanize.Comma(int64(n)) + " " + noun
-}
+func plural(n int, noun string) string { return english.Plural(n, noun, "") }
 
 func formatSeconds(seconds float64) string {
 	switch duration := time.Duration(seconds * float64(time.Second)); {

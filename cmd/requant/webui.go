@@ -5,11 +5,9 @@ import (
 	"crypto/rand"
 	"fmt"
 	"net"
-	"net/http"
 	"net/url"
 	"os"
 	"strconv"
-	"time"
 
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/ui"
@@ -39,7 +37,8 @@ func (w *webUI) listen(address string) error {
 		problem := fmt.Sprintf("must be HOST:PORT, such as %s, not %q", defaultListen, address)
 		return &job.UsageError{Flag: "listen", Problem: problem}
 	}
-	if w.listener, err = net.Listen("tcp", cmp.Or(address, defaultListen)); err != nil && address == "" {
+	w.listener, err = net.Listen("tcp", cmp.Or(address, defaultListen))
+	if err != nil && address == "" {
 		w.listener, err = net.Listen("tcp", net.JoinHostPort(host, "0"))
 	}
 	if err != nil {
@@ -59,8 +58,5 @@ func (w *webUI) listen(address string) error {
 // start serves until the listener closes.
 func (w *webUI) start(connection *worker.Connection) {
 	w.Jobs = jobsOn(connection)
-	server := &http.Server{
-		Handler: ui.New(w.Options), ReadTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
-	}
-	go server.Serve(w.listener) //nolint:errcheck // it returns only when the listener closes
+	serveHTTP(w.listener, ui.New(w.Options))
 }

@@ -46,7 +46,9 @@ func (f *workerFlags) check() (err error) {
 		return &job.UsageError{Flag: "slots", Problem: "must be more than zero"}
 	}
 	if f.HeartbeatTimeout != 0 && f.HeartbeatTimeout < job.LocalHeartbeatTimeout {
-		return &job.UsageError{Flag: "heartbeat-timeout", Problem: "must be at least " + job.LocalHeartbeatTimeout.String()}
+		return &job.UsageError{
+			Flag: "heartbeat-timeout", Problem: "must be at least " + job.LocalHeartbeatTimeout.String(),
+		}
 	}
 	if err := (&job.Checks{Device: f.Device}).Normalize(); err != nil || len(f.allow) == 0 {
 		return err
@@ -69,11 +71,12 @@ func (f *workerFlags) work(
 	}
 	defer running.Stop()
 	if f.monitor != "" {
-		address, err := serveHTTP(f.monitor, running.Monitor())
+		listener, err := net.Listen("tcp", f.monitor)
 		if err != nil {
 			return fmt.Errorf("serving metrics: %w", err)
 		}
-		logger.Info("Serving /metrics and /healthz", "address", address)
+		serveHTTP(listener, running.Monitor())
+		logger.Info("Serving /metrics and /healthz", "address", listener.Addr().String())
 	}
 	logger.Info("Worker started", "server", connection.Address, "namespace", connection.Namespace,
 		"devices", running.Devices, "slots", running.Slots)
@@ -89,15 +92,13 @@ func (f *workerFlags) work(
 	}
 }
 
-// serveHTTP serves until the process ends, and returns the address that it got.
-func serveHTTP(address string, handler http.Handler) (string, error) {
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return "", err
+// serveHTTP serves in the background until the listener closes.
+func serveHTTP(listener net.Listener, handler http.Handler) {
+	server := &http.Server{
+		Handler: handler, ReadHeaderTimeout: 10 * time.Second, ReadTimeout: 30 * time.Second,
+		IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 	}
-	server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second}
 	go server.Serve(listener) //nolint:errcheck // it returns only when the listener closes
-	return listener.Addr().String(), nil
 }
 
 func (a *app) workerCommand() *cobra.Command {

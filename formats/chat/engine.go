@@ -28,7 +28,7 @@ var functions = map[string]jinja.Function{
 type engine struct {
 	tokens            map[string]string
 	standard, toolUse func() (*jinja.Template, error)
-	shown             map[string]bool // the answers of shows, by question
+	shown             map[string]bool // caches the results of shows
 }
 
 func newEngine(setup setup) *engine {
@@ -41,7 +41,7 @@ func newEngine(setup setup) *engine {
 	}
 }
 
-// render gives transformers' text. Where transformers would fail, it tries again with the messages tidied.
+// render gives transformers' text. Where transformers would fail, it tries again after tidyMessages.
 func (e *engine) render(conversation Conversation) (string, error) {
 	variables, err := e.variables(conversation)
 	if err != nil {
@@ -68,7 +68,8 @@ func (e *engine) variables(conversation Conversation) (map[string]any, error) {
 		return nil, err
 	}
 	variables := map[string]any{
-		"messages": messages, "tools": tools, "documents": nil, "add_generation_prompt": conversation.AddGenerationPrompt,
+		"messages": messages, "tools": tools, "documents": nil,
+		"add_generation_prompt": conversation.AddGenerationPrompt,
 	}
 	for name, function := range functions {
 		variables[name] = function
@@ -78,7 +79,7 @@ func (e *engine) variables(conversation Conversation) (map[string]any, error) {
 	}
 	options, _ := decode(conversation.Options).(*jinja.Dict)
 	for name, value := range options.All() {
-		if value != nil { // a table gives every row the options of any other
+		if value != nil { // in a table, an option that only other rows set is null
 			variables[fmt.Sprint(name)] = value
 		}
 	}

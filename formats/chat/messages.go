@@ -12,7 +12,8 @@ import (
 )
 
 var shareGPTRoles = map[string]string{
-	"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant", "observation": "tool",
+	"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant",
+	"observation": "tool",
 }
 
 var (
@@ -59,7 +60,8 @@ func (e *engine) parseMessages(raw json.RawMessage) ([]any, error) {
 		}
 		role, hasRole := field(message, "role").(string)
 		if !hasRole || !hasPayload(message) {
-			return nil, fmt.Errorf("message %d needs a role and a content (or from and value), but has only %.30q", i+1, keys(message))
+			return nil, fmt.Errorf("message %d needs a role and a content (or from and value), but has only %.30q",
+				i+1, message.Keys())
 		}
 		// A template that does not know "Human", or a list of parts, would silently leave the text out.
 		if standard := standardRole(role); standard != role && !e.knowsRole(role) {
@@ -73,16 +75,11 @@ func (e *engine) parseMessages(raw json.RawMessage) ([]any, error) {
 	return messages, nil
 }
 
-func keys(object *jinja.Dict) (names []any) {
-	for name := range object.All() {
-		names = append(names, name)
-	}
-	return names
-}
-
 func hasPayload(message *jinja.Dict) bool {
 	_, hasContent := message.Get("content")
-	return hasContent || slices.ContainsFunc(payloadFields, func(name string) bool { return field(message, name) != nil })
+	return hasContent || slices.ContainsFunc(payloadFields, func(name string) bool {
+		return field(message, name) != nil
+	})
 }
 
 func standardRole(role string) string {
@@ -122,9 +119,11 @@ func withReasoningAliases(message *jinja.Dict) *jinja.Dict {
 	return aliased
 }
 
-// areTyped tells the parts of a content from a tool's result that happens to be a list.
+// areTyped reports whether a list holds content parts, as opposed to a tool's result that happens to be a list.
 func areTyped(parts []any) bool {
-	return slices.ContainsFunc(parts, func(part any) bool { return field(part, "text") != nil || field(part, "type") == "image" })
+	return slices.ContainsFunc(parts, func(part any) bool {
+		return field(part, "text") != nil || field(part, "type") == "image"
+	})
 }
 
 func joinParts(parts []any) string {
@@ -153,8 +152,8 @@ func parseTools(raw json.RawMessage) (any, error) {
 	return tools, nil
 }
 
-// tidyMessages undoes what templates commonly fail on: the null fields that a table adds to every row for the keys
-// of any other, and the OpenAI API's null content and arguments in a string.
+// tidyMessages removes what templates commonly fail on: the null fields that a table adds where only other rows have
+// a key, and the OpenAI API's null content and tool arguments encoded as a string.
 func tidyMessages(messages any) []any {
 	tidy, _ := withoutNulls(messages).([]any)
 	for _, item := range tidy {
@@ -172,8 +171,9 @@ func tidyMessages(messages any) []any {
 		}
 		calls, _ := field(message, "tool_calls").([]any)
 		for _, call := range calls {
-			if function, isObject := field(call, "function").(*jinja.Dict); isObject && field(function, "arguments") != nil {
-				function.Set("arguments", unpackJSON(field(function, "arguments")))
+			function, _ := field(call, "function").(*jinja.Dict)
+			if arguments := field(function, "arguments"); arguments != nil {
+				function.Set("arguments", unpackJSON(arguments))
 			}
 		}
 	}

@@ -23,7 +23,7 @@ var ErrNoTemplate = errors.New("the model has no chat template")
 // setup is what a model's folder says about rendering.
 type setup struct {
 	Default, ToolUse string
-	Tokens           map[string]string // bos_token and its kin
+	Tokens           map[string]string // the special tokens, by names such as bos_token
 }
 
 // readTemplates follows transformers: template files win over the templates in the tokenizer's config.

@@ -1,5 +1,5 @@
 // Package chat renders conversations with a model's own chat template, as transformers' apply_chat_template does.
-// A template is a program from a stranger, so it runs in a child process with limits, and can name no file.
+// A template is untrusted code, so it runs in a child process with limits, and cannot open files.
 package chat
 
 import (
@@ -29,7 +29,7 @@ type request struct {
 type Conversation struct {
 	// Messages is a JSON list of objects with role and content, or with ShareGPT's from and value.
 	Messages json.RawMessage
-	// Tools, which may be nil, is a JSON list of the tools on offer.
+	// Tools, which may be nil, is a JSON list of the available tools.
 	Tools json.RawMessage
 	// Options, which may be nil, is a JSON object of further variables for the template, such as enable_thinking.
 	Options json.RawMessage

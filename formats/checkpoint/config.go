@@ -151,7 +151,7 @@ func (c *Config) Bytes() []byte {
 		}
 		flat = fmt.Appendf(jsontext.AppendQuoted(flat, key), ":%s", c.values[key])
 	}
-	return indent(append(flat, '}'))
+	return jsontext.Indent(append(flat, '}'))
 }
 
 // Diff returns the keys whose values differ in meaning. Spacing, key order and the spelling of numbers and
@@ -201,26 +201,4 @@ func meaning(value []byte) any {
 		}
 	}
 	return json.Number(value)
-}
-
-// indent does the work of json.Indent, which would reject non-finite numbers.
-func indent(flat []byte) []byte {
-	var text []byte
-	depth, previous := 0, byte(0)
-	for _, token := range jsontext.Tokens(flat) {
-		opened, closes := previous == '{' || previous == '[', token[0] == '}' || token[0] == ']'
-		if opened {
-			depth++
-		}
-		if closes {
-			depth--
-		}
-		if opened != closes || previous == ',' {
-			text = append(append(text, '\n'), strings.Repeat("  ", depth)...)
-		} else if previous == ':' {
-			text = append(text, ' ')
-		}
-		text, previous = append(text, token...), token[0]
-	}
-	return append(text, '\n')
 }

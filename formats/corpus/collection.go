@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -22,13 +23,14 @@ const convertedRevision = "refs/convert/parquet"
 
 func (r *reader) readFolder(ctx context.Context, folder string) error {
 	var names []string
+	extensions := append([]string{".txt"}, rowExtensions()...)
 	err := fs.WalkDir(os.DirFS(folder), ".", func(name string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
 			return storage.Classify(filepath.Join(folder, name), err)
-		case name != "." && entry.IsDir() && isAside(entry.Name()):
+		case name != "." && entry.IsDir() && isMetadata(entry.Name()):
 			return fs.SkipDir
-		case !entry.IsDir() && !isAside(entry.Name()) && slices.Contains(append(rowExtensions(), ".txt"), extension(name)):
+		case !entry.IsDir() && !isMetadata(entry.Name()) && slices.Contains(extensions, extension(name)):
 			names = append(names, name)
 		}
 		return ctx.Err()
@@ -37,7 +39,7 @@ func (r *reader) readFolder(ctx context.Context, folder string) error {
 		return err
 	}
 	if len(names) == 0 {
-		return job.Refuse("%s: the folder has no file that ends in .txt, %s", folder, strings.Join(rowExtensions(), ", "))
+		return job.Refuse("%s: the folder has no file that ends in %s", folder, strings.Join(extensions, ", "))
 	}
 	// Beside other data, a CSV file is more often an index or a list of labels than text.
 	isCSV := func(name string) bool { return slices.Contains(csvExtensions, extension(name)) }
@@ -52,18 +54,16 @@ func (r *reader) readFolder(ctx context.Context, folder string) error {
 	return nil
 }
 
-// isAside reports whether a file or folder is one that tools and people keep beside their data.
-func isAside(name string) bool {
-	stem := strings.TrimSuffix(strings.ToLower(name), extension(name))
-	return strings.HasPrefix(name, ".") || strings.HasPrefix(name, "_") || strings.HasPrefix(name, "cache-") && extension(name) == ".arrow" ||
-		slices.Contains([]string{"readme", "license", "dataset_info", "dataset_infos", "dataset_dict"}, stem) || name == "state.json"
-}
+// isMetadata matches the files and folders that tools and people keep beside their data.
+var isMetadata = regexp.MustCompile(`^([._].*|cache-.*(?i:\.arrow(\.gz)?)|state\.json|` +
+	`(?i:(readme|license|dataset_(infos?|dict))(\.[^.]*)?))$`).MatchString
 
 func (r *reader) readDataset(ctx context.Context, repo hub.Repo) error {
 	client := hub.FromEnvironment()
 	dataset, names, err := listParquet(ctx, client, repo)
 	if err != nil {
-		return fmt.Errorf("%s is not a file or folder here, and fetching it from the Hub as a data set failed: %w", repo, err)
+		return fmt.Errorf("%s is not a file or folder here, and fetching it from the Hub as a data set failed: %w",
+			repo, err)
 	}
 	if len(names) == 0 && repo.Revision == "main" {
 		dataset, names, err = listParquet(ctx, client, hub.Repo{ID: repo.ID, Revision: convertedRevision})
@@ -91,7 +91,8 @@ func listParquet(ctx context.Context, client *hub.Client, repo hub.Repo) (*hub.D
 	if err != nil {
 		return nil, nil, err
 	}
-	return dataset, slices.DeleteFunc(dataset.Paths(), func(name string) bool { return path.Ext(name) != ".parquet" }), nil
+	isOther := func(name string) bool { return path.Ext(name) != ".parquet" }
+	return dataset, slices.DeleteFunc(dataset.Paths(), isOther), nil
 }
 
 // inOrder sorts slash-separated paths by split, and then by name.
@@ -106,7 +107,7 @@ func (p purpose) inOrder(names []string) []string {
 
 // splitOf returns the last split that a path names as a word, or "".
 func splitOf(name string) string {
-	words := strings.FieldsFunc(strings.ToLower(name), func(character rune) bool { return !unicode.IsLetter(character) })
+	words := strings.FieldsFunc(strings.ToLower(name), func(r rune) bool { return !unicode.IsLetter(r) })
 	for _, word := range slices.Backward(words) {
 		switch word {
 		case "train", "training":

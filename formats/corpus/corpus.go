@@ -59,37 +59,41 @@ type purpose struct {
 // Too little data gives as many whole windows as it fills, or else a single short one, and a note that says so.
 // Notes hold no paths and none of the text.
 func Calibration(ctx context.Context, request Request) (windows [][]int32, notes []string, err error) {
-	return read(ctx, request, purpose{builtin: "builtin/*.txt", splits: []string{"train", "", "validation", "test"}, usesHub: true})
+	splits := []string{"train", "", "validation", "test"}
+	return read(ctx, request, purpose{builtin: "builtin/*.txt", splits: splits, usesHub: true})
 }
 
 // Windows is Calibration for validation: it has another built-in text, reads a folder's held-out splits first,
 // and downloads nothing.
 func Windows(ctx context.Context, request Request) ([][]int32, error) {
-	windows, _, err := read(ctx, request, purpose{builtin: "passage.txt", splits: []string{"test", "validation", "", "train"}})
+	splits := []string{"test", "validation", "", "train"}
+	windows, _, err := read(ctx, request, purpose{builtin: "passage.txt", splits: splits})
 	return windows, err
 }
 
-// reader feeds one request's data to its tape. Its methods return errFull once the tape has enough.
+// reader feeds one request's data to its buffer. Its methods return errFull once the buffer has enough.
 type reader struct {
 	Request
 	purpose
-	tape         *tape
+	buffer       *tokenBuffer
 	template     *chat.Template // opened by the first conversation
 	templateErr  error
 	tokenizerErr error
 	guessed      string // a column that was read only because no other holds text
 	layout       layout // of the current file
-	skippedRows  int    // that lack the column of the others
-	idleRows     int    // in a row
+	skippedRows  int    // rows that lack the column which the other rows have
+	emptyRows    int    // consecutive rows that added nothing
 }
 
 func read(ctx context.Context, request Request, purpose purpose) (windows [][]int32, notes []string, err error) {
 	count, length := request.Count, request.Length
 	if count < 1 || length < 2 || count > math.MaxInt32/length {
-		return nil, nil, job.Refuse("cannot take %d windows of %d tokens: it needs at least 1 of 2, and under 2^31 tokens in all", count, length)
+		return nil, nil, job.Refuse(
+			"cannot take %d windows of %d tokens: it needs at least 1 of 2, and under 2^31 tokens in all",
+			count, length)
 	}
 	r := &reader{Request: request, purpose: purpose}
-	r.tape = newTape(func() (*tokenizer.Tokenizer, error) { return r.openTokenizer(ctx) }, count, length)
+	r.buffer = newTokenBuffer(func() (*tokenizer.Tokenizer, error) { return r.openTokenizer(ctx) }, count, length)
 	err = r.readSource(ctx)
 	if r.template != nil {
 		r.template.Close()
@@ -97,14 +101,18 @@ func read(ctx context.Context, request Request, purpose purpose) (windows [][]in
 	if err != nil && !errors.Is(err, errFull) {
 		return nil, nil, cmp.Or(r.tokenizerErr, err)
 	}
-	if windows = r.tape.windows(); windows == nil {
-		return nil, nil, job.Refuse("%s: the text is empty or has fewer than 2 tokens", cmp.Or(request.Name, "the built-in text"))
+	windows = r.buffer.windows()
+	if windows == nil {
+		name := cmp.Or(request.Name, "the built-in text")
+		return nil, nil, job.Refuse("%s: the text is empty or has fewer than 2 tokens", name)
 	}
 	if r.guessed != "" {
-		notes = append(notes, fmt.Sprintf("the text was taken from the column %.60q, the only one of strings", r.guessed))
+		notes = append(notes, fmt.Sprintf("the text was taken from the column %.60q, the only one of strings",
+			r.guessed))
 	}
 	if r.skippedRows > 0 {
-		notes = append(notes, fmt.Sprintf("rows without the column that the others have were skipped: %d", r.skippedRows))
+		notes = append(notes, fmt.Sprintf("rows without the column that the others have were skipped: %d",
+			r.skippedRows))
 	}
 	if held := len(windows) * len(windows[0]); held < count*length {
 		subject := "the data"
@@ -143,7 +151,7 @@ func (r *reader) readBuiltin() error {
 	for i := 0; err == nil && i < len(names); i++ {
 		var text []byte
 		if text, err = embedded.ReadFile(names[i]); err == nil {
-			err = r.tape.addDocument(string(text))
+			err = r.buffer.addDocument(string(text))
 		}
 	}
 	return err

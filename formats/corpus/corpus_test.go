@@ -31,6 +31,10 @@ func save(t testing.TB, content string) string {
 	return filepath.Join(saveAll(t, map[string]string{"file": content}), "file")
 }
 
+func saveTokenizer(t testing.TB, content string) (folder string) {
+	return saveAll(t, map[string]string{"tokenizer.json": content})
+}
+
 // saveAll returns a new folder with the files.
 func saveAll(t testing.TB, files map[string]string) string {
 	folder := t.TempDir()
@@ -62,7 +66,7 @@ func letters(t testing.TB, addsBOS bool) *tokenizer.Tokenizer {
 	if addsBOS {
 		processor = `{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},{"Sequence":{}}],"special_tokens":{"s":{"ids":[9]}}}`
 	}
-	return must(tokenizer.Load(t.Context(), save(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
+	return must(tokenizer.Open(t.Context(), saveTokenizer(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
 }
 
 func TestWindows(t *testing.T) {
@@ -84,7 +88,7 @@ func TestWindows(t *testing.T) {
 }
 
 func TestHowAFileWasSavedDoesNotMatter(t *testing.T) {
-	tok := must(tokenizer.Load(t.Context(), samplePath))
+	tok := must(tokenizer.Open(t.Context(), filepath.Dir(samplePath)))
 	want := must(windowsOf("", tok, 8, 512))
 	if len(want) != 8 {
 		t.Fatalf("the built-in passage fills %d windows", len(want))
@@ -102,7 +106,7 @@ func TestHowAFileWasSavedDoesNotMatter(t *testing.T) {
 }
 
 func TestReadsOnlyWhatItNeeds(t *testing.T) {
-	tok := must(tokenizer.Load(t.Context(), samplePath))
+	tok := must(tokenizer.Open(t.Context(), filepath.Dir(samplePath)))
 	// Long tokens force a second read, and cuts fall inside characters. The bad last byte must stay unread.
 	for _, unit := range []string{passage, "\u4eca\U0001f44d", strings.Repeat(" ", 200) + "x\n"} {
 		text := strings.Repeat(unit, 1+200_000/len(unit))
@@ -138,7 +142,7 @@ func TestRefuses(t *testing.T) {
 }
 
 func TestChunksDoNotShow(t *testing.T) {
-	tok := must(tokenizer.Load(t.Context(), samplePath))
+	tok := must(tokenizer.Open(t.Context(), filepath.Dir(samplePath)))
 	for shift := range 6 {
 		text := strings.Repeat("x", shift) + strings.Repeat("\U0001f44d\r\n", textChunkBytes/4)
 		want := tok.Encode(strings.ReplaceAll(text, "\r", ""))
@@ -158,7 +162,7 @@ func TestBuiltinCorpus(t *testing.T) {
 			seen[line[:min(len(line), 80)]] = true
 		}
 	}
-	windows, notes, err := Calibration(t.Context(), Request{Tokenizer: must(tokenizer.Load(t.Context(), samplePath)), Count: 128, Length: 512})
+	windows, notes, err := Calibration(t.Context(), Request{Tokenizer: must(tokenizer.Open(t.Context(), filepath.Dir(samplePath))), Count: 128, Length: 512})
 	if len(windows) != 128 || notes != nil || err != nil {
 		t.Errorf("got %d windows, %q, %v", len(windows), notes, err)
 	}

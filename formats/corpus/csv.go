@@ -101,8 +101,8 @@ func isBlank(cells []string) bool { return isEmpty(strings.Join(cells, "")) }
 
 func (r *reader) addCSVRow(ctx context.Context, header, cells []string) error {
 	if len(cells) > len(header) && !isBlank(cells[len(header):]) {
-		return job.Refuse("it has %d cells under a header of %d; put quotes around each cell that holds the delimiter, "+
-			"or rename the file to .txt to read it as plain text", len(cells), len(header))
+		return job.Refuse("it has %d cells under a header of %d; put quotes around each cell that holds "+
+			"the delimiter, or rename the file to .txt to read it as plain text", len(cells), len(header))
 	}
 	row := []byte("{")
 	for i, name := range header {

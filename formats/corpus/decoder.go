@@ -13,7 +13,6 @@ import (
 	"github.com/apache/arrow/go/v17/arrow/ipc"
 	"github.com/apache/arrow/go/v17/parquet"
 
-	"github.com/requant-project/requant/formats/internal/child"
 	"github.com/requant-project/requant/job"
 )
 
@@ -50,12 +49,13 @@ func tableToJSON(input *os.File, output io.Writer) error {
 	return err
 }
 
+// seekable gives random access to a local file, a remote one, or a stream, which it has to read whole.
 func seekable(input *os.File) (parquet.ReaderAtSeeker, error) {
 	if _, err := input.Seek(0, io.SeekStart); err == nil {
 		return input, nil
 	}
-	if lent, err := child.Borrow(input); lent != nil || err != nil {
-		return lent, err
+	if info, err := input.Stat(); err == nil && info.Mode()&os.ModeSocket != 0 {
+		return openRemoteTable(input)
 	}
 	content, err := io.ReadAll(input)
 	return bytes.NewReader(content), err

@@ -50,9 +50,9 @@ func (r *reader) readFile(ctx context.Context, path string) error {
 
 // readContent knows gzip and tables by their first bytes, and JSON and CSV by their extensions. The rest is text.
 func (r *reader) readContent(ctx context.Context, file *storage.Input, extension string) error {
-	const telling = 64
+	const sniffBytes = 64
 	buffered := file.Stream()
-	start, err := buffered.Peek(telling)
+	start, err := buffered.Peek(sniffBytes)
 	isGzipped := bytes.HasPrefix(start, []byte(gzipMagic))
 	if isGzipped {
 		var content io.Reader
@@ -60,7 +60,7 @@ func (r *reader) readContent(ctx context.Context, file *storage.Input, extension
 			return classify(err)
 		}
 		buffered = bufio.NewReader(content)
-		start, err = buffered.Peek(telling)
+		start, err = buffered.Peek(sniffBytes)
 	}
 	switch cause := storage.FailedDownload(start); {
 	case err != nil && !errors.Is(err, io.EOF):
@@ -85,7 +85,7 @@ func (r *reader) readContent(ctx context.Context, file *storage.Input, extension
 
 func rowExtensions() []string { return slices.Concat(jsonExtensions, tableExtensions, csvExtensions) }
 
-// classify makes a refusal of a reader's error, unless the cause is the disk or the network.
+// classify turns a read error into a refusal, unless the cause is the disk or the network.
 func classify(err error) error {
 	if err == nil || storage.IsFault(err) || job.IsRefusal(err) {
 		return err
@@ -96,7 +96,7 @@ func classify(err error) error {
 func (r *reader) readText(ctx context.Context, source io.Reader) error {
 	chunks := bufio.NewScanner(source)
 	chunks.Split(splitChunks)
-	for line, add := 1, r.tape.addDocument; ctx.Err() == nil && chunks.Scan(); add = r.tape.addText {
+	for line, add := 1, r.buffer.addDocument; ctx.Err() == nil && chunks.Scan(); add = r.buffer.addText {
 		chunk := lineEndings.Replace(chunks.Text())
 		if offset := invalidOffset(chunk); offset >= 0 && chunks.Err() == nil {
 			return job.Refuse("not UTF-8 text: line %d has the byte 0x%02X; save it as plain text in UTF-8",

@@ -2,12 +2,13 @@ package corpus
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+
+	"github.com/tidwall/gjson"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
 	"github.com/requant-project/requant/job"
@@ -15,7 +16,8 @@ import (
 
 const maxRowBytes = 64 << 20
 
-var errLongRow = job.Refuse("one JSON value is over the limit of %d MiB; save the rows as JSON Lines, or as a list", maxRowBytes>>20)
+var errLongRow = job.Refuse(
+	"one JSON value is over the limit of %d MiB; save the rows as JSON Lines, or as a list", maxRowBytes>>20)
 
 // rowLimiter keeps a decoder from buffering more than maxRowBytes.
 type rowLimiter struct {
@@ -31,7 +33,8 @@ func (l *rowLimiter) Read(buffer []byte) (read int, err error) {
 	} else {
 		read, err = l.source.Read(buffer)
 	}
-	if l.read += int64(read); err != nil && !errors.Is(err, io.EOF) {
+	l.read += int64(read)
+	if err != nil && !errors.Is(err, io.EOF) {
 		l.failure = err
 	}
 	return read, err
@@ -39,7 +42,8 @@ func (l *rowLimiter) Read(buffer []byte) (read int, err error) {
 
 // readJSON reads a list of rows, or else rows one after another, which covers JSON Lines. Neither is held as a whole.
 func (r *reader) readJSON(ctx context.Context, source io.Reader) error {
-	buffered := bufio.NewReader(jsontext.NonFiniteAsNull(source))
+	// In a data set, NaN means a missing value.
+	buffered := bufio.NewReader(jsontext.ReplaceNonFinite(source, "null"))
 	start, err := buffered.Peek(buffered.Size())
 	if err != nil && !errors.Is(err, io.EOF) {
 		return classify(err)
@@ -47,7 +51,8 @@ func (r *reader) readJSON(ctx context.Context, source io.Reader) error {
 	inList := isListOfRows(start)
 	input := &rowLimiter{source: buffered}
 	decoder := json.NewDecoder(input)
-	if input.decoder = decoder; inList {
+	input.decoder = decoder
+	if inList {
 		_, _ = decoder.Token() // the bracket that was just seen
 	}
 	for number := 1; ctx.Err() == nil; number++ {
@@ -81,24 +86,11 @@ func (r *reader) readJSON(ctx context.Context, source io.Reader) error {
 
 // isListOfRows tells a list of rows from a list that is one row: of ids, or of messages. start may be cut anywhere.
 func isListOfRows(start []byte) bool {
-	decoder := json.NewDecoder(bytes.NewReader(start))
-	if opening, _ := decoder.Token(); opening != json.Delim('[') {
+	if !jsontext.IsArray(start) {
 		return false
 	}
-	first, _ := decoder.Token()
-	if _, isID := first.(float64); isID {
-		return false
-	}
-	for first == json.Delim('{') && decoder.More() {
-		name, _ := decoder.Token()
-		if name == "role" || name == "from" {
-			return false
-		}
-		if decoder.Decode(new(json.RawMessage)) != nil {
-			break
-		}
-	}
-	return true
+	first := gjson.GetBytes(start, "0")
+	return first.Type != gjson.Number && !first.Get("role").Exists() && !first.Get("from").Exists()
 }
 
 type member struct {

@@ -27,7 +27,8 @@ var (
 	// continuationColumns hold text that follows a prompt directly. The other replies are a turn of their own.
 	continuationColumns = []string{"completion", chosenColumn}
 	replyColumns        = slices.Concat(continuationColumns, []string{"output", "response", "answer"})
-	pairColumns         = slices.Concat(requestColumns, inputColumns, replyColumns, []string{systemColumn, historyColumn})
+	pairColumns         = slices.Concat(
+		requestColumns, inputColumns, replyColumns, []string{systemColumn, historyColumn})
 )
 
 func hasPair(names []string) bool {
@@ -47,6 +48,7 @@ func (row record) first(columns ...string) json.RawMessage {
 
 func (r *reader) addPair(ctx context.Context, row record, depth int) error {
 	request, input, reply := row.first(requestColumns...), row.first(inputColumns...), row.first(replyColumns...)
+	isPlainPrompt := !hasValue(input) && (row[promptColumn] != nil || request == nil)
 	switch {
 	case request == nil && reply == nil:
 		return nil
@@ -58,7 +60,7 @@ func (r *reader) addPair(ctx context.Context, row record, depth int) error {
 		return r.addColumns(ctx, row, depth)
 	case isCollection(request) || isCollection(reply):
 		return job.Refuse("the prompt and its reply must each be a text or a list of messages")
-	case !hasValue(input) && (row[promptColumn] != nil || request == nil) && row.first(continuationColumns...) != nil:
+	case isPlainPrompt && row.first(continuationColumns...) != nil:
 		return r.addDocument(plainText(request) + plainText(reply))
 	}
 	turns := instructionTurns(row, joinTexts(plainText(request), plainText(input)), plainText(reply))

@@ -22,6 +22,7 @@ import (
 func openParquet(table parquet.ReaderAtSeeker) (batchReader, error) {
 	properties := parquet.NewReaderProperties(memory.DefaultAllocator)
 	properties.BufferedStreamEnabled = true
+	properties.BufferSize = readAheadBytes
 	container, err := file.NewParquetReader(table, file.WithReadProps(properties))
 	if err != nil {
 		return nil, err
@@ -49,8 +50,9 @@ func openParquet(table parquet.ReaderAtSeeker) (batchReader, error) {
 			reader.leaves = append(reader.leaves, leaf)
 		}
 	}
-	child.AdviseOnPanic(reader.advice()) // the library panics on sound pages of delta-packed 64-bit integers
-	if reader.batchReader, err = converter.GetRecordReader(context.Background(), reader.leaves, nil); err != nil {
+	child.AdviseOnPanic(reader.advice()) // the library panics on valid pages of delta-packed 64-bit integers
+	reader.batchReader, err = converter.GetRecordReader(context.Background(), reader.leaves, nil)
+	if err != nil {
 		return nil, reader.explain(err)
 	}
 	return reader, nil
@@ -90,8 +92,10 @@ func (p *parquetReader) advice() string {
 			break
 		}
 		if chunk, err := p.footer.RowGroup(0).ColumnChunk(leaf); err == nil {
-			storage = appendNew(storage, fmt.Sprintf("%s compression with the encodings %s", chunk.Compression(), chunk.Encodings()))
+			way := fmt.Sprintf("%s compression with the encodings %s", chunk.Compression(), chunk.Encodings())
+			storage = appendNew(storage, way)
 		}
 	}
-	return "unless the file is damaged, save it again with pyarrow's defaults: it uses " + strings.Join(storage, ", and ")
+	const advice = "unless the file is damaged, save it again with pyarrow's defaults: it uses "
+	return advice + strings.Join(storage, ", and ")
 }

@@ -59,9 +59,9 @@ type layout struct {
 	// guessed is the only column of strings, once the file is taken to have no known column.
 	guessed *string
 
-	// The rest describes the rows that wait for that decision.
+	// The remaining fields describe the rows that are held back until the column is guessed.
 	rows, bytes    int
-	names, strings []string // of all their columns, and of those with strings
+	names, strings []string // the names of all their columns, and of the columns that hold strings
 	hasLists       bool
 	texts          []json.RawMessage
 }
@@ -104,7 +104,8 @@ func (r *reader) addKnownRecord(ctx context.Context, row record, depth int) erro
 			continue
 		}
 		if value[0] == '"' && !slices.Contains(textColumns, name) {
-			if value = unquote(value); value[0] != '[' {
+			value = unquote(value)
+			if value[0] != '[' {
 				return job.Refuse("the column %s holds a string that is not a JSON list", name)
 			}
 		}
@@ -140,11 +141,13 @@ func (r *reader) addUnknownRecord(columns []member) error {
 		l.names = appendNew(l.names, column.name)
 		l.hasLists = l.hasLists || column.value[0] == '['
 		if column.value[0] == '"' {
-			l.strings, l.texts = appendNew(l.strings, column.name), append(l.texts, column.value)
+			l.strings = appendNew(l.strings, column.name)
+			l.texts = append(l.texts, column.value)
 		}
 		l.bytes += len(column.value)
 	}
-	if l.rows++; l.rows < maxUndecidedRows && l.bytes < maxUndecidedBytes {
+	l.rows++
+	if l.rows < maxUndecidedRows && l.bytes < maxUndecidedBytes {
 		return nil
 	}
 	return r.guessColumn()
@@ -157,7 +160,7 @@ func appendNew(names []string, name string) []string {
 	return append(names, name)
 }
 
-// guessColumn adds the rows that wait, if there are any.
+// guessColumn picks the text column of the rows that were held back, if there are any, and adds them.
 func (r *reader) guessColumn() error {
 	waiting := r.layout
 	if waiting.rows == 0 {

@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	maxIdleRows = 1 << 20
-	maxNesting  = 4
+	maxEmptyRows = 1 << 20
+	maxNesting   = 4
 )
 
 var errNotUTF8 = job.Refuse("not UTF-8 text; save it in UTF-8")
@@ -27,16 +27,17 @@ func (r *reader) addRow(ctx context.Context, row json.RawMessage) error {
 	if !utf8.Valid(row) {
 		return errNotUTF8
 	}
-	// Empty rows compress to nothing, so a small file could hold years of them.
-	if r.idleRows++; r.idleRows > maxIdleRows {
-		return job.Refuse("more than %d rows in a row are empty", maxIdleRows)
+	// Empty rows compress to almost nothing, so a small file could hold enough of them to take years.
+	r.emptyRows++
+	if r.emptyRows > maxEmptyRows {
+		return job.Refuse("more than %d rows in a row are empty", maxEmptyRows)
 	}
 	return r.addValue(ctx, row, nil, 0)
 }
 
 // addValue adds a text, a list of ids, a conversation, a record with one of those, or a collection of any of them.
-// beside holds the columns beside the value.
-func (r *reader) addValue(ctx context.Context, value json.RawMessage, beside record, depth int) error {
+// siblings holds the other columns of the value's row.
+func (r *reader) addValue(ctx context.Context, value json.RawMessage, siblings record, depth int) error {
 	switch {
 	case value[0] == 'n':
 		return nil
@@ -54,12 +55,12 @@ func (r *reader) addValue(ctx context.Context, value json.RawMessage, beside rec
 	case value[0] == '{' && !isIndexed(items):
 		return r.addRecord(ctx, items, depth)
 	case value[0] == '[' && strings.ContainsRune("-0123456789", rune(items[0].value[0])):
-		return r.addIDs(items, unquote(beside[maskColumn]))
+		return r.addIDs(items, unquote(siblings[maskColumn]))
 	case isMessages(value):
-		return r.addConversation(ctx, beside, value, false)
+		return r.addConversation(ctx, siblings, value, false)
 	}
-	// The value is a whole column, so the columns beside it run in step.
-	rows := rowsOf(beside, companionColumns)
+	// The value is a whole column, so item i goes with item i of each other column.
+	rows := rowsOf(siblings, companionColumns)
 	for i, item := range items {
 		var row record
 		if i < len(rows) {
@@ -72,7 +73,7 @@ func (r *reader) addValue(ctx context.Context, value json.RawMessage, beside rec
 	return nil
 }
 
-// rowsOf turns those of an object's whole columns that have the names into rows.
+// rowsOf transposes the named columns of a column-oriented object into rows.
 func rowsOf(columns record, names []string) (rows []record) {
 	for _, name := range names {
 		for i, cell := range members(columns[name]) {
@@ -128,8 +129,8 @@ func (r *reader) addDocument(text string) error {
 	if strings.TrimSpace(text) == "" {
 		return nil
 	}
-	r.idleRows = 0
-	return r.tape.addDocument(text)
+	r.emptyRows = 0
+	return r.buffer.addDocument(text)
 }
 
 // addIDs leaves out the padding that a mask marks.
@@ -148,21 +149,23 @@ func (r *reader) addIDs(items []member, rawMask json.RawMessage) error {
 			return job.Refuse("value %d of %s is not a token id", i+1, idsColumn)
 		}
 		if r.Vocabulary > 0 && int(id) >= r.Vocabulary {
-			return job.Refuse("the id %d is outside the model's vocabulary of %d: the data was tokenized for another model", id, r.Vocabulary)
+			return job.Refuse("the id %d is outside the model's vocabulary of %d: "+
+				"the data was tokenized for another model", id, r.Vocabulary)
 		}
-		ids, r.idleRows = append(ids, int32(id)), 0
+		ids = append(ids, int32(id))
+		r.emptyRows = 0
 	}
-	return r.tape.addIDs(ids)
+	return r.buffer.addIDs(ids)
 }
 
 // addConversation renders messages with the tools and the template's options that the row has.
 func (r *reader) addConversation(ctx context.Context, row record, messages json.RawMessage, awaitsReply bool) error {
-	words, err := r.openTokenizer(ctx)
+	tok, err := r.openTokenizer(ctx)
 	if err != nil {
 		return err
 	}
 	if r.template == nil && r.templateErr == nil {
-		r.template, r.templateErr = chat.Open(ctx, r.ModelDir, words.SpecialTokens())
+		r.template, r.templateErr = chat.Open(ctx, r.ModelDir, tok.SpecialTokens())
 	}
 	if r.templateErr != nil {
 		return fmt.Errorf("the data holds conversations, but %w", r.templateErr)
@@ -173,6 +176,6 @@ func (r *reader) addConversation(ctx context.Context, row record, messages json.
 	if err != nil {
 		return err
 	}
-	r.idleRows = 0
-	return r.tape.addText(text)
+	r.emptyRows = 0
+	return r.buffer.addText(text)
 }

@@ -160,7 +160,7 @@ func TestRefusesRows(t *testing.T) {
 		"nested more than":                                  `[[[[[[[["a"]]]]]]]]`,
 		"an HTML page":                                      "<!DOCTYPE html>",
 		"the text is empty":                                 "",
-		"rows in a row are empty":                           strings.Repeat("null\n", maxIdleRows+1),
+		"rows in a row are empty":                           strings.Repeat("null\n", maxEmptyRows+1),
 		"over the limit of 64 MiB":                          `"` + strings.Repeat("a", 2*maxRowBytes),
 	} {
 		_, _, err := calibrate(t, map[string]string{"a.json": content}, "a.json", 1, 8)

@@ -35,15 +35,6 @@ func isTable(start []byte) bool {
 	return bytes.HasPrefix(start, []byte(arrowStreamMagic)) || hasMagic && bytes.ContainsAny(start, "\x00\x15")
 }
 
-func (r *reader) readRemoteTable(ctx context.Context, table *io.SectionReader) error {
-	loan, err := child.Lend(table)
-	if err != nil {
-		return err
-	}
-	err = r.readTable(ctx, loan.Input)
-	return cmp.Or(loan.Close(), err)
-}
-
 func (r *reader) readGzippedTable(ctx context.Context, content io.Reader) error {
 	source := &watchedReader{source: content}
 	err := r.readTable(ctx, source)
@@ -64,7 +55,7 @@ func (w *watchedReader) Read(buffer []byte) (int, error) {
 	return read, err
 }
 
-// readTable takes a local file or a loan, in which the child can seek, or else a stream, which it must hold whole.
+// readTable takes a local file, the socket of readRemoteTable, or a stream.
 func (r *reader) readTable(ctx context.Context, input io.Reader) error {
 	rows, err := decoding.Start(ctx, input)
 	if err != nil {

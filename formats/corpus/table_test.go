@@ -24,7 +24,7 @@ func spelling(t testing.TB) *tokenizer.Tokenizer {
 	for character := range rune(128) {
 		vocabulary[string(character)] = character
 	}
-	return must(tokenizer.Load(t.Context(), save(t, `{"model":{"merges":[],"vocab":`+string(must(json.Marshal(vocabulary)))+`},"post_processor":
+	return must(tokenizer.Open(t.Context(), saveTokenizer(t, `{"model":{"merges":[],"vocab":`+string(must(json.Marshal(vocabulary)))+`},"post_processor":
 		{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},{"Sequence":{}}],"special_tokens":{"s":{"ids":[94]}}}}`)))
 }
 

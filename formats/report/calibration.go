@@ -1,10 +1,10 @@
 package report
 
-// Calibration says what a calibrated conversion learned from, and what each stage was worth.
+// Calibration says what a calibrated conversion learned from, and how much each stage reduced the error.
 type Calibration struct {
 	// Stages are those that were on: "scales", "range" and "feedback".
 	Stages []string `json:"stages"`
-	// Windows of SeqLen tokens were used, of the Requested ones.
+	// Windows counts the windows of SeqLen tokens that were used, and Requested those that were asked for.
 	Windows   int `json:"windows"`
 	Requested int `json:"windows_requested"`
 	SeqLen    int `json:"seq_len"`

@@ -102,7 +102,7 @@ func (c Checkpoint) BitsPerWeight() float64 {
 	return 8 * float64(c.Bytes) / float64(max(c.Parameters, 1))
 }
 
-// Limits are the thresholds that the forward pass was held to.
+// Limits are the thresholds that the forward pass had to meet.
 type Limits struct {
 	KL         float64 `json:"kl_mean"`
 	LayerError float64 `json:"layer_error"`
@@ -175,6 +175,6 @@ func Parse(data []byte) (*Report, error) {
 	if r.ForwardSkipped != "" {
 		r.Forward = nil
 	}
-	r.SetVerified() // the first reports lack the key
+	r.SetVerified() // reports from earlier versions lack the key
 	return &r, nil
 }

@@ -28,7 +28,7 @@ type Tensor struct {
 	IsZero bool
 }
 
-// requiredColumns are those that every table has. The first tables lack the others.
+// requiredColumns are those that every table has. Tables from earlier versions lack the others.
 const requiredColumns = 7
 
 var tableSchema = func() *arrow.Schema {
@@ -72,16 +72,15 @@ func MarshalTable(rows []Tensor) ([]byte, error) {
 
 // ParseTable reads a file from MarshalTable.
 func ParseTable(data []byte) ([]Tensor, error) {
-	table, err := pqarrow.ReadTable(context.Background(), bytes.NewReader(data), nil, pqarrow.ArrowReadProperties{}, memory.DefaultAllocator)
+	table, err := pqarrow.ReadTable(
+		context.Background(), bytes.NewReader(data), nil, pqarrow.ArrowReadProperties{}, memory.DefaultAllocator)
 	if err != nil {
 		return nil, fmt.Errorf("reading a tensor table: %w", err)
 	}
 	defer table.Release()
-	for i, field := range tableSchema.Fields() {
-		if i >= requiredColumns && i >= int(table.NumCols()) {
-			break
-		}
-		if i >= int(table.NumCols()) || table.Column(i).Name() != field.Name || !arrow.TypeEqual(table.Column(i).DataType(), field.Type) {
+	columns := table.Schema().Fields()
+	for i, field := range tableSchema.Fields()[:min(max(len(columns), requiredColumns), tableSchema.NumFields())] {
+		if i >= len(columns) || columns[i].Name != field.Name || !arrow.TypeEqual(columns[i].Type, field.Type) {
 			return nil, fmt.Errorf("the tensor table lacks the column %q", field.Name)
 		}
 	}

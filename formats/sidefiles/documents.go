@@ -10,7 +10,8 @@ import (
 
 var (
 	// cardLink finds the targets of Markdown's links and of HTML's src attributes.
-	cardLink    = regexp.MustCompile(`(?m)(?:\]\(|^\[[^\]]+\]:|\bsrc\s*=)\s*(?:<([^>]+)>|"([^"]+)"|'([^']+)'|([^\s)>]+))`)
+	cardLink = regexp.MustCompile(
+		`(?m)(?:\]\(|^\[[^\]]+\]:|\bsrc\s*=)\s*(?:<([^>]+)>|"([^"]+)"|'([^']+)'|([^\s)>]+))`)
 	licenceLink = regexp.MustCompile(`(?m)^license_link:\s*["']?([^"'\r\n]+\.(?:md|txt|pdf|html))`)
 )
 

@@ -2,6 +2,7 @@ package sidefiles
 
 import (
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -32,7 +33,7 @@ var (
 	moduleFolder = anyOf(`\d+_\w+`)
 )
 
-// ToLoad picks from the files that ToDownload has picked those without which loaders would not see the same model.
+// ToLoad narrows the result of ToDownload to the files that loaders need to see the same model.
 // from_pretrained fetches no documents, and no second copy of a vocabulary or of the quantization settings.
 func ToLoad(paths []string) []string {
 	hasTokenizerJSON := slices.Contains(paths, "tokenizer.json")
@@ -56,18 +57,15 @@ func ToLoad(paths []string) []string {
 	return slices.DeleteFunc(slices.Clone(paths), func(relative string) bool { return !isNeeded(relative) })
 }
 
-// weightFormats tell apart the formats of the main weights, in the order that they are preferred.
-var weightFormats = []func(name string) bool{
-	func(name string) bool {
-		return strings.Contains(name, ".safetensors") && !strings.HasPrefix(name, "consolidated")
-	},
-	func(name string) bool { return strings.Contains(name, ".safetensors") },
-	func(name string) bool { return strings.Contains(name, ".bin") },
+// weightFormats match the formats of the main weights, the preferred one first.
+var weightFormats = []*regexp.Regexp{
+	anyOf(`(\w+_)?model\b.*\.safetensors.*`), anyOf(`consolidated.*\.safetensors.*`), anyOf(`.*\.bin.*`),
 }
 
+// formatRank returns len(weightFormats) for a format that requant does not read.
 func formatRank(name string) int {
-	for rank, matches := range weightFormats {
-		if matches(name) {
+	for rank, format := range weightFormats {
+		if format.MatchString(name) {
 			return rank
 		}
 	}

@@ -45,7 +45,7 @@ func mayFollow(dir, relative string) bool {
 	if rootErr != nil || targetErr != nil {
 		return false
 	}
-	// A file under its own name is what the link says it is. Tokenizers are often shared between models that way.
+	// A link to a file of the same name is safe. Tokenizers are often shared between models that way.
 	if isLoaderName(relative) && (filepath.Base(target) == relative || isCacheBlob(target)) {
 		return true
 	}
@@ -54,8 +54,10 @@ func mayFollow(dir, relative string) bool {
 		isHidden := strings.Contains("/"+inside, "/.")
 		return strings.HasPrefix(inside, ".git/annex/objects/") || !isHidden && isSameKind(relative, inside)
 	}
+	// In the Hub's cache, the files of a snapshot are links into a folder of blobs.
 	for snapshot := root; snapshot != filepath.Dir(snapshot); snapshot = filepath.Dir(snapshot) {
-		if parent := filepath.Dir(snapshot); filepath.Base(parent) == "snapshots" && isCacheEntry(filepath.Dir(parent)) {
+		parent := filepath.Dir(snapshot)
+		if filepath.Base(parent) == "snapshots" && isCacheEntry(filepath.Dir(parent)) {
 			return inBlobs(filepath.Dir(parent), target) || inBlobs(filepath.Dir(filepath.Dir(parent)), target)
 		}
 	}
@@ -73,10 +75,11 @@ func isCacheEntry(dir string) bool { return strings.HasPrefix(filepath.Base(dir)
 // isCacheBlob recognizes models--ORG--NAME/blobs/HASH and the shared store's blobs/XX/HASH.
 func isCacheBlob(target string) bool {
 	parent := filepath.Dir(target)
-	if filepath.Base(parent) == "blobs" {
+	folder := filepath.Base(parent)
+	if folder == "blobs" {
 		return isCacheEntry(filepath.Dir(parent))
 	}
-	return filepath.Base(filepath.Dir(parent)) == "blobs" && strings.HasPrefix(filepath.Base(target), filepath.Base(parent))
+	return filepath.Base(filepath.Dir(parent)) == "blobs" && strings.HasPrefix(filepath.Base(target), folder)
 }
 
 func inBlobs(dir, target string) bool {

@@ -114,7 +114,8 @@ func (s fileSet) addMatching(folder string, matches func(name string) bool) {
 // addModules adds the folders and the code that modules.json of sentence-transformers lists.
 func (s fileSet) addModules() {
 	var modules []struct{ Path, Type string }
-	_ = json.Unmarshal(s.text("modules.json"), &modules) // a damaged list names nothing, and is refused when it is copied
+	// a damaged list names nothing, and is refused when it is copied
+	_ = json.Unmarshal(s.text("modules.json"), &modules)
 	for _, module := range modules {
 		if folder := path.Clean(module.Path); folder != "." {
 			s.addMatching(folder, func(name string) bool { return moduleFile.MatchString(name) || isLoaderName(name) })

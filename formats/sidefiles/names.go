@@ -5,8 +5,9 @@ package sidefiles
 import (
 	"path"
 	"regexp"
-	"slices"
 	"strings"
+
+	"github.com/requant-project/requant/formats/report"
 )
 
 func anyOf(patterns ...string) *regexp.Regexp {
@@ -22,7 +23,7 @@ var (
 		`(entity_vocab|target_vocab|vocab-src|vocab-tgt|byte_maps)\.json`,
 	)
 	tokenizerSettings = anyOf(`(tokenizer_config|special_tokens_map|added_tokens)\.json`)
-	processorFile     = anyOf(`(video_)?preprocessor_config\.json`, `processor_config\.json`, `audio_tokenizer_config\.json`)
+	processorFile     = anyOf(`((video_)?preprocessor|processor|audio_tokenizer)_config\.json`)
 	settingsFile      = anyOf(
 		`(generation_config|normalizer|emoji|word_shape)\.json`,
 		`word_pronunciation\.json`, `chat_template\.(jinja|json)`, `open_clip_config\.json`,
@@ -61,15 +62,17 @@ func isLoaderName(name string) bool {
 }
 
 // licenceWord lists what may stand beside "license" in a file's name, so that license_key.txt is not a licence.
-const licenceWord = `model|code|weights|agreement|community|apache\d?|mit|bsd|gpl|cc|by|nc|sa|llama\d*|gemma|qwen|deepseek|nvidia|[\d.]+`
+const licenceWord = `model|code|weights|agreement|community|apache\d?|mit|bsd|gpl|cc|by|nc|sa|` +
+	`llama\d*|gemma|qwen|deepseek|nvidia|[\d.]+`
 
 // The documents that go with a model.
 var (
 	cardFile    = anyOf(`(?i)(readme|model[-_]?card)([-_.][a-z]{2}([-_][a-z]{2})?)?(\.(md|txt|rst))?`)
-	licenceFile = anyOf(`(?i)((`+licenceWord+`|third[-_ ]?party|open[-_ ]source)[-_ ]?)*(licen[cs]es?|copying|notices?)`+
-		`([-_. ](`+licenceWord+`))*(\.(md|txt|rst|pdf|html))?`,
-		`(?i)([\w. -]*(community[-_ ]licen[cs]e[\w. -]*model|licen[cs]e[-_ ]agreement|use[-_]policy|terms[-_]of[-_]use))`+
-			`(\.(md|txt|pdf))?`, `CITATION\.(cff|bib)`)
+	licenceFile = anyOf(
+		`(?i)((`+licenceWord+`|third[-_ ]?party|open[-_ ]source)[-_ ]?)*(licen[cs]es?|copying|notices?)`+
+			`([-_. ](`+licenceWord+`))*(\.(md|txt|rst|pdf|html))?`,
+		`(?i)([\w. -]*(community[-_ ]licen[cs]e[\w. -]*model|licen[cs]e[-_ ]agreement|use[-_]policy|`+
+			`terms[-_]of[-_]use))(\.(md|txt|pdf))?`, `CITATION\.(cff|bib)`)
 	pictureFile = anyOf(`(?i).*\.(png|jpe?g|gif|svg|webp|avif)`)
 )
 
@@ -80,18 +83,20 @@ func IsDocument(name string) bool { return cardFile.MatchString(name) || licence
 var (
 	// mainWeights are the names under which tools save the model itself, with any variant and shard number.
 	mainWeights = anyOf(`(model|pytorch_model|diffusion_pytorch_model|open_clip_(pytorch_)?model|consolidated)` +
-		`(\.(fp\d+|bf16|ema|non_ema|\d\d))?(-\d+-of-\d+)?( \(\d+\)| copy)?\.(safetensors|bin|pth?|ckpt)(\.index(\.\w+)?\.json)?`)
+		`(\.(fp\d+|bf16|ema|non_ema|\d\d))?(-\d+-of-\d+)?( \(\d+\)| copy)?` +
+		`\.(safetensors|bin|pth?|ckpt)(\.index(\.\w+)?\.json)?`)
 	anyWeights = anyOf(`(?i).*\.(safetensors|bin|pth?|ckpt)`)
 	// companionWeights are parts of a model that its own tools keep beside the main weights.
 	companionWeights = anyOf(`(\w+_)?(projector|connector|head|linear|trainables|mtp)\.(safetensors|bin|pth?)`)
 	adapterFile      = anyOf(`adapter_config\.json`, `adapter_model\.\w+`)
-	exportFile       = anyOf(`(?i).*\.(gguf|ggml|onnx|onnx[._]data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile|engine)`,
-		`(openvino|ggml)[-_].*\.(bin|xml)`)
+	exportFile       = anyOf(`(openvino|ggml)[-_].*\.(bin|xml)`,
+		`(?i).*\.(gguf|ggml|onnx|onnx[._]data|h5|msgpack|ot|tflite|mlmodel|nemo|llamafile|engine)`)
 	exportFolder   = anyOf(`onnx`, `openvino`, `coreml`, `metal`, `original`, `.*\.mlpackage`)
-	trainingFolder = anyOf(`(tmp-)?(checkpoint|global_step|step|epoch)[-_]?\d+`, `(last-)?checkpoints?([-_](best|last|latest|final))?`,
-		`runs`, `wandb`, `mlruns`, `(lightning_)?logs`, `data(sets?)?`, `cache`)
-	trainingFile = anyOf(`(?i)(.*[-_.])?(optimizer|optim|scheduler|scaler|states?|fsdp|args|sampler|train|training|trainer|` +
-		`val|valid|validation|eval|test|data|dataset|cache|cached)([-_.].*)?\.(safetensors|bin|pth?|ckpt|jsonl?)`)
+	trainingFolder = anyOf(`(tmp-)?(checkpoint|global_step|step|epoch)[-_]?\d+`, `runs`, `wandb`, `mlruns`,
+		`(last-)?checkpoints?([-_](best|last|latest|final))?`, `(lightning_)?logs`, `data(sets?)?`, `cache`)
+	trainingFile = anyOf(`(?i)(.*[-_.])?(optimizer|optim|scheduler|scaler|states?|fsdp|args|sampler|` +
+		`train|training|trainer|val|valid|validation|eval|test|data|dataset|cache|cached)` +
+		`([-_.].*)?\.(safetensors|bin|pth?|ckpt|jsonl?)`)
 	toolFile = anyOf(`\..*`, `__pycache__`, `__MACOSX`, `Thumbs\.db`, `lost\+found`, `venv`, `node_modules`)
 )
 
@@ -112,7 +117,7 @@ const (
 
 // IsReport reports whether a file is one of those in which requant describes an output.
 func IsReport(name string) bool {
-	return slices.Contains([]string{"requant-report.json", "requant-report.html", "requant-tensors.parquet"}, name)
+	return name == report.FileName || name == report.PageName || name == report.TableName
 }
 
 // IsMainWeights reports whether a file at the top of a folder has a name under which loaders look for the model.

@@ -11,16 +11,16 @@ var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`
 // matches reports whether any pattern names a path or a folder above it, and notes the patterns that do.
 func (s *selector) matches(patterns []string, relative string) (found bool) {
 	for _, pattern := range patterns {
-		if reaches(pattern, relative) && strings.Count(path.Clean(pattern), "/") <= strings.Count(relative, "/") {
+		if matchesPrefix(pattern, relative) && strings.Count(path.Clean(pattern), "/") <= strings.Count(relative, "/") {
 			s.matched[pattern], found = true, true
 		}
 	}
 	return found
 }
 
-// reaches reports whether a pattern and a path agree as far as both go. As in a shell, a hidden name is
-// matched only by a part that starts with a dot, so including a folder leaves out the .env in it.
-func reaches(pattern, relative string) bool {
+// matchesPrefix reports whether a pattern and a path match in all the components that both have. As in a shell, a
+// hidden name is matched only by a part that starts with a dot, so including a folder leaves out the .env in it.
+func matchesPrefix(pattern, relative string) bool {
 	parts := strings.Split(path.Clean(pattern), "/")
 	for i, name := range strings.Split(relative, "/") {
 		part := "*"

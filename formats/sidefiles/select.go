@@ -1,6 +1,7 @@
 package sidefiles
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"io/fs"
@@ -25,7 +26,7 @@ type File struct {
 	Size int64  `json:"size"`
 	// Mode holds the original's permissions, and is 0 in a store that has none.
 	Mode fs.FileMode `json:"mode,omitempty"`
-	// Optional marks a file that the model loads without, such as its card.
+	// Optional marks a file that the model loads without, such as its model card.
 	Optional bool `json:"optional,omitempty"`
 }
 
@@ -63,8 +64,8 @@ func Select(ctx context.Context, source *checkpoint.Checkpoint, choice job.FileC
 		return Selection{}, err
 	}
 	if s.copies(AdapterConfigName) && !s.copies("adapter_model.safetensors") && !s.copies("adapter_model.bin") {
-		return Selection{}, job.Refuse("%s would be copied without the adapter's weights, and the output would not load: "+
-			"leave it out with --exclude %[1]s", AdapterConfigName)
+		return Selection{}, job.Refuse("%s would be copied without the adapter's weights, and the output would "+
+			"not load: leave it out with --exclude %[1]s", AdapterConfigName)
 	}
 	return s.Selection, nil
 }
@@ -107,7 +108,7 @@ func (s *selector) leaveOut(relative, reason string) {
 func (s *selector) visitFolder(folder string) {
 	isInside := func(relative string) bool { return strings.HasPrefix(relative, folder+"/") }
 	isWanted := slices.ContainsFunc(slices.Concat(s.loaderFiles, s.documents), isInside) ||
-		slices.ContainsFunc(s.choice.Include, func(pattern string) bool { return reaches(pattern, folder) })
+		slices.ContainsFunc(s.choice.Include, func(pattern string) bool { return matchesPrefix(pattern, folder) })
 	reason := reasonByName(folder, true)
 	if s.matches(s.choice.Exclude, folder) {
 		reason, isWanted = reasonExcluded, false
@@ -119,11 +120,8 @@ func (s *selector) visitFolder(folder string) {
 	if len(s.Files) > copied || slices.ContainsFunc(s.converted, isInside) {
 		return
 	}
-	if reason == "" {
-		reason = reasonUnlisted
-	}
 	s.LeftOut = s.LeftOut[:leftOut]
-	s.leaveOut(folder+"/", reason)
+	s.leaveOut(folder+"/", cmp.Or(reason, reasonUnlisted))
 }
 
 func (s *selector) visitFile(relative string) {
@@ -169,7 +167,7 @@ func (s *selector) copyOptional(relative string) {
 	s.Files = append(s.Files, file)
 }
 
-// copyNeeded fails for a file that an output would not load with.
+// copyNeeded selects a file that the output cannot load without, and refuses the job if it is damaged.
 func (s *selector) copyNeeded(relative string) {
 	file, problem := s.examine(relative)
 	if problem == "" {
@@ -195,7 +193,7 @@ func (s *selector) damage(file File) string {
 		return strings.TrimPrefix(err.Error(), s.Path(file.Path)+": ")
 	case err != nil:
 		s.fail(err)
-	case isJSON && !json.Valid(text) && !json.Valid(jsontext.Standard(text)):
+	case isJSON && !json.Valid(jsontext.Standard(text)):
 		return "cut short or not valid JSON"
 	}
 	return ""

@@ -50,7 +50,7 @@ type edge struct {
 	next int32
 }
 
-// registerAdded numbers tokens as the reference does, whatever ids the file states: a token keeps its id in
+// registerAdded numbers tokens as Hugging Face tokenizers does, whatever ids the file states: a token keeps its id in
 // the model's vocabulary, or takes the next free one. Of a repeated token, the last options count.
 func (t *Tokenizer) registerAdded(tokens []addedToken, splitsSpecial bool) (ids map[string]int32) {
 	next := int32(t.model.tokenCount)
@@ -64,7 +64,8 @@ func (t *Tokenizer) registerAdded(tokens []addedToken, splitsSpecial bool) (ids 
 			continue
 		}
 		token = last[token.Content]
-		if token.id = t.model.id([]byte(token.Content)); token.id == noToken {
+		token.id = t.model.id([]byte(token.Content))
+		if token.id == noToken {
 			token.id = next
 			next++
 		}
@@ -92,7 +93,8 @@ func (a *addedTokens) insert(spelling string, token addedToken) {
 	var node int32
 	for _, next := range []byte(spelling) {
 		step := edge{node, int32(next)}
-		if node = a.children[step]; node == 0 {
+		node = a.children[step]
+		if node == 0 {
 			node = int32(len(a.children) + 1)
 			a.children[step] = node
 		}
@@ -114,7 +116,7 @@ func (a *addedTokens) longest(text string) (token addedToken, length int) {
 	return token, length
 }
 
-// cut reports, in order, the added tokens in text and the stretches between them.
+// cut splits text at its added tokens. In order, it emits their ids and the text between them.
 func (a *addedTokens) cut(text string, first bool, emitID func(int32), emitText sink) {
 	done := 0
 	for position := 0; position < len(text) && a.children != nil; position++ {

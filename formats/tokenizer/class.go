@@ -30,7 +30,8 @@ var classes = map[string]*tokenizerClass{
 	},
 	"GemmaTokenizer": {
 		defaultTokens: map[string]string{
-			"unk_token": "<unk>", "bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>", "mask_token": "<mask>",
+			"unk_token": "<unk>", "bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>",
+			"mask_token": "<mask>",
 		},
 		setSteps: func(d *definition, c *config) {
 			d.normalizers = []component{markSpaces()}
@@ -58,7 +59,8 @@ var classes = map[string]*tokenizerClass{
 
 func setLlamaSteps(d *definition, c *config) {
 	metaspace := component{
-		Type: "Metaspace", Replacement: wordMark, PrependScheme: "first", AddPrefixSpace: c.AddPrefixSpace, Split: new(false),
+		Type: "Metaspace", Replacement: wordMark, PrependScheme: "first", AddPrefixSpace: c.AddPrefixSpace,
+		Split: new(false),
 	}
 	if c.Legacy {
 		metaspace.PrependScheme = "always"

@@ -15,7 +15,7 @@ import (
 const configJSON = "tokenizer_config.json"
 
 // standardTokens are the special tokens that every tokenizer class knows, in the order in which they get ids.
-var standardTokens = []string{"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}
+var standardTokens = strings.Fields("bos_token eos_token unk_token sep_token pad_token cls_token mask_token")
 
 // config holds what the files beside the vocabulary say.
 type config struct {
@@ -31,7 +31,7 @@ type config struct {
 	modelType string
 	// listsAllAdded says that AddedByID is from added_tokens_decoder, which replaces the older files.
 	listsAllAdded bool
-	// named holds bos_token and its kin. A token that is set to null has no content.
+	// named holds the special tokens that have names, such as bos_token. A token that is set to null has no content.
 	named      map[string]addedToken
 	namedOrder []string
 	// extra holds the special tokens without names. It is nil unless tokenizer_config.json has such a list.
@@ -48,7 +48,8 @@ func readConfig(ctx context.Context, files folder) (*config, error) {
 	if err := files.parse(ctx, "config.json", c.readModelConfig); err != nil {
 		return nil, err
 	}
-	if c.listsAllAdded = c.AddedByID != nil; c.listsAllAdded {
+	c.listsAllAdded = c.AddedByID != nil
+	if c.listsAllAdded {
 		return c, nil
 	}
 	c.AddedByID = map[int]addedToken{}
@@ -143,7 +144,7 @@ func (c *config) setDefaults(tokens map[string]string) {
 	}
 }
 
-// apply turns what the file called source defines into what AutoTokenizer makes of it.
+// apply changes the definition, which was read from the file called source, as AutoTokenizer would.
 func (c *config) apply(d *definition, source string) {
 	if source == tokenizerJSON && !c.listsAllAdded {
 		for _, token := range d.added {
@@ -186,7 +187,8 @@ func (c *config) addTokens(d *definition, resetsSpecial bool) {
 			d.specialTokens[name] = token.Content
 		}
 	}
-	if special = append(special, c.extra...); c.extra == nil {
+	special = append(special, c.extra...)
+	if c.extra == nil {
 		special = append(special, c.fallbackExtra...)
 	}
 	isAdded := map[string]bool{}

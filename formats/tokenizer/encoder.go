@@ -5,10 +5,10 @@ import (
 	"strings"
 )
 
-// An encoder remembers a bounded number of words, none very long. Common words come early in any text.
+// An encoder caches the ids of a bounded number of words, none very long. Common words come early in any text.
 const (
-	maxRemembered      = 1 << 16
-	maxRememberedBytes = 24
+	maxCachedWords     = 1 << 16
+	maxCachedWordBytes = 24
 )
 
 // encoder gathers the ids of one text at a time.
@@ -17,8 +17,8 @@ type encoder struct {
 	addText sink // takes normalized text without added tokens
 	ids     []int32
 
-	seen    map[string]span // of seenIDs
-	seenIDs []int32
+	cache     map[string]span // each word's part of cachedIDs
+	cachedIDs []int32
 
 	spelling []byte
 	merger   merger
@@ -27,7 +27,7 @@ type encoder struct {
 type span struct{ start, end int32 }
 
 func newEncoder(model *model, preTokenizers []preTokenizer) *encoder {
-	e := &encoder{model: model, seen: map[string]span{}, merger: merger{table: &model.merges}}
+	e := &encoder{model: model, cache: map[string]span{}, merger: merger{table: &model.merges}}
 	e.addText = func(piece string, _ bool) { e.addPiece(piece) }
 	for _, stage := range slices.Backward(preTokenizers) {
 		e.addText = stage(e.addText)
@@ -53,22 +53,22 @@ func (e *encoder) addPiece(piece string) {
 }
 
 func (e *encoder) addWord(word string) {
-	if earlier, found := e.seen[word]; found {
-		e.ids = append(e.ids, e.seenIDs[earlier.start:earlier.end]...)
+	if earlier, found := e.cache[word]; found {
+		e.ids = append(e.ids, e.cachedIDs[earlier.start:earlier.end]...)
 		return
 	}
 	start := len(e.ids)
 	e.addNewWord(word)
-	if len(e.seen) < maxRemembered && len(word) <= maxRememberedBytes {
-		first := len(e.seenIDs)
-		e.seenIDs = append(e.seenIDs, e.ids[start:]...)
-		e.seen[strings.Clone(word)] = span{int32(first), int32(len(e.seenIDs))}
+	if len(e.cache) < maxCachedWords && len(word) <= maxCachedWordBytes {
+		first := len(e.cachedIDs)
+		e.cachedIDs = append(e.cachedIDs, e.ids[start:]...)
+		e.cache[strings.Clone(word)] = span{int32(first), int32(len(e.cachedIDs))}
 	}
 }
 
 func (e *encoder) addNewWord(word string) {
 	if e.model.unigram != nil {
-		e.ids = e.model.appendLikeliest(e.ids, e.spell(word))
+		e.ids = e.model.appendUnigram(e.ids, e.spell(word))
 		return
 	}
 	if e.model.ignoreMerges {

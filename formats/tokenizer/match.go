@@ -50,7 +50,7 @@ func matchPattern(pattern string) (matcher, error) {
 	return matchRegexp(pattern)
 }
 
-// portableSyntax is what regexp2 and the reference's engine, Oniguruma, read alike. It leaves out word
+// portableSyntax is what regexp2 and Oniguruma, the engine of Hugging Face tokenizers, read alike. It leaves out word
 // classes and boundaries, nested and intersected classes and most flags. It also leaves out repeated groups,
 // with which a file could make matching take exponential time.
 var portableSyntax = func() *regexp.Regexp {

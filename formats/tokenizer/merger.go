@@ -10,10 +10,10 @@ type merger struct {
 	queue   mergeQueue
 }
 
-// link holds the positions of a token's living neighbours.
+// link holds the positions of a token's current neighbours.
 type link struct{ previous, next int32 }
 
-// maxScanned is the longest word for which a scan finds each merge sooner than a queue does.
+// maxScanned is the longest word for which a linear scan is faster than a priority queue.
 const maxScanned = 96
 
 // apply merges tokens in place, lowest rank first and leftmost on a tie, and returns how many are left.
@@ -55,19 +55,20 @@ func (m *merger) applyByScan(tokens []int32) int {
 // applyByQueue takes O(n log n) steps.
 func (m *merger) applyByQueue(tokens []int32) int {
 	count := int32(len(tokens))
-	offer := func(position int32, merge merge) {
-		if m.pending[position] = merge; merge != noMerge {
+	enqueue := func(position int32, merge merge) {
+		m.pending[position] = merge
+		if merge != noMerge {
 			m.queue.push(merge.rank(), position)
 		}
 	}
 	m.links = slices.Grow(m.links[:0], len(tokens))[:count]
 	for position := range count {
 		m.links[position] = link{position - 1, position + 1}
-		offer(position, m.pending[position])
+		enqueue(position, m.pending[position])
 	}
 	for len(m.queue) > 0 {
 		rank, position := m.queue.pop()
-		if m.pending[position].rank() != rank { // one of the pair has merged since the offer
+		if m.pending[position].rank() != rank { // one of the pair has merged since it was queued
 			continue
 		}
 		previous, absorbed := m.links[position].previous, m.links[position].next
@@ -75,11 +76,11 @@ func (m *merger) applyByQueue(tokens []int32) int {
 		tokens[position], m.links[position].next = m.pending[position].result(), next
 		m.pending[position], m.pending[absorbed] = noMerge, noMerge
 		if previous >= 0 {
-			offer(previous, m.table.get(tokens[previous], tokens[position]))
+			enqueue(previous, m.table.get(tokens[previous], tokens[position]))
 		}
 		if next < count {
 			m.links[next].previous = position
-			offer(position, m.table.get(tokens[position], tokens[next]))
+			enqueue(position, m.table.get(tokens[position], tokens[next]))
 		}
 	}
 	left := 0

@@ -20,9 +20,9 @@ func (m merge) result() int32 { return int32(m) }
 // from a single cache line, where a map takes several.
 type mergeTable struct {
 	slots []mergeSlot
-	// filter has two bits set for the hash of each pair. It fits the cache, and rules out most pairs that have no merge.
+	// filter is a Bloom filter of the pairs. It fits the cache, and rules out most pairs that have no merge.
 	filter     []uint64
-	multiplier uint64 // random, so that no file can crowd its merges together
+	multiplier uint64 // random, so that no file can be made to cause hash collisions
 }
 
 type mergeSlot struct {
@@ -31,18 +31,20 @@ type mergeSlot struct {
 }
 
 func newMergeTable(count int) mergeTable {
-	return mergeTable{slots: make([]mergeSlot, count+count/2+1), filter: make([]uint64, count/6+1), multiplier: rand.Uint64() | 1}
+	return mergeTable{
+		slots: make([]mergeSlot, count+count/2+1), filter: make([]uint64, count/6+1), multiplier: rand.Uint64() | 1,
+	}
 }
 
 func (t *mergeTable) put(left, right int32, merge merge) {
 	pair, hash := t.hash(left, right)
-	t.filter[scale(hash, len(t.filter))] |= filterBits(hash)
+	t.filter[slotIndex(hash, len(t.filter))] |= filterBits(hash)
 	*t.find(pair, hash) = mergeSlot{pair, merge}
 }
 
 func (t *mergeTable) get(left, right int32) merge {
 	pair, hash := t.hash(left, right)
-	if wanted := filterBits(hash); t.filter[scale(hash, len(t.filter))]&wanted == wanted {
+	if wanted := filterBits(hash); t.filter[slotIndex(hash, len(t.filter))]&wanted == wanted {
 		if slot := t.find(pair, hash); slot.pair == pair {
 			return slot.merge
 		}
@@ -56,25 +58,25 @@ func (t *mergeTable) hash(left, right int32) (pair, hash uint64) {
 	return pair, (high ^ low) * t.multiplier
 }
 
-// find returns the slot that a pair has, or else the one that it would get.
+// find returns the slot of a pair, or else the free slot where it belongs.
 func (t *mergeTable) find(pair, hash uint64) *mergeSlot {
-	index := scale(hash, len(t.slots))
+	index := slotIndex(hash, len(t.slots))
 	for t.slots[index].pair != pair && t.slots[index].pair != 0 {
-		index = following(index, len(t.slots))
+		index = nextSlot(index, len(t.slots))
 	}
 	return &t.slots[index]
 }
 
 func filterBits(hash uint64) uint64 { return 1<<(hash>>20&63) | 1<<(hash>>26&63) }
 
-// scale maps a hash onto the places of a table.
-func scale(hash uint64, places int) int {
-	index, _ := bits.Mul64(hash, uint64(places))
+// slotIndex maps a hash to an index below slots.
+func slotIndex(hash uint64, slots int) int {
+	index, _ := bits.Mul64(hash, uint64(slots))
 	return int(index)
 }
 
-func following(index, places int) int {
-	if index+1 == places {
+func nextSlot(index, slots int) int {
+	if index+1 == slots {
 		return 0
 	}
 	return index + 1

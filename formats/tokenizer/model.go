@@ -58,7 +58,8 @@ func (m *model) setVocabulary(section *modelSection) error {
 	}
 	m.unknownID = noToken
 	if unknown := section.unknown; unknown != nil {
-		if m.unknownID = m.id([]byte(*unknown)); m.unknownID == noToken && !dropsNothing {
+		m.unknownID = m.id([]byte(*unknown))
+		if m.unknownID == noToken && !dropsNothing {
 			return fmt.Errorf("unk_token %q is not in the vocabulary", *unknown)
 		}
 		dropsNothing = true
@@ -88,7 +89,7 @@ func (m *model) setMerges(section *modelSection) error {
 }
 
 // addMerges adds at most lookupBatch merges, from the first rank on.
-func (m *model) addMerges(parts *spellings, first, count int) error {
+func (m *model) addMerges(parts *stringList, first, count int) error {
 	var batch [lookupBatch]struct{ left, right, result vocabularySlot }
 	merges := batch[:count]
 	for i := range merges {
@@ -99,11 +100,13 @@ func (m *model) addMerges(parts *spellings, first, count int) error {
 	}
 	for i := range merges {
 		merge := &merges[i]
-		merge.left.id, merge.right.id, merge.result.id = m.idOfHash(merge.left), m.idOfHash(merge.right), m.idOfHash(merge.result)
+		merge.left.id, merge.right.id = m.idOfHash(merge.left), m.idOfHash(merge.right)
+		merge.result.id = m.idOfHash(merge.result)
 	}
 	for i, merge := range merges {
 		if at := 2 * (first + i); min(merge.left.id, merge.right.id, merge.result.id) == noToken {
-			return fmt.Errorf("the merge of %q and %q uses a token that is not in the vocabulary", parts.joined(at, 1), parts.joined(at+1, 1))
+			return fmt.Errorf("the merge of %q and %q uses a token that is not in the vocabulary",
+				parts.joined(at, 1), parts.joined(at+1, 1))
 		}
 		m.merges.put(merge.left.id, merge.right.id, newMerge(int32(first+i), merge.result.id))
 	}
@@ -123,7 +126,7 @@ func (m *model) noteJoin(left, right []byte) {
 
 // appendCharacters appends the tokens that a word starts as, before any merge.
 func (m *model) appendCharacters(ids []int32, word []byte) []int32 {
-	// The reference holds an unknown token back until the next known character, even past fallback bytes.
+	// Hugging Face tokenizers holds an unknown token back until the next known character, even past fallback bytes.
 	unknownHeld := false
 	for len(word) > 0 {
 		character, size := utf8.DecodeRune(word)
@@ -144,7 +147,8 @@ func (m *model) appendCharacters(ids []int32, word []byte) []int32 {
 		if unknownHeld && (id != noToken || !m.fuseUnknown) {
 			ids = append(ids, m.unknownID)
 		}
-		if unknownHeld = id == noToken && m.unknownID != noToken; id != noToken {
+		unknownHeld = id == noToken && m.unknownID != noToken
+		if id != noToken {
 			ids = append(ids, id)
 		}
 	}

@@ -9,7 +9,8 @@ import (
 // normalizer rewrites a text that is not empty into another.
 type normalizer func(string) string
 
-// Unlike the reference's, these forms break a run of more than 30 combining marks with U+034F. No language has such runs.
+// Unlike those of Hugging Face tokenizers, these forms break a run of more than 30 combining marks with U+034F.
+// No language has such runs.
 var unicodeForms = map[string]norm.Form{"NFC": norm.NFC, "NFD": norm.NFD, "NFKC": norm.NFKC, "NFKD": norm.NFKD}
 
 func newNormalizers(steps []component) ([]normalizer, error) {

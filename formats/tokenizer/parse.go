@@ -59,7 +59,7 @@ func (c *component) steps() []component {
 	return steps
 }
 
-func unlessFalse(option *bool) bool { return option == nil || *option }
+func defaultTrue(option *bool) bool { return option == nil || *option }
 
 func unsupported(format string, args ...any) error {
 	return fmt.Errorf("%s is %w", fmt.Sprintf(format, args...), ErrUnsupported)
@@ -91,14 +91,6 @@ type definition struct {
 
 func (d *definition) isByteLevel() bool {
 	return slices.ContainsFunc(d.preTokenizers, func(step component) bool { return step.Type == "ByteLevel" })
-}
-
-func parse(text []byte) (*Tokenizer, error) {
-	var d definition
-	if err := d.readTokenizerJSON(text); err != nil {
-		return nil, err
-	}
-	return d.build()
 }
 
 // readTokenizerJSON ignores truncation and padding, which shape batches and not ids.

@@ -46,21 +46,23 @@ func newPreTokenizers(steps []component) (stages []preTokenizer, takesBytes bool
 
 func byteLevelStages(step component, takesBytes bool) []preTokenizer {
 	var stages []preTokenizer
-	if unlessFalse(step.AddPrefixSpace) {
+	if defaultTrue(step.AddPrefixSpace) {
 		stages = append(stages, rewrite(func(piece string, _ bool) string { return ensurePrefix(piece, " ") }))
 	}
-	if unlessFalse(step.UseRegex) {
+	if defaultTrue(step.UseRegex) {
 		stages = append(stages, split(matchScanned(scanGPT2), behaviors["Isolated"], false))
 	}
 	if !takesBytes {
-		stages = append(stages, rewrite(func(piece string, _ bool) string { return string(appendByteLevel(nil, piece)) }))
+		stages = append(stages, rewrite(func(piece string, _ bool) string {
+			return string(appendByteLevel(nil, piece))
+		}))
 	}
 	return stages
 }
 
 func metaspaceStages(step component) ([]preTokenizer, error) {
 	scheme := cmp.Or(step.PrependScheme, "always")
-	if !unlessFalse(step.AddPrefixSpace) {
+	if !defaultTrue(step.AddPrefixSpace) {
 		scheme = "never"
 	}
 	if scheme != "always" && scheme != "first" && scheme != "never" {
@@ -76,7 +78,7 @@ func metaspaceStages(step component) ([]preTokenizer, error) {
 		}
 		return piece
 	})}
-	if unlessFalse(step.Split) {
+	if defaultTrue(step.Split) {
 		stages = append(stages, split(matchString(step.Replacement), behaviors["MergedWithNext"], false))
 	}
 	return stages, nil
@@ -92,7 +94,9 @@ func splitStages(step component) (stages []preTokenizer, err error) {
 			name = "Contiguous"
 		}
 	case step.Type == "Punctuation":
-		match = matchCharacter(func(r rune) bool { return unicode.IsPunct(r) || r < utf8.RuneSelf && unicode.IsSymbol(r) })
+		match = matchCharacter(func(r rune) bool {
+			return unicode.IsPunct(r) || r < utf8.RuneSelf && unicode.IsSymbol(r) // ASCII symbols count too
+		})
 	case step.Pattern.Regex != nil:
 		if match, err = matchPattern(*step.Pattern.Regex); err != nil {
 			return nil, err

@@ -46,7 +46,7 @@ const (
 
 func classify(character rune) class {
 	switch {
-	case 0x4E00 <= character && character <= 0x9FFF: // ideographs, spared four searches of the tables
+	case 0x4E00 <= character && character <= 0x9FFF: // a fast path for CJK ideographs
 		return letter | notLower | notUpper
 	case unicode.IsLetter(character):
 		if unicode.IsLower(character) {

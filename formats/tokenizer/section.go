@@ -17,9 +17,9 @@ type modelSection struct {
 	kind                 string
 	bpeOptions
 
-	tokens spellings
-	ids    []int32   // of tokens
-	merges spellings // the left and the right part of each
+	tokens stringList
+	ids    []int32    // of tokens
+	merges stringList // the left and the right part of each
 
 	// Only a Unigram model has these.
 	scores    []float64
@@ -36,9 +36,11 @@ type bpeOptions struct {
 func (s *modelSection) read(reader *jsontext.Reader) error {
 	s.isPresent = reader.At('{')
 	return decodeMembers(reader, map[string]any{
-		"type": &s.kind, "vocab": s.readVocabulary, "merges": s.readMerges, "unk_token": &s.unknown, "dropout": &s.dropout,
+		"type": &s.kind, "vocab": s.readVocabulary, "merges": s.readMerges, "unk_token": &s.unknown,
+		"dropout":                   &s.dropout,
 		"continuing_subword_prefix": &s.prefix, "end_of_word_suffix": &s.suffix,
-		"unk_id": &s.unknownID, "fuse_unk": &s.fuseUnknown, "byte_fallback": &s.byteFallback, "ignore_merges": &s.ignoreMerges,
+		"unk_id": &s.unknownID, "fuse_unk": &s.fuseUnknown, "byte_fallback": &s.byteFallback,
+		"ignore_merges": &s.ignoreMerges,
 	})
 }
 

@@ -78,7 +78,8 @@ func decodePieces(messages [][]byte) (pieces pieceList, err error) {
 		}
 		text, kind := string(piece.last(pieceText)), piece.number(pieceType, 0)
 		score, _ := protowire.ConsumeFixed32(piece.last(pieceScore)) // 0 if there is none
-		pieces.texts, pieces.scores = append(pieces.texts, text), append(pieces.scores, float64(math.Float32frombits(score)))
+		pieces.texts = append(pieces.texts, text)
+		pieces.scores = append(pieces.scores, float64(math.Float32frombits(score)))
 		if kind == controlPiece || kind == userDefinedPiece {
 			pieces.symbols = append(pieces.symbols, addedToken{Content: text, Special: kind == controlPiece})
 		}

@@ -94,7 +94,9 @@ func (d *definition) readTekken(content []byte) error {
 }
 
 func (d *definition) setTiktokenSteps(ranked []string, pattern string) error {
-	d.preTokenizers = []component{splitByPattern(pattern), {Type: "ByteLevel", UseRegex: new(false), AddPrefixSpace: new(false)}}
+	d.preTokenizers = []component{
+		splitByPattern(pattern), {Type: "ByteLevel", UseRegex: new(false), AddPrefixSpace: new(false)},
+	}
 	d.model.ignoreMerges = true
 	return d.model.deriveMerges(ranked, true)
 }

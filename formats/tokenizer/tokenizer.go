@@ -3,12 +3,8 @@
 package tokenizer
 
 import (
-	"context"
 	"strings"
 	"sync"
-
-	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/storage"
 )
 
 // Tokenizer encodes text. It is safe for concurrent use.
@@ -25,23 +21,10 @@ type Tokenizer struct {
 	encoders         sync.Pool // of *encoder
 }
 
-// Load reads a lone tokenizer.json, as Hugging Face tokenizers does. Open is for a model's folder.
-func Load(ctx context.Context, path string) (*Tokenizer, error) {
-	text, err := storage.ReadText(ctx, storage.Any{}, path, maxFileBytes)
-	if err != nil {
-		return nil, err
-	}
-	tokenizer, err := parse(text)
-	if err != nil {
-		return nil, job.Refuse("%s: %w", path, err)
-	}
-	return tokenizer, nil
-}
-
 // Class returns the tokenizer_class that the files name, if any. For an unknown one, tokenizer.json was taken as it is.
 func (t *Tokenizer) Class() (name string, isUnknown bool) { return t.class, t.isClassUnknown }
 
-// SpecialTokens returns the text of bos_token, eos_token and their kin, by name. The caller must not change it.
+// SpecialTokens returns the text of the special tokens, by names such as bos_token. The caller must not change it.
 func (t *Tokenizer) SpecialTokens() map[string]string { return t.specialTokens }
 
 // Encode returns the ids of text and adds no special tokens. Invalid UTF-8 counts as U+FFFD.

@@ -65,6 +65,15 @@ func TestMatchesHuggingFace(t *testing.T) {
 	}
 }
 
+// parse reads a tokenizer.json as it is, as Hugging Face tokenizers does.
+func parse(text []byte) (*Tokenizer, error) {
+	var d definition
+	if err := d.readTokenizerJSON(text); err != nil {
+		return nil, err
+	}
+	return d.build()
+}
+
 const tinyModel = `"model":{"type":"BPE","vocab":{"a":0,"b":1,"ab":2,"aa":3},"merges":["a b",["a","a"]]}`
 
 func splitBy(pattern string) string {
@@ -92,11 +101,11 @@ var malformedFiles = []string{
 	`{` + tinyModel + `,"added_tokens":7}`,
 }
 
-func TestLoadRefuses(t *testing.T) {
+func TestOpenRefusesTokenizerJSON(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "tokenizer.json")
 	for i, text := range slices.Concat(unsupportedFiles, malformedFiles) {
 		must(t, os.WriteFile(path, []byte(text), 0o644))
-		_, err := Load(t.Context(), path)
+		_, err := Open(t.Context(), filepath.Dir(path))
 		if !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || errors.Is(err, ErrUnsupported) != (i < len(unsupportedFiles)) {
 			t.Errorf("%s: got %v", text, err)
 		}
@@ -217,7 +226,7 @@ func FuzzScanners(f *testing.F) {
 
 // FuzzEncode checks that byte-level ids spell out the text that they came from.
 func FuzzEncode(f *testing.F) {
-	tokenizer, err := Load(f.Context(), samplePath)
+	tokenizer, err := Open(f.Context(), filepath.Dir(samplePath))
 	must(f, err)
 	spellings := map[int32]string{}
 	var file struct {
@@ -256,7 +265,7 @@ func FuzzParse(f *testing.F) {
 }
 
 func BenchmarkEncode(b *testing.B) {
-	tokenizer, err := Load(b.Context(), samplePath)
+	tokenizer, err := Open(b.Context(), filepath.Dir(samplePath))
 	must(b, err)
 	text, err := os.ReadFile("../corpus/passage.txt")
 	must(b, err)

@@ -39,7 +39,8 @@ func (m *model) setUnigram(section *modelSection) error {
 	if section.unknownID == nil {
 		return unsupported("a Unigram model without an unk_id")
 	}
-	if m.unknownID = *section.unknownID; m.unknownID < 0 || int(m.unknownID) >= len(section.scores) {
+	m.unknownID = *section.unknownID
+	if m.unknownID < 0 || int(m.unknownID) >= len(section.scores) {
 		return errors.New("unk_id is not in the vocabulary")
 	}
 	m.unigram = &unigram{scores: section.scores, unknownScore: slices.Min(section.scores) - unknownPenalty}
@@ -49,15 +50,15 @@ func (m *model) setUnigram(section *modelSection) error {
 	return checkTokenLength(m.unigram.longest)
 }
 
-// segment is the last token of the best way to spell a word up to some offset.
+// segment is the last token of the best segmentation of a word up to some offset.
 type segment struct {
-	score  float64 // of the whole way
-	length int32   // 0 until a way is found
+	score  float64 // of the whole segmentation
+	length int32   // 0 until a segmentation is found
 	id     int32
 }
 
-// appendLikeliest appends the tokens that spell a word with the highest sum of scores.
-func (m *model) appendLikeliest(ids []int32, word []byte) []int32 {
+// appendUnigram appends the tokens that spell a word with the highest sum of scores.
+func (m *model) appendUnigram(ids []int32, word []byte) []int32 {
 	best := m.viterbi(word)
 	first := len(ids)
 	for end := len(word); end > 0; {

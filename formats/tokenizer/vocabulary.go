@@ -6,8 +6,8 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-// lookupBatch is how many spellings are hashed before any is looked up. Loading a file is mostly waiting for
-// the tables' memory, and look-ups in a row wait together.
+// lookupBatch is how many tokens are hashed before any is looked up. Loading a file mostly waits for cache misses
+// in the tables, and those of consecutive look-ups overlap.
 const lookupBatch = 256
 
 // vocabulary finds a token's id by a 96-bit hash of its spelling, in one cache line where a map takes three.
@@ -25,7 +25,7 @@ type vocabularySlot struct {
 }
 
 // newVocabulary lets the last id of a repeated token count.
-func newVocabulary(tokens *spellings, ids []int32) vocabulary {
+func newVocabulary(tokens *stringList, ids []int32) vocabulary {
 	v := vocabulary{slots: make([]vocabularySlot, 2*len(ids)+1), seed: rand.Uint64()}
 	var batch [lookupBatch]vocabularySlot
 	for first := 0; first < len(ids); first += lookupBatch {
@@ -50,9 +50,9 @@ func (v *vocabulary) hash(token []byte) vocabularySlot {
 	return vocabularySlot{high: hash.Hi | 1, low: uint32(hash.Lo)}
 }
 
-// find returns the slot that a hash has, or else the one that it would get.
+// find returns the slot of a hash, or else the free slot where it belongs.
 func (v *vocabulary) find(hash vocabularySlot) *vocabularySlot {
-	for index := scale(hash.high, len(v.slots)); ; index = following(index, len(v.slots)) {
+	for index := slotIndex(hash.high, len(v.slots)); ; index = nextSlot(index, len(v.slots)) {
 		if slot := &v.slots[index]; slot.high == hash.high && slot.low == hash.low || slot.high == 0 {
 			return slot
 		}

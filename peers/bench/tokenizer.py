@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +28,10 @@ def tokenizer(bench: Bench) -> Iterator[Row]:
     text = texts.wikitext_split(bench.wikitext, "test").read_text(encoding="utf-8")
     text = text[:20_000] if bench.tiny else text
     paths = {"SmolLM2": published_tokenizer(bench), "150,000 tokens": large_tokenizer(bench)}
-    for name, path in paths.items():
+    folder = bench.scratch / "tokenizer"
+    folder.mkdir(exist_ok=True)
+    for name, original in paths.items():
+        path = Path(shutil.copyfile(original, folder / "tokenizer.json"))
         for form, rows in {"one document": [text], "rows": text.splitlines()}.items():
             repeats = range(1 if bench.tiny else REPEATS)
             loads, encodings = zip(*(both_sides(probe, path, rows) for _ in repeats), strict=True)
@@ -41,7 +45,8 @@ def tokenizer(bench: Bench) -> Iterator[Row]:
 
 def both_sides(probe: Path, path: Path, rows: list[str]) -> list[tuple[float, float]]:
     """Return our seconds and theirs to load, and then to encode with no word yet remembered."""
-    ours = json.loads(subprocess.check_output([probe, path], input=json.dumps(rows), text=True))
+    output = subprocess.check_output([probe, path.parent], input=json.dumps(rows), text=True)
+    ours = json.loads(output)
     loaded, encoded = [], []
     load_seconds = fastest(lambda: loaded.append(Tokenizer.from_file(str(path))), repeats=1)
     with patch.dict(os.environ, TOKENIZERS_PARALLELISM="true"):

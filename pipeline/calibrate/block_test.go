@@ -34,7 +34,7 @@ func requireNoneWorse(t *testing.T, calibration *report.Calibration) {
 // trainedSample returns the sample checkpoint, some text to calibrate on, and some of another kind.
 func trainedSample(t *testing.T) (source *codec.Model, windows, heldOut [][]int32) {
 	t.Helper()
-	words := Must(tokenizer.Load(t.Context(), sample+"/tokenizer.json"))(t)
+	words := Must(tokenizer.Open(t.Context(), sample))(t)
 	windows, _, err := corpus.Calibration(t.Context(), corpus.Request{Tokenizer: words, Count: 32, Length: 128})
 	if err != nil {
 		t.Fatal(err)

@@ -25,7 +25,7 @@ const sample = "../../testdata/tiny-llama-fp8"
 func noProgress(_, _ int64) {}
 
 func sampleWindows(t *testing.T, count, length int) [][]int32 {
-	words := Must(tokenizer.Load(t.Context(), sample+"/tokenizer.json"))(t)
+	words := Must(tokenizer.Open(t.Context(), sample))(t)
 	return Must(corpus.Windows(t.Context(), corpus.Request{Tokenizer: words, Count: count, Length: length}))(t)
 }
 

@@ -27,12 +27,16 @@ func OnHub(name string) (hub.Repo, bool) {
 	return repo, isRepo && errors.Is(err, fs.ErrNotExist)
 }
 
-// Absolute returns name in a form that means the same from any working directory.
-func Absolute(name string) (string, error) {
-	if _, onHub := OnHub(name); onHub {
-		return name, nil
+// MakeAbsolute rewrites an option that is a path, so that it means the same from any working directory.
+func MakeAbsolute(option job.Option) (err error) {
+	name := option.Field.(*string)
+	if !option.IsPath || *name == "" {
+		return nil
 	}
-	return storage.Absolute(name)
+	if _, onHub := OnHub(*name); !onHub || !option.MayBeHub {
+		*name, err = storage.Absolute(*name)
+	}
+	return err
 }
 
 // Folder is what a path stands for as a whole: the folder of a model.safetensors or pytorch_model.bin

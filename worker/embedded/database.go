@@ -2,13 +2,13 @@ package embedded
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/url"
 	"os"
 
+	"github.com/jmoiron/sqlx"
 	"go.temporal.io/sdk/client"
 	"go.temporal.io/server/common/config"
 	sqliteplugin "go.temporal.io/server/common/persistence/sql/sqlplugin/sqlite"
@@ -74,8 +74,8 @@ func removeDatabases(paths ...string) (err error) {
 }
 
 // withDatabase calls use with one connection to a SQLite file, which it creates if need be.
-func withDatabase(path string, use func(*sql.DB) error) error {
-	database, err := sql.Open("sqlite", "file:"+escape(path))
+func withDatabase(path string, use func(*sqlx.DB) error) error {
+	database, err := sqlx.Open("sqlite", "file:"+escape(path))
 	if err != nil {
 		return err
 	}

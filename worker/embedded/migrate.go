@@ -1,10 +1,11 @@
 package embedded
 
 import (
-	"database/sql"
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/jmoiron/sqlx"
 )
 
 var errNewer = errors.New("a newer requant wrote it; run that one, or set another REQUANT_HOME")
@@ -18,29 +19,30 @@ func migrate(path string, version schemaVersion, scratch, draft string) error {
 	if err != nil {
 		return err
 	}
-	if err := withDatabase(path, func(original *sql.DB) error {
-		_, err := original.Exec("VACUUM INTO ?", "file:"+escape(scratch))
-		return err
-	}); err != nil {
+	if err := execOn(path, "VACUUM INTO ?", "file:"+escape(scratch)); err != nil {
 		return err
 	}
-	if err := withDatabase(scratch, func(old *sql.DB) error { return runScripts(old, scripts...) }); err != nil {
+	if err := withDatabase(scratch, func(old *sqlx.DB) error { return runScripts(old, scripts...) }); err != nil {
 		return err
 	}
-	if err := withDatabase(draft, func(fresh *sql.DB) error { return fill(fresh, scratch) }); err != nil {
+	if err := withDatabase(draft, func(fresh *sqlx.DB) error { return fill(fresh, scratch) }); err != nil {
 		return err
 	}
 	// Leaving WAL mode removes the log, which SQLite would otherwise apply to the new file.
 	// It fails while another program has the database open.
-	return withDatabase(path, func(original *sql.DB) error {
-		_, err := original.Exec("PRAGMA journal_mode = delete")
+	return execOn(path, "PRAGMA journal_mode = delete")
+}
+
+func execOn(path, statement string, args ...any) error {
+	return withDatabase(path, func(database *sqlx.DB) error {
+		_, err := database.Exec(statement, args...)
 		return err
 	})
 }
 
 // fill gives an empty database the current schema, and the rows of the database at source.
 // Full-text indexes are not copied, since triggers rebuild them.
-func fill(fresh *sql.DB, source string) error {
+func fill(fresh *sqlx.DB, source string) error {
 	if err := createSchema(fresh); err != nil {
 		return err
 	}
@@ -50,7 +52,8 @@ func fill(fresh *sql.DB, source string) error {
 	const oldColumns = `
 		FROM pragma_table_list AS t, pragma_table_xinfo(t.name, 'old') AS c
 		WHERE t.schema = 'old' AND t.type = 'table' AND t.name NOT LIKE 'sqlite_%'`
-	unknown, err := queryStrings(fresh, `SELECT t.name || '.' || c.name`+oldColumns+`
+	var unknown, copies []string
+	err := fresh.Select(&unknown, `SELECT t.name || '.' || c.name`+oldColumns+`
 		AND c.name NOT IN (SELECT name FROM pragma_table_xinfo(t.name, 'main'))`)
 	if err != nil {
 		return err
@@ -60,8 +63,9 @@ func fill(fresh *sql.DB, source string) error {
 	}
 	// A generated column counts as hidden. REPLACE overwrites the rows that the schema itself inserts.
 	// An upgrade script may leave NULL in a blob that a new table requires; the server reads an empty one alike.
-	copies, err := queryStrings(fresh, `
-		SELECT format('REPLACE INTO main."%w" (%s) SELECT %s FROM old."%w"', tbl, group_concat(col), group_concat(value), tbl)
+	err = fresh.Select(&copies, `
+		SELECT format('REPLACE INTO main."%w" (%s) SELECT %s FROM old."%w"',
+			tbl, group_concat(col), group_concat(value), tbl)
 		FROM (
 			SELECT t.name AS tbl, format('"%w"', c.name) AS col, format(iif(
 				(SELECT "notnull" AND type LIKE '%BLOB' FROM pragma_table_xinfo(t.name, 'main') WHERE name = c.name),
@@ -72,20 +76,4 @@ func fill(fresh *sql.DB, source string) error {
 	}
 	_, err = fresh.Exec("BEGIN;" + strings.Join(append(copies, "COMMIT"), ";"))
 	return err
-}
-
-func queryStrings(database *sql.DB, query string) (values []string, err error) {
-	rows, err := database.Query(query)
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	for rows.Next() {
-		var value string
-		if err := rows.Scan(&value); err != nil {
-			return nil, err
-		}
-		values = append(values, value)
-	}
-	return values, rows.Err()
 }

@@ -12,19 +12,19 @@ import (
 )
 
 const (
-	startPatience = 2 * time.Minute
-	startPause    = 2 * time.Millisecond
+	startTimeout = 2 * time.Minute
+	startPause   = 2 * time.Millisecond
 )
 
 // awaitFrontend returns once a server answers. Temporal starts to listen before it marks its frontend healthy,
-// and turns away the requests that come in between.
+// and rejects the requests that come in between.
 func awaitFrontend(address string, transport credentials.TransportCredentials) error {
 	connection, err := grpc.NewClient(address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy())
 	if err != nil {
 		return err
 	}
 	defer connection.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), startPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), startTimeout)
 	defer cancel()
 	frontend := workflowservice.NewWorkflowServiceClient(connection)
 	for {

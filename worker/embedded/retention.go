@@ -6,6 +6,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/jmoiron/sqlx"
 	"go.temporal.io/sdk/client"
 	enumsspb "go.temporal.io/server/api/enums/v1"
 	persistencespb "go.temporal.io/server/api/persistence/v1"
@@ -18,7 +19,7 @@ const retention = 100 * 365 * 24 * time.Hour
 
 // keepJobs makes the jobs in a database stay until the user deletes them. A namespace keeps the
 // retention that it was created with, and each job got a timer for its deletion when it ended.
-func keepJobs(database *sql.DB) error {
+func keepJobs(database *sqlx.DB) error {
 	var data []byte
 	err := database.QueryRow("SELECT data FROM namespaces WHERE name = ?", client.DefaultNamespace).Scan(&data)
 	if errors.Is(err, sql.ErrNoRows) {
@@ -54,25 +55,22 @@ func keepJobs(database *sql.DB) error {
 }
 
 // deletionTimers returns the row ids of the timers that would delete a namespace's ended jobs.
-func deletionTimers(database *sql.DB, namespaceID string) (ids []int64, err error) {
-	rows, err := database.Query("SELECT rowid, data FROM timer_tasks")
-	if err != nil {
+func deletionTimers(database *sqlx.DB, namespaceID string) (ids []int64, err error) {
+	var rows []struct {
+		ID   int64
+		Data []byte
+	}
+	if err := database.Select(&rows, "SELECT rowid AS id, data FROM timer_tasks"); err != nil {
 		return nil, err
 	}
-	defer rows.Close()
-	for rows.Next() {
-		var id int64
-		var data []byte
-		if err := rows.Scan(&id, &data); err != nil {
-			return nil, err
-		}
+	for _, row := range rows {
 		var timer persistencespb.TimerTaskInfo
-		if err := proto.Unmarshal(data, &timer); err != nil {
+		if err := proto.Unmarshal(row.Data, &timer); err != nil {
 			return nil, err
 		}
 		if timer.GetTaskType() == enumsspb.TASK_TYPE_DELETE_HISTORY_EVENT && timer.GetNamespaceId() == namespaceID {
-			ids = append(ids, id)
+			ids = append(ids, row.ID)
 		}
 	}
-	return ids, rows.Err()
+	return ids, nil
 }

@@ -2,13 +2,14 @@ package embedded
 
 import (
 	"cmp"
-	"database/sql"
 	"encoding/json"
 	"fmt"
 	"io/fs"
+	"maps"
 	"path"
 	"slices"
 
+	"github.com/jmoiron/sqlx"
 	"go.temporal.io/server/schema"
 	"go.temporal.io/server/schema/sqlite"
 )
@@ -29,7 +30,7 @@ func parseVersion(text string) (schemaVersion, error) {
 func (v schemaVersion) String() string { return fmt.Sprintf("%d.%d", int(v)/1000, int(v)%1000) }
 
 // createSchema gives an empty database this build's tables, and records their version.
-func createSchema(database *sql.DB) error {
+func createSchema(database *sqlx.DB) error {
 	version, err := parseVersion(sqlite.Version)
 	if err != nil {
 		return err
@@ -42,7 +43,7 @@ func createSchema(database *sql.DB) error {
 }
 
 // runScripts runs some of the SQL files that the server ships, in one transaction.
-func runScripts(database *sql.DB, names ...string) error {
+func runScripts(database *sqlx.DB, names ...string) error {
 	transaction, err := database.Begin()
 	if err != nil {
 		return err
@@ -66,11 +67,7 @@ func upgradeScripts(from schemaVersion) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	type script struct {
-		name    string
-		version schemaVersion
-	}
-	var scripts []script
+	scripts := map[schemaVersion][]string{}
 	for _, name := range manifests {
 		data, err := fs.ReadFile(schema.Assets(), name)
 		if err != nil {
@@ -88,22 +85,21 @@ func upgradeScripts(from schemaVersion) ([]string, error) {
 			return nil, err
 		}
 		for _, file := range manifest.SchemaUpdateCqlFiles {
-			scripts = append(scripts, script{path.Join(path.Dir(name), file), version})
+			scripts[version] = append(scripts[version], path.Join(path.Dir(name), file))
 		}
 	}
-	slices.SortStableFunc(scripts, func(a, b script) int { return cmp.Compare(a.version, b.version) })
 	var names []string
-	for _, script := range scripts {
-		if script.version > from {
-			names = append(names, script.name)
+	for _, version := range slices.Sorted(maps.Keys(scripts)) {
+		if version > from {
+			names = append(names, scripts[version]...)
 		}
 	}
 	return names, nil
 }
 
 // readSchema returns a database's version, and the statements that define its tables, indexes and triggers.
-func readSchema(path string, prepare func(*sql.DB) error) (version schemaVersion, definition string, err error) {
-	err = withDatabase(path, func(database *sql.DB) error {
+func readSchema(path string, prepare func(*sqlx.DB) error) (version schemaVersion, definition string, err error) {
+	err = withDatabase(path, func(database *sqlx.DB) error {
 		if err := prepare(database); err != nil {
 			return err
 		}
@@ -117,7 +113,7 @@ func readSchema(path string, prepare func(*sql.DB) error) (version schemaVersion
 // checkSchema reports whether a database needs migrating, and refuses one of a later version. It compares
 // the definitions too, because Temporal changes the visibility tables without raising a version.
 func checkSchema(path string) (version schemaVersion, outdated bool, err error) {
-	version, definition, err := readSchema(path, (*sql.DB).Ping)
+	version, definition, err := readSchema(path, (*sqlx.DB).Ping)
 	if err != nil {
 		return 0, false, fmt.Errorf("%s cannot be read; move it away to start with no jobs: %w", path, err)
 	}

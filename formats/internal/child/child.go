@@ -29,7 +29,7 @@ const (
 	advicePrefix  = "on panic: "
 	maxStackBytes = 32 << 20
 	watchInterval = 10 * time.Millisecond
-	// timePerByte is the processor time that a task earns with each byte of output.
+	// timePerByte is the processor time that a task is allowed in addition for each byte of output.
 	timePerByte = 100 * time.Microsecond
 )
 
@@ -67,12 +67,12 @@ func fail(format string, args ...any) {
 func AdviseOnPanic(advice string) { fmt.Fprintln(os.Stderr, advicePrefix+advice) }
 
 // causeOf picks the reason for a child's failure from what it wrote to stderr.
-func causeOf(complaint string) string {
+func causeOf(stderr string) string {
 	var advice string
-	if rest, isAdvised := strings.CutPrefix(complaint, advicePrefix); isAdvised {
-		advice, complaint, _ = strings.Cut(rest, "\n")
+	if rest, isAdvised := strings.CutPrefix(stderr, advicePrefix); isAdvised {
+		advice, stderr, _ = strings.Cut(rest, "\n")
 	}
-	line, _, _ := strings.Cut(complaint, "\n")
+	line, _, _ := strings.Cut(stderr, "\n")
 	cause, isPanic := strings.CutPrefix(line, "panic: ")
 	if isPanic && advice != "" {
 		return fmt.Sprintf("%.120s; %s", cause, advice)
@@ -90,12 +90,14 @@ func (o *countedOutput) Write(data []byte) (int, error) {
 func (t Task) watch(output *countedOutput) {
 	memory := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
 	for range time.Tick(watchInterval) {
-		if metrics.Read(memory); memory[0].Value.Uint64() > t.Memory {
+		metrics.Read(memory)
+		if memory[0].Value.Uint64() > t.Memory {
 			fail("it needs more than the limit of %s of memory", humanize.IBytes(t.Memory))
 		}
 		var usage syscall.Rusage
 		_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // fails only on bad arguments
-		if time.Duration(usage.Utime.Nano()+usage.Stime.Nano()) > t.Time+time.Duration(output.bytes.Load())*timePerByte {
+		allowed := t.Time + time.Duration(output.bytes.Load())*timePerByte
+		if time.Duration(usage.Utime.Nano()+usage.Stime.Nano()) > allowed {
 			fail("it runs for longer than the limit of %s", t.Time)
 		}
 	}
@@ -115,10 +117,12 @@ func (t Task) Start(ctx context.Context, input io.Reader) (*Process, error) {
 		return nil, err
 	}
 	ctx, stop := context.WithCancel(ctx)
-	command, complaint := exec.CommandContext(ctx, program), new(bytes.Buffer)
-	command.Stdin, command.Stderr = input, complaint
+	command, stderr := exec.CommandContext(ctx, program), new(bytes.Buffer)
+	command.Stdin, command.Stderr = input, stderr
 	// The CUDA build cannot start without its libraries.
-	command.Env = []string{taskVariable + "=" + t.Name, "GOMAXPROCS=2", "LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH")}
+	command.Env = []string{
+		taskVariable + "=" + t.Name, "GOMAXPROCS=2", "LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH"),
+	}
 	output, err := command.StdoutPipe()
 	if err == nil {
 		err = command.Start()
@@ -132,9 +136,9 @@ func (t Task) Start(ctx context.Context, input io.Reader) (*Process, error) {
 		if ctx.Err() != nil {
 			return ctx.Err()
 		}
-		// A child that a signal ended is no verdict on the input.
+		// If a signal ended the child, the input may not be at fault.
 		if exit, failed := errors.AsType[*exec.ExitError](err); failed && exit.Exited() {
-			return job.Refuse("%.400s", causeOf(complaint.String()))
+			return job.Refuse("%.400s", causeOf(stderr.String()))
 		}
 		return err
 	})}, nil

@@ -136,7 +136,7 @@ func (p *parser) comparison() expression {
 		left := first(s)
 		for i, operator := range operators {
 			right := operands[i](s)
-			if !holds(operator, left, right) {
+			if !applyComparison(operator, left, right) {
 				return false
 			}
 			left = right
@@ -254,7 +254,7 @@ func (p *parser) subscript(target expression) expression {
 	return func(s *scope) any { return slice(target(s), bounds[0](s), bounds[1](s), bounds[2](s)) }
 }
 
-// arguments reads those in brackets, if there are any.
+// arguments reads an argument list in parentheses, if there is one.
 func (p *parser) arguments() func(*scope) Arguments {
 	var adders []func(*scope, *Arguments)
 	if p.accept("(") {
@@ -312,7 +312,8 @@ func (p *parser) test(operand expression) expression {
 	name := p.name()
 	var arguments func(*scope) Arguments
 	// One argument may go without brackets, as in "is divisibleby 3".
-	if kind := p.tokens[0].kind; kind == literalToken || p.at("[", "{") || kind == nameToken && !p.at("else", "or", "and") {
+	kind := p.tokens[0].kind
+	if kind == literalToken || p.at("[", "{") || kind == nameToken && !p.at("else", "or", "and") {
 		only := p.postfix(p.primary())
 		arguments = func(s *scope) Arguments { return Arguments{positional: []any{only(s)}} }
 	} else {

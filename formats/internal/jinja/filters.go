@@ -25,10 +25,12 @@ func applyFilter(name string, value any, a Arguments) any {
 func init() {
 	filters = map[string]filter{
 		"upper": method("upper"), "lower": method("lower"), "capitalize": method("capitalize"), "trim": method("strip"),
-		"center": method("center"), "replace": replaceFilter, "indent": indent, "truncate": truncate, "format": formatFilter,
+		"center": method("center"), "replace": replaceFilter, "indent": indent, "truncate": truncate,
+		"format":  formatFilter,
 		"default": orDefault, "d": orDefault, "tojson": toJSON, "int": toInt, "float": toFloat, "round": round,
-		"length": unary(length), "count": unary(length), "list": unary(iterate), "escape": unary(escape), "e": unary(escape),
-		"map": mapFilter, "join": join, "sum": sum, "sort": sortFilter, "dictsort": dictSort, "unique": unique, "batch": batch,
+		"length": unary(length), "count": unary(length), "list": unary(iterate),
+		"escape": unary(escape), "e": unary(escape), "map": mapFilter, "join": join, "sum": sum,
+		"sort": sortFilter, "dictsort": dictSort, "unique": unique, "batch": batch,
 		"select": selecting(true, false), "reject": selecting(false, false),
 		"selectattr": selecting(true, true), "rejectattr": selecting(false, true),
 		"min": extreme(slices.MinFunc), "max": extreme(slices.MaxFunc),
@@ -143,7 +145,8 @@ func toFloat(value any, a Arguments) any {
 }
 
 func toInt(value any, a Arguments) any {
-	if number, err := strconv.ParseInt(strings.TrimSpace(str(value)), integer(a.get(1, "base", 10)), 64); err == nil {
+	base := integer(a.get(1, "base", 10))
+	if number, err := strconv.ParseInt(strings.TrimSpace(str(value)), base, 64); err == nil {
 		return int(number)
 	}
 	if number := float(toFloat(value, Arguments{positional: []any{math.NaN()}})); math.Abs(number) < math.MaxInt64 {

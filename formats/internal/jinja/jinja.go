@@ -2,7 +2,7 @@
 // loop controls, its own tojson, and a sandbox in which lists and dicts cannot change. Values behave as Python's do,
 // since a template's text, and so its token ids, depends on such details as how None and 1.0 are printed.
 //
-// A template can name no file. Nothing here limits its time or memory, so run a stranger's in a child process.
+// A template cannot open files. Nothing here limits its time or memory, so run an untrusted one in a child process.
 package jinja
 
 import (
@@ -38,7 +38,7 @@ func (t *Template) Render(variables map[string]any) (text string, err error) {
 	return t.body.capture(top), nil
 }
 
-// failure unwinds the parser or the renderer, whose every step can fail, up to catch.
+// failure is the panic with which any step of parsing or rendering reports an error. catch recovers it.
 type failure struct{ error }
 
 // Fail ends the rendering with an error. Only a Function may call it.
@@ -61,7 +61,7 @@ func catch(err *error, line *int) {
 	}
 }
 
-// scope holds the variables of the top level, of one turn of a loop, or of one call of a macro.
+// scope holds the variables of the top level, of one iteration of a loop, or of one call of a macro.
 type scope struct {
 	variables map[string]any
 	parent    *scope
@@ -85,7 +85,7 @@ type (
 	statement  func(*scope, *strings.Builder) jump
 )
 
-// jump says whether a statement has ended its loop's turn.
+// jump says whether a statement has ended the current iteration with break or continue.
 type jump int
 
 const (

@@ -1,12 +1,14 @@
 package jinja
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"unicode/utf16"
+
+	"github.com/tidwall/gjson"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
 )
@@ -16,35 +18,27 @@ func FromJSON(content []byte) (any, error) {
 	if !json.Valid(content) {
 		return nil, errors.New("not valid JSON")
 	}
-	decoder := json.NewDecoder(bytes.NewReader(content))
-	decoder.UseNumber()
-	return decodeValid(decoder), nil
+	return decodeValid(gjson.ParseBytes(content)), nil
 }
 
-func decodeValid(decoder *json.Decoder) any {
-	token, _ := decoder.Token()
-	if number, isNumber := token.(json.Number); isNumber {
-		if whole, err := number.Int64(); err == nil {
-			return int(whole)
+func decodeValid(value gjson.Result) any {
+	switch {
+	case value.IsArray():
+		return mapped(value.Array(), decodeValid)
+	case value.IsObject():
+		object := &Dict{}
+		for key, member := range value.ForEach {
+			object.Set(decodeValid(key), decodeValid(member))
 		}
-		fraction, _ := number.Float64() // infinite if it is too large
-		return fraction
+		return object
+	case value.Type == gjson.String:
+		text, _ := jsontext.String([]byte(value.Raw)) // gjson would drop what follows half of a surrogate pair
+		return text
 	}
-	if !is[json.Delim](token) {
-		return token
+	if whole, err := strconv.Atoi(value.Raw); err == nil {
+		return whole
 	}
-	items := []any{}
-	for decoder.More() {
-		items = append(items, decodeValid(decoder))
-	}
-	if closing, _ := decoder.Token(); closing == json.Delim(']') {
-		return items
-	}
-	object := &Dict{}
-	for i := 0; i < len(items); i += 2 {
-		object.Set(items[i], items[i+1])
-	}
-	return object
+	return value.Value()
 }
 
 // jsonStyle holds the arguments of Python's json.dumps, which is what transformers makes of tojson.

@@ -50,14 +50,16 @@ var dictMethods = map[string]func(*Dict, Arguments) any{
 var listMethods = map[string]func([]any, Arguments) any{
 	"copy": func(items []any, _ Arguments) any { return items },
 	"count": func(items []any, a Arguments) any {
-		return len(slices.DeleteFunc(slices.Clone(items), func(item any) bool { return !equal(item, a.need(0, "value")) }))
+		return len(slices.DeleteFunc(slices.Clone(items), func(item any) bool {
+			return !equal(item, a.need(0, "value"))
+		}))
 	},
 	"index": func(items []any, a Arguments) any {
 		return found(slices.IndexFunc(items, func(item any) bool { return equal(item, a.need(0, "value")) }))
 	},
 }
 
-// found makes Python's index of its find.
+// found turns the -1 of a failed search into an error, as Python's index() does.
 func found(index int) int {
 	if index < 0 {
 		panic(failf("index did not find its argument"))
@@ -98,11 +100,13 @@ func init() {
 		"removeprefix": func(s string, a Arguments) any { return strings.TrimPrefix(s, text(a.need(0, "prefix"))) },
 		"removesuffix": func(s string, a Arguments) any { return strings.TrimSuffix(s, text(a.need(0, "suffix"))) },
 		"zfill":        func(s string, a Arguments) any { return pad(s, '=', "0", integer(a.need(0, "width"))) },
-		"join":         func(s string, a Arguments) any { return strings.Join(mapped(iterate(a.need(0, "items")), text), s) },
+		"join": func(s string, a Arguments) any {
+			return strings.Join(mapped(iterate(a.need(0, "items")), text), s)
+		},
 	}
 }
 
-// isSpace is Python's, which also counts the four separator controls.
+// isSpace is Python's str.isspace, which also counts the four separator control characters.
 func isSpace(character rune) bool {
 	return unicode.IsSpace(character) || 0x1C <= character && character <= 0x1F
 }
@@ -156,7 +160,7 @@ func hasAffix(has func(s, affix string) bool) stringMethod {
 	}
 }
 
-// find counts in characters.
+// find returns an index in characters, not in bytes.
 func find(s string, a Arguments, index func(s, part string) int) int {
 	searched := within(s, a)
 	offset := index(searched, text(a.need(0, "sub")))

@@ -21,11 +21,11 @@ func operate(operator string, left, right any) any {
 	case operator == "+" && isString(left) && isString(right):
 		return escape(left) + escape(right)
 	case operator == "+" && areSameSequenceType(left, right):
-		return like(left, append(iterate(left), iterate(right)...))
+		return sameTypeAs(left, append(iterate(left), iterate(right)...))
 	case operator == "*" && isString(left):
 		return strings.Repeat(text(left), max(0, integer(right)))
 	case operator == "*" && isSequence(left):
-		return like(left, slices.Repeat(iterate(left), max(0, integer(right))))
+		return sameTypeAs(left, slices.Repeat(iterate(left), max(0, integer(right))))
 	case operator == "*" && is[int](left) && isSequence(right):
 		return operate("*", right, left)
 	}
@@ -38,8 +38,8 @@ func areSameSequenceType(a, b any) bool {
 	return is[[]any](a) && is[[]any](b) || is[tuple](a) && is[tuple](b)
 }
 
-// like gives items the type of a sequence.
-func like(sequence any, items []any) any {
+// sameTypeAs gives items the type of a sequence.
+func sameTypeAs(sequence any, items []any) any {
 	switch {
 	case isString(sequence):
 		return strings.Join(mapped(items, text), "")
@@ -84,8 +84,8 @@ func calculate(operator string, left, right any) any {
 	return int(result)
 }
 
-// holds applies a comparison operator.
-func holds(operator string, left, right any) bool {
+// applyComparison applies a comparison operator.
+func applyComparison(operator string, left, right any) bool {
 	switch operator {
 	case "==":
 		return equal(left, right)
@@ -209,7 +209,7 @@ func slice(target, start, stop, step any) any {
 	if isString(target) {
 		return string(sliceOf([]rune(text(target)), start, stop, step))
 	}
-	return like(target, sliceOf(iterate(target), start, stop, step))
+	return sameTypeAs(target, sliceOf(iterate(target), start, stop, step))
 }
 
 func sliceOf[T any](items []T, start, stop, step any) []T {
@@ -235,7 +235,8 @@ func sliceOf[T any](items []T, start, stop, step any) []T {
 		return max(min(first, last), min(index, max(first, last)))
 	}
 	var result []T
-	for i, end := position(start, first), position(stop, last); stride > 0 && i < end || stride < 0 && i > end; i += stride {
+	end := position(stop, last)
+	for i := position(start, first); stride > 0 && i < end || stride < 0 && i > end; i += stride {
 		result = append(result, items[i])
 	}
 	return result

@@ -34,7 +34,7 @@ func applyTest(name string, value any, a Arguments) bool {
 	other := a.need(0, "other")
 	switch {
 	case comparisonTests[name] != "":
-		return holds(comparisonTests[name], value, other)
+		return applyComparison(comparisonTests[name], value, other)
 	case name == "divisibleby":
 		return equal(operate("%", value, other), 0)
 	case name == "sameas" && is[*Dict](value):

@@ -130,17 +130,19 @@ func (p *parser) forStatement() statement {
 	body, ending := p.body("else", "endfor")
 	otherwise := p.elseBlock(ending, "endfor")
 	return func(s *scope, output *strings.Builder) jump {
-		turn := func(item any) *scope {
+		iterationScope := func(item any) *scope {
 			inner := s.child()
 			assign(inner, item)
 			return inner
 		}
-		items := slices.DeleteFunc(iterate(source(s)), func(item any) bool { return !isTrue(condition(turn(item))) })
+		items := slices.DeleteFunc(iterate(source(s)), func(item any) bool {
+			return !isTrue(condition(iterationScope(item)))
+		})
 		if len(items) == 0 {
 			return otherwise(s.child(), output)
 		}
 		for index, item := range items {
-			inner := turn(item)
+			inner := iterationScope(item)
 			inner.variables["loop"] = &loop{items: items, index: index}
 			if body(inner, output) == breakLoop {
 				break
@@ -229,7 +231,7 @@ type parameter struct {
 	fallback expression
 }
 
-// parameters reads those in brackets, if there are any.
+// parameters reads a parameter list in parentheses, if there is one.
 func (p *parser) parameters() (parameters []parameter) {
 	if !p.accept("(") {
 		return nil

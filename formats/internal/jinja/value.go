@@ -32,7 +32,7 @@ type Dict struct {
 	values map[any]any
 }
 
-// hashed returns what stands for a key in a Go map.
+// hashed returns the comparable Go value that represents a key in the map.
 func hashed(key any) any {
 	switch key := key.(type) {
 	case markup:
@@ -70,11 +70,19 @@ func (d *Dict) Delete(key string) {
 	d.keys = slices.DeleteFunc(d.keys, func(other any) bool { return equal(key, other) })
 }
 
+// Keys returns the keys in order. The caller must not change them.
+func (d *Dict) Keys() []any {
+	if d == nil {
+		return nil
+	}
+	return d.keys
+}
+
 // All yields the keys and values in order.
 func (d *Dict) All() iter.Seq2[any, any] {
 	return func(yield func(any, any) bool) {
-		for i := 0; d != nil && i < len(d.keys); i++ {
-			if !yield(d.keys[i], d.values[hashed(d.keys[i])]) {
+		for _, key := range d.Keys() {
+			if !yield(key, d.values[hashed(key)]) {
 				return
 			}
 		}
@@ -82,20 +90,11 @@ func (d *Dict) All() iter.Seq2[any, any] {
 }
 
 // Clone returns a shallow copy.
-func (d *Dict) Clone() *Dict {
-	clone := &Dict{}
-	for key, value := range d.All() {
-		clone.Set(key, value)
-	}
-	return clone
-}
+func (d *Dict) Clone() *Dict { return newDictFrom(Arguments{named: d}) }
 
+// items is Python's dict.items().
 func (d *Dict) items() []any {
-	items := []any{}
-	for key, value := range d.All() {
-		items = append(items, tuple{key, value})
-	}
-	return items
+	return mapped(d.Keys(), func(key any) any { return tuple{key, d.values[hashed(key)]} })
 }
 
 func is[T any](value any) bool {
@@ -218,7 +217,7 @@ func unpack(value any, count int) []any {
 	return items
 }
 
-// str is Python's.
+// str is Python's str().
 func str(value any) string {
 	switch value.(type) {
 	case undefined:
@@ -229,7 +228,7 @@ func str(value any) string {
 	return repr(value)
 }
 
-// repr is Python's.
+// repr is Python's repr().
 func repr(value any) string {
 	joined := func(items []any) string { return strings.Join(mapped(items, repr), ", ") }
 	switch value := value.(type) {
@@ -253,11 +252,8 @@ func repr(value any) string {
 		}
 		return "(" + joined(value) + ")"
 	case *Dict:
-		var entries []string
-		for key, entry := range value.All() {
-			entries = append(entries, repr(key)+": "+repr(entry))
-		}
-		return "{" + strings.Join(entries, ", ") + "}"
+		entry := func(key any) string { return repr(key) + ": " + repr(value.values[hashed(key)]) }
+		return "{" + strings.Join(mapped(value.keys, entry), ", ") + "}"
 	}
 	return "<object>" // Python prints an address, which differs from run to run
 }

@@ -9,8 +9,10 @@ import (
 	"fmt"
 	"iter"
 	"unicode/utf8"
+	"unsafe"
 
 	syntax "github.com/go-json-experiment/json/jsontext"
+	"github.com/tidwall/gjson"
 )
 
 // Space holds the characters that JSON allows between tokens.
@@ -44,22 +46,14 @@ func IsArray(value []byte) bool { return bytes.HasPrefix(bytes.TrimLeft(value, S
 func IsNull(value []byte) bool { return len(value) == 0 || string(value) == "null" }
 
 // Members yields the keys and values of a valid object in order, and nothing for any other value.
+// Like Elements, it accepts Python's non-finite numbers, and its values share the container's memory.
 func Members(object []byte) iter.Seq2[string, []byte] {
 	return func(yield func(string, []byte) bool) {
-		if !IsObject(object) {
-			return
-		}
-		var key []byte
-		for item := range items(object) {
-			if key == nil {
-				key = item
-				continue
-			}
-			name, _ := String(key)
-			if !yield(name, item) {
-				return
-			}
-			key = nil
+		if IsObject(object) {
+			parseInPlace(object).ForEach(func(key, value gjson.Result) bool {
+				name, _ := String(textOf(key, object))
+				return yield(name, textOf(value, object))
+			})
 		}
 	}
 }
@@ -68,9 +62,17 @@ func Members(object []byte) iter.Seq2[string, []byte] {
 func Elements(array []byte) iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		if IsArray(array) {
-			items(array)(yield)
+			parseInPlace(array).ForEach(func(_, value gjson.Result) bool { return yield(textOf(value, array)) })
 		}
 	}
+}
+
+// parseInPlace avoids the copy that gjson.ParseBytes makes. The result's strings must not outlive the iteration.
+func parseInPlace(text []byte) gjson.Result { return gjson.Parse(unsafe.String(&text[0], len(text))) }
+
+func textOf(item gjson.Result, container []byte) []byte {
+	end := item.Index + len(item.Raw)
+	return container[item.Index:end:end]
 }
 
 // Unquote decodes a valid value, if it is a string. The result may share the value's memory.
@@ -104,67 +106,4 @@ func Encode(value any) ([]byte, error) {
 	encoder.SetEscapeHTML(false)
 	err := encoder.Encode(value)
 	return bytes.TrimSuffix(text.Bytes(), []byte("\n")), err
-}
-
-// Tokens yields each string, bare word and punctuation mark of text with its offset. Text need not be valid.
-func Tokens(text []byte) iter.Seq2[int, []byte] {
-	return func(yield func(int, []byte) bool) {
-		for start, end := 0, 0; start < len(text); start = end {
-			end = start + 1
-			switch classes[text[start]] {
-			case space:
-				continue
-			case quote:
-				for ; end < len(text) && text[end] != '"'; end++ {
-					if text[end] == '\\' {
-						end++
-					}
-				}
-				end = min(end+1, len(text))
-			case word:
-				for end < len(text) && classes[text[end]] == word {
-					end++
-				}
-			}
-			if !yield(start, text[start:end:end]) {
-				return
-			}
-		}
-	}
-}
-
-const (
-	word = iota
-	space
-	quote
-	punctuation
-)
-
-var classes = [256]uint8{
-	' ': space, '\t': space, '\r': space, '\n': space, '"': quote,
-	'{': punctuation, '}': punctuation, '[': punctuation, ']': punctuation, ',': punctuation, ':': punctuation,
-}
-
-// items yields whatever lies directly inside a container: elements, or keys and values in turn.
-func items(container []byte) iter.Seq[[]byte] {
-	return func(yield func([]byte) bool) {
-		depth, start := 0, 0
-		for offset, token := range Tokens(container) {
-			if depth == 1 {
-				start = offset
-			}
-			switch token[0] {
-			case '{', '[':
-				depth++
-				continue
-			case ',', ':':
-				continue
-			case '}', ']':
-				depth--
-			}
-			if end := offset + len(token); depth == 1 && !yield(container[start:end:end]) {
-				return
-			}
-		}
-	}
 }

@@ -14,7 +14,7 @@ var seeds = []string{
 	``, `{}{}`, `{} x`, `{"a":1,}`, `{"a":1]`, `{"\ud800":1}`, "{\"\xff\":1}",
 }
 
-// FuzzMembers holds the scanner against encoding/json.
+// FuzzMembers compares Members with encoding/json.
 func FuzzMembers(f *testing.F) {
 	for _, seed := range seeds {
 		f.Add([]byte(seed))
@@ -34,7 +34,7 @@ func FuzzMembers(f *testing.F) {
 	})
 }
 
-// FuzzReader holds the verdict of a single pass against encoding/json's, and its members against the scanner's.
+// FuzzReader compares the verdict of a single pass with encoding/json's, and its members with those of Members.
 func FuzzReader(f *testing.F) {
 	for _, seed := range seeds {
 		f.Add([]byte(seed))
@@ -57,10 +57,37 @@ func FuzzReader(f *testing.F) {
 	})
 }
 
-func TestNonFiniteAsNull(t *testing.T) {
+func TestReplaceNonFinite(t *testing.T) {
 	const text = `["NaN\" NaN\\",NaN,-Infinity,-1,"é"] Infinity`
-	const want = `["NaN\" NaN\\",null,null,-1,"é"] null`
-	if err := iotest.TestReader(NonFiniteAsNull(iotest.OneByteReader(strings.NewReader(text))), []byte(want)); err != nil {
+	const want = `["NaN\" NaN\\", null , null ,-1,"é"]  null `
+	replaced := ReplaceNonFinite(iotest.OneByteReader(strings.NewReader(text)), "null")
+	if err := iotest.TestReader(replaced, []byte(want)); err != nil {
 		t.Error(err)
+	}
+	for _, malformed := range []string{`[-NaN]`, `[1NaN]`, `[Infinity1]`} {
+		if json.Valid(Standard([]byte(malformed))) {
+			t.Errorf("%s became valid", malformed)
+		}
+	}
+}
+
+func TestIndentMatchesPython(t *testing.T) {
+	const text = `{"b":[NaN,-Infinity,1.0,[],{}],"a":{"c":Infinity,"é":"\u00e9"}}`
+	const want = `{
+  "b": [
+    NaN,
+    -Infinity,
+    1.0,
+    [],
+    {}
+  ],
+  "a": {
+    "c": Infinity,
+    "é": "\u00e9"
+  }
+}
+`
+	if got := Indent([]byte(text)); string(got) != want {
+		t.Errorf("got %s", got)
 	}
 }

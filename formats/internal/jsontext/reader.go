@@ -11,9 +11,9 @@ import (
 	syntax "github.com/go-json-experiment/json/jsontext"
 )
 
-// Reader checks a large JSON object and takes it apart in a single pass. Each value that Members or Elements
-// stops at must be read, by one of them or by Value. After a syntax error it reads nothing more, so the caller
-// asks Finish before it believes any fault of its own finding.
+// Reader validates and parses a large JSON object in one pass. The caller must consume each value at which Members or
+// Elements stops, with one of them or with Value. After a syntax error Reader yields nothing more, so check Finish
+// before reporting that something is missing.
 type Reader struct {
 	text    []byte
 	decoder *syntax.Decoder

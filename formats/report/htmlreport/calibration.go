@@ -7,7 +7,7 @@ import (
 	"github.com/requant-project/requant/formats/report"
 )
 
-// calibrationView is what calibration was worth, by layer and by projection.
+// calibrationView shows how much calibration reduced the error, by layer and by projection.
 type calibrationView struct {
 	*report.Calibration
 	Chart       *chart
@@ -22,14 +22,21 @@ type calibrationView struct {
 type calibratedProjection struct{ report.CalibratedLinear }
 
 func (p *calibratedProjection) add(linear report.CalibratedLinear) {
-	p.Count, p.Scales, p.Range, p.Feedback = p.Count+linear.Count, p.Scales+linear.Scales, p.Range+linear.Range, p.Feedback+linear.Feedback
-	p.Error, p.PlainError = p.Error+linear.Error*float64(linear.Count), p.PlainError+linear.PlainError*float64(linear.Count)
+	p.Count += linear.Count
+	p.Scales += linear.Scales
+	p.Range += linear.Range
+	p.Feedback += linear.Feedback
+	p.Error += linear.Error * float64(linear.Count)
+	p.PlainError += linear.PlainError * float64(linear.Count)
 }
 
 // Cells are the share of layers that kept each stage, the mean errors, and their difference.
 func (p *calibratedProjection) Cells() []string {
 	share := func(sum float64) string { return percent(sum / float64(max(p.Count, 1))) }
-	return []string{share(float64(p.Scales)), share(float64(p.Range)), share(float64(p.Feedback)), share(p.PlainError), share(p.Error), change(p.PlainError, p.Error)}
+	return []string{
+		share(float64(p.Scales)), share(float64(p.Range)), share(float64(p.Feedback)), share(p.PlainError),
+		share(p.Error), change(p.PlainError, p.Error),
+	}
 }
 
 // StageList names the stages that were on.
@@ -43,7 +50,8 @@ func newCalibrationView(calibration *report.Calibration) *calibrationView {
 	var layers []int
 	var calibrated, plain []float64
 	for _, layer := range calibration.Layers {
-		view.Cold, view.Experts = view.Cold+len(layer.ColdExperts), view.Experts+len(layer.ExpertTokens)
+		view.Cold += len(layer.ColdExperts)
+		view.Experts += len(layer.ExpertTokens)
 		if layer.Fallback != "" && !slices.Contains(view.Fallbacks, layer.Fallback) {
 			view.Fallbacks = append(view.Fallbacks, layer.Fallback)
 		}
@@ -53,19 +61,26 @@ func newCalibrationView(calibration *report.Calibration) *calibrationView {
 		var after, before float64
 		for _, linear := range layer.Linears {
 			view.projection(linear.Module).add(linear)
-			after, before = after+linear.Error, before+linear.PlainError
+			after += linear.Error
+			before += linear.PlainError
 		}
 		count := float64(len(layer.Linears))
-		layers, calibrated, plain = append(layers, layer.Layer), append(calibrated, after/count), append(plain, before/count)
+		layers = append(layers, layer.Layer)
+		calibrated = append(calibrated, after/count)
+		plain = append(plain, before/count)
 	}
-	view.Chart = lines("Error of the projections' outputs by layer, calibrated and plain", "Layer", percent, calibrated, plain).over(layers)
+	const title = "Error of the projections' outputs by layer, calibrated and plain"
+	view.Chart = lines(title, "Layer", percent, calibrated, plain).over(layers)
 	return view
 }
 
 func (v *calibrationView) projection(module string) *calibratedProjection {
-	i := slices.IndexFunc(v.Projections, func(p *calibratedProjection) bool { return p.Module == module })
-	if i < 0 {
-		i, v.Projections = len(v.Projections), append(v.Projections, &calibratedProjection{report.CalibratedLinear{Module: module}})
+	for _, projection := range v.Projections {
+		if projection.Module == module {
+			return projection
+		}
 	}
-	return v.Projections[i]
+	projection := &calibratedProjection{report.CalibratedLinear{Module: module}}
+	v.Projections = append(v.Projections, projection)
+	return projection
 }

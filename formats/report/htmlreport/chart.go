@@ -16,7 +16,7 @@ import (
 
 // chart is a plot of one or two series. Its labels are all numbers that this package formats.
 type chart struct {
-	// Title is for those who cannot see it.
+	// Title is read out by screen readers.
 	Title  string
 	XTitle string
 	labels []string
@@ -27,8 +27,8 @@ type chart struct {
 	marks  []float64
 	format func(float64) string
 	isBars bool
-	// floats lets the axis start above zero.
-	floats bool
+	// omitsZero lets the axis start above zero.
+	omitsZero bool
 }
 
 // lines plots values by their index, counted from 0.
@@ -53,9 +53,9 @@ func (c *chart) over(layers []int) *chart {
 	return c
 }
 
-func (c *chart) floating() *chart {
+func (c *chart) omittingZero() *chart {
 	if c != nil {
-		c.floats = true
+		c.omitsZero = true
 	}
 	return c
 }
@@ -84,7 +84,9 @@ func distribution(forwards ...*report.Forward) *chart {
 	slices.Sort(edges)
 	edges = slices.Compact(edges)
 
-	c := &chart{Title: "Share of tokens by KL", XTitle: "KL of a token, in nats (log scale)", format: percent, isBars: true}
+	c := &chart{
+		Title: "Share of tokens by KL", XTitle: "KL of a token, in nats (log scale)", format: percent, isBars: true,
+	}
 	for _, edge := range edges {
 		c.labels = append(c.labels, significant(edge, 1))
 	}
@@ -106,11 +108,12 @@ var (
 	palette = sync.OnceValue(func() charts.ColorPalette {
 		role := func(n uint8) charts.Color { return charts.ColorRGB(1, 1, n) }
 		return charts.MakeTheme(charts.ThemeOption{
-			SeriesColors: []charts.Color{role(1), role(2), role(6)}, AxisSplitLineColor: role(3), AxisStrokeColor: role(3), TextColor: role(4), BackgroundColor: role(5),
+			SeriesColors: []charts.Color{role(1), role(2), role(6)}, AxisSplitLineColor: role(3),
+			AxisStrokeColor: role(3), TextColor: role(4), BackgroundColor: role(5),
 		})
 	})
-	nameRoles = strings.NewReplacer(` style="`, ` data-paint="`, "rgb(1,1,1)", "first", "rgb(1,1,2)", "second", "rgb(1,1,3)", "grid", "rgb(1,1,6)", "mark",
-		";font-family:'Roboto Medium',sans-serif", "", "\n", " ")
+	nameRoles = strings.NewReplacer(` style="`, ` data-paint="`, ";font-family:'Roboto Medium',sans-serif", "",
+		"rgb(1,1,1)", "first", "rgb(1,1,2)", "second", "rgb(1,1,3)", "grid", "rgb(1,1,6)", "mark", "\n", " ")
 )
 
 // axis has round ticks that just cover some values. The library pads a range to whole numbers,
@@ -122,13 +125,13 @@ type axis struct {
 	steps int
 }
 
-func newAxis(values []float64, floats bool) axis {
+func newAxis(values []float64, omitsZero bool) axis {
 	values = slices.DeleteFunc(values, func(value float64) bool { return !isFinite(value) })
 	if len(values) == 0 {
 		values = []float64{0}
 	}
 	low, high := slices.Min(values), slices.Max(values)
-	if !floats {
+	if !omitsZero {
 		low = min(low, 0)
 	}
 	step := roundUp(max(high-low, math.Abs(high)/250) / 5)
@@ -156,11 +159,13 @@ func (a axis) inSteps(series [][]float64) [][]float64 {
 // SVG draws the chart.
 func (c *chart) SVG() (template.HTML, error) {
 	font := charts.FontStyle{FontSize: 9.5}
-	x := charts.CategoryAxisOption{Labels: c.labels, LabelFontStyle: font, LabelCount: min(len(c.labels), cmp.Or(c.maxLabels, 8))}
-	axis := newAxis(slices.Concat(c.series...), c.floats)
+	labelCount := min(len(c.labels), cmp.Or(c.maxLabels, 8))
+	x := charts.CategoryAxisOption{Labels: c.labels, LabelFontStyle: font, LabelCount: labelCount}
+	axis := newAxis(slices.Concat(c.series...), c.omitsZero)
 	y := []charts.ValueAxisOption{{
-		LabelFontStyle: font, Min: new(0.0), Max: new(float64(axis.steps)), LabelCount: axis.steps + 1, RangeValuePaddingScale: new(0.0),
-		ValueFormatter: func(steps float64) string { return c.format((axis.first + steps) * axis.step) },
+		LabelFontStyle: font, Min: new(0.0), Max: new(float64(axis.steps)), LabelCount: axis.steps + 1,
+		RangeValuePaddingScale: new(0.0),
+		ValueFormatter:         func(steps float64) string { return c.format((axis.first + steps) * axis.step) },
 	}}
 	series := axis.inSteps(c.series)
 	padding := charts.NewBox(4, 10, 12, 2)
@@ -168,14 +173,18 @@ func (c *chart) SVG() (template.HTML, error) {
 	var err error
 	if c.isBars {
 		err = painter.BarChart(charts.BarChartOption{
-			Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListBar(series), CategoryAxis: x, ValueAxis: y, BarSize: 0.85, BarMargin: new(0.0),
+			Theme: palette(), Padding: padding, SeriesList: charts.NewSeriesListBar(series), CategoryAxis: x,
+			ValueAxis: y, BarSize: 0.85, BarMargin: new(0.0),
 		})
 	} else {
 		list := charts.NewSeriesListLine(series)
 		if c.marks != nil {
-			list = append(list, charts.LineSeries{Values: axis.inSteps([][]float64{c.marks})[0], Symbol: charts.Symbol{Shape: charts.SymbolDot, Size: 5}})
+			dot := charts.Symbol{Shape: charts.SymbolDot, Size: 5}
+			list = append(list, charts.LineSeries{Values: axis.inSteps([][]float64{c.marks})[0], Symbol: dot})
 		}
-		err = painter.LineChart(charts.LineChartOption{Theme: palette(), Padding: padding, SeriesList: list, XAxis: x, YAxis: y})
+		err = painter.LineChart(charts.LineChartOption{
+			Theme: palette(), Padding: padding, SeriesList: list, XAxis: x, YAxis: y,
+		})
 	}
 	if err != nil {
 		return "", err

@@ -50,8 +50,8 @@ func newHeatMap(rows []string, layers []int, value func(row, layer int) float64)
 	return grid
 }
 
-// Roomy reports whether the cells are wide enough to show their values.
-func (h *heatMap) Roomy() bool { return len(h.Layers) <= 12 }
+// ShowsValues reports whether the cells are wide enough to show their values.
+func (h *heatMap) ShowsValues() bool { return len(h.Layers) <= 12 }
 
 // Labelled reports whether a column's heading is shown.
 func (h *heatMap) Labelled(column int) bool { return column%(1+len(h.Layers)/20) == 0 }
@@ -88,7 +88,7 @@ func shade(format func(float64) string, grids ...*heatMap) {
 type expertLoad struct {
 	*report.Routing
 	Map *heatMap
-	// Ranked is set where there are too many experts for a row each, so that a row is a band of them, busiest first.
+	// Ranked is set where there are too many experts for a row each. A row then holds several, busiest first.
 	Ranked         bool
 	Unused, Total  int
 	AgreementChart *chart
@@ -125,7 +125,7 @@ func newExpertLoad(routing *report.Routing) *expertLoad {
 	load.Map = newHeatMap(rows, layers, func(row, layer int) float64 { return at(loads[layer], row) })
 	load.Map.Blank = "no tokens"
 	shade(func(times float64) string { return significant(times, 2) + "×" }, load.Map)
-	load.AgreementChart = lines("Routing agreement by layer", "Layer", percent, agreements).floating().over(layers)
+	load.AgreementChart = lines("Routing agreement by layer", "Layer", percent, agreements).omittingZero().over(layers)
 	return load
 }
 
@@ -135,8 +135,9 @@ func (l *expertLoad) addLayer(tokens []int, band int) (loads []float64) {
 		slices.Sort(tokens)
 		slices.Reverse(tokens)
 	}
+	l.Total += len(tokens)
 	for _, count := range tokens {
-		if l.Total++; count == 0 {
+		if count == 0 {
 			l.Unused++
 		}
 	}

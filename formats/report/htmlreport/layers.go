@@ -40,7 +40,8 @@ type stackErrors struct {
 	elements int64
 	// worst is the largest relative error at each place where there is any.
 	worst map[place]float64
-	// squares and changed sum, over the weights of each layer that have an error, its square times their elements, and their elements.
+	// For the weights of each layer that have an error, changed counts their elements, and squares sums the squared
+	// error times the elements.
 	squares, changed map[int]float64
 }
 
@@ -59,7 +60,8 @@ func largestStack(tensors []report.Tensor) *stackErrors {
 			stack = &stackErrors{worst: map[place]float64{}, squares: map[int]float64{}, changed: map[int]float64{}}
 			stacks[name] = stack
 		}
-		if stack.elements += tensor.Elements; stack.elements > largest.elements {
+		stack.elements += tensor.Elements
+		if stack.elements > largest.elements {
 			largest = stack
 		}
 		if e := tensor.RelativeError; e > 0 && isFinite(e) {
@@ -88,18 +90,23 @@ func weightMaps(stacks ...*stackErrors) []*heatMap {
 	layers, worst := map[int]bool{}, map[string]float64{}
 	for _, stack := range stacks {
 		for at, e := range stack.worst {
-			layers[at.layer], worst[at.projection] = true, max(worst[at.projection], e)
+			layers[at.layer] = true
+			worst[at.projection] = max(worst[at.projection], e)
 		}
 	}
 	if len(worst) == 0 {
 		return nil
 	}
-	projections := slices.SortedFunc(maps.Keys(worst), func(a, b string) int { return cmp.Or(cmp.Compare(worst[b], worst[a]), cmp.Compare(a, b)) })
+	// Keep the worst projections, and show them in the order of a block.
+	projections := slices.Sorted(maps.Keys(worst))
+	slices.SortStableFunc(projections, func(a, b string) int { return cmp.Compare(worst[b], worst[a]) })
 	projections = projections[:min(len(projections), maxRows)]
-	slices.SortFunc(projections, func(a, b string) int { return cmp.Or(cmp.Compare(turn(a), turn(b)), cmp.Compare(a, b)) })
+	slices.SortFunc(projections, func(a, b string) int { return cmp.Or(order(a)-order(b), cmp.Compare(a, b)) })
 	var grids []*heatMap
 	for _, stack := range stacks {
-		grid := newHeatMap(projections, slices.Sorted(maps.Keys(layers)), func(row, layer int) float64 { return stack.worst[place{layer, projections[row]}] })
+		grid := newHeatMap(projections, slices.Sorted(maps.Keys(layers)), func(row, layer int) float64 {
+			return stack.worst[place{layer, projections[row]}]
+		})
 		grid.Blank, grid.Cut = "unchanged", grid.Cut || len(projections) < len(worst)
 		grids = append(grids, grid)
 	}
@@ -107,8 +114,8 @@ func weightMaps(stacks ...*stackErrors) []*heatMap {
 	return grids
 }
 
-// turn orders projections as a block uses them. Unknown ones come first.
-func turn(projection string) int {
+// order gives a projection's position in a block. Unknown ones come first.
+func order(projection string) int {
 	return slices.IndexFunc([]string{"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"},
 		func(suffix string) bool { return strings.HasSuffix(projection, "."+suffix) })
 }

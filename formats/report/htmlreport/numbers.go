@@ -74,7 +74,10 @@ func newGauge(from, to float64, label func(float64) string, estimates ...estimat
 	}
 	g := gauge{From: label(from), To: label(to)}
 	for i, e := range estimates {
-		g.Bars = append(g.Bars, errorBar{Series: len(estimates) - i, Low: place(e.value - e.margin()), Mid: place(e.value), High: place(e.value + e.margin())})
+		g.Bars = append(g.Bars, errorBar{
+			Series: len(estimates) - i, Low: place(e.value - e.margin()), Mid: place(e.value),
+			High: place(e.value + e.margin()),
+		})
 	}
 	return g
 }

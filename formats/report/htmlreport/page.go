@@ -60,7 +60,8 @@ func Marshal(verdict *report.Report, tensors []report.Tensor) ([]byte, error) {
 	}
 	page, err := render("standalone.html", map[string]any{
 		"Report": verdict, "Body": body, "Style": template.CSS(Style), "Script": template.JS(Script),
-		"Policy": fmt.Sprintf("default-src 'none'; style-src %s; script-src %s; img-src data:; base-uri 'none'; form-action 'none'", digest(Style), digest(Script)),
+		"Policy": "default-src 'none'; style-src " + digest(Style) + "; script-src " + digest(Script) +
+			"; img-src data:; base-uri 'none'; form-action 'none'",
 	})
 	return []byte(page), err
 }

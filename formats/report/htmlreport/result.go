@@ -31,7 +31,9 @@ type metric struct {
 }
 
 func newResultView(result Result) *resultView {
-	view := &resultView{Result: result, Calibrated: newCalibrationView(result.Calibration), Searched: newSearchView(result.Search)}
+	view := &resultView{
+		Result: result, Calibrated: newCalibrationView(result.Calibration), Searched: newSearchView(result.Search),
+	}
 	if grids := weightMaps(largestStack(result.Tensors)); grids != nil {
 		view.WeightMap = grids[0]
 	}
@@ -45,8 +47,9 @@ func newResultView(result Result) *resultView {
 			cosines = append(cosines, block.Cosine)
 		}
 		precise := func(value float64) string { return significant(value, 4) }
-		view.Cosines = lines("Cosine between the two models' gradients by layer", "Layer", precise, cosines).floating()
-		view.Adapter = lines("Loss of the adapter by step", "Step", precise, check.AdapterLoss).floating()
+		view.Cosines = lines("Cosine between the two models' gradients by layer", "Layer", precise,
+			cosines).omittingZero()
+		view.Adapter = lines("Loss of the adapter by step", "Step", precise, check.AdapterLoss).omittingZero()
 	}
 	return view
 }
@@ -61,21 +64,28 @@ func depth(forwards ...*report.Forward) *chart {
 
 func metrics(f *report.Forward, limits report.Limits) []metric {
 	kl, top1 := estimate{f.KLMean, f.KLStandardError}, estimate{f.Top1Agreement, f.Top1StandardError}
-	before, after := estimate{f.PerplexitySource, f.PerplexitySourceStandardError}, estimate{f.PerplexityCandidate, f.PerplexityCandidateStandardError}
-	low, high := min(before.value-before.margin(), after.value-after.margin()), max(before.value+before.margin(), after.value+after.margin())
+	before := estimate{f.PerplexitySource, f.PerplexitySourceStandardError}
+	after := estimate{f.PerplexityCandidate, f.PerplexityCandidateStandardError}
+	low := min(before.value-before.margin(), after.value-after.margin())
+	high := max(before.value+before.margin(), after.value+after.margin())
 	return []metric{{
-		Name: "KL divergence", Value: number(kl.value), Margin: significant(kl.margin(), 2), Detail: "nats per token; the limit is " + number(limits.KL),
-		Gauge:   newGauge(0, roundUp(kl.value+kl.margin()), number, kl),
-		Reading: "How far the predictions moved from the source's. 0 is identical. It is the best figure for ranking conversions of one model.",
+		Name: "KL divergence", Value: number(kl.value), Margin: significant(kl.margin(), 2),
+		Detail: "nats per token; the limit is " + number(limits.KL),
+		Gauge:  newGauge(0, roundUp(kl.value+kl.margin()), number, kl),
+		Reading: "How far the predictions moved from the source's. 0 is identical. " +
+			"It is the best figure for ranking conversions of one model.",
 	}, {
-		Name: "Top-1 agreement", Value: percent(top1.value), Margin: significant(100*top1.margin(), 2) + "%", Detail: "of tokens",
-		Gauge:   newGauge(0, 1, percent, top1),
-		Reading: "How often both models favour the same next token. Higher is better. Near-ties flip easily, so a good conversion is below 100% too.",
+		Name: "Top-1 agreement", Value: percent(top1.value), Margin: significant(100*top1.margin(), 2) + "%",
+		Detail: "of tokens", Gauge: newGauge(0, 1, percent, top1),
+		Reading: "How often both models favour the same next token. Higher is better. " +
+			"Near-ties flip easily, so a good conversion is below 100% too.",
 	}, {
 		Name: "Perplexity", Value: significant(after.value, 4), Margin: significant(after.margin(), 2),
-		Detail:  fmt.Sprintf("%s; the source has %s ± %s", change(before.value, after.value), significant(before.value, 4), significant(before.margin(), 2)),
-		Gauge:   newGauge(max(0, 0.95*low), 1.05*high, number, before, after),
-		Reading: "How surprised the model is by the text. Lower is better. Both bars move together with the text, so the change is surer than their overlap suggests.",
+		Detail: fmt.Sprintf("%s; the source has %s ± %s",
+			change(before.value, after.value), significant(before.value, 4), significant(before.margin(), 2)),
+		Gauge: newGauge(max(0, 0.95*low), 1.05*high, number, before, after),
+		Reading: "How surprised the model is by the text. Lower is better. " +
+			"Both bars move together with the text, so the change is surer than their overlap suggests.",
 	}}
 }
 
@@ -89,7 +99,8 @@ func (v *resultView) Shrinkage() string {
 	return change(float64(v.Source.Bytes), float64(v.Candidate.Bytes))
 }
 
-// TableData is the tensor table by column, as the script reads it. encoding/json escapes whatever could end a script element.
+// TableData is the tensor table by column, as the script reads it. encoding/json escapes whatever could end a
+// script element.
 func (v *resultView) TableData() (template.JS, error) {
 	var table struct {
 		Name     []string `json:"name"`
@@ -101,7 +112,8 @@ func (v *resultView) TableData() (template.JS, error) {
 		Largest  figures  `json:"largest"`
 	}
 	for _, row := range v.Tensors {
-		table.Name, table.From, table.To = append(table.Name, row.Name), append(table.From, row.SourceFormat), append(table.To, row.Format)
+		table.Name = append(table.Name, row.Name)
+		table.From, table.To = append(table.From, row.SourceFormat), append(table.To, row.Format)
 		table.Elements, table.Bytes = append(table.Elements, row.Elements), append(table.Bytes, row.Bytes)
 		table.Relative, table.Largest = append(table.Relative, row.RelativeError), append(table.Largest, row.MaxError)
 	}
@@ -115,7 +127,8 @@ type figures []float64
 func (f figures) MarshalJSON() ([]byte, error) {
 	texts := make([]string, len(f))
 	for i, value := range f {
-		if texts[i] = "null"; isFinite(value) {
+		texts[i] = "null"
+		if isFinite(value) {
 			texts[i] = strconv.FormatFloat(value, 'g', 4, 64)
 		}
 	}
@@ -124,6 +137,15 @@ func (f figures) MarshalJSON() ([]byte, error) {
 
 // snippet is code that loads the candidate.
 type snippet struct{ Tool, Code string }
+
+const transformersSnippet = `# pip install %s
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+path = %q
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoModelForCausalLM.from_pretrained(
+    path, dtype="auto", device_map="auto"
+)`
 
 // Snippets load the candidate in transformers and in vLLM, unless the report says that they cannot.
 func (v *resultView) Snippets() []snippet {
@@ -137,8 +159,7 @@ func (v *resultView) Snippets() []snippet {
 		packages += " compressed-tensors"
 	}
 	snippets := []snippet{
-		{report.Transformers, fmt.Sprintf("# pip install %s\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\npath = %q\n"+
-			"tokenizer = AutoTokenizer.from_pretrained(path)\nmodel = AutoModelForCausalLM.from_pretrained(\n    path, dtype=\"auto\", device_map=\"auto\"\n)", packages, v.Location)},
+		{report.Transformers, fmt.Sprintf(transformersSnippet, packages, v.Location)},
 		{report.VLLM, fmt.Sprintf("pip install %s\n%s", server, shellquote.Join("vllm", "serve", v.Location))},
 	}
 	return slices.DeleteFunc(snippets, func(s snippet) bool { return slices.Contains(v.NotLoadedBy, s.Tool) })

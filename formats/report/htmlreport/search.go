@@ -33,7 +33,8 @@ func newSearchView(search *report.Search) *searchView {
 	return view
 }
 
-// sizeAgainstKL draws the curve, the target and the chosen point. The library spaces values evenly, so the curve is sampled at even sizes.
+// sizeAgainstKL draws the curve, the target and the chosen point. The library spaces values evenly, so the curve is
+// sampled at even sizes.
 func sizeAgainstKL(search *report.Search) *chart {
 	const steps = 140
 	curve := search.Curve
@@ -41,7 +42,10 @@ func sizeAgainstKL(search *report.Search) *chart {
 	if span <= 0 {
 		return nil
 	}
-	c := &chart{Title: "Mean KL on the search text by size of the output", XTitle: "Size of the output", format: number, maxLabels: 4}
+	c := &chart{
+		Title: "Mean KL on the search text by size of the output", XTitle: "Size of the output", format: number,
+		maxLabels: 4,
+	}
 	var kls []float64
 	for step := range int64(steps + 1) {
 		size := smallest + span*step/steps

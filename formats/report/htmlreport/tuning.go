@@ -35,28 +35,36 @@ func newTuningView(calibration *report.Calibration) *tuningView {
 			view.Improved++
 		}
 		first, kept := curve.Points[0].HeldOut, curve.Kept().HeldOut
-		layers, before, after, curves = append(layers, layer.Layer), append(before, first), append(after, kept), append(curves, curve)
-		view.Blocks = append(view.Blocks, tunedBlock{layer.Layer, curve.KeptStep, change(first, kept), lossCurve(fmt.Sprint("Loss of layer ", layer.Layer), curve)})
+		layers = append(layers, layer.Layer)
+		before, after = append(before, first), append(after, kept)
+		curves = append(curves, curve)
+		chart := lossCurve(fmt.Sprint("Loss of layer ", layer.Layer), curve)
+		view.Blocks = append(view.Blocks, tunedBlock{layer.Layer, curve.KeptStep, change(first, kept), chart})
 	}
 	if len(curves) == 0 {
 		return nil
 	}
 	view.Mean = lossCurve("Mean loss over the layers, held out and in training", curves...)
-	view.ByLayer = lines("Held-out loss by layer, after and before tuning", "Layer", number, after, before).over(layers)
+	const title = "Held-out loss by layer, after and before tuning"
+	view.ByLayer = lines(title, "Layer", number, after, before).over(layers)
 	return view
 }
 
-// lossCurve plots the mean of some curves, each as a share of its first held-out loss. One that ended early counts while it lasts.
+// lossCurve plots the mean of some curves, each as a share of its first held-out loss. One that ended early counts
+// while it lasts.
 func lossCurve(title string, curves ...*report.Tuning) *chart {
 	var steps []int
 	var heldOut, training, counts []float64
 	for _, curve := range curves {
 		for i, point := range curve.Points {
 			if i == len(steps) {
-				steps, heldOut, training, counts = append(steps, point.Step), append(heldOut, 0), append(training, 0), append(counts, 0)
+				steps = append(steps, point.Step)
+				heldOut, training, counts = append(heldOut, 0), append(training, 0), append(counts, 0)
 			}
 			if first := curve.Points[0].HeldOut; first > 0 {
-				heldOut[i], training[i], counts[i] = heldOut[i]+point.HeldOut/first, training[i]+point.Training/first, counts[i]+1
+				heldOut[i] += point.HeldOut / first
+				training[i] += point.Training / first
+				counts[i]++
 			}
 		}
 	}
@@ -64,5 +72,5 @@ func lossCurve(title string, curves ...*report.Tuning) *chart {
 		heldOut[i], training[i] = heldOut[i]/count, training[i]/count
 	}
 	training[0] = math.NaN() // nothing has been trained on yet
-	return lines(title, "Step", percent, heldOut, training).over(steps).floating()
+	return lines(title, "Step", percent, heldOut, training).over(steps).omittingZero()
 }

@@ -1,5 +1,5 @@
 // Command tokenize lets the conformance tests and the benchmarks compare our tokenizer with Hugging Face's. It takes
-// a model's folder or a lone tokenizer.json, and a JSON list of texts on standard input. It prints their ids,
+// a model's folder and a JSON list of texts on standard input. It prints their ids,
 // the BOS id, the special tokens and the time taken as JSON.
 package main
 
@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/requant-project/requant/formats/tokenizer"
@@ -24,7 +23,7 @@ func main() {
 
 func run() error {
 	if len(os.Args) != 2 {
-		return errors.New("usage: tokenize MODEL|TOKENIZER.json <TEXTS.json")
+		return errors.New("usage: tokenize MODEL <TEXTS.json")
 	}
 	var texts []string
 	if err := json.NewDecoder(os.Stdin).Decode(&texts); err != nil {
@@ -37,12 +36,8 @@ func run() error {
 		LoadSeconds   float64           `json:"load_seconds"`
 		EncodeSeconds float64           `json:"encode_seconds"`
 	}
-	open := tokenizer.Open
-	if filepath.Ext(os.Args[1]) == ".json" {
-		open = tokenizer.Load
-	}
 	start := time.Now()
-	tok, err := open(context.Background(), os.Args[1])
+	tok, err := tokenizer.Open(context.Background(), os.Args[1])
 	if err != nil {
 		return err
 	}

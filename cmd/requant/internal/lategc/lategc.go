@@ -1,5 +1,5 @@
-// Package lategc puts off a program's first garbage collections. Package initializers and the
-// embedded server's start leave little garbage, and yet set off a collection at each doubling
+// Package lategc delays a program's first garbage collections. Package initializers and the
+// embedded server's start leave little garbage, and yet trigger a collection at each doubling
 // of the heap, which is much of what a short command costs. Import it for its effect.
 package lategc
 

@@ -18,11 +18,11 @@ const (
 	maxTokenBytes = 256
 )
 
-// errFull stops the reading. It is no failure.
+// errFull signals that enough data has been read. It is not a failure.
 var errFull = errors.New("the windows are full")
 
-// tape gathers either text or ready token ids until they fill the windows.
-type tape struct {
+// tokenBuffer gathers either text or ready token ids until they fill the windows.
+type tokenBuffer struct {
 	openTokenizer func() (*tokenizer.Tokenizer, error)
 	tokenizer     *tokenizer.Tokenizer // opened by the first text
 	count, length int
@@ -34,15 +34,15 @@ type tape struct {
 	isPretokenized bool
 }
 
-func newTape(openTokenizer func() (*tokenizer.Tokenizer, error), count, length int) *tape {
+func newTokenBuffer(openTokenizer func() (*tokenizer.Tokenizer, error), count, length int) *tokenBuffer {
 	firstAttempt := (count*length + spareTokens) * typicalTokenBytes
-	return &tape{openTokenizer: openTokenizer, count: count, length: length, nextAttempt: firstAttempt}
+	return &tokenBuffer{openTokenizer: openTokenizer, count: count, length: length, nextAttempt: firstAttempt}
 }
 
 var errMixed = job.Refuse("the data mixes input_ids with text; keep one of the two")
 
 // addDocument starts a text, with a blank line between it and the one before.
-func (t *tape) addDocument(text string) error {
+func (t *tokenBuffer) addDocument(text string) error {
 	if t.text.Len() > 0 {
 		before := t.text.String()
 		lineBreaks := len(before) - len(strings.TrimRight(before, "\n"))
@@ -52,11 +52,12 @@ func (t *tape) addDocument(text string) error {
 }
 
 // addText continues the text. All of it is tokenized as one, so how it arrives in pieces makes no difference.
-func (t *tape) addText(text string) (err error) {
+func (t *tokenBuffer) addText(text string) (err error) {
 	if t.isPretokenized {
 		return errMixed
 	}
-	if t.tokenizer, err = t.openTokenizer(); err != nil {
+	t.tokenizer, err = t.openTokenizer()
+	if err != nil {
 		return err
 	}
 	t.text.WriteString(text)
@@ -71,18 +72,20 @@ func (t *tape) addText(text string) (err error) {
 	return nil
 }
 
-func (t *tape) addIDs(ids []int32) error {
+func (t *tokenBuffer) addIDs(ids []int32) error {
 	if t.text.Len() > 0 {
 		return errMixed
 	}
-	if t.ids, t.isPretokenized = append(t.ids, ids...), true; len(t.ids) >= t.count*t.length {
+	t.ids = append(t.ids, ids...)
+	t.isPretokenized = true
+	if len(t.ids) >= t.count*t.length {
 		return errFull
 	}
 	return nil
 }
 
-// windows cuts the tape. It returns nil if there are fewer than 2 tokens.
-func (t *tape) windows() [][]int32 {
+// windows cuts the ids into windows. It returns nil if there are fewer than 2 tokens.
+func (t *tokenBuffer) windows() [][]int32 {
 	ids := t.ids
 	if t.text.Len() > 0 {
 		ids = t.tokenizer.Encode(t.text.String())

@@ -2,14 +2,14 @@ package tokenizer
 
 import "slices"
 
-// spellings is a list of strings that lie end to end, which spares an allocation for each.
-type spellings struct {
+// stringList is a list of strings in one buffer, which avoids an allocation for each.
+type stringList struct {
 	text []byte
 	ends []int32
 }
 
-func (s *spellings) add(spelling []byte) {
-	s.text = append(roomFor(s.text, len(spelling)), spelling...)
+func (s *stringList) add(item []byte) {
+	s.text = append(roomFor(s.text, len(item)), item...)
 	s.ends = append(roomFor(s.ends, 1), int32(len(s.text)))
 }
 
@@ -22,7 +22,7 @@ func roomFor[T any](items []T, count int) []T {
 }
 
 // joined returns count strings from the first on, as one.
-func (s *spellings) joined(first, count int) []byte {
+func (s *stringList) joined(first, count int) []byte {
 	var start int32
 	if first > 0 {
 		start = s.ends[first-1]
