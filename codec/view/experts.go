@@ -46,6 +46,9 @@ var fusedExperts = regexp.MustCompile(`^(.*\.experts\.)(gate_up_proj|up_proj|dow
 // SplitExperts returns the model with its fused experts seen as a weight [outputs, inputs], and perhaps a bias,
 // for each expert and projection, where their format allows. Reading one touches no other expert.
 func SplitExperts(m *codec.Model, layout ExpertLayout) *codec.Model {
+	if layout.Interleaved {
+		m = interleaveGates(m)
+	}
 	if !slices.ContainsFunc(m.Weights(), func(w *codec.Weight) bool { return fusedExperts.MatchString(w.Name) }) {
 		return m
 	}

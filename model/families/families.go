@@ -20,6 +20,7 @@ var families = map[string]family{
 	"glm_moe_dsa":       glmMoEDSA,
 	"granite":           granite,
 	"kimi_k2":           deepSeekV3,
+	"gpt_oss":           gptOSS,
 	"llama":             llama,
 	"minimax_m2":        miniMaxM2,
 	"ministral3":        ministral3,

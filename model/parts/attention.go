@@ -45,6 +45,8 @@ type AttentionSpec struct {
 	// SoftCap, unless it is zero, turns each score s into SoftCap * tanh(s/SoftCap).
 	SoftCap     float64 `key:"attn_logit_softcapping"`
 	QueryGrowth QueryGrowth
+	// Sinks says that each head's softmax takes one more logit, from the vector of that name.
+	Sinks bool
 }
 
 // QueryGrowth multiplies a query by 1 + Rate * ln(1 + floor(position / Period)). The zero value does nothing.
@@ -114,6 +116,10 @@ func (s AttentionSpec) headNorms(block Path) (query, key *Norm) {
 	return at.Norm(s.QueryNorm, s.HeadDim), at.Norm(s.KeyNorm, s.HeadDim)
 }
 
+func (s AttentionSpec) sinks(block Path) Parameter {
+	return block.Child(s.Module).Vector("sinks", s.Heads)
+}
+
 // Kind implements Branch.
 func (AttentionSpec) Kind() string { return "attention" }
 
@@ -134,7 +140,13 @@ func (s AttentionSpec) Mappings(block Path, pre *Norm) []Mapping {
 }
 
 // Vectors implements Branch.
-func (s AttentionSpec) Vectors(block Path) []Parameter { return weightsOf(s.headNorms(block)) }
+func (s AttentionSpec) Vectors(block Path) []Parameter {
+	vectors := weightsOf(s.headNorms(block))
+	if s.Sinks {
+		vectors = append(vectors, s.sinks(block))
+	}
+	return vectors
+}
 
 // Cost implements Branch.
 func (s AttentionSpec) Cost(_ Path, tokens int) Cost {
@@ -158,6 +170,9 @@ func (s AttentionSpec) Build(block Path, b *Builder) Layer {
 	}
 	if s.Gate == GateProjection {
 		b.Linear(&a.GateLogits, s.gate(block))
+	}
+	if s.Sinks {
+		a.Options.Sinks = b.weights.Vector(s.sinks(block))
 	}
 	b.Linear(&a.Output, s.output(block))
 	return a

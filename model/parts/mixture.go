@@ -21,6 +21,8 @@ type MixtureSpec struct {
 	Rule   tensor.RoutingRule
 	// ChoiceBias, if it is set, names a vector inside the mixture that changes the choice of experts but not their weights.
 	ChoiceBias string
+	// Bias gives a bias to the router and to each expert's layers. Interleaved is as in MLPSpec.
+	Bias, Interleaved bool
 }
 
 // SharedExpert describes an MLP inside a mixture that every token goes to. The zero value stands for none.
@@ -32,13 +34,13 @@ type SharedExpert struct {
 }
 
 func (s MixtureSpec) router(block Path) Linear {
-	router := block.Child(s.Names.Module).Linear(cmp.Or(s.Router, "gate"), s.Count, block.Hidden, false)
+	router := block.Child(s.Names.Module).Linear(cmp.Or(s.Router, "gate"), s.Count, block.Hidden, s.Bias)
 	router.Role = Router
 	return router
 }
 
 func (s MixtureSpec) mlp(block Path, module string, width int, role Role) mlpLinears {
-	mlp := MLPSpec{Names: s.Names, Width: width, Activation: s.Activation}
+	mlp := MLPSpec{Names: s.Names, Width: width, Bias: s.Bias, Activation: s.Activation, Interleaved: s.Interleaved}
 	mlp.Names.Module = module
 	return mlp.linears(block.Child(s.Names.Module), role)
 }

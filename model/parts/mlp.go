@@ -8,6 +8,8 @@ type MLPSpec struct {
 	Width      int  `key:"intermediate_size"`
 	Bias       bool `key:"mlp_bias"`
 	Activation Activation
+	// Interleaved says that in a layer that is both, the gate has the even rows and up the odd. No scale is folded there.
+	Interleaved bool
 }
 
 // MLPNames are what a family calls an MLP and its linear layers. Gate is empty in an MLP that has none.
@@ -37,9 +39,10 @@ func (SwiGLU) Degree() int { return 1 }
 // mlpLinears are the linear layers of one MLP.
 type mlpLinears struct {
 	// first read the MLP's input: the gate and then up, or one layer that is both, or up alone.
-	first      []Linear
-	down       Linear
-	activation Activation
+	first       []Linear
+	down        Linear
+	activation  Activation
+	interleaved bool
 }
 
 func (s MLPSpec) linears(parent Path, role Role) mlpLinears {
@@ -49,7 +52,7 @@ func (s MLPSpec) linears(parent Path, role Role) mlpLinears {
 		l.Role = role
 		return l
 	}
-	l := mlpLinears{down: linear(s.Names.Down, at.Hidden, s.Width), activation: s.Activation}
+	l := mlpLinears{down: linear(s.Names.Down, at.Hidden, s.Width), activation: s.Activation, interleaved: s.Interleaved}
 	switch s.Names.Gate {
 	case "":
 		l.first = []Linear{linear(s.Names.Up, s.Width, at.Hidden)}
@@ -66,7 +69,7 @@ func (l mlpLinears) up() Linear { return l.first[len(l.first)-1] }
 // downMapping is the input of the down projection.
 func (l mlpLinears) downMapping(expert int) Mapping {
 	mapping := Mapping{Consumers: []Linear{l.down}, Expert: expert}
-	if degree := l.activation.Degree(); degree > 0 {
+	if degree := l.activation.Degree(); degree > 0 && !l.interleaved {
 		up := l.up()
 		mapping.Producer, mapping.FirstRow, mapping.Squared = &up, up.Outputs-l.down.Inputs, degree == 2
 	}
@@ -74,7 +77,7 @@ func (l mlpLinears) downMapping(expert int) Mapping {
 }
 
 func (l mlpLinears) build(b *Builder) *MLP {
-	mlp := &MLP{Activation: l.activation, isFused: l.up().Outputs > l.down.Inputs}
+	mlp := &MLP{Activation: l.activation, isFused: l.up().Outputs > l.down.Inputs, isInterleaved: l.interleaved}
 	if len(l.first) > 1 {
 		b.Linear(&mlp.Gate, l.first[0])
 	}
@@ -106,7 +109,7 @@ type MLP struct {
 	Gate, Up, Down Layer
 	Activation     Activation
 
-	isFused bool
+	isFused, isInterleaved bool
 }
 
 // Forward returns Down(Activation(Gate(x), Up(x))).
@@ -116,7 +119,9 @@ func (m *MLP) Forward(x *tensor.Tensor) *tensor.Tensor {
 		gate = m.Gate.Forward(x)
 	}
 	up := m.Up.Forward(x)
-	if m.isFused {
+	if width := up.Dim(-1); m.isInterleaved {
+		gate, up = up.Slice(-1, 0, width, 2), up.Slice(-1, 1, width, 2)
+	} else if m.isFused {
 		halves := up.Chunk(-1, 2)
 		gate, up = halves[0], halves[1]
 	}

@@ -50,9 +50,15 @@ def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
 
 
 def split_experts(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return views in which Gemma 4's experts, which are saved fused, lie apart as Go sees them."""
+    """Return views in which the fused experts of Gemma 4 and gpt-oss lie apart, as Go sees them."""
     views = {}
     for name, tensor in tensors.items():
+        stack = name.removesuffix("_bias")
+        if f"{stack}_bias" in tensors and tensors.get(stack, tensor).dim() == 3:  # gpt-oss
+            experts, projection = stack.rsplit(".", 1)
+            leaf = "weight" if name == stack else "bias"
+            views |= {f"{experts}.{i}.{projection}.{leaf}": t.t() for i, t in enumerate(tensor)}
+            continue
         fused = re.fullmatch(r"(.*\.\d+\.experts)\.(gate_up|down)_proj", name)
         if not fused:
             views[name] = tensor
