@@ -23,6 +23,8 @@ type Weight struct {
 	Format string
 	// Parts are the stored tensors. The first holds the elements.
 	Parts []*safetensors.Tensor
+	// CodesName, if it is set, is the name that an output gives the weight's 4-bit integers in place of the usual one.
+	CodesName string
 
 	// Storage is nil for a weight that is not a float, which can only be copied.
 	Storage Storage

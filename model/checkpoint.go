@@ -46,6 +46,15 @@ func PerExpert(m *codec.Model) *codec.Model {
 	return view.SplitExperts(m, *layout)
 }
 
+// StackedExperts returns a view of m in which the experts are fused, if loaders take them dense in no other way.
+func StackedExperts(m *codec.Model) *codec.Model {
+	layout := families.FusedExperts(m.Checkpoint.Config)
+	if layout == nil || !layout.Interleaved {
+		return m
+	}
+	return view.StackExperts(m, *layout)
+}
+
 // OpenCheckpoint is reader.OpenPath, less the tensors that the model's architecture has no place for.
 func OpenCheckpoint(ctx context.Context, store storage.Reader, path string) (*codec.Model, error) {
 	m, err := reader.OpenPath(ctx, store, path)

@@ -32,6 +32,7 @@ FURTHER: dict[str, dict[str, Any]] = {
 FAMILIES: dict[str, dict[str, Any]] = {
     path.stem: json.loads(path.read_text()) | FURTHER.get(path.stem, {})
     for path in sorted(SMALL_MODELS.glob("*.json"))
+    if path.stem != "gpt_oss"  # its experts need other flags, and it has tests of its own
 }
 MIXTURES = [name for name, keys in FAMILIES.items() if any("experts" in key for key in keys)]
 

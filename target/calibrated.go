@@ -35,7 +35,10 @@ func blockWeights(source *codec.Model, spec *model.Spec, quantized map[string]bo
 			}
 		}
 		for _, parameter := range spec.BlockParameters(layer) {
-			weight, _ := source.Weight(parameter.Name) // model.SpecOf has found it
+			weight, found := source.Weight(parameter.Name)
+			if !found { // an expert that stays fused
+				continue
+			}
 			if quantized[weight.Name] || weight.DType != tensor.F64 && (len(weight.Shape) == 1 || routers[weight.Name]) {
 				blockOf[weight.Name] = layer
 			}

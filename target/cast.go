@@ -7,15 +7,16 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/tensor"
 )
 
 // castTarget stores every float weight in one dtype. It works for any architecture.
 type castTarget struct{ dtype tensor.DType }
 
-// View keeps fused experts as they are, and gives Conv1D weights the order of dense ones.
+// View fuses the experts that loaders need fused, and gives Conv1D weights the order of dense ones.
 func (castTarget) View(source *codec.Model, _ job.Encoding) *codec.Model {
-	return view.DenseConv1D(source)
+	return view.DenseConv1D(model.StackedExperts(source))
 }
 
 func (t castTarget) Format(job.Encoding, bool) codec.Format { return codec.Dense{DType: t.dtype} }

@@ -9,6 +9,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/target/architecture"
+	"github.com/requant-project/requant/target/loading"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -38,7 +39,10 @@ type linearChoice struct {
 type linearTarget struct{}
 
 // View splits fused experts, because loaders take quantized ones only as a matrix for each expert.
-func (linearTarget) View(source *codec.Model, _ job.Encoding) *codec.Model {
+func (linearTarget) View(source *codec.Model, options job.Encoding) *codec.Model {
+	if loading.IsGPTOSS(source) {
+		return gptOSSView(source, options.Skip)
+	}
 	return model.PerExpert(source)
 }
 
@@ -49,15 +53,20 @@ func chooseLinears(r Request) (*linearChoice, error) {
 		return nil, err
 	}
 	choice := &linearChoice{layers: found, quantized: map[string]bool{}}
+	if loading.IsGPTOSS(source) {
+		if err := choice.followGPTOSSRules(r); err != nil {
+			return nil, err
+		}
+	}
 	skippedFused := map[string]bool{}
-	for _, linear := range found.linears {
+	for _, linear := range choice.linears {
 		name := linear.Module + codec.WeightSuffix
 		if (skipped[name] || found.reasons[name] != "") && linear.Fused != "" {
 			skippedFused[linear.Fused] = true
 		}
 	}
 	widened := 0
-	for _, linear := range found.linears {
+	for _, linear := range choice.linears {
 		name := linear.Module + codec.WeightSuffix
 		switch {
 		case choice.reasons[name] != "":

@@ -38,7 +38,7 @@ type int4Storage struct {
 }
 
 func findInt4(codes *safetensors.Tensor, parts *claims, settings quantization) (*codec.Weight, error) {
-	module, found := strings.CutSuffix(codes.Name, settings.Int4.codesSuffix)
+	module, found := strings.CutSuffix(usualCodesName(codes.Name), settings.Int4.codesSuffix)
 	if settings.Int4.find == nil || !found {
 		return nil, nil
 	}

@@ -1,6 +1,7 @@
 package format
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -63,6 +64,7 @@ func (e Int4) Tensors(w *codec.Weight) []safetensors.Info {
 		info(packedCodes, safetensors.I32, rows, columns/codesPerWord),
 		info(packedScales, scale, rows, groups),
 	}
+	tensors[0].Name = cmp.Or(w.CodesName, tensors[0].Name)
 	if !e.Symmetric {
 		tensors = append(tensors, info(packedZeros, safetensors.I32, rowWords, groups))
 	}

@@ -29,7 +29,7 @@ var strayParts = []struct {
 	{[]string{"_proj" + mxfp4Scales}, "holds MXFP4 scales, and there are no codes beside it"},
 	{[]string{"_weight.blocks"}, "belongs to gpt-oss's original layout; convert the folder above, which has transformers'"},
 	{[]string{".pre_quant_scale"}, "rescales a layer's input at run time, which no output of requant can express"},
-	{[]string{packedCodes, transposedCodes}, "holds packed codes, " +
+	{[]string{packedCodes, "_weight_packed", transposedCodes}, "holds packed codes, " +
 		"but no quantization_config in config.json describes them as AWQ, GPTQ or compressed-tensors of their shape"},
 	{[]string{packedZeros, packedShape, packedGroups, transposedZeros, gptqGroups},
 		"belongs to 4-bit integer codes, and there are none beside it"},

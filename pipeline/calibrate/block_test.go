@@ -85,7 +85,7 @@ func TestEveryFamilyInBothLayouts(t *testing.T) {
 	for i, family := range fixture.Families {
 		t.Run(family, func(t *testing.T) {
 			source := openFixture(t, fixture.Spec{Family: family, FP8: i%3 == 0})
-			encoding := job.Encoding{Layout: []string{job.LayoutCompressedTensors, job.LayoutGEMM}[i%2], PackExperts: true}
+			encoding := job.Encoding{Layout: layoutFor(family, i%2 == 1), PackExperts: true}
 			// Over the whole vocabulary a random model's inputs have no structure, and calibration has nothing to learn.
 			const vocabulary = 24
 			windows := slices.Collect(slices.Chunk(Tokens(1, 24*32, vocabulary), 32))

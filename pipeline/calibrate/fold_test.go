@@ -76,7 +76,7 @@ func TestFoldingLeavesTheLogitsUnchanged(t *testing.T) {
 	}
 	for _, spec := range specs {
 		source := openFixture(t, spec)
-		r, random := newRig(t, source, job.Encoding{}, nil), rand.New(rand.NewPCG(1, 2))
+		r, random := newRig(t, source, job.Encoding{PackExperts: true}, nil), rand.New(rand.NewPCG(1, 2))
 		folded := Checkpoint{Config: source.Checkpoint.Config, Weights: map[string]Weight{}}
 		for _, weight := range source.Weights() {
 			folded.Weights[weight.Name] = Weight{Shape: weight.Shape, Values: make([]float32, weight.Elements())}

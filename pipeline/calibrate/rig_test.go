@@ -61,6 +61,14 @@ func newPlan(t *testing.T, source *codec.Model, encoding job.Encoding) *plan.Pla
 	return Must(plan.New(source, job.Location{Path: source.Checkpoint.Dir}, encoding))(t)
 }
 
+// layoutFor returns the GEMM layout if that is wanted and some loader takes the family's experts in it.
+func layoutFor(family string, wantsGEMM bool) string {
+	if wantsGEMM && family != "gpt_oss" {
+		return job.LayoutGEMM
+	}
+	return job.LayoutCompressedTensors
+}
+
 // rig makes a plan's units as the workflow would.
 type rig struct {
 	*work.Job

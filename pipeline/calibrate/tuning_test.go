@@ -63,7 +63,7 @@ func TestTheReportedLossIsTheWrittenModels(t *testing.T) {
 	for i, family := range fixture.Families {
 		t.Run(family, func(t *testing.T) {
 			source := openFixture(t, fixture.Spec{Family: family, FP8: i%3 == 1})
-			encoding := job.Encoding{Layout: []string{job.LayoutGEMM, job.LayoutCompressedTensors}[i%2], PackExperts: true, Tune: 12}
+			encoding := job.Encoding{Layout: layoutFor(family, i%2 == 0), PackExperts: true, Tune: 12}
 			windows := randomWindows(t, source, 1, 8, 128)
 			r := newRig(t, source, encoding, windows).finish()
 			got, want := statesAfterBlocks(t, r.output(), windows[7]), statesAfterBlocks(t, source, windows[7])

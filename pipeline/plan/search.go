@@ -67,7 +67,7 @@ func (p *Plan) Modules(source *codec.Model, config *model.Spec) (modules []Modul
 	}
 	for _, linear := range config.Linears() {
 		entry, name := entries[linear.Module+codec.WeightSuffix], cmp.Or(linear.Fused, linear.Module)
-		if entry.Reason != "" {
+		if entry.Reason != "" || entry.Name == "" { // an expert that stays fused has no entry of its own
 			continue
 		}
 		if _, listed := positions[name]; !listed {

@@ -28,6 +28,10 @@ func Check(source, candidate *codec.Model, isDraft bool) Findings {
 	found := checkSkipLists(candidate.Method, config, layers)
 	found.Faults = append(found.Faults, storageFault(candidate, config, layers), FusedExpertsFault(candidate, candidate.Method))
 	found.NotLoadedBy = notLoadedBy(source, candidate, layers)
+	if IsGPTOSS(candidate) {
+		loaders, notes := gptOSSNotLoadedBy(candidate, layers)
+		found.NotLoadedBy, found.Notes = loaders, append(found.Notes, notes...)
+	}
 	if candidate.HasRenamedExperts {
 		found.Notes = append(found.Notes, renamedExpertsNote)
 	}

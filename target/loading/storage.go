@@ -55,7 +55,7 @@ func (c storageCheck) layer(l *layer) string {
 		return cmp.Or(scaleName(weight, "weight_scale"), scaleShape(weight, "fbgemm_fp8", 1, -1))
 	case method == "modelopt":
 		return c.modelOpt(l)
-	case method == "mxfp8", method == "" && isMistralNative(c.model):
+	case weight.Format == format.NameMXFP4, method == "mxfp8", method == "" && isMistralNative(c.model):
 		return ""
 	}
 	return "is FP8, but config.json has no quantization_config for FP8, so loaders would drop its scale"
