@@ -5,6 +5,7 @@ creates and loads the parameters, routes the tokens and runs the rest of the mod
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -15,6 +16,8 @@ from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel impo
     Fp8BlockScaledMMLinearKernel,
 )
 from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.activation import SwigluOAIAndMul
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts import int4_emulation_moe
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
@@ -80,20 +83,33 @@ class BlockFP8Linear(Fp8BlockScaledMMLinearKernel):
         return A.float() @ dequantize_blocks(B, Bs).T
 
 
+def activate(both: torch.Tensor, activation: MoEActivation) -> torch.Tensor:
+    """Join gate and up, which are halves except under gpt-oss's activation."""
+    if activation == MoEActivation.SWIGLUOAI:
+        return SwigluOAIAndMul.forward_native(SimpleNamespace(alpha=1.702, limit=7.0), both)
+    gate, up = both.chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up
+
+
 def run_experts(
     hidden_states: torch.Tensor,
     w1: torch.Tensor,
     w2: torch.Tensor,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
+    activation: MoEActivation = MoEActivation.SILU,
+    w1_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
     **_: Any,
 ) -> torch.Tensor:
-    """Compute vLLM's fused_experts: w1 holds each expert's gate rows, then its up rows."""
+    """Compute vLLM's fused_experts: w1 holds each expert's gate and up rows."""
     output = torch.zeros_like(hidden_states, dtype=torch.float32)
     for expert, (gate_up, down) in enumerate(zip(w1.float(), w2.float(), strict=True)):
         tokens, choice = torch.where(topk_ids == expert)
-        gate, up = (hidden_states[tokens].float() @ gate_up.T).chunk(2, -1)
-        result = (torch.nn.functional.silu(gate) * up) @ down.T
+        both = hidden_states[tokens].float() @ gate_up.T
+        both += 0 if w1_bias is None else w1_bias[expert]
+        result = activate(both, activation) @ down.T
+        result += 0 if w2_bias is None else w2_bias[expert]
         output.index_add_(0, tokens, result * topk_weights[tokens, choice, None])
     return output.to(hidden_states.dtype)
 
@@ -114,7 +130,7 @@ class TorchExperts(CPUUnquantizedExperts):
             w1, w2 = dequantize_blocks(w1, self.w1_scale), dequantize_blocks(w2, self.w2_scale)
         elif is_fp8:
             w1, w2 = w1.float() * self.w1_scale, w2.float() * self.w2_scale
-        output.copy_(run_experts(w1=w1, w2=w2, **rest))
+        output.copy_(run_experts(w1=w1, w2=w2, w1_bias=self.w1_bias, w2_bias=self.w2_bias, **rest))
 
 
 def replace_int4_linear(patch: pytest.MonkeyPatch) -> None:
