@@ -25,6 +25,8 @@ func packingOf(w tensor.Packed) (packing, error) {
 	switch w := w.(type) {
 	case *quant.NF4:
 		return nf4Packing(w)
+	case *quant.MXFP4:
+		return nf4Packing(w.InNF4Layout())
 	case *quant.FP8:
 		return fp8Packing(w)
 	case *quant.Int4:

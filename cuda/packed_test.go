@@ -79,6 +79,20 @@ func TestNF4DecodesAsOnTheCPU(t *testing.T) {
 	}
 }
 
+func TestMXFP4DecodesAsOnTheCPU(t *testing.T) {
+	b, random := open(t).(*backend), seeded()
+	for _, rounding := range roundings {
+		w := &quant.MXFP4{Dims: []int{85, 96}, Rounding: rounding, Codes: make([]byte, 85*96/2)}
+		for i := range w.Codes {
+			w.Codes[i] = byte(random.Uint32())
+		}
+		for exponent := range byte(quant.E8M0NaN) {
+			w.Exponents = append(w.Exponents, exponent)
+		}
+		expectSameBits(t, b, "MXFP4", w)
+	}
+}
+
 func TestInt4DecodesAsOnTheCPU(t *testing.T) {
 	b, random := open(t).(*backend), seeded()
 	for _, c := range [][3]int{{24, 256, 128}, {9, 200, 64}, {13, 67, 67}, {7, 96, 12}} {

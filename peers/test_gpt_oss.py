@@ -79,10 +79,8 @@ def test_attention_is_quantized_around_fused_experts(requant, mxfp4, our_logits,
     output = tmp_path / "output"
     convert(requant, mxfp4, output, "--to", *flags, "--skip", "experts")
     assert logits_of(load_exactly(output).train()).isfinite().all()
-    model, ours = load_in_f32(output), our_logits(output)
-    for block in model.model.layers:
-        block.mlp.float()  # beside NF4, transformers leaves the router as it is stored
-    assert distance(logits_of(model), ours) < distance(ours, our_logits(mxfp4)) / 2
+    ours = our_logits(output)
+    assert distance(logits_of(load_in_f32(output)), ours) < distance(ours, our_logits(mxfp4)) / 2
 
 
 def test_packed_experts_are_tuned_and_cast_back(requant, mxfp4, our_logits, tmp_path):

@@ -1,6 +1,7 @@
 package quant
 
 import (
+	"encoding/binary"
 	"math"
 
 	"github.com/requant-project/requant/tensor"
@@ -80,6 +81,20 @@ func (w *MXFP4) scales(dst []float32, first int) []float32 {
 		dst[i] = E8M0(exponent)
 	}
 	return dst
+}
+
+// InNF4Layout returns a copy of the weight in bitsandbytes' layout, with its own codebook, for kernels that read that.
+func (w *MXFP4) InNF4Layout() *NF4 {
+	const lowNibbles = 0x0F0F0F0F0F0F0F0F
+	codes := make([]byte, len(w.Codes))
+	for at := 0; at < len(codes); at += 8 {
+		word := binary.LittleEndian.Uint64(w.Codes[at:])
+		binary.LittleEndian.PutUint64(codes[at:], word&lowNibbles<<4|word>>4&lowNibbles)
+	}
+	return &NF4{
+		Dims: w.Dims, Rounding: w.Rounding, BlockSize: MXFP4BlockSize, Codes: codes, Codebook: e2m1Values[:],
+		Absmax: bytesOf(w.scales(make([]float32, len(w.Exponents)), 0)),
+	}
 }
 
 // Check holds a run of decoded values, which starts a block, against the source that w was quantized from.

@@ -3,6 +3,7 @@ package target
 import (
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/format"
@@ -62,7 +63,8 @@ func (c *linearChoice) followGPTOSSRules(r Request) error {
 		if separateExpert.MatchString(weight.Name) {
 			apart = append(apart, weight)
 		} else if expertsModule(weight.Name) != "" {
-			c.reasons[weight.Name], isExpanded = reasonSkipped, isExpanded || weight.IsPacked()
+			c.reasons[weight.Name] = reasonSkipped
+			isExpanded = isExpanded || weight.IsPacked()
 		}
 	}
 	c.linears = slices.DeleteFunc(c.linears, func(l model.Linear) bool {
@@ -80,6 +82,17 @@ func (c *linearChoice) followGPTOSSRules(r Request) error {
 	}
 	c.notes = append(c.notes, "Only vLLM loads the packed experts: "+gptOSSServing+".")
 	return checkPackedGPTOSS(r, apart)
+}
+
+// fusedExpertPatterns returns skip-list entries for the fused experts. vLLM's compressed-tensors asks about the
+// projections of expert 0, and renames any plain entry that ends in down_proj, so only a pattern reaches them.
+func fusedExpertPatterns(source *codec.Model) (patterns []string) {
+	for _, weight := range source.Weights() {
+		if module, isFused := strings.CutSuffix(weight.Name, ".experts.down_proj"); isFused {
+			patterns = append(patterns, regexp.QuoteMeta(module+".experts.")+".*")
+		}
+	}
+	return patterns
 }
 
 // checkPackedGPTOSS refuses all but the one way in which experts can be packed.

@@ -10,6 +10,7 @@ import (
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/target/architecture"
+	"github.com/requant-project/requant/target/loading"
 )
 
 // heads are the linear layers that transformers' task classes put on a decoder. All are listed whether or not they
@@ -55,6 +56,9 @@ func (c *linearChoice) newSkipList(source *codec.Model) skipList {
 		if location.Kind != architecture.Unknown || !c.isPlainDecoder {
 			list.addLoaded(weight, location)
 		}
+	}
+	if loading.IsGPTOSS(source) {
+		list.patterns = fusedExpertPatterns(source)
 	}
 	if c.arch != nil {
 		list.addUnstored(c.arch)
