@@ -12,8 +12,15 @@ from transformers import AutoTokenizer, Mxfp4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import gpt_oss
-from harness import assert_same_bits, load_exactly, load_in_f32, read_config, read_tensors
-from harness import copy_tokenizer, write_checkpoint
+from harness import (
+    assert_same_bits,
+    copy_tokenizer,
+    load_exactly,
+    load_in_f32,
+    read_config,
+    read_tensors,
+    write_checkpoint,
+)
 from test_families import QUICK, TOKENS, distance
 
 CALIBRATION = ["--calibration-samples", 16]

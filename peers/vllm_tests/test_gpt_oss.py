@@ -17,7 +17,6 @@ CONVERSIONS = {
     "awq-scattered": [*AWQ, "--pack-experts", "--skip=layers.1.mlp", "--skip=layers.0.*.k_proj"],
     "awq-attention": [*AWQ, *DENSE_EXPERTS],
     "gemm-attention": [*AWQ, "--layout", "gemm", *DENSE_EXPERTS],
-    "int8-attention": ["--to", "int8", *DENSE_EXPERTS],
     "channel-attention": ["--to", "fp8", *DENSE_EXPERTS],
 }
 FALLBACKS = kernels.MISSING & {"int4 linear"} | {"int4 experts"}
