@@ -30,6 +30,8 @@ type Option struct {
 	// IsPath marks a file or folder. With MayBeHub it can also be a repository on the Hub.
 	IsPath, MayBeHub bool
 
+	// Required refuses a request that leaves the option out, if its target takes it.
+	Required bool
 	// Default is filled in by Normalize. DefaultHelp describes a default that is chosen later, or none.
 	Default     any
 	DefaultHelp string
@@ -102,7 +104,14 @@ func (o Option) setDefault() {
 func normalizeOptions(options []Option, target string) error {
 	for _, option := range options {
 		applies := len(option.For) == 0 || slices.Contains(option.For, target)
+		if text, isText := option.Field.(*string); isText {
+			if i := slices.IndexFunc(option.Choices, func(c string) bool { return strings.EqualFold(c, *text) }); i >= 0 {
+				*text = option.Choices[i]
+			}
+		}
 		switch value := option.Value(); {
+		case value == nil && applies && option.Required:
+			return usageErrorf(option.Flag, "is required: one of %s", strings.Join(option.Choices, ", "))
 		case value == nil:
 			if applies && !option.NeedsCalibration {
 				option.setDefault()

@@ -46,7 +46,7 @@ func (r *Convert) Options() []Option {
 func (e *Encoding) Options() []Option {
 	nf4, awq, fp8, fourBit := []string{ToNF4}, []string{ToAWQ}, []string{ToFP8}, []string{ToNF4, ToAWQ}
 	return []Option{{
-		Flag: "to", Field: &e.To, Label: "Format", Choices: Targets,
+		Flag: "to", Field: &e.To, Label: "Format", Choices: Targets, Required: true,
 		Help: "the format to write (required)", Argument: "format", Docs: "formats.md",
 	}, {
 		Flag: "double-quant", Field: &e.DoubleQuant, Label: "Double quantization", For: nf4, Default: true,

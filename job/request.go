@@ -123,9 +123,6 @@ func (r *Validate) Normalize() error {
 
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (e *Encoding) Normalize() error {
-	if e.To == "" {
-		return usageErrorf("to", "is required: one of %s", strings.Join(Targets, ", "))
-	}
 	e.To = canonicalTarget(e.To)
 	if err := normalizeOptions(e.Options(), e.To); err != nil {
 		return err

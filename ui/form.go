@@ -66,7 +66,7 @@ func fieldsOf(options []job.Option, kind string) (fields []field) {
 			f.Type = "lines"
 			f.Help += " Give one on each line."
 		}
-		if len(f.Choices) > 0 && option.Default == nil {
+		if len(f.Choices) > 0 && option.Default == nil && !option.Required {
 			f.Default = "automatic"
 		}
 		fields = append(fields, f)
