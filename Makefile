@@ -50,7 +50,7 @@ qemu:
 
 include cuda/cuda.mk deploy/deploy.mk peers/peers.mk service.mk ui/ui.mk
 
-tools: $(GOLANGCI) $(SHELLCHECK) cuda-toolkit peers vllm $(CLUSTER_TOOLS)/bin/temporal ## Download the tools that the checks need
+tools: $(GOLANGCI) $(SHELLCHECK) cuda-toolkit peers vllm llama-cpp $(CLUSTER_TOOLS)/bin/temporal ## Download the tools that the checks need
 
 lint: lint-go lint-workflows lint-python lint-shell ## Lint and type-check everything
 

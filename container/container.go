@@ -7,6 +7,7 @@ import (
 	"path"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/container/llamacpp"
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/formats/safetensors"
 	"github.com/requant-project/requant/job"
@@ -17,6 +18,8 @@ import (
 // containers holds each container under the extension of its weights files.
 var containers = map[string]Container{
 	Default: folder{},
+
+	llamacpp.Extension: llamacpp.Container{},
 }
 
 // Default is the extension of a job's units, and of its output unless the target chooses another.

@@ -88,6 +88,9 @@ func (e *Encoding) Options() []Option {
 		Choices: []string{ScalesBlock, ScalesChannel}, DefaultHelp: "`block` where 128 divides the shapes",
 		Help: "one scale for each 128x128 block, or for each output channel",
 	}, {
+		Flag: "type", Field: &e.Type, Label: "Type", For: []string{ToGGUF}, Choices: []string{TypeBF16, TypeF16},
+		Required: true, Help: "the type of the matrices (required)", Docs: "formats.md#gguf",
+	}, {
 		Flag: "pack-experts", Field: &e.PackExperts, Label: "Quantize routed experts", For: fourBit,
 		Help: "quantize routed experts even where only vLLM can load the result", Docs: "models.md",
 	}, {

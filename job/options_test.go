@@ -36,11 +36,12 @@ func TestOptionsGoOnlyWithTheirTargets(t *testing.T) {
 	for option, targets := range map[string][]string{
 		`"double-quant": true`: {ToNF4}, `"calibrated": true`: {ToNF4}, `"layout": "gemm"`: {ToAWQ},
 		`"awq-stages": "none"`: {ToAWQ}, `"tune": 1`: {ToNF4, ToAWQ}, `"calibration": "text"`: {ToNF4, ToAWQ},
-		`"scales": "block"`: {ToFP8}, `"skip": ["mlp"]`: Targets,
+		`"scales": "block"`: {ToFP8}, `"type": "BF16"`: {ToGGUF}, `"skip": ["mlp"]`: Targets,
 		`"layout": "marlin"`: nil, `"group-size": 48`: nil, `"tune": -1`: nil, `"tune": 100001`: nil, `"seq-len": 1`: nil,
 	} {
 		for _, to := range Targets {
-			_, err := accept(`{"source": "a", "output": "b", "to": "` + to + `", ` + option + `}`)
+			required := map[string]string{ToGGUF: `"type": "f16", `}[to]
+			_, err := accept(`{"source": "a", "output": "b", "to": "` + to + `", ` + required + option + `}`)
 			if (err == nil) != slices.Contains(targets, to) {
 				t.Errorf("%s with %s gives %v", to, option, err)
 			}

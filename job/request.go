@@ -65,6 +65,7 @@ type Encoding struct {
 	Layout    string `json:"layout,omitempty"`
 	GroupSize int    `json:"group_size,omitempty"`
 	Scales    string `json:"scales,omitempty"`
+	Type      string `json:"type,omitempty"` // of a GGUF file's matrices
 	// Calibrated makes NF4 choose its codes by the activations, as AWQ always does.
 	Calibrated bool `json:"calibrated,omitempty"`
 	// Tune is how many steps of gradient descent each block gets after calibration.

@@ -34,6 +34,7 @@ var TargetTable = []Target{
 	{ToAWQ, "AWQ", 4, "Calibrated; for serving.", nil},
 	{ToFP8, "FP8", 8, "Loses little.", []string{"f8", "float8", "fp8_e4m3", "float8_e4m3fn"}},
 	{ToInt8, "INT8", 8, "Weights only; needs no FP8 hardware.", []string{"w8a16"}},
+	{ToGGUF, "GGUF", 16, "For llama.cpp.", nil},
 }
 
 // Targets lists the names in TargetTable.

@@ -14,6 +14,9 @@ VLLM_STAMP := $(VLLM)/installed-$(firstword $(shell cat peers/vllm_tests/require
 VLLM_TORCH := $(shell sed -n 's/^torch==//p' peers/vllm_tests/requirements.txt)
 VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --root-user-action=ignore --no-deps --no-compile
 
+LLAMA_CPP_BUILD := 9222
+LLAMA_CPP := $(TOOLS)/llama.cpp-$(LLAMA_CPP_BUILD)/bin
+
 REQUANT ?= bin/requant
 # Sections of the benchmarks to run (all by default), and their flags.
 BENCH ?=
@@ -23,6 +26,7 @@ SWEEP ?=
 WIKITEXT ?= $(TOOLS)/wikitext-2
 
 PEERS_ENV := GO='$(GO)' TOOLS='$(abspath $(TOOLS))' REQUANT='$(abspath $(REQUANT))' \
+	LLAMA_CPP='$(abspath $(LLAMA_CPP))' \
 	HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 DISABLE_TELEMETRY=1 TOKENIZERS_PARALLELISM=false
 
 # No telemetry, no network but loopback, and the engine inside the tests' own process.
@@ -31,7 +35,7 @@ VLLM_ENV := VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 VLLM_HOST_IP=127.0.0.1 GLOO_S
 	VLLM_CACHE_ROOT='$(abspath $(VLLM))/cache' VLLM_LOGGING_LEVEL=WARNING
 VLLM_PYTEST := $(PEERS_ENV) $(VLLM_ENV) $(VLLM)/bin/python -m pytest peers/vllm_tests
 
-.PHONY: peers vllm lint-python architecture-table bench
+.PHONY: peers vllm llama-cpp lint-python architecture-table bench
 .PHONY: conformance conformance-architectures conformance-families conformance-vllm conformance-vllm-quick
 
 peers: $(PEERS_STAMP) ## Install the Python peers
@@ -58,12 +62,17 @@ $(VLLM_STAMP):
 	$(VLLM_PIP) --requirement peers/vllm_tests/requirements.txt
 	touch $@
 
+llama-cpp: $(LLAMA_CPP)/llama-perplexity ## Install llama.cpp for CPUs
+
+$(LLAMA_CPP)/llama-perplexity:
+	$(CONDA_CREATE) $(abspath $(@D)/..) 'llama.cpp=$(LLAMA_CPP_BUILD)=cpu*'
+
 lint-python: peers ## Lint and type-check the Python code
 	cd peers && $(abspath $(PEERS))/bin/ruff check
 	cd peers && $(abspath $(PEERS))/bin/ruff format --check
 	cd peers && $(abspath $(PEERS))/bin/mypy
 
-conformance: build peers ## Check our outputs in the peers' loaders, and theirs in ours
+conformance: build peers llama-cpp ## Check our outputs in the peers' loaders, and theirs in ours
 	$(PEERS_ENV) $(PEERS)/bin/python -m pytest peers $(PYTEST_FLAGS)
 
 conformance-vllm: build vllm ## Load our outputs in vLLM, and compare them with transformers

@@ -21,6 +21,7 @@ var targets = map[string]Target{
 	job.ToAWQ:  awqTarget{},
 	job.ToFP8:  fp8Target{},
 	job.ToInt8: int8Target{},
+	job.ToGGUF: ggufTarget{},
 }
 
 // Target is one kind of output.

@@ -40,6 +40,8 @@ func TestRecordHistories(t *testing.T) {
 			command = append(command, "--calibration-samples", "4")
 		case job.ToF16, job.ToF32:
 			command = conversion(source, target, target)
+		case job.ToGGUF:
+			command = append(command, "--type", job.TypeBF16)
 		case job.ToFP8:
 			command[1] = job.ToBF16
 		}

@@ -218,7 +218,8 @@ func explainNoWeights(names []string) string {
 		return "a PEFT adapter, not a whole model; " +
 			"merge it into its base model with merge_and_unload(), save that, and convert it"
 	case find(".gguf"):
-		return "the weights are GGUF; use the safetensors release of the model"
+		return "the weights are GGUF; name the .gguf file itself if it is unquantized, " +
+			"or use the safetensors release"
 	case find(pickleExtensions...):
 		return "no .safetensors file or " + pickleName + " in this folder; " +
 			"if another PyTorch file here holds the weights, give it that name"

@@ -11,7 +11,10 @@ import (
 func TestEveryListedTargetPlans(t *testing.T) {
 	source := modeltest.New(t, modeltest.Keys{"intermediate_size": 64}).Open(t)
 	for _, name := range job.Targets {
-		encoding := job.Encoding{To: name}
+		encoding, source := job.Encoding{To: name}, source
+		if name == job.ToGGUF { // which needs a tokenizer
+			encoding.Type, source = job.TypeF16, modeltest.OpenPath(t, "../../testdata/tiny-llama-fp8")
+		}
 		if err := encoding.Normalize(); err != nil {
 			t.Fatal(err)
 		}
