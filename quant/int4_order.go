@@ -104,12 +104,7 @@ func (c Int4Codes) Interleave(buffer []byte) Int4Codes {
 	return Int4Codes{Interleaved, c.Rows, c.Columns, dst.data}
 }
 
-func resized(buffer []byte, size int) []byte {
-	if cap(buffer) < size {
-		return make([]byte, size)
-	}
-	return buffer[:size]
-}
+func resized(buffer []byte, size int) []byte { return slices.Grow(buffer[:0], size)[:size] }
 
 // words is a matrix of 32-bit words whose rows start stride bytes apart.
 type words struct {

@@ -131,7 +131,7 @@ func (b *block) withUntunedBlock(use func(*model.Block) error) error {
 		return err
 	}
 	defer file.Close() // which deletes it
-	if err := b.eachTensor(func(name string, data []byte) error { return file.WriteTensor(name, 0, data) }); err != nil {
+	if err := b.writeTensors(file); err != nil {
 		return err
 	}
 	if err := file.Finish(); err != nil {

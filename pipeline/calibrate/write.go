@@ -80,21 +80,17 @@ func (b *block) packDense(p *param, values []float32) (err error) {
 	return err
 }
 
-// eachTensor goes through the shard from its start to its end, as object stores need.
-func (b *block) eachTensor(write func(name string, data []byte) error) error {
+// writeTensors fills a shard from its start to its end, as object stores need.
+func (b *block) writeTensors(shard *safetensors.Writer) error {
 	data := map[string][]byte{}
 	for _, p := range b.params {
 		for i, info := range b.Plan.Tensors(p.source, p.Entry) {
 			data[info.Name] = p.stored[i]
 		}
 	}
-	layout, err := safetensors.NewLayout(b.Tensors(b.task.Index))
-	if err != nil {
-		return err
-	}
-	byOffset := func(x, y string) int { return cmp.Compare(layout.Offsets[x], layout.Offsets[y]) }
+	byOffset := func(x, y string) int { return cmp.Compare(shard.Offsets[x], shard.Offsets[y]) }
 	for _, name := range slices.SortedFunc(maps.Keys(data), byOffset) {
-		if err := write(name, data[name]); err != nil {
+		if err := shard.WriteTensor(name, 0, data[name]); err != nil {
 			return err
 		}
 	}
@@ -103,14 +99,13 @@ func (b *block) eachTensor(write func(name string, data []byte) error) error {
 
 // write fills the shard, and saves the block's figures and fold factors.
 func (b *block) write() error {
-	err := b.eachTensor(func(name string, data []byte) error { return b.attempt.WriteTensor(name, 0, data) })
-	if err != nil {
+	if err := b.writeTensors(b.attempt.Writer); err != nil {
 		return err
 	}
 	for _, p := range b.params {
 		p.stored, p.trained = nil, nil
 	}
-	if err := work.WriteJSON(b.ctx, b.Store, b.attempt.Path(work.FoldsExtension), b.foldFactors()); err != nil {
+	if err := work.WriteJSON(b.ctx, b.Units.Store, b.attempt.Path(work.FoldsExtension), b.foldFactors()); err != nil {
 		return err
 	}
 	return work.WriteJSON(b.ctx, b.Store, b.attempt.Path(work.FiguresExtension), b.figures())

@@ -23,6 +23,7 @@ const logitsAtOnce = 1 << 24
 func (m *meter) roundingCosts() ([]float64, error) {
 	return cached(m, "costs", func() ([]float64, error) {
 		// Step 0 goes back through the head, and step n through the nth block from the end.
+		// A step's input is deleted only once its costs are saved.
 		layers := m.source.Layers
 		var blockCosts map[string]float64
 		backward := m.newPass("gradient", func(step int, run func(pass.Step) error) error {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"io/fs"
 	"os"
-	"slices"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/reader"
@@ -118,11 +117,10 @@ func (j *Job) Weights(index int) []*codec.Weight {
 func (j *Job) Tensors(index int) []safetensors.Info { return j.TensorsOf(j.Plan.Units[index].Weights) }
 
 // TensorsOf lists what the output stores for some of the plan's weights.
-func (j *Job) TensorsOf(entries []plan.Entry) []safetensors.Info {
-	var tensors [][]safetensors.Info
+func (j *Job) TensorsOf(entries []plan.Entry) (tensors []safetensors.Info) {
 	for _, entry := range entries {
 		weight, _ := j.Source.Weight(entry.Name) // the source is the one that was planned
-		tensors = append(tensors, j.Plan.Tensors(weight, entry))
+		tensors = append(tensors, j.Plan.Tensors(weight, entry)...)
 	}
-	return slices.Concat(tensors...)
+	return tensors
 }

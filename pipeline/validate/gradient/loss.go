@@ -7,7 +7,7 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// withLosses lends the layer that maps a model's last hidden states to each position's loss. That is the next token's
+// withLosses loads the layer that maps a model's last hidden states to each position's loss. That is the next token's
 // cross-entropy or, if the source has no head, the mean squared distance of the normalized state from a random target.
 func (c *checker) withLosses(stored *model.Stored, visit func(losses model.Layer) error) error {
 	if c.source.Headless {
