@@ -1,6 +1,7 @@
 package worker_test
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -27,8 +28,10 @@ const (
 	goldenPath = "testdata/golden.txt"
 	// goldenVocabulary keeps the embedding and the head small.
 	goldenVocabulary = 128
-	// goldenCalibration is completed by the path of the calibration data.
+	// goldenCalibration is completed by the path of the calibration data. Its 48 tokens are too few to gather Hessians
+	// from, so it pins only the range search and tuning. goldenHessians has enough for scales and error feedback.
 	goldenCalibration = `"calibration_samples": 3, "calibration": %q`
+	goldenHessians    = `"calibration_samples": 12, "calibration": %q`
 	goldenNF4         = `"to": "nf4", "pack_experts": true`
 )
 
@@ -39,6 +42,10 @@ type goldenCase struct {
 	from string
 	// families limits the case to these, unless it is empty.
 	families []string
+	// data names the calibration data. It is "" for varied tokens.
+	data string
+	// unlike names an earlier case without the step that this one pins. The two must give different bytes.
+	unlike string
 }
 
 var (
@@ -63,6 +70,18 @@ var (
 		{name: "awq-rounded", options: `"to": "awq", "awq_stages": "none", "group_size": 32`},
 		{name: "awq-skip", options: `"to": "awq", "awq_stages": "scales", "skip": ["o_proj"], ` + goldenCalibration, families: oneDenseOneSparse},
 		{name: "awq-tuned", options: `"to": "awq", "tune": 3, ` + goldenCalibration, families: oneDenseOneSparse},
+		// On varied random tokens, tuning overfits and may keep the untuned weights, as in deepseek_v3/awq-tuned.
+		// With only a few distinct tokens, the held-out window is like the others and gains too.
+		{
+			name: "awq-tuned-repetitive", options: `"to": "awq", "tune": 8, ` + goldenCalibration, data: "repetitive",
+			families: []string{"deepseek_v3"}, unlike: "awq",
+		},
+		{name: "awq-hessians", options: `"to": "awq", ` + goldenHessians, families: oneDenseOneSparse, unlike: "awq"},
+		{
+			name: "awq-no-feedback", options: `"to": "awq", "awq_stages": "scales,range", ` + goldenHessians,
+			families: []string{"llama"}, unlike: "awq-hessians",
+		},
+		{name: "nf4-hessians", options: goldenNF4 + `, ` + goldenHessians, families: []string{"llama"}, unlike: "nf4-calibrated"},
 		{name: "awq-repacked", options: `"to": "awq", "layout": "compressed-tensors", "pack_experts": true`, from: "awq-gemm"},
 		{name: "f16-from-awq", options: `"to": "f16"`, from: "awq"},
 	}
@@ -87,12 +106,16 @@ func TestOutputBytesArePinned(t *testing.T) {
 	for _, family := range pinnedFamilies {
 		t.Run(family, func(t *testing.T) {
 			t.Parallel()
-			folder := writeGoldenSources(t, family)
+			folder, hashes := writeGoldenSources(t, family), map[string]string{}
 			for _, c := range goldenCases {
 				if len(c.families) > 0 && !slices.Contains(c.families, family) {
 					continue
 				}
-				line := family + "/" + c.name + " " + hashCheckpoint(t, c.convert(t, folder))
+				hashes[c.name] = hashCheckpoint(t, c.convert(t, folder))
+				if hashes[c.name] == hashes[c.unlike] {
+					t.Errorf("%s gives the bytes of %s, and so pins nothing new", c.name, c.unlike)
+				}
+				line := family + "/" + c.name + " " + hashes[c.name]
 				if !slices.Contains(pinned, line) {
 					t.Errorf("%s lacks the line: %s", goldenPath, line)
 				}
@@ -110,13 +133,18 @@ func writeGoldenSources(t *testing.T, family string) (folder string) {
 		ids[i] = random.IntN(goldenVocabulary)
 	}
 	tokens, err := json.Marshal(map[string]any{"input_ids": ids})
+	for i := range ids {
+		ids[i] %= 3
+	}
+	repetitive, repetitiveErr := json.Marshal(map[string]any{"input_ids": ids})
 	keys := fixture.Keys{"vocab_size": goldenVocabulary}
 	// FP8 block scales need projections whose widths are multiples of 128.
 	aligned := fixture.Keys{"vocab_size": goldenVocabulary, "head_dim": 64}
 	if family == "deepseek_v3" {
 		aligned = fixture.Keys{"vocab_size": goldenVocabulary, "qk_rope_head_dim": 32}
 	}
-	err = errors.Join(err,
+	err = errors.Join(err, repetitiveErr,
+		os.WriteFile(filepath.Join(folder, "repetitive.jsonl"), repetitive, 0o644),
 		fixture.Spec{Family: family, Keys: aligned}.Write(filepath.Join(folder, "aligned")),
 		os.WriteFile(filepath.Join(folder, "tokens.jsonl"), tokens, 0o644),
 		fixture.Spec{Family: family, Keys: keys}.Write(filepath.Join(folder, "source")),
@@ -134,8 +162,8 @@ func (c goldenCase) convert(t *testing.T, folder string) (output string) {
 		source = filepath.Join(folder, c.from)
 	}
 	options := c.options
-	if strings.Contains(options, goldenCalibration) {
-		options = fmt.Sprintf(options, filepath.Join(folder, "tokens.jsonl"))
+	if strings.Contains(options, "%q") {
+		options = fmt.Sprintf(options, filepath.Join(folder, cmp.Or(c.data, "tokens")+".jsonl"))
 	}
 	request := fmt.Sprintf(`{"source": %q, "output": %q, "validate": "weights", "seq_len": 16, %s}`, source, output, options)
 	if _, err := runConvert(storage.Any{}, hostCPU{}, json.RawMessage(request)); err != nil {

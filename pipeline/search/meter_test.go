@@ -15,6 +15,7 @@ import (
 func isNear(got, want, tolerance float64) bool { return math.Abs(got/want-1) < tolerance }
 
 // checkCosts holds each module's estimate against the KL of a real output in which it alone is rounded.
+// The estimate draws one random vector for each token, so the tolerance falls with the root of their number.
 func checkCosts(t *testing.T, r *rig, tolerance float64, wanted func(plan.Module) bool) {
 	t.Helper()
 	modules, costs := r.modules(), Must(r.meter().roundingCosts())(t)
@@ -31,23 +32,23 @@ func checkCosts(t *testing.T, r *rig, tolerance float64, wanted func(plan.Module
 
 func TestCostsAreThoseOfRoundingOneModuleOfATrainedModel(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, OpenPath(t, sample), job.Encoding{To: job.ToNF4}, 0, sampleWindows(t, 8, 48))
-	checkCosts(t, r, 0.4, func(module plan.Module) bool { return module.Linears[0].Layer%3 == 0 })
+	r := newRig(t, OpenPath(t, sample), job.Encoding{To: job.ToNF4}, 0, sampleWindows(t, 48, 48))
+	checkCosts(t, r, 0.15, func(module plan.Module) bool { return module.Linears[0].Layer%3 == 0 })
 }
 
 func TestCostsReachRoutedAndSharedExperts(t *testing.T) {
 	t.Parallel()
 	source := New(t, Mixture("deepseek_v3", Keys{"vocab_size": 200, "n_shared_experts": 1})).Open(t)
-	r := newRig(t, source, job.Encoding{To: job.ToNF4, PackExperts: true}, 0, randomWindows(1, 16, 32))
+	r := newRig(t, source, job.Encoding{To: job.ToNF4, PackExperts: true}, 0, randomWindows(1, 256, 32))
 	// Only the last block has experts, so no rounding there can change a choice of experts.
-	checkCosts(t, r, 0.3, func(module plan.Module) bool { return strings.Contains(module.Name, "experts") })
+	checkCosts(t, r, 0.06, func(module plan.Module) bool { return strings.Contains(module.Name, "experts") })
 }
 
 func TestCostsCrossBlocksThroughSharedKeys(t *testing.T) {
 	t.Parallel()
 	source := New(t, Gemma4(Keys{"vocab_size": 200, "enable_moe_block": false, "rms_norm_eps": 1})).Open(t)
-	r := newRig(t, source, job.Encoding{To: job.ToNF4}, 0, randomWindows(1, 16, 32))
-	checkCosts(t, r, 0.3, func(module plan.Module) bool { return module.Linears[0].Layer == 0 })
+	r := newRig(t, source, job.Encoding{To: job.ToNF4}, 0, randomWindows(1, 96, 32))
+	checkCosts(t, r, 0.15, func(module plan.Module) bool { return module.Linears[0].Layer == 0 })
 }
 
 func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
@@ -57,16 +58,16 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 	for name, c := range map[string]struct {
 		source   *codec.Model
 		encoding job.Encoding
-		// tolerance allows for a real output's blocks being calibrated anew.
+		// tolerance allows for a real output's blocks being calibrated anew. Other codes do not depend on each other.
 		tolerance float64
 	}{
-		"nf4 with biases and a skip": {small(t, Keys{"model_type": "qwen2"}), job.Encoding{To: job.ToNF4, Skip: []string{"layers.1.mlp.up_proj"}}, 0.005},
-		"calibrated nf4":             {small(t, nil), job.Encoding{To: job.ToNF4, Calibrated: true}, 0.02},
-		"tuned nf4":                  {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.15},
-		"awq with biases":            {small(t, Keys{"attention_bias": true, "mlp_bias": true}), job.Encoding{To: job.ToAWQ}, 0.15},
-		"awq gemm":                   {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.15},
-		"awq with shared keys":       {small(t, gemma4), job.Encoding{To: job.ToAWQ, PackExperts: true}, 0.15},
-		"awq with experts":           {small(t, mixture), job.Encoding{To: job.ToAWQ}, 0.15},
+		"nf4 with biases and a skip": {small(t, Keys{"model_type": "qwen2"}), job.Encoding{To: job.ToNF4, Skip: []string{"layers.1.mlp.up_proj"}}, 1e-4},
+		"calibrated nf4":             {small(t, nil), job.Encoding{To: job.ToNF4, Calibrated: true}, 1e-4},
+		"tuned nf4":                  {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.01},
+		"awq with biases":            {small(t, Keys{"attention_bias": true, "mlp_bias": true}), job.Encoding{To: job.ToAWQ}, 0.01},
+		"awq gemm":                   {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.01},
+		"awq with shared keys":       {small(t, gemma4), job.Encoding{To: job.ToAWQ, PackExperts: true}, 0.01},
+		"awq with experts":           {small(t, mixture), job.Encoding{To: job.ToAWQ}, 0.01},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, c.source, c.encoding, 0, randomWindows(1, 40, 32))
@@ -84,7 +85,7 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 // A block with one module dense runs the baseline's other layers in the source's block, so any fold that was missed shows.
 func TestFoldedScalesAreUndone(t *testing.T) {
 	t.Parallel()
-	for _, family := range []string{"llama", "gemma3_text", "qwen3_5_text"} {
+	for _, family := range []string{"llama", "gemma3_text", "phi3", "qwen3_5_text"} {
 		t.Run(family, func(t *testing.T) { checkFoldedScalesAreUndone(t, family) })
 	}
 }
@@ -92,14 +93,14 @@ func TestFoldedScalesAreUndone(t *testing.T) {
 func checkFoldedScalesAreUndone(t *testing.T, family string) {
 	source := New(t, Keys{
 		"model_type": family, "intermediate_size": 64, "num_hidden_layers": 1, "num_key_value_heads": 4, "head_dim": 8,
-		"vocab_size": 200, "mlp_bias": true,
+		"vocab_size": 200, "mlp_bias": family != "phi3", "pad_token_id": 0,
 		"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
 	})
 	for name, weight := range source.Weights {
 		if strings.HasSuffix(name, "layernorm.weight") || strings.HasSuffix(name, "attn.norm.weight") {
 			weight.Values[3] *= 8
 		} else if strings.HasSuffix(name, "up_proj.weight") || strings.HasSuffix(name, "v_proj.weight") {
-			Weight{Values: weight.Values[:32]}.Scale(8)
+			Weight{Values: weight.Values[len(weight.Values)-32:]}.Scale(8) // a fused layer has these rows last
 		}
 	}
 	r := newRig(t, source.Open(t), job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 16, 32))
@@ -112,7 +113,7 @@ func checkFoldedScalesAreUndone(t *testing.T, family string) {
 	}
 	nothing := plan.Module{Name: "nothing", Linears: r.modules()[0].Linears[:1:1]}
 	nothing.Linears[0].Module = "no such layer"
-	if got, want := Must(m.divergence([]plan.Module{nothing}))(t), r.kl(); !isNear(got, want, 0.01) {
+	if got, want := Must(m.divergence([]plan.Module{nothing}))(t), r.kl(); !isNear(got, want, 0.003) {
 		t.Errorf("unfolded, the baseline has a KL of %.4g, and as it is stored %.4g", got, want)
 	}
 }
