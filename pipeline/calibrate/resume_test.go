@@ -197,7 +197,8 @@ func TestATunedBlockSurvivesAnOutageAtEveryOperation(t *testing.T) {
 			return
 		}
 		left := slices.DeleteFunc(r.spills(), func(path string) bool { return strings.HasSuffix(path, work.StatesExtension) })
-		if !errors.Is(err, io.ErrClosedPipe) || job.IsRefusal(err) || len(left) > 0 {
+		// The read-back quotes its error without wrapping it.
+		if !strings.Contains(err.Error(), io.ErrClosedPipe.Error()) || job.IsRefusal(err) || len(left) > 0 {
 			t.Fatalf("operation %d gave %v, and left %v", failing.Load(), err, left)
 		}
 		if _, finished, _ := (work.Units{Store: storage.Disk{}, Path: r.Units.Path}).Recorded(t.Context(), r.task(2).Index); finished {
