@@ -2,16 +2,17 @@ package model
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/model/parts"
 )
 
 // otherRoots are what transformers 4 and 5 put before a decoder's weights, other than its family's usual prefix:
-// nothing in a base model, and the rest in wrappers with and without a head.
+// nothing in a base model, the prefix that models have in memory, and the rest in wrappers with and without
+// a head.
 var otherRoots = []string{
-	"", "model.language_model.", "language_model.model.", "language_model.", "model.text_model.", "text_model.",
+	"", parts.UsualRoot,
+	"model.language_model.", "language_model.model.", "language_model.", "model.text_model.", "text_model.",
 }
 
 // nestedHeadName is the head of wrappers that were first saved around a whole language model.
@@ -24,9 +25,8 @@ func nameAsStored(spec *Spec, m *codec.Model) {
 		return found
 	}
 	// The final norm stands in for a tied embedding that is stored as the head alone.
-	embedding := strings.TrimPrefix(spec.Embedding().Name, spec.Root)
 	roots := append([]string{spec.Root}, otherRoots...)
-	holdsDecoder := func(root string) bool { return has(root+embedding) || has(root+spec.FinalNorm.Weight) }
+	holdsDecoder := func(root string) bool { return has(root+spec.EmbeddingName) || has(root+spec.FinalNorm.Weight) }
 	if i := slices.IndexFunc(roots, holdsDecoder); i >= 0 {
 		spec.Root = roots[i]
 	}

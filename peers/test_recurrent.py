@@ -35,6 +35,9 @@ def named(tensors, *parts):
         ("qwen3_5_text", False, ["fp8", "--scales", "block"]),
         ("qwen3_5_moe_text", True, ["awq", "--tune", 8]),
         ("qwen3_next", True, ["int8"]),
+        ("nemotron_h", False, ["awq", "--tune", 8]),
+        ("nemotron_h", True, ["fp8"]),
+        ("nemotron_h", False, ["nf4", "--skip", "experts"]),
     ],
     ids=str,
 )

@@ -27,6 +27,7 @@ var families = map[string]family{
 	"mistral":           mistral,
 	"mixtral":           mixtral,
 	"muse_glimmer_text": museGlimmer,
+	"nemotron_h":        nemotronH,
 	"olmo2":             olmo2,
 	"olmo3":             olmo3,
 	"phi3":              phi3,

@@ -51,7 +51,7 @@ func (c *Config) SandwichBlock(attention, mlp Branch) BlockSpec {
 // Assemble puts a block for each layer between the embedding and the final norm.
 func (c *Config) Assemble(block func(layer int) BlockSpec) *Spec {
 	spec := &Spec{
-		Family: c.Family, Root: UsualRoot, HeadName: HeadName,
+		Family: c.Family, Root: UsualRoot, EmbeddingName: embedding, HeadName: HeadName,
 		Vocabulary: c.Vocabulary, Hidden: c.Hidden, Layers: c.Layers, Heads: c.Heads, KVHeads: c.KVHeads,
 		EmbeddingScale: 1, FinalNorm: *c.Norm("norm"), TiedEmbeddings: c.TiedEmbeddings,
 	}

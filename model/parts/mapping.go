@@ -28,8 +28,9 @@ type Mapping struct {
 	Consumers []Linear
 	// Routers read the input too, but stay dense: a mixture's router, and any gates or indexers.
 	Routers []Linear
-	// RoutedBy holds the router of Consumers that are all routed experts, if that reads another input. It takes no scale.
-	RoutedBy []Linear
+	// Beside is set where the Consumers are all routed experts, and the router reads another input. It holds dense
+	// layers of the mixture that take no scale: that router, or the projection after latent experts.
+	Beside []Linear
 	// Expert is the routed expert whose tokens alone reach the input, or AllTokens.
 	Expert int
 }
@@ -71,7 +72,7 @@ func afterNorm(norm *Norm, consumers ...Linear) Mapping {
 func (b *Block) Observe(mappings []Mapping, see func(index int, input *tensor.Tensor)) {
 	indexOf := map[string]int{}
 	for index, mapping := range mappings {
-		if mapping.RoutedBy == nil {
+		if mapping.Beside == nil {
 			indexOf[mapping.observedModule()] = index
 		} else { // no linear layer sees all of this input
 			b.Mixture.observers = append(b.Mixture.observers, func(tokens *tensor.Tensor) { see(index, tokens) })

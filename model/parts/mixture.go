@@ -15,8 +15,10 @@ type MixtureSpec struct {
 	Router     string
 	Activation Activation
 	// Count is the number of routed experts, and Width that of each.
-	Count  int `key:"the number of experts"`
-	Width  int `key:"moe_intermediate_size"`
+	Count int `key:"the number of experts"`
+	Width int `key:"moe_intermediate_size"`
+	// Latent, unless it is zero, is the width of the routed experts' input and output.
+	Latent int `key:"moe_latent_size"`
 	Shared SharedExpert
 	Rule   tensor.RoutingRule
 	// ChoiceBias, if it is set, names a vector inside the mixture that changes the choice of experts but not their weights.
@@ -54,6 +56,7 @@ func (s MixtureSpec) sharedGate(block Path) Linear {
 }
 
 func (s MixtureSpec) expert(block Path, index int) mlpLinears {
+	block.Hidden = cmp.Or(s.Latent, block.Hidden)
 	return s.mlp(block, "experts."+strconv.Itoa(index), s.Width, Routed)
 }
 
@@ -75,6 +78,9 @@ func (s MixtureSpec) Mappings(block Path, pre *Norm) []Mapping {
 	}
 	if s.Shared.Gate != "" {
 		mappings[0].Routers = append(mappings[0].Routers, s.sharedGate(block))
+	}
+	if s.Latent > 0 {
+		return s.withLatentInput(block, mappings)
 	}
 	return mappings
 }
@@ -109,6 +115,11 @@ func (s MixtureSpec) build(block Path, b *Builder) *Mixture {
 	if s.Shared.Gate != "" {
 		b.Linear(&m.sharedGate, s.sharedGate(block))
 	}
+	if s.Latent > 0 {
+		into, back := s.latentProjections(block)
+		b.Linear(&m.toLatent, into)
+		b.Linear(&m.fromLatent, back)
+	}
 	return m
 }
 
@@ -129,7 +140,8 @@ type Mixture struct {
 	Routing *tensor.Routing
 	Frozen  bool
 
-	sharedGate Layer
+	sharedGate, toLatent, fromLatent Layer
+
 	choiceBias *tensor.Tensor
 	spec       MixtureSpec
 	block      Path
@@ -144,7 +156,7 @@ type Mixture struct {
 func (m *Mixture) Forward(x *tensor.Tensor) *tensor.Tensor {
 	tokens := x.Reshape(-1, x.Dim(-1))
 	routing, weights := m.Route(tokens)
-	mixed := m.runExperts(tokens, routing, weights).Reshape(x.Shape()...)
+	mixed := m.runLatentExperts(tokens, routing, weights).Reshape(x.Shape()...)
 	if m.Shared == nil {
 		return mixed
 	}

@@ -27,7 +27,7 @@ func (MLPAndExperts) Kind() string { return "MLP" }
 // Mappings implements Branch.
 func (s MLPAndExperts) Mappings(block Path, _ *Norm) []Mapping {
 	experts := s.Mixture.Mappings(block, block.Norm(s.ExpertsPre, block.Hidden))
-	experts[0].Routers, experts[0].RoutedBy = nil, experts[0].Routers
+	experts[0].Routers, experts[0].Beside = nil, experts[0].Routers
 	return append(s.MLP.Mappings(block, block.Norm(s.MLPPre, block.Hidden)), experts...)
 }
 

@@ -28,6 +28,8 @@ type Spec struct {
 	Family string `key:"-"`
 	// Root is the prefix of every weight's name but the head's.
 	Root string `key:"-"`
+	// EmbeddingName is the embedding's weight, after Root.
+	EmbeddingName string `key:"-"`
 	// HeadName is the head's weight, which need not be stored.
 	HeadName string `key:"-"`
 
@@ -110,7 +112,7 @@ type Parameter struct {
 
 // Embedding is the table of token embeddings.
 func (s *Spec) Embedding() Parameter {
-	return Parameter{s.Root + embedding, []int{s.Vocabulary, s.Hidden}}
+	return Parameter{s.Root + s.EmbeddingName, []int{s.Vocabulary, s.Hidden}}
 }
 
 // CheckTokens refuses an id that has no row in the embedding, and a window that is too long to run.
@@ -176,7 +178,7 @@ func (s *Spec) AllLinears() (linears []Linear) {
 
 func (s *Spec) blockLinears(layer int) (linears []Linear) {
 	for _, mapping := range s.Mappings(layer) {
-		linears = append(linears, mapping.RoutedBy...)
+		linears = append(linears, mapping.Beside...)
 		linears = append(linears, mapping.Routers...)
 		linears = append(linears, mapping.Consumers...)
 	}

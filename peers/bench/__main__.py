@@ -14,6 +14,7 @@ from cpuinfo import get_cpu_info
 
 from bench import (
     awq,
+    blocks,
     bucket,
     compute,
     gpu,
@@ -39,6 +40,8 @@ SECTIONS = {
     "growth": scale.growth,
     "forward": compute.forward,
     "backward": compute.backward,
+    "families": blocks.families,
+    "families-awq": blocks.families_awq,
     "awq-time": awq.awq_time,
     "awq-quality": awq.awq_quality,
     "quality": quality.quality,

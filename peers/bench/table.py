@@ -18,12 +18,14 @@ class Row:
     work: str
     ours: str
     baseline: str
-    ratio: float
+    ratio: float | None
     meaning: str
     at_least: float | None = None
     at_most: float | None = None
 
     def __str__(self) -> str:
+        if self.ratio is None:
+            return f"| {self.work} | {self.ours} | {self.baseline} | | | |"
         target, met, verdicts = "", "", {True: "yes", False: "**no**"}
         if self.at_least is not None:
             target, met = f"≥ {self.at_least:g}x", verdicts[self.ratio >= self.at_least]
