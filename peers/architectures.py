@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 from harness import copy_tokenizer
 
 LAYERS, WIDTH, VOCABULARY = 3, 128, 2048
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 15_000_000
 # The class of each model type. A later table wins, so a wrapper gets its towers.
 CLASSES: dict[str, str | tuple[str, ...]] = {
     **modeling_auto.MODEL_MAPPING_NAMES,
@@ -31,10 +31,13 @@ SMALL = {
     WIDTH: "hidden_size d_model n_embd embed_dim out_hidden_size projection_dim q_lora_rank "
     "kv_lora_rank moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size lru_width output_dim "
-    "hidden_size_per_layer_input o_lora_rank mamba_d_ssm",
+    "hidden_size_per_layer_input o_lora_rank mamba_d_ssm emb_dim dim hidden_dim embedding_dim "
+    "d_latents projector_hidden_size projector_input_dim projector_output_dim mlp_dim",
     2 * WIDTH: "intermediate_size intermediate_size_mlp ffn_dim d_ff ffn_hidden_size "
-    "encoder_ffn_dim decoder_ffn_dim dense_intermediate_size",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    "encoder_ffn_dim decoder_ffn_dim dense_intermediate_size dim_ff d_inner "
+    "alignment_intermediate_size vision_output_dim",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input entity_vocab_size decoder_vocab_size "
+    "src_vocab_size tgt_vocab_size encoder_hash_byte_group_vocab shape_vocab_size",
     2: "num_attention_heads num_key_value_heads num_heads n_head n_heads num_experts_per_tok "
     "encoder_attention_heads decoder_attention_heads moe_k moe_topk top_k_experts index_n_heads "
     "num_experts_per_token linear_num_key_heads linear_num_value_heads linear_num_heads "
@@ -51,8 +54,48 @@ VALUES = {key: value for value, keys in SMALL.items() for key in keys.split()}
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": WIDTH}
 # These default to None, which their models do not take.
 REQUIRED = {"num_experts_per_tok", "n_routed_experts", "n_shared_experts", "num_experts"}
-REQUIRED |= {"num_key_value_heads", "head_dim"}
+REQUIRED |= {
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "moe_intermediate_size",
+    "top_k_experts",
+}
+# A config derives these from its other settings.
+DERIVED = {"per_layer_config", "out_features", "out_indices", "stage_names"}
+RESNET = {
+    "model_type": "resnet",
+    "depths": [1] * 4,
+    "hidden_sizes": [32] * 4,
+    "out_indices": [2, 3, 4],
+}
+IMAGE_TOKENS = {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}}
 OWN_SETTINGS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(["detr", "conditional_detr", "deformable_detr"], {"backbone_config": RESNET}),
+    **dict.fromkeys(["dab-detr", "table-transformer"], {"backbone_config": RESNET}),
+    **dict.fromkeys(["swin", "swinv2", "donut-swin"], {"embed_dim": 32, "num_heads": [2] * 4}),
+    **dict.fromkeys(["chameleon", "emu3"], IMAGE_TOKENS),
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8}},
+    "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    "mamba2": {"num_heads": 4},
+    "reformer": {"is_decoder": True},
+    "zamba": {"layers_block_type": ["hybrid", "mamba", "hybrid"]},
+    "gemma3n_text": {"intermediate_size": 2 * WIDTH},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "qk_nope_head_dim": 64},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 64,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},
+    "molmo2_adapter": {"vision_feature_layer": [2, 1]},
+    "moonshine_streaming": {"num_key_value_heads": 2},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "zaya": {"num_experts_per_tok": 1},
     "granitemoehybrid": {"mamba_n_heads": 4, "layer_types": ["mamba", "attention", "mamba"]},
@@ -64,10 +107,12 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
 def shrink(settings: dict[str, Any], values: dict[str, int]) -> dict[str, Any]:
     layers, small = settings.get("num_hidden_layers"), {}
     for key, value in settings.items():
-        if key == "per_layer_config":
-            continue  # the config derives it from the layers' types
+        if key in DERIVED:
+            continue
         if isinstance(value, dict):
             value = shrink(value, values)
+        elif key == "depths" and isinstance(value, list):
+            value = [1] * len(value)
         elif isinstance(value, list) and len(value) == layers:
             # The first layers, and then one of another kind if there is any.
             first = value[: LAYERS - 1]
@@ -77,7 +122,7 @@ def shrink(settings: dict[str, Any], values: dict[str, int]) -> dict[str, Any]:
         small[key] = value
     if "qk_rope_head_dim" in small and "head_dim" in small:
         small["head_dim"] = small["qk_rope_head_dim"]
-    return small
+    return small | OWN_SETTINGS.get(settings.get("model_type", ""), {})
 
 
 def model_class(model_type: str) -> Any:
@@ -90,7 +135,7 @@ def tiny_config(model_type: str) -> Any:
     # Multimodal RoPE divides a head of 128 among its axes.
     is_multimodal = any(mark in model_type for mark in ("_vl", "_omni", "cosmos3"))
     settings = shrink(default.to_dict(), VALUES | (ONE_HEAD if is_multimodal else {}))
-    return type(default).from_dict(settings | OWN_SETTINGS.get(model_type, {}))
+    return type(default).from_dict(settings)
 
 
 def write_tiny_model(folder: Path, model_type: str) -> Path:

@@ -142,7 +142,7 @@ def decoded_weights(model: Any, dense: Any) -> dict[str, torch.Tensor]:
 def assert_loads_whole(dense: Any, usual: Faults, output: Path, inputs: Inputs | None) -> None:
     """Every weight must be close to the source's, and so must the outputs if there are inputs.
 
-    Some random models amplify the error of rounding, so the source is run with the output's weights.
+    Some random models amplify rounding errors, so the source is run with the output's weights.
     """
     model, faults = load_as_on_a_gpu(type(dense), output)
     assert faults == usual, faults

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModel, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.models.auto import configuration_auto, modeling_auto
 
@@ -28,6 +29,7 @@ AUTO_CLASSES = {
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
+BUILD_TOWER = AutoModel.from_config
 
 
 def as_list(names: str | tuple[str, ...]) -> list[str]:
@@ -52,10 +54,22 @@ def classes_of(model_type: str) -> list[Any]:
     return sorted(models, key=lambda kind: kind.__name__)
 
 
+def build_tower_or_nothing(config: Any, **options: Any) -> Any:
+    """A tower that needs another library, such as timm, is left out. Its matrices stay dense."""
+    try:
+        return BUILD_TOWER(config, **options)
+    except ImportError:
+        return torch.nn.Module()
+
+
 def build(kind: Any, make_config: Callable[[str], Any], model_type: str) -> Any:
     """Return None if the config does not suit the class."""
     try:
-        with torch.device("meta"), no_init_weights():
+        with (
+            torch.device("meta"),
+            no_init_weights(),
+            mock.patch.object(AutoModel, "from_config", build_tower_or_nothing),
+        ):
             return kind._from_config(make_config(model_type))
     except Exception:
         return None
@@ -122,7 +136,7 @@ class Table:
 
 
 def describe_nested(node: Node, parent: Any) -> dict[str, Any]:
-    """A model that an auto class builds has the class that its sub-config's model type calls for."""
+    """Where an auto class builds a model, the sub-config's model type decides its class."""
     name = node.kind.__name__
     is_auto = name in AUTO_CLASSES
     described = {
