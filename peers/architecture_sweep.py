@@ -43,10 +43,9 @@ def has_stacked_experts(model: Any) -> bool:
 
 
 def has_no_plain_layer(model: Any) -> bool:
-    """Say whether the blocks lack layers that are exactly nn.Linear, outside any sub-config."""
+    """Say whether no module in a numbered block is exactly nn.Linear."""
     paths = [path for path, module in model.named_modules() if type(module) is nn.Linear]
-    in_blocks = any(part.isdigit() for path in paths for part in path.split(".")[:-1])
-    return not in_blocks or bool(model.config.sub_configs)
+    return not any(part.isdigit() for path in paths for part in path.split(".")[:-1])
 
 
 def init_fails_without_weights(model: Any) -> bool:
@@ -148,6 +147,10 @@ def success(dense: Any, output: Path, has_run: bool) -> str:
     return RUNS if has_run else LOADS
 
 
+def needs_run(result: dict[str, str] | None) -> bool:
+    return result is None or result["kind"] == BROKEN
+
+
 def print_counts(results: dict[str, dict[str, Any]]) -> None:
     kinds = RUNS, LOADS, DENSE_EXPERTS, REFUSED, BROKEN, NOT_BUILT
     print("| Target |", " | ".join(kinds), "|\n|", "--- | " * (len(kinds) + 1))
@@ -161,6 +164,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="keeps the sources and results.json")
     parser.add_argument("model_types", nargs="*", default=sorted(CLASSES))
     parser.add_argument("--resume", action="store_true", help="run only what is broken or missing")
+    parser.add_argument("--target", action="append", choices=TARGETS, help="all by default")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -173,7 +177,7 @@ def main() -> None:
     results = json.loads(saved.read_text()) if arguments.resume else {}
     for model_type in arguments.model_types:
         known = results.setdefault(model_type, {})
-        targets = [name for name in TARGETS if name not in known or known[name]["kind"] == BROKEN]
+        targets = [name for name in arguments.target or TARGETS if needs_run(known.get(name))]
         for target, outcome in sweep.check(model_type, targets).items() if targets else []:
             known[target] = asdict(outcome)
             if outcome.kind == BROKEN:

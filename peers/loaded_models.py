@@ -48,6 +48,7 @@ def assert_modules_fit_weights(model: Any, dense: Any, output: Path) -> None:
     packed = [name for name, tensor in read_tensors(output).items() if tensor.dtype in CODES]
     packs_experts = any(".experts." in name for name in packed)
     assert packed, "nothing is quantized"
+    is_expanded = read_config(output)["quantization_config"].get("dequantize")
     for name, expected in dense.named_parameters():
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
@@ -55,7 +56,7 @@ def assert_modules_fit_weights(model: Any, dense: Any, output: Path) -> None:
             codes = getattr(
                 module, "weight_packed" if hasattr(module, "weight_packed") else attribute
             )
-            assert codes.dtype in CODES, f"{name} is dense in a quantized module"
+            assert is_expanded or codes.dtype in CODES, f"{name} is dense in a quantized module"
         elif not (packs_experts and path.endswith(".experts")):
             actual = model.get_parameter(name)
             assert torch.equal(actual.float(), expected.float()), f"{name} is not the source's"
@@ -126,8 +127,11 @@ def decoded_weights(model: Any, dense: Any) -> dict[str, torch.Tensor]:
     for module in model.modules():
         # compressed-tensors would round the activations to FP8.
         module.quantization_enabled = False
-    if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
-        compressor.decompress_model(model)
+        # This kernel of bitsandbytes rounds the scales to BF16, and takes only some shapes.
+        module.support_avx512bf16_for_cpu = False
+    quantizer = getattr(model, "hf_quantizer", None)
+    if hasattr(quantizer, "compressor") and not model.hf_quantizer.quantization_config.dequantize:
+        model.hf_quantizer.compressor.decompress_model(model)
     weights = {}
     for name, _ in dense.named_parameters():
         weights[name] = weight = model.get_parameter(name)

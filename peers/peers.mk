@@ -84,8 +84,9 @@ conformance-vllm-quick: build vllm ## The part of that which CI runs
 architecture-table: peers ## Regenerate the table of transformers' architectures
 	$(PEERS_ENV) HF_HUB_OFFLINE=1 PYTHONPATH=peers $(PEERS)/bin/python -m architecture_table target/architecture/table.jsonl
 
-conformance-architectures: peers ## Quantize a tiny model of each of transformers' architectures, and load it there
+conformance-architectures: build peers ## Quantize a tiny model of each of transformers' architectures, and load it there
 	$(PEERS_ENV) HF_HUB_OFFLINE=1 TQDM_DISABLE=1 $(PEERS)/bin/python peers/architecture_sweep.py out/architectures $(SWEEP)
+	$(PEERS_ENV) PUBLISHED_MODELS=1 $(PEERS)/bin/python -m pytest peers/test_published_models.py $(PYTEST_FLAGS)
 
 conformance-families: build peers ## Take a small model of each family to every format, and run it in transformers
 	$(PEERS_ENV) EVERY_PAIRING=1 $(PEERS)/bin/python -m pytest peers/test_families.py $(PYTEST_FLAGS)

@@ -18,46 +18,45 @@ from loaded_models import load
 pytestmark = pytest.mark.skipif(not os.environ.get("PUBLISHED_MODELS"), reason="large downloads")
 
 
-def fills_a_mask(model, name):
-    tokenizer = AutoTokenizer.from_pretrained(name)
+def fills_a_mask(model, folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     text = tokenizer("The capital of France is [MASK].", return_tensors="pt")
     logits = model(**text).logits[text.input_ids == tokenizer.mask_token_id]
     assert tokenizer.decode(logits.argmax(-1)) == "paris"
 
 
-def ranks_sentences(model, name):
+def ranks_sentences(model, folder):
     sentences = ["A man is eating food.", "A man eats a piece of bread.", "The market fell today."]
-    text = AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt")
+    text = AutoTokenizer.from_pretrained(folder)(sentences, padding=True, return_tensors="pt")
     sums = (model(**text).last_hidden_state * text.attention_mask[..., None]).sum(1)
     near, far = torch.cosine_similarity(sums[:1], sums[1:])
     assert near > 0.6 and far < 0.2
 
 
-def generate(model, name, prompt):
-    tokenizer = AutoTokenizer.from_pretrained(name)
+def generate(model, folder, prompt):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=8)
     return tokenizer.decode(ids[0], skip_special_tokens=True)
 
 
-def translates(model, name):
-    assert "Haus ist" in generate(model, name, "Translate English to German: The house is big.")
+def translates(model, folder):
+    assert "Haus ist" in generate(model, folder, "Translate English to German: The house is big.")
 
 
-def continues_text(model, name):
-    assert "Thursday, Friday" in generate(model, name, "Sunday, Monday, Tuesday, Wednesday,")
+def continues_text(model, folder):
+    assert "Thursday, Friday" in generate(model, folder, "Sunday, Monday, Tuesday, Wednesday,")
 
 
-def transcribes(model, name):
-    if not shutil.which("espeak-ng"):
-        pytest.skip("espeak-ng makes the speech")
-    speech = name.parent / "speech.wav"
-    subprocess.run(["espeak-ng", "-s", "140", "-w", speech, "The weather is nice today."], check=True)
+def transcribes(model, folder):
+    if not shutil.which("flite"):
+        pytest.skip("flite makes the speech")
+    speech = folder.parent / "speech.wav"
+    command = ["flite", "-voice", "rms", "-t", "The weather is nice today.", "-o", speech]
+    subprocess.run(command, check=True)
     with wave.open(str(speech)) as file:
-        samples = torch.frombuffer(bytearray(file.readframes(-1)), dtype=torch.int16) / 2**15
-        ratio = 16000 / file.getframerate()
-    sound = torch.nn.functional.interpolate(samples[None, None], scale_factor=ratio, mode="linear")
-    processor = AutoProcessor.from_pretrained(name)
-    features = processor(sound.flatten().numpy(), sampling_rate=16000, return_tensors="pt")
+        sound = torch.frombuffer(bytearray(file.readframes(-1)), dtype=torch.int16) / 2**15
+    processor = AutoProcessor.from_pretrained(folder)
+    features = processor(sound.numpy(), sampling_rate=16000, return_tensors="pt")
     ids = model.generate(**features, language="en", max_new_tokens=12)
     assert "weather is nice today" in processor.decode(ids[0]).lower()
 

@@ -1,6 +1,7 @@
 package target
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -45,6 +46,9 @@ func (nf4Target) Choose(r Request) (*Choice, error) {
 	if slices.ContainsFunc(linears.weights, func(w *codec.Weight) bool { return w.Format == format.NameNF4 }) {
 		return nil, job.Refuse("it is NF4 already, and quantizing twice would only add error: convert the original model")
 	}
+	if linears.origin == fromTable {
+		linears.noteOddShapes(choice)
+	}
 	linears.castDenseWeights(choice, r.Source)
 	dense, err := linears.dense.notConverted()
 	if err != nil {
@@ -64,6 +68,18 @@ func (nf4Target) Choose(r Request) (*Choice, error) {
 		return choice, calibrateNF4(choice, r, linears)
 	}
 	return choice, nil
+}
+
+// noteOddShapes warns of a layer that bitsandbytes' kernel for AVX-512 with BF16 does not take. Its others take any.
+func (c *linearChoice) noteOddShapes(choice *Choice) {
+	const rowsInTile = 32
+	for _, weight := range c.weights {
+		if weight.Shape[0]%rowsInTile != 0 || weight.Shape[1]%quant.NF4BlockSize != 0 {
+			choice.note(fmt.Sprintf("On a CPU with AVX-512 BF16, bitsandbytes fails on shapes such as %v of %s; "+
+				"--skip keeps such layers dense.", weight.Shape, weight.Name))
+			return
+		}
+	}
 }
 
 // calibrateNF4 gives each decoder block a unit.

@@ -193,8 +193,13 @@ func (l *skipList) overlaps() (entries map[string]bool, modules []string) {
 // compressedConfig is a quantization_config of compressed-tensors that gives one scheme to every quantized layer.
 func (c *linearChoice) compressedConfig(storage string, scheme map[string]any) map[string]any {
 	scheme["targets"] = []string{"Linear"}
-	return map[string]any{
+	config := map[string]any{
 		"quant_method": "compressed-tensors", "format": storage, "quantization_status": "compressed",
 		"ignore": c.dense.ignore(), "config_groups": map[string]any{"group_0": scheme},
 	}
+	// transformers would expand the weights at the first forward pass, but generate calls an encoder before that.
+	if c.origin == fromTable && c.arch.HasParts() {
+		config["dequantize"] = true
+	}
+	return config
 }

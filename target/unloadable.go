@@ -1,6 +1,8 @@
 package target
 
 import (
+	"strings"
+
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/tensor"
@@ -31,7 +33,7 @@ func (c *linearChoice) checkPackedIntegers(source *codec.Model) error {
 			"reads each layer's weight: use --to fp8 or nf4", c.arch.Type)
 	}
 	for _, weight := range source.Weights() {
-		if isMatrix(weight) && c.locate(weight).IsRegrouped {
+		if strings.HasSuffix(weight.Name, codec.WeightSuffix) && c.locate(weight).IsRegrouped {
 			return weight.Refuse("is split or joined as transformers loads it, which fails beside packed integers: " +
 				"use --to fp8 or nf4")
 		}

@@ -112,6 +112,11 @@ func (a *Architecture) Output() string { return a.classes[0].output }
 // InitNeedsWeights reports whether transformers fails to build the model from layers that have no tensor named weight.
 func (a *Architecture) InitNeedsWeights() bool { return a.classes[0].initNeedsWeights }
 
+// HasParts reports whether the model is made of several, such as an encoder and a decoder, which may be called apart.
+func (a *Architecture) HasParts() bool {
+	return slices.ContainsFunc(a.classes, func(c *class) bool { return c.hasParts })
+}
+
 // NeedsF32 reports whether the model computes in F32 with a stored tensor, whatever its own dtype.
 func (a *Architecture) NeedsF32(name string) bool {
 	c := a.classes[0]

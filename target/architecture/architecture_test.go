@@ -52,6 +52,9 @@ func TestLocate(t *testing.T) {
 		{llava, "language_model.model.layers.0.mlp.fc1", Linear, "model.language_model.layers.0.mlp.fc1"},
 		{llava, "language_model.lm_head", Head, "lm_head"},
 		{llava, "vision_tower.vision_model.head.mlp.fc1", Head, "model.vision_tower.head.mlp.fc1"},
+		{`"model_type": "clip"`, "vision_model.encoder.layers.0.mlp.fc1", Tower, ""},
+		{`"model_type": "clip", "architectures": ["CLIPForImageClassification"]`,
+			"vision_model.encoder.layers.0.mlp.fc1", Linear, ""},
 		{mixtral, "model.layers.0.block_sparse_moe.experts.7.w3", Experts, "model.layers.0.mlp.experts"},
 		{mixtral, "model.layers.0.block_sparse_moe.gate", Unknown, "model.layers.0.mlp.gate"},
 	} {

@@ -23,6 +23,9 @@ type class struct {
 	output           string
 	float32          []string
 	initNeedsWeights bool
+	hasParts         bool
+	// isOnlyTowers says that all its blocks are in towers, as in a classifier on CLIP's. They are then the main model.
+	isOnlyTowers bool
 }
 
 // position is where a model sits in the outermost one.
@@ -38,10 +41,18 @@ func newClass(name string, config *checkpoint.Config) *class {
 	entry, _ := lookUp[classEntry]("class", name)
 	c := &class{prefix: entry.Prefix + ".", output: entry.Output, kinds: map[string]Kind{}, roots: map[string]bool{}}
 	c.add(entry, config, position{})
+	if c.has(Tower) && !c.has(Linear) && !c.has(Conv1D) {
+		c.isOnlyTowers, c.rules, c.float32 = true, nil, nil
+		c.add(entry, config, position{})
+	}
 	for path := range c.kinds {
 		c.roots[firstComponent(path)] = true
 	}
 	return c
+}
+
+func (c *class) has(kind Kind) bool {
+	return slices.Contains(slices.Collect(maps.Values(c.kinds)), kind)
 }
 
 func (c *class) add(entry classEntry, config *checkpoint.Config, at position) {
@@ -53,6 +64,7 @@ func (c *class) add(entry classEntry, config *checkpoint.Config, at position) {
 	}
 	c.float32 = append(c.float32, entry.Float32...)
 	c.initNeedsWeights = c.initNeedsWeights || entry.InitNeedsWeights && !at.inTower
+	c.hasParts = c.hasParts || len(entry.Nested) > 1
 	for _, path := range slices.Sorted(maps.Keys(entry.Nested)) {
 		nested := entry.Nested[path]
 		inner := subConfig(config, nested.Config)
@@ -60,7 +72,7 @@ func (c *class) add(entry classEntry, config *checkpoint.Config, at position) {
 		if innerEntry, found := lookUp[classEntry]("class", nested.className(inner)); found {
 			c.add(innerEntry, inner, position{
 				prefix:  at.prefix + path + ".",
-				inTower: at.inTower || nested.IsTower,
+				inTower: at.inTower || nested.IsTower && !c.isOnlyTowers,
 				renames: append(slices.Clip(at.renames), entry.Renames),
 			})
 		}
