@@ -70,6 +70,10 @@ def regroups_tensors(model: Any) -> bool:
 REASONS: dict[str, Callable[[Any], bool]] = {
     "cannot run a mixture's experts as NF4": has_stacked_experts,
     "does not load the fused experts": has_stacked_experts,
+    "runs gpt-oss's experts in this format": has_stacked_experts,
+    "is tied to another weight": lambda model: any(
+        ".layers." in name for name in model.all_tied_weights_keys
+    ),
     "there is nothing to quantize": has_no_plain_layer,
     "can be quantized; for example": has_no_plain_layer,
     "its _init_weights reads": init_fails_without_weights,

@@ -63,7 +63,8 @@ func (c *linearChoice) describeInt4(choice *Choice, layout format.Int4) error {
 	choice.Options.GroupSize, choice.Symmetric = layout.GroupSize, layout.Symmetric
 	if layout.Layout == job.LayoutCompressedTensors {
 		choice.Quantization = c.compressedConfig("pack-quantized", map[string]any{"weights": map[string]any{
-			"num_bits": 4, "type": "int", "symmetric": layout.Symmetric, "strategy": "group", "group_size": layout.GroupSize,
+			"num_bits": 4, "type": "int", "symmetric": layout.Symmetric,
+			"strategy": "group", "group_size": layout.GroupSize,
 		}})
 		return c.checkDenseExperts(choice)
 	}

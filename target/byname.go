@@ -14,7 +14,8 @@ import (
 )
 
 // llamaLinear matches the names that are plain linear modules in every model of transformers.
-var llamaLinear = regexp.MustCompile(`^(model\.)?layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|gate_up|down)_proj\.weight$`)
+var llamaLinear = regexp.MustCompile(
+	`^(model\.)?layers\.\d+\.(self_attn|mlp)\.(q|k|v|o|qkv|gate|up|gate_up|down)_proj\.weight$`)
 
 func isLlamaLinear(weight *codec.Weight) bool {
 	return llamaLinear.MatchString(weight.Name) && isMatrix(weight)

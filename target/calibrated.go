@@ -39,7 +39,8 @@ func blockWeights(source *codec.Model, spec *model.Spec, quantized map[string]bo
 			if !found { // an expert that stays fused
 				continue
 			}
-			if quantized[weight.Name] || weight.DType != tensor.F64 && (len(weight.Shape) == 1 || routers[weight.Name]) {
+			takesFolds := weight.DType != tensor.F64 && (len(weight.Shape) == 1 || routers[weight.Name])
+			if quantized[weight.Name] || takesFolds {
 				blockOf[weight.Name] = layer
 			}
 		}

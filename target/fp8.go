@@ -25,6 +25,9 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := linears.checkRegroupedExperts(r.Source); err != nil {
+		return nil, err
+	}
 	choice := linears.newChoice(r)
 	linears.noteRequantizing(choice)
 	ragged := slices.DeleteFunc(slices.Clone(linears.weights), func(w *codec.Weight) bool {
@@ -51,7 +54,9 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 		return choice, linears.describeFP8Blocks(choice, r)
 	}
 	scheme := func(strategy string, dynamic bool) any {
-		return map[string]any{"num_bits": 8, "type": "float", "symmetric": true, "strategy": strategy, "dynamic": dynamic}
+		return map[string]any{
+			"num_bits": 8, "type": "float", "symmetric": true, "strategy": strategy, "dynamic": dynamic,
+		}
 	}
 	choice.Quantization = linears.compressedConfig("float-quantized", map[string]any{
 		"weights": scheme("channel", false), "input_activations": scheme("token", true),
@@ -90,11 +95,14 @@ func (c *linearChoice) describeFP8Blocks(choice *Choice, r Request) error {
 func scalesForRagged(ragged []*codec.Weight, requested string) (scales, note string, err error) {
 	example := fmt.Sprintf("128 does not divide the shape %v of %s", ragged[0].Shape, ragged[0].Name)
 	if requested == "" {
-		return job.ScalesChannel, example + ", so each output channel gets a scale, in the compressed-tensors format.", nil
+		note = example + ", so each output channel gets a scale, in the compressed-tensors format."
+		return job.ScalesChannel, note, nil
 	}
 	for _, weight := range ragged {
-		if !strings.HasSuffix(weight.Name, ".kv_a_proj_with_mqa"+codec.WeightSuffix) || !format.FillsFP8Blocks(weight.Shape[1]) {
-			return "", "", weight.Refuse("has shape %v, and loaders need blocks of 128 to divide it: use --scales channel", weight.Shape)
+		isLastOfFused := strings.HasSuffix(weight.Name, ".kv_a_proj_with_mqa"+codec.WeightSuffix)
+		if !isLastOfFused || !format.FillsFP8Blocks(weight.Shape[1]) {
+			return "", "", weight.Refuse("has shape %v, and loaders need blocks of 128 to divide it: use --scales channel",
+				weight.Shape)
 		}
 	}
 	return requested, example + ". Its last block is short, as in DeepSeek's own files; " +

@@ -88,7 +88,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 		}
 	}
 	if widened > 0 {
-		choice.notes = append(choice.notes, fmt.Sprintf("%d more projections stay dense, because vLLM fuses them with skipped ones.", widened))
+		choice.notes = append(choice.notes,
+			fmt.Sprintf("%d more projections stay dense, because vLLM fuses them with skipped ones.", widened))
 	}
 	if len(choice.quantized) == 0 {
 		return nil, job.Refuse("--skip leaves no linear layer to quantize")
@@ -134,7 +135,8 @@ func (c *linearChoice) noteDenseShare(source *codec.Model) {
 		}
 	}
 	if dense > packed {
-		c.notes = append(c.notes, fmt.Sprintf("%.0f%% of the weights in the blocks stay dense.", 100*float64(dense)/float64(dense+packed)))
+		percent := 100 * float64(dense) / float64(dense+packed)
+		c.notes = append(c.notes, fmt.Sprintf("%.0f%% of the weights in the blocks stay dense.", percent))
 	}
 }
 
@@ -187,5 +189,6 @@ func (c *linearChoice) isLoadedInF32(weight *codec.Weight, dtype tensor.DType) b
 // mayHaveOwnDType reports whether a model may compute in F32 with a matrix that it stores so, such as a router.
 func (c *linearChoice) mayHaveOwnDType(weight *codec.Weight) bool {
 	kind := c.locate(weight).Kind
-	return c.origin != fromSpec && isUnidentified(weight) && (kind == architecture.Unknown || kind == architecture.Router)
+	mayRoute := kind == architecture.Unknown || kind == architecture.Router
+	return c.origin != fromSpec && mayRoute && isUnidentified(weight)
 }

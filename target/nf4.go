@@ -44,7 +44,8 @@ func (nf4Target) Choose(r Request) (*Choice, error) {
 		return nil, err
 	}
 	if slices.ContainsFunc(linears.weights, func(w *codec.Weight) bool { return w.Format == format.NameNF4 }) {
-		return nil, job.Refuse("it is NF4 already, and quantizing twice would only add error: convert the original model")
+		return nil, job.Refuse("it is NF4 already, and quantizing twice would only add error: " +
+			"convert the original model")
 	}
 	if linears.origin == fromTable {
 		linears.noteOddShapes(choice)

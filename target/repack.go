@@ -106,12 +106,15 @@ func checkRepacking(weights []*codec.Weight, layout format.Int4) error {
 		case format.HasActOrder(weight):
 			return weight.Refuse("has its groups in activation order, which AWQ cannot express; %s", afresh)
 		case size%layout.GroupSize != 0:
-			return weight.Refuse("has groups of %d, which cannot be cut into groups of %d; %s", size, layout.GroupSize, afresh)
+			return weight.Refuse("has groups of %d, which cannot be cut into groups of %d; %s",
+				size, layout.GroupSize, afresh)
 		case !layout.Fits(weight.Shape):
-			return weight.Refuse("has shape %v, which the %s layout cannot store in groups of %d; --skip %s keeps it dense",
+			return weight.Refuse("has shape %v, which the %s layout cannot store in groups of %d; "+
+				"--skip %s keeps it dense",
 				weight.Shape, layout.Layout, layout.GroupSize, strings.TrimSuffix(weight.Name, codec.WeightSuffix))
 		case weight.DType == tensor.F32 && layout.ScaleDType(weight) != tensor.F32:
-			return weight.Refuse("has F32 scales, which the %s layout would have to round to F16; %s", layout.Layout, afresh)
+			return weight.Refuse("has F32 scales, which the %s layout would have to round to F16; %s",
+				layout.Layout, afresh)
 		}
 		changes = changes || weight.Format != layout.Name() || size != layout.GroupSize
 	}

@@ -14,7 +14,9 @@ import (
 // fits reports whether the format can store one GPU's part of a layer.
 func (c *linearChoice) tensorParallelNote(spec *model.Spec, fits func(part model.Linear) bool) string {
 	const mostRanks = 16
-	linears := slices.DeleteFunc(spec.Linears(), func(l model.Linear) bool { return !c.quantized[l.Module+codec.WeightSuffix] })
+	linears := slices.DeleteFunc(spec.Linears(), func(l model.Linear) bool {
+		return !c.quantized[l.Module+codec.WeightSuffix]
+	})
 	var sizes []string
 	for ranks := 1; ranks <= mostRanks; ranks++ {
 		if canSplit(spec, linears, ranks, fits) {

@@ -165,7 +165,7 @@ func (l *skipList) notConverted() ([]string, error) {
 	return entries, nil
 }
 
-// overlaps returns the entries that are the start, the end or a component of a quantized module's path, and the modules.
+// overlaps returns the entries that are the start, the end or a component of a quantized path, and those paths.
 func (l *skipList) overlaps() (entries map[string]bool, modules []string) {
 	listed, lengths := map[string]bool{}, map[int]bool{}
 	for _, path := range l.paths {

@@ -61,7 +61,7 @@ type Choice struct {
 	Container string
 	// Spec is the Request's, so that the rest of the planning need not parse the config again.
 	Spec func() (*model.Spec, error)
-	// Blocks counts the decoder blocks that are calibrated, and BlockOf gives the one that writes a weight, if any does.
+	// Blocks counts the calibrated decoder blocks, and BlockOf gives the one that writes a weight, if any does.
 	Blocks  int
 	BlockOf map[string]int
 }
@@ -123,7 +123,8 @@ func matchSkips(source *codec.Model, patterns []string) (map[string]bool, error)
 			}
 		}
 		if !matched {
-			return nil, job.Refuse("--skip %q matches no tensor; `requant inspect --tensors` lists their names", pattern)
+			return nil, job.Refuse("--skip %q matches no tensor; `requant inspect --tensors` lists their names",
+				pattern)
 		}
 	}
 	return skipped, nil

@@ -17,7 +17,21 @@ func (c *linearChoice) checkScaleDType(source *codec.Model) error {
 		return nil
 	}
 	if scale := c.weights[0].Name + "_scale"; c.arch.NeedsF32(scale) {
-		return job.Refuse("transformers loads %s in F32, which %s cannot compute with: use %s", scale, c.arch.Type, anyCast)
+		return job.Refuse("transformers loads %s in F32, which %s cannot compute with: use %s",
+			scale, c.arch.Type, anyCast)
+	}
+	return nil
+}
+
+// checkRegroupedExperts refuses FP8 of a model whose experts transformers sorts into several modules on loading.
+func (c *linearChoice) checkRegroupedExperts(source *codec.Model) error {
+	if c.origin != fromTable {
+		return nil
+	}
+	for _, weight := range source.Weights() {
+		if location := c.locate(weight); isMatrix(weight) && location.IsRegrouped && location.Kind.IsExperts() {
+			return weight.Refuse("is split or joined as transformers loads it, which fails under FP8: use --to nf4")
+		}
 	}
 	return nil
 }

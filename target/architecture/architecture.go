@@ -4,7 +4,6 @@ package architecture
 
 import (
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -35,6 +34,9 @@ type Location struct {
 	IsStacked, IsRegrouped bool
 }
 
+// usualClasses are the auto classes that a checkpoint is likeliest to be loaded with if its config names no class.
+var usualClasses = []string{"AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM", "AutoModel"}
+
 // Of returns nil if the config's model type is not in the table, or if the checkpoint brings its own class for it.
 func Of(config *checkpoint.Config) *Architecture {
 	a := &Architecture{Type: modelType(config), locations: map[string]Location{}}
@@ -48,7 +50,7 @@ func Of(config *checkpoint.Config) *Architecture {
 	if _, hasOwnCode := config.Raw("auto_map"); hasOwnCode && len(named) == 0 {
 		return nil
 	}
-	for _, auto := range []string{"AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM", "AutoModel"} {
+	for _, auto := range usualClasses {
 		named = append(named, entry.Auto[auto])
 	}
 	added := map[string]bool{}
@@ -60,12 +62,19 @@ func Of(config *checkpoint.Config) *Architecture {
 	return a
 }
 
-var expertIndex = regexp.MustCompile(`\.experts\.\d+\.`)
+// inFirstExpert returns the name that an expert's tensor has in expert 0, and any other name as it is.
+func inFirstExpert(name string) string {
+	block, rest, _ := strings.Cut(name, ".experts.")
+	if number, inner, _ := strings.Cut(rest, "."); isIndex(number) {
+		return block + ".experts.0." + inner
+	}
+	return name
+}
 
 // Locate finds the module of a stored tensor, such as "model.layers.0.mlp.up_proj.weight".
 func (a *Architecture) Locate(name string) Location {
 	// A mixture has tens of thousands of matrices, and all of a block's experts are stacked into one module.
-	first := expertIndex.ReplaceAllLiteralString(name, ".experts.0.")
+	first := inFirstExpert(name)
 	location, found := a.locations[first]
 	if !found {
 		location = a.locate(first)

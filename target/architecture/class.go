@@ -2,7 +2,6 @@ package architecture
 
 import (
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -24,7 +23,9 @@ type class struct {
 	float32          []string
 	initNeedsWeights bool
 	hasParts         bool
-	// isOnlyTowers says that all its blocks are in towers, as in a classifier on CLIP's. They are then the main model.
+	// hasMainBlocks says that some linear layer of a block is outside the towers.
+	hasMainBlocks bool
+	// isOnlyTowers says that none is, as in a classifier on CLIP's vision tower. The towers are then the main model.
 	isOnlyTowers bool
 }
 
@@ -41,7 +42,7 @@ func newClass(name string, config *checkpoint.Config) *class {
 	entry, _ := lookUp[classEntry]("class", name)
 	c := &class{prefix: entry.Prefix + ".", output: entry.Output, kinds: map[string]Kind{}, roots: map[string]bool{}}
 	c.add(entry, config, position{})
-	if c.has(Tower) && !c.has(Linear) && !c.has(Conv1D) {
+	if !c.hasMainBlocks {
 		c.isOnlyTowers, c.rules, c.float32 = true, nil, nil
 		c.add(entry, config, position{})
 	}
@@ -49,10 +50,6 @@ func newClass(name string, config *checkpoint.Config) *class {
 		c.roots[firstComponent(path)] = true
 	}
 	return c
-}
-
-func (c *class) has(kind Kind) bool {
-	return slices.Contains(slices.Collect(maps.Values(c.kinds)), kind)
 }
 
 func (c *class) add(entry classEntry, config *checkpoint.Config, at position) {
@@ -81,6 +78,7 @@ func (c *class) add(entry classEntry, config *checkpoint.Config, at position) {
 		if at.inTower && (kind == Linear || kind == Conv1D || kind.IsExperts()) {
 			kind = Tower
 		}
+		c.hasMainBlocks = c.hasMainBlocks || !at.inTower && (kind == Linear || kind == Conv1D || kind == Subclass)
 		for _, path := range paths {
 			c.kinds[at.prefix+path] = kind
 		}
@@ -163,13 +161,17 @@ func (c *class) find(path string) (string, Kind) {
 	return path, Unknown
 }
 
-var index = regexp.MustCompile(`^(expert_)?\d+$`)
+// isIndex reports whether a component of a path numbers the items of a list, as "3" or "expert_3" does.
+func isIndex(component string) bool {
+	digits := strings.TrimPrefix(component, "expert_")
+	return digits != "" && strings.Trim(digits, "0123456789") == ""
+}
 
 // generic puts # in place of each index in a path.
 func generic(path string) string {
 	components := strings.Split(path, ".")
 	for i, component := range components {
-		if index.MatchString(component) {
+		if isIndex(component) {
 			components[i] = "#"
 		}
 	}

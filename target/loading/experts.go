@@ -30,8 +30,8 @@ func FusedExpertsFault(model *codec.Model, method string) string {
 		method, arch.Type)
 }
 
-const renamedExpertsNote = "Only vLLM loads the candidate: its experts are named gate_proj, up_proj and down_proj, as " +
-	"llm-compressor saves them. transformers 5 looks for w1, w3 and w2, and puts random weights in their place."
+const renamedExpertsNote = "Only vLLM loads the candidate: its experts are named gate_proj, up_proj and down_proj, " +
+	"as llm-compressor saves them. transformers 5 looks for w1, w3 and w2, and puts random weights in their place."
 
 // notLoadedBy names the loaders that cannot run a candidate, though it is sound.
 func notLoadedBy(source, candidate *codec.Model, layers []*layer) (loaders []string) {

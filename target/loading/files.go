@@ -39,7 +39,9 @@ func namedFile(folder *checkpoint.Checkpoint) (named string) {
 }
 
 // weightFiles are the only names that transformers opens, unless the config names another.
-var weightFiles = []string{"model.safetensors", checkpoint.IndexName, "pytorch_model.bin", "pytorch_model.bin.index.json"}
+var weightFiles = []string{
+	"model.safetensors", checkpoint.IndexName, "pytorch_model.bin", "pytorch_model.bin.index.json",
+}
 
 func whyNotFound(model *codec.Model) string {
 	folder := model.Checkpoint
@@ -47,8 +49,10 @@ func whyNotFound(model *codec.Model) string {
 	switch {
 	case StaleFileName(folder) != "":
 		return fmt.Sprintf("transformers_weights in config.json names %s, and there is no such file", named)
-	case named != "" && !strings.HasSuffix(named, ".safetensors") && !strings.HasSuffix(named, ".safetensors.index.json"):
-		return fmt.Sprintf("transformers_weights in config.json names %s, which is neither a .safetensors file nor an index", named)
+	case named != "" && !strings.HasSuffix(named, ".safetensors") &&
+		!strings.HasSuffix(named, ".safetensors.index.json"):
+		return fmt.Sprintf("transformers_weights in config.json names %s, "+
+			"which is neither a .safetensors file nor an index", named)
 	case named == "" && !slices.ContainsFunc(weightFiles, folder.Has):
 		first := path.Base(folder.Shards()[0].Path())
 		return fmt.Sprintf("they are in %s, and there is neither %s nor %s", first, weightFiles[0], weightFiles[1])

@@ -122,8 +122,14 @@ func compressedLoaders(config *settings) []loader {
 func awqLoaders(config *settings) []loader {
 	lists := []*list{newList(notConvertedKey, config.NotConverted, anywhere), dynamicList(config.dynamicKeys())}
 	return []loader{
-		{name: transformers, lists: []*list{transformersList(notConvertedKey, config.NotConverted)}, paths: linearsInTransformers},
-		{name: "a loader of AWQ", lists: lists, paths: inVLLM, keepsHead: !config.QuantizesHead, needsListed: isAmongPacked},
+		{
+			name: transformers, lists: []*list{transformersList(notConvertedKey, config.NotConverted)},
+			paths: linearsInTransformers,
+		},
+		{
+			name: "a loader of AWQ", lists: lists, paths: inVLLM,
+			keepsHead: !config.QuantizesHead, needsListed: isAmongPacked,
+		},
 	}
 }
 
@@ -136,7 +142,10 @@ func gptqLoaders(config *settings) []loader {
 		lists = append(lists, inBlock)
 	}
 	return []loader{
-		{name: "a loader of GPTQ", lists: lists, paths: asStored, keepsHead: !config.QuantizesHead, needsListed: isAmongPacked},
+		{
+			name: "a loader of GPTQ", lists: lists, paths: asStored,
+			keepsHead: !config.QuantizesHead, needsListed: isAmongPacked,
+		},
 	}
 }
 
@@ -147,7 +156,8 @@ func autoRoundLoaders(config *settings) []loader {
 			dense = append(dense, path)
 		}
 	}
-	return []loader{{name: "a loader of auto-round", lists: []*list{newList("extra_config", dense, whole)}, paths: asStored}}
+	lists := []*list{newList("extra_config", dense, whole)}
+	return []loader{{name: "a loader of auto-round", lists: lists, paths: asStored}}
 }
 
 func modelOptLoaders(config *settings) []loader {

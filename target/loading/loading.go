@@ -26,7 +26,8 @@ func Check(source, candidate *codec.Model, isDraft bool) Findings {
 	}
 	layers := listLayers(candidate)
 	found := checkSkipLists(candidate.Method, config, layers)
-	found.Faults = append(found.Faults, storageFault(candidate, config, layers), FusedExpertsFault(candidate, candidate.Method))
+	found.Faults = append(found.Faults, storageFault(candidate, config, layers))
+	found.Faults = append(found.Faults, FusedExpertsFault(candidate, candidate.Method))
 	found.NotLoadedBy = notLoadedBy(source, candidate, layers)
 	if IsGPTOSS(candidate) {
 		loaders, notes := gptOSSNotLoadedBy(candidate, layers)

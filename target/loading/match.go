@@ -93,7 +93,8 @@ func (l *list) match(path string) (entry string, found bool) {
 	for _, p := range l.patterns {
 		matches, err := p.expression.MatchString(path)
 		if err != nil {
-			l.err, l.patterns = fmt.Errorf("%s has %q, which takes too long to match against %s", l.key, p.entry, path), nil
+			l.patterns = nil
+			l.err = fmt.Errorf("%s has %q, which takes too long to match against %s", l.key, p.entry, path)
 			break
 		}
 		if matches {

@@ -88,7 +88,8 @@ func (l *layer) placeAt(location architecture.Location) {
 		l.kind = head
 	case kind == architecture.Linear && l.kind == expert:
 		l.kind, l.fused, l.isSwapped = linear, "", true
-	case kind == architecture.Linear, kind == architecture.Tower, kind == architecture.Router, kind == architecture.Read:
+	case kind == architecture.Linear, kind == architecture.Tower,
+		kind == architecture.Router, kind == architecture.Read:
 		l.isSwapped = l.kind != expert
 	}
 }

@@ -17,8 +17,8 @@ func checkSkipLists(method string, config *settings, layers []*layer) (found Fin
 		if len(faults) > 0 && loader.fallback != nil {
 			loader.paths = loader.fallback
 			if len(loader.check(layers)) == 0 {
-				found.Notes = append(found.Notes, "The candidate lists modules by their stored names, which vLLM matches and "+
-					"transformers does not: "+faults[0]+".")
+				found.Notes = append(found.Notes, "The candidate lists modules by their stored names, "+
+					"which vLLM matches and transformers does not: "+faults[0]+".")
 				continue
 			}
 		}

@@ -85,7 +85,8 @@ func (c storageCheck) bitsandbytes(weight *codec.Weight) string {
 
 func (c storageCheck) int4(weight *codec.Weight) string {
 	switch {
-	case weight.Format == format.NameGEMM && c.config.ZeroPoint != nil && !*c.config.ZeroPoint && c.model.Method == "awq":
+	case weight.Format == format.NameGEMM && c.config.ZeroPoint != nil && !*c.config.ZeroPoint &&
+		c.model.Method == "awq":
 		return "has zero points, but zero_point is false in quantization_config"
 	case format.HasActOrder(weight) && !c.config.ActOrder && c.model.Method == "gptq":
 		return "has its groups in activation order, but desc_act is not set, so loaders would ignore its g_idx"
@@ -180,9 +181,12 @@ func (c storageCheck) fitsGroup(l *layer, group group) string {
 	}
 	switch {
 	case rows != 1 || count(weight.Shape[1], size) != count(weight.Shape[1], columns):
-		return fmt.Sprintf("has groups of %d, which %s with the group_size %d does not give", size, strategy, scheme.GroupSize)
-	case format.HasActOrder(weight) && scheme.ActOrder != true && scheme.ActOrder != "group" && scheme.ActOrder != "dynamic":
-		return `has its groups in activation order, but its actorder is not "group", so loaders would ignore its weight_g_idx`
+		return fmt.Sprintf("has groups of %d, which %s with the group_size %d does not give",
+			size, strategy, scheme.GroupSize)
+	case format.HasActOrder(weight) &&
+		scheme.ActOrder != true && scheme.ActOrder != "group" && scheme.ActOrder != "dynamic":
+		return `has its groups in activation order, but its actorder is not "group", ` +
+			`so loaders would ignore its weight_g_idx`
 	}
 	return ""
 }
@@ -212,7 +216,8 @@ func count(length, block int) int {
 func (c storageCheck) inputScale(l *layer, because string) string {
 	for _, name := range []string{".input_scale", ".activation_scale", ".qscale_act"} {
 		stored := strings.TrimSuffix(l.weight.Parts[0].Name, "_packed")
-		if _, found := c.model.Checkpoint.Tensor(strings.TrimSuffix(stored, ".weight") + name); found || len(l.weight.Shape) != 2 {
+		_, found := c.model.Checkpoint.Tensor(strings.TrimSuffix(stored, ".weight") + name)
+		if found || len(l.weight.Shape) != 2 {
 			return ""
 		}
 	}
