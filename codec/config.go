@@ -64,9 +64,11 @@ func modelDType(source *checkpoint.Checkpoint) tensor.DType {
 	return commonest
 }
 
-// OutputConfig returns source's config as it is true of an output in dtype.
+// OutputConfig returns source's config, changed to describe an output in dtype.
 // quantization is its new quantization_config, or nil for a dense output.
-func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization map[string]any) (*checkpoint.Config, error) {
+func OutputConfig(
+	source *checkpoint.Config, dtype tensor.DType, quantization map[string]any,
+) (*checkpoint.Config, error) {
 	config := source.Clone()
 	config.Delete(weightsFileKey)
 	// A component of diffusers takes its dtype from its loader, which warns of any key that it does not know.
@@ -89,7 +91,7 @@ func OutputConfig(source *checkpoint.Config, dtype tensor.DType, quantization ma
 	return config, err
 }
 
-// WithoutStorageKeys returns a config less the keys that say how its weights are stored.
+// WithoutStorageKeys returns a config without the keys that say how its weights are stored.
 func WithoutStorageKeys(source *checkpoint.Config) (*checkpoint.Config, error) {
 	config := source.Clone()
 	if config != nil {

@@ -96,7 +96,7 @@ func (d denseDecoder) Decode(k quant.Kernels, dst []float32, first int) {
 	k.Widen(dst, d.data[first*size:(first+len(dst))*size], d.dtype)
 }
 
-// Check wants the source rounded once, bit for bit.
+// Check requires each value to be the source's, rounded once, bit for bit.
 func (d denseDecoder) Check(k quant.Kernels, source, decoded []float32, _ int) (quant.Error, int) {
 	difference := k.Compare(source, decoded)
 	if math.IsNaN(difference.SumSquares) || math.IsInf(difference.SumSquares, 0) {

@@ -94,8 +94,8 @@ type Encoder interface {
 	Finish() [][]byte
 }
 
-// Surveyor is an Encoder whose scales cover more than a run. It takes a weight in bands, which may be
-// cut into runs anywhere: one goroutine surveys all of a band's runs, settles the band, and encodes them.
+// Surveyor is an Encoder that must see a whole band of rows before it can choose their scales. One goroutine
+// passes all of a band's runs to Survey, calls Settle, and then encodes the runs.
 type Surveyor interface {
 	Encoder
 	// BandSize is the number of elements in each band but the last.

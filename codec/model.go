@@ -71,7 +71,7 @@ func (m *Model) WithWeights(weights []*Weight) *Model {
 // Close unmaps the checkpoint.
 func (m *Model) Close() error { return m.Checkpoint.Close() }
 
-// TextConfig returns the config of the language model: the text_config of a model with several parts, or else the whole.
+// TextConfig returns the config of the language model: the text_config if there is one, or else the whole.
 func (m *Model) TextConfig() *checkpoint.Config {
 	raw, _ := m.Checkpoint.Config.Raw("text_config")
 	if text, err := checkpoint.ParseConfig(raw); err == nil {
@@ -131,7 +131,7 @@ func (m *Model) Formats() []FormatShare {
 	return shares
 }
 
-// Summary sums the model up under a name.
+// Summary returns the model's main format and its totals, under a name.
 func (m *Model) Summary(name string) report.Checkpoint {
 	summary := report.Checkpoint{Name: name}
 	for _, share := range m.Formats() {

@@ -65,7 +65,7 @@ func (w *Weight) SplitVectors(length int) ([]*Weight, bool) {
 	return vectors, true
 }
 
-// ReorderRows returns a matrix whose row i is the stored row storedRow(i). It reports false if the format cannot do that.
+// ReorderRows returns a matrix whose row i is the stored row storedRow(i), or false if the format cannot do that.
 func (w *Weight) ReorderRows(storedRow func(row int) int) (*Weight, bool) {
 	reorderer, isReorderer := w.Storage.(RowReorderer)
 	if !isReorderer || !reorderer.CanReorderRows() || len(w.Shape) != 2 || w.storedRow != nil || w.firstColumn != nil {

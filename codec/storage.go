@@ -29,12 +29,12 @@ type Traits struct {
 	Method string
 }
 
-// Limits bound the harm that storing weights in a format may do. They are loose enough for the smallest models,
-// which lose the most; the read-back is what catches a fault in one weight.
+// Limits bound the error that a format may cause. They are loose enough for the smallest models,
+// which lose the most, so it is the read-back that catches a fault in one weight.
 type Limits struct {
 	// Model holds the gate's defaults for the forward pass.
 	Model report.Limits
-	// Weight bounds the relative error of a weight that calibration has changed. An honest 4-bit weight is
+	// Weight bounds the relative error of a weight that calibration has changed. A correct 4-bit weight is
 	// near 0.1, and one with swapped nibbles or transposed is 1 or more.
 	Weight float64
 }
@@ -58,8 +58,8 @@ type Decoder interface {
 	// Decode fills dst with the row-major elements from first on, with no rounding
 	// beyond what the format itself prescribes.
 	Decode(k quant.Kernels, dst []float32, first int)
-	// Check holds decoded, a run from Decode, against the values that it was made from.
-	// It returns their difference, and the index of the first that the format cannot excuse,
+	// Check compares decoded, a run from Decode, with the values that it was made from.
+	// It returns their difference, and the index of the first whose error rounding does not explain,
 	// or -1. The run starts on a multiple of RunAlignment. Check may overwrite source.
 	Check(k quant.Kernels, source, decoded []float32, first int) (quant.Error, int)
 }

@@ -82,6 +82,15 @@ func ReadFile(ctx context.Context, store Reader, path string) ([]byte, error) {
 	return io.ReadAll(file)
 }
 
+// ReadIfPresent is ReadFile that returns nil for a missing file.
+func ReadIfPresent(ctx context.Context, store Reader, path string) ([]byte, error) {
+	data, err := ReadFile(ctx, store, path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return data, err
+}
+
 // SHA256 returns the digest of a file, in hexadecimal.
 func SHA256(ctx context.Context, store Reader, path string) (string, error) {
 	file, err := store.Open(ctx, path)

@@ -57,10 +57,10 @@ func TestGGUFIsResumedAndOverwritten(t *testing.T) {
 		if _, err := convertSample(storage.Any{}, output, toGGUF); err == nil {
 			t.Error("the output was replaced without --overwrite")
 		}
-		if _, err := convertSample(storage.Any{}, output, toGGUF+weightsOnly); err != nil {
+		if _, err := convertSample(storage.Any{}, output, toGGUF+`, "include": ["tokenizer.json"]`+weightsOnly); err != nil {
 			t.Error(err)
 		}
-		wantFiles(t, output, "mine.gguf", "model.gguf")
+		wantFiles(t, output, "mine.gguf", "model.gguf", "tokenizer.json")
 
 		if _, err := convertSample(storage.Any{}, output, `"to": "bf16", "exclude": ["*.json"]`+weightsOnly); err != nil {
 			t.Error(err)

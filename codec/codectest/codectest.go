@@ -79,7 +79,8 @@ func (ts Tensors) File(t testing.TB) []byte {
 		infos = append(infos, safetensors.Info{Name: name, DType: tensor.DType, Shape: tensor.Shape})
 	}
 	var file bytes.Buffer
-	if err := safetensors.Write(&file, infos, func(info safetensors.Info) []byte { return ts[info.Name].Data }); err != nil {
+	data := func(info safetensors.Info) []byte { return ts[info.Name].Data }
+	if err := safetensors.Write(&file, infos, data); err != nil {
 		t.Fatal(err)
 	}
 	return file.Bytes()

@@ -102,7 +102,8 @@ func (l Int4Layout) Config(members string, groupSize int) string {
 
 // The layouts.
 var (
-	GEMM = Int4Layout{`{"quant_method": "awq", "bits": 4, "version": "GEMM", "group_size": %d}`, func(m Int4, module string) Tensors {
+	GEMM = Int4Layout{`{"quant_method": "awq", "bits": 4,
+		"version": "GEMM", "group_size": %d}`, func(m Int4, module string) Tensors {
 		order := []int{0, 2, 4, 6, 1, 3, 5, 7}
 		return Tensors{
 			module + ".qweight": words(m.Columns, m.Rows/8, 0, func(k, j, n int) byte { return m.code(8*j+order[n], k) }),
@@ -117,10 +118,12 @@ var (
 			{"type": "int", "num_bits": 4, "symmetric": false, "group_size": %d}}}}`,
 		func(m Int4, module string) Tensors {
 			tensors := Tensors{
-				module + ".weight_packed":     words(m.Rows, (m.Columns+7)/8, 0, func(row, j, n int) byte { return m.code(row, 8*j+n) }),
-				module + ".weight_zero_point": words((m.Rows+7)/8, m.groups(), 0, func(j, g, n int) byte { return m.zero(8*j+n, g) }),
-				module + ".weight_scale":      Floats(safetensors.F16, m.Scales, m.Rows, m.groups()),
-				module + ".weight_shape":      Integers(safetensors.I64, m.Rows, m.Columns),
+				module + ".weight_packed": words(m.Rows, (m.Columns+7)/8, 0,
+					func(row, j, n int) byte { return m.code(row, 8*j+n) }),
+				module + ".weight_zero_point": words((m.Rows+7)/8, m.groups(), 0,
+					func(j, g, n int) byte { return m.zero(8*j+n, g) }),
+				module + ".weight_scale": Floats(safetensors.F16, m.Scales, m.Rows, m.groups()),
+				module + ".weight_shape": Integers(safetensors.I64, m.Rows, m.Columns),
 			}
 			if !slices.IsSorted(m.Group) {
 				tensors[module+".weight_g_idx"] = Integers(safetensors.I32, m.Group...)

@@ -1,6 +1,7 @@
 package format
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
 
@@ -35,21 +36,19 @@ func (c *companions) required(suffix string) *safetensors.Tensor {
 	return part
 }
 
-// expect wants a part, if there is one, to have a dtype and a shape.
+// expect checks the dtype and shape of a part, if there is one.
 func (c *companions) expect(part *safetensors.Tensor, dtype safetensors.DType, shape ...int) {
 	if part != nil && (part.DType != dtype || !slices.Equal(part.Shape, shape)) {
 		c.fail(codec.Refuse(part, "is %s %v, and should be %s %v", part.DType, part.Shape, dtype, shape))
 	}
 }
 
-func (c *companions) fail(err error) {
-	if c.err == nil {
-		c.err = err
-	}
-}
+func (c *companions) fail(err error) { c.err = cmp.Or(c.err, err) }
 
-// weight joins the parts into a weight that decodes to the dtype of its scales, as in the tools that write these formats.
-func (c *companions) weight(format string, storage codec.Storage, scales *safetensors.Tensor, shape ...int) (*codec.Weight, error) {
+// weight joins the parts into a weight. It decodes to its scales' dtype, as in the tools that write these formats.
+func (c *companions) weight(
+	format string, storage codec.Storage, scales *safetensors.Tensor, shape ...int,
+) (*codec.Weight, error) {
 	if c.err != nil {
 		return nil, c.err
 	}
@@ -81,8 +80,8 @@ func (s groupSizes) pick(c *companions, scales *safetensors.Tensor, groupAxis, c
 		}
 	}
 	if len(fitting) != 1 {
-		c.fail(codec.Refuse(scales, "has shape %v, which does not fit %d inputs in exactly one of the config's group sizes, %v",
-			scales.Shape, columns, []int(s)))
+		c.fail(codec.Refuse(scales, "has shape %v, which does not fit %d inputs in exactly one of "+
+			"the config's group sizes, %v", scales.Shape, columns, []int(s)))
 		return columns
 	}
 	return fitting[0]

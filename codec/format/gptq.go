@@ -91,7 +91,7 @@ func findGPTQ(c *companions, settings int4Settings) (*codec.Weight, error) {
 	storage := transposedStorage(c, settings, quant.ByColumns, zeroWords{rows, 0, true, nibblesInOrder}, columns)
 	storage.groupIndex = c.groupIndex(gptqGroups, settings, storage.groupSize, columns)
 	if settings.someSymmetric {
-		storage.zeros = refuseShiftedZeros(storage.zeros, codes, settings)
+		storage.zeros = settings.refuseShiftedZeros(storage.zeros, codes)
 	}
 	return c.weight(NameGPTQ, storage, storage.scales, rows, columns)
 }
@@ -113,19 +113,19 @@ func (s int4Settings) refuseLabel(codes *safetensors.Tensor, evidence string) er
 }
 
 // refuseShiftedZeros wraps the reading of zero points that should all be 8.
-func refuseShiftedZeros(read func() ([]byte, error), codes *safetensors.Tensor, settings int4Settings) func() ([]byte, error) {
-	shifted := []byte{byte(symmetricZero + settings.mislabelledShift())}
+func (s int4Settings) refuseShiftedZeros(read zerosReader, codes *safetensors.Tensor) zerosReader {
+	shifted := []byte{byte(symmetricZero + s.mislabelledShift())}
 	return func() ([]byte, error) {
 		zeros, err := read()
 		if err == nil && bytes.Count(zeros, shifted) == len(zeros) {
-			return nil, settings.refuseLabel(codes, "they are symmetric, yet all one off 8")
+			return nil, s.refuseLabel(codes, "they are symmetric, yet all one off 8")
 		}
 		return zeros, err
 	}
 }
 
 // checkGPTQLabel finds a wrong label even where groups are asymmetric. A weight's mean is near zero, and a
-// shift moves it a whole step, which it takes for the cause only if the first weights all show it.
+// wrong label moves it by a whole step. The label is blamed only if all the sampled weights show that.
 func checkGPTQLabel(weights []*codec.Weight, settings int4Settings) error {
 	const sampledWeights, tolerance = 2, 0.3
 	var sampled []*codec.Weight

@@ -27,15 +27,17 @@ const (
 type int4Storage struct {
 	order     quant.Int4Order
 	groupSize int
-	// symmetric is the source's word that every zero point is 8.
+	// symmetric says that, according to the config, every zero point is 8.
 	symmetric bool
 	// scales are [rows, groups] beside codes that are ByRows, and [groups, rows] otherwise.
 	scales *safetensors.Tensor
-	// zeros returns the zero points as [rows, groups].
-	zeros func() ([]byte, error)
+	zeros  zerosReader
 	// groupIndex is nil if the format stores none.
 	groupIndex *safetensors.Tensor
 }
+
+// zerosReader returns a weight's zero points as [rows, groups].
+type zerosReader func() ([]byte, error)
 
 func findInt4(codes *safetensors.Tensor, parts *claims, settings quantization) (*codec.Weight, error) {
 	module, found := strings.CutSuffix(usualCodesName(codes.Name), settings.Int4.codesSuffix)
@@ -45,7 +47,8 @@ func findInt4(codes *safetensors.Tensor, parts *claims, settings quantization) (
 	if codes.DType != safetensors.I32 || len(codes.Shape) != 2 || codes.Elements() == 0 {
 		return nil, codec.Refuse(codes, "is %s %v, where a matrix of I32 belongs", codes.DType, codes.Shape)
 	}
-	return settings.Int4.find(&companions{claims: parts, module: module, parts: []*safetensors.Tensor{codes}}, settings.Int4)
+	c := &companions{claims: parts, module: module, parts: []*safetensors.Tensor{codes}}
+	return settings.Int4.find(c, settings.Int4)
 }
 
 func (s int4Storage) Traits() codec.Traits {

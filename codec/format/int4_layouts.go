@@ -80,7 +80,9 @@ func findGEMM(c *companions, settings int4Settings) (*codec.Weight, error) {
 }
 
 // transposedStorage finds the scales and zero points that GEMM and GPTQ store alike, and fills in the count of groups.
-func transposedStorage(c *companions, settings int4Settings, order quant.Int4Order, words zeroWords, columns int) int4Storage {
+func transposedStorage(
+	c *companions, settings int4Settings, order quant.Int4Order, words zeroWords, columns int,
+) int4Storage {
 	scales, zeros := c.required(transposedScales), c.required(transposedZeros)
 	c.checkBits(scales, zeros)
 	size := settings.groupSizes.pick(c, scales, 0, columns)

@@ -13,7 +13,7 @@ import (
 // NameInt8 is the Format of symmetric 8-bit integers in compressed-tensors' pack-quantized layout.
 const NameInt8 = "int8-packed"
 
-// int8PerWord is the number of codes in an I32. They are stored low byte first, so a row's bytes are its codes in order.
+// int8PerWord is the number of codes in an I32. The low byte is first, so a row's bytes are its codes in order.
 const int8PerWord = 4
 
 // Int8 stores a matrix as 8-bit integers, with a scale of the weight's dtype for each row.

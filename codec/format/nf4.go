@@ -142,7 +142,9 @@ func (s nf4Storage) load(w *codec.Weight) (*quant.NF4, error) {
 		Codes: w.Codes(), Absmax: w.Parts[1].Data(), Codebook: tables[0],
 	}
 	if s.NestedBlockSize > 0 {
-		codes.Nested = &quant.Nested{BlockSize: s.NestedBlockSize, Absmax: tables[1], Codebook: tables[2], Offset: s.NestedOffset}
+		codes.Nested = &quant.Nested{
+			BlockSize: s.NestedBlockSize, Absmax: tables[1], Codebook: tables[2], Offset: s.NestedOffset,
+		}
 	}
 	if err := codes.Validate(); err != nil {
 		return nil, w.Refuse("is not sound NF4: %v", err)

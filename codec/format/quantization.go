@@ -79,7 +79,9 @@ type modelOptConfig struct {
 // sideFile is where a tool describes its quantization if config.json does not.
 type sideFile struct{ name, method string }
 
-var sideFiles = []sideFile{{"hf_quant_config.json", "modelopt"}, {"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}
+var sideFiles = []sideFile{
+	{"hf_quant_config.json", "modelopt"}, {"quantize_config.json", "gptq"}, {"quant_config.json", "awq"},
+}
 
 // IsSettingsFile reports whether a file of a model folder is one in which a tool describes its quantization.
 func IsSettingsFile(path string) bool {
@@ -119,8 +121,8 @@ func readQuantization(model *codec.Model) (quantization, error) {
 	}
 	if unknown != "" {
 		return settings, job.Refuse("%s: the model is quantized with %s, which requant cannot read; it reads FP8, NF4, "+
-			"gpt-oss's MXFP4, 4-bit AWQ, GPTQ and auto-round, and packed integers of compressed-tensors (4 bits, or 8 if symmetric)",
-			path, unknown)
+			"gpt-oss's MXFP4, 4-bit AWQ, GPTQ and auto-round, "+
+			"and packed integers of compressed-tensors (4 bits, or 8 if symmetric)", path, unknown)
 	}
 	return settings, nil
 }
@@ -183,7 +185,8 @@ func readModelOpt(config quantizationConfig, settings *quantization) string {
 
 // readTransposed reads what AWQ and GPTQ configs share, with the defaults that transformers gives them.
 func readTransposed(config quantizationConfig, settings *quantization) string {
-	settings.Int4.codesSuffix, settings.Int4.groupSizes = transposedCodes, []int{cmp.Or(config.GroupSize, config.OldGroupSize, 128)}
+	settings.Int4.codesSuffix = transposedCodes
+	settings.Int4.groupSizes = []int{cmp.Or(config.GroupSize, config.OldGroupSize, 128)}
 	if bits := cmp.Or(config.Bits, config.OldBits, 4); bits != 4 {
 		return fmt.Sprintf("%g-bit %s", bits, settings.Method)
 	}

@@ -27,7 +27,8 @@ var strayParts = []struct {
 	{[]string{".weight_scale_2", ".weight_global_scale"}, "belongs to NVFP4, which requant cannot read"},
 	{[]string{"_proj" + mxfp4Codes}, `holds MXFP4 codes, but config.json does not have the quant_method "mxfp4"`},
 	{[]string{"_proj" + mxfp4Scales}, "holds MXFP4 scales, and there are no codes beside it"},
-	{[]string{"_weight.blocks"}, "belongs to gpt-oss's original layout; convert the folder above, which has transformers'"},
+	{[]string{"_weight.blocks"},
+		"belongs to gpt-oss's original layout; convert the folder above, which has transformers'"},
 	{[]string{".pre_quant_scale"}, "rescales a layer's input at run time, which no output of requant can express"},
 	{[]string{packedCodes, "_weight_packed", transposedCodes}, "holds packed codes, " +
 		"but no quantization_config in config.json describes them as AWQ, GPTQ or compressed-tensors of their shape"},

@@ -9,7 +9,7 @@ import (
 	"github.com/requant-project/requant/codec"
 )
 
-// Overlay returns m with the weights that top holds in place of those of the same names. It is valid while both are open.
+// Overlay returns m with top's weights in place of those of the same names. It is valid while both are open.
 func Overlay(m, top *codec.Model) *codec.Model {
 	weights := slices.Clone(m.Weights())
 	for i, weight := range weights {
@@ -23,7 +23,10 @@ func Overlay(m, top *codec.Model) *codec.Model {
 // baseNaming is how a family names its base model, and the embedding and the blocks in that.
 type baseNaming struct{ prefix, embedding, blocks string }
 
-var baseNamings = []baseNaming{{codec.BasePrefix, "embed_tokens.weight", "layers."}, {"transformer.", "wte.weight", "h."}}
+var baseNamings = []baseNaming{
+	{codec.BasePrefix, "embed_tokens.weight", "layers."},
+	{"transformer.", "wte.weight", "h."},
+}
 
 // NamedLike returns m with names that have the base model's prefix, or lack it, as those of other do.
 func NamedLike(m, other *codec.Model) *codec.Model {

@@ -15,7 +15,7 @@ import (
 // parallelReads hides a remote store's delay, since each storage has a small header of its own.
 const parallelReads = 32
 
-var errBigEndian = errors.New("saved on a big-endian machine; load it in PyTorch on a little-endian one and save it again")
+var errBigEndian = errors.New("saved on a big-endian machine; load and save it in PyTorch on a little-endian one")
 
 // readZip reads the format of PyTorch 1.6 and later: one folder with data.pkl, and each storage as data/KEY.
 func readZip(file *io.SectionReader) (any, error) {
@@ -79,7 +79,8 @@ func (s *buffer) findInZip(member *zip.File) (err error) {
 	case member.Method != zip.Store:
 		return errors.New("its tensors were compressed after they were saved; torch.save(torch.load(FILE), FILE) undoes that")
 	case member.UncompressedSize64 != uint64(s.bytes()):
-		return fmt.Errorf("damaged: %q has %d bytes, and the pickle says %d", member.Name, member.UncompressedSize64, s.bytes())
+		return fmt.Errorf("damaged: %q has %d bytes, and the pickle says %d",
+			member.Name, member.UncompressedSize64, s.bytes())
 	}
 	s.offset, err = member.DataOffset()
 	return err
@@ -135,7 +136,8 @@ func (s *buffer) checkLength(file io.ReaderAt) error {
 		return err
 	}
 	if found := binary.LittleEndian.Uint64(length[:]); found != uint64(s.elements) {
-		return fmt.Errorf("damaged: the storage at byte %d has %d elements, and the pickle says %d", s.offset, found, s.elements)
+		return fmt.Errorf("damaged: the storage at byte %d has %d elements, and the pickle says %d",
+			s.offset, found, s.elements)
 	}
 	return nil
 }

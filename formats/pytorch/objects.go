@@ -24,7 +24,8 @@ const (
 )
 
 var constructors = []global{
-	orderedDict, rebuildTensorV2, rebuildTensorV3, rebuildParameter, rebuildParameterWithState, rebuildFromType, tensorClass,
+	orderedDict, rebuildTensorV2, rebuildTensorV3, rebuildParameter, rebuildParameterWithState,
+	rebuildFromType, tensorClass,
 }
 
 var storageClasses = map[global]safetensors.DType{
@@ -87,7 +88,8 @@ func (u *unpickler) storage(id []any) *buffer {
 
 // construct returns the value that a call would build.
 func (u *unpickler) construct(function global, arguments []any) any {
-	if function == rebuildFromType && u.require(len(arguments) == 4 && arguments[1] == tensorClass, "a subclass of Tensor") {
+	wrapsTensor := len(arguments) == 4 && arguments[1] == tensorClass
+	if function == rebuildFromType && u.require(wrapsTensor, "a subclass of Tensor") {
 		function, arguments = as[global](u, arguments[0]), u.items(arguments[2], 0)
 	}
 	switch {

@@ -3,6 +3,7 @@ package pytorch
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -285,7 +286,8 @@ func parseLong(data []byte) any {
 
 // spend counts work against the limit.
 func (u *unpickler) spend(instructions int) {
-	if u.instructions += instructions; u.instructions > maxInstructions || u.consumed > maxPickleBytes {
+	u.instructions += instructions
+	if u.instructions > maxInstructions || u.consumed > maxPickleBytes {
 		u.fail(fmt.Errorf("the pickle has more than %d instructions or %d bytes; save the model in smaller shards",
 			maxInstructions, maxPickleBytes))
 	}
@@ -303,7 +305,5 @@ func (u *unpickler) fail(err error) {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		err = errTruncated
 	}
-	if u.err == nil {
-		u.err = err
-	}
+	u.err = cmp.Or(u.err, err)
 }

@@ -28,6 +28,8 @@ type File struct {
 	Mode fs.FileMode `json:"mode,omitempty"`
 	// Optional marks a file that the model loads without, such as its model card.
 	Optional bool `json:"optional,omitempty"`
+	// Included marks a file that loaders need and that --include names as well.
+	Included bool `json:"-"`
 }
 
 // Selection sorts everything in a model folder but the weights and the config. Both lists are in the order of a walk.
@@ -177,6 +179,7 @@ func (s *selector) copyNeeded(relative string) {
 		s.fail(job.Refuse("%s: %s; loaders read this file, so replace it, or leave it out with --exclude %s",
 			s.Path(relative), problem, shellquote.Join(relative)))
 	}
+	file.Included = s.matches(s.choice.Include, relative)
 	s.Files = append(s.Files, file)
 }
 

@@ -12,7 +12,7 @@ import (
 	"github.com/requant-project/requant/storage/paging"
 )
 
-// Recheck reports whether a shard is what the source gives now, though it was made under another fingerprint.
+// Recheck reports whether a shard that was made under another fingerprint still matches the source.
 type Recheck func(unit job.Unit, shard *safetensors.File) (bool, error)
 
 // Reuse returns the unit that an earlier attempt finished, if its shard is still as it was read back and
@@ -64,8 +64,8 @@ func isUsable(ctx context.Context, j *work.Job, index int, unit job.Unit, rechec
 	return recheck(unit, shard)
 }
 
-// encodesAlike is the Recheck of a streamed unit. It encodes the source again, and compares instead of writing.
-func encodesAlike(ctx context.Context, j *work.Job, index int, progress stream.Progress) Recheck {
+// reencodesEqual is the Recheck of a streamed unit. It encodes the source again, and compares instead of writing.
+func reencodesEqual(ctx context.Context, j *work.Job, index int, progress stream.Progress) Recheck {
 	return func(_ job.Unit, shard *safetensors.File) (bool, error) {
 		err := encodeUnit(ctx, j, index, comparer{shard}, progress)
 		if errors.Is(err, errDiffers) {

@@ -19,7 +19,7 @@ import (
 
 // Shard makes one unit by streaming: each tile of the source is decoded and encoded while it is in the cache.
 func Shard(ctx context.Context, j *work.Job, task job.UnitTask, progress stream.Progress) (job.Unit, error) {
-	if unit, found, err := Reuse(ctx, j, task.Index, encodesAlike(ctx, j, task.Index, progress)); found || err != nil {
+	if unit, found, err := Reuse(ctx, j, task.Index, reencodesEqual(ctx, j, task.Index, progress)); found || err != nil {
 		return unit, err
 	}
 	attempt, err := NewAttempt(ctx, j, task)
@@ -117,8 +117,9 @@ func (t *transcoder) Chunk(chunk stream.Chunk, scratch *stream.Scratch) error {
 	return nil
 }
 
-func (t *transcoder) withSource(run stream.Chunk, use func() error) error {
-	source := t.weight.Span(run.First, run.Count)
+// withSource keeps a run of the source in memory while use reads it.
+func (d destination) withSource(run stream.Chunk, use func() error) error {
+	source := d.weight.Span(run.First, run.Count)
 	paging.Prefetch(source)
 	defer paging.Release(source)
 	return use()
@@ -184,10 +185,9 @@ func (r *repacker) Finish() error { return r.finish(r.codes.Tables()) }
 type copier struct{ destination }
 
 func (c *copier) Chunk(chunk stream.Chunk, _ *stream.Scratch) error {
-	data := c.weight.Span(chunk.First, chunk.Count)
-	paging.Prefetch(data)
-	defer paging.Release(data)
-	return c.writeElements(chunk.First*c.weight.CodeBits()/8, data)
+	return c.withSource(chunk, func() error {
+		return c.writeElements(chunk.First*c.weight.CodeBits()/8, c.weight.Span(chunk.First, chunk.Count))
+	})
 }
 
 func (c *copier) Finish() error { return c.finish(nil) }

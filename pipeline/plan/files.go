@@ -23,17 +23,17 @@ func (p *Plan) AddFiles(ctx context.Context, model *codec.Model, choice job.File
 			return job.Refuse("calibration rescales the inputs of the layers that the adapter in %s reads, so the "+
 				"adapter would be wrong: merge it first, or leave it out with --exclude 'adapter_*'", p.Source.Name)
 		}
-		if p.Container().IsSelfContained() && !file.Optional {
-			if file.Path == sidefiles.AdapterConfigName {
-				return job.Refuse("a %s file cannot hold the adapter in %s: merge it first, or leave it out with "+
-					"--exclude 'adapter_*'", p.Extension, p.Source.Name)
-			}
-			reason := "is not needed beside a " + p.Extension + " file"
-			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: reason, IsFile: true})
-			continue
+		var reason string
+		switch isOneFile := p.Container().IsSelfContained(); {
+		case isOneFile && file.Path == sidefiles.AdapterConfigName:
+			return job.Refuse("a %s file cannot hold the adapter in %s: merge it first, or leave it out with "+
+				"--exclude 'adapter_*'", p.Extension, p.Source.Name)
+		case isOneFile && !file.Optional && !file.Included:
+			reason = "is not needed beside a " + p.Extension + " file"
+		case reader.DescribesQuantization(model, file.Path):
+			reason = "describes the source's quantization"
 		}
-		if reader.DescribesQuantization(model, file.Path) {
-			const reason = "describes the source's quantization"
+		if reason != "" {
 			p.LeftOut = append(p.LeftOut, report.LeftOut{Name: file.Path, Reason: reason, IsFile: true})
 			continue
 		}

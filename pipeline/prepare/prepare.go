@@ -1,4 +1,4 @@
-// Package prepare turns a request into a complete plan: the fates of the tensors, the tokens that
+// Package prepare turns a request into a complete plan: the formats of the tensors, the tokens that
 // calibration and a search will read, and what all of it will cost.
 package prepare
 
@@ -18,16 +18,18 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-// Preparer reads text within some roots.
+// Preparer makes plans. It reads calibration and validation text only under its Roots.
 type Preparer struct {
 	Roots *storage.Roots
-	// Offline leaves a Hub data set where it is, and reads no weights. A plan is then only for show.
+	// Offline downloads no data set and reads no weights. The plan can then be shown, but not run.
 	Offline  bool
 	Progress stream.Progress
 }
 
 // Conversion plans a normalized request, whose source is open.
-func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location job.Location, request job.Convert) (*plan.Plan, job.Prepared, error) {
+func (p Preparer) Conversion(
+	ctx context.Context, source *codec.Model, location job.Location, request job.Convert,
+) (*plan.Plan, job.Prepared, error) {
 	searchWindows := request.Samples
 	if len(request.StagesOn()) == 0 { // the calibration text is then the search's alone
 		searchWindows, request.CalibrationSamples = cmp.Or(request.CalibrationSamples, searchWindows), 0
@@ -47,7 +49,10 @@ func (p Preparer) Conversion(ctx context.Context, source *codec.Model, location 
 	if note := sources.HubNote(request.Calibration, p.Roots); note != "" && p.Offline {
 		planned.Overview.Notes = append(planned.Overview.Notes, note)
 	}
-	calibrating := calibrate.Preparation{Plan: planned, Source: source, SeqLen: request.SeqLen, Roots: p.Roots, Offline: p.Offline, Progress: p.Progress}
+	calibrating := calibrate.Preparation{
+		Plan: planned, Source: source, SeqLen: request.SeqLen,
+		Roots: p.Roots, Offline: p.Offline, Progress: p.Progress,
+	}
 	if err := calibrating.Prepare(ctx, &checks); err != nil {
 		return nil, checks, err
 	}

@@ -30,7 +30,9 @@ type Preview struct {
 }
 
 // New plans a conversion whose checks would run on a device. It needs no output.
-func New(ctx context.Context, opener source.Opener, request job.Convert, device job.Device, progress stream.Progress) (*Preview, error) {
+func New(
+	ctx context.Context, opener source.Opener, request job.Convert, device job.Device, progress stream.Progress,
+) (*Preview, error) {
 	request.Output = "unused"
 	if err := request.Normalize(); err != nil {
 		return nil, err
@@ -40,11 +42,15 @@ func New(ctx context.Context, opener source.Opener, request job.Convert, device 
 		return nil, err
 	}
 	defer model.Close()
-	p, checks, err := prepare.Preparer{Roots: opener.Roots, Offline: true, Progress: progress}.Conversion(ctx, model, location, request)
+	preparer := prepare.Preparer{Roots: opener.Roots, Offline: true, Progress: progress}
+	p, checks, err := preparer.Conversion(ctx, model, location, request)
 	if err != nil {
 		return nil, err
 	}
-	preview := &Preview{Version: version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped, Files: p.Files, LeftOut: p.LeftOut}
+	preview := &Preview{
+		Version: version, Overview: p.Overview, Device: device, ForwardSkipped: checks.ForwardSkipped,
+		Files: p.Files, LeftOut: p.LeftOut,
+	}
 	preview.Estimate(checks, device)
 	for _, unit := range p.Units {
 		preview.Tensors = append(preview.Tensors, unit.Weights...)

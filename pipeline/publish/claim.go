@@ -30,14 +30,14 @@ type Claim struct {
 	// Server names the Temporal cluster that runs the job. It is empty for a server that
 	// lives and dies with one command, which holds the work folder's lock instead.
 	Server string `json:"server,omitempty"`
-	// Beat counts up in place of that lock on a store that has none.
+	// Beat counts the heartbeats that replace that lock on a store without locks.
 	Beat int `json:"beat,omitempty"`
 }
 
-// Liveness reports whether the job of a claim on a cluster may still be running.
+// Liveness reports whether the cluster job that made a claim may still be running.
 type Liveness func(context.Context, Claim) (bool, error)
 
-// Claim takes the output for a job, unless a living job has it. Other jobs stay out while
+// Claim takes the output for a job, unless a running job has it. Other jobs stay out while
 // the returned lock is held and, if the claim names a Server, while the job runs there.
 func (d *Destination) Claim(ctx context.Context, claim Claim, alive Liveness) (io.Closer, error) {
 	claim.Version = claimVersion
@@ -50,7 +50,7 @@ func (d *Destination) Claim(ctx context.Context, claim Claim, alive Liveness) (i
 	}
 	holder, err := d.holder(ctx)
 	if err == nil {
-		err = d.yieldTo(ctx, holder, claim, alive)
+		err = d.refuseIfRunning(ctx, holder, claim, alive)
 	}
 	if err == nil {
 		err = writeJSON(ctx, d.Work.Store, d.claimPath(), claim)
@@ -63,15 +63,16 @@ func (d *Destination) Claim(ctx context.Context, claim Claim, alive Liveness) (i
 
 func (d *Destination) claimPath() string { return storage.Join(d.Work.Path, claimName) }
 
-// yieldTo refuses a claim if another job holds the output and still runs on its cluster.
-func (d *Destination) yieldTo(ctx context.Context, holder *Claim, claim Claim, alive Liveness) error {
+// refuseIfRunning fails if another job holds the output and still runs on its cluster.
+func (d *Destination) refuseIfRunning(ctx context.Context, holder *Claim, claim Claim, alive Liveness) error {
 	if holder == nil || holder.Owner == claim.Owner || holder.Server == "" {
 		return nil
 	}
 	if running, err := alive(ctx, *holder); !running {
 		return err
 	}
-	return job.Refuse("the output %s is claimed by job %s on %s, which converts %s to %s; if that job is gone for good, delete %s",
+	return job.Refuse("the output %s is claimed by job %s on %s, which converts %s to %s; "+
+		"if that job is gone for good, delete %s",
 		d.Path, holder.Owner.Workflow, holder.Server, holder.Request.Source, holder.Request.To, d.claimPath())
 }
 
@@ -91,7 +92,8 @@ func (d *Destination) lock(ctx context.Context) (*flock.Flock, error) {
 		if err := d.Work.Store.MakeDir(ctx, d.Work.Path); err != nil {
 			return nil, fmt.Errorf("the output %s needs a work folder, which cannot be made: %w", d.Path, err)
 		}
-		lock := flock.New(storage.Join(d.Work.Path, lockName), flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o666))
+		lock := flock.New(storage.Join(d.Work.Path, lockName),
+			flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o666))
 		locked, err := lock.TryLock()
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
@@ -127,7 +129,8 @@ func (d *Destination) checkHeld(ctx context.Context, owner job.Owner) error {
 	if held, err := d.isHeldBy(ctx, owner); held || err != nil {
 		return err
 	}
-	return job.Refuse("this worker sees no claim of the job on %s: its work folder was deleted or taken over, or is not on storage that all workers share", d.Path)
+	return job.Refuse("this worker sees no claim of the job on %s: its work folder was deleted or taken over, "+
+		"or is not on storage that all workers share", d.Path)
 }
 
 // Begin readies the work folder of a claimed output for a plan, and returns the plan's digest.
@@ -168,11 +171,8 @@ func (d *Destination) Release(ctx context.Context, owner job.Owner, discard bool
 
 // readJSON returns nil for a missing file.
 func readJSON[T any](ctx context.Context, store storage.Store, path string) (*T, error) {
-	data, err := storage.ReadFile(ctx, store, path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	if err != nil {
+	data, err := storage.ReadIfPresent(ctx, store, path)
+	if data == nil || err != nil {
 		return nil, err
 	}
 	value := new(T)

@@ -11,8 +11,8 @@ import (
 	"github.com/requant-project/requant/storage"
 )
 
-// A command that holds an output in a bucket rewrites its claim at every beat, and is
-// taken for dead after missedBeats. One that was only slow has then lost its claim, and cannot publish.
+// A command that holds an output in a bucket rewrites its claim as a heartbeat. After missedBeats it counts
+// as dead, so one that was only slow loses its claim and cannot publish.
 var beatInterval = 2 * time.Second
 
 const missedBeats = 4
@@ -27,11 +27,11 @@ func (d *Destination) lease(ctx context.Context, claim Claim, alive Liveness) (i
 	if err != nil {
 		return nil, err
 	}
-	if err := d.yieldTo(ctx, holder, claim, alive); err != nil {
+	if err := d.refuseIfRunning(ctx, holder, claim, alive); err != nil {
 		return nil, err
 	}
 	if holder != nil && holder.Owner != claim.Owner && holder.Server == "" {
-		if err := d.outwait(ctx, stamp); err != nil {
+		if err := d.waitForExpiry(ctx, stamp); err != nil {
 			return nil, err
 		}
 	}
@@ -68,8 +68,8 @@ func (d *Destination) swapClaim(ctx context.Context, stamp string, claim Claim) 
 	return storage.Any{}.Swap(ctx, d.claimPath(), stamp, data)
 }
 
-// outwait returns once a claim has missed its beats, and refuses as soon as it makes one.
-func (d *Destination) outwait(ctx context.Context, stamp string) error {
+// waitForExpiry returns once a claim has missed its heartbeats, and refuses if the claim is renewed.
+func (d *Destination) waitForExpiry(ctx context.Context, stamp string) error {
 	for range missedBeats {
 		select {
 		case <-ctx.Done():

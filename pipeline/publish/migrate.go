@@ -10,26 +10,27 @@ import (
 
 // migrate takes over a publication that was recorded as version 1. That version moved all of an old
 // output into the work folder, the user's own files included, so those go back first.
-func (d *Destination) migrate(ctx context.Context, begun *intent) error {
-	arrived, err := d.holdsReport(ctx, d.Path, begun)
+func (d *Destination) migrate(ctx context.Context, record *intent) error {
+	arrived, err := d.holdsReport(ctx, d.Path, record)
 	if err != nil {
 		return err
 	}
 	setAside := []string{storage.Join(d.Work.Path, "replaced")}
-	if arrived && !begun.InPlace {
-		setAside = append(setAside, d.Work.Files(begun.Files)) // the two folders were exchanged
+	if arrived && !record.InPlace {
+		setAside = append(setAside, d.Work.Files(record.Files)) // the two folders were exchanged
 	}
 	for _, dir := range setAside {
 		if err := d.moveBack(ctx, dir, arrived); err != nil {
 			return err
 		}
 	}
-	files, err := listFiles(ctx, d.Work.Store, d.Work.Files(begun.Files))
+	files, err := listFiles(ctx, d.Work.Store, d.Work.Files(record.Files))
 	if err != nil {
 		return err
 	}
-	begun.Version, begun.Optional = intentVersion, slices.DeleteFunc(files, func(name string) bool { return !sidefiles.IsDocument(name) })
-	return d.saveIntent(ctx, begun)
+	record.Version = intentVersion
+	record.Optional = slices.DeleteFunc(files, func(name string) bool { return !sidefiles.IsDocument(name) })
+	return d.saveIntent(ctx, record)
 }
 
 // moveBack empties dir into the output. If the new checkpoint has begun to arrive, the old one is deleted

@@ -21,32 +21,32 @@ import (
 // movesAtOnce is several because each waits for a sync, or for a copy on the server.
 const movesAtOnce = 8
 
-// complete is safe to repeat after any of its steps. The report reaches the output first,
-// or with all the rest, and so tells how far it has got.
-func (d *Destination) complete(ctx context.Context, begun *intent) error {
-	arrived, err := d.holdsReport(ctx, d.Path, begun)
+// complete moves the files into the output, and is safe to repeat after a failure. The report arrives first,
+// or with all the rest, so its place shows how far an earlier attempt got.
+func (d *Destination) complete(ctx context.Context, record *intent) error {
+	arrived, err := d.holdsReport(ctx, d.Path, record)
 	if err != nil {
 		return err
 	}
 	if !arrived {
-		if waiting, err := d.holdsReport(ctx, d.Work.Files(begun.Files), begun); !waiting {
+		if waiting, err := d.holdsReport(ctx, d.Work.Files(record.Files), record); !waiting {
 			return cmp.Or(err, job.Refuse("files of %s were deleted while they were being published: "+
 				"delete %s and run the job again", d.Path, d.Work.Path))
 		}
 	}
 	switch {
-	case begun.InPlace:
-		return d.fill(ctx, begun, arrived)
+	case record.InPlace:
+		return d.moveIntoExisting(ctx, record, arrived)
 	case arrived:
 		return storage.SyncDir(filepath.Dir(d.Path))
 	}
-	return d.create(ctx, begun)
+	return d.renameIntoPlace(ctx, record)
 }
 
-// create gives the finished folder the output's name in one step, unless something has taken that name meanwhile.
-func (d *Destination) create(ctx context.Context, begun *intent) error {
-	store, files := d.Work.Store, d.Work.Files(begun.Files)
-	if err := d.gather(ctx, begun, files); err != nil {
+// renameIntoPlace gives the finished folder the output's name in one step, unless that name has been taken since.
+func (d *Destination) renameIntoPlace(ctx context.Context, record *intent) error {
+	store, files := d.Work.Store, d.Work.Files(record.Files)
+	if err := d.moveShards(ctx, record, files); err != nil {
 		return err
 	}
 	_, err := store.Stat(ctx, d.Path)
@@ -56,25 +56,25 @@ func (d *Destination) create(ctx context.Context, begun *intent) error {
 	if err != nil {
 		return err
 	}
-	begun.InPlace = true
-	if err := d.saveIntent(ctx, begun); err != nil {
+	record.InPlace = true
+	if err := d.saveIntent(ctx, record); err != nil {
 		return err
 	}
-	return d.fill(ctx, begun, false)
+	return d.moveIntoExisting(ctx, record, false)
 }
 
-// fill moves files into an output folder that stays. Nothing can load it until the last has arrived.
-func (d *Destination) fill(ctx context.Context, begun *intent, reportArrived bool) error {
-	store, files := d.Work.Store, d.Work.Files(begun.Files)
+// moveIntoExisting fills a folder or bucket file by file. Nothing can load it until the last has arrived.
+func (d *Destination) moveIntoExisting(ctx context.Context, record *intent, reportArrived bool) error {
+	store, files := d.Work.Store, d.Work.Files(record.Files)
 	if !reportArrived {
-		if err := d.vacate(ctx, begun); err != nil {
+		if err := d.removeOldCheckpoint(ctx, record); err != nil {
 			return err
 		}
 		if err := d.moveIn(ctx, files, report.FileName); err != nil {
 			return err
 		}
 	}
-	if err := d.gather(ctx, begun, d.Path); err != nil {
+	if err := d.moveShards(ctx, record, d.Path); err != nil {
 		return err
 	}
 	arriving, err := listFiles(ctx, store, files)
@@ -83,7 +83,7 @@ func (d *Destination) fill(ctx context.Context, begun *intent, reportArrived boo
 	}
 	output := &inventory{Folder: sidefiles.NewFolder(ctx, store, d.Path)}
 	arriving = slices.DeleteFunc(arriving, func(relative string) bool {
-		return slices.Contains(begun.Optional, relative) && output.isTaken(relative)
+		return slices.Contains(record.Optional, relative) && output.isTaken(relative)
 	})
 	if err := output.Err(); err != nil {
 		return err
@@ -103,32 +103,32 @@ func (d *Destination) moveIn(ctx context.Context, from, relative string) error {
 	return d.Work.Store.Move(ctx, storage.Join(from, relative), to)
 }
 
-// vacate deletes the old checkpoint's own files. It records them first, since half a checkpoint
+// removeOldCheckpoint deletes the old checkpoint's own files. It records them first, since half a checkpoint
 // no longer shows which they are.
-func (d *Destination) vacate(ctx context.Context, begun *intent) error {
+func (d *Destination) removeOldCheckpoint(ctx context.Context, record *intent) error {
 	store := d.Work.Store
-	if err := removeOwn(ctx, store, d.Path, begun.Replaces); err != nil {
+	if err := removeOwn(ctx, store, d.Path, record.Replaces); err != nil {
 		return err
 	}
 	old, err := d.inventory(ctx)
 	if err != nil {
 		return err
 	}
-	if len(begun.Replaces) == 0 || len(old.own) > 0 {
-		if err := old.check(begun.Request.Overwrite); err != nil {
+	if len(record.Replaces) == 0 || len(old.own) > 0 {
+		if err := old.check(record.Request.Overwrite); err != nil {
 			return err
 		}
 	}
-	files := d.Work.Files(begun.Files)
+	files := d.Work.Files(record.Files)
 	arriving, err := listFiles(ctx, store, files)
 	if err != nil {
 		return err
 	}
-	if err := d.refuseShardsIfTaken(old, begun.shardNames()); err != nil {
+	if err := d.refuseShardsIfTaken(old, record.shardNames()); err != nil {
 		return err
 	}
 	for _, relative := range arriving {
-		if !slices.Contains(begun.Optional, relative) {
+		if !slices.Contains(record.Optional, relative) {
 			if err := d.refuseIfTaken(ctx, old, files, relative); err != nil {
 				return err
 			}
@@ -137,22 +137,22 @@ func (d *Destination) vacate(ctx context.Context, begun *intent) error {
 	if len(old.own) == 0 {
 		return old.Err()
 	}
-	begun.Replaces = old.own
-	if err := d.saveIntent(ctx, begun); err != nil {
+	record.Replaces = old.own
+	if err := d.saveIntent(ctx, record); err != nil {
 		return err
 	}
-	return removeOwn(ctx, store, d.Path, begun.Replaces)
+	return removeOwn(ctx, store, d.Path, record.Replaces)
 }
 
-// gather moves the shards into dir under their final names.
-func (d *Destination) gather(ctx context.Context, begun *intent, dir string) error {
-	store, files, names := d.Work.Store, d.Work.Files(begun.Files), begun.shardNames()
+// moveShards moves the shards into dir under their final names.
+func (d *Destination) moveShards(ctx context.Context, record *intent, dir string) error {
+	store, files, names := d.Work.Store, d.Work.Files(record.Files), record.shardNames()
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(movesAtOnce)
-	for index, shard := range begun.ShardFiles() {
+	for index, shard := range record.ShardFiles() {
 		group.Go(func() error {
 			name := names[index]
-			err := store.Move(groupCtx, d.Work.Units(begun.Key).Named(shard.File), storage.Join(dir, name))
+			err := store.Move(groupCtx, d.Work.Units(record.Key).Named(shard.File), storage.Join(dir, name))
 			// An earlier attempt has moved it, into the output or among the files that are to follow.
 			for _, place := range []string{dir, files} {
 				if errors.Is(err, fs.ErrNotExist) {

@@ -3,8 +3,6 @@ package publish
 import (
 	"cmp"
 	"context"
-	"errors"
-	"io/fs"
 	"path"
 	"regexp"
 	"slices"
@@ -38,8 +36,8 @@ var (
 	// writtenWeights are the names that transformers writes, and requant for most models.
 	writtenWeights = regexp.MustCompile(`^model(-\d+-of-\d+)?\.safetensors(\.index\.json)?$`)
 	// loadedWeights are the other names that loaders open without being asked to.
-	loadedWeights = regexp.MustCompile(`^((consolidated|open_clip_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors|` +
-		`(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?$`)
+	loadedWeights = regexp.MustCompile(`^((consolidated|open_clip_model|diffusion_pytorch_model)(-\d+-of-\d+)?` +
+		`\.safetensors|(diffusion_)?pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?$`)
 )
 
 // takeInventory counts as a checkpoint's own its weights, its config, the files that its loaders read, and
@@ -82,7 +80,7 @@ func (inv *inventory) findWeights(ctx context.Context, store storage.Store, writ
 		}
 		weights = append(weights, name)
 		if path.Ext(name) == ".json" {
-			index, err := readIfPresent(ctx, store, inv.Path(name))
+			index, err := storage.ReadIfPresent(ctx, store, inv.Path(name))
 			if err != nil {
 				return nil, err
 			}
@@ -92,8 +90,8 @@ func (inv *inventory) findWeights(ctx context.Context, store storage.Store, writ
 	return weights, nil
 }
 
-// findLoaderFiles returns the files that loaders read with the old checkpoint, less those that the user added to an
-// output and that do no harm beside the new one.
+// findLoaderFiles returns the files that loaders read with the old checkpoint. It leaves out those that the user
+// added to an output, unless they would change how the new checkpoint loads.
 func (inv *inventory) findLoaderFiles(listed []report.File) []string {
 	if inv.isClone() && !inv.hasWeights && !inv.HasFile(checkpoint.ConfigName) && !inv.HasFile(report.FileName) {
 		return nil // a tokenizer that was pushed before its model
@@ -114,7 +112,7 @@ func (inv *inventory) readReport(ctx context.Context, store storage.Store) (*rep
 	if !inv.HasFile(report.FileName) {
 		return &report.Report{}, nil
 	}
-	saved, err := readIfPresent(ctx, store, inv.Path(report.FileName))
+	saved, err := storage.ReadIfPresent(ctx, store, inv.Path(report.FileName))
 	if verdict, parseErr := report.Parse(saved); parseErr == nil {
 		return verdict, err
 	}
@@ -122,7 +120,8 @@ func (inv *inventory) readReport(ctx context.Context, store storage.Store) (*rep
 }
 
 // findCopies returns those of the listed files that are still as requant wrote them.
-func (inv *inventory) findCopies(ctx context.Context, store storage.Store, listed []report.File) (copies []string, err error) {
+func (inv *inventory) findCopies(ctx context.Context, store storage.Store, listed []report.File) ([]string, error) {
+	var copies []string
 	for _, file := range listed {
 		isUnchanged, err := inv.holds(ctx, store, file.Path, file.SHA256)
 		if err != nil {
@@ -142,15 +141,6 @@ func (inv *inventory) holds(ctx context.Context, store storage.Store, relative, 
 	}
 	found, err := storage.SHA256(ctx, store, inv.Path(relative))
 	return found == digest, err
-}
-
-// readIfPresent returns nil for a link to nothing.
-func readIfPresent(ctx context.Context, store storage.Store, path string) ([]byte, error) {
-	data, err := storage.ReadFile(ctx, store, path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	return data, err
 }
 
 func (inv *inventory) isOwn(relative string) bool {
@@ -220,7 +210,8 @@ func removeOwn(ctx context.Context, store storage.Store, dir string, files []own
 	if err := folder.Err(); err != nil {
 		return err
 	}
-	if err := inLoadOrder(paths, func(relative string) error { return store.Remove(ctx, folder.Path(relative)) }); err != nil {
+	remove := func(relative string) error { return store.Remove(ctx, folder.Path(relative)) }
+	if err := inLoadOrder(paths, remove); err != nil {
 		return err
 	}
 	for _, file := range files {
@@ -228,7 +219,7 @@ func removeOwn(ctx context.Context, store storage.Store, dir string, files []own
 			if entry, _ := folder.Find(parent); !entry.IsDir {
 				continue
 			}
-			if err := store.Remove(ctx, folder.Path(parent)); err != nil {
+			if err := remove(parent); err != nil {
 				return err
 			}
 		}

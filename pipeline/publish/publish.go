@@ -3,7 +3,6 @@ package publish
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -70,23 +69,23 @@ func (d *Destination) intent(ctx context.Context) (*intent, error) {
 	return found, nil
 }
 
-func (d *Destination) saveIntent(ctx context.Context, begun *intent) error {
-	return writeJSON(ctx, d.Work.Store, storage.Join(d.Work.Path, intentName), begun)
+func (d *Destination) saveIntent(ctx context.Context, record *intent) error {
+	return writeJSON(ctx, d.Work.Store, storage.Join(d.Work.Path, intentName), record)
 }
 
-// Publish makes a draft that has passed the output. It succeeds again if repeated.
+// Publish moves a draft that has passed validation into the output. It succeeds again if repeated.
 func (d *Destination) Publish(ctx context.Context, draft job.Draft) error {
 	if err := d.checkHeld(ctx, draft.Owner); err != nil {
 		return err
 	}
-	begun, err := d.intent(ctx)
-	if err == nil && begun == nil {
-		begun, err = d.begin(ctx, draft)
+	record, err := d.intent(ctx)
+	if err == nil && record == nil {
+		record, err = d.begin(ctx, draft)
 	}
 	if err != nil {
 		return err
 	}
-	return d.complete(ctx, begun)
+	return d.complete(ctx, record)
 }
 
 func (d *Destination) begin(ctx context.Context, draft job.Draft) (*intent, error) {
@@ -98,45 +97,45 @@ func (d *Destination) begin(ctx context.Context, draft job.Draft) (*intent, erro
 	if len(draft.ShardFiles()) != len(p.Shards()) {
 		return nil, job.Refuse("the job's state does not have the shards that its plan lists: run the job again")
 	}
-	begun := &intent{Version: intentVersion, Draft: draft, Key: p.Key(), Stem: p.Names}
+	record := &intent{Version: intentVersion, Draft: draft, Key: p.Key(), Stem: p.Names}
 	for _, file := range p.Files {
 		if file.Optional || sidefiles.IsDocument(file.Path) { // a plan of version 1 marks none
-			begun.Optional = append(begun.Optional, file.Path)
+			record.Optional = append(record.Optional, file.Path)
 		}
 	}
-	if err := d.Work.Units(begun.Key).CheckUntouched(ctx, draft.ShardFiles()); err != nil {
+	if err := d.Work.Units(record.Key).CheckUntouched(ctx, draft.ShardFiles()); err != nil {
 		return nil, err
 	}
 	verdict, err := storage.ReadFile(ctx, store, storage.Join(d.Work.Files(draft.Files), report.FileName))
 	if err != nil {
 		return nil, err
 	}
-	begun.Report = plan.Digest(verdict)
+	record.Report = plan.Digest(verdict)
 	if err := d.Check(ctx, draft.Request.Overwrite); err != nil {
 		return nil, err
 	}
 	_, missing := os.Lstat(d.Path)
-	begun.InPlace = storage.IsURL(d.Path) || missing == nil
-	return begun, d.saveIntent(ctx, begun)
+	record.InPlace = storage.IsURL(d.Path) || missing == nil
+	return record, d.saveIntent(ctx, record)
 }
 
 // Recover finishes a publication that an earlier run left midway. It reports whether
 // that was of the same request, whose work is then done.
 func (d *Destination) Recover(ctx context.Context, request job.Convert) (finished bool, err error) {
-	begun, err := d.intent(ctx)
-	if begun == nil {
+	record, err := d.intent(ctx)
+	if record == nil {
 		return false, err
 	}
-	finished = reflect.DeepEqual(begun.Request, request)
-	begun.Request.Overwrite = begun.Request.Overwrite || request.Overwrite
+	finished = reflect.DeepEqual(record.Request, request)
+	record.Request.Overwrite = record.Request.Overwrite || request.Overwrite
 	if midway, err := d.isMidway(ctx); err != nil {
 		return false, err
 	} else if midway {
-		if err := d.complete(ctx, begun); err != nil {
+		if err := d.complete(ctx, record); err != nil {
 			return false, err
 		}
 	}
-	if ours, err := d.holdsReport(ctx, d.Path, begun); err != nil || ours && finished {
+	if ours, err := d.holdsReport(ctx, d.Path, record); err != nil || ours && finished {
 		return ours, err
 	}
 	return false, d.Work.Store.Remove(ctx, storage.Join(d.Work.Path, intentName))
@@ -144,22 +143,22 @@ func (d *Destination) Recover(ctx context.Context, request job.Convert) (finishe
 
 // isMidway reports whether files have begun to move and some have yet to, so that the work folder must not be deleted.
 func (d *Destination) isMidway(ctx context.Context) (bool, error) {
-	begun, err := d.intent(ctx)
-	if begun == nil {
+	record, err := d.intent(ctx)
+	if record == nil {
 		return false, err
 	}
-	files := d.Work.Files(begun.Files)
-	if !begun.InPlace {
-		return d.holdsReport(ctx, files, begun)
+	files := d.Work.Files(record.Files)
+	if !record.InPlace {
+		return d.holdsReport(ctx, files, record)
 	}
 	left, err := d.Work.Store.List(ctx, files)
 	return len(left) > 0, err
 }
 
-func (d *Destination) holdsReport(ctx context.Context, dir string, begun *intent) (bool, error) {
-	verdict, err := storage.ReadFile(ctx, d.Work.Store, storage.Join(dir, report.FileName))
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) {
+func (d *Destination) holdsReport(ctx context.Context, dir string, record *intent) (bool, error) {
+	verdict, err := storage.ReadIfPresent(ctx, d.Work.Store, storage.Join(dir, report.FileName))
+	if errors.Is(err, unix.ENOTDIR) {
 		return false, nil
 	}
-	return err == nil && plan.Digest(verdict) == begun.Report, err
+	return err == nil && plan.Digest(verdict) == record.Report, err
 }

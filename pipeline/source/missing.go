@@ -22,7 +22,7 @@ import (
 const notHere = " is not a file or folder here"
 
 // fileExtensions end the names of files that users give, and rarely those of repositories.
-var fileExtensions = []string{".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".bin", ".pt"}
+var fileExtensions = strings.Fields(".txt .json .jsonl .ndjson .csv .tsv .parquet .arrow .gz .bin .pt .gguf")
 
 // ExplainMissing rewords the failure to open a name that is probably a mistyped path. Other errors, and nil,
 // pass unchanged. It tells nothing about files outside roots.
@@ -58,7 +58,8 @@ func ExplainMissing(name string, err error, roots *storage.Roots) error {
 // ExplainFailure is ExplainMissing for the error of a job whose worker may have had another working directory.
 func ExplainFailure(err error, names ...string) error {
 	for _, name := range names {
-		if _, onHub := OnHub(name); onHub && err != nil && strings.Contains(err.Error(), name+notHere) && looksLocal(name, nil) {
+		_, onHub := OnHub(name)
+		if onHub && err != nil && strings.Contains(err.Error(), name+notHere) && looksLocal(name, nil) {
 			return fmt.Errorf("%s: no such file or folder%s\nThe worker said: %w", name, didYouMean(name, nil), err)
 		}
 	}
@@ -86,7 +87,8 @@ func looksLocal(name string, roots *storage.Roots) bool {
 	folder, _, _ := strings.Cut(name, "/")
 	info, err := os.Stat(folder)
 	isInFolder := err == nil && info.IsDir() && roots.Allow(folder) == nil
-	return isInFolder || slices.Contains(fileExtensions, strings.ToLower(filepath.Ext(name))) || didYouMean(name, roots) != ""
+	isFileName := slices.Contains(fileExtensions, strings.ToLower(filepath.Ext(name)))
+	return isInFolder || isFileName || didYouMean(name, roots) != ""
 }
 
 // didYouMean returns the end of a sentence that offers a near match of a path, or "".

@@ -39,8 +39,8 @@ func MakeAbsolute(option job.Option) (err error) {
 	return err
 }
 
-// Folder is what a path stands for as a whole: the folder of a model.safetensors or pytorch_model.bin
-// that has a config beside it, and otherwise the path itself.
+// Folder returns the folder of a model.safetensors or pytorch_model.bin that has a config beside it.
+// It returns any other path unchanged.
 func (o Opener) Folder(ctx context.Context, path string) string {
 	if dir := storage.Dir(path); checkpoint.IsModelFile(filepath.Base(path)) {
 		if _, err := o.Store.Stat(ctx, storage.Join(dir, checkpoint.ConfigName)); err == nil {

@@ -77,15 +77,20 @@ func FromEnvironment() *Client {
 //
 // progress may be nil. It gets bytes held and bytes wanted, from one goroutine at a time, and is also
 // called while another process holds a file's lock.
-func (c *Client) Download(ctx context.Context, repo Repo, progress func(done, total int64)) (snapshotDir string, err error) {
+func (c *Client) Download(ctx context.Context, repo Repo, progress func(done, total int64)) (string, error) {
 	cache, err := c.cacheOf(repo)
 	if err != nil {
 		return "", err
 	}
-	if snapshotDir, err = c.download(ctx, repo, cache, progress); err != nil {
+	cached, cacheErr := cache.snapshotWith(repo.Revision, c.needed)
+	commit, files, err := c.resolve(ctx, repo, cache, cacheErr)
+	if files != nil {
+		cached, err = cache.snapshot(commit), explainPermission(c.fetchSnapshot(ctx, repo, cache, commit, files, progress))
+	}
+	if err != nil {
 		return "", fmt.Errorf("%s: %w", repo, err)
 	}
-	return snapshotDir, nil
+	return cached, nil
 }
 
 func (c *Client) cacheOf(repo Repo) (cache, error) {
@@ -96,29 +101,28 @@ func (c *Client) cacheOf(repo Repo) (cache, error) {
 	return cache{root: root, entry: repo.kind() + "--" + strings.ReplaceAll(repo.ID, "/", "--")}, err
 }
 
-func (c *Client) download(ctx context.Context, repo Repo, cache cache, progress func(done, total int64)) (string, error) {
-	cached, cacheErr := cache.snapshotWith(repo.Revision, c.needed)
-	if c.Offline {
-		if cacheErr != nil {
-			return "", cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr))
-		}
-		return cached, nil
-	}
+// resolve asks the Hub for a revision's commit and files. cacheErr is nil if the cache can stand in for the Hub.
+// The listing is nil when it has to.
+func (c *Client) resolve(ctx context.Context, repo Repo, cache cache, cacheErr error) (string, listing, error) {
 	attempts := maxAttempts
-	if cacheErr == nil {
-		attempts = 1 // the cache is complete, so do not keep the user waiting
+	switch {
+	case c.Offline && cacheErr != nil:
+		return "", nil, cache.markUnknown(job.Refuse("offline mode is on (HF_HUB_OFFLINE), and %w", cacheErr))
+	case c.Offline:
+		return "", nil, nil
+	case cacheErr == nil:
+		attempts = 1 // so as not to keep the user waiting
 	}
 	commit, files, err := c.describe(ctx, repo, cache, attempts)
 	switch {
 	case err == nil:
+		return commit, files, nil
 	case cacheErr == nil && canUseCache(ctx, err):
-		return cached, nil
-	case job.IsRefusal(err) || ctx.Err() != nil:
-		return "", cache.markUnknown(err)
-	default:
-		return "", cache.markUnknown(fmt.Errorf("%w, and %w", err, cacheErr))
+		return "", nil, nil
+	case cacheErr != nil && !job.IsRefusal(err) && ctx.Err() == nil:
+		err = fmt.Errorf("%w, and %w", err, cacheErr)
 	}
-	return cache.snapshot(commit), explainPermission(c.fetchSnapshot(ctx, repo, cache, commit, files, progress))
+	return "", nil, cache.markUnknown(err)
 }
 
 func explainPermission(err error) error {

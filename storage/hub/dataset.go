@@ -27,29 +27,19 @@ func (c *Client) OpenDataset(ctx context.Context, repo Repo) (*Dataset, error) {
 	}
 	dataset := &Dataset{client: *c, repo: repo, cache: cache, commit: cache.commitOf(repo.Revision)}
 	dataset.files = cache.knownFiles(dataset.commit)
-	isCached, attempts := len(dataset.files) > 0, maxAttempts
-	if isCached {
-		attempts = 1
+	var cacheErr error
+	if len(dataset.files) == 0 {
+		cacheErr = fmt.Errorf("the data set is not in the cache at %s", cache.root)
 	}
-	if c.Offline {
-		if !isCached {
-			err := job.Refuse("offline mode is on (HF_HUB_OFFLINE), and the data set is not in the cache at %s", cache.root)
-			return nil, cache.markUnknown(err)
-		}
-		return dataset, nil
-	}
-	commit, files, err := c.describe(ctx, repo, cache, attempts)
-	switch {
-	case err == nil:
+	commit, files, err := c.resolve(ctx, repo, cache, cacheErr)
+	if files != nil {
 		dataset.commit, dataset.files = commit, files
 		// With these, an offline run can tell that this revision has nothing to offer. The cache may be read-only.
-		if !isCached && cache.writeListing(ctx, commit, files) == nil {
+		if cacheErr != nil && cache.writeListing(ctx, commit, files) == nil {
 			_ = cache.writeRef(ctx, repo.Revision, commit)
 		}
-	case !isCached || !canUseCache(ctx, err):
-		return nil, cache.markUnknown(err)
 	}
-	return dataset, nil
+	return dataset, err
 }
 
 // knownFiles is a commit's cached listing or, without one, the sizes of the files that its snapshot holds.
@@ -73,7 +63,7 @@ func (c cache) knownFiles(commit string) listing {
 // Paths returns the slash-separated paths of the files, sorted.
 func (d *Dataset) Paths() []string { return d.files.paths() }
 
-// Fetch returns the local path of one of Paths, which it downloads unless the cache has it. progress is as for Download.
+// Fetch returns the local path of one of Paths, which it downloads unless the cache has it.
 func (d *Dataset) Fetch(ctx context.Context, path string, progress func(done, total int64)) (string, error) {
 	local := d.cache.link(d.commit, path)
 	if hasSize(local, d.files[path].Size) {

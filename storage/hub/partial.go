@@ -53,7 +53,7 @@ func openPartial(ctx context.Context, blob string) (partial, error) {
 	return partial{file, blob}, nil
 }
 
-// leftovers lists the partial files of a blob that may have an owner: ours, and the shared one of older tools.
+// leftovers lists the partial files of a blob that may still be in use: requant's, and the one that older tools share.
 func leftovers(blob string) []string {
 	dir, digest := filepath.Split(blob)
 	paths, _ := fs.Glob(os.DirFS(filepath.Clean(dir)), digest+".requant-*"+incompleteSuffix) // the pattern is valid

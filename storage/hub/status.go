@@ -69,7 +69,7 @@ func refuseIfInaccessible(err error) error {
 // usedUpLimit matches a RateLimit header, such as `"api";r=0;t=55`, that has no requests left for t seconds.
 var usedUpLimit = regexp.MustCompile(`;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)`)
 
-// requestedWait reads how long a reply asks us to wait. Every reply has a RateLimit header, so only that of a 429 counts.
+// requestedWait reads how long a reply asks us to wait. All have a RateLimit header, but only a 429's counts.
 func requestedWait(response *http.Response) time.Duration {
 	limit := usedUpLimit.FindStringSubmatch(response.Header.Get("RateLimit"))
 	if limit != nil && response.StatusCode == http.StatusTooManyRequests {

@@ -22,21 +22,12 @@ func (c *Client) View(ctx context.Context, repo Repo) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if c.Offline {
-		return c.Download(ctx, repo, nil)
-	}
 	cached, cacheErr := cache.snapshotWith(repo.Revision, c.needed)
-	attempts := maxAttempts
-	if cacheErr == nil {
-		attempts = 1
+	commit, files, err := c.resolve(ctx, repo, cache, cacheErr)
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", repo, err)
 	}
-	commit, files, err := c.describe(ctx, repo, cache, attempts)
-	switch {
-	case err != nil && cacheErr == nil && canUseCache(ctx, err):
-		return cached, nil
-	case err != nil:
-		return "", fmt.Errorf("%s: %w", repo, cache.markUnknown(err))
-	case cached == cache.snapshot(commit) && cache.checkListed(commit, files, c.wanted(files)) == nil:
+	if files == nil || cached == cache.snapshot(commit) && cache.checkListed(commit, files, c.wanted(files)) == nil {
 		return cached, nil
 	}
 	root := viewScheme + "://" + repo.ID + "/" + commit

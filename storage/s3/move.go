@@ -30,7 +30,7 @@ func (s *Store) Move(ctx context.Context, from, to string) error {
 	}
 	return s.forEachObject(ctx, from, func(ctx context.Context, below storage.Entry) error {
 		if below.Name == "" || strings.HasSuffix(below.Name, "/") {
-			return s.remove(ctx, storage.Join(from, below.Name))
+			return s.Remove(ctx, storage.Join(from, below.Name))
 		}
 		return s.moveObject(ctx, storage.Join(from, below.Name), storage.Join(to, below.Name), below)
 	})
@@ -70,9 +70,9 @@ func (s *Store) moveObject(ctx context.Context, from, to string, entry storage.E
 		return err
 	} else if copied.Size != entry.Size {
 		err := fmt.Errorf("%s has %d bytes, and the original %d", to, copied.Size, entry.Size)
-		return errors.Join(err, s.remove(ctx, to))
+		return errors.Join(err, s.Remove(ctx, to))
 	}
-	return s.remove(ctx, from)
+	return s.Remove(ctx, from)
 }
 
 func copySource(from string) *string {
@@ -140,21 +140,18 @@ func ignoredTheSource(copied *s3.UploadPartCopyOutput, err error) bool {
 	return wasAnswered && response.HTTPStatusCode() == http.StatusOK
 }
 
-// Remove implements storage.Store.
-func (s *Store) Remove(ctx context.Context, path string) error { return s.remove(ctx, path) }
-
 // RemoveAll implements storage.Store. It also frees the uploads that killed workers left under a folder.
 func (s *Store) RemoveAll(ctx context.Context, path string) error {
 	var freeing sync.WaitGroup
 	freeing.Go(func() { s.abortUploads(ctx, path) })
 	err := s.forEachObject(ctx, path, func(ctx context.Context, below storage.Entry) error {
-		return s.remove(ctx, storage.Join(path, below.Name))
+		return s.Remove(ctx, storage.Join(path, below.Name))
 	})
 	freeing.Wait()
 	if err != nil {
 		return err
 	}
-	return s.remove(ctx, path)
+	return s.Remove(ctx, path)
 }
 
 // abortUploads aborts the unfinished uploads under a folder, and ignores errors. Listing uploads
@@ -178,7 +175,8 @@ func (s *Store) abortUploads(ctx context.Context, dir string) {
 	}
 }
 
-func (s *Store) remove(ctx context.Context, url string) error {
+// Remove implements storage.Store.
+func (s *Store) Remove(ctx context.Context, url string) error {
 	bucket, key := split(url)
 	_, err := call(ctx, s, url, s.client.DeleteObject, &s3.DeleteObjectInput{Bucket: bucket, Key: key})
 	if errors.Is(err, fs.ErrNotExist) {

@@ -46,10 +46,10 @@ func (s portableSigner) SignHTTP(ctx context.Context, keys aws.Credentials, requ
 
 // signWithPrefix is Signature Version 4 for a request without a query, under another prefix for its headers.
 // The SDK's signer cannot do this: it always adds X-Amz-Date.
-func signWithPrefix(request *http.Request, prefix string, keys aws.Credentials, payloadHash, region string, now time.Time) {
-	stamp := now.UTC().Format("20060102T150405Z")
+func signWithPrefix(request *http.Request, prefix string, keys aws.Credentials, bodyHash, region string, at time.Time) {
+	stamp := at.UTC().Format("20060102T150405Z")
 	request.Header.Set(prefix+"date", stamp)
-	request.Header.Set(prefix+"content-sha256", payloadHash)
+	request.Header.Set(prefix+"content-sha256", bodyHash)
 	signed := map[string]string{"host": cmp.Or(request.Host, request.URL.Host)}
 	for name := range request.Header {
 		if lower := strings.ToLower(name); strings.HasPrefix(lower, prefix) {
@@ -61,9 +61,9 @@ func signWithPrefix(request *http.Request, prefix string, keys aws.Credentials, 
 	for _, name := range names {
 		canonical = append(canonical, name+":"+signed[name])
 	}
-	canonical = append(canonical, "", strings.Join(names, ";"), payloadHash)
+	canonical = append(canonical, "", strings.Join(names, ";"), bodyHash)
 
-	scope := []string{now.UTC().Format("20060102"), region, "s3", "aws4_request"}
+	scope := []string{at.UTC().Format("20060102"), region, "s3", "aws4_request"}
 	digest := sha256.Sum256([]byte(strings.Join(canonical, "\n")))
 	toSign := fmt.Sprintf("AWS4-HMAC-SHA256\n%s\n%s\n%x", stamp, strings.Join(scope, "/"), digest)
 	signature := []byte("AWS4" + keys.SecretAccessKey)

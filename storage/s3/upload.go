@@ -180,7 +180,7 @@ func (u *upload) Close() error {
 	case u.finished && !u.synced:
 		ctx, cancel := storage.CleanupContext(u.ctx)
 		defer cancel()
-		return u.store.remove(ctx, u.url)
+		return u.store.Remove(ctx, u.url)
 	case !u.finished && u.multipart != nil:
 		return u.multipart.abort(u.ctx)
 	}

@@ -57,7 +57,8 @@ func (b *Bucket) get(url string) ([]byte, error) {
 func (b *Bucket) Keys(url string) []string {
 	b.mutex.Lock()
 	defer b.mutex.Unlock()
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(b.objects)), func(key string) bool { return !storage.Within(key, url) })
+	keys := slices.Sorted(maps.Keys(b.objects))
+	return slices.DeleteFunc(keys, func(key string) bool { return !storage.Within(key, url) })
 }
 
 // stamp stands in for an ETag. An object is never changed in place, so its address tells large ones apart.
