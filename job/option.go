@@ -105,7 +105,8 @@ func normalizeOptions(options []Option, target string) error {
 	for _, option := range options {
 		applies := len(option.For) == 0 || slices.Contains(option.For, target)
 		if text, isText := option.Field.(*string); isText {
-			if i := slices.IndexFunc(option.Choices, func(c string) bool { return strings.EqualFold(c, *text) }); i >= 0 {
+			matches := func(choice string) bool { return strings.EqualFold(choice, *text) }
+			if i := slices.IndexFunc(option.Choices, matches); i >= 0 {
 				*text = option.Choices[i]
 			}
 		}

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import unicodedata
 
@@ -47,7 +48,7 @@ def assert_same_ids(probe, folder, texts):
     )
     assert result.returncode == 0, result.stderr
     ours = json.loads(result.stdout)
-    assert ours["bos"] == recipes.bos(reference)
+    assert ours["prefix"] == recipes.prefix(reference)
     for text, got, want in zip(texts, ours["ids"], recipes.encode(reference, texts), strict=True):
         assert got == want, ascii(text[:200])
 
@@ -63,5 +64,6 @@ def test_sample_checkpoint(probe, texts):
     assert_same_ids(probe, SAMPLE, texts)
 
 
-def test_smollm2(probe, smollm2, texts):
-    assert_same_ids(probe, smollm2, texts)
+def test_smollm2(probe, smollm2, texts, tmp_path):
+    shutil.copy(smollm2 / "tokenizer.json", tmp_path)  # alone, or its class would replace its rules
+    assert_same_ids(probe, tmp_path, texts)

@@ -1,7 +1,6 @@
 """A model's folder gives the ids of AutoTokenizer, whichever files hold its tokenizer."""
 
 import base64
-import io
 import json
 import subprocess
 
@@ -13,6 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from goldens import tokenizer as recipes
 from harness import VALIDATION_TEXT, build_probe
+from test_tokenizer_libraries import train_sentencepiece
 
 PASSAGE = VALIDATION_TEXT.read_text(encoding="utf-8")
 TEXTS = [
@@ -25,16 +25,6 @@ TEXTS = [
 
 def token(content, **options):
     return {"content": content, "special": True, "normalized": False} | options
-
-
-def train_sentencepiece(**options):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(PASSAGE.splitlines()),
-        model_writer=model,
-        **{"vocab_size": 900, "model_type": "bpe", "minloglevel": 2, "num_threads": 1} | options,
-    )
-    return model.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +45,6 @@ def vocabularies():
             {"rank": rank, "token_str": word} for rank, word in enumerate(["[U]", "[ctl]", "</s>"])
         ],
     }
-    like_llama = train_sentencepiece(
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        user_defined_symbols=["[user]"],
-        control_symbols=["[ctl]"],
-    )
 
     def numbered(name):
         """Return a kind's tokenizer.json, with the right ids for its added tokens."""
@@ -81,10 +65,6 @@ def vocabularies():
         "bytes": {"tokenizer.json": numbered("llama3")},
         "words": {"tokenizer.json": numbered("legacy")},
         "merges": {"vocab.json": model["vocab"], "merges.txt": merges},
-        "sentencepiece": {"tokenizer.model": like_llama},
-        "no-fallback": {"tokenizer.model": train_sentencepiece(normalization_rule_name="identity")},
-        "nfkc": {"tokenizer.model": train_sentencepiece()},
-        "unigram": {"tokenizer.model": train_sentencepiece(model_type="unigram")},
         "unigram-json": {"tokenizer.json": unigram_json.to_str()},
         "tiktoken": {"tokenizer.model": "".join(f"{w} {i}\n" for i, w in enumerate(ranked))},
         "tekken": {"tekken.json": tekken},
@@ -105,11 +85,6 @@ MODELS = [
     ("words", "gemma2", None),
     ("merges", "llama", "GPT2Tokenizer"),
     ("merges", "qwen2", None),
-    *(("sentencepiece", family, "LlamaTokenizer") for family in ["llama", "mistral"]),
-    ("sentencepiece", "llama", None),
-    ("sentencepiece", "gemma", "GemmaTokenizer"),
-    ("no-fallback", "llama", None),
-    *((kind, "llama", name) for kind in ["nfkc", "unigram"] for name in ["LlamaTokenizer", None]),
     ("unigram-json", "llama", "PreTrainedTokenizerFast"),
     *(("tiktoken", "llama", name) for name in ["PreTrainedTokenizerFast", "LlamaTokenizer"]),
     ("tekken", "mistral", None),
@@ -155,7 +130,7 @@ def assert_same_ids(probe, folder):
     reference = AutoTokenizer.from_pretrained(folder)
     ours = json.loads(subprocess.check_output([probe, folder], input=json.dumps(TEXTS), text=True))
     assert ours["special_tokens"] == reference.special_tokens_map
-    assert ours["bos"] == recipes.bos(reference.backend_tokenizer)
+    assert ours["prefix"] == recipes.prefix(reference.backend_tokenizer)
     wanted = reference(TEXTS, add_special_tokens=False).input_ids
     for text, got, want in zip(TEXTS, ours["ids"], wanted, strict=True):
         assert got == want, ascii(text[:200])
@@ -163,13 +138,7 @@ def assert_same_ids(probe, folder):
 
 @pytest.mark.parametrize(
     ("vocabulary", "model_type", "name", "setting"),
-    [
-        (*model, setting)
-        for model in MODELS
-        for setting in SETTINGS
-        # transformers cannot load a Unigram tokenizer.model with added tokens, unless a class does.
-        if model != ("unigram", "llama", None) or setting not in ("decoder", "older-files")
-    ],
+    [(*model, setting) for model in MODELS for setting in SETTINGS],
 )
 def test_folder(vocabulary, model_type, name, setting, vocabularies, probe, tmp_path):
     config, others = SETTINGS[setting]
@@ -179,6 +148,45 @@ def test_folder(vocabulary, model_type, name, setting, vocabularies, probe, tmp_
     for file, content in files.items():
         text = json.dumps(content) if isinstance(content, dict) else content
         (tmp_path / file).write_bytes(text.encode() if isinstance(text, str) else text)
+    assert_same_ids(probe, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", None])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_next",
+        "qwen3_vl",
+        "qwen2_5_vl",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "glm_moe_dsa",
+        "deepseek_v32",
+        "minimax_m2",
+        "gpt_oss",
+        "nemotron_h",
+        "phi3",
+        "granite",
+        "olmo2",
+        "olmo3",
+        "smollm3",
+        "ministral3",
+        "mistral3",
+        "kimi_k25",
+        "idefics3",
+        "smolvlm",
+        "gemma4",
+        "muse_glimmer",
+    ],
+)
+def test_class_of_model_type(model_type, name, vocabularies, probe, tmp_path):
+    """Some model types override the class that the files name."""
+    (tmp_path / "tokenizer.json").write_text(vocabularies["bytes"]["tokenizer.json"])
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    config = {"tokenizer_class": name} if name else {}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     assert_same_ids(probe, tmp_path)
 
 

@@ -159,9 +159,9 @@ func addSpecialTokens(keys gguf.Metadata, source *checkpoint.Checkpoint, encoder
 			keys[key] = uint32(id)
 		}
 	}
-	prefix, addsBOS := encoder.BOS()
+	addsBOS := len(encoder.Prefix()) > 0
 	if addsBOS {
-		keys["bos_token_id"] = uint32(prefix)
+		keys["bos_token_id"] = uint32(encoder.Prefix()[0])
 	}
 	keys["add_bos_token"], keys["add_eos_token"] = addsBOS, false
 	return nil

@@ -93,16 +93,16 @@ func (t *tokenBuffer) windows() [][]int32 {
 	if len(ids) < 2 {
 		return nil
 	}
-	var bos int32
-	addsBOS := false
+	var start []int32
 	if !t.isPretokenized {
-		bos, addsBOS = t.tokenizer.BOS()
+		start = t.tokenizer.Prefix()
+		start = start[:min(len(start), t.length-1)]
 	}
 	var windows [][]int32
 	for len(windows) < t.count && len(ids) > 0 {
-		var prefix []int32
-		if addsBOS && ids[0] != bos { // a chat template writes its own
-			prefix = []int32{bos}
+		prefix := start
+		if len(start) > 0 && ids[0] == start[0] { // a chat template writes its own
+			prefix = nil
 		}
 		taken := min(t.length-len(prefix), len(ids))
 		if len(prefix)+taken == t.length || windows == nil {

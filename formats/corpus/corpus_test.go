@@ -184,3 +184,14 @@ func FuzzWindows(f *testing.F) {
 		}
 	})
 }
+
+func TestEachWindowStartsWithTheWholePrefix(t *testing.T) {
+	const file = `{"model":{"vocab":{"a":1},"merges":[]},"post_processor":{"type":"TemplateProcessing",
+		"single":[{"SpecialToken":{"id":"x"}},{"Sequence":{}}],"special_tokens":{"x":{"ids":[8,9]}}}}`
+	tok := must(tokenizer.Open(t.Context(), saveTokenizer(t, file)))
+	for length, want := range map[int][]int32{2: {8, 1}, 4: {8, 9, 1, 1}} {
+		if got := must(windowsOf(save(t, "aaaaaa"), tok, 2, length)); !cmp.Equal(got, [][]int32{want, want}) {
+			t.Errorf("windows of %d: got %v", length, got)
+		}
+	}
+}

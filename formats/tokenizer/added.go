@@ -19,6 +19,7 @@ type addedToken struct {
 	Special    bool   `json:"special"`
 	StatedID   int    `json:"id"`
 	id         int32  // noToken for one that is encoded as ordinary text
+	keepsID    bool   // id is fixed by the file's format, even if the vocabulary has the same text
 }
 
 // UnmarshalJSON takes a special token's text, or an object. Unless it says otherwise, only a token that is
@@ -59,13 +60,16 @@ func (t *Tokenizer) registerAdded(tokens []addedToken, splitsSpecial bool) (ids 
 	for _, token := range tokens {
 		last[token.Content] = token
 	}
-	for _, token := range tokens {
-		if _, isRepeat := ids[token.Content]; isRepeat || token.Content == "" {
+	for _, first := range tokens {
+		if _, isRepeat := ids[first.Content]; isRepeat || first.Content == "" {
 			continue
 		}
-		token = last[token.Content]
+		token := last[first.Content]
 		token.id = t.model.id([]byte(token.Content))
-		if token.id == noToken {
+		if first.keepsID {
+			token.id = first.id
+			next = max(next, token.id+1)
+		} else if token.id == noToken {
 			token.id = next
 			next++
 		}
@@ -73,8 +77,8 @@ func (t *Tokenizer) registerAdded(tokens []addedToken, splitsSpecial bool) (ids 
 		if token.Special && splitsSpecial {
 			token.id = noToken
 		}
-		if token.Normalized {
-			t.normalizedTokens.insert(t.normalize(token.Content), token)
+		if token.Normalized && t.sentencePiece == nil {
+			t.normalizedTokens.insert(t.normalize(token.Content, true), token)
 		} else {
 			t.rawTokens.insert(token.Content, token)
 		}

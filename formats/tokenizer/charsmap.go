@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"iter"
 	"strings"
 
 	"github.com/clipperhouse/uax29/v2/graphemes"
@@ -46,23 +47,42 @@ func (c charsmap) normalize(text string) string {
 
 // lookUp returns the replacement of the shortest prefix of key that has one.
 func (c charsmap) lookUp(key string) (replacement []byte, found bool) {
-	const leafFlag, valueFlag, labelMask = 1 << 8, 1 << 31, 0xFF
-	offset := func(unit uint32) uint32 { return unit >> 10 << (unit & (1 << 9) >> 6) }
-	position := offset(c.unit(0))
-	for _, next := range []byte(key) {
-		position ^= uint32(next)
-		unit := c.unit(position)
-		if next == 0 || unit&(valueFlag|labelMask) != uint32(next) {
-			break
-		}
-		position ^= offset(unit)
-		if unit&leafFlag != 0 {
-			start := min(int(c.unit(position)&^valueFlag), len(c.replacements))
-			replacement, _, _ = bytes.Cut(c.replacements[start:], []byte{0})
-			return replacement, true
-		}
+	for _, replacement := range c.rules(key) {
+		return replacement, true
 	}
 	return nil, false
+}
+
+// longestRule returns the replacement of the longest prefix of text that has one, or a length of 0.
+func (c charsmap) longestRule(text string) (replacement []byte, length int) {
+	for prefix, found := range c.rules(text) {
+		replacement, length = found, prefix
+	}
+	return replacement, length
+}
+
+// rules yields the length and the replacement of each prefix of text that has one, the shortest first.
+func (c charsmap) rules(text string) iter.Seq2[int, []byte] {
+	const leafFlag, valueFlag, labelMask = 1 << 8, 1 << 31, 0xFF
+	offset := func(unit uint32) uint32 { return unit >> 10 << (unit & (1 << 9) >> 6) }
+	return func(yield func(int, []byte) bool) {
+		position := offset(c.unit(0))
+		for i := range len(text) {
+			position ^= uint32(text[i])
+			unit := c.unit(position)
+			if text[i] == 0 || unit&(valueFlag|labelMask) != uint32(text[i]) {
+				return
+			}
+			position ^= offset(unit)
+			if unit&leafFlag == 0 {
+				continue
+			}
+			start := min(int(c.unit(position)&^valueFlag), len(c.replacements))
+			if replacement, _, _ := bytes.Cut(c.replacements[start:], []byte{0}); !yield(i+1, replacement) {
+				return
+			}
+		}
+	}
 }
 
 // unit returns 0, which matches no byte, for a position outside the trie.

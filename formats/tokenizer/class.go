@@ -90,15 +90,21 @@ func (c *config) byteLevel(useRegex bool) component {
 	return component{Type: "ByteLevel", UseRegex: &useRegex, AddPrefixSpace: cmp.Or(c.AddPrefixSpace, new(false))}
 }
 
-// genericClass takes the vocabulary file as it is.
-const genericClass = "TokenizersBackend"
+const (
+	// genericClass takes the vocabulary file as it is.
+	genericClass = "TokenizersBackend"
+	// t5Class adds sentinel tokens to a SentencePiece model.
+	t5Class = "T5Tokenizer"
+)
 
 // forcedClasses are the classes that AutoTokenizer uses for a model type, whatever tokenizer_class says.
 var forcedClasses = byModelType(map[string]string{
 	"Qwen2Tokenizer":   "qwen2",
 	"Qwen3_5Tokenizer": "qwen3_5 qwen3_5_moe qwen3_5_moe_text",
-	genericClass: `mistral mistral3 mixtral ministral ministral3 phi3 phimoe olmo2 olmo3 granite granitemoe
-		granitemoehybrid granitemoeshared glm glm4 glm4_moe deepseek_v2 deepseek_v3 deepseek_v32 internlm2 nemotron`,
+	genericClass: `mistral mistral3 mixtral ministral ministral3 pixtral voxtral phi3 phimoe olmo2 olmo3 olmo_hybrid
+		flex_olmo granite granitemoe granitemoehybrid granitemoeshared glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe
+		deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 internlm2 nemotron minimax_m2 kimi_k25 kimi_linear smolvlm
+		llava llava_next ernie4_5 ernie4_5_moe stablelm gpt_bigcode jamba`,
 })
 
 // defaultClasses are the classes that AutoTokenizer uses for a model type where no file names one.
@@ -148,6 +154,8 @@ func (c *config) hasUnknownClass(source string) bool {
 func (c *config) checkClassFor(source string) error {
 	class := c.chooseClass(source)
 	switch {
+	case source == tiktokenModel && c.isKimi(), source == spieceModel && c.className() == t5Class:
+		return nil
 	case c.hasUnknownClass(source):
 		return unsupported("without a %s, the tokenizer class %.60q", tokenizerJSON, c.Class)
 	case source == vocabJSON && class == nil:

@@ -26,6 +26,7 @@ type config struct {
 	Legacy             bool               `json:"legacy"`
 	SplitSpecialTokens bool               `json:"split_special_tokens"`
 	FixMistralRegex    bool               `json:"fix_mistral_regex"`
+	ExtraIDs           *uint16            `json:"extra_ids"`
 	AddedByID          map[int]addedToken `json:"added_tokens_decoder"`
 
 	modelType string
@@ -159,7 +160,7 @@ func (c *config) apply(d *definition, source string) {
 	}
 	if class != nil {
 		c.setDefaults(class.defaultTokens)
-		if isTiktoken := source != tokenizerJSON && d.isByteLevel(); !isTiktoken { // which no class rebuilds
+		if source == tokenizerJSON || source == vocabJSON { // the other files bring their own rules
 			class.rebuild(d, c)
 		}
 	}

@@ -48,7 +48,10 @@ func Describe(ctx context.Context, dir string) (*Tokenizer, *Description, error)
 	if err != nil {
 		return nil, nil, err
 	}
-	name := vocabularyFiles[max(slices.IndexFunc(vocabularyFiles, files.has), 0)]
+	name, err := files.findVocabulary()
+	if err != nil {
+		return nil, nil, err
+	}
 	d, err := readDefinition(ctx, files, name, config)
 	if err != nil {
 		return nil, nil, err
@@ -60,12 +63,17 @@ func Describe(ctx context.Context, dir string) (*Tokenizer, *Description, error)
 	if class, isUnknown := tokenizer.Class(); isUnknown {
 		description.Extras = append(description.Extras, "the code of the class "+class)
 	}
+	if len(tokenizer.prefix) > 1 {
+		description.Extras = append(description.Extras, "several tokens before every text")
+	}
 	slices.Sort(description.Extras)
 	return tokenizer, description, nil
 }
 
 func (d *definition) describe() *Description {
-	described := &Description{Tokens: map[int32]string{}, IsSpecial: map[int32]bool{}, IgnoresMerges: d.model.ignoreMerges}
+	described := &Description{
+		Tokens: map[int32]string{}, IsSpecial: map[int32]bool{}, IgnoresMerges: d.model.ignoreMerges,
+	}
 	for i, id := range d.model.ids {
 		described.Tokens[id] = string(d.model.tokens.joined(i, 1))
 	}

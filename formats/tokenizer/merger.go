@@ -39,10 +39,14 @@ func (m *merger) applyByScan(tokens []int32) int {
 		if first == noMerge {
 			return len(tokens)
 		}
-		position := slices.Index(pending, first)
+		position := 0
+		for pending[position].rank() != first.rank() { // SentencePiece gives different merges one rank
+			position++
+		}
+		result := pending[position].result()
 		tokens = append(tokens[:position], tokens[position+1:]...)
 		pending = append(pending[:position], pending[position+1:]...)
-		tokens[position] = first.result()
+		tokens[position] = result
 		if position > 0 {
 			pending[position-1] = m.table.get(tokens[position-1], tokens[position])
 		}

@@ -73,7 +73,7 @@ func (m *model) setMerges(section *modelSection) error {
 	count := len(section.merges.ends) / 2
 	m.merges = newMergeTable(count)
 	for first := 0; first < count; first += lookupBatch {
-		if err := m.addMerges(&section.merges, first, min(lookupBatch, count-first)); err != nil {
+		if err := m.addMerges(section, first, min(lookupBatch, count-first)); err != nil {
 			return err
 		}
 	}
@@ -89,7 +89,8 @@ func (m *model) setMerges(section *modelSection) error {
 }
 
 // addMerges adds at most lookupBatch merges, from the first rank on.
-func (m *model) addMerges(parts *stringList, first, count int) error {
+func (m *model) addMerges(section *modelSection, first, count int) error {
+	parts := &section.merges
 	var batch [lookupBatch]struct{ left, right, result vocabularySlot }
 	merges := batch[:count]
 	for i := range merges {
@@ -108,7 +109,11 @@ func (m *model) addMerges(parts *stringList, first, count int) error {
 			return fmt.Errorf("the merge of %q and %q uses a token that is not in the vocabulary",
 				parts.joined(at, 1), parts.joined(at+1, 1))
 		}
-		m.merges.put(merge.left.id, merge.right.id, newMerge(int32(first+i), merge.result.id))
+		rank := int32(first + i)
+		if section.ranks != nil {
+			rank = section.ranks[rank]
+		}
+		m.merges.put(merge.left.id, merge.right.id, newMerge(rank, merge.result.id))
 	}
 	return nil
 }

@@ -56,7 +56,10 @@ func replaceMatches(text string, match matcher, replacement string) string {
 	return result.String() + text[copied:]
 }
 
-func (t *Tokenizer) normalize(text string) string {
+func (t *Tokenizer) normalize(text string, first bool) string {
+	if t.sentencePiece != nil {
+		return t.sentencePiece.normalize(text, first)
+	}
 	for _, normalize := range t.normalizers {
 		if text != "" {
 			text = normalize(text)

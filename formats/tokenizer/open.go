@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,12 +26,16 @@ const (
 	vocabJSON     = "vocab.json"
 	mergesText    = "merges.txt"
 	tekkenJSON    = "tekken.json"
+	tiktokenModel = "tiktoken.model"
+	spieceModel   = "spiece.model"
+	// mistralModel starts the names of the SentencePiece models that Mistral publishes, such as tokenizer.model.v3.
+	mistralModel = "tokenizer.model.v"
 
 	maxFileBytes = 256 << 20
 )
 
 // vocabularyFiles are the files that can hold a vocabulary. The first that a folder has is read.
-var vocabularyFiles = []string{tokenizerJSON, tekkenJSON, "tokenizer.model", "tiktoken.model", vocabJSON}
+var vocabularyFiles = []string{tokenizerJSON, tekkenJSON, "tokenizer.model", tiktokenModel, spieceModel, vocabJSON}
 
 // folder is a model's folder, listed once, so that looking for a remote file costs no request.
 type folder struct {
@@ -56,15 +61,17 @@ func Open(ctx context.Context, dir string) (*Tokenizer, error) {
 	if last := latest.Load(); last != nil && last.dir == dir && maps.Equal(last.stamps, files.stamps) {
 		return last.tokenizer, nil
 	}
-	first := slices.IndexFunc(vocabularyFiles, files.has)
-	if first < 0 {
-		return nil, files.whyNoVocabulary()
+	name, err := files.findVocabulary()
+	if err != nil {
+		return nil, err
 	}
 	config, err := readConfig(ctx, files)
 	if err != nil {
 		return nil, err
 	}
-	name := vocabularyFiles[first]
+	if strings.HasPrefix(name, mistralModel) {
+		config.AddBOS = cmp.Or(config.AddBOS, new(true)) // as mistral-common does
+	}
 	definition, err := readDefinition(ctx, files, name, config)
 	if err != nil {
 		return nil, err
@@ -95,7 +102,7 @@ func readDefinition(ctx context.Context, files folder, name string, config *conf
 		case name == tokenizerJSON:
 			return d.readTokenizerJSON(content)
 		case name == tekkenJSON:
-			return d.readTekken(content)
+			return d.readTekken(content, config)
 		case name == vocabJSON:
 			return d.model.readVocabJSON(content)
 		case isSentencePiece(content):
@@ -155,13 +162,21 @@ func (f folder) refuse(name string, cause error) error {
 	return job.Refuse("%s: %w", storage.Join(f.dir, name), cause)
 }
 
-// whyNoVocabulary tells a tokenizer in a format that is not read from no tokenizer at all.
-func (f folder) whyNoVocabulary() error {
-	for _, name := range slices.Sorted(maps.Keys(f.stamps)) {
-		isOther := name == "vocab.txt" || strings.HasPrefix(name, "tokenizer.model.")
-		if isOther || strings.HasSuffix(name, ".model") || strings.HasSuffix(name, ".tiktoken") {
-			return f.refuse(name, fmt.Errorf("this kind of tokenizer file is %w", ErrUnsupported))
+// findVocabulary returns the name of the file to read. Its error tells a format that is not read from no tokenizer.
+func (f folder) findVocabulary() (string, error) {
+	if first := slices.IndexFunc(vocabularyFiles, f.has); first >= 0 {
+		return vocabularyFiles[first], nil
+	}
+	names := slices.Sorted(maps.Keys(f.stamps))
+	for _, name := range slices.Backward(names) {
+		if strings.HasPrefix(name, mistralModel) {
+			return name, nil
 		}
 	}
-	return job.Refuse("%w: none of %s", ErrNone, strings.Join(vocabularyFiles, ", "))
+	for _, name := range names {
+		if name == "vocab.txt" || strings.HasSuffix(name, ".model") || strings.HasSuffix(name, ".tiktoken") {
+			return "", f.refuse(name, fmt.Errorf("this kind of tokenizer file is %w", ErrUnsupported))
+		}
+	}
+	return "", job.Refuse("%w: none of %s", ErrNone, strings.Join(vocabularyFiles, ", "))
 }

@@ -87,6 +87,10 @@ type definition struct {
 	bos                 string // goes before each text, where there is no post-processor to say so
 	specialTokens       map[string]string
 	splitsSpecialTokens bool
+
+	// Only a SentencePiece file has these. symbols are cut out of the normalized text, with the ids that they hold.
+	sentencePiece *sentencePieceNormalizer
+	symbols       []addedToken
 }
 
 func (d *definition) isByteLevel() bool {
@@ -106,7 +110,7 @@ func (d *definition) readTokenizerJSON(text []byte) error {
 }
 
 func (d *definition) build() (t *Tokenizer, err error) {
-	t = &Tokenizer{specialTokens: d.specialTokens}
+	t = &Tokenizer{specialTokens: d.specialTokens, sentencePiece: d.sentencePiece}
 	if t.model, err = newModel(&d.model); err != nil {
 		return nil, err
 	}
@@ -120,6 +124,9 @@ func (d *definition) build() (t *Tokenizer, err error) {
 		return nil, err
 	}
 	ids := t.registerAdded(d.added, d.splitsSpecialTokens)
+	for _, symbol := range d.symbols {
+		t.normalizedTokens.insert(symbol.Content, symbol)
+	}
 	if d.bos != "" {
 		t.prefix = []int32{ids[d.bos]}
 	}
@@ -162,11 +169,8 @@ func findPrefix(processors []component) ([]int32, error) {
 			prefix = append(prefix, token.IDs...)
 		}
 	}
-	if len(prefix) > 1 {
-		return nil, unsupported("a post-processor that puts %d tokens before the text", len(prefix))
-	}
-	if len(prefix) == 1 && prefix[0] < 0 {
-		return nil, fmt.Errorf("the post-processor uses the negative id %d", prefix[0])
+	if slices.ContainsFunc(prefix, func(id int32) bool { return id < 0 }) {
+		return nil, fmt.Errorf("the post-processor uses the negative id %d", slices.Min(prefix))
 	}
 	return prefix, nil
 }

@@ -13,22 +13,38 @@ type scanner func(text string) int
 const (
 	gpt2Pattern = `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`
 
-	llamaWords = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+`
+	contraction = `(?i:'s|'t|'re|'ve|'m|'ll|'d)`
+	wordStart   = `[^\r\n\p{L}\p{N}]?`
+
+	llamaWords = contraction + `|` + wordStart + `\p{L}+`
 	llamaRest  = `| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
 
 	llama3Pattern = llamaWords + `|\p{N}{1,3}` + llamaRest
 	qwenPattern   = llamaWords + `|\p{N}` + llamaRest
 
-	tekkenPattern = `[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+` +
-		`|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*` +
-		`|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+	// These patterns end a word where the case goes from lower to upper.
+	upperCase = `[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`
+	lowerCase = `[\p{Ll}\p{Lm}\p{Lo}\p{M}]`
+	lowerWord = wordStart + upperCase + `*` + lowerCase + `+`
+	upperWord = wordStart + upperCase + `+` + lowerCase + `*`
+	casedRest = `| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+
+	tekkenPattern = lowerWord + `|` + upperWord + `|\p{N}` + casedRest
+	o200kWords    = lowerWord + contraction + `?|` + upperWord + contraction + `?`
+	o200kPattern  = o200kWords + `|\p{N}{1,3}` + casedRest
 )
+
+// kimiPattern keeps Han characters apart from other words.
+var kimiPattern = `[\p{Han}]+|` + strings.ReplaceAll(o200kWords, `\p{M}]`, `\p{M}&&[^\p{Han}]]`) +
+	`|\p{N}{1,3}` + llamaRest
 
 var scanners = map[string]scanner{
 	gpt2Pattern:   scanGPT2,
 	llama3Pattern: func(text string) int { return scanLlama(text, 3) },
 	qwenPattern:   func(text string) int { return scanLlama(text, 1) },
 	tekkenPattern: scanTekken,
+	o200kPattern:  func(text string) int { return scanO200k(text, 0, "\r\n/") },
+	kimiPattern:   scanKimi,
 }
 
 // class is a set of the properties that the patterns ask about.
@@ -42,12 +58,22 @@ const (
 	leadIn   // [^\r\n\p{L}\p{N}], which may start a word
 	notLower // [\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]
 	notUpper // [\p{Ll}\p{Lm}\p{Lo}\p{M}]
+	han      // \p{Han}, which has letters, numbers, symbols and marks
 )
 
 func classify(character rune) class {
+	const firstHan = 0x2E80
 	switch {
 	case 0x4E00 <= character && character <= 0x9FFF: // a fast path for CJK ideographs
-		return letter | notLower | notUpper
+		return letter | notLower | notUpper | han
+	case character >= firstHan && unicode.Is(unicode.Han, character):
+		return categoryOf(character) | han
+	}
+	return categoryOf(character)
+}
+
+func categoryOf(character rune) class {
+	switch {
 	case unicode.IsLetter(character):
 		if unicode.IsLower(character) {
 			return letter | notUpper
@@ -122,29 +148,55 @@ func scanLlama(text string, maxDigits int) int {
 }
 
 func scanTekken(text string) int {
-	start := 0
-	found, size := peek(text, 0)
-	if found&leadIn != 0 {
-		start = size
-	}
-	// The first alternative needs to end in a character that is not upper case.
-	end, lowerEnd := start, 0
-	for next, size := peek(text, end); next&notLower != 0; next, size = peek(text, end) {
-		if end += size; next&notUpper != 0 {
-			lowerEnd = end
-		}
-	}
-	switch tail := skip(text, end, notUpper); {
-	case tail > end:
-		return tail
-	case lowerEnd > 0:
-		return lowerEnd
-	case found&notUpper != 0: // a mark, which is a word by itself as well as a lead-in
-		return size
-	case end > start:
+	if end := scanCasedWord(text, 0); end > 0 {
 		return end
 	}
 	return scanNonWord(text, 1, "\r\n/")
+}
+
+func scanO200k(text string, excluded class, trailers string) int {
+	if end := scanCasedWord(text, excluded); end > 0 {
+		return end + scanContraction(text[end:], strings.EqualFold)
+	}
+	return scanNonWord(text, 3, trailers)
+}
+
+func scanKimi(text string) int {
+	if end := skip(text, 0, han); end > 0 {
+		return end
+	}
+	return scanO200k(text, han, "\r\n")
+}
+
+// scanCasedWord matches lowerWord or else upperWord, without the excluded characters. It returns 0 for no match.
+func scanCasedWord(text string, excluded class) int {
+	first, firstSize := peek(text, 0)
+	start := 0
+	if first&leadIn != 0 {
+		start = firstSize
+	}
+	// lowerWord has to end in a character that is not upper case.
+	end, lowerEnd := start, 0
+	next, size := peek(text, end)
+	for ; next&(notLower|excluded) == notLower; next, size = peek(text, end) {
+		end += size
+		if next&notUpper != 0 {
+			lowerEnd = end
+		}
+	}
+	for ; next&(notUpper|excluded) == notUpper; next, size = peek(text, end) {
+		end += size
+		lowerEnd = end
+	}
+	switch {
+	case lowerEnd > 0:
+		return lowerEnd
+	case first&notUpper != 0: // a mark, which is a word by itself as well as a lead-in
+		return firstSize
+	case end > start:
+		return end
+	}
+	return 0
 }
 
 // scanNonWord scans digits, symbols with any trailers after them, or whitespace.
@@ -172,7 +224,7 @@ func scanNonWord(text string, maxDigits int, trailers string) int {
 }
 
 func scanContraction(text string, equal func(a, b string) bool) int {
-	if text[0] != '\'' {
+	if text == "" || text[0] != '\'' {
 		return 0
 	}
 	// Two bytes are two letters, or the long s that folds to "s".

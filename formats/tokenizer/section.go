@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 
 	"github.com/requant-project/requant/formats/internal/jsontext"
@@ -20,10 +19,12 @@ type modelSection struct {
 	tokens stringList
 	ids    []int32    // of tokens
 	merges stringList // the left and the right part of each
+	ranks  []int32    // of the merges; nil if they rank in their order
 
 	// Only a Unigram model has these.
-	scores    []float64
-	unknownID *int32
+	scores        []float64
+	unknownID     *int32
+	sumsInFloat32 bool
 }
 
 type bpeOptions struct {
@@ -137,30 +138,29 @@ func checkTokenLength(length int) error {
 	return nil
 }
 
+// rankedToken is a token that BPE can make. Of the possible merges, the leftmost of the lowest rank is applied first.
+type rankedToken struct {
+	text string
+	rank int32
+}
+
 // deriveMerges is for the formats that store no merges: any two tokens that spell a third merge, at its rank.
-// The ways to spell one token are ordered by the rank of their left part, or else by its length.
-func (s *modelSection) deriveMerges(ranked []string, byLeftRank bool) error {
+func (s *modelSection) deriveMerges(tokens []rankedToken) error {
 	s.hasMerges = true
-	ranks := make(map[string]int, len(ranked))
-	for index, token := range ranked {
-		ranks[token] = index + 1 // so that 0 means no token
+	isToken := make(map[string]bool, len(tokens))
+	for _, token := range tokens {
+		isToken[token.text] = true
 	}
-	for _, token := range ranked {
-		if err := checkTokenLength(len(token)); err != nil {
+	for _, token := range tokens {
+		if err := checkTokenLength(len(token.text)); err != nil {
 			return err
 		}
-		var cuts []int
-		for cut := range token {
-			if cut > 0 && ranks[token[:cut]] > 0 && ranks[token[cut:]] > 0 {
-				cuts = append(cuts, cut)
+		for cut := range token.text {
+			if left, right := token.text[:cut], token.text[cut:]; cut > 0 && isToken[left] && isToken[right] {
+				s.merges.add([]byte(left))
+				s.merges.add([]byte(right))
+				s.ranks = append(s.ranks, token.rank)
 			}
-		}
-		if byLeftRank {
-			slices.SortFunc(cuts, func(a, b int) int { return ranks[token[:a]] - ranks[token[:b]] })
-		}
-		for _, cut := range cuts {
-			s.merges.add([]byte(token[:cut]))
-			s.merges.add([]byte(token[cut:]))
 		}
 	}
 	return nil

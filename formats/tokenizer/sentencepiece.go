@@ -1,9 +1,10 @@
 package tokenizer
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"math"
+	"slices"
 
 	"google.golang.org/protobuf/encoding/protowire"
 )
@@ -12,25 +13,35 @@ import (
 const (
 	modelPieces, modelTrainer, modelNormalizer = 1, 2, 3
 	pieceText, pieceScore, pieceType           = 1, 2, 3
-	trainerModelType, trainerByteFallback      = 3, 35
-	normalizerCharsmap                         = 2
 
-	controlPiece, userDefinedPiece = 3, 4
-	unigramModel                   = 1
+	trainerModelType, trainerSpaceAsSuffix, trainerByteFallback = 3, 24, 35
+
+	normalizerCharsmap, normalizerDummyPrefix, normalizerTrimsSpaces, normalizerEscapesSpaces = 2, 3, 4, 5
+
+	normalPiece, unknownPiece, controlPiece, userDefinedPiece, unusedPiece = 1, 2, 3, 4, 5
+	unigramModel, bpeModel                                                 = 1, 2
 )
 
-// trainerTokens locates the id and the text of each special token in the trainer's message.
+// trainerTokens locates the id and the default id of each special token in the trainer's message.
 var trainerTokens = map[string]struct {
-	idField, textField protowire.Number
-	defaultText        string
-}{"unk_token": {40, 45, "<unk>"}, "bos_token": {41, 46, "<s>"}, "eos_token": {42, 47, "</s>"}}
+	field     protowire.Number
+	defaultID int32
+}{"unk_token": {40, 0}, "bos_token": {41, 1}, "eos_token": {42, 2}}
 
 // isSentencePiece tells a ModelProto, which starts with the tags of its first piece, from tiktoken's lines of base64.
 func isSentencePiece(content []byte) bool {
 	return len(content) > 2 && content[0] == '\n' && content[2] == '\n'
 }
 
-// readSentencePiece converts a tokenizer.model as transformers does: merges rank by the id of their result.
+// piece is an entry of a SentencePiece vocabulary.
+type piece struct {
+	text  string
+	score float32
+	kind  int32
+}
+
+// readSentencePiece reads a tokenizer.model so that it gives the ids of the sentencepiece library. transformers'
+// conversion does not: it drops the dummy prefix and the scores of BPE.
 func (d *definition) readSentencePiece(content []byte, c *config) error {
 	model, err := decodeProto(content)
 	if err != nil {
@@ -39,120 +50,124 @@ func (d *definition) readSentencePiece(content []byte, c *config) error {
 	trainer, trainerErr := decodeProto(model.last(modelTrainer))
 	normalizer, normalizerErr := decodeProto(model.last(modelNormalizer))
 	pieces, piecesErr := decodePieces(model[modelPieces])
-	if err := errors.Join(trainerErr, normalizerErr, piecesErr); err != nil {
+	if err := cmp.Or(trainerErr, normalizerErr, piecesErr); err != nil {
 		return err
 	}
-	if model[modelTrainer] == nil {
+	unknownID := slices.IndexFunc(pieces, func(p piece) bool { return p.kind == unknownPiece })
+	modelType := trainer.number(trainerModelType, unigramModel)
+	switch {
+	case model[modelTrainer] == nil || model[modelNormalizer] == nil || unknownID < 0:
 		return errDamagedProto
+	case modelType != unigramModel && modelType != bpeModel:
+		return unsupported("a SentencePiece model of words or characters")
+	case trainer.number(trainerSpaceAsSuffix, 0) != 0:
+		return unsupported("treat_whitespace_as_suffix")
+	case slices.ContainsFunc(pieces, func(p piece) bool { return p.kind == unusedPiece }):
+		return unsupported("a SentencePiece vocabulary with pieces of the type UNUSED")
 	}
-	c.fallbackExtra = pieces.symbols
-	isGeneric := c.chooseClass("") == nil
-	if isGeneric {
-		d.setSentencePieceSteps(trainer, normalizer, c)
-	}
-	// Each class is BPE, whatever the file was trained as.
-	if isGeneric && trainer.number(trainerModelType, unigramModel) == unigramModel {
-		d.model.scores, d.model.unknownID = pieces.scores, new(trainer.number(trainerTokens["unk_token"].idField, 0))
-	} else if err := d.model.deriveMerges(pieces.texts, false); err != nil {
+	if d.sentencePiece, err = newSentencePieceNormalizer(normalizer, c); err != nil {
 		return err
 	}
-	if isGeneric {
-		renamePlaceholders(pieces.texts, c.AddedByID)
+	c.setDefaults(specialPieces(trainer, pieces))
+	d.setPieces(pieces, c.AddedByID, modelType == bpeModel)
+	d.model.bpeOptions = bpeOptions{
+		unknown: &pieces[unknownID].text, fuseUnknown: true, byteFallback: trainer.number(trainerByteFallback, 0) != 0,
 	}
-	d.model.setTokens(pieces.texts)
+	if c.className() == t5Class {
+		d.addSentinels(*cmp.Or(c.ExtraIDs, new(uint16(100))))
+	}
+	if modelType == bpeModel {
+		return d.model.deriveMerges(rankByScore(pieces))
+	}
+	d.model.setPieceScores(pieces, int32(unknownID))
 	return nil
 }
 
-// pieceList is in the order of the ids.
-type pieceList struct {
-	texts   []string
-	scores  []float64
-	symbols []addedToken // the pieces that are matched whole
-}
-
-func decodePieces(messages [][]byte) (pieces pieceList, err error) {
-	for _, message := range messages {
-		piece, err := decodeProto(message)
-		if err != nil {
-			return pieceList{}, err
-		}
-		text, kind := string(piece.last(pieceText)), piece.number(pieceType, 0)
-		score, _ := protowire.ConsumeFixed32(piece.last(pieceScore)) // 0 if there is none
-		pieces.texts = append(pieces.texts, text)
-		pieces.scores = append(pieces.scores, float64(math.Float32frombits(score)))
-		if kind == controlPiece || kind == userDefinedPiece {
-			pieces.symbols = append(pieces.symbols, addedToken{Content: text, Special: kind == controlPiece})
+func decodePieces(messages [][]byte) ([]piece, error) {
+	pieces := make([]piece, len(messages))
+	for id, message := range messages {
+		fields, err := decodeProto(message)
+		bits, _ := protowire.ConsumeFixed32(fields.last(pieceScore)) // 0 if there is none
+		score := math.Float32frombits(bits)
+		pieces[id] = piece{string(fields.last(pieceText)), score, fields.number(pieceType, normalPiece)}
+		if err != nil || pieces[id].text == "" || math.IsNaN(float64(score)) || math.IsInf(float64(score), 0) {
+			return nil, fmt.Errorf("%w: piece %d is invalid", errDamagedProto, id)
 		}
 	}
 	return pieces, nil
 }
 
-func (d *definition) setSentencePieceSteps(trainer, normalizer protoMessage, c *config) {
+// specialPieces returns the text of the special tokens that the model was trained with, by name.
+func specialPieces(trainer protoMessage, pieces []piece) map[string]string {
 	tokens := map[string]string{}
-	for name, fields := range trainerTokens {
-		if trainer.number(fields.idField, 0) < 0 {
-			continue
-		}
-		tokens[name] = fields.defaultText
-		if text := trainer.last(fields.textField); len(text) > 0 {
-			tokens[name] = string(text)
+	for name, token := range trainerTokens {
+		if id := int(trainer.number(token.field, token.defaultID)); 0 <= id && id < len(pieces) {
+			tokens[name] = pieces[id].text
 		}
 	}
-	c.setDefaults(tokens)
-	if table := normalizer.last(normalizerCharsmap); len(table) > 0 {
-		d.normalizers = []component{{Type: "Precompiled", Charsmap: table}}
-	}
-	d.normalizers = append(d.normalizers, markSpaces())
-	d.model.bpeOptions = bpeOptions{
-		unknown: new(tokens["unk_token"]), fuseUnknown: true, byteFallback: trainer.number(trainerByteFallback, 0) != 0,
-	}
+	return tokens
 }
 
-// renamePlaceholders gives reserved pieces the names that a fine-tune has configured for their ids.
-func renamePlaceholders(pieces []string, added map[int]addedToken) {
+// setPieces sets the vocabulary. A reserved piece takes the name that a fine-tune has configured for its id.
+// Unlike in the library, control pieces such as <s> are found in text, because chat templates write them there.
+func (d *definition) setPieces(pieces []piece, configured map[int]addedToken, isBPE bool) {
 	isPiece := make(map[string]bool, len(pieces))
-	for _, piece := range pieces {
-		isPiece[piece] = true
+	for _, p := range pieces {
+		isPiece[p.text] = true
 	}
-	for id, token := range added {
-		if 0 <= id && id < len(pieces) && !isPiece[token.Content] {
-			pieces[id] = token.Content
+	texts := make([]string, len(pieces))
+	for id := range pieces {
+		p := &pieces[id]
+		if name := configured[id].Content; name != "" && !isPiece[name] {
+			p.text, p.kind = name, controlPiece
 		}
+		texts[id] = p.text
+		token := addedToken{Content: p.text, Special: p.kind == controlPiece, id: int32(id)}
+		switch p.kind {
+		case controlPiece:
+			d.added = append(d.added, token)
+		case userDefinedPiece:
+			d.sentencePiece.symbols.insert(p.text, token)
+			if isBPE { // which never merges them. Unigram gives them high scores instead.
+				d.symbols = append(d.symbols, token)
+			}
+		}
+	}
+	d.model.setTokens(texts)
+}
+
+// addSentinels adds T5's tokens, which are numbered from the end of the vocabulary.
+func (d *definition) addSentinels(count uint16) {
+	for number := int(count) - 1; number >= 0; number-- {
+		d.added = append(d.added, addedToken{Content: fmt.Sprintf("<extra_id_%d>", number), Special: true})
 	}
 }
 
-// protoMessage holds each field's values: the content of a string or a message, or else the encoded number.
-type protoMessage map[protowire.Number][][]byte
-
-var errDamagedProto = errors.New("the SentencePiece model is damaged or cut short")
-
-func decodeProto(content []byte) (protoMessage, error) {
-	message := protoMessage{}
-	for len(content) > 0 {
-		field, kind, length := protowire.ConsumeField(content)
-		if length < 0 {
-			return nil, fmt.Errorf("%w: %w", errDamagedProto, protowire.ParseError(length))
+// rankByScore orders the pieces that BPE can make, the highest score first. Equal scores share a rank.
+func rankByScore(pieces []piece) []rankedToken {
+	normal := slices.DeleteFunc(slices.Clone(pieces), func(p piece) bool { return p.kind != normalPiece })
+	slices.SortStableFunc(normal, func(a, b piece) int { return cmp.Compare(b.score, a.score) })
+	ranked := make([]rankedToken, len(normal))
+	for i, p := range normal {
+		ranked[i] = rankedToken{p.text, int32(i)}
+		if i > 0 && p.score == normal[i-1].score {
+			ranked[i].rank = ranked[i-1].rank
 		}
-		value := content[protowire.SizeTag(field):length]
-		if kind == protowire.BytesType {
-			value, _ = protowire.ConsumeBytes(value)
-		}
-		message[field] = append(message[field], value)
-		content = content[length:]
 	}
-	return message, nil
+	return ranked
 }
 
-func (m protoMessage) last(field protowire.Number) []byte {
-	if values := m[field]; len(values) > 0 {
-		return values[len(values)-1]
+// setPieceScores makes a Unigram model in which only normal and user-defined pieces can be chosen.
+func (s *modelSection) setPieceScores(pieces []piece, unknownID int32) {
+	s.unknownID, s.sumsInFloat32 = &unknownID, true
+	for _, p := range pieces {
+		score := math.Inf(-1)
+		switch p.kind {
+		case normalPiece:
+			score = float64(p.score)
+		case userDefinedPiece:
+			score = float64(float32(0.1 * float64(len(p.text)-1)))
+		}
+		s.scores = append(s.scores, score)
 	}
-	return nil
-}
-
-func (m protoMessage) number(field protowire.Number, fallback int32) int32 {
-	if value, length := protowire.ConsumeVarint(m.last(field)); length > 0 {
-		return int32(value)
-	}
-	return fallback
 }

@@ -1,4 +1,5 @@
 // Package tokenizer turns text into the same ids as transformers' AutoTokenizer does from a model's folder.
+// The files of SentencePiece and tiktoken give the ids of those libraries.
 // It implements BPE, both byte-level and SentencePiece-style, and Unigram, and refuses whatever else a file asks for.
 package tokenizer
 
@@ -11,7 +12,8 @@ import (
 type Tokenizer struct {
 	rawTokens        addedTokens // cut out of the text as it is
 	normalizers      []normalizer
-	normalizedTokens addedTokens // cut out of the normalized text
+	sentencePiece    *sentencePieceNormalizer // replaces normalizers if it is not nil
+	normalizedTokens addedTokens              // cut out of the normalized text
 	preTokenizers    []preTokenizer
 	model            *model
 	prefix           []int32 // what the post-processor puts before a text
@@ -36,15 +38,14 @@ func (t *Tokenizer) Encode(text string) []int32 {
 	defer t.encoders.Put(e)
 	e.ids = make([]int32, 0, len(text)/3)
 	t.rawTokens.cut(strings.ToValidUTF8(text, "\uFFFD"), true, e.addID, func(between string, first bool) {
-		t.normalizedTokens.cut(t.normalize(between), first, e.addID, e.addText)
+		t.normalizedTokens.cut(t.normalize(between, first), first, e.addID, e.addText)
 	})
 	return e.ids
 }
 
-// BOS returns the token that the post-processor puts before a text, if it puts one.
-func (t *Tokenizer) BOS() (id int32, ok bool) {
-	if len(t.prefix) == 0 {
-		return 0, false
-	}
-	return t.prefix[0], true
-}
+// Prefix returns the ids that go before a text: none, BOS, or several such as GLM-4's [gMASK]<sop>.
+// The caller must not change them.
+func (t *Tokenizer) Prefix() []int32 { return t.prefix }
+
+// IsSentencePiece reports whether the tokenizer was read from a SentencePiece model, and so follows that library.
+func (t *Tokenizer) IsSentencePiece() bool { return t.sentencePiece != nil }

@@ -34,7 +34,7 @@ func TestMatchesHuggingFace(t *testing.T) {
 			Model             string
 			Options, Sections map[string]any
 			Checksums         []uint32
-			BOS               *int32
+			Prefix            []int32
 		}
 	}
 	text, err := os.ReadFile("testdata/goldens.json")
@@ -52,8 +52,8 @@ func TestMatchesHuggingFace(t *testing.T) {
 			must(t, err)
 			tokenizer, err := parse(file)
 			must(t, err)
-			if id, ok := tokenizer.BOS(); ok != (kind.BOS != nil) || ok && id != *kind.BOS {
-				t.Errorf("BOS is %d, %v", id, ok)
+			if !slices.Equal(tokenizer.Prefix(), kind.Prefix) {
+				t.Errorf("the prefix is %v", tokenizer.Prefix())
 			}
 			for i, text := range goldens.Texts {
 				ids := strings.Trim(fmt.Sprint(tokenizer.Encode(text)), "[]")
@@ -205,6 +205,9 @@ func FuzzScanners(f *testing.F) {
 	}
 	oracles := map[string]matcher{}
 	for pattern := range scanners {
+		if pattern == kimiPattern { // regexp2 cannot intersect classes; the goldens cover this one
+			continue
+		}
 		oracle, err := matchRegexp(pattern)
 		must(f, err)
 		oracles[pattern] = oracle
@@ -216,8 +219,8 @@ func FuzzScanners(f *testing.F) {
 			match(text, func(start, end int) { all = append(all, text[start:end]) })
 			return all
 		}
-		for pattern, scan := range scanners {
-			if got, want := pieces(matchScanned(scan)), pieces(oracles[pattern]); !slices.Equal(got, want) {
+		for pattern, oracle := range oracles {
+			if got, want := pieces(matchScanned(scanners[pattern])), pieces(oracle); !slices.Equal(got, want) {
 				t.Errorf("%s\ngot  %q\nwant %q", pattern, got, want)
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"unicode/utf8"
 
@@ -13,11 +14,16 @@ import (
 // unknownPenalty is how far an unknown character scores below the least likely token.
 const unknownPenalty = 10
 
+// maxFloat32Sum is the score beyond which SentencePiece measures scores from the current offset, to keep their digits.
+const maxFloat32Sum = 1e5
+
 // unigram is what a Unigram model has in place of merges.
 type unigram struct {
-	scores       []float64 // log probabilities, by id
+	scores       []float64 // log probabilities, by id; -Inf for a token that is never chosen
 	unknownScore float64
 	longest      int // token, in bytes
+	// sumsInFloat32 rounds as SentencePiece does, which decides between segmentations of nearly equal score.
+	sumsInFloat32 bool
 }
 
 // readScoredTokens reads a Unigram vocabulary: a list of tokens with their scores, in the order of their ids.
@@ -43,11 +49,23 @@ func (m *model) setUnigram(section *modelSection) error {
 	if m.unknownID < 0 || int(m.unknownID) >= len(section.scores) {
 		return errors.New("unk_id is not in the vocabulary")
 	}
-	m.unigram = &unigram{scores: section.scores, unknownScore: slices.Min(section.scores) - unknownPenalty}
-	for id := range section.scores {
+	m.unigram = &unigram{scores: section.scores, sumsInFloat32: section.sumsInFloat32}
+	lowest := math.MaxFloat32
+	for id, score := range section.scores {
 		m.unigram.longest = max(m.unigram.longest, len(section.tokens.joined(id, 1)))
+		if !math.IsInf(score, -1) {
+			lowest = min(lowest, score)
+		}
 	}
+	m.unigram.unknownScore = m.unigram.round(lowest - unknownPenalty)
 	return checkTokenLength(m.unigram.longest)
+}
+
+func (u *unigram) round(score float64) float64 {
+	if u.sumsInFloat32 {
+		return float64(float32(score))
+	}
+	return score
 }
 
 // segment is the last token of the best segmentation of a word up to some offset.
@@ -84,8 +102,14 @@ func (m *model) viterbi(word []byte) []segment {
 	best := make([]segment, len(word)+1)
 	for start, size := 0, 0; start < len(word); start += size {
 		offer := func(end int, id int32, score float64) {
-			if score += best[start].score; best[end].length == 0 || score > best[end].score {
+			score = m.unigram.round(score + best[start].score)
+			if best[end].length == 0 || score > best[end].score {
 				best[end] = segment{score: score, length: int32(end - start), id: id}
+			}
+		}
+		if base := best[start].score; m.unigram.sumsInFloat32 && math.Abs(base) > maxFloat32Sum {
+			for end := start; end <= min(len(word), start+m.unigram.longest); end++ {
+				best[end].score = m.unigram.round(best[end].score - base)
 			}
 		}
 		_, size = utf8.DecodeRune(word[start:])
@@ -94,7 +118,7 @@ func (m *model) viterbi(word []byte) []segment {
 				offer(end, id, m.unigram.scores[id])
 			}
 		}
-		if m.id(word[start:start+size]) == noToken {
+		if id := m.id(word[start : start+size]); id == noToken || math.IsInf(m.unigram.scores[id], -1) {
 			offer(start+size, m.unknownID, m.unigram.unknownScore)
 		}
 	}

@@ -30,6 +30,18 @@ TEKKEN = "|".join([*CASED_WORDS, r"\p{N}", CASED_SYMBOLS, SPACES])
 O200K = "|".join(
     [*(f"{word}{CONTRACTIONS}?" for word in CASED_WORDS), r"\p{N}{1,3}", CASED_SYMBOLS, SPACES]
 )
+KIMI = "|".join(
+    [
+        r"[\p{Han}]+",
+        *(
+            word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") + CONTRACTIONS + "?"
+            for word in CASED_WORDS
+        ),
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        SPACES,
+    ]
+)
 DEEPSEEK = [
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -58,6 +70,7 @@ FRAGMENTS = [
     *"\x00\x0b\x0c\x1c\x85\xa0\xad\u180e\u2003\u200b\u200d\u2028\u3000\ufeff\ufffd",
     *"\u00e9\u00c9\u0301\u0327\u0903\u01c5\u02b0\u0130\u212a\u00b2\u2167\u0663\u24b6\u20ac",
     *"\u4eca\u5929\u3042\u30d1\u1112\u1161\ud55c\ufb01\U0001f44d\U0001d400\U00020000",
+    *"\u3005\u3007\u2e80",  # Han, but a modifier, a number and a symbol
     *[MARK, "'ll", "'RE", "'ve", "the", " the", "end", "cat", "  ", "\r\n", "Server"],
     *["<s>", "<|end|>", "<|end", "<mask>", "[left]", "[right]", "<unk>", "<0x41>"],
 ]
@@ -181,6 +194,16 @@ def kinds() -> dict[str, Json]:
         "qwen": kind("bytes", split(QWEN), byte_level(), normalizer={"type": "NFC"}),
         "tekken": kind("bytes", split(TEKKEN), byte_level(), options={"ignore_merges": True}),
         "o200k": kind("bytes", split(O200K, "Removed", invert=True), byte_level()),
+        "kimi": kind("bytes", split(KIMI), byte_level(), options={"ignore_merges": True}),
+        "glm": kind(
+            "bytes", split(LLAMA3), byte_level(), post_processor=template(start, start, text)
+        ),
+        "gemma": kind(
+            "phrases",
+            split("", "MergedWithPrevious") | {"pattern": {"String": " "}},
+            normalizer={"type": "Replace", "pattern": {"String": " "}, "content": MARK},
+            post_processor=template(start, text),
+        ),
         "deepseek": kind("bytes", *map(split, DEEPSEEK), byte_level()),
         "split-after-bytes": kind("bytes", punctuation, byte_level(True), digits),
         "empty-matches": kind("bytes", split(r"\d*|$"), byte_level()),
@@ -221,10 +244,10 @@ def encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
-def bos(tokenizer: Tokenizer) -> int | None:
-    """Return the id that the post-processor puts before a text."""
+def prefix(tokenizer: Tokenizer) -> list[int]:
+    """Return the ids that the post-processor puts before a text."""
     encoding = tokenizer.encode("a e")
-    return int(encoding.ids[0]) if encoding.special_tokens_mask[0] else None
+    return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
 
 def main() -> None:
@@ -234,7 +257,7 @@ def main() -> None:
         tokenizer = Tokenizer.from_str(assemble(description, trained))
         spelled = (" ".join(map(str, ids)) for ids in encode(tokenizer, texts))
         description["checksums"] = [zlib.crc32(ids.encode()) for ids in spelled]
-        description["bos"] = bos(tokenizer)
+        description["prefix"] = prefix(tokenizer)
     goldens = {"texts": texts, "models": trained, "kinds": described}
     GOLDENS.write_text(json.dumps(goldens, separators=(",", ":")) + "\n")
 

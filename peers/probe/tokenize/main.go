@@ -1,6 +1,6 @@
 // Command tokenize lets the conformance tests and the benchmarks compare our tokenizer with Hugging Face's. It takes
 // a model's folder and a JSON list of texts on standard input. It prints their ids,
-// the BOS id, the special tokens and the time taken as JSON.
+// the ids that go before a text, the special tokens and the time taken as JSON.
 package main
 
 import (
@@ -30,7 +30,7 @@ func run() error {
 		return err
 	}
 	var result struct {
-		BOS           *int32            `json:"bos"`
+		Prefix        []int32           `json:"prefix"`
 		SpecialTokens map[string]string `json:"special_tokens"`
 		IDs           [][]int32         `json:"ids"`
 		LoadSeconds   float64           `json:"load_seconds"`
@@ -43,9 +43,7 @@ func run() error {
 	}
 	result.LoadSeconds = time.Since(start).Seconds()
 	result.SpecialTokens = tok.SpecialTokens()
-	if id, ok := tok.BOS(); ok {
-		result.BOS = &id
-	}
+	result.Prefix = append([]int32{}, tok.Prefix()...)
 	start = time.Now()
 	for _, text := range texts {
 		result.IDs = append(result.IDs, tok.Encode(text))

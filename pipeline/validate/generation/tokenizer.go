@@ -127,15 +127,28 @@ func encodingFault(ours, theirs *tokenizer.Tokenizer) string {
 			return fmt.Sprintf("the %s of the candidate's tokenizer is %q, and %q in the source", name, got, want)
 		}
 	}
-	ourStart, ourStarts := ours.BOS()
-	theirStart, theirStarts := theirs.BOS()
-	if ourStart != theirStart || ourStarts != theirStarts {
+	if !slices.Equal(ours.Prefix(), theirs.Prefix()) {
 		return "the candidate's tokenizer starts a text with another token than the source's does"
 	}
-	if text := corpus.Passage(); !slices.Equal(ours.Encode(text), theirs.Encode(text)) {
+	if !splitAlike(ours, theirs) {
 		return "the candidate's tokenizer splits text differently from the source's"
 	}
 	return ""
+}
+
+func splitAlike(ours, theirs *tokenizer.Tokenizer) bool {
+	text := corpus.Passage()
+	if ours.IsSentencePiece() == theirs.IsSentencePiece() {
+		return slices.Equal(ours.Encode(text), theirs.Encode(text))
+	}
+	// The tokenizer.json that transformers makes of a SentencePiece model differs in the first word and in runs of
+	// spaces, so those are left out.
+	text = "a " + strings.Join(strings.Fields(text), " ")
+	afterFirstWord := func(t *tokenizer.Tokenizer) []int32 {
+		ids := t.Encode(text)
+		return ids[min(len(t.Encode("a")), len(ids)):]
+	}
+	return slices.Equal(afterFirstWord(ours), afterFirstWord(theirs))
 }
 
 func templateFaults(ctx context.Context, source, candidate side) ([]string, error) {
