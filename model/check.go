@@ -70,7 +70,7 @@ func isRun(spec *Spec, name string) bool {
 	if rest, inLayer := strings.CutPrefix(name, spec.BlocksPrefix()); inLayer {
 		number, _, _ := strings.Cut(rest, ".")
 		layer, err := strconv.Atoi(number)
-		return err == nil && layer >= 0 && layer < spec.Layers && !spec.IsSuperseded(layer, name)
+		return err == nil && layer < spec.Layers
 	}
 	outside := []string{spec.Embedding().Name, spec.OutputNorm().Weight}
 	if !spec.Headless {

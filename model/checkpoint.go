@@ -61,11 +61,31 @@ func OpenCheckpoint(ctx context.Context, store storage.Reader, path string) (*co
 	if err != nil {
 		return nil, err
 	}
+	dropUnreadModules(m)
 	if err := dropUnusedBiases(m); err != nil {
 		m.Close()
 		return nil, err
 	}
 	return m, nil
+}
+
+// dropUnreadModules takes out of a checkpoint the keys and values of the layers that use another's.
+func dropUnreadModules(m *codec.Model) {
+	spec, err := uncheckedSpec(m)
+	if err != nil {
+		return // whatever needs the config reports its faults
+	}
+	var unread []*codec.Weight
+	for _, module := range spec.UnreadModules() {
+		for _, suffix := range []string{codec.WeightSuffix, codec.BiasSuffix} {
+			if weight, found := m.Weight(module + suffix); found {
+				unread = append(unread, weight)
+			}
+		}
+	}
+	if len(unread) > 0 {
+		m.Drop("is never read, since its layer shares the keys and values of an earlier one", unread...)
+	}
 }
 
 // dropUnusedBiases takes out of a checkpoint the all-zero biases that AutoGPTQ gives to layers that have none.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -50,16 +51,16 @@ func TestTablesReadInPartsGiveWhatWholeOnesDo(t *testing.T) {
 	})
 }
 
-func TestKeysOfALayerThatSharesAnothersAreIgnored(t *testing.T) {
+func TestKeysOfALayerThatSharesAnothersAreDropped(t *testing.T) {
 	c, window := New(t, Gemma4(Keys{"attention_k_eq_v": false})), Tokens(1, 9, 40)
 	want := logits(t, c.Open(t), window)
 	for _, module := range []string{"k_proj", "v_proj", "k_norm"} {
 		c.Weights["model.layers.1.self_attn."+module+".weight"] = c.Weights["model.layers.0.self_attn."+module+".weight"]
 	}
-	requireClose(t, "logits", logits(t, c.Open(t), window), want, 0)
-
-	c.Weights["model.layers.1.self_attn.g_proj.weight"] = Hashed("stray", 4, 4)
-	if _, err := model.SpecOf(c.Open(t)); !isUnsupported(err) {
-		t.Errorf("another tensor in that layer gives %v", err)
+	m := Must(model.OpenCheckpoint(t.Context(), storage.Any{}, c.Open(t).Checkpoint.Dir))(t)
+	defer m.Close()
+	requireClose(t, "logits", logits(t, m, window), want, 0)
+	if len(m.Dropped) != 3 {
+		t.Errorf("dropped %v", m.Dropped)
 	}
 }

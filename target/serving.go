@@ -58,7 +58,9 @@ func canSplit(spec *model.Spec, linears []model.Linear, ranks int, fits func(par
 }
 
 // isReplicated reports whether every rank holds all of a layer.
-func isReplicated(linear model.Linear) bool { return isNamed(linear, "q_a_proj", "kv_a_proj_with_mqa") }
+func isReplicated(linear model.Linear) bool {
+	return isNamed(linear, "q_a_proj", "kv_a_proj_with_mqa", "per_layer_input_gate", "per_layer_projection")
+}
 
 func isNamed(linear model.Linear, names ...string) bool {
 	return slices.Contains(names, linear.Module[strings.LastIndexByte(linear.Module, '.')+1:])

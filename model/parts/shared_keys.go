@@ -1,11 +1,6 @@
 package parts
 
-import (
-	"slices"
-	"strings"
-
-	"github.com/requant-project/requant/tensor"
-)
+import "github.com/requant-project/requant/tensor"
 
 // SharedKeys says whether attention hands its keys and values to later blocks, or takes them from an earlier one.
 // They are shared as attention reads them: after their norms and RoPE.
@@ -29,13 +24,16 @@ func (a *Attention) takeKeys() (key, value *tensor.Tensor) {
 	return both[0], both[1]
 }
 
-// IsSuperseded reports whether a tensor of a block would make keys or values that the block takes from another.
-// Checkpoints may store such tensors, and loaders ignore them.
-func (s *Spec) IsSuperseded(layer int, name string) bool {
-	return slices.ContainsFunc(s.Blocks[layer], func(sublayer Sublayer) bool {
-		attention, _ := sublayer.Branch.(AttentionSpec)
-		rest, isInside := strings.CutPrefix(name, s.blockPath(layer).Child(attention.Module).prefix)
-		module, _, _ := strings.Cut(rest, ".")
-		return attention.Shared.Takes && isInside && slices.Contains([]string{"k_proj", "v_proj", "k_norm"}, module)
-	})
+// UnreadModules lists the modules that would make keys and values in the blocks that take another's.
+// Checkpoints may store them, and loaders ignore them.
+func (s *Spec) UnreadModules() (modules []string) {
+	for layer, block := range s.Blocks {
+		for _, sublayer := range block {
+			if attention, _ := sublayer.Branch.(AttentionSpec); attention.Shared.Takes {
+				prefix := s.blockPath(layer).Child(attention.Module).prefix
+				modules = append(modules, prefix+"k_proj", prefix+"v_proj", prefix+"k_norm")
+			}
+		}
+	}
+	return modules
 }

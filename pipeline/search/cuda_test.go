@@ -5,6 +5,7 @@ package search
 import (
 	"testing"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/cuda"
 	"github.com/requant-project/requant/job"
 	. "github.com/requant-project/requant/model/modeltest"
@@ -12,7 +13,18 @@ import (
 )
 
 func TestMeasuresOnACard(t *testing.T) {
-	source := small(t, Keys{"num_hidden_layers": 2, "mlp_bias": true})
+	measureOnBoth(t, small(t, Keys{"num_hidden_layers": 2, "mlp_bias": true}))
+}
+
+func TestSharedKeysAndTheWidestHeadsOnACard(t *testing.T) {
+	measureOnBoth(t, small(t, Gemma4(Keys{
+		"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1, "global_head_dim": tensor.MaxHeadDim,
+		"enable_moe_block": false, "rms_norm_eps": 10,
+	})))
+}
+
+func measureOnBoth(t *testing.T, source *codec.Model) {
+	t.Helper()
 	measure := func(dev *tensor.Device) []float64 {
 		r := newRig(t, source, job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 2, 32))
 		r.dev = dev

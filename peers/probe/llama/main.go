@@ -19,7 +19,6 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/tensor"
@@ -90,7 +89,7 @@ func run(args []string) error {
 }
 
 func (p *probe) open(path string) (*model.Stored, error) {
-	m, err := reader.OpenPath(context.Background(), storage.Any{}, path)
+	m, err := model.OpenCheckpoint(context.Background(), storage.Any{}, path)
 	if err != nil {
 		return nil, err
 	}
