@@ -21,6 +21,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from architectures import CLASSES, model_class, write_tiny_model
 from harness import build_probe, read_tensors
@@ -63,7 +64,7 @@ def init_fails_without_weights(model: Any) -> bool:
 
 
 def regroups_tensors(model: Any) -> bool:
-    return any(hasattr(conversion, "operations") for conversion in model._weight_conversions)
+    return any(hasattr(rule, "operations") for rule in get_model_conversion_mapping(model))
 
 
 # Words of each refusal, and what must then be true of the dense model.

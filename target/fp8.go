@@ -25,9 +25,6 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := linears.checkRegroupedExperts(r.Source); err != nil {
-		return nil, err
-	}
 	choice := linears.newChoice(r)
 	linears.noteRequantizing(choice)
 	ragged := slices.DeleteFunc(slices.Clone(linears.weights), func(w *codec.Weight) bool {
@@ -41,13 +38,15 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 		}
 		choice.note(note)
 	}
-	if linears.packsCustomExperts() && scales != job.ScalesChannel {
-		const why = "with block scales, transformers replaces these experts by a module that computes otherwise"
-		if scales == job.ScalesBlock {
-			return nil, job.Refuse("%s: use --scales channel", why)
-		}
+	why, err := linears.whyNotBlocks()
+	switch {
+	case err != nil:
+		return nil, err
+	case why != "" && scales == job.ScalesBlock:
+		return nil, job.Refuse("with block scales, %s: use --scales channel", why)
+	case why != "" && scales == "":
 		scales = job.ScalesChannel
-		choice.note("Each output channel gets a scale, because " + why + ".")
+		choice.note("Each output channel gets a scale. With block scales, " + why + ".")
 	}
 	choice.Options.Scales = cmp.Or(scales, job.ScalesBlock)
 	if scales != job.ScalesChannel {
@@ -64,9 +63,18 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	return choice, linears.checkScaleDType(r.Source)
 }
 
-func (c *linearChoice) packsCustomExperts() bool {
+// whyNotBlocks says why transformers would not run a model that has block scales, or gives "".
+func (c *linearChoice) whyNotBlocks() (string, error) {
 	isCustom := func(w *codec.Weight) bool { return c.locate(w).Kind == architecture.CustomExperts }
-	return c.origin == fromTable && slices.ContainsFunc(c.weights, isCustom)
+	switch needsChannels, err := c.checkSplitWeights(); {
+	case err != nil:
+		return "", err
+	case needsChannels:
+		return "transformers fails to split this model's fused projections", nil
+	case c.origin == fromTable && slices.ContainsFunc(c.weights, isCustom):
+		return "transformers replaces these experts by a module that computes otherwise", nil
+	}
+	return "", nil
 }
 
 // describeFP8Blocks completes a choice of block scales, in the format of DeepSeek and Qwen.

@@ -189,6 +189,6 @@ func (c *linearChoice) isLoadedInF32(weight *codec.Weight, dtype tensor.DType) b
 // mayHaveOwnDType reports whether a model may compute in F32 with a matrix that it stores so, such as a router.
 func (c *linearChoice) mayHaveOwnDType(weight *codec.Weight) bool {
 	kind := c.locate(weight).Kind
-	mayRoute := kind == architecture.Unknown || kind == architecture.Router
+	mayRoute := kind == architecture.Unknown || kind == architecture.Router || kind == architecture.Read
 	return c.origin != fromSpec && mayRoute && isUnidentified(weight)
 }

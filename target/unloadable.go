@@ -1,6 +1,7 @@
 package target
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/requant-project/requant/codec"
@@ -23,17 +24,23 @@ func (c *linearChoice) checkScaleDType(source *codec.Model) error {
 	return nil
 }
 
-// checkRegroupedExperts refuses FP8 of a model whose experts transformers sorts into several modules on loading.
-func (c *linearChoice) checkRegroupedExperts(source *codec.Model) error {
+// checkSplitWeights says whether FP8 needs channel scales, or refuses it. A rule of transformers that splits a weight
+// fails under FP8, unless the scales are by channel and some quantized layer is named as the weight's first part is.
+func (c *linearChoice) checkSplitWeights() (needsChannels bool, err error) {
 	if c.origin != fromTable {
-		return nil
+		return false, nil
 	}
-	for _, weight := range source.Weights() {
-		if location := c.locate(weight); isMatrix(weight) && location.IsRegrouped && location.Kind.IsExperts() {
-			return weight.Refuse("is split or joined as transformers loads it, which fails under FP8: use --to nf4")
+	parts := c.arch.SplitParts()
+	for _, part := range parts {
+		isNamedAlike := func(w *codec.Weight) bool {
+			return strings.HasSuffix(c.locate(w).Paths[0]+codec.WeightSuffix, part)
+		}
+		if !slices.ContainsFunc(c.weights, isNamedAlike) {
+			return false, job.Refuse("a tensor of %s is split or joined into %s as transformers loads it, "+
+				"which fails under FP8: use --to nf4", c.arch.Type, part)
 		}
 	}
-	return nil
+	return len(parts) > 0, nil
 }
 
 // checkPackedIntegers refuses a model that transformers cannot load from the packed integers of compressed-tensors,
@@ -45,6 +52,10 @@ func (c *linearChoice) checkPackedIntegers(source *codec.Model) error {
 	if c.arch.InitNeedsWeights() {
 		return job.Refuse("transformers cannot build %s from packed integers, because its _init_weights "+
 			"reads each layer's weight: use --to fp8 or nf4", c.arch.Type)
+	}
+	if parts := c.arch.SplitParts(); len(parts) > 0 {
+		return job.Refuse("a tensor of %s is split or joined into %s as transformers loads it, "+
+			"which fails beside packed integers: use --to nf4", c.arch.Type, parts[0])
 	}
 	for _, weight := range source.Weights() {
 		if strings.HasSuffix(weight.Name, codec.WeightSuffix) && c.locate(weight).IsRegrouped {

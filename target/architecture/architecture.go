@@ -126,6 +126,16 @@ func (a *Architecture) HasParts() bool {
 	return slices.ContainsFunc(a.classes, func(c *class) bool { return c.hasParts })
 }
 
+// SplitParts has an entry for each rule that splits a tensor named weight: the end of the first part's name.
+func (a *Architecture) SplitParts() (parts []string) {
+	for _, r := range a.classes[0].rules {
+		if r.Action == regroup && len(r.To) > 1 && strings.HasSuffix(r.From[0], `.weight(?!\w)`) {
+			parts = append(parts, r.To[0])
+		}
+	}
+	return parts
+}
+
 // NeedsF32 reports whether the model computes in F32 with a stored tensor, whatever its own dtype.
 func (a *Architecture) NeedsF32(name string) bool {
 	c := a.classes[0]
