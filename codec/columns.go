@@ -46,18 +46,32 @@ func (w *Weight) DenseColumns() (data []byte, shape []int, first int, ok bool) {
 	return w.Parts[0].Data(), w.Parts[0].Shape, *w.firstColumn, true
 }
 
-// gatherColumns returns the codes of a weight from SplitColumns in row-major order.
-func (w *Weight) gatherColumns() []byte {
-	stored := w.Parts[0]
+// DenseRows is Dense for a caller that reads a run of rows at a time. Rows that are stored
+// as columns are gathered at each call, so that no copy of the whole weight is held.
+func (w *Weight) DenseRows() (rows func(first, count int) []byte, isDense bool) {
+	if _, isDense := w.Storage.(Dense); !isDense {
+		return nil, false
+	}
+	if w.firstColumn != nil {
+		return w.gatherColumns, true
+	}
+	data := w.Codes()
+	size := len(data) / w.Shape[0]
+	return func(first, count int) []byte { return data[first*size:][:count*size] }, true
+}
+
+// gatherColumns returns the codes of count rows of a weight from SplitColumns, in row-major order.
+func (w *Weight) gatherColumns(first, count int) []byte {
+	stored, width := w.Parts[0], w.Shape[1]
 	size := stored.DType.Bits() / 8
-	codes := make([]byte, w.Elements()*size)
-	from := grid{stored.Data()[*w.firstColumn*size:], stored.Shape[1] * size, size}
-	to := grid{codes, w.Shape[1] * size, size}
+	codes := make([]byte, count*width*size)
+	from := grid{stored.Data()[(*w.firstColumn+first)*size:], stored.Shape[1] * size, size}
+	to := grid{codes, width * size, size}
 	// A tile's lines on both sides stay in the L1 cache.
 	const tile = 64
-	for top := 0; top < w.Shape[1]; top += tile {
-		for left := 0; left < w.Shape[0]; left += tile {
-			transposeTile(to.at(left, top), from.at(top, left), min(tile, w.Shape[1]-top), min(tile, w.Shape[0]-left))
+	for top := 0; top < width; top += tile {
+		for left := 0; left < count; left += tile {
+			transposeTile(to.at(left, top), from.at(top, left), min(tile, width-top), min(tile, count-left))
 		}
 	}
 	return codes

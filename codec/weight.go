@@ -122,7 +122,7 @@ func (w *Weight) Span(first, count int) []byte {
 // Codes gives a Storage the bytes of the first part. Rows that are stored out of order or as columns come as a copy.
 func (w *Weight) Codes() []byte {
 	if w.firstColumn != nil {
-		return w.gatherColumns()
+		return w.gatherColumns(0, w.Shape[0])
 	}
 	if w.bySpans {
 		return w.Parts[0].View()

@@ -70,6 +70,7 @@ def regroups_tensors(model: Any) -> bool:
 # Words of each refusal, and what must then be true of the dense model.
 REASONS: dict[str, Callable[[Any], bool]] = {
     "cannot run a mixture's experts as NF4": has_stacked_experts,
+    "runs gpt-oss's experts": has_stacked_experts,
     "does not load the fused experts": has_stacked_experts,
     "runs gpt-oss's experts in this format": has_stacked_experts,
     "is tied to another weight": lambda model: any(

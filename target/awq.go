@@ -10,6 +10,7 @@ import (
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target/loading"
 )
 
 // awqTarget stores linear layers as 4-bit integers, in the layout of compressed-tensors or of AutoAWQ's GEMM.
@@ -48,7 +49,11 @@ func (awqTarget) Choose(r Request) (*Choice, error) {
 		return nil, err
 	}
 	if layout.Symmetric {
-		choice.note("The groups are symmetric, because transformers 5 fails to load experts that have zero points.")
+		loader := "transformers 5"
+		if loading.IsGPTOSS(r.Source) {
+			loader = "vLLM"
+		}
+		choice.note("The groups are symmetric, because " + loader + " fails to load experts that have zero points.")
 		return choice, nil
 	}
 	return choice, linears.checkExperts(choice, "AWQ GEMM", "--layout "+job.LayoutCompressedTensors)

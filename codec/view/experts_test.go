@@ -11,6 +11,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/codectest"
 	"github.com/requant-project/requant/codec/reader"
 	"github.com/requant-project/requant/codec/view"
@@ -133,6 +134,13 @@ func TestTransposedExpertsSplitIntoLinearLayers(t *testing.T) {
 					want[i] = stored[(expert*inputs+i%inputs)*allOutputs+first+i/inputs]
 				}
 				codectest.SameBits(t, codectest.Values(t, split, fmt.Sprint(module, expert, ".", part)), want)
+				weight, _ := split.Weight(fmt.Sprint(module, expert, ".", part))
+				if rows, isDense := weight.DenseRows(); isDense {
+					from := random.IntN(outputs)
+					if !bytes.Equal(rows(from, outputs-from), codec.Narrowed(want[from*inputs:], weight.DType)) {
+						t.Fatalf("the rows of %s from %d on are wrong", weight.Name, from)
+					}
+				}
 			}
 		}
 		check("down_proj.weight", "down_proj", 0, hidden, width)

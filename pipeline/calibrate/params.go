@@ -110,10 +110,9 @@ func reader(dev *tensor.Device, weight *codec.Weight) (round.Weight, error) {
 	rows := weight.Shape[0]
 	columns := weight.Elements() / rows
 	result := round.Weight{Outputs: rows, Inputs: columns}
-	if data, isDense := weight.Dense(); isDense && weight.DType != tensor.F64 {
-		size := len(data) / rows
+	if rowBytes, isDense := weight.DenseRows(); isDense && weight.DType != tensor.F64 {
 		result.Rows = func(first, count int) *tensor.Tensor {
-			borrowed := dev.Borrow(data[first*size:][:count*size], weight.DType, count, columns)
+			borrowed := dev.Borrow(rowBytes(first, count), weight.DType, count, columns)
 			defer borrowed.Free()
 			return borrowed.Cast(tensor.F32)
 		}
