@@ -25,9 +25,11 @@ func Interleave(name string, members ...*Weight) (*Weight, bool) {
 
 func join(name string, members []*Weight, stripe int, shape []int) (*Weight, bool) {
 	first := members[0]
-	whole := &Weight{Name: name, Shape: shape, DType: first.DType, Format: first.Format, Storage: joined{members, stripe}}
+	whole := &Weight{Name: name, Shape: shape, DType: first.DType, Format: first.Format}
+	whole.Storage = joined{members, stripe}
 	for _, member := range members {
-		if member.Format != first.Format || member.Traits() != first.Traits() || !slices.Equal(member.Shape, first.Shape) {
+		isStoredAlike := member.Format == first.Format && member.Traits() == first.Traits()
+		if !isStoredAlike || !slices.Equal(member.Shape, first.Shape) {
 			return nil, false
 		}
 		whole.Parts = append(whole.Parts, member.Parts...)

@@ -28,7 +28,7 @@ NOT_CONVERTED = [
 
 
 def weight(name: str, shape: torch.Size) -> torch.Tensor:
-    """Make the experts' biases large enough to be missed, and their outputs reach the clamps."""
+    """Make the experts' biases large enough to be missed, and their activations near the clamps."""
     gain = 8 if name.endswith("_proj_bias") else 6 if name.endswith("gate_up_proj") else 1
     return gain * hashed_weight(name, shape)
 

@@ -55,7 +55,7 @@ func expertsModule(name string) string {
 const gptOSSServing = "serve it with --moe-backend humming or emulation, " +
 	"since the Triton kernel that vLLM may choose by itself leaves out the experts' biases"
 
-// followGPTOSSRules takes the fused experts out of the choice, and refuses to pack the others where no loader runs them.
+// followGPTOSSRules takes the fused experts out of the choice, and checks that the others can be packed.
 func (c *linearChoice) followGPTOSSRules(r Request) error {
 	var apart []*codec.Weight
 	isExpanded := false
@@ -72,7 +72,7 @@ func (c *linearChoice) followGPTOSSRules(r Request) error {
 		return !isApart
 	})
 	if isExpanded {
-		c.notes = append(c.notes, "The skipped experts are quantized in the source, and take more room now that they are dense.")
+		c.notes = append(c.notes, "The skipped experts are quantized in the source, and will be larger when dense.")
 	}
 	if r.Options.To == job.ToNF4 {
 		c.notes = append(c.notes, nf4DenseExpertsNote)

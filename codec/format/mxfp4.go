@@ -66,7 +66,7 @@ func (s mxfp4Storage) load(w *codec.Weight, rounding tensor.DType) (*quant.MXFP4
 	exponents := scales.Data()
 	if bad := bytes.IndexByte(exponents, quant.E8M0NaN); bad >= 0 {
 		position := []int{s.expert, bad / scales.Shape[1], bad % scales.Shape[1]}
-		return nil, codec.Refuse(scales, "holds %d at %v, which stands for NaN: the file is damaged", quant.E8M0NaN, position)
+		return nil, codec.Refuse(scales, "holds 255 at %v, which stands for NaN: the file is damaged", position)
 	}
 	return &quant.MXFP4{Dims: w.Shape, Rounding: rounding, Codes: w.Codes(), Exponents: exponents}, nil
 }

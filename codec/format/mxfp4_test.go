@@ -21,7 +21,8 @@ const (
 )
 
 func mxfp4Zeros(experts, outputs, blocks int) (codes, scales codectest.Tensor) {
-	return codectest.Zeros(safetensors.U8, experts, outputs, blocks, 16), codectest.Zeros(safetensors.U8, experts, outputs, blocks)
+	codes = codectest.Zeros(safetensors.U8, experts, outputs, blocks, 16)
+	return codes, codectest.Zeros(safetensors.U8, experts, outputs, blocks)
 }
 
 func TestMXFP4ReadsAsTheDenseStackAndByExpert(t *testing.T) {
@@ -75,7 +76,7 @@ func TestDamagedMXFP4IsRefused(t *testing.T) {
 		"[experts, outputs, blocks, 16]": {codesName: codectest.Zeros(safetensors.U8, 2, 4, 48), scalesName: scales},
 		"no shard holds " + scalesName:   {codesName: codes},
 		"no codes beside it":             {scalesName: scales},
-		"both hold " + mxfp4Stack:        {codesName: codes, scalesName: scales, mxfp4Stack: codectest.Zeros(safetensors.F32, 1)},
+		"both hold " + mxfp4Stack:        {codesName: codes, scalesName: scales, mxfp4Stack: scales},
 		"original layout":                {"block.0.mlp.mlp1_weight.blocks": codes},
 	} {
 		model, err := reader.OpenPath(t.Context(), storage.Any{}, tensors.Write(t, mxfp4Config))

@@ -160,5 +160,6 @@ func TestEitherOrderPrefersOutputsFirst(t *testing.T) {
 	tensors := codectest.Tensors{name: codectest.Floats(safetensors.F32, []float32{1, 2, 3, 4}, 1, 2, 2)}
 	whole := codectest.Open(t, tensors.Write(t, `{"text_config": {"hidden_size": 2}}`))
 	split := view.SplitExperts(whole, view.ExpertLayout{Names: usualNames, Order: view.EitherOrder})
-	codectest.SameBits(t, codectest.Values(t, split, "model.layers.0.mlp.experts.0.down_proj.weight"), []float32{1, 2, 3, 4})
+	got := codectest.Values(t, split, "model.layers.0.mlp.experts.0.down_proj.weight")
+	codectest.SameBits(t, got, []float32{1, 2, 3, 4})
 }

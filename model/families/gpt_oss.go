@@ -22,7 +22,8 @@ var gptOSS = family{
 		c.Windows = k.windows(c.Layers, k.windowSize(), func(layer int) bool { return layer%2 == 0 })
 		activation := parts.ClampedSwiGLU{Alpha: get(k, "swiglu_alpha", 1.702), Limit: get(k, "swiglu_limit", 7.0)}
 		if activation.Alpha <= 0 || activation.Limit <= 0 {
-			k.refuse("swiglu_alpha and swiglu_limit must be positive, not %v and %v", activation.Alpha, activation.Limit)
+			k.refuse("swiglu_alpha and swiglu_limit must be positive, not %v and %v",
+				activation.Alpha, activation.Limit)
 		}
 		mixture := k.checkMixture(c, parts.MixtureSpec{
 			Names:       gptOSSNames,

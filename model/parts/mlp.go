@@ -8,7 +8,7 @@ type MLPSpec struct {
 	Width      int  `key:"intermediate_size"`
 	Bias       bool `key:"mlp_bias"`
 	Activation Activation
-	// Interleaved says that in a layer that is both, the gate has the even rows and up the odd. No scale is folded there.
+	// Interleaved says that in a layer that is both, the gate has the even rows and up the odd.
 	Interleaved bool
 }
 
@@ -52,7 +52,8 @@ func (s MLPSpec) linears(parent Path, role Role) mlpLinears {
 		l.Role = role
 		return l
 	}
-	l := mlpLinears{down: linear(s.Names.Down, at.Hidden, s.Width), activation: s.Activation, interleaved: s.Interleaved}
+	l := mlpLinears{down: linear(s.Names.Down, at.Hidden, s.Width), activation: s.Activation}
+	l.interleaved = s.Interleaved
 	switch s.Names.Gate {
 	case "":
 		l.first = []Linear{linear(s.Names.Up, s.Width, at.Hidden)}

@@ -51,7 +51,7 @@ def hashed_weight(name: str, shape: torch.Size) -> torch.Tensor:
 
 def split_experts(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Return views in which the fused experts of Gemma 4 and gpt-oss lie apart, as Go sees them."""
-    views = {}
+    views: dict[str, torch.Tensor] = {}
     for name, tensor in tensors.items():
         stack = name.removesuffix("_bias")
         if f"{stack}_bias" in tensors and tensors.get(stack, tensor).dim() == 3:  # gpt-oss

@@ -9,7 +9,9 @@ import (
 
 	"github.com/requant-project/requant/cuda"
 	"github.com/requant-project/requant/job"
+	"github.com/requant-project/requant/model"
 	. "github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -46,5 +48,27 @@ func TestTuningOnACard(t *testing.T) {
 		if point := got.Points[i]; !(math.Abs(point.HeldOut/onCPU.HeldOut-1) < 0.15 && math.Abs(point.Training-onCPU.Training) <= 0.15*onCPU.Training) {
 			t.Errorf("the card gives %+v, and the CPU %+v", point, onCPU)
 		}
+	}
+}
+
+// Its sinks, clamps and transposed experts take paths through the kernels that a Llama does not.
+func TestGPTOSSOnACard(t *testing.T) {
+	source := New(t, Keys{
+		"model_type": "gpt_oss", "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 1,
+		"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 5, "swiglu_limit": 1,
+	}).Open(t)
+	windows := randomWindows(t, source, 1, 16, 16)
+	weights := map[string]Weight{}
+	for _, weight := range model.StackedExperts(source).Weights() {
+		weights[weight.Name] = Weight{Shape: weight.Shape, Values: make([]float32, weight.Elements())}
+		Must(weight.Decoder())(t).Decode(quant.Fast, weights[weight.Name].Values, 0)
+	}
+	fused := Checkpoint{Config: source.Checkpoint.Config, Weights: weights}.Open(t)
+	encoding := job.Encoding{PackExperts: true, Tune: 2}
+	onCard := newRig(t, fused, encoding, windows)
+	onCard.open = func() tensor.Backend { return Must(cuda.Open(0))(t) }
+	got, want := onCard.finish().kl(windows), newRig(t, fused, encoding, windows).finish().kl(windows)
+	if !(math.Abs(got/want-1) < 0.25) {
+		t.Errorf("the KL is %g from the card, and %g from the CPU", got, want)
 	}
 }
