@@ -83,9 +83,6 @@ func (d Dense) Decoder(w *Weight) (Decoder, error) {
 	return decoder, nil
 }
 
-// FloatsDecoder returns the Decoder of values that a view has computed.
-func FloatsDecoder(values []float32) Decoder { return denseDecoder{tensor.F32, FloatBytes(values)} }
-
 type denseDecoder struct {
 	dtype tensor.DType
 	data  []byte

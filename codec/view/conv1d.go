@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/quant"
 )
 
 // Some families keep their projections in Conv1D modules, whose weights are [inputs, outputs].
@@ -42,33 +41,8 @@ func transposeConv1D(m *codec.Model, picks func(name string) bool) *codec.Model 
 	weights := slices.Clone(m.Weights())
 	for i, weight := range weights {
 		if len(weight.Shape) == 2 && weight.IsFloat() && picks(weight.Name) {
-			view := *weight
-			view.Shape, view.Storage = []int{weight.Shape[1], weight.Shape[0]}, transposed{weight}
-			weights[i] = &view
+			weights[i] = weight.Transposed()
 		}
 	}
 	return m.WithWeights(weights)
-}
-
-// transposed is the Storage of a transposed matrix. Its decoder holds the whole matrix as F32.
-type transposed struct{ original *codec.Weight }
-
-func (transposed) Traits() codec.Traits { return codec.Dense{}.Traits() }
-
-func (transposed) Span(*codec.Weight, int, int) (from, to int) { return 0, 0 }
-
-func (t transposed) Decoder(*codec.Weight) (codec.Decoder, error) {
-	original, err := t.original.Decoder()
-	if err != nil {
-		return nil, err
-	}
-	rows, columns := t.original.Shape[0], t.original.Shape[1]
-	values, row := make([]float32, rows*columns), make([]float32, columns)
-	for r := range rows {
-		original.Decode(quant.Fast, row, r*columns)
-		for c, value := range row {
-			values[c*rows+r] = value
-		}
-	}
-	return codec.FloatsDecoder(values), nil
 }
