@@ -11,13 +11,6 @@ const (
 // BasePrefix is what a model with a head puts before the names of its base model's weights.
 const BasePrefix = "model."
 
-// IsBare reports whether the weights are named as a base model saves them, without BasePrefix.
-// transformers loads either naming into either class.
-func (m *Model) IsBare() bool {
-	_, hasBareEmbedding := m.byName["embed_tokens.weight"]
-	return hasBareEmbedding
-}
-
 // MayBeSpareBias reports whether a weight is a bias that the tool which quantized its layer may have added.
 func (m *Model) MayBeSpareBias(w *Weight) bool {
 	module, isBias := strings.CutSuffix(w.Name, BiasSuffix)

@@ -44,3 +44,16 @@ func nameAsStored(spec *Spec, m *codec.Model) {
 		spec.Headless = true
 	}
 }
+
+// StoredEmbedding finds the table of token embeddings by its usual names, in a model of any architecture.
+func StoredEmbedding(m *codec.Model) (*codec.Weight, bool) {
+	for _, root := range append([]string{parts.UsualRoot}, otherRoots...) {
+		if weight, found := m.Weight(root + strings.TrimPrefix(EmbeddingName, parts.UsualRoot)); found {
+			return weight, true
+		}
+	}
+	return nil, false
+}
+
+// IsHead reports whether a weight's name is one that the output head has.
+func IsHead(name string) bool { return name == HeadName || name == nestedHeadName }
