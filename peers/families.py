@@ -47,6 +47,16 @@ def write_model(
     """Write a BF16 checkpoint inside a folder, with its experts stored apart or fused."""
     config = AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | settings)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return write_filled(folder, model, fused, weight)
+
+
+def write_filled(
+    folder: Path,
+    model: Any,
+    fused: bool = False,
+    weight: Callable[[str, torch.Size], torch.Tensor] = hashed_weight,
+) -> Path:
+    """Write a model with repeatable weights. `fused` keeps the names that they have in memory."""
     model.save_pretrained(folder, save_original_format=not fused)
     weights = {}
     for name, stored in read_tensors(folder).items():

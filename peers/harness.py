@@ -77,20 +77,20 @@ def read_tensors(folder: Path) -> Tensors:
     return {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
 
 
-def load_exactly(folder: Path, **options: Any) -> Any:
+def load_exactly(folder: Path, kind: Any = AutoModelForCausalLM, **options: Any) -> Any:
     """Load a model in transformers, which must use every stored tensor and invent none."""
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    model, loading = kind.from_pretrained(
         folder, output_loading_info=True, **{"device_map": "cpu", **options}
     )
-    if faults := {kind: names for kind, names in loading.items() if names}:
+    if faults := {fault: names for fault, names in loading.items() if names}:
         raise AssertionError(f"transformers did not load {folder} as it is stored: {faults}")
     return model.eval()
 
 
-def load_in_f32(folder: Path) -> Any:
+def load_in_f32(folder: Path, kind: Any = AutoModelForCausalLM) -> Any:
     """Load a model so that it computes in F32, with only its weights quantized."""
     # In training mode bitsandbytes leaves its weights as they are stored.
-    model = load_exactly(folder, dtype=torch.float32).train()
+    model = load_exactly(folder, kind, dtype=torch.float32).train()
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             module.compute_dtype, module.compute_type_is_set = torch.float32, True

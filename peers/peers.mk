@@ -12,6 +12,7 @@ PEERS_PIP := $(PEERS)/bin/python -m pip install --quiet --root-user-action=ignor
 VLLM := $(TOOLS)/vllm
 VLLM_STAMP := $(VLLM)/installed-$(firstword $(shell cat peers/vllm_tests/requirements*.txt | cksum))
 VLLM_TORCH := $(shell sed -n 's/^torch==//p' peers/vllm_tests/requirements.txt)
+VLLM_TORCHVISION := 0.28.0
 VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --root-user-action=ignore --no-deps --no-compile
 
 LLAMA_CPP_BUILD := 9222
@@ -37,6 +38,7 @@ VLLM_PYTEST := $(PEERS_ENV) $(VLLM_ENV) $(VLLM)/bin/python -m pytest peers/vllm_
 
 .PHONY: peers vllm llama-cpp lint-python architecture-table bench
 .PHONY: conformance conformance-architectures conformance-families conformance-vllm conformance-vllm-quick
+.PHONY: conformance-wrappers
 
 peers: $(PEERS_STAMP) ## Install the Python peers
 
@@ -90,6 +92,13 @@ conformance-architectures: build peers ## Quantize a tiny model of each of trans
 
 conformance-families: build peers ## Take a small model of each family to every format, and run it in transformers
 	$(PEERS_ENV) EVERY_PAIRING=1 $(PEERS)/bin/python -m pytest peers/test_families.py $(PYTEST_FLAGS)
+
+# vLLM's vision-language models import torchvision, which CI does without.
+conformance-wrappers: build peers vllm ## Take each vision-language model to every format, for transformers and vLLM
+	$(PEERS_ENV) EVERY_PAIRING=1 $(PEERS)/bin/python -m pytest peers/test_wrappers.py $(PYTEST_FLAGS)
+	micromamba install --quiet --yes --channel conda-forge --prefix $(abspath $(VLLM)) --no-deps \
+		'torchvision=$(VLLM_TORCHVISION)=cpu*'
+	$(VLLM_PYTEST) -k test_wrappers $(PYTEST_FLAGS)
 
 bench: build peers ## Time requant beside the peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PEERS_ENV) $(CUDA_ENV) TQDM_DISABLE=1 PYTHONPATH=peers \

@@ -102,12 +102,12 @@ def load(folder: Path, fallbacks: Iterable[str], ranks: int = 1) -> Any:
     return model
 
 
-def run(folder: Path, fallbacks: Iterable[str]) -> Run:
+def run(folder: Path, fallbacks: Iterable[str], **options: Any) -> Run:
     """Score TEXT, as the checkpoint's own tokenizer splits it."""
     faults: list[str] = []
     with patched(fallbacks) as patch:
         check_loading(patch, folder, faults)
-        llm = LLM(**engine_options(folder))
+        llm = LLM(**engine_options(folder), **options)
         try:
             scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
             (result,) = llm.generate(TEXT, scoring, use_tqdm=False)
