@@ -91,7 +91,8 @@ func (e *Encoding) Options() []Option {
 		Flag: "type", Field: &e.Type, Label: "Type", For: []string{ToGGUF}, Choices: []string{TypeBF16, TypeF16},
 		Required: true, Help: "the type of the matrices (required)", Docs: "formats.md#gguf",
 	}, {
-		Flag: "pack-experts", Field: &e.PackExperts, Label: "Quantize routed experts", For: fourBit,
+		Flag: "pack-experts", Field: &e.PackExperts, Label: "Quantize routed experts",
+		For:  []string{ToNF4, ToAWQ, ToFP8, ToInt8},
 		Help: "quantize routed experts even where only vLLM can load the result", Docs: "models.md",
 	}, {
 		Flag: "skip", Field: &e.Skip, Label: "Tensors to leave unquantized", checkText: checkSkipPattern,

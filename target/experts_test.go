@@ -54,3 +54,35 @@ func TestDenseExpertsHaveToBeAskedForInCompressedTensors(t *testing.T) {
 	_, err := planRepacking(t, gptqMixture(t, true), job.Encoding{Skip: []string{"model.layers.1.block_sparse_moe"}})
 	requireRefusal(t, err, "random weights")
 }
+
+func TestExpertsThatTransformersCannotStackStayFusedOrNeedAFlag(t *testing.T) {
+	const experts = "model.language_model.layers.0.mlp.experts."
+	c := modeltest.New(t, modeltest.Keys{"model_type": "qwen3_vl_moe", "text_config": modeltest.Keys{
+		"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2,
+		"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16,
+	}})
+	weights := map[string]modeltest.Weight{
+		experts + "gate_up_proj": modeltest.Hashed("gate_up", 2, 32, 32),
+		experts + "down_proj":    modeltest.Hashed("down", 2, 16, 32),
+	}
+	for name, weight := range c.Weights {
+		if !strings.Contains(name, ".experts.") {
+			weights[strings.Replace(name, "model.", "model.language_model.", 1)] = weight
+		}
+	}
+	source := modeltest.Checkpoint{Config: c.Config, Weights: weights}.Open(t)
+	for want, options := range map[string]job.Encoding{
+		"":                   {To: job.ToInt8},
+		"down_proj":          {To: job.ToInt8, Skip: []string{"experts"}},
+		"1.down_proj.weight": {To: job.ToInt8, PackExperts: true},
+	} {
+		p, err := plan.New(source, job.Location{}, options)
+		if want == "" {
+			if !job.IsRefusal(err) || !strings.Contains(err.Error(), "--pack-experts") {
+				t.Errorf("got %v, want a refusal", err)
+			}
+		} else if _, found := modeltest.Must(p, err)(t).View(source).Weight(experts + want); !found {
+			t.Errorf("%+v gives no %s", options, want)
+		}
+	}
+}

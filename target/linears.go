@@ -40,8 +40,8 @@ type linearTarget struct{}
 
 // View splits fused experts, because loaders take quantized ones only as a matrix for each expert.
 func (linearTarget) View(source *codec.Model, options job.Encoding) *codec.Model {
-	if loading.IsGPTOSS(source) {
-		return gptOSSView(source, options.Skip)
+	if loading.NeedsFusedExperts(source) {
+		return fusedWhereSkipped(source, options.Skip)
 	}
 	return model.PerExpert(source)
 }
@@ -53,8 +53,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 		return nil, err
 	}
 	choice := &linearChoice{layers: found, quantized: map[string]bool{}}
-	if loading.IsGPTOSS(source) {
-		if err := choice.followGPTOSSRules(r); err != nil {
+	if loading.NeedsFusedExperts(source) {
+		if err := choice.leaveFusedExperts(r); err != nil {
 			return nil, err
 		}
 	}

@@ -100,8 +100,6 @@ func calibrateNF4(choice *Choice, r Request, linears *linearChoice) error {
 	return nil
 }
 
-const nf4DenseExpertsNote = "vLLM cannot load NF4 with dense experts; transformers can."
-
 // checkNF4Experts is checkExperts for NF4, in which vLLM reads no skip list for experts and expects all to be packed.
 func (c *linearChoice) checkNF4Experts(choice *Choice) error {
 	if c.leavesExpertsDense {
@@ -109,7 +107,7 @@ func (c *linearChoice) checkNF4Experts(choice *Choice) error {
 			return job.Refuse("nothing loads NF4 in which only some blocks' routed experts stay dense: " +
 				"keep them all dense with --skip experts, skip none of them and add --pack-experts, or use --to fp8")
 		}
-		choice.note(nf4DenseExpertsNote)
+		choice.note("vLLM cannot load NF4 with dense experts; transformers can.")
 	}
 	if c.origin == fromTable {
 		return c.checkExperts(choice, "NF4", "--to fp8")

@@ -8,26 +8,46 @@ import (
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/formats/safetensors"
+	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/target/architecture"
 )
 
 // FusedExpertsFault says why transformers would not find a model's experts under a quant_method, or gives "".
 // For two methods it replaces Llama 4's experts by one MLP each, whether or not they are in the skip list.
-func FusedExpertsFault(model *codec.Model, method string) string {
+func FusedExpertsFault(m *codec.Model, method string) string {
 	if method != "bitsandbytes" && method != "compressed-tensors" {
 		return ""
 	}
-	stacks := slices.DeleteFunc(slices.Clone(model.Weights()), func(w *codec.Weight) bool { return len(w.Shape) != 3 })
+	stacks := slices.DeleteFunc(slices.Clone(m.Weights()), func(w *codec.Weight) bool { return len(w.Shape) != 3 })
 	if len(stacks) == 0 {
 		return ""
 	}
-	arch := architecture.Of(model.Checkpoint.Config)
+	arch := architecture.Of(m.Checkpoint.Config)
 	isReplaced := func(w *codec.Weight) bool { return arch.Locate(w.Name).Kind == architecture.ReplacedExperts }
 	if arch == nil || !slices.ContainsFunc(stacks, isReplaced) {
 		return ""
 	}
 	return fmt.Sprintf("with %s, transformers does not load the fused experts of %s, and would run on random weights",
 		method, arch.Type)
+}
+
+// NeedsFusedExperts reports whether transformers has no rule to stack a family's experts that are stored apart,
+// as quantized ones are.
+func NeedsFusedExperts(m *codec.Model) bool {
+	if IsGPTOSS(m) {
+		return true
+	}
+	weights := model.PerExpert(m).Weights()
+	i := slices.IndexFunc(weights, func(w *codec.Weight) bool { return strings.Contains(w.Name, ".experts.0.") })
+	if i < 0 {
+		return false
+	}
+	arch := architecture.Of(m.Checkpoint.Config)
+	if _, err := model.ParseConfig(m.Checkpoint.Config); err != nil || arch == nil {
+		return false
+	}
+	block, _, _ := strings.Cut(weights[i].Name, ".experts.")
+	return arch.Locate(block+".experts.down_proj").Kind.IsExperts() && !arch.Locate(weights[i].Name).Kind.IsExperts()
 }
 
 const renamedExpertsNote = "Only vLLM loads the candidate: its experts are named gate_proj, up_proj and down_proj, " +
@@ -49,6 +69,9 @@ func notLoadedBy(source, candidate *codec.Model, layers []*layer) (loaders []str
 		failsInTransformers = failsInTransformers || hasExpert((*layer).isPacked)
 	case "compressed-tensors":
 		failsInTransformers = failsInTransformers || hasInt4 && hasDenseExperts || hasExpert(hasZeroPoints)
+	}
+	if NeedsFusedExperts(candidate) {
+		failsInTransformers = hasExpert(func(l *layer) bool { return len(l.weight.Shape) == 2 })
 	}
 	if failsInTransformers {
 		loaders = append(loaders, transformers)
