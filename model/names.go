@@ -2,6 +2,7 @@ package model
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/model/parts"
@@ -47,7 +48,7 @@ func nameAsStored(spec *Spec, m *codec.Model) {
 
 // StoredEmbedding finds the table of token embeddings by its usual names, in a model of any architecture.
 func StoredEmbedding(m *codec.Model) (*codec.Weight, bool) {
-	for _, root := range append([]string{parts.UsualRoot}, otherRoots...) {
+	for _, root := range otherRoots {
 		if weight, found := m.Weight(root + strings.TrimPrefix(EmbeddingName, parts.UsualRoot)); found {
 			return weight, true
 		}

@@ -132,7 +132,7 @@ def flags(name, target):
 def test_output_runs_in_transformers(requant, llama_probe, source, tmp_path, name, target):
     output = tmp_path / "output"
     report = convert(requant, source(name), output, *flags(name, target))
-    assert "not_loaded_by" not in report
+    assert "transformers" not in report.get("not_loaded_by", [])
     assert "quantization_config" not in read_config(output)["text_config"]
 
     dense, model = load_dense(source(name)), load_in_f32(output, AutoModelForImageTextToText)

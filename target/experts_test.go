@@ -81,8 +81,13 @@ func TestExpertsThatTransformersCannotStackStayFusedOrNeedAFlag(t *testing.T) {
 			if !job.IsRefusal(err) || !strings.Contains(err.Error(), "--pack-experts") {
 				t.Errorf("got %v, want a refusal", err)
 			}
-		} else if _, found := modeltest.Must(p, err)(t).View(source).Weight(experts + want); !found {
+			continue
+		}
+		if _, found := modeltest.Must(p, err)(t).View(source).Weight(experts + want); !found {
 			t.Errorf("%+v gives no %s", options, want)
+		}
+		if isListed := strings.Contains(p.Config, `mlp.experts"`); isListed == options.PackExperts {
+			t.Errorf("%+v: the experts are in the skip list: %v", options, isListed)
 		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target/loading"
 	"github.com/requant-project/requant/target/architecture"
 )
 
@@ -47,6 +48,10 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	case why != "" && scales == "":
 		scales = job.ScalesChannel
 		choice.note("Each output channel gets a scale. With block scales, " + why + ".")
+	}
+	if loading.VLLMLacksBlockFP8(r.Source) && scales != job.ScalesChannel {
+		scales = cmp.Or(scales, job.ScalesChannel)
+		choice.note("vLLM loads this model in FP8 only with a scale for each output channel, which is the default for it.")
 	}
 	choice.Options.Scales = cmp.Or(scales, job.ScalesBlock)
 	if scales != job.ScalesChannel {

@@ -43,6 +43,11 @@ func (c *linearChoice) newSkipList(source *codec.Model) skipList {
 		}
 	}
 	list.taken = maps.Clone(list.quantized)
+	for _, linear := range c.linears {
+		if linear.Role == model.Routed && c.quantized[linear.Module+codec.WeightSuffix] {
+			list.taken[linear.Fused] = true // the table has no path for experts that transformers cannot stack
+		}
+	}
 	list.add(heads...)
 	for _, weight := range source.Weights() {
 		location := c.locate(weight)
@@ -57,7 +62,7 @@ func (c *linearChoice) newSkipList(source *codec.Model) skipList {
 			list.addLoaded(weight, location)
 		}
 	}
-	if loading.IsGPTOSS(source) {
+	if loading.NeedsFusedExperts(source) {
 		list.patterns = fusedExpertPatterns(source)
 	}
 	if c.arch != nil {

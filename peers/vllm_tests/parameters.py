@@ -101,6 +101,7 @@ def find_faults(model: Any, folder: Path) -> list[str]:
             if not holds(loaded_absmax(parameter), absmax):
                 faults.append(f"the scales of {name} differ from the checkpoint")
     # A layer after the last is for multi-token prediction, and vLLM loads it as another model.
-    draft_layer = f"model.layers.{read_config(folder)['num_hidden_layers']}."
+    config = read_config(folder)
+    draft_layer = f"model.layers.{config.get('text_config', config)['num_hidden_layers']}."
     unused = [name for name in stored if name not in used and not name.startswith(draft_layer)]
     return faults + [f"{name} was not loaded" for name in unused]

@@ -1,5 +1,7 @@
 """vLLM must load a vision-language output with its towers, and score a text as transformers does."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
@@ -12,7 +14,7 @@ from wrappers import WRAPPERS, write_wrapper
 
 pytest.importorskip("torchvision", reason="`make conformance-wrappers` installs it")
 
-# vLLM runs Kimi K2.5 only from its publisher's config, and lacks the other two.
+# vLLM knows Kimi K2.5 only by its publisher's class, and the other two have not been tried.
 NAMES = sorted(WRAPPERS.keys() - {"kimi_k25", "gemma4_unified", "muse_glimmer"})
 
 
@@ -41,6 +43,11 @@ def convert(outputs, name, layout):
 def test_every_parameter_is_loaded(outputs, name, layout):
     """A tower that the skip list misses would have scales, which no tensor fills."""
     output, case = convert(outputs, name, layout)
+    if (name, layout) == ("mistral3", "block"):
+        assert json.loads((output / "requant-report.json").read_text())["not_loaded_by"] == ["vLLM"]
+        with pytest.raises(ValueError, match="weight_scale"):
+            engine.load(output, case.fallbacks)
+        return
     weights = parameters.weights_of(engine.load(output, case.fallbacks))
     assert any("vis" in path for path in weights)
     assert [path for path, x in weights.items() if x.data.view(torch.uint8).eq(255).all()] == []

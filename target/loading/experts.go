@@ -76,7 +76,8 @@ func notLoadedBy(source, candidate *codec.Model, layers []*layer) (loaders []str
 	if failsInTransformers {
 		loaders = append(loaders, transformers)
 	}
-	if candidate.Method == "bitsandbytes" && hasDenseExperts {
+	misreadsScales := hasBlockScales(candidate) && VLLMLacksBlockFP8(candidate)
+	if candidate.Method == "bitsandbytes" && hasDenseExperts || misreadsScales {
 		loaders = append(loaders, vLLM)
 	}
 	return loaders
