@@ -1,7 +1,6 @@
 """Small vision-language models, built by transformers around the decoders of families.py."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -131,16 +130,16 @@ def wrapper_config(name: str, **text: Any) -> Any:
     return config
 
 
-def write_wrapper(
-    folder: Path,
-    name: str,
-    as_in_memory: bool = False,
-    weight: Callable[[str, torch.Size], torch.Tensor] = hashed_weight,
-    **text: Any,
-) -> Path:
+def write_wrapper(folder: Path, name: str, as_in_memory: bool = False, **text: Any) -> Path:
     """Write a BF16 checkpoint inside a folder, under the published names or those in memory."""
     config = wrapper_config(name, **text)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+    def weight(tensor: str, shape: torch.Size) -> torch.Tensor:
+        # Gemma 4 does not scale its attention scores, and would amplify all rounding tenfold.
+        is_gentler = name.startswith("gemma4") and tensor.endswith("q_norm.weight")
+        return hashed_weight(tensor, shape) / (8 if is_gentler else 1)
+
     return write_filled(folder, model, as_in_memory, weight)
 
 
