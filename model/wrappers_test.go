@@ -35,7 +35,7 @@ func TestEverySpellingOfAWrapperGivesItsDecodersLogits(t *testing.T) {
 		want := logits(t, decoder.Open(t), tokens)
 		Must(0, decoder.Config.Set("tie_word_embeddings", !tied))(t) // only the wrapper's key counts
 		for root, head := range map[string]string{
-			"model.": "lm_head.weight", "model.language_model.": "lm_head.weight", "model.text_model.": "lm_head.weight",
+			"model.": model.HeadName, "model.language_model.": model.HeadName, "model.text_model.": model.HeadName,
 			"language_model.model.": "language_model.lm_head.weight",
 		} {
 			wrapped := wrap(t, decoder, Keys{"model_type": "idefics3", "tie_word_embeddings": tied}, root, head)
@@ -47,7 +47,8 @@ func TestEverySpellingOfAWrapperGivesItsDecodersLogits(t *testing.T) {
 // Mistral 3's published configs leave tie_word_embeddings at its default, which is true, and store another head.
 func TestAWrappersStoredHeadWinsOverItsDefault(t *testing.T) {
 	decoder, tokens := New(t, Keys{"model_type": "mistral"}), Tokens(1, 8, 40)
-	wrapped := wrap(t, decoder, Keys{"model_type": "mistral3"}, "language_model.model.", "language_model.lm_head.weight")
+	outer := Keys{"model_type": "mistral3"}
+	wrapped := wrap(t, decoder, outer, "language_model.model.", "language_model.lm_head.weight")
 	codectest.SameBits(t, logits(t, wrapped.Open(t), tokens), logits(t, decoder.Open(t), tokens))
 }
 
@@ -61,9 +62,11 @@ func TestAWrapperThatCannotRunSaysWhy(t *testing.T) {
 		"text_config":        {Keys{"model_type": "gemma3"}, nil, isUnsupported},
 		"use_sliding_window": {Keys{"model_type": "qwen3_vl"}, Keys{"use_sliding_window": true}, isUnsupported},
 		"norm_topk_prob":     {Keys{"model_type": "qwen3_vl_moe"}, Keys{"norm_topk_prob": false}, isUnsupported},
-		"ColQwen3":           {Keys{"model_type": "qwen3_vl", "architectures": []string{"ColQwen3"}}, Keys{}, isUnsupported},
-		"hidden_size":        {Keys{"model_type": "qwen3_vl"}, Keys{"hidden_size": -1}, job.IsRefusal},
-		"model_type":         {Keys{"model_type": "mistral3"}, Keys{"model_type": 3}, job.IsRefusal},
+		"ColQwen3": {
+			Keys{"model_type": "qwen3_vl", "architectures": []string{"ColQwen3"}}, Keys{}, isUnsupported,
+		},
+		"hidden_size": {Keys{"model_type": "qwen3_vl"}, Keys{"hidden_size": -1}, job.IsRefusal},
+		"model_type":  {Keys{"model_type": "mistral3"}, Keys{"model_type": 3}, job.IsRefusal},
 	} {
 		keys := maps.Clone(c.outer)
 		keys["text_config"] = c.text

@@ -50,7 +50,7 @@ def load_dense(folder):
 
 
 def decoder_gradients(model):
-    """Return the gradients that a text gives, by their names in the decoder, one for each expert."""
+    """Return the decoder's gradients by their names in it, with a matrix for each expert."""
     gradients = {}
     for path, weight in model.named_parameters():
         name = DECODER_PREFIX.sub("", path)
@@ -84,7 +84,9 @@ def test_logits_and_gradients(llama_probe, source, tmp_path, name, as_in_memory)
             assert_close(weight, got.pop(weight), gradient)
     # The rest are unused experts, and buffers, which transformers does not train.
     buffers = {DECODER_PREFIX.sub("", path) for path, _ in model.named_buffers()}
-    assert all(weight in buffers or gradient.abs().max() < NOISE for weight, gradient in got.items())
+    assert all(
+        weight in buffers or gradient.abs().max() < NOISE for weight, gradient in got.items()
+    )
 
 
 def test_the_flat_config_of_transformers_4(llama_probe, source, tmp_path):

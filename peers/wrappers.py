@@ -111,9 +111,7 @@ WRAPPERS = {
     "qwen3_5": Wrapper("qwen3_5_text", QUARTER_MROPE, QWEN35_TOWER, QWEN_IMAGE),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", QUARTER_MROPE, QWEN35_TOWER, QWEN_IMAGE),
     "qwen3_vl": Wrapper("qwen3", MROPE, QWEN3_TOWER, QWEN_IMAGE, {"tie_word_embeddings": True}),
-    "qwen3_vl_moe": Wrapper(
-        "qwen3_moe", MROPE, QWEN3_TOWER, QWEN_IMAGE, needs_fused_experts=True
-    ),
+    "qwen3_vl_moe": Wrapper("qwen3_moe", MROPE, QWEN3_TOWER, QWEN_IMAGE, needs_fused_experts=True),
     "smolvlm": SMOL,
 }
 

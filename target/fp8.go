@@ -10,8 +10,8 @@ import (
 	"github.com/requant-project/requant/codec/format"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/target/loading"
 	"github.com/requant-project/requant/target/architecture"
+	"github.com/requant-project/requant/target/loading"
 )
 
 // fp8Target stores linear layers as E4M3. Activations are scaled at run time, so nothing is calibrated.
@@ -51,7 +51,7 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	}
 	if loading.VLLMLacksBlockFP8(r.Source) && scales != job.ScalesChannel {
 		scales = cmp.Or(scales, job.ScalesChannel)
-		choice.note("vLLM loads this model in FP8 only with a scale for each output channel, which is the default for it.")
+		choice.note("vLLM loads this model in FP8 only with --scales channel, which is the default for it.")
 	}
 	choice.Options.Scales = cmp.Or(scales, job.ScalesBlock)
 	if scales != job.ScalesChannel {

@@ -15,7 +15,7 @@ import (
 // This file serves the families whose experts transformers loads only when they are fused and dense.
 // vLLM takes quantized ones, as a matrix for each expert.
 
-// fusedWhereSkipped fuses the experts of the blocks in which --skip matches one of their tensors, and splits the others.
+// fusedWhereSkipped fuses a block's experts if --skip matches one of their tensors, and splits the others.
 func fusedWhereSkipped(source *codec.Model, patterns []string) *codec.Model {
 	fused, split := model.StackedExperts(source), model.PerExpert(source)
 	staysFused := map[string]bool{}
@@ -73,7 +73,8 @@ func (c *linearChoice) leaveFusedExperts(r Request) error {
 		return !isApart
 	})
 	if isExpanded {
-		c.notes = append(c.notes, "The skipped experts are quantized in the source, and take more room now that they are dense.")
+		c.notes = append(c.notes,
+			"The skipped experts are quantized in the source, and take more room now that they are dense.")
 	}
 	c.leavesExpertsDense = hasFused && (r.Options.To == job.ToNF4 || len(apart) > 0 && !loading.IsGPTOSS(r.Source))
 	switch {
@@ -86,7 +87,7 @@ func (c *linearChoice) leaveFusedExperts(r Request) error {
 		return job.Refuse("transformers 5 loads the experts of %s only when they are dense: add --pack-experts for an "+
 			"output that only vLLM loads, or --skip experts to quantize the rest, which saves little", c.arch.Type)
 	}
-	c.notes = append(c.notes, "Only vLLM loads the output, because transformers 5 takes these experts only fused and dense.")
+	c.notes = append(c.notes, "Only vLLM loads the output: transformers 5 takes these experts only when dense.")
 	return nil
 }
 

@@ -1,4 +1,4 @@
-"""vLLM must load a vision-language output with its towers, and score a text as transformers does."""
+"""vLLM must load a wrapper's output with its towers, and score a text as transformers does."""
 
 import json
 
