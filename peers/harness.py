@@ -96,7 +96,7 @@ def load_in_f32(folder: Path, kind: Any = AutoModelForCausalLM) -> Any:
             module.compute_dtype, module.compute_type_is_set = torch.float32, True
         # compressed-tensors would round the activations to FP8.
         module.quantization_enabled = False
-    # Beside NF4 and block FP8, transformers leaves each `weight` in the dtype in which it is stored.
+    # Beside NF4 and block FP8, transformers leaves each `weight` in its stored dtype.
     for name, weight in model.named_parameters():
         if name.endswith(".weight") and weight.dtype == torch.bfloat16:
             weight.data = weight.data.float()

@@ -56,7 +56,7 @@ func expertsModule(name string) string {
 	return ""
 }
 
-// leaveFusedExperts takes the fused experts out of the choice, and refuses to pack the others unless that is asked for.
+// leaveFusedExperts takes the fused experts out of the choice, and checks that the others can be packed.
 func (c *linearChoice) leaveFusedExperts(r Request) error {
 	var apart []*codec.Weight
 	var hasFused, isExpanded bool
@@ -73,8 +73,7 @@ func (c *linearChoice) leaveFusedExperts(r Request) error {
 		return !isApart
 	})
 	if isExpanded {
-		c.notes = append(c.notes,
-			"The skipped experts are quantized in the source, and take more room now that they are dense.")
+		c.notes = append(c.notes, "The skipped experts are quantized in the source, and will be larger when dense.")
 	}
 	c.leavesExpertsDense = hasFused && (r.Options.To == job.ToNF4 || len(apart) > 0 && !loading.IsGPTOSS(r.Source))
 	switch {
