@@ -76,6 +76,7 @@ REASONS: dict[str, Callable[[Any], bool]] = {
     "is tied to another weight": lambda model: any(
         ".layers." in name for name in model.all_tied_weights_keys
     ),
+    "only when they are dense": has_stacked_experts,
     "there is nothing to quantize": has_no_plain_layer,
     "can be quantized; for example": has_no_plain_layer,
     "its _init_weights reads": init_fails_without_weights,
