@@ -83,6 +83,7 @@ REASONS: dict[str, Callable[[Any], bool]] = {
     "_scale in F32": lambda model: any(
         part in "weight_scale" for part in model._keep_in_fp32_modules_strict
     ),
+    "CTRL's positions": lambda model: hasattr(model.base_model, "pos_encoding"),
     "is split or joined": regroups_tensors,
     "int8 needs a multiple of 4": lambda model: any(
         layer.in_features % 4 for layer in model.modules() if isinstance(layer, nn.Linear)

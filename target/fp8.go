@@ -65,7 +65,7 @@ func (fp8Target) Choose(r Request) (*Choice, error) {
 	choice.Quantization = linears.compressedConfig("float-quantized", map[string]any{
 		"weights": scheme("channel", false), "input_activations": scheme("token", true),
 	})
-	return choice, linears.checkScaleDType(r.Source)
+	return choice, linears.checkMixedDTypes(r.Source)
 }
 
 // whyNotBlocks says why transformers would not run a model that has block scales, or gives "".

@@ -11,12 +11,17 @@ import (
 
 const anyCast = "--to bf16, f16 or f32"
 
-// checkScaleDType refuses a model in which transformers would load the scales of compressed-tensors in F32, because
-// _keep_in_fp32_modules_strict matches their names. Its layers would then be F32, and its activations not.
-func (c *linearChoice) checkScaleDType(source *codec.Model) error {
+// checkMixedDTypes refuses a 16-bit model that transformers would run partly in F32 under compressed-tensors.
+func (c *linearChoice) checkMixedDTypes(source *codec.Model) error {
 	if c.origin != fromTable || source.DType == tensor.F32 {
 		return nil
 	}
+	// CTRL casts its positions by assigning to their buffer, which compressed-tensors turns into a copy in place.
+	if c.arch.Type == "ctrl" {
+		return job.Refuse("compressed-tensors keeps CTRL's positions in F32, which it cannot compute with in %v: "+
+			"use --to nf4, or --to fp8 --scales block", source.DType)
+	}
+	// _keep_in_fp32_modules_strict may match the scales' names.
 	if scale := c.weights[0].Name + "_scale"; c.arch.NeedsF32(scale) {
 		return job.Refuse("transformers loads %s in F32, which %s cannot compute with: use %s",
 			scale, c.arch.Type, anyCast)
@@ -63,5 +68,5 @@ func (c *linearChoice) checkPackedIntegers(source *codec.Model) error {
 				"use --to fp8 or nf4")
 		}
 	}
-	return c.checkScaleDType(source)
+	return c.checkMixedDTypes(source)
 }
