@@ -5,7 +5,7 @@ package tensor
 func (t *Tensor) CausalConv(weight *Tensor) *Tensor {
 	checkFloat("CausalConv", t, weight)
 	if t.Rank() != 3 || weight.Rank() != 2 || t.shape[2] != weight.shape[0] {
-		panic(shapeError("CausalConv", "[batch, tokens, channels] and a weight [channels, taps]", t.shape, weight.shape))
+		panic(shapeError("CausalConv", "[batch, tokens, channels] and [channels, taps]", t.shape, weight.shape))
 	}
 	return Apply("CausalConv", []*Tensor{t, weight}, func(tape *Tape) (*Tensor, Rule) {
 		w, x := tape.SaveFor(0, weight), tape.SaveFor(1, t)

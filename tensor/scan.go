@@ -41,7 +41,7 @@ func checkScan(op string, query, key, value, logDecay, rate *Tensor) {
 	k, v := key.shape, value.shape
 	switch {
 	case len(k) != 4 || len(v) != 4 || !slices.Equal(k[:2], v[:2]) || v[2]%k[2] != 0:
-		panic(shapeError(op, "a key [batch, tokens, a divisor of heads, d] and a value [batch, tokens, heads, dv]", k, v))
+		panic(shapeError(op, "keys [batch, tokens, a divisor of heads, d] and values [batch, tokens, heads, dv]", k, v))
 	case !slices.Equal(rate.shape, v[:3]):
 		panic(shapeError(op, "a value [batch, tokens, heads, dv] and decays [batch, tokens, heads]", v, rate.shape))
 	case max(k[3], v[3]) > MaxScanDim:

@@ -94,7 +94,8 @@ func nemotronMamba(k *keys, c *parts.Config) parts.MambaSpec {
 func nemotronMLP(k *keys, c *parts.Config) parts.MLPSpec {
 	require(k, "mlp_hidden_act", "relu2")
 	return parts.MLPSpec{
-		Names: nemotronMLPNames, Width: c.Intermediate, Bias: get(k, "mlp_bias", false), Activation: parts.SquaredReLU{},
+		Names: nemotronMLPNames, Width: c.Intermediate, Bias: get(k, "mlp_bias", false),
+		Activation: parts.SquaredReLU{},
 	}
 }
 

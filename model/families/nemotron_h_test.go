@@ -30,7 +30,8 @@ func TestNemotronNamesWhatItDoesNotRun(t *testing.T) {
 
 func TestNemotronKeepsItsLatentProjectionsDense(t *testing.T) {
 	spec := Must(parseAs(t, "nemotron_h", Keys{"moe_latent_size": 16}))(t)
-	if got, want := denseLinears(spec), []string{"gate", "fc1_latent_proj", "fc2_latent_proj"}; !slices.Equal(got, want) {
+	want := []string{"gate", "fc1_latent_proj", "fc2_latent_proj"}
+	if got := denseLinears(spec); !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

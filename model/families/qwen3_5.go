@@ -64,7 +64,8 @@ func qwen35Mixers(k *keys, c *parts.Config, fusedProjections bool) func(layer in
 		Fused:      fusedProjections,
 	}
 	if deltaNet.ValueHeads%deltaNet.KeyHeads != 0 {
-		k.refuse("linear_num_key_heads (%d) must divide linear_num_value_heads (%d)", deltaNet.KeyHeads, deltaNet.ValueHeads)
+		k.refuse("linear_num_key_heads (%d) must divide linear_num_value_heads (%d)",
+			deltaNet.KeyHeads, deltaNet.ValueHeads)
 	}
 	interval := k.size("full_attention_interval", 4, maxLayers)
 	types := perLayer(k, "layer_types", c.Layers, func(layer int) string {
@@ -99,6 +100,9 @@ func qwen35Mixture(k *keys, c *parts.Config) parts.MixtureSpec {
 			Module: "shared_expert", Width: k.size("shared_expert_intermediate_size", 512, maxWidth),
 			Gate: "shared_expert_gate",
 		},
-		Rule: tensor.RoutingRule{PerToken: get(k, "num_experts_per_tok", 0), Normalize: get(k, "norm_topk_prob", false)},
+		Rule: tensor.RoutingRule{
+			PerToken:  get(k, "num_experts_per_tok", 0),
+			Normalize: get(k, "norm_topk_prob", false),
+		},
 	}
 }

@@ -28,7 +28,9 @@ func (s MixtureSpec) withLatentInput(block Path, mappings []Mapping) []Mapping {
 }
 
 // runLatentExperts is runExperts between the projections, if the mixture has them.
-func (m *Mixture) runLatentExperts(tokens *tensor.Tensor, routing *tensor.Routing, weights *tensor.Tensor) *tensor.Tensor {
+func (m *Mixture) runLatentExperts(
+	tokens *tensor.Tensor, routing *tensor.Routing, weights *tensor.Tensor,
+) *tensor.Tensor {
 	if m.spec.Latent == 0 {
 		return m.runExperts(tokens, routing, weights)
 	}

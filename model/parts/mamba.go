@@ -63,7 +63,10 @@ func (s MambaSpec) Vectors(block Path) []Parameter {
 // Cost implements Branch. A token writes its head's state once, and reads it once.
 func (s MambaSpec) Cost(Path, int) Cost {
 	inner, state := s.widths()
-	return Cost{Multiplications: 2 * float64(inner) * float64(s.StateSize), Activations: 7*int64(inner) + 4*int64(state)}
+	return Cost{
+		Multiplications: 2 * float64(inner) * float64(s.StateSize),
+		Activations:     7*int64(inner) + 4*int64(state),
+	}
 }
 
 // Build implements Branch.

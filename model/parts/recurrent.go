@@ -12,7 +12,8 @@ type recurrentSpec struct {
 
 func (s recurrentSpec) vectors() []Parameter {
 	vectors := []Parameter{
-		s.at.Vector("A_log", s.heads), s.at.Vector("dt_bias", s.heads), s.at.Vector("conv1d.weight", s.channels, 1, s.taps),
+		s.at.Vector("A_log", s.heads), s.at.Vector("dt_bias", s.heads),
+		s.at.Vector("conv1d.weight", s.channels, 1, s.taps),
 	}
 	if s.convolutionBias {
 		vectors = append(vectors, s.at.Vector("conv1d.bias", s.channels))

@@ -61,6 +61,7 @@ def widths(hidden: int, mlp: int, heads: int, kv_heads: int, head_dim: int) -> d
 
 # A mixture has few of its experts, and each token goes to as many as in the published model.
 QWEN_4B = widths(2560, 9216, 16, 4, 256)
+BOTH_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 QWEN_35B = {"hidden_size": 2048, "num_experts": 32, "layer_types": ["linear_attention"]}
 NEMOTRON = {"hidden_size": 2688, "mamba_num_heads": 64}
 NEMOTRON_EXPERTS = NEMOTRON | {
@@ -70,7 +71,10 @@ NEMOTRON_EXPERTS = NEMOTRON | {
     "moe_intermediate_size": 1856,
     "moe_shared_expert_intermediate_size": 3712,
 }
-GEMMA4 = widths(2560, 10240, 8, 2, 256) | {"vocab_size_per_layer_input": 2048}
+GEMMA4 = widths(2560, 10240, 8, 2, 256) | {
+    "layer_types": ["full_attention"],
+    "vocab_size_per_layer_input": 2048,
+}
 GPT_OSS = widths(2880, 2880, 64, 8, 64) | {"num_local_experts": 8}
 GLM_AIR = widths(4096, 10944, 96, 8, 128) | {
     "first_k_dense_replace": 0,
@@ -81,6 +85,8 @@ GLM_AIR = widths(4096, 10944, 96, 8, 128) | {
 BLOCKS = [
     Block("Qwen3.5-4B, DeltaNet", "qwen3_5_text", QWEN_4B | {"layer_types": ["linear_attention"]}),
     Block("Qwen3.5-4B, attention", "qwen3_5_text", QWEN_4B | {"layer_types": ["full_attention"]}),
+    # llm-compressor's AWQ needs both kinds of layer.
+    Block("Qwen3.5-4B, one block of each", "qwen3_5_text", QWEN_4B | BOTH_KINDS),
     Block("Qwen3.5-35B, DeltaNet and 32 experts", "qwen3_5_moe_text", QWEN_35B),
     Block("Nemotron 3 Nano, Mamba-2", "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M"}),
     Block("Nemotron 3 Nano, 16 experts", "nemotron_h", NEMOTRON_EXPERTS, group_size=64),

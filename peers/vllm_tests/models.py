@@ -76,6 +76,12 @@ class Model:
 
 
 MIXTRAL_SKIPS = ("layers.0.self_attn.v_proj", "layers.2.self_attn.o_proj")
+DELTA_NET = {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+DELTA_SKIPS = ("layers.0.*.in_proj_z", "layers.1.*.k_proj", "layers.2.*.out_proj")
+# in_proj then has whole blocks of rows. vLLM has no floor on the time step.
+MAMBA = {"mamba_num_heads": 128, "mamba_head_dim": 16, "ssm_state_size": 32, "time_step_min": 1e-9}
+# On a CPU, vLLM refuses experts that have no gate.
+NEMOTRON = MAMBA | {"head_dim": 64, "hybrid_override_pattern": "M-*M"}
 MODELS = {
     # A skip list that is matched by prefix would take layers 10 and 11 with layer 1.
     "llama": Model("llama", {"num_hidden_layers": 12}, ("layers.1", "layers.10.mlp.gate_proj")),
@@ -86,6 +92,10 @@ MODELS = {
     "mixtral": Model("mixtral", skips=MIXTRAL_SKIPS),
     "qwen3_moe": Model("qwen3_moe", EXPERT_WIDTH, ("layers.0.mlp.gate_proj", "layers.1.*.q_proj")),
     "deepseek_v3": Model("deepseek_v3", DEEPSEEK, DEEPSEEK_SKIPS),
+    "qwen3_5_text": Model("qwen3_5_text", DELTA_NET, DELTA_SKIPS),
+    "qwen3_5_moe_text": Model("qwen3_5_moe_text", DELTA_NET | EXPERT_WIDTH, DELTA_SKIPS),
+    "qwen3_next": Model("qwen3_next", DELTA_NET | EXPERT_WIDTH, DELTA_SKIPS[1:]),
+    "nemotron_h": Model("nemotron_h", NEMOTRON, ("layers.0.*.in_proj", "layers.2.*.k_proj")),
     "fused_mixtral": Model("mixtral", skips=MIXTRAL_SKIPS, fused_experts=True),
     "deepseek_no_q_lora": Model("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}, DEEPSEEK_SKIPS),
     "deepseek_mtp": Model("deepseek_v3", DEEPSEEK, draft_layer=True),

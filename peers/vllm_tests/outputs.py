@@ -120,7 +120,8 @@ class Outputs:
     def reference(self, case: Case, tokens: list[int]) -> torch.Tensor:
         """Return transformers' log-probability of each token but the first."""
         folder = self.output(case)
-        if not case.loads_in_transformers:
+        # This version of transformers cannot load a quantized Nemotron-H in F32.
+        if not case.loads_in_transformers or case.model.family == "nemotron_h":
             folder = self.convert(folder, f"{case}-as-f32", LAYOUTS["f32"])
         model = load_in_f32(folder)
         # This version of transformers leaves the routers of a quantized Mixtral in BF16.

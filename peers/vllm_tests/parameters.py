@@ -12,6 +12,8 @@ from harness import Tensors, read_config, read_tensors
 FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 # The second names are Mixtral's.
@@ -102,6 +104,6 @@ def find_faults(model: Any, folder: Path) -> list[str]:
                 faults.append(f"the scales of {name} differ from the checkpoint")
     # A layer after the last is for multi-token prediction, and vLLM loads it as another model.
     config = read_config(folder)
-    draft_layer = f"model.layers.{config.get('text_config', config)['num_hidden_layers']}."
+    draft_layer = f"model.layers.{config.get('text_config', config).get('num_hidden_layers')}."
     unused = [name for name in stored if name not in used and not name.startswith(draft_layer)]
     return faults + [f"{name} was not loaded" for name in unused]

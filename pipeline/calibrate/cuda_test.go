@@ -3,6 +3,7 @@
 package calibrate
 
 import (
+	"maps"
 	"math"
 	"slices"
 	"testing"
@@ -38,7 +39,22 @@ func TestBlocksOnACard(t *testing.T) {
 }
 
 func TestTuningOnACard(t *testing.T) {
-	source, encoding := wideLlama(t, 1).Open(t), job.Encoding{To: job.ToNF4, Tune: 3}
+	t.Run("llama", func(t *testing.T) { checkTuningOnACard(t, wideLlama(t, 1)) })
+	for family, keys := range map[string]Keys{
+		"qwen3_5_text": {
+			"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 32,
+		},
+		"nemotron_h": {
+			"hybrid_override_pattern": "M", "mamba_num_heads": 2, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1,
+		},
+	} {
+		maps.Copy(keys, Keys{"model_type": family, "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64})
+		t.Run(family, func(t *testing.T) { checkTuningOnACard(t, New(t, keys)) })
+	}
+}
+
+func checkTuningOnACard(t *testing.T, c Checkpoint) {
+	source, encoding := c.Open(t), job.Encoding{To: job.ToNF4, Tune: 3}
 	windows := randomWindows(t, source, 1, 16, 16)
 	onCard := newRig(t, source, encoding, windows)
 	onCard.open = func() tensor.Backend { return Must(cuda.Open(0))(t) }

@@ -174,7 +174,9 @@ func (t *scanTask[T]) advance(s *scratch, state []T, values, out matrix, columns
 	}
 
 	t.readState(state, t.queries, columns)
-	t.tile = kernel.Tile[T]{B: t.residuals, AStride: t.stride, CStride: t.width, Spare: t.width - columns, Accumulate: true}
+	t.tile = kernel.Tile[T]{
+		B: t.residuals, AStride: t.stride, CStride: t.width, Spare: t.width - columns, Accumulate: true,
+	}
 	for top := 0; top < t.count; top += kernel.TileRows {
 		rows := min(kernel.TileRows, t.count-top)
 		t.tile.C, t.tile.A, t.tile.Rows, t.tile.Steps = t.sums[top*t.width:], t.mixing[top*t.stride:], rows, top+rows

@@ -62,7 +62,8 @@ func (s scanSize) plain(in scanOperands, spec tensor.ScanSpec) []float64 {
 				token = s.tokens - 1 - token
 			}
 			at := func(heads int) int { return (sequence*s.tokens+token)*heads + head/(s.heads/heads) }
-			query, key, written := in.q.row(at(s.keyHeads)), in.k.row(at(s.keyHeads)), in.v.row(at(s.valueHeads))[column]
+			query, key := in.q.row(at(s.keyHeads)), in.k.row(at(s.keyHeads))
+			written := in.v.row(at(s.valueHeads))[column]
 			for i := range state {
 				state[i] *= in.decay.at(at(s.heads))
 			}
@@ -109,7 +110,7 @@ func recurrentCases(random *rand.Rand) []Case {
 	a, b, c := lengths(random)
 	cases := []Case{
 		binaryCase("CausalConv", (*T).CausalConv, []int{a, c, b}, []int{b, 4}).withTwin(convolutionTwin),
-		binaryCase("CausalConv of a short text", (*T).CausalConv, []int{1, 2, b}, []int{b, 4}).withTwin(convolutionTwin),
+		binaryCase("CausalConv of two tokens", (*T).CausalConv, []int{1, 2, b}, []int{b, 4}).withTwin(convolutionTwin),
 	}
 	for _, s := range []scanSize{{2, b, 4, 2, 4, a, 3}, {1, 72 + c, 2, 1, 2, 4, a}, {1, c, 1, 1, 1, 1, 1}} {
 		cases = append(cases,
@@ -146,7 +147,8 @@ func (s scanSize) asCase(name string, op func(query, key, value, logDecay, rate 
 // twin goes token by token, and has every state on its tape.
 func (s scanSize) twin(query, key, value, logDecay, rate *T, delta bool) *T {
 	d := query.Device()
-	shared := tensor.FromSlice(d, tabulate(s.heads, func(head int) int32 { return int32(head / (s.heads / s.keyHeads)) }))
+	keyHeadOf := func(head int) int32 { return int32(head / (s.heads / s.keyHeads)) }
+	shared := tensor.FromSlice(d, tabulate(s.heads, keyHeadOf))
 	query, key = query.IndexSelect(2, shared).Unsqueeze(-1), key.IndexSelect(2, shared).Unsqueeze(-1)
 	decay, state := logDecay.Exp(), d.Zeros(value.DType(), s.batch, 1, s.heads, s.d, s.dv)
 	return tensor.Cat(1, tabulate(s.tokens, func(token int) *T {
@@ -170,7 +172,8 @@ func scanLoad(tokens int, delta, backward bool) workload {
 	}
 	return func(d *tensor.Device) (func(), int) {
 		key := noise(d, tensor.F32, 1, tokens, s.keyHeads, s.d).DivScalar(math.Sqrt(float64(s.d)))
-		value, rate := noise(d, tensor.F32, 1, tokens, s.heads, s.dv), noise(d, tensor.F32, 1, tokens, s.heads).Sigmoid()
+		value := noise(d, tensor.F32, 1, tokens, s.heads, s.dv)
+		rate := noise(d, tensor.F32, 1, tokens, s.heads).Sigmoid()
 		logDecay, flops := rate.MulScalar(-0.1), 2*products*tokens*s.heads*s.d*s.dv
 		if !backward {
 			return func() { op(key, key, value, logDecay, rate) }, flops

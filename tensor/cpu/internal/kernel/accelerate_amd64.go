@@ -32,6 +32,7 @@ func (k *assembly) bind(set *Set[float32], width int) {
 	u, b, c := &set.Unary, &set.Binary, &set.Compare
 	u[tensor.OpNeg], u[tensor.OpAbs], u[tensor.OpSqrt], u[tensor.OpRound] = k.neg, k.abs, k.sqrt, k.round
 	u[tensor.OpExp], u[tensor.OpSigmoid], u[tensor.OpSiLU], u[tensor.OpTanh] = k.exp, k.sigmoid, k.silu, k.tanh
+	u[tensor.OpReLU] = reluBy(k.maximum)
 	b[tensor.OpAdd], b[tensor.OpSub], b[tensor.OpMul], b[tensor.OpDiv] = k.add, k.sub, k.mul, k.div
 	b[tensor.OpMin], b[tensor.OpMax] = k.minimum, k.maximum
 	c[tensor.OpEqual] = k.compareWithTail(k.equal, c[tensor.OpEqual])
@@ -119,4 +120,14 @@ func pair(words, values []float32) { pairAVX512(words[:(len(values)+1)/2], value
 
 func expPairs(words, values []float32, shift float32) float32 {
 	return expPairsAVX512(words[:len(values)/2], values, shift)
+}
+
+// reluBy takes the maximum with a short run of zeros, piece by piece.
+func reluBy(maximum func(dst, a, b []float32)) func(dst, src []float32) {
+	zeros := make([]float32, 512)
+	return func(dst, src []float32) {
+		for from := 0; from < len(dst); from += len(zeros) {
+			maximum(dst[from:min(len(dst), from+len(zeros))], src[from:], zeros)
+		}
+	}
 }
