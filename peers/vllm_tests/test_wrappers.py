@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 from families import MIXTURES
 from harness import load_in_f32, read_config, read_tensors, write_checkpoint
 from vllm_tests import engine, parameters
-from vllm_tests.outputs import QUANTIZED, Case, disagreement
+from vllm_tests.outputs import LAYOUTS, QUANTIZED, Case, disagreement
 from wrappers import WRAPPERS, write_wrapper
 
 pytest.importorskip("torchvision", reason="`make conformance-wrappers` installs it")
@@ -59,6 +59,8 @@ def test_text_gets_the_perplexity_of_transformers(outputs, name):
     output, case = convert(outputs, name, "awq")
     run = engine.run(output, case.fallbacks, language_model_only=True)
     ids = torch.tensor(run.tokens)
-    logits = load_in_f32(output, AutoModelForImageTextToText)(ids[None]).logits[0]
+    # This version of transformers leaves the scales of a decoder that it renames in BF16.
+    dense = outputs.convert(output, f"{name}-as-f32", LAYOUTS["f32"])
+    logits = load_in_f32(dense, AutoModelForImageTextToText)(ids[None]).logits[0]
     logprobs = logits[:-1].log_softmax(-1).gather(1, ids[1:, None]).flatten()
     assert disagreement(case, run.logprobs, logprobs) == []
