@@ -88,6 +88,8 @@ def activate(both: torch.Tensor, activation: MoEActivation) -> torch.Tensor:
     if activation == MoEActivation.SWIGLUOAI:
         return SwigluOAIAndMul.forward_native(SimpleNamespace(alpha=1.702, limit=7.0), both)
     gate, up = both.chunk(2, -1)
+    if activation == MoEActivation.GELU_TANH:
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
     return torch.nn.functional.silu(gate) * up
 
 

@@ -89,6 +89,11 @@ MODELS = {
     "qwen2": Model("qwen2"),
     "qwen3": Model("qwen3", {"head_dim": 64}),
     "gemma3_text": Model("gemma3_text", {"head_dim": 64, "query_pre_attn_scalar": 48}),
+    "gemma4_text": Model(
+        "gemma4_text",
+        {"num_hidden_layers": 4, "head_dim": 64, "global_head_dim": 128},
+        (*DENSE_SKIPS, "layers.3.self_attn.q_proj"),
+    ),
     "mixtral": Model("mixtral", skips=MIXTRAL_SKIPS),
     "qwen3_moe": Model("qwen3_moe", EXPERT_WIDTH, ("layers.0.mlp.gate_proj", "layers.1.*.q_proj")),
     "deepseek_v3": Model("deepseek_v3", DEEPSEEK, DEEPSEEK_SKIPS),
