@@ -38,7 +38,8 @@ func TestTablesReadInPartsGiveWhatWholeOnesDo(t *testing.T) {
 		}
 		table := variables[stored.Embedding().Name]
 		product := model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.Linear(table) })
-		_, want := logitsAndGradient(&model.Head{Norm: stored.NewFinalNorm(variables), Output: stored.NewOutput(product)})
+		whole := &model.Head{Norm: stored.NewFinalNorm(variables), Output: stored.NewOutput(product)}
+		_, want := logitsAndGradient(whole)
 		err := stored.WithHead(func(head *model.Head) error {
 			logits, gradient := logitsAndGradient(head)
 			requireClose(t, "logits", logits, stored.Logits(variables, ids).Float32s(), 1e-5)
@@ -55,7 +56,8 @@ func TestKeysOfALayerThatSharesAnothersAreDropped(t *testing.T) {
 	c, window := New(t, Gemma4(Keys{"attention_k_eq_v": false})), Tokens(1, 9, 40)
 	want := logits(t, c.Open(t), window)
 	for _, module := range []string{"k_proj", "v_proj", "k_norm"} {
-		c.Weights["model.layers.1.self_attn."+module+".weight"] = c.Weights["model.layers.0.self_attn."+module+".weight"]
+		name := ".self_attn." + module + ".weight"
+		c.Weights["model.layers.1"+name] = c.Weights["model.layers.0"+name]
 	}
 	m := Must(model.OpenCheckpoint(t.Context(), storage.Any{}, c.Open(t).Checkpoint.Dir))(t)
 	defer m.Close()

@@ -91,7 +91,7 @@ conformance-architectures: build peers ## Quantize a tiny model of each of trans
 	$(PEERS_ENV) PUBLISHED_MODELS=1 $(PEERS)/bin/python -m pytest peers/test_published_models.py $(PYTEST_FLAGS)
 
 conformance-families: build peers ## Take a small model of each family to every format, and run it in transformers
-	$(PEERS_ENV) EVERY_PAIRING=1 $(PEERS)/bin/python -m pytest peers/test_families.py $(PYTEST_FLAGS)
+	$(PEERS_ENV) EVERY_PAIRING=1 $(PEERS)/bin/python -m pytest peers/test_families.py peers/test_gemma4.py $(PYTEST_FLAGS)
 
 # vLLM's vision-language models import torchvision, which CI does without.
 conformance-wrappers: build peers vllm ## Take each vision-language model to every format, for transformers and vLLM

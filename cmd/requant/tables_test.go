@@ -38,7 +38,8 @@ func TestNoStepLoadsGemmasTablesWhole(t *testing.T) {
 	writeFile(t, s.path("source", "tokenizer.json"), readFile(t, filepath.Join(sample, "tokenizer.json")))
 
 	// Little text keeps the logits, which are as wide as a table is long, small beside it.
-	writeFile(t, s.path("short.txt"), "The harbour froze in the winter of that year, and the mail came over the ice on sledges.")
+	const text = "The harbour froze in the winter of that year, and the mail came over the ice on sledges."
+	writeFile(t, s.path("short.txt"), text)
 	running := s.start("convert", "source", "out", "--to", "awq", "--target-kl", "10", "--tune", "2",
 		"--calibration", "short.txt", "--samples", "1", "--seq-len", "8")
 	peaks := running.peaksUntilExit()

@@ -60,7 +60,8 @@ func TestGemma4ConfigsDifferBySettingsAndNotBySpelling(t *testing.T) {
 	if len(resaved) > 0 {
 		t.Errorf("the resaved config differs in %q", resaved)
 	}
-	for key, value := range (Keys{"num_kv_shared_layers": 0, "attention_k_eq_v": false, "hidden_size_per_layer_input": 8}) {
+	changes := Keys{"num_kv_shared_layers": 0, "attention_k_eq_v": false, "hidden_size_per_layer_input": 8}
+	for key, value := range changes {
 		lines := diff(Keys{"num_global_key_value_heads": 1, key: value})
 		if !slices.ContainsFunc(lines, func(line string) bool { return strings.HasPrefix(line, key) }) {
 			t.Errorf("%s %v: got %q", key, value, lines)

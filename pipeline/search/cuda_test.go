@@ -18,8 +18,8 @@ func TestMeasuresOnACard(t *testing.T) {
 
 func TestSharedKeysAndTheWidestHeadsOnACard(t *testing.T) {
 	measureOnBoth(t, small(t, Gemma4(Keys{
-		"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1, "global_head_dim": tensor.MaxHeadDim,
-		"enable_moe_block": false, "rms_norm_eps": 10,
+		"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1,
+		"global_head_dim": tensor.MaxHeadDim, "enable_moe_block": false, "rms_norm_eps": 10,
 	})))
 }
 
