@@ -125,7 +125,7 @@ class Sweep:
             dense, usual = load(model_class(model_type), source)
         except Exception as error:
             return dict.fromkeys(targets, Outcome(NOT_BUILT, repr(error)[:300]))
-        if 2 * len(usual.get("missing_keys", [])) > len(dense.state_dict()):
+        if 4 * len(usual.get("missing_keys", [])) > len(dense.state_dict()):
             return dict.fromkeys(
                 targets, Outcome(NOT_BUILT, "transformers cannot load its own file")
             )
