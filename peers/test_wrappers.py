@@ -1,6 +1,6 @@
 """The decoder in each vision-language model against transformers, and its outputs back in there.
 
-CI gives each wrapper one target. `make conformance-wrappers` runs every pairing.
+CI gives every third wrapper one target. `make conformance-wrappers` runs every pairing.
 """
 
 import functools
@@ -127,7 +127,7 @@ def flags(name, target):
         (name, target)
         for i, name in enumerate(WRAPPERS)
         for j, target in enumerate(TARGETS)
-        if EVERY_PAIRING or i % len(TARGETS) == j
+        if EVERY_PAIRING or i == 3 * j
     ],
 )
 @torch.no_grad()
@@ -153,7 +153,7 @@ def test_output_runs_in_transformers(requant, llama_probe, source, tmp_path, nam
     assert distance(model(**inputs).logits, dense(**inputs).logits) < 2 * rounding
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl_moe", "gemma4_moe"])
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", *["gemma4_moe"] * EVERY_PAIRING])
 def test_packed_experts_that_transformers_cannot_load(requant, source, tmp_path, name):
     output = tmp_path / "output"
     refused = requant.run("convert", source(name), output, "--to", "int8")
@@ -164,7 +164,7 @@ def test_packed_experts_that_transformers_cannot_load(requant, source, tmp_path,
         load(output)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", ["gemma3", *["qwen2_5_vl"] * EVERY_PAIRING])
 def test_validate_takes_either_spelling(requant, source, tmp_path, name):
     resaved = tmp_path / "resaved"
     load(source(name)).save_pretrained(resaved, save_original_format=False)
