@@ -13,7 +13,7 @@ from families import FAMILIES, MIXTURES, write_model
 from harness import load_exactly, load_in_f32, read_tensors
 
 TOKENS = [[(37 * i * i + 11 * i + 5) % 2048 for i in range(48)]]
-# `make conformance-families` sets this. CI takes every family to AWQ, and some to the other formats.
+# `make conformance-families` sets this. CI takes every family to AWQ, and some to other formats.
 EVERY_PAIRING = bool(os.environ.get("EVERY_PAIRING"))
 QUICK = ["--samples", 2, "--seq-len", 64]
 
@@ -117,7 +117,7 @@ def test_nf4_around_dense_experts(requant, source, our_logits, tmp_path, family)
 
 
 def test_folding_leaves_an_indexer_its_choice(requant, tmp_path):
-    """requant never runs the indexer, so only transformers can show that it was rescaled rightly."""
+    """requant never runs the indexer, so only transformers can show that it still fits its norm."""
     source = write_model(tmp_path, "deepseek_v32", index_topk=64)
     convert(requant, source, tmp_path / "output", "awq", "--awq-stages", "scales")
     hidden = torch.randn(8, 128, generator=torch.Generator().manual_seed(0))

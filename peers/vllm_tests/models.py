@@ -104,9 +104,16 @@ MODELS = {
     "fused_mixtral": Model("mixtral", skips=MIXTRAL_SKIPS, fused_experts=True),
     "deepseek_no_q_lora": Model("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}, DEEPSEEK_SKIPS),
     "deepseek_mtp": Model("deepseek_v3", DEEPSEEK, draft_layer=True),
-    # requant does not run Phi-3, whose checkpoints store q, k and v as one matrix.
+    "gemma2": Model("gemma2", {"head_dim": 64, "query_pre_attn_scalar": 48}),
+    "granite": Model("granite"),
+    "olmo2": Model("olmo2"),
+    "olmo3": Model("olmo3", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
+    "ministral3": Model("ministral3", {"head_dim": 64}),
+    "glm4_moe": Model("glm4_moe", EXPERT_WIDTH | {"head_dim": 64}, MIXTRAL_SKIPS),
+    "glm4_moe_lite": Model("glm4_moe_lite", DEEPSEEK, DEEPSEEK_SKIPS),
+    "minimax_m2": Model("minimax_m2", {"head_dim": 64, "scoring_func": "sigmoid"}, MIXTRAL_SKIPS),
     "phi3": Model("phi3", {"pad_token_id": 0}, ("layers.0.*.qkv_proj", "layers.1.*.gate_up_proj")),
-    # Nor Qwen2-MoE. Its experts must be skipped, which puts a regular expression in the skip list.
+    # requant does not run Qwen2-MoE. Its experts must be skipped, which puts a regular expression in the skip list.
     "qwen2_moe": Model(
         "qwen2_moe",
         EXPERT_WIDTH | {"num_experts": 4, "shared_expert_intermediate_size": 256},

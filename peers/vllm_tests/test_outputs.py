@@ -3,10 +3,14 @@
 import pytest
 from transformers import AutoTokenizer
 
-from families import FAMILIES, MIXTURES
 from vllm_tests import engine, parameters
 from vllm_tests.outputs import QUANTIZED, Case, disagreement
 
+MIXTURES = ["mixtral", "qwen3_moe", "deepseek_v3"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", *MIXTURES]
+# These share their layers' layout with one of those, so two formats are enough.
+RELATIVES = ["gemma2", "granite", "olmo2", "olmo3", "ministral3", "phi3"]
+RELATIVES += ["glm4_moe", "glm4_moe_lite", "minimax_m2"]
 QUICK = [
     Case("sample", "bf16"),
     Case("sample", "awq"),
@@ -30,8 +34,9 @@ CASES = [
         for name in FAMILIES
         for layout in QUANTIZED
     ],
+    *[Case(name, layout, scattered=True) for name in RELATIVES for layout in ["awq", "channel"]],
     *[Case("deepseek_no_q_lora", layout, scattered=True) for layout in QUANTIZED],
-    *[Case("phi3", layout, scattered=True) for layout in ["channel", "block", "nf4"]],
+    *[Case("phi3", layout, scattered=True) for layout in ["block", "nf4"]],
     *[Case("qwen2_moe", layout, scattered=True) for layout in ["channel", "block"]],
     Case("sample", "f32"),
     Case("sample", "awq", options=("--group-size=32",)),
