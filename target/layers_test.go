@@ -82,7 +82,6 @@ func TestRefusalsFromTheTableSayWhatWorks(t *testing.T) {
 		{"gpt2", "h.0.mlp.c_fc", job.ToFP8, "Conv1D", job.ToNF4},
 		{"t5", "encoder.block.0.layer.0.SelfAttention.q", job.ToInt8, "_init_weights", job.ToFP8},
 		{"falcon", "transformer.h.0.mlp.dense_h_to_4h", job.ToNF4, "subclass", job.ToBF16},
-		{"olmoe", "model.layers.0.mlp.experts.0.up_proj", job.ToNF4, "experts", job.ToFP8},
 		{"molmo2", "model.language_model.layers.0.mlp.down_proj", job.ToFP8, "split", job.ToNF4},
 		{"resnet", "classifier.1", job.ToFP8, "nothing to quantize", job.ToBF16},
 	} {

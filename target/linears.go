@@ -65,6 +65,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 			skippedFused[linear.Fused] = true
 		}
 	}
+	// A family's mixture is refused instead, since AWQ serves it better.
+	keepsExperts := r.Options.To == job.ToNF4 && choice.origin == fromTable && !r.Options.PackExperts
 	widened := 0
 	for _, linear := range choice.linears {
 		name := linear.Module + codec.WeightSuffix
@@ -76,6 +78,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 			choice.reasons[name] = "is a small gate or indexer, which is sensitive to rounding"
 		case skipped[name]:
 			choice.reasons[name] = reasonSkipped
+		case linear.Role == model.Routed && keepsExperts:
+			choice.reasons[name] = "is a routed expert, which transformers cannot run as NF4"
 		case skippedFused[linear.Fused]:
 			choice.reasons[name] = "is fused with a skipped projection"
 			widened++

@@ -107,10 +107,8 @@ func (c *linearChoice) checkNF4Experts(choice *Choice) error {
 			return job.Refuse("nothing loads NF4 in which only some blocks' routed experts stay dense: " +
 				"keep them all dense with --skip experts, skip none of them and add --pack-experts, or use --to fp8")
 		}
-		choice.note("vLLM cannot load NF4 with dense experts; transformers can.")
-	}
-	if c.origin == fromTable {
-		return c.checkExperts(choice, "NF4", "--to fp8")
+		choice.note("vLLM cannot load NF4 with dense experts; transformers can. " +
+			"For a smaller output, quantize the experts too with --to fp8, or with --pack-experts for vLLM alone.")
 	}
 	return c.checkExperts(choice, "NF4", "AWQ (--to awq)")
 }

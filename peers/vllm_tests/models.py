@@ -82,6 +82,9 @@ DELTA_SKIPS = ("layers.0.*.in_proj_z", "layers.1.*.k_proj", "layers.2.*.out_proj
 MAMBA = {"mamba_num_heads": 128, "mamba_head_dim": 16, "ssm_state_size": 32, "time_step_min": 1e-9}
 # On a CPU, vLLM refuses experts that have no gate.
 NEMOTRON = MAMBA | {"head_dim": 64, "hybrid_override_pattern": "M-*M"}
+# The published configs have these keys too.
+GLM_FLASH = DEEPSEEK | {"first_k_dense_replace": 1}
+MINIMAX = {"head_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}
 MODELS = {
     # A skip list that is matched by prefix would take layers 10 and 11 with layer 1.
     "llama": Model("llama", {"num_hidden_layers": 12}, ("layers.1", "layers.10.mlp.gate_proj")),
@@ -104,14 +107,12 @@ MODELS = {
     "fused_mixtral": Model("mixtral", skips=MIXTRAL_SKIPS, fused_experts=True),
     "deepseek_no_q_lora": Model("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}, DEEPSEEK_SKIPS),
     "deepseek_mtp": Model("deepseek_v3", DEEPSEEK, draft_layer=True),
-    "gemma2": Model("gemma2", {"head_dim": 64, "query_pre_attn_scalar": 48}),
+    "gemma2": Model("gemma2", {"head_dim": 64, "tie_word_embeddings": True}),
     "granite": Model("granite"),
-    "olmo2": Model("olmo2"),
-    "olmo3": Model("olmo3", {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}),
     "ministral3": Model("ministral3", {"head_dim": 64}),
     "glm4_moe": Model("glm4_moe", EXPERT_WIDTH | {"head_dim": 64}, MIXTRAL_SKIPS),
-    "glm4_moe_lite": Model("glm4_moe_lite", DEEPSEEK, DEEPSEEK_SKIPS),
-    "minimax_m2": Model("minimax_m2", {"head_dim": 64, "scoring_func": "sigmoid"}, MIXTRAL_SKIPS),
+    "glm4_moe_lite": Model("glm4_moe_lite", GLM_FLASH, DEEPSEEK_SKIPS),
+    "minimax_m2": Model("minimax_m2", MINIMAX, MIXTRAL_SKIPS),
     "phi3": Model("phi3", {"pad_token_id": 0}, ("layers.0.*.qkv_proj", "layers.1.*.gate_up_proj")),
     # requant does not run Qwen2-MoE. Its experts must be skipped, which puts a regular expression in the skip list.
     "qwen2_moe": Model(

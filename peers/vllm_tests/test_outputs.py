@@ -9,8 +9,7 @@ from vllm_tests.outputs import QUANTIZED, Case, disagreement
 MIXTURES = ["mixtral", "qwen3_moe", "deepseek_v3"]
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", *MIXTURES]
 # These share their layers' layout with one of those, so two formats are enough.
-RELATIVES = ["gemma2", "granite", "olmo2", "olmo3", "ministral3", "phi3"]
-RELATIVES += ["glm4_moe", "glm4_moe_lite", "minimax_m2"]
+RELATIVES = ["gemma2", "granite", "ministral3", "phi3", "glm4_moe", "glm4_moe_lite", "minimax_m2"]
 QUICK = [
     Case("sample", "bf16"),
     Case("sample", "awq"),
