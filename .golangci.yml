@@ -262,3 +262,6 @@ linters:
 formatters:
   enable:
     - gofmt
+    - golines
+  settings:
+    golines: { max-len: 120, tab-len: 1, reformat-tags: false, chain-split-dots: false }

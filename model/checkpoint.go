@@ -46,10 +46,10 @@ func PerExpert(m *codec.Model) *codec.Model {
 	return view.SplitExperts(m, *layout)
 }
 
-// StackedExperts returns a view of m in which the experts are fused, if loaders take them dense in no other way.
+// StackedExperts returns a view of m in which the experts are fused, if its family can fuse them.
 func StackedExperts(m *codec.Model) *codec.Model {
 	layout := families.FusedExperts(m.Checkpoint.Config)
-	if layout == nil || !layout.Interleaved {
+	if layout == nil {
 		return m
 	}
 	return view.StackExperts(m, *layout)

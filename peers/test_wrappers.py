@@ -196,3 +196,13 @@ def test_smolvlm_still_describes_a_picture(requant, tmp_path, options):
     text = caption(output)
     print(json.dumps({"caption": text, "kl_mean": report["kl_mean"]}))
     assert "red" in text.lower() and "circ" in text.lower()
+
+
+@pytest.mark.parametrize("name", [name for name in WRAPPERS if WRAPPERS[name].needs_fused_experts])
+def test_a_cast_fuses_packed_experts_again(requant, source, tmp_path, name):
+    packed, cast = tmp_path / "packed", tmp_path / "cast"
+    convert(requant, source(name), packed, "int8", "--pack-experts")
+    convert(requant, packed, cast, "bf16")
+    got, want = (load_dense(folder).state_dict() for folder in (cast, source(name)))
+    for key in [key for key in want if ".experts." in key]:
+        assert (got[key] - want[key]).norm() < 0.02 * want[key].norm(), key

@@ -8,6 +8,7 @@ import (
 	"github.com/requant-project/requant/codec/view"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/target/loading"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -16,7 +17,10 @@ type castTarget struct{ dtype tensor.DType }
 
 // View fuses the experts that loaders need fused, and gives Conv1D weights the order of dense ones.
 func (castTarget) View(source *codec.Model, _ job.Encoding) *codec.Model {
-	return view.DenseConv1D(model.StackedExperts(source))
+	if loading.NeedsFusedExperts(source) {
+		source = model.StackedExperts(source)
+	}
+	return view.DenseConv1D(source)
 }
 
 func (t castTarget) Format(job.Encoding, bool) codec.Format { return codec.Dense{DType: t.dtype} }

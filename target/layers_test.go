@@ -102,3 +102,14 @@ func TestAnEncoderIsExpandedBeforeGenerateCallsIt(t *testing.T) {
 		t.Errorf("dequantize is not set: %v", err)
 	}
 }
+
+func TestNF4LeavesTheExpertsOfOtherArchitecturesDense(t *testing.T) {
+	const attention, expert = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.experts.0.up_proj"
+	source := withMatrices(t, `"model_type": "olmoe"`, attention, expert)
+	if got := modeltest.Must(planNF4(source, false))(t); !slices.Equal(got.packed, []string{attention}) {
+		t.Errorf("packed %v", got.packed)
+	}
+	if got := modeltest.Must(planNF4(source, true))(t); len(got.packed) != 2 {
+		t.Errorf("with --pack-experts, packed %v", got.packed)
+	}
+}

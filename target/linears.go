@@ -47,8 +47,8 @@ func (linearTarget) View(source *codec.Model, options job.Encoding) *codec.Model
 }
 
 func chooseLinears(r Request) (*linearChoice, error) {
-	source, skipped := r.Source, r.Skipped
-	found, err := findLayers(r, r.Options.To == job.ToNF4)
+	source, skipped, isNF4 := r.Source, r.Skipped, r.Options.To == job.ToNF4
+	found, err := findLayers(r, isNF4)
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +66,7 @@ func chooseLinears(r Request) (*linearChoice, error) {
 		}
 	}
 	// A family's mixture is refused instead, since AWQ serves it better.
-	keepsExperts := r.Options.To == job.ToNF4 && choice.origin == fromTable && !r.Options.PackExperts
+	keepsExperts := isNF4 && choice.origin == fromTable && !r.Options.PackExperts
 	widened := 0
 	for _, linear := range choice.linears {
 		name := linear.Module + codec.WeightSuffix
@@ -80,6 +80,8 @@ func chooseLinears(r Request) (*linearChoice, error) {
 			choice.reasons[name] = reasonSkipped
 		case linear.Role == model.Routed && keepsExperts:
 			choice.reasons[name] = "is a routed expert, which transformers cannot run as NF4"
+		case isNF4 && strings.Contains(linear.Module, "weight"):
+			choice.reasons[name] = `has "weight" in its path, and transformers then does not find its NF4 scales`
 		case skippedFused[linear.Fused]:
 			choice.reasons[name] = "is fused with a skipped projection"
 			widened++

@@ -7,7 +7,7 @@ import (
 	"github.com/requant-project/requant/codec"
 )
 
-// These views serve layouts with interleaved gate and up, whose dense experts transformers loads only when fused.
+// These views serve the families whose dense experts transformers loads only when they are fused.
 
 var separateExpert = regexp.MustCompile(`^(.*\.experts\.)(\d+)\.(\w+)(\.weight|\.bias)$`)
 
@@ -27,23 +27,27 @@ func interleaveGates(m *codec.Model) *codec.Model {
 	})
 }
 
-// StackExperts is the inverse of SplitExperts for an Interleaved layout. It fuses the experts that are stored apart.
+// StackExperts is the inverse of SplitExperts. It fuses the experts that are stored apart.
 func StackExperts(m *codec.Model, layout ExpertLayout) *codec.Model {
-	m = interleaveGates(m)
+	if layout.Interleaved {
+		m = interleaveGates(m)
+	}
 	return regroup(m, func(expert []string) (*codec.Weight, []*codec.Weight) {
 		module, projection, suffix := expert[1], expert[3], expert[4]
-		if expert[2] != "0" {
+		if expert[2] != "0" || projection == "up_proj" {
 			return nil, nil
 		}
-		var members []*codec.Weight
-		for {
-			member, found := m.Weight(module + strconv.Itoa(len(members)) + "." + projection + suffix)
-			if !found {
-				break
-			}
-			members = append(members, member)
+		projections := []string{projection}
+		if projection == "gate_proj" {
+			projection, projections = fusedGateUp, []string{"gate_proj", "up_proj"}
+		}
+		members := ofEachExpert(m, module, projections, suffix)
+		if len(members)%len(projections) != 0 || len(members[0].Shape) == 0 {
+			return nil, nil
 		}
 		stack, fits := codec.Stack(module+projection, members)
+		stack.Shape[0] /= len(projections)
+		stack.Shape[1] *= len(projections)
 		switch {
 		case !fits:
 			return nil, nil
@@ -54,6 +58,19 @@ func StackExperts(m *codec.Model, layout ExpertLayout) *codec.Model {
 		}
 		return stack, members
 	})
+}
+
+// ofEachExpert lists some projections of expert 0, then those of expert 1, and so on until one is missing.
+func ofEachExpert(m *codec.Model, module string, projections []string, suffix string) (members []*codec.Weight) {
+	for expert := 0; ; expert++ {
+		for _, projection := range projections {
+			member, found := m.Weight(module + strconv.Itoa(expert) + "." + projection + suffix)
+			if !found {
+				return members
+			}
+			members = append(members, member)
+		}
+	}
 }
 
 // regroup calls join with the match of each weight of a separate expert. A weight that join returns takes
