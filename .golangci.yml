@@ -7,6 +7,7 @@ linters:
     - errorlint
     - forbidigo
     - gocritic
+    - lll
     - misspell
     - nolintlint
     - unconvert
@@ -14,10 +15,12 @@ linters:
     presets:
       - std-error-handling
     rules:
+      - { linters: [lll], path: _test\.go, source: '["`]' } # a sample input reads best in one piece
       - { linters: [forbidigo, gocritic], path-except: "^(pipeline|model|activities|workflows)/" }
       - { linters: [forbidigo, gocritic], path: _test\.go }
       - { linters: [gocritic], path: "^model/(families|modeltest)/" }
   settings:
+    lll: { line-length: 125 }
     gocritic:
       disable-all: true
       enabled-checks: [ruleguard]
@@ -262,6 +265,3 @@ linters:
 formatters:
   enable:
     - gofmt
-    - golines
-  settings:
-    golines: { max-len: 120, tab-len: 1, reformat-tags: false, chain-split-dots: false }

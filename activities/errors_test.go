@@ -66,7 +66,8 @@ func TestOnlyTransientFaultsAreTriedAgain(t *testing.T) {
 		got := classified(t, wrapped, job.Heartbeat{Failures: c.failures})
 		var details job.RefusalDetails
 		_ = got.Details(&details) // most have none
-		if got.Type() != c.kind || got.NonRetryable() != c.final || got.Message() != wrapped.Error() || details.BadData != c.badData {
+		if got.Type() != c.kind || got.NonRetryable() != c.final || got.Message() != wrapped.Error() ||
+			details.BadData != c.badData {
 			t.Errorf("failure %d with %q becomes %v, %+v", c.failures, c.err, got, details)
 		}
 	}
@@ -87,7 +88,8 @@ func retryUntilFinal(t *testing.T, err error, record job.Heartbeat, took time.Du
 }
 
 func TestBucketOutageIsWaitedOut(t *testing.T) {
-	shared, private := sharedHost.allowForOutage(errDenied, "/disk", "s3://bucket"), privateHost.allowForOutage(errDenied, "s3://bucket")
+	shared, private := sharedHost.allowForOutage(errDenied, "/disk", "s3://bucket"), privateHost.allowForOutage(errDenied,
+		"s3://bucket")
 	if _, span := retryUntilFinal(t, shared, job.Heartbeat{}, 0); span != 10*time.Minute {
 		t.Errorf("a cluster gives up after %v", span)
 	}
@@ -108,7 +110,8 @@ func TestMessagesCanBeSentAndRead(t *testing.T) {
 	if message := classified(t, job.Refuse("caf\xe9 is missing"), job.Heartbeat{}).Message(); !utf8.ValidString(message) {
 		t.Errorf("protobuf cannot encode %q", message)
 	}
-	if got := classified(t, syscall.ENOMEM, job.Heartbeat{}); !got.NonRetryable() || !strings.HasPrefix(got.Message(), "out of memory") {
+	if got := classified(t, syscall.ENOMEM, job.Heartbeat{}); !got.NonRetryable() ||
+		!strings.HasPrefix(got.Message(), "out of memory") {
 		t.Errorf("a failed allocation becomes %v", got)
 	}
 }

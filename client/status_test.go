@@ -24,18 +24,22 @@ func TestProgressCountsFinishedUnitsAndHeartbeats(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	started := &workflowpb.PendingActivityInfo{ActivityId: "unit-2", State: enumspb.PENDING_ACTIVITY_STATE_STARTED, HeartbeatDetails: quarter}
+	started := &workflowpb.PendingActivityInfo{ActivityId: "unit-2", State: enumspb.PENDING_ACTIVITY_STATE_STARTED,
+		HeartbeatDetails: quarter}
 	queued := &workflowpb.PendingActivityInfo{
-		ActivityId: "unit-3", State: enumspb.PENDING_ACTIVITY_STATE_SCHEDULED, ScheduledTime: timestamppb.New(time.Now().Add(-time.Hour)),
-		Attempt: 2, LastFailure: &failurepb.Failure{Message: "slow down"},
+		ActivityId: "unit-3", State: enumspb.PENDING_ACTIVITY_STATE_SCHEDULED,
+		ScheduledTime: timestamppb.New(time.Now().Add(-time.Hour)),
+		Attempt:       2, LastFailure: &failurepb.Failure{Message: "slow down"},
 	}
 	look := func(pending ...*workflowpb.PendingActivityInfo) *Snapshot {
-		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "kdrr.", Sizes: []int64{1, 20, 400, 8000, 10000}}}
+		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "kdrr.",
+			Sizes: []int64{1, 20, 400, 8000, 10000}}}
 		snapshot.addActivities(pending)
 		return snapshot
 	}
 	got := look(started, queued)
-	if got.Done != 121 || got.Total != 18421 || got.Units != "kdr.." || got.Waiting != "" || got.Retries[0] != (Retry{"shard 4", 2, "slow down"}) {
+	if got.Done != 121 || got.Total != 18421 || got.Units != "kdr.." || got.Waiting != "" ||
+		got.Retries[0] != (Retry{"shard 4", 2, "slow down"}) {
 		t.Errorf("with one unit running: %+v", got)
 	}
 	if got := look(queued); !strings.Contains(got.Waiting, "busy") {
@@ -52,7 +56,8 @@ func TestCalibrationProgressGoesByLayers(t *testing.T) {
 		calibrated  []bool
 		done, total int64
 	}{{[]bool{false, false, false, false}, 790, 1000}, {[]bool{false, true, true, true}, WorkOfLayer, 3 * WorkOfLayer}} {
-		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "dd..", Sizes: []int64{700, 90, 100, 110}, Calibrated: c.calibrated}}
+		snapshot := &Snapshot{Status: job.Status{Phase: job.PhaseConvert, Units: "dd..", Sizes: []int64{700, 90, 100, 110},
+			Calibrated: c.calibrated}}
 		snapshot.addActivities(nil)
 		if snapshot.Done != c.done || snapshot.Total != c.total {
 			t.Errorf("%v: %d of %d", c.calibrated, snapshot.Done, snapshot.Total)
@@ -67,8 +72,10 @@ type mute struct {
 	pending []*workflowpb.PendingActivityInfo
 }
 
-func (m mute) DescribeWorkflowExecution(context.Context, string, string) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
-	info := &workflowpb.WorkflowExecutionInfo{Type: &commonpb.WorkflowType{Name: m.kind}, Status: enumspb.WORKFLOW_EXECUTION_STATUS_RUNNING}
+func (m mute) DescribeWorkflowExecution(context.Context, string,
+	string) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
+	info := &workflowpb.WorkflowExecutionInfo{Type: &commonpb.WorkflowType{Name: m.kind},
+		Status: enumspb.WORKFLOW_EXECUTION_STATUS_RUNNING}
 	return &workflowservice.DescribeWorkflowExecutionResponse{WorkflowExecutionInfo: info, PendingActivities: m.pending}, nil
 }
 
@@ -76,12 +83,14 @@ func (mute) QueryWorkflow(context.Context, string, string, string, ...any) (conv
 	return nil, context.DeadlineExceeded
 }
 
-func (mute) DescribeTaskQueue(context.Context, string, enumspb.TaskQueueType) (*workflowservice.DescribeTaskQueueResponse, error) {
+func (mute) DescribeTaskQueue(context.Context, string,
+	enumspb.TaskQueueType) (*workflowservice.DescribeTaskQueueResponse, error) {
 	return nil, nil
 }
 
 func TestWorkerThatIsBusyWithTheJobIsNotCalledMissing(t *testing.T) {
-	for state, missing := range map[enumspb.PendingActivityState]bool{enumspb.PENDING_ACTIVITY_STATE_STARTED: false, enumspb.PENDING_ACTIVITY_STATE_SCHEDULED: true} {
+	for state, missing := range map[enumspb.PendingActivityState]bool{enumspb.PENDING_ACTIVITY_STATE_STARTED: false,
+		enumspb.PENDING_ACTIVITY_STATE_SCHEDULED: true} {
 		server := mute{kind: job.WorkflowConvert, pending: []*workflowpb.PendingActivityInfo{{State: state}}}
 		snapshot, err := New(server).Status(t.Context(), Ref{ID: "one"})
 		if err != nil || strings.Contains(snapshot.Waiting, "no worker") != missing {

@@ -50,7 +50,7 @@ func newBackend(g gpu) (*backend, error) {
 		return nil, fmt.Errorf("creating a context: %w", err)
 	}
 	b := &backend{
-		gpu:      g,
+		gpu:       g,
 		context:   context,
 		modules:   map[string]cu.Module{},
 		functions: map[kernel]cu.Function{},

@@ -64,12 +64,16 @@ func TestLongAxesAgreeWithTheCPU(t *testing.T) {
 		{"flash attention in a window", tensor.Fast, 2 * fast, attention(64, 64, 130)},
 		{"flash attention on padded heads", tensor.Fast, 2 * fast, attention(96, 40, 1)},
 		{"row sums", tensor.Exact, exact, func(o operands) *tensor.Tensor { return o.normal(3, vocabulary).Abs().Sum(1) }},
-		{"column sums", tensor.Exact, exact, func(o operands) *tensor.Tensor { return o.normal(2, vocabulary, 5).Abs().Sum(1) }},
+		{"column sums", tensor.Exact, exact, func(o operands) *tensor.Tensor {
+			return o.normal(2, vocabulary, 5).Abs().Sum(1)
+		}},
 		{"argmax among ties", tensor.Exact, 0, func(o operands) *tensor.Tensor {
 			return o.normal(3, vocabulary, 3).Clamp(-3, 3).ArgMax(1).Cast(tensor.F32)
 		}},
 		{"softmax", tensor.Exact, exact, func(o operands) *tensor.Tensor { return o.normal(5, vocabulary).Softmax() }},
-		{"KL", tensor.Exact, exact, func(o operands) *tensor.Tensor { return o.normal(5, vocabulary).KL(o.normal(5, vocabulary)) }},
+		{"KL", tensor.Exact, exact, func(o operands) *tensor.Tensor {
+			return o.normal(5, vocabulary).KL(o.normal(5, vocabulary))
+		}},
 		{"index-add", tensor.Exact, 0, func(o operands) *tensor.Tensor {
 			rows := o.normal(5*tokens).MulScalar(10).Abs().Clamp(0, 40).Cast(tensor.I32)
 			return o.normal(41, 48).IndexAdd(0, rows, o.normal(5*tokens, 48))
@@ -80,7 +84,9 @@ func TestLongAxesAgreeWithTheCPU(t *testing.T) {
 				d, random := tensor.NewDevice(backend), rand.New(rand.NewPCG(5, 6))
 				defer func() { succeed(t, d.Close()) }()
 				d.SetPrecision(precision)
-				return c.run(operands{d, func(shape ...int) *tensor.Tensor { return d.Normal(random, tensor.F32, shape...) }}).Float64s()
+				return c.run(operands{d, func(shape ...int) *tensor.Tensor {
+					return d.Normal(random, tensor.F32, shape...)
+				}}).Float64s()
 			}
 			succeed(t, tensortest.Compare(results(open(t), c.precision), results(cpu.Default(), tensor.Exact), c.tolerance))
 		})

@@ -35,9 +35,12 @@ func TestWrongRequestsNameTheirField(t *testing.T) {
 	const start = `{"source": "a", "output": "b", "to": "bf16", `
 	for text, flag := range map[string]string{
 		``: "request", `[]`: "request", `null`: "source", `{"source": "a"}`: "output",
-		start + `"sample": 1}`: "request", start + `"samples": "many"}`: "request", start + `"seq-len": 8, "seq_len": 9}`: "request",
-		start + `"max_shard_size": "large"}`: "request", start + `"samples": -1}`: "samples", start + `"device": "tpu"}`: "device",
-		start + `"skip": ["re:("]}`: "skip", start + `"double_quant": false}`: "double-quant", start + `"validate": "weights", "max_kl": 1}`: "max-kl",
+		start + `"sample": 1}`: "request", start + `"samples": "many"}`: "request",
+		start + `"seq-len": 8, "seq_len": 9}`: "request",
+		start + `"max_shard_size": "large"}`:  "request", start + `"samples": -1}`: "samples",
+		start + `"device": "tpu"}`:  "device",
+		start + `"skip": ["re:("]}`: "skip", start + `"double_quant": false}`: "double-quant",
+		start + `"validate": "weights", "max_kl": 1}`: "max-kl",
 	} {
 		_, err := accept(text)
 		if usage, found := errors.AsType[*UsageError](err); !found || usage.Flag != flag {
@@ -74,7 +77,8 @@ func TestCalibrationOptionsImplyCalibratedNF4(t *testing.T) {
 		`"samples": 4`:                            false,
 		`"calibration": "text", "target-kl": 0.1`: false,
 	} {
-		if got, err := accept(`{"source": "a", "output": "b", "to": "nf4", ` + options + `}`); err != nil || got.Calibrated != want {
+		if got, err := accept(`{"source": "a", "output": "b", "to": "nf4", ` + options + `}`); err != nil ||
+			got.Calibrated != want {
 			t.Errorf("%s gives calibrated=%t, %v", options, got.Calibrated, err)
 		}
 	}
@@ -92,7 +96,8 @@ func TestStringsThatJSONWouldAlterAreRefused(t *testing.T) {
 		"text":        &Validate{Source: "a", Candidate: "b", Checks: Checks{Text: latin1}},
 	} {
 		err := request.Normalize()
-		if usage, found := errors.AsType[*UsageError](err); !found || usage.Flag != flag || !strings.Contains(usage.Problem, `"caf\xe9"`) {
+		if usage, found := errors.AsType[*UsageError](err); !found || usage.Flag != flag ||
+			!strings.Contains(usage.Problem, `"caf\xe9"`) {
 			t.Errorf("a bad %s gives %v", flag, err)
 		}
 	}

@@ -71,7 +71,8 @@ func benchmarkBlock(b *testing.B, m *codec.Model, backward bool) {
 func BenchmarkTrainingStep(b *testing.B) {
 	const seqLen = 512
 	config := Must(model.ParseConfig(Config(b, Keys{
-		"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1,
+		"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3,
+		"num_hidden_layers": 1,
 	})))(b)
 	for precision, name := range []string{tensor.Exact: "Exact", tensor.Fast: "Fast", tensor.Mixed: "Mixed"} {
 		b.Run(name, func(b *testing.B) {

@@ -102,17 +102,20 @@ func TestDifferences(t *testing.T) {
 		ours, theirs Keys
 		want         []string
 	}{
-		{nil, Keys{"head_dim": 8, "rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 9, "use_cache": false}, nil},
+		{nil, Keys{"head_dim": 8, "rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 9,
+			"use_cache": false}, nil},
 		{yarn(4), Keys{"rope_parameters": Keys{"rope_type": "yarn", "factor": 4, "beta_fast": 32, "rope_theta": 1e4}}, nil},
 		{nil, Keys{"model_type": "mistral", "sliding_window": nil}, nil},
 		{Keys{"tie_word_embeddings": true}, nil, nil},
 		{nil, Keys{"tie_word_embeddings": true}, []string{"tie_word_embeddings"}},
 		{Keys{"rope_theta": 5e5}, Keys{"rope_parameters": Keys{"rope_theta": 1e4}}, []string{"rope_theta"}},
-		{nil, yarn(4), []string{"rope_type", "factor", "max_position_embeddings or its original", "beta_slow", "beta_fast", "truncate", "attention_factor"}},
+		{nil, yarn(4), []string{"rope_type", "factor", "max_position_embeddings or its original", "beta_slow", "beta_fast",
+			"truncate", "attention_factor"}},
 		{yarn(2), yarn(4), []string{"factor", "attention_factor"}},
 		{nil, Keys{"rms_norm_eps": 1e-5, "attention_bias": true}, []string{"rms_norm_eps", "attention_bias"}},
 		{nil, Keys{"model_type": "qwen2"}, []string{"model_type", "attention_bias"}},
-		{nil, Keys{"model_type": "mistral", "num_hidden_layers": 3}, []string{"model_type", "num_hidden_layers", "sliding_window"}},
+		{nil, Keys{"model_type": "mistral", "num_hidden_layers": 3},
+			[]string{"model_type", "num_hidden_layers", "sliding_window"}},
 	} {
 		var keys []string
 		for _, difference := range parse(t, test.ours).Diff(parse(t, test.theirs)) {

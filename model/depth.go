@@ -48,7 +48,8 @@ func DepthNotes(m *codec.Model) []string {
 	counts := fmt.Sprintf("The source's config.json names %d layers, but %s holds %d. ",
 		depths[len(depths)-1], stack, len(stored))
 	if missing > 0 {
-		return []string{counts + fmt.Sprintf("Loaders fill the %d missing ones with random weights, in the output too.", missing)}
+		return []string{counts +
+			fmt.Sprintf("Loaders fill the %d missing ones with random weights, in the output too.", missing)}
 	}
 	return []string{counts + fmt.Sprintf("Loaders ignore the last %d, in the output too: "+
 		"unless the model was cut short on purpose, correct its config.json.", unused)}

@@ -62,7 +62,8 @@ func TestMixtureSettingsAreNeverIgnored(t *testing.T) {
 func TestEveryMixtureSettingIsADifference(t *testing.T) {
 	base := parse(t, Mixture("deepseek_v3", nil))
 	for key, value := range (Keys{
-		"q_lora_rank": nil, "kv_lora_rank": 8, "qk_nope_head_dim": 2, "qk_rope_head_dim": 2, "v_head_dim": 2, "rope_interleave": false,
+		"q_lora_rank": nil, "kv_lora_rank": 8, "qk_nope_head_dim": 2, "qk_rope_head_dim": 2, "v_head_dim": 2,
+		"rope_interleave":  false,
 		"n_routed_experts": 16, "moe_intermediate_size": 4, "n_shared_experts": 2, "num_experts_per_tok": 1, "n_group": 2,
 		"topk_group": 1, "norm_topk_prob": false, "routed_scaling_factor": 1, "first_k_dense_replace": 0,
 	}) {
@@ -80,7 +81,8 @@ func TestFoldingAlongTheMappingsChangesNothing(t *testing.T) {
 	for _, keys := range []Keys{
 		{"model_type": "qwen2"}, {"num_key_value_heads": 4, "attention_bias": true, "mlp_bias": true},
 		{"model_type": "gemma3_text", "head_dim": 8, "num_key_value_heads": 4, "tie_word_embeddings": false},
-		Mixture("mixtral", nil), Mixture("qwen3_moe", nil), Mixture("deepseek_v3", nil), Mixture("deepseek_v3", Keys{"q_lora_rank": nil}),
+		Mixture("mixtral", nil), Mixture("qwen3_moe", nil), Mixture("deepseek_v3", nil),
+		Mixture("deepseek_v3", Keys{"q_lora_rank": nil}),
 	} {
 		c, config, random := New(t, keys), parse(t, keys), rand.New(rand.NewPCG(1, 2))
 		want, readers := logits(t, c.Open(t), window), 0
@@ -112,7 +114,9 @@ func TestFoldingAlongTheMappingsChangesNothing(t *testing.T) {
 			}
 		}
 		requireClose(t, config.Family, logits(t, c.Open(t), window), want, 2e-5)
-		if matrices := len(slices.DeleteFunc(config.Parameters(), func(p model.Parameter) bool { return len(p.Shape) != 2 })); readers != matrices-2 {
+		if matrices := len(slices.DeleteFunc(config.Parameters(), func(p model.Parameter) bool {
+			return len(p.Shape) != 2
+		})); readers != matrices-2 {
 			t.Errorf("%s: the mappings have %d readers, and the blocks %d matrices", config.Family, readers, matrices-2)
 		}
 	}
@@ -203,10 +207,14 @@ func TestCheckOfExperts(t *testing.T) {
 	if err := check(func(w map[string]Weight) { delete(w, experts+"5.up_proj.weight") }, false); !job.IsRefusal(err) {
 		t.Errorf("a missing expert: got %v", err)
 	}
-	if err := check(func(w map[string]Weight) { w[experts+"6.up_proj.weight"] = Hashed("", 12, 32) }, false); !isUnsupported(err) {
+	if err := check(func(w map[string]Weight) {
+		w[experts+"6.up_proj.weight"] = Hashed("", 12, 32)
+	}, false); !isUnsupported(err) {
 		t.Errorf("an expert too many: got %v", err)
 	}
-	if err := check(func(w map[string]Weight) { w[experts+"gate_up_proj"] = Hashed("", 6, 32, 24) }, true); !job.IsRefusal(err) {
+	if err := check(func(w map[string]Weight) {
+		w[experts+"gate_up_proj"] = Hashed("", 6, 32, 24)
+	}, true); !job.IsRefusal(err) {
 		t.Errorf("swapped axes: got %v", err)
 	}
 	if err := check(func(w map[string]Weight) { maps.Copy(w, New(t, keys).Weights) }, true); !isUnsupported(err) {
@@ -230,7 +238,8 @@ func TestCostFollowsTheActiveExperts(t *testing.T) {
 	if got := many.FlopsPerToken(4) - few.FlopsPerToken(4); got != 2*2*moreRouterRows {
 		t.Errorf("60 more experts cost %v operations", got)
 	}
-	if got := few.FlopsPerToken(4) - parse(t, Mixture("mixtral", Keys{"num_experts_per_tok": 1})).FlopsPerToken(4); got != 2*2*expert {
+	if got := few.FlopsPerToken(4) - parse(t,
+		Mixture("mixtral", Keys{"num_experts_per_tok": 1})).FlopsPerToken(4); got != 2*2*expert {
 		t.Errorf("a second active expert costs %v operations", got)
 	}
 	if got := many.HeldElements() - few.HeldElements(); got != moreRouterRows {

@@ -78,7 +78,10 @@ func logits(t *testing.T, m *codec.Model, windows ...[]int32) (values []float32)
 	t.Helper()
 	withStored(t, m, func(stored *model.Stored) {
 		hidden := Must(stored.Run(t.Context(), windows...))(t)
-		if err := stored.WithHead(func(head *model.Head) error { values = head.Forward(hidden).Float32s(); return nil }); err != nil {
+		if err := stored.WithHead(func(head *model.Head) error {
+			values = head.Forward(hidden).Float32s()
+			return nil
+		}); err != nil {
 			t.Fatal(err)
 		}
 	})

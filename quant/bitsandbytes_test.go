@@ -47,7 +47,8 @@ func (c goldenCase) check(t *testing.T, k Kernels) {
 	values := make([]float32, len(c.Values)/dtype.Size())
 	k.Widen(values, c.Values, dtype)
 	ours := encodeWeight(k, values, dtype, c.NestedAbsmax != nil)
-	theirs := &NF4{Dims: ours.Dims, Rounding: dtype, BlockSize: 64, Codes: c.Codes, Codebook: floatsOf(c.Codebook), Absmax: c.Absmax}
+	theirs := &NF4{Dims: ours.Dims, Rounding: dtype, BlockSize: 64, Codes: c.Codes, Codebook: floatsOf(c.Codebook),
+		Absmax: c.Absmax}
 	if !bytes.Equal(ours.Codes, theirs.Codes) {
 		t.Error("the codes differ")
 	}
@@ -55,7 +56,8 @@ func (c goldenCase) check(t *testing.T, k Kernels) {
 	if ours.Nested == nil {
 		mustEqual(t, floatsOf(ours.Absmax), floatsOf(theirs.Absmax), "absmax")
 	} else {
-		theirs.Nested = &Nested{BlockSize: 256, Absmax: floatsOf(c.NestedAbsmax), Codebook: floatsOf(c.NestedCodebook), Offset: c.Offset}
+		theirs.Nested = &Nested{BlockSize: 256, Absmax: floatsOf(c.NestedAbsmax), Codebook: floatsOf(c.NestedCodebook),
+			Offset: c.Offset}
 		checkNestedAgrees(t, ours, theirs)
 	}
 

@@ -40,7 +40,8 @@ func TestFP8DecodesEveryCode(t *testing.T) {
 	eachLevel(t, func(t *testing.T, k Kernels) {
 		for _, format := range []FP8Format{E4M3, E5M2} {
 			for _, rounding := range roundings {
-				checkFP8(t, k, &FP8{Format: format, Codes: codes, Grid: grid, Dims: dims, Rounding: rounding}, scales, 0, len(codes))
+				checkFP8(t, k, &FP8{Format: format, Codes: codes, Grid: grid, Dims: dims, Rounding: rounding}, scales, 0,
+					len(codes))
 			}
 		}
 	})
@@ -59,7 +60,8 @@ func TestFP8DecodesAnyRunOfAnyGrid(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			w := &FP8{Format: pick(r, E4M3, E5M2), Codes: randomBytes(r, len(scales)), Grid: grid, Dims: dims, Rounding: pick(r, roundings...)}
+			w := &FP8{Format: pick(r, E4M3, E5M2), Codes: randomBytes(r, len(scales)), Grid: grid, Dims: dims,
+				Rounding: pick(r, roundings...)}
 			first, end := randomRun(r, len(scales))
 			checkFP8(t, k, w, scales, first, end)
 		}

@@ -63,7 +63,8 @@ func TestNarrowAndRoundGoToNearestEven(t *testing.T) {
 }
 
 func TestFirstBeyond(t *testing.T) {
-	edges := []float32{nan, inf, math.MaxFloat32, 65504, 65520, math.Nextafter32(65520, 0), 0x1.FFp127, math.Nextafter32(0x1.FFp127, 0)}
+	edges := []float32{nan, inf, math.MaxFloat32, 65504, 65520, math.Nextafter32(65520, 0), 0x1.FFp127,
+		math.Nextafter32(0x1.FFp127, 0)}
 	eachLevel(t, func(t *testing.T, k Kernels) {
 		for _, dtype := range roundings {
 			for _, edge := range edges {

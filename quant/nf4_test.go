@@ -83,7 +83,9 @@ func TestNestedSearchFindsTheNearestEntry(t *testing.T) {
 	for _, x := range inputs {
 		distance := func(entry float32) float64 { return math.Abs(float64(entry) - float64(x)) }
 		chosen := nestedCodebook[search.Code(x)]
-		if nearer := slices.IndexFunc(nestedCodebook[:], func(entry float32) bool { return distance(entry) < distance(chosen) }); nearer >= 0 {
+		if nearer := slices.IndexFunc(nestedCodebook[:], func(entry float32) bool {
+			return distance(entry) < distance(chosen)
+		}); nearer >= 0 {
 			t.Fatalf("%v became %v, but %v is nearer", x, chosen, nestedCodebook[nearer])
 		}
 	}

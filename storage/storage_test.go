@@ -19,7 +19,8 @@ func TestBucketInMemory(t *testing.T) {
 }
 
 func TestURLsThatCouldMisleadAreRefused(t *testing.T) {
-	for _, url := range []string{"s3://", "s3://bucket/a/../b", "s3://bucket//a", "s3://bucket/./a", "s3://KEY:SECRET@bucket/a"} {
+	for _, url := range []string{"s3://", "s3://bucket/a/../b", "s3://bucket//a", "s3://bucket/./a",
+		"s3://KEY:SECRET@bucket/a"} {
 		if got, err := storage.Absolute(url); !job.IsRefusal(err) || strings.Contains(err.Error(), "SECRET") {
 			t.Errorf("%s gives %q, %v", url, got, err)
 		}
@@ -54,8 +55,10 @@ func TestRoots(t *testing.T) {
 	}
 	for path, allowed := range map[string]bool{
 		at("models/sound"): true, at("entrance/sound"): true, at("models/new/deeper"): true, "s3://bucket/team/model": true,
-		at("models-private"): false, at("models/exit/new"): false, at("models/dangling"): false, at("models/leaky"): false, at("models/indirect"): false,
-		at("models") + "/../models-private": false, "s3://bucket/team-2": false, "s3://bucket/team/../other": false, "s3://other/team": false,
+		at("models-private"): false, at("models/exit/new"): false, at("models/dangling"): false, at("models/leaky"): false,
+		at("models/indirect"):               false,
+		at("models") + "/../models-private": false, "s3://bucket/team-2": false, "s3://bucket/team/../other": false,
+		"s3://other/team": false,
 	} {
 		if err := roots.AllowTree(path); (err == nil) != allowed || err != nil && !job.IsRefusal(err) {
 			t.Errorf("%s: got %v, want allowed = %v", path, err, allowed)

@@ -13,7 +13,8 @@ import (
 
 func planAWQ(t *testing.T, hidden, intermediate int, encoding job.Encoding) (*plan.Plan, error) {
 	source := openFixture(t, fixture.Spec{Keys: fixture.Keys{
-		"hidden_size": hidden, "intermediate_size": intermediate, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "num_hidden_layers": 2,
+		"hidden_size": hidden, "intermediate_size": intermediate, "num_attention_heads": 4, "num_key_value_heads": 2,
+		"head_dim": 64, "num_hidden_layers": 2,
 	}})
 	encoding.To = job.ToAWQ
 	if err := encoding.Normalize(); err != nil {
@@ -33,7 +34,8 @@ func TestAWQGroupsAndRanks(t *testing.T) {
 		{192, 512, 0, 64, "so groups hold 64 weights. The shapes suit vLLM's tensor-parallel sizes: 1, 2, 4."},
 	} {
 		got := modeltest.Must(planAWQ(t, test.hidden, test.intermediate, job.Encoding{GroupSize: test.requested}))(t)
-		if notes := strings.Join(got.Overview.Notes, " "); got.Encoding.GroupSize != test.size || !strings.Contains(notes, test.note) {
+		if notes := strings.Join(got.Overview.Notes, " "); got.Encoding.GroupSize != test.size ||
+			!strings.Contains(notes, test.note) {
 			t.Errorf("%+v: got groups of %d and the notes %q", test, got.Encoding.GroupSize, notes)
 		}
 	}

@@ -17,9 +17,11 @@ func TestAWQExpertsHaveNoZeroPoints(t *testing.T) {
 		family    string
 		skip      []string
 		symmetric bool
-	}{{"qwen3", nil, false}, {"qwen3_moe", []string{"experts"}, false}, {"qwen3_moe", nil, true}, {"deepseek_v3", nil, true}} {
+	}{{"qwen3", nil, false}, {"qwen3_moe", []string{"experts"}, false}, {"qwen3_moe", nil, true}, {"deepseek_v3", nil,
+		true}} {
 		source := openFixture(t, fixture.Spec{Family: test.family})
-		got := modeltest.Must(plan.New(source, job.Location{}, job.Encoding{To: job.ToAWQ, Skip: test.skip, PackExperts: test.skip != nil, MaxShardSize: 1 << 30}))(t)
+		got := modeltest.Must(plan.New(source, job.Location{},
+			job.Encoding{To: job.ToAWQ, Skip: test.skip, PackExperts: test.skip != nil, MaxShardSize: 1 << 30}))(t)
 		var stored []safetensors.Info
 		for _, unit := range got.Units {
 			for _, entry := range unit.Weights {
@@ -27,7 +29,9 @@ func TestAWQExpertsHaveNoZeroPoints(t *testing.T) {
 				stored = append(stored, got.Tensors(weight, entry)...)
 			}
 		}
-		hasZeros := slices.ContainsFunc(stored, func(info safetensors.Info) bool { return strings.HasSuffix(info.Name, "zero_point") })
+		hasZeros := slices.ContainsFunc(stored, func(info safetensors.Info) bool {
+			return strings.HasSuffix(info.Name, "zero_point")
+		})
 		if hasZeros == test.symmetric || strings.Contains(got.Config, `"symmetric": true`) != test.symmetric {
 			t.Errorf("%+v: zero points are stored: %v, under the config %s", test, hasZeros, got.Config)
 		}
@@ -50,7 +54,8 @@ func TestDenseExpertsHaveToBeAskedForInCompressedTensors(t *testing.T) {
 		_, err := plan.New(source, job.Location{}, encoding)
 		requireRefusal(t, err, "random weights", "--pack-experts")
 	}
-	modeltest.Must(plan.New(source, job.Location{}, job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM, Skip: []string{"experts"}, MaxShardSize: 1 << 30}))(t)
+	modeltest.Must(plan.New(source, job.Location{},
+		job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM, Skip: []string{"experts"}, MaxShardSize: 1 << 30}))(t)
 	_, err := planRepacking(t, gptqMixture(t, true), job.Encoding{Skip: []string{"model.layers.1.block_sparse_moe"}})
 	requireRefusal(t, err, "random weights")
 }

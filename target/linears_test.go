@@ -35,7 +35,8 @@ type nf4Plan struct {
 }
 
 func planNF4(source *codec.Model, packExperts bool, skip ...string) (result nf4Plan, err error) {
-	encoding := job.Encoding{To: job.ToNF4, DoubleQuant: new(true), PackExperts: packExperts, Skip: skip, MaxShardSize: 1 << 30}
+	encoding := job.Encoding{To: job.ToNF4, DoubleQuant: new(true), PackExperts: packExperts, Skip: skip,
+		MaxShardSize: 1 << 30}
 	if result.Plan, err = plan.New(source, job.Location{Name: "source"}, encoding); err != nil {
 		return result, err
 	}
@@ -63,7 +64,8 @@ func planNF4(source *codec.Model, packExperts bool, skip ...string) (result nf4P
 // inVLLM renames a module as vLLM's models do.
 func inVLLM(module string) string {
 	return strings.NewReplacer(
-		".q_proj", ".qkv_proj", ".k_proj", ".qkv_proj", ".v_proj", ".qkv_proj", ".gate_proj", ".gate_up_proj", ".up_proj", ".gate_up_proj",
+		".q_proj", ".qkv_proj", ".k_proj", ".qkv_proj", ".v_proj", ".qkv_proj", ".gate_proj", ".gate_up_proj", ".up_proj",
+		".gate_up_proj",
 		".q_a_proj", ".fused_qkv_a_proj", ".kv_a_proj_with_mqa", ".fused_qkv_a_proj",
 	).Replace(regexp.MustCompile(`\.experts\.\d+\..*`).ReplaceAllString(module, ".experts"))
 }
@@ -80,7 +82,8 @@ var loaders = map[string]func(entry, module string) bool{
 
 func TestEveryLoaderSkipsJustWhatStaysDense(t *testing.T) {
 	twelve := modeltest.Keys{"num_hidden_layers": 12}
-	deepSeek := modeltest.Mixture("deepseek_v3", modeltest.Keys{"n_routed_experts": 2, "n_group": 1, "num_experts_per_tok": 1})
+	deepSeek := modeltest.Mixture("deepseek_v3",
+		modeltest.Keys{"n_routed_experts": 2, "n_group": 1, "num_experts_per_tok": 1})
 	for _, test := range []struct {
 		name string
 		keys modeltest.Keys
@@ -95,14 +98,19 @@ func TestEveryLoaderSkipsJustWhatStaysDense(t *testing.T) {
 		{"up_proj", nil, []string{"0.mlp.up_proj"}, "0.mlp.gate_proj 0.mlp.up_proj"},
 		{"mixtral's routers", modeltest.Mixture("mixtral", nil), nil, "0.block_sparse_moe.gate 1.block_sparse_moe.gate"},
 		{"mlp.gate and not gate_proj", deepSeek, []string{"mlp.gate"}, "1.mlp.gate"},
-		{"latent attention", deepSeek, []string{"0.self_attn.q_a_proj"}, "0.self_attn.kv_a_proj_with_mqa 0.self_attn.q_a_proj 1.mlp.gate"},
-		{"a shared expert", deepSeek, []string{"shared_experts.up_proj"}, "1.mlp.gate 1.mlp.shared_experts.gate_proj 1.mlp.shared_experts.up_proj"},
-		{"one routed expert", deepSeek, []string{"experts.1.down_proj"}, "1.mlp.experts.0.down_proj 1.mlp.experts.0.gate_proj 1.mlp.experts.0.up_proj " +
-			"1.mlp.experts.1.down_proj 1.mlp.experts.1.gate_proj 1.mlp.experts.1.up_proj 1.mlp.gate"},
+		{"latent attention", deepSeek, []string{"0.self_attn.q_a_proj"},
+			"0.self_attn.kv_a_proj_with_mqa 0.self_attn.q_a_proj 1.mlp.gate"},
+		{"a shared expert", deepSeek, []string{"shared_experts.up_proj"},
+			"1.mlp.gate 1.mlp.shared_experts.gate_proj 1.mlp.shared_experts.up_proj"},
+		{"one routed expert", deepSeek, []string{"experts.1.down_proj"},
+			"1.mlp.experts.0.down_proj 1.mlp.experts.0.gate_proj 1.mlp.experts.0.up_proj " +
+				"1.mlp.experts.1.down_proj 1.mlp.experts.1.gate_proj 1.mlp.experts.1.up_proj 1.mlp.gate"},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			got := modeltest.Must(planNF4(modeltest.New(t, test.keys).Open(t), true, test.skip...))(t)
-			inLayers := slices.DeleteFunc(slices.Sorted(slices.Values(got.dense)), func(module string) bool { return module == "lm_head" })
+			inLayers := slices.DeleteFunc(slices.Sorted(slices.Values(got.dense)), func(module string) bool {
+				return module == "lm_head"
+			})
 			if dense := strings.ReplaceAll(strings.Join(inLayers, " "), "model.layers.", ""); dense != test.dense {
 				t.Errorf("dense: %s, want %s", dense, test.dense)
 			}
@@ -149,22 +157,26 @@ func TestBitsPerWeightAreTrue(t *testing.T) {
 	c := modeltest.New(t, modeltest.Mixture("mixtral", modeltest.Keys{"hidden_size": 128, "intermediate_size": 512}))
 	apart := modeltest.Must(planNF4(c.Open(t), true))(t)
 	fused := modeltest.Must(planNF4(c.Fused(t).Open(t), true))(t)
-	if bits := fused.Overview.BitsPerWeight; !(bits > 4 && bits < 4.6) || bits != apart.Overview.BitsPerWeight || len(fused.packed) != len(apart.packed) {
+	if bits := fused.Overview.BitsPerWeight; !(bits > 4 && bits < 4.6) || bits != apart.Overview.BitsPerWeight ||
+		len(fused.packed) != len(apart.packed) {
 		t.Errorf("fused experts take %v bits a weight, and those stored apart %v", bits, apart.Overview.BitsPerWeight)
 	}
 	skipped := modeltest.Must(planNF4(c.Fused(t).Open(t), false, "experts"))(t).Overview
-	if !(skipped.BitsPerWeight > 30) || !strings.Contains(strings.Join(skipped.Notes, " "), "94% of the weights in the blocks stay dense") {
+	if !(skipped.BitsPerWeight > 30) ||
+		!strings.Contains(strings.Join(skipped.Notes, " "), "94% of the weights in the blocks stay dense") {
 		t.Errorf("skipping the F32 experts: %v bits a weight, and notes %q", skipped.BitsPerWeight, skipped.Notes)
 	}
 }
 
 func TestPredictionLayersAreKept(t *testing.T) {
-	source := openFixture(t, fixture.Spec{Family: "deepseek_v3", FP8: true, Keys: fixture.Keys{"num_nextn_predict_layers": 1, "n_routed_experts": 4}})
+	source := openFixture(t, fixture.Spec{Family: "deepseek_v3", FP8: true,
+		Keys: fixture.Keys{"num_nextn_predict_layers": 1, "n_routed_experts": 4}})
 	got := modeltest.Must(planNF4(source, true))(t)
 	if planned := got.Overview.Converted + got.Overview.Copied; planned != len(source.Weights()) {
 		t.Errorf("%d of %d weights are planned", planned, len(source.Weights()))
 	}
-	for _, module := range []string{"model.layers.2.eh_proj", "model.layers.2.mlp.experts.3.up_proj", "model.layers.2.self_attn.q_a_proj"} {
+	for _, module := range []string{"model.layers.2.eh_proj", "model.layers.2.mlp.experts.3.up_proj",
+		"model.layers.2.self_attn.q_a_proj"} {
 		if !slices.Contains(got.dense, module) {
 			t.Errorf("%s is not among the dense modules", module)
 		}

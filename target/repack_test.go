@@ -25,7 +25,8 @@ func gptqMixture(t *testing.T, symmetric bool) *codec.Model {
 		maps.Copy(tensors, codectest.GPTQ.Store(codes, strings.TrimSuffix(weight.Name, ".weight")))
 	}
 	config := dense.Checkpoint.Config.Clone()
-	if err := config.Set("quantization_config", map[string]any{"quant_method": "gptq", "group_size": 32, "sym": symmetric}); err != nil {
+	if err := config.Set("quantization_config",
+		map[string]any{"quant_method": "gptq", "group_size": 32, "sym": symmetric}); err != nil {
 		t.Fatal(err)
 	}
 	return codectest.Open(t, tensors.Write(t, string(config.Bytes())))
@@ -41,7 +42,8 @@ func planRepacking(t *testing.T, source *codec.Model, encoding job.Encoding) (*p
 
 func TestRepackedExpertsAreHeldBackOnlyWithZeroPoints(t *testing.T) {
 	symmetric, asymmetric := gptqMixture(t, true), gptqMixture(t, false)
-	if got := modeltest.Must(planRepacking(t, symmetric, job.Encoding{}))(t); !strings.Contains(got.Config, `"symmetric": true`) {
+	if got := modeltest.Must(planRepacking(t, symmetric, job.Encoding{}))(t); !strings.Contains(got.Config,
+		`"symmetric": true`) {
 		t.Errorf("the config is %s", got.Config)
 	}
 	_, err := planRepacking(t, symmetric, job.Encoding{Layout: job.LayoutGEMM})
@@ -57,7 +59,8 @@ func TestRepackedExpertsAreHeldBackOnlyWithZeroPoints(t *testing.T) {
 func TestRepackingRefusesOptionsOfCalibration(t *testing.T) {
 	source := gptqMixture(t, true)
 	for flag, encoding := range map[string]job.Encoding{
-		"--tune": {Tune: 10}, "--calibration,": {Calibration: "text"}, "--calibration-samples": {CalibrationSamples: 8}, "--awq-stages": {AWQStages: job.StageRange},
+		"--tune": {Tune: 10}, "--calibration,": {Calibration: "text"}, "--calibration-samples": {CalibrationSamples: 8},
+		"--awq-stages": {AWQStages: job.StageRange},
 	} {
 		_, err := planRepacking(t, source, encoding)
 		requireRefusal(t, err, "4-bit integers already", flag)

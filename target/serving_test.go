@@ -18,7 +18,8 @@ func TestNotesSayHowVLLMServes(t *testing.T) {
 	}
 	sixHeads := func(vocabulary int) fixture.Spec {
 		return wide("llama", fixture.Keys{
-			"vocab_size": vocabulary, "hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6, "num_key_value_heads": 6,
+			"vocab_size": vocabulary, "hidden_size": 384, "intermediate_size": 768, "num_attention_heads": 6,
+			"num_key_value_heads": 6,
 		})
 	}
 	for _, test := range []struct {
@@ -32,7 +33,8 @@ func TestNotesSayHowVLLMServes(t *testing.T) {
 		{wide("llama", fixture.Keys{"intermediate_size": 384}), fp8, "sizes: 1."},
 		{sixHeads(256), fp8, "sizes: 1, 2."},
 		{sixHeads(330), fp8, "sizes: 1, 2, 3, 6."},
-		{fixture.Spec{Family: "deepseek_v3", Keys: fixture.Keys{"qk_rope_head_dim": 32, "v_head_dim": 96, "qk_nope_head_dim": 96}}, fp8, "sizes: 1."},
+		{fixture.Spec{Family: "deepseek_v3",
+			Keys: fixture.Keys{"qk_rope_head_dim": 32, "v_head_dim": 96, "qk_nope_head_dim": 96}}, fp8, "sizes: 1."},
 		{fixture.Spec{Family: "qwen3_moe"}, job.Encoding{To: job.ToNF4, Skip: []string{"experts"}}, "vLLM cannot load"},
 	} {
 		if err := test.encoding.Normalize(); err != nil {

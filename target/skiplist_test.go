@@ -49,7 +49,8 @@ func TestTheSkipListHoldsUnderRenaming(t *testing.T) {
 				}
 			}
 		}
-		for _, module := range []string{"model.audio_tower.blocks.3.attention.query", "model.layers.0.mlp.router", "classifier"} {
+		for _, module := range []string{"model.audio_tower.blocks.3.attention.query", "model.layers.0.mlp.router",
+			"classifier"} {
 			if !isSkipped(module) {
 				t.Fatalf("%s, which is stored under no such name, is not skipped", module)
 			}

@@ -34,7 +34,9 @@ func TestMisuse(t *testing.T) {
 	}
 	custom := func(rule tensor.Rule) func() {
 		return func() {
-			tensor.Apply("Custom", []*T{row.Variable()}, func(*tensor.Tape) (*T, tensor.Rule) { return row.Sum(), rule }).Backward()
+			tensor.Apply("Custom", []*T{row.Variable()}, func(*tensor.Tape) (*T, tensor.Rule) {
+				return row.Sum(), rule
+			}).Backward()
 		}
 	}
 	giving := func(grads ...*T) func() { return custom(func(*T) []*T { return grads }) }
@@ -85,10 +87,16 @@ func TestMisuse(t *testing.T) {
 		{"KL", tensor.ErrShape, "[2 3] and [3]", func() { x.KL(row) }},
 		{"RoPE", tensor.ErrShape, "[1 2 3 4] and [2 3]", func() { heads.RoPE(x, x) }},
 		{"RoPE", tensor.ErrGradient, "sin", func() { heads.RoPE(x, x.Variable()) }},
-		{"Attention", tensor.ErrShape, "[1 2 3 4] and [1 2 2 4]", func() { tensor.Attention(heads, heads.Narrow(2, 0, 2), heads, plain) }},
+		{"Attention", tensor.ErrShape, "[1 2 3 4] and [1 2 2 4]", func() {
+			tensor.Attention(heads, heads.Narrow(2, 0, 2), heads, plain)
+		}},
 		{"Attention", tensor.ErrShape, "[1 2 3 4] and [2 3]", func() { tensor.Attention(heads, heads, x, plain) }},
-		{"Attention", tensor.ErrShape, "at most 512", func() { tensor.Attention(heads, heads, counting(d, 1, 2, 3, 513), plain) }},
-		{"Attention", tensor.ErrArgument, "-1", func() { tensor.Attention(heads, heads, heads, tensor.AttentionOptions{Window: -1}) }},
+		{"Attention", tensor.ErrShape, "at most 512", func() {
+			tensor.Attention(heads, heads, counting(d, 1, 2, 3, 513), plain)
+		}},
+		{"Attention", tensor.ErrArgument, "-1", func() {
+			tensor.Attention(heads, heads, heads, tensor.AttentionOptions{Window: -1})
+		}},
 		{"Attention", tensor.ErrArgument, "soft cap of -2", func() {
 			tensor.Attention(heads, heads, heads, tensor.AttentionOptions{SoftCap: -2})
 		}},
@@ -97,7 +105,9 @@ func TestMisuse(t *testing.T) {
 		}},
 		{"LinearPacked", tensor.ErrShape, "[1 2 3 4] and [2 3]", func() { heads.LinearPacked(packed) }},
 		{"LinearPacked", tensor.ErrArgument, "nil", func() { x.LinearPacked(nil) }},
-		{"LinearPackedScaled", tensor.ErrGradient, "scale", func() { x.LinearPackedScaled(packed, floats(d, 1, 2).Variable()) }},
+		{"LinearPackedScaled", tensor.ErrGradient, "scale", func() {
+			x.LinearPackedScaled(packed, floats(d, 1, 2).Variable())
+		}},
 		{"LinearPackedScaled", tensor.ErrShape, "[2 3] and [3]", func() { x.LinearPackedScaled(packed, row) }},
 		{"Unpack", tensor.ErrShape, "2 rows from row 1", func() { packed.Unpack(1, 2) }},
 		{"FromSlice", tensor.ErrShape, "1 elements", func() { tensor.FromSlice(d, []bool{true}, 2) }},
@@ -132,7 +142,8 @@ func TestMisuse(t *testing.T) {
 	} {
 		buffers := d.LiveBuffers()
 		err := attempt(d, c.misuse)
-		if !errors.Is(err, c.kind) || !strings.HasPrefix(err.Error(), "tensor "+c.op+": ") || !strings.Contains(err.Error(), c.detail) {
+		if !errors.Is(err, c.kind) || !strings.HasPrefix(err.Error(), "tensor "+c.op+": ") ||
+			!strings.Contains(err.Error(), c.detail) {
 			t.Errorf("got %v, want %q from %s with %q", err, c.kind, c.op, c.detail)
 		}
 		expectBuffers(t, "after misuse of "+c.op, d, buffers)

@@ -161,7 +161,8 @@ func TestKLIgnoresAMaskedClass(t *testing.T) {
 		kl.Backward()
 		return append(p.Grad().Pad(0, 0, 3-classes).Float64s(), kl.Item())
 	}
-	if err := tensortest.Compare(measure(floats(d, 1, 2, float32(math.Inf(-1))), 3), measure(floats(d, 1, 2), 2), 1e-6); err != nil {
+	if err := tensortest.Compare(measure(floats(d, 1, 2, float32(math.Inf(-1))), 3), measure(floats(d, 1, 2), 2),
+		1e-6); err != nil {
 		t.Error(err)
 	}
 }

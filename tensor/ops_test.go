@@ -37,7 +37,8 @@ func TestValues(t *testing.T) {
 		{"Clamp", x.Clamp(1, math.Inf(1)), []int{2, 3}, []float64{1, 1, 2, 3, 4, 5}},
 		{"Greater", x.Greater(floats(d, 3)), []int{2, 3}, []float64{0, 0, 0, 0, 1, 1}},
 		{"GreaterEqual", x.GreaterEqual(floats(d, 3)), []int{2, 3}, []float64{0, 0, 0, 1, 1, 1}},
-		{"Where", tensor.Where(tensor.FromSlice(d, []bool{true, false}, 2, 1), x, floats(d, 9)), []int{2, 3}, []float64{0, 1, 2, 9, 9, 9}},
+		{"Where", tensor.Where(tensor.FromSlice(d, []bool{true, false}, 2, 1), x, floats(d, 9)), []int{2, 3},
+			[]float64{0, 1, 2, 9, 9, 9}},
 		{"Sum", cube.Sum(0, 2), []int{2}, []float64{10, 18}},
 		{"Sum of a scalar", d.Full(tensor.F32, 3).Sum(), nil, []float64{3}},
 		{"Mean", x.Mean(0), []int{3}, []float64{1.5, 2.5, 3.5}},
@@ -50,14 +51,16 @@ func TestValues(t *testing.T) {
 		{"TopK indices", places, []int{3}, []float64{1, 3, 0}},
 		{"Gather", x.Gather(1, index([]int{2, 1}, 2, 0)), []int{2, 1}, []float64{2, 3}},
 		{"IndexSelect", x.IndexSelect(1, index([]int{1, 2}, 2, 0)), []int{2, 1, 2}, []float64{2, 0, 5, 3}},
-		{"ScatterAdd", x.ScatterAdd(0, index([]int{1, 3}, 1, 0, 1), d.Full(tensor.F32, 10, 1, 3)), []int{2, 3}, []float64{0, 11, 2, 13, 4, 15}},
+		{"ScatterAdd", x.ScatterAdd(0, index([]int{1, 3}, 1, 0, 1), d.Full(tensor.F32, 10, 1, 3)), []int{2, 3},
+			[]float64{0, 11, 2, 13, 4, 15}},
 		{"IndexAdd", x.IndexAdd(0, index(nil, 1, 1), x), []int{2, 3}, []float64{0, 1, 2, 6, 9, 12}},
 		{"MatMul", x.MatMul(x.Transpose(0, 1)), []int{2, 2}, []float64{5, 14, 14, 50}},
 		{"Cast", floats(d, -1.7, 2.9).Cast(tensor.I32), []int{2}, []float64{-1, 2}},
 		{"I32", index(nil, 1<<24, 3).Add(index(nil, 1)).Sub(index(nil, 1<<24, 0)), []int{2}, []float64{1, 4}},
 		{"Borrow", d.Borrow([]byte{0x80, 0x3f, 0x00, 0xc0}, tensor.BF16, 2), []int{2}, []float64{1, -2}},
 		{"Attention with a scale", tensor.Attention(floats(d, 0, 1).Reshape(1, 2, 1, 1), floats(d, 0, 1).Reshape(1, 2, 1, 1),
-			floats(d, 4, 8).Reshape(1, 2, 1, 1), tensor.AttentionOptions{Scale: math.Log(3)}), []int{1, 2, 1, 1}, []float64{4, 7}},
+			floats(d, 4, 8).Reshape(1, 2, 1, 1), tensor.AttentionOptions{Scale: math.Log(3)}), []int{1, 2, 1, 1},
+			[]float64{4, 7}},
 	} {
 		expect(t, c.name, c.got, c.shape, c.want...)
 	}
@@ -100,7 +103,8 @@ func TestPermuteBeyondMaxRank(t *testing.T) {
 func TestRandomTensors(t *testing.T) {
 	d := newDevice(t)
 	normal, uniform := d.Normal(seeded(1), tensor.F32, 100, 100), d.Uniform(seeded(1), tensor.BF16, 100, 100).Cast(tensor.F32)
-	moments := []float64{normal.Mean().Item(), normal.Mul(normal).Mean().Item(), uniform.Mean().Item(), uniform.Min().Item(), uniform.Max().Item()}
+	moments := []float64{normal.Mean().Item(), normal.Mul(normal).Mean().Item(), uniform.Mean().Item(),
+		uniform.Min().Item(), uniform.Max().Item()}
 	if err := tensortest.Compare(moments, []float64{0, 1, 0.5, 0, 1}, 0.04); err != nil {
 		t.Error(err)
 	}

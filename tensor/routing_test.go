@@ -16,7 +16,8 @@ func TestChooseBreaksTiesLowAndSurvivesNaN(t *testing.T) {
 	nan := float32(math.NaN())
 	logits := tensor.FromSlice(d, []float32{0, 0, 0, 0, nan, nan, nan, nan, -9, -9, -8, -7}, 3, 4)
 	// The bias makes every score negative, so a closed group must rank below zero and not at it.
-	routing := tensor.RoutingRule{PerToken: 2, Sigmoid: true, Groups: 2, KeptGroups: 1}.Choose(logits, d.Full(tensor.F32, -1, 4))
+	routing := tensor.RoutingRule{PerToken: 2, Sigmoid: true, Groups: 2, KeptGroups: 1}.Choose(logits,
+		d.Full(tensor.F32, -1, 4))
 	for token, want := range [][]int32{{0, 1}, {0, 1}, {3, 2}} {
 		if got := routing.ExpertsOf(token); !slices.Equal(got, want) {
 			t.Errorf("token %d goes to %v, want %v", token, got, want)

@@ -47,7 +47,8 @@ func (o *oneJob) Cancel(context.Context, string) error {
 }
 
 func newUI(t testing.TB, jobs *oneJob, cluster bool, allow ...string) http.Handler {
-	options := Options{Jobs: jobs, Token: token, Cluster: cluster, Hosts: []string{"box.test"}, Opener: source.Opener{Store: storage.Disk{}}}
+	options := Options{Jobs: jobs, Token: token, Cluster: cluster, Hosts: []string{"box.test"},
+		Opener: source.Opener{Store: storage.Disk{}}}
 	if len(allow) > 0 {
 		options.Opener.Roots = must(storage.NewRoots(allow...))(t)
 	}
@@ -142,7 +143,8 @@ func TestCancelOnlyARunningJob(t *testing.T) {
 		status int
 	}{{client.StateRunning, 200}, {client.StatePassed, 409}} {
 		jobs := &oneJob{snapshot: client.Snapshot{Summary: client.Summary{State: c.state}}}
-		if response := send(newUI(t, jobs, false), "/api/jobs/one/cancel", "{}"); response.Code != c.status || (len(jobs.actions) == 1) != (c.status == 200) {
+		if response := send(newUI(t, jobs, false), "/api/jobs/one/cancel", "{}"); response.Code != c.status ||
+			(len(jobs.actions) == 1) != (c.status == 200) {
 			t.Errorf("%+v: got %d and did %q", c, response.Code, jobs.actions)
 		}
 	}

@@ -66,9 +66,11 @@ var (
 		{name: "fp8-channel", options: `"to": "fp8", "scales": "channel"`},
 		{name: "int8", options: `"to": "int8"`, families: oneDenseOneSparse},
 		{name: "awq", options: `"to": "awq", ` + goldenCalibration},
-		{name: "awq-gemm", options: `"to": "awq", "layout": "gemm", "group_size": 64, "pack_experts": true, ` + goldenCalibration, from: "fp8"},
+		{name: "awq-gemm", options: `"to": "awq", "layout": "gemm", "group_size": 64, "pack_experts": true, ` +
+			goldenCalibration, from: "fp8"},
 		{name: "awq-rounded", options: `"to": "awq", "awq_stages": "none", "group_size": 32`},
-		{name: "awq-skip", options: `"to": "awq", "awq_stages": "scales", "skip": ["o_proj"], ` + goldenCalibration, families: oneDenseOneSparse},
+		{name: "awq-skip", options: `"to": "awq", "awq_stages": "scales", "skip": ["o_proj"], ` + goldenCalibration,
+			families: oneDenseOneSparse},
 		{name: "awq-tuned", options: `"to": "awq", "tune": 3, ` + goldenCalibration, families: oneDenseOneSparse},
 		// On varied random tokens, tuning overfits and may keep the untuned weights, as in deepseek_v3/awq-tuned.
 		// With only a few distinct tokens, the held-out window is like the others and gains too.
@@ -81,7 +83,8 @@ var (
 			name: "awq-no-feedback", options: `"to": "awq", "awq_stages": "scales,range", ` + goldenHessians,
 			families: []string{"llama"}, unlike: "awq-hessians",
 		},
-		{name: "nf4-hessians", options: goldenNF4 + `, ` + goldenHessians, families: []string{"llama"}, unlike: "nf4-calibrated"},
+		{name: "nf4-hessians", options: goldenNF4 + `, ` + goldenHessians, families: []string{"llama"},
+			unlike: "nf4-calibrated"},
 		{name: "awq-repacked", options: `"to": "awq", "layout": "compressed-tensors", "pack_experts": true`, from: "awq-gemm"},
 		{name: "f16-from-awq", options: `"to": "f16"`, from: "awq"},
 	}

@@ -118,10 +118,12 @@ func TestFullDiskFailsAtOnceAndKeepsFinishedShards(t *testing.T) {
 		failures++
 		return &fs.PathError{Op: name, Path: path, Err: syscall.ENOSPC}
 	})
-	if cause, _ := errors.AsType[*temporal.ApplicationError](err); cause == nil || !strings.Contains(cause.Message(), "no space left") || failures != 1 || len(s.output(t)) > 0 {
+	if cause, _ := errors.AsType[*temporal.ApplicationError](err); cause == nil ||
+		!strings.Contains(cause.Message(), "no space left") || failures != 1 || len(s.output(t)) > 0 {
 		t.Fatalf("got %v after %d tries", err, failures)
 	}
-	if result, err := s.run(t, func(_, _ string, operation func() error) error { return operation() }); err != nil || result.ReusedUnits != 1 {
+	if result, err := s.run(t, func(_, _ string, operation func() error) error { return operation() }); err != nil ||
+		result.ReusedUnits != 1 {
 		t.Fatalf("with room again: %+v, %v", result, err)
 	}
 }
@@ -158,7 +160,8 @@ func sweep(t *testing.T, name string, try func(t *testing.T, s *scene, n int) (r
 					break
 				}
 			}
-			want := slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(slices.Clone(newFiles), maps.Keys(undisturbed.planted)))))
+			want := slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(slices.Clone(newFiles),
+				maps.Keys(undisturbed.planted)))))
 			got := slices.Sorted(maps.Keys(undisturbed.output(t)))
 			if t.Logf("%d operations", n); n < 50 || !slices.Equal(got, want) {
 				t.Errorf("%d operations were reached, for the files %v; want %v", n, got, want)
@@ -179,7 +182,8 @@ func newScene(t *testing.T, place place) *scene {
 	s := &scene{}
 	if place.inBucket {
 		s.root = storagetest.NewBucket().URL
-	} else if inMemory, err := os.MkdirTemp("/dev/shm", "requant"); err == nil { // a thousand jobs would wait long for a disk's syncs
+		// a thousand jobs would wait long for a disk's syncs
+	} else if inMemory, err := os.MkdirTemp("/dev/shm", "requant"); err == nil {
 		s.root = inMemory
 		t.Cleanup(func() { os.RemoveAll(inMemory) })
 	} else {
@@ -190,8 +194,11 @@ func newScene(t *testing.T, place place) *scene {
 		Encoding: job.Encoding{To: job.ToBF16, MaxShardSize: 100}, Checks: job.Checks{Validate: job.ValidateWeights},
 	}
 	var weights bytes.Buffer
-	tensors := []safetensors.Info{{Name: "a", DType: safetensors.F32, Shape: []int{40}}, {Name: "b", DType: safetensors.F32, Shape: []int{40}}}
-	if err := safetensors.Write(&weights, tensors, func(info safetensors.Info) []byte { return bytes.Repeat([]byte(info.Name+"123"), 40) }); err != nil {
+	tensors := []safetensors.Info{{Name: "a", DType: safetensors.F32, Shape: []int{40}},
+		{Name: "b", DType: safetensors.F32, Shape: []int{40}}}
+	if err := safetensors.Write(&weights, tensors, func(info safetensors.Info) []byte {
+		return bytes.Repeat([]byte(info.Name+"123"), 40)
+	}); err != nil {
 		t.Fatal(err)
 	}
 	put(t, s.request.Source, map[string]string{
@@ -224,7 +231,8 @@ func (s *scene) wantUsersFiles(t *testing.T, after string) {
 func put(t *testing.T, dir string, files map[string]string) {
 	for name, content := range files {
 		path, store := storage.Join(dir, name), storage.Any{}
-		if err := errors.Join(store.MakeDir(t.Context(), storage.Dir(path)), storage.Write(t.Context(), store, path, strings.NewReader(content), int64(len(content)))); err != nil {
+		if err := errors.Join(store.MakeDir(t.Context(), storage.Dir(path)),
+			storage.Write(t.Context(), store, path, strings.NewReader(content), int64(len(content)))); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -299,7 +307,8 @@ func (s *scene) wantPublished(t *testing.T, hit string) {
 	if got := s.output(t); !maps.Equal(got, s.want) {
 		t.Fatalf("after a fault at %s the output holds %q, want %q", hit, got, s.want)
 	}
-	if left, _ := (storage.Any{}).List(t.Context(), s.root+"/.out.requant"); len(left) > 2 { // the user's file stays, and a lock may
+	// the user's file stays, and a lock may
+	if left, _ := (storage.Any{}).List(t.Context(), s.root+"/.out.requant"); len(left) > 2 {
 		t.Fatalf("after a fault at %s the work folder holds %v", hit, left)
 	}
 }

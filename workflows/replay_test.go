@@ -41,8 +41,9 @@ func TestRecordedHistoriesReplay(t *testing.T) {
 
 func TestHistoriesShowWhatTheyAreNamedFor(t *testing.T) {
 	shows := map[string]string{
-		"retry": `"attempt":2`, "gate": `"type":"Gate"`, "cancel": "WORKFLOW_EXECUTION_CANCELED", "validate": job.ActivityCompareWeights,
-		"awq": job.SignalFirstBatch, "target": job.ActivitySearch, "target-continued": "continuedExecutionRunId",
+		"retry": `"attempt":2`, "gate": `"type":"Gate"`, "cancel": "WORKFLOW_EXECUTION_CANCELED",
+		"validate": job.ActivityCompareWeights,
+		"awq":      job.SignalFirstBatch, "target": job.ActivitySearch, "target-continued": "continuedExecutionRunId",
 		"continued-first": "WORKFLOW_EXECUTION_CONTINUED_AS_NEW", "continued-last": "continuedExecutionRunId",
 	}
 	for _, target := range job.Targets {
@@ -56,8 +57,10 @@ func TestHistoriesShowWhatTheyAreNamedFor(t *testing.T) {
 }
 
 func TestReorderedActivitiesFailTheReplay(t *testing.T) {
-	swap := strings.NewReplacer(job.ActivityCompareForward, job.ActivityCheckGradient, job.ActivityCheckGradient, job.ActivityCompareForward)
-	if err := replay(swap.Replace(readHistory(t, "nf4.json"))); err == nil || !strings.Contains(err.Error(), "nondeterministic") {
+	swap := strings.NewReplacer(job.ActivityCompareForward, job.ActivityCheckGradient, job.ActivityCheckGradient,
+		job.ActivityCompareForward)
+	if err := replay(swap.Replace(readHistory(t, "nf4.json"))); err == nil ||
+		!strings.Contains(err.Error(), "nondeterministic") {
 		t.Errorf("a history with the gradient check before the forward pass gives %v", err)
 	}
 }

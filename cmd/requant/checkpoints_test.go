@@ -115,7 +115,8 @@ const oneTensorEach = "--max-shard-size=1"
 func (s *sandbox) plainSource(name string, count, elements int) string {
 	all := tensors{}
 	for i := range count {
-		info := safetensors.Info{Name: fmt.Sprintf("blocks.%d.weight", i), DType: safetensors.BF16, Shape: []int{elements / 64, 64}}
+		info := safetensors.Info{Name: fmt.Sprintf("blocks.%d.weight", i), DType: safetensors.BF16,
+			Shape: []int{elements / 64, 64}}
 		data := make([]byte, 2*elements)
 		quant.Fast.Narrow(data, modeltest.Hashed(info.Name, info.Shape...).Values, tensor.BF16)
 		all[info.Name] = storedTensor{info, data}
@@ -127,7 +128,8 @@ func (s *sandbox) plainSource(name string, count, elements int) string {
 
 // longText is enough for a forward pass of a minute or more.
 func (s *sandbox) longText() string {
-	writeFile(s.t, s.path("text.txt"), strings.Repeat("Once upon a time there was a model that wanted to be smaller. ", 200_000))
+	writeFile(s.t, s.path("text.txt"),
+		strings.Repeat("Once upon a time there was a model that wanted to be smaller. ", 200_000))
 	return s.path("text.txt")
 }
 

@@ -45,7 +45,8 @@ func BenchmarkClusterSecondWorker(b *testing.B) {
 	jobs, checks := client.New(s.connect()), job.Checks{Text: s.longText(), Samples: 48}
 	var times []time.Duration
 	for core := range 2 {
-		s.launch("taskset", "-c", fmt.Sprint(core), must(os.Executable())(b), "worker", "--allow", s.dir, "--allow", sample).says("Worker started")
+		s.launch("taskset", "-c", fmt.Sprint(core), must(os.Executable())(b), "worker", "--allow", s.dir, "--allow",
+			sample).says("Worker started")
 		times = append(times, timed(func() { s.convertAtOnce(jobs, fmt.Sprint("out", core, "-"), count, checks) }))
 	}
 	reportSpeedUp(b, times)
@@ -88,7 +89,8 @@ func BenchmarkClusterOrchestration(b *testing.B) {
 			text := s.longText()
 			var logger *process
 			convert := func(samples int) time.Duration {
-				args := []string{"convert", sample, "out", "--overwrite", "--to", "nf4", "--max-shard-size", "150KB", "--text", text, "--samples", fmt.Sprint(samples)}
+				args := []string{"convert", sample, "out", "--overwrite", "--to", "nf4", "--max-shard-size", "150KB", "--text",
+					text, "--samples", fmt.Sprint(samples)}
 				return timed(func() { logger = s.run(0, append(args, "--json", "--verbose")...) })
 			}
 			const few, more = 16, 144

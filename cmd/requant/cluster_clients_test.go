@@ -23,7 +23,8 @@ func TestClusterTakesJobsFromTheStockCommand(t *testing.T) {
 			working := start(s)
 			submit := func(status int, verb, id, more string) *process {
 				request := fmt.Sprintf(`{"source": %q, "output": %q, "to": "nf4", %s}`, hubModel, s.path(id), more)
-				return s.temporal(status, "workflow", verb, "--type", "Convert", "--task-queue", "requant", "--workflow-id", id, "--input", request)
+				return s.temporal(status, "workflow", verb, "--type", "Convert", "--task-queue", "requant", "--workflow-id", id,
+					"--input", request)
 			}
 			submit(1, "execute", "typo", `"sample": 1`).says(`unknown field`, "sample")
 
@@ -50,7 +51,8 @@ func TestClusterTakesJobsFromTheStockCommand(t *testing.T) {
 
 func TestClusterTakesJobsFromTheSDKExample(t *testing.T) {
 	s := newSandbox(t)
-	if output, err := exec.Command("go", "build", "-ldflags=-s -w", "-o", s.path("submit"), "../../examples/submit").CombinedOutput(); err != nil {
+	if output, err := exec.Command("go", "build", "-ldflags=-s -w", "-o", s.path("submit"),
+		"../../examples/submit").CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
 	s.serve()

@@ -47,5 +47,6 @@ func (s *sandbox) temporal(status int, args ...string) *process {
 // historyJSON is what an operator gives to `requant replay`.
 func (s *sandbox) historyJSON(id string, flags ...string) string {
 	s.t.Helper()
-	return s.temporal(0, append([]string{"workflow", "show", "--workflow-id", id, "--output", "json"}, flags...)...).stdout.String()
+	return s.temporal(0, append([]string{"workflow", "show", "--workflow-id", id, "--output", "json"},
+		flags...)...).stdout.String()
 }

@@ -85,7 +85,8 @@ func (k *killTrial) repeat(count int) {
 		absent(k.t, workFolder(output))
 	}
 	slices.Sort(resumes)
-	k.t.Logf("%d kills, %d finished units kept; undisturbed job %.1f s; from each kill to the job's end: %v", count, k.kept, undisturbed.Seconds(), resumes)
+	k.t.Logf("%d kills, %d finished units kept; undisturbed job %.1f s; from each kill to the job's end: %v", count,
+		k.kept, undisturbed.Seconds(), resumes)
 }
 
 // disturb kills the victim a while after a job has claimed its output, and sees the job through.

@@ -67,7 +67,8 @@ func TestRecordHistories(t *testing.T) {
 	server.kill()
 	server.args = append(server.args, "--dynamic-config-value", "limit.historyCount.suggestContinueAsNew=30")
 	server.start()
-	first := decode[client.Ref](s.run(0, briefly("convert", source, "continued", "--to", "awq", "--calibration-samples", "4", "--detach", "--json")...))
+	first := decode[client.Ref](s.run(0,
+		briefly("convert", source, "continued", "--to", "awq", "--calibration-samples", "4", "--detach", "--json")...))
 	finish("continued-last", 0, first.ID)
 	s.saveHistory("continued-first", first)
 	finish("target-continued", 0, s.submit(s.missingOnce(source, "target-continued", "awq")...))
@@ -88,10 +89,11 @@ func (s *sandbox) saveHistory(name string, ref client.Ref) {
 	scrub := strings.NewReplacer(s.dir, "/data", "@"+hostname, "@host", `"`+hostname+":", `"host:`).Replace
 	var lines []string
 	for _, event := range history.Events {
-		lines = append(lines, payloadData.ReplaceAllStringFunc(scrub(string(must(json.Marshal(event))(s.t))), func(field string) string {
-			data := must(base64.StdEncoding.DecodeString(payloadData.FindStringSubmatch(field)[1]))(s.t)
-			return `"data":"` + base64.StdEncoding.EncodeToString([]byte(scrub(string(data)))) + `"`
-		}))
+		lines = append(lines, payloadData.ReplaceAllStringFunc(scrub(string(must(json.Marshal(event))(s.t))),
+			func(field string) string {
+				data := must(base64.StdEncoding.DecodeString(payloadData.FindStringSubmatch(field)[1]))(s.t)
+				return `"data":"` + base64.StdEncoding.EncodeToString([]byte(scrub(string(data)))) + `"`
+			}))
 	}
 	writeFile(s.t, path, "{\"events\":[\n"+strings.Join(lines, ",\n")+"\n]}\n")
 }

@@ -50,19 +50,25 @@ func (s *sandbox) objectStore() *objectStore {
 		"credentials": [{"accessKey": %q, "secretKey": %q}]}]}`, accessKey, secretKey))
 	check(s.t, os.Mkdir(s.path("objects"), 0o777))
 	endpoint, args := "", []string{
-		"server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-dir=" + s.path("objects"), "-master.volumeSizeLimitMB=512",
-		"-volume.max=100", "-s3", "-s3.config=" + s.path("s3.json"), "-s3.port.iceberg=0", "-s3.localSocket=" + s.path("s3.sock"), "-filer.localSocket=" + s.path("filer.sock"),
+		"server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-dir=" + s.path("objects"),
+		"-master.volumeSizeLimitMB=512",
+		"-volume.max=100", "-s3", "-s3.config=" + s.path("s3.json"), "-s3.port.iceberg=0",
+		"-s3.localSocket=" + s.path("s3.sock"), "-filer.localSocket=" + s.path("filer.sock"),
 	}
 	for _, service := range []string{"master", "volume", "filer", "s3"} {
 		port := freeport.MustGetFreePort()
-		args = append(args, fmt.Sprintf("-%s.port=%d", service, port), fmt.Sprintf("-%s.port.grpc=%d", service, freeport.MustGetFreePort()))
+		args = append(args, fmt.Sprintf("-%s.port=%d", service, port),
+			fmt.Sprintf("-%s.port.grpc=%d", service, freeport.MustGetFreePort()))
 		endpoint = fmt.Sprint("http://127.0.0.1:", port)
 	}
 	server := s.launch("weed", args...)
-	settings := aws.Config{Region: "us-east-1", BaseEndpoint: &endpoint, Credentials: credentials.NewStaticCredentialsProvider(accessKey, secretKey, "")}
-	o := &objectStore{Store: s3.New(settings), sandbox: s, client: awss3.NewFromConfig(settings, func(options *awss3.Options) { options.UsePathStyle = true })}
+	settings := aws.Config{Region: "us-east-1", BaseEndpoint: &endpoint,
+		Credentials: credentials.NewStaticCredentialsProvider(accessKey, secretKey, "")}
+	o := &objectStore{Store: s3.New(settings), sandbox: s,
+		client: awss3.NewFromConfig(settings, func(options *awss3.Options) { options.UsePathStyle = true })}
 	server.until("take an object", func() bool {
-		_, _ = o.client.CreateBucket(s.t.Context(), &awss3.CreateBucketInput{Bucket: new("models")}) // the write tells whether it worked
+		// the write tells whether it worked
+		_, _ = o.client.CreateBucket(s.t.Context(), &awss3.CreateBucketInput{Bucket: new("models")})
 		return storage.WriteFile(s.t.Context(), o, bucketURL+"/ready", []byte("ready")) == nil
 	})
 	forward := httputil.NewSingleHostReverseProxy(must(url.Parse(endpoint))(s.t))
@@ -100,7 +106,8 @@ func (o *objectStore) upload(dir, name string) string {
 // objects lists the keys under a prefix.
 func (o *objectStore) objects(prefix string) (keys []string) {
 	t := o.sandbox.t
-	for _, object := range must(o.client.ListObjectsV2(t.Context(), &awss3.ListObjectsV2Input{Bucket: new("models"), Prefix: &prefix}))(t).Contents {
+	for _, object := range must(o.client.ListObjectsV2(t.Context(),
+		&awss3.ListObjectsV2Input{Bucket: new("models"), Prefix: &prefix}))(t).Contents {
 		keys = append(keys, *object.Key)
 	}
 	return keys
@@ -125,7 +132,8 @@ func TestClusterS3(t *testing.T) {
 	s := newSandbox(t)
 	o := s.objectStore()
 	t.Run("contract", func(t *testing.T) { storagetest.Run(t, o.Store, bucketURL+"/contract") })
-	for _, test := range []func(*sandbox, *objectStore){copiesInParts, refusesClearly, outlastsDenials, resumesAfterKill, sharesOnlyTheBucket} {
+	for _, test := range []func(*sandbox, *objectStore){copiesInParts, refusesClearly, outlastsDenials, resumesAfterKill,
+		sharesOnlyTheBucket} {
 		test(s, o)
 		o.setIntercept(nil)
 	}
@@ -192,7 +200,9 @@ func resumesAfterKill(s *sandbox, o *objectStore) {
 	first.until("reach the fifth shard", func() bool {
 		o.mutex.Lock()
 		defer o.mutex.Unlock()
-		return stalled && slices.ContainsFunc(o.objects(".resumed.requant/units-"), func(key string) bool { return strings.HasSuffix(key, ".json") })
+		return stalled && slices.ContainsFunc(o.objects(".resumed.requant/units-"), func(key string) bool {
+			return strings.HasSuffix(key, ".json")
+		})
 	})
 	first.kill()
 	if partial := o.objects("resumed/"); len(partial) > 0 {
@@ -201,7 +211,8 @@ func resumesAfterKill(s *sandbox, o *objectStore) {
 	o.setIntercept(nil)
 	s.run(0, command...).says("from an earlier run")
 	o.wantSameAsLocal("resumed", conversion(local, s.path("plain-f32"), "f32", oneTensorEach))
-	if uploads := must(o.client.ListMultipartUploads(s.t.Context(), &awss3.ListMultipartUploadsInput{Bucket: new("models")}))(s.t).Uploads; len(uploads) > 0 {
+	if uploads := must(o.client.ListMultipartUploads(s.t.Context(),
+		&awss3.ListMultipartUploadsInput{Bucket: new("models")}))(s.t).Uploads; len(uploads) > 0 {
 		s.t.Errorf("%d unfinished uploads are left, such as %s", len(uploads), *uploads[0].Key)
 	}
 }
@@ -222,7 +233,8 @@ func sharesOnlyTheBucket(s *sandbox, o *objectStore) {
 		return false
 	})
 	s.devServer()
-	workers := []*process{s.start("worker", "--allow", bucketURL).says("Worker started"), s.start("worker", "--allow", bucketURL).says("Worker started")}
+	workers := []*process{s.start("worker", "--allow", bucketURL).says("Worker started"),
+		s.start("worker", "--allow", bucketURL).says("Worker started")}
 	s.run(1, conversion(source, s.path("elsewhere"), "nf4")...).says("--allow")
 	check(s.t, os.Mkdir(s.path("text"), 0o777))
 	writeFile(s.t, s.path("text", "prose.txt"), readFile(s.t, "../../docs/storage.md"))
@@ -234,7 +246,8 @@ func sharesOnlyTheBucket(s *sandbox, o *objectStore) {
 	var seen string
 	for name, command := range jobs {
 		id := s.submit(command...)
-		seen += s.run(0, "status", "--wait", "--json", id).String() + s.temporal(0, "workflow", "show", "--workflow-id", id, "--detailed").String()
+		seen += s.run(0, "status", "--wait", "--json", id).String() +
+			s.temporal(0, "workflow", "show", "--workflow-id", id, "--detailed").String()
 		o.mutex.Lock()
 		if last := lastWrite["/models/"+name]; last != "config.json" || refused == 0 {
 			s.t.Errorf("the last file to arrive was %q, after %d refusals", last, refused)
@@ -242,7 +255,8 @@ func sharesOnlyTheBucket(s *sandbox, o *objectStore) {
 		o.mutex.Unlock()
 	}
 	s.run(0, briefly("validate", source, bucketURL+"/nf4")...)
-	if seen += workers[0].String() + workers[1].String(); strings.Contains(seen, secretKey) || strings.Contains(seen, accessKey) || !strings.Contains(seen, text) {
+	if seen += workers[0].String() + workers[1].String(); strings.Contains(seen, secretKey) ||
+		strings.Contains(seen, accessKey) || !strings.Contains(seen, text) {
 		s.t.Error("a credential reached a history, a log or a report, or their payloads were not decoded")
 	}
 	for name, command := range jobs {

@@ -39,7 +39,8 @@ func (s *sandbox) convertWithinLimits(command []string) (runs int) {
 			largest = max(largest, proto.Size(event))
 			ref.Run = event.GetWorkflowExecutionContinuedAsNewEventAttributes().GetNewExecutionRunId()
 		}
-		s.t.Logf("run %d: %d events, %v in all, the largest %v", runs+1, len(history.Events), job.ByteSize(proto.Size(history)), job.ByteSize(largest))
+		s.t.Logf("run %d: %d events, %v in all, the largest %v", runs+1, len(history.Events),
+			job.ByteSize(proto.Size(history)), job.ByteSize(largest))
 		if len(history.Events) > warnHistoryEvents || proto.Size(history) > warnHistoryBytes || largest > warnPayloadBytes {
 			s.t.Error("that is past the size at which Temporal warns")
 		}
@@ -54,7 +55,8 @@ func TestClusterConvertsTheStructureOfDeepSeekV3(t *testing.T) {
 	const shards = 163
 	s.convertWithinLimits(conversion("source", "out", "bf16", "--max-shard-size", fmt.Sprint(planned.OutputBytes/shards)))
 	written := decode[inspection](s.run(0, "inspect", "out", "--json"))
-	if checked := readReport(t, s.path("out")).Weights.Checked; written.Shards < shards || checked < 45_000 || checked != len(written.Tensors) {
+	if checked := readReport(t, s.path("out")).Weights.Checked; written.Shards < shards || checked < 45_000 ||
+		checked != len(written.Tensors) {
 		t.Errorf("%d weights were read back, of %d in %d shards", checked, len(written.Tensors), written.Shards)
 	}
 }
@@ -96,7 +98,8 @@ func (p *process) peakMemory() job.ByteSize {
 func (s *sandbox) convertAtOnce(jobs *client.Client, prefix string, count int, checks job.Checks) {
 	var refs []client.Ref
 	for i := range count {
-		ref, _, err := jobs.Convert(s.t.Context(), job.Convert{Source: sample, Output: s.path(fmt.Sprint(prefix, i)), Encoding: job.Encoding{To: job.ToNF4}, Checks: checks})
+		ref, _, err := jobs.Convert(s.t.Context(), job.Convert{Source: sample, Output: s.path(fmt.Sprint(prefix, i)),
+			Encoding: job.Encoding{To: job.ToNF4}, Checks: checks})
 		check(s.t, err)
 		refs = append(refs, ref)
 	}

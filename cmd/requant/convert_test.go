@@ -17,7 +17,8 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-var forwardKeys = []string{"tokens", "kl_mean", "kl_p99", "top1_agreement", "perplexity_source", "perplexity_candidate", "gradient_check"}
+var forwardKeys = []string{"tokens", "kl_mean", "kl_p99", "top1_agreement", "perplexity_source", "perplexity_candidate",
+	"gradient_check"}
 
 func TestConvertPrintsThePlanAndASummary(t *testing.T) {
 	s := newSandbox(t)
@@ -27,12 +28,14 @@ func TestConvertPrintsThePlanAndASummary(t *testing.T) {
 	writeFile(t, s.path("source", "pytorch_model.bin"), "a second copy")
 	before := digests(t, source)
 	done := s.run(0, briefly("convert", "source", "out", "--to", "nf4")...)
-	done.says("Passed, and published "+s.path("out"), "KL", "Top-1", "Perplexity", "Gradients", "pytorch_model.bin", "extra/", s.path("out", report.PageName))
+	done.says("Passed, and published "+s.path("out"), "KL", "Top-1", "Perplexity", "Gradients", "pytorch_model.bin",
+		"extra/", s.path("out", report.PageName))
 	if plan := done.stderr.String(); strings.Count(plan, "3.67M parameters") != 1 || !strings.Contains(plan, "on cpu") {
 		t.Errorf("want one plan line that names the device: %v", done)
 	}
 	published := digests(t, s.path("out"))
-	for _, name := range []string{"tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"} {
+	for _, name := range []string{"tokenizer.json", "tokenizer_config.json", "generation_config.json",
+		"chat_template.jinja"} {
 		if published[name] != before[name] {
 			t.Errorf("%s is not a byte-equal copy", name)
 		}
@@ -67,7 +70,8 @@ func TestNF4FromFP8EqualsNF4ByWayOfBF16(t *testing.T) {
 	if full["passed"] != true || full["version"] == nil || weightsOnly["forward_skipped"] == nil {
 		t.Errorf("the reports lack a verdict, a version or a reason: %v\n%v", direct, dense)
 	}
-	if difference := cmp.Diff(readReport(t, s.path("direct")), must(report.Parse([]byte(direct.stdout.String())))(t)); difference != "" {
+	if difference := cmp.Diff(readReport(t, s.path("direct")),
+		must(report.Parse([]byte(direct.stdout.String())))(t)); difference != "" {
 		t.Errorf("the printed report is not the saved one:\n%s", difference)
 	}
 }
@@ -180,7 +184,8 @@ func TestPlanAndInspectAgreeWithTheOutput(t *testing.T) {
 		written += int64(len(stored.Data))
 	}
 	found := decode[inspection](s.run(0, "inspect", "out", "--json"))
-	if planned.OutputBytes != written || found.Bytes != written || found.Format != "nf4" || found.Parameters != planned.Parameters {
+	if planned.OutputBytes != written || found.Bytes != written || found.Format != "nf4" ||
+		found.Parameters != planned.Parameters {
 		t.Errorf("%d bytes were written, after the plan %+v; inspect finds %+v", written, planned, found.Checkpoint)
 	}
 	s.run(0, "inspect", "out", "--tensors").says(queryWeight, "bits per weight")

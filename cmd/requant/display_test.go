@@ -48,7 +48,8 @@ func TestPrivateServerIsNeverWaitedFor(t *testing.T) {
 }
 
 func TestCountHasThreeDigits(t *testing.T) {
-	for parameters, want := range map[int64]string{0: "0", 999: "999", 134_515_008: "135M", 999_600_000: "1B", 8_030_261_248: "8.03B"} {
+	for parameters, want := range map[int64]string{0: "0", 999: "999", 134_515_008: "135M", 999_600_000: "1B",
+		8_030_261_248: "8.03B"} {
 		if got := formatCount(parameters); got != want {
 			t.Errorf("%d gives %q, want %q", parameters, got, want)
 		}

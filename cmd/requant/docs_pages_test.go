@@ -70,28 +70,29 @@ func globAll(t *testing.T, patterns ...string) (paths []string) {
 func readPage(t *testing.T, path string) *page {
 	p := &page{name: must(filepath.Rel(repository, path))(t), anchors: map[string]bool{}}
 	source := []byte(readFile(t, path))
-	check(t, ast.Walk(goldmark.DefaultParser().Parse(text.NewReader(source)), func(node ast.Node, entering bool) (ast.WalkStatus, error) {
-		if !entering {
-			return ast.WalkContinue, nil
-		}
-		switch node := node.(type) {
-		case *ast.Heading:
-			p.addAnchor(string(node.Text(source)))
-		case *ast.Link:
-			p.links = append(p.links, string(node.Destination))
-		case *ast.Image:
-			p.links = append(p.links, string(node.Destination))
-		case *ast.CodeSpan:
-			if span := strings.ReplaceAll(string(node.Text(source)), "\n", " "); ourCommand.MatchString(span) {
-				p.mentions = append(p.mentions, p.parseShell(t, span, lineAt(source, node.FirstChild().(*ast.Text).Segment))...)
+	check(t, ast.Walk(goldmark.DefaultParser().Parse(text.NewReader(source)),
+		func(node ast.Node, entering bool) (ast.WalkStatus, error) {
+			if !entering {
+				return ast.WalkContinue, nil
 			}
-		case *ast.CodeBlock:
-			p.addBlock(t, source, node, "")
-		case *ast.FencedCodeBlock:
-			p.addBlock(t, source, node, string(node.Language(source)))
-		}
-		return ast.WalkContinue, nil
-	}))
+			switch node := node.(type) {
+			case *ast.Heading:
+				p.addAnchor(string(node.Text(source)))
+			case *ast.Link:
+				p.links = append(p.links, string(node.Destination))
+			case *ast.Image:
+				p.links = append(p.links, string(node.Destination))
+			case *ast.CodeSpan:
+				if span := strings.ReplaceAll(string(node.Text(source)), "\n", " "); ourCommand.MatchString(span) {
+					p.mentions = append(p.mentions, p.parseShell(t, span, lineAt(source, node.FirstChild().(*ast.Text).Segment))...)
+				}
+			case *ast.CodeBlock:
+				p.addBlock(t, source, node, "")
+			case *ast.FencedCodeBlock:
+				p.addBlock(t, source, node, string(node.Language(source)))
+			}
+			return ast.WalkContinue, nil
+		}))
 	return p
 }
 

@@ -43,7 +43,8 @@ func (d *fakeDriver) Open(int) (tensor.Backend, error) {
 func TestPoisonedCardIsGivenUpAndAutoGoesOnWithoutIt(t *testing.T) {
 	s := newSandbox(t)
 	connection, driver := s.bareServer(), &fakeDriver{}
-	running := must(worker.Start(connection, worker.Options{Device: "auto", Driver: driver, Logger: slog.New(slog.DiscardHandler)}))(t)
+	running := must(worker.Start(connection,
+		worker.Options{Device: "auto", Driver: driver, Logger: slog.New(slog.DiscardHandler)}))(t)
 	t.Cleanup(running.Stop)
 	monitor := httptest.NewServer(running.Monitor())
 	defer monitor.Close()

@@ -34,11 +34,15 @@ func (s *sandbox) heldHub() *fakeHub {
 	for _, entry := range must(os.ReadDir(sample))(s.t) {
 		content := readFile(s.t, filepath.Join(sample, entry.Name()))
 		lfs := map[string]any{"oid": fmt.Sprintf("%x", sha256.Sum256([]byte(content))), "size": len(content)}
-		listing = append(listing, map[string]any{"type": "file", "path": entry.Name(), "oid": hubCommit, "size": len(content), "lfs": lfs})
+		listing = append(listing,
+			map[string]any{"type": "file", "path": entry.Name(), "oid": hubCommit, "size": len(content), "lfs": lfs})
 	}
 	routes, files := http.NewServeMux(), "/"+hubModel+"/resolve/"+hubCommit+"/"
-	for path, answer := range map[string]any{"/revision/main": map[string]string{"sha": hubCommit}, "/tree/" + hubCommit: listing} {
-		routes.HandleFunc("/api/models/"+hubModel+path, func(w http.ResponseWriter, _ *http.Request) { _ = json.NewEncoder(w).Encode(answer) })
+	for path, answer := range map[string]any{"/revision/main": map[string]string{"sha": hubCommit},
+		"/tree/" + hubCommit: listing} {
+		routes.HandleFunc("/api/models/"+hubModel+path, func(w http.ResponseWriter, _ *http.Request) {
+			_ = json.NewEncoder(w).Encode(answer)
+		})
 	}
 	routes.Handle(files, http.StripPrefix(files, http.FileServer(http.Dir(sample))))
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

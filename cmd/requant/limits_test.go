@@ -18,7 +18,8 @@ func (s *sandbox) under(limit string, args ...string) *process {
 func TestJobThatCannotFitInMemoryIsRefused(t *testing.T) {
 	s := newSandbox(t)
 	s.env["GOMAXPROCS"] = "2" // each thread's stack counts towards the limit
-	command := []string{"convert", sample, "out", "--to", "awq", "--seq-len", "512", "--calibration-samples", "64", "--tune", "1"}
+	command := []string{"convert", sample, "out", "--to", "awq", "--seq-len", "512", "--calibration-samples", "64",
+		"--tune", "1"}
 	s.under("-d 480000", command...).exits(exitFailed).says("too little memory", "ulimit -d")
 	absent(t, s.path("out"), workFolder(s.path("out")))
 }
@@ -30,7 +31,8 @@ func TestRunningOutOfMemoryGivesOneLine(t *testing.T) {
 	check(t, huge.Truncate(4<<30))
 	check(t, huge.Close())
 	ended := s.under("-d 400000", "replay", huge.Name(), "--json").exits(exitFailed)
-	if message := ended.stderr.String(); !strings.HasPrefix(message, "requant: out of memory") || strings.Count(message, "\n") != 1 {
+	if message := ended.stderr.String(); !strings.HasPrefix(message, "requant: out of memory") ||
+		strings.Count(message, "\n") != 1 {
 		t.Errorf("want one line: %.2000s", message)
 	}
 	if document := decode[struct{ Error string }](ended); !strings.Contains(document.Error, "ulimit -d") {
@@ -76,7 +78,8 @@ func TestPathsThatAreNotUTF8AreNamedAndNeverAltered(t *testing.T) {
 	source := s.copyOf(sample, "source")
 	writeFile(t, filepath.Join(source, "LICENSE-"+latin1+".txt"), "terms")
 	s.run(0, conversion(source, "converted", "nf4")...).says(quoted)
-	if leftOut := readReport(t, s.path("converted")).LeftOut; len(leftOut) != 1 || !strings.Contains(leftOut[0].Reason, "UTF-8") {
+	if leftOut := readReport(t, s.path("converted")).LeftOut; len(leftOut) != 1 ||
+		!strings.Contains(leftOut[0].Reason, "UTF-8") {
 		t.Errorf("the report leaves out %v", leftOut)
 	}
 

@@ -41,7 +41,8 @@ func (g *gateway) open() {
 	g.t.Cleanup(g.server.Stop)
 }
 
-func (g *gateway) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+func (g *gateway) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo,
+	handle grpc.UnaryHandler) (any, error) {
 	if info.FullMethod == workflowservice.WorkflowService_RecordActivityTaskHeartbeat_FullMethodName {
 		if g.throttled.Load() {
 			g.rejected.Add(1)
@@ -53,7 +54,8 @@ func (g *gateway) intercept(ctx context.Context, request any, info *grpc.UnarySe
 	return reply, serviceerror.ToStatus(err).Err()
 }
 
-// workerBehindGateway starts a server, and a worker that reaches it only through a gateway. It returns the worker's health page too.
+// workerBehindGateway starts a server, and a worker that reaches it only through a gateway. It returns the
+// worker's health page too.
 func (s *sandbox) workerBehindGateway() (g *gateway, working *process, health string) {
 	g = &gateway{t: s.t, upstream: s.bareServer(), address: "127.0.0.1:0"}
 	g.open()

@@ -35,7 +35,9 @@ func (s *sandbox) refuses(command []string, naming ...string) {
 func TestBadInputIsRefusedCleanly(t *testing.T) {
 	setScale := func(value float32) func(testing.TB, string) {
 		return func(t testing.TB, dir string) {
-			editTensors(t, dir, func(all tensors) { binary.LittleEndian.PutUint32(all[queryScale].Data, math.Float32bits(value)) })
+			editTensors(t, dir, func(all tensors) {
+				binary.LittleEndian.PutUint32(all[queryScale].Data, math.Float32bits(value))
+			})
 		}
 	}
 	cases := map[string]struct {
@@ -47,7 +49,8 @@ func TestBadInputIsRefusedCleanly(t *testing.T) {
 		}, []string{firstShard, "truncated"}},
 		"overlapping data": {func(t testing.TB, dir string) {
 			header := `{"a":{"dtype":"F32","shape":[2],"data_offsets":[0,8]},"b":{"dtype":"F32","shape":[2],"data_offsets":[4,12]}}`
-			writeFile(t, filepath.Join(dir, firstShard), string(binary.LittleEndian.AppendUint64(nil, uint64(len(header))))+header+"123456789012")
+			writeFile(t, filepath.Join(dir, firstShard),
+				string(binary.LittleEndian.AppendUint64(nil, uint64(len(header))))+header+"123456789012")
 		}, []string{firstShard, `"b"`, "overlap"}},
 		"oversized header": {func(t testing.TB, dir string) {
 			path := filepath.Join(dir, firstShard)

@@ -59,7 +59,8 @@ func TestCalibratedOutputFollowsMaxShardSize(t *testing.T) {
 	shards := func(dir string) []string { return must(filepath.Glob(s.path(dir, "*.safetensors")))(t) }
 	s.run(0, conversion(sample, "whole", "awq", "--awq-stages", "none")...).says("in 1 shard")
 	const limit, header = 150_000, 8_000 // a block has about 420 kB
-	s.run(0, conversion(sample, "split", "awq", "--awq-stages", "none", "--max-shard-size", "150kB")...).says("in " + plural(len(shards("split")), "shard"))
+	s.run(0, conversion(sample, "split", "awq", "--awq-stages", "none", "--max-shard-size", "150kB")...).says("in " +
+		plural(len(shards("split")), "shard"))
 	if len(shards("whole")) != 1 || !cmp.Equal(readTensors(t, s.path("whole")), readTensors(t, s.path("split"))) {
 		t.Errorf("%v does not hold the same tensors as %v", shards("whole"), shards("split"))
 	}
@@ -91,13 +92,16 @@ func TestWorkFoldersOfVersion1Resume(t *testing.T) {
 		"stopped-nf4": {"--to", "nf4", "--max-shard-size", "4KB"},
 	} {
 		work := workFolder(s.path(output))
-		verdict, rows := readReport(t, work), must(report.ParseTable([]byte(readFile(t, filepath.Join(work, report.TableName)))))(t)
+		verdict, rows := readReport(t,
+			work), must(report.ParseTable([]byte(readFile(t, filepath.Join(work, report.TableName)))))(t)
 		if verdict.Passed || verdict.Verified != report.VerifiedForward || len(rows) != verdict.Weights.Checked {
 			t.Errorf("%s: the stored report reads as %+v, with %d rows", output, verdict, len(rows))
 		}
 		units := len(finishedUnits(s.path(output)))
-		s.run(0, briefly(append([]string{"convert", here + "source", here + output}, flags...)...)...).says("with " + plural(units, "shard") + " from an earlier run")
-		if resumed := readReport(t, s.path(output)); !(resumed.KLMean < 1.5*verdict.KLMean && resumed.KLMean > verdict.KLMean/1.5) {
+		s.run(0, briefly(append([]string{"convert", here + "source", here + output}, flags...)...)...).says("with " +
+			plural(units, "shard") + " from an earlier run")
+		if resumed := readReport(t, s.path(output)); !(resumed.KLMean < 1.5*verdict.KLMean &&
+			resumed.KLMean > verdict.KLMean/1.5) {
 			t.Errorf("%s: the KL is %v, and was %v", output, resumed.KLMean, verdict.KLMean)
 		}
 		absent(t, work)
@@ -119,7 +123,8 @@ func TestBlocksOfVersion1AreNotReusedForOtherWeights(t *testing.T) {
 func TestPublicationOfVersion1IsFinishedWithTheUsersFiles(t *testing.T) {
 	s := withRecordedWork(t)
 	s.run(0, conversion(here+"source", here+"midway", "f32", "--overwrite")...)
-	s.stillHolds("midway", map[string]string{".hg/store": "the user's", "evals/scores.txt": "the user's", "README.md": "the user's"})
+	s.stillHolds("midway", map[string]string{".hg/store": "the user's", "evals/scores.txt": "the user's",
+		"README.md": "the user's"})
 	s.run(0, conversion("source", "fresh", "f32")...)
 	if !cmp.Equal(readTensors(t, s.path("fresh")), readTensors(t, s.path("midway"))) {
 		t.Error("the output does not hold the new weights")

@@ -33,7 +33,8 @@ import (
 func (s *sandbox) bareServer() *worker.Connection {
 	home := local.Home(s.path("bare"))
 	check(s.t, os.Mkdir(string(home), 0o700))
-	server := must(embedded.Start(embedded.Options{Identity: must(home.Identity(s.t.Context()))(s.t), LogLevel: "fatal"}))(s.t)
+	server := must(embedded.Start(embedded.Options{Identity: must(home.Identity(s.t.Context()))(s.t),
+		LogLevel: "fatal"}))(s.t)
 	s.t.Cleanup(func() { check(s.t, server.Stop()) })
 	check(s.t, home.Announce(s.t.Context(), server.Address))
 	for _, variable := range home.Environment() {
@@ -45,12 +46,14 @@ func (s *sandbox) bareServer() *worker.Connection {
 // submitRaw starts a conversion as any other client of Temporal would.
 func (s *sandbox) submitRaw(connection *worker.Connection, id string, request map[string]any) client.Ref {
 	options := temporalclient.StartWorkflowOptions{ID: id, TaskQueue: job.Queue}
-	return client.Ref{ID: id, Run: must(connection.ExecuteWorkflow(s.t.Context(), options, job.WorkflowConvert, request))(s.t).GetRunID()}
+	return client.Ref{ID: id,
+		Run: must(connection.ExecuteWorkflow(s.t.Context(), options, job.WorkflowConvert, request))(s.t).GetRunID()}
 }
 
 func (s *sandbox) history(connection *worker.Connection, ref client.Ref) *historypb.History {
 	history := &historypb.History{}
-	for events := connection.GetWorkflowHistory(s.t.Context(), ref.ID, ref.Run, false, enumspb.HISTORY_EVENT_FILTER_TYPE_ALL_EVENT); events.HasNext(); {
+	for events := connection.GetWorkflowHistory(s.t.Context(), ref.ID, ref.Run, false,
+		enumspb.HISTORY_EVENT_FILTER_TYPE_ALL_EVENT); events.HasNext(); {
 		history.Events = append(history.Events, must(events.Next())(s.t))
 	}
 	return history
@@ -77,7 +80,8 @@ func TestDetachAttachListAndCancel(t *testing.T) {
 
 	hub.release()
 	s.run(0, "status", s.submit(command...), "--wait").says("published " + s.path("out"))
-	if snapshot := decode[client.Snapshot](s.run(0, "status", id, "--json")); snapshot.State != client.StatePassed || snapshot.Result.Output != s.path("out") {
+	if snapshot := decode[client.Snapshot](s.run(0, "status", id, "--json")); snapshot.State != client.StatePassed ||
+		snapshot.Result.Output != s.path("out") {
 		t.Errorf("status gives %+v", snapshot)
 	}
 	s.run(exitGate, briefly("validate", sample, "out", "--max-kl", "0")...)
@@ -89,11 +93,13 @@ func TestDetachAttachListAndCancel(t *testing.T) {
 		}
 		return fmt.Sprint(states) == "[stopped passed cancelled]"
 	})
-	if listed := decode[[]client.Summary](s.run(0, "jobs", "--json", "--limit", "2")); len(listed) != 2 || listed[1].ID != id {
+	if listed := decode[[]client.Summary](s.run(0, "jobs", "--json", "--limit", "2")); len(listed) != 2 ||
+		listed[1].ID != id {
 		t.Errorf("jobs lists %+v", listed)
 	}
 	s.run(0, "doctor").says("1 worker")
-	if history := must(proto.Marshal(s.history(connection, client.Ref{ID: id})))(t); strings.Contains(string(history)+server.String(), hubToken) {
+	if history := must(proto.Marshal(s.history(connection,
+		client.Ref{ID: id})))(t); strings.Contains(string(history)+server.String(), hubToken) {
 		t.Error("the history or the log holds the token")
 	}
 	server.signal(syscall.SIGTERM).exits(0)
@@ -108,7 +114,8 @@ func TestOtherClientsGetTheSameChecksAndClaims(t *testing.T) {
 	fails := func(ref client.Ref, kind, naming string) {
 		t.Helper()
 		_, err := jobs.Wait(t.Context(), ref)
-		if failure, _ := errors.AsType[*client.Failure](err); failure == nil || failure.Type != kind || !strings.Contains(failure.Message, naming) {
+		if failure, _ := errors.AsType[*client.Failure](err); failure == nil || failure.Type != kind ||
+			!strings.Contains(failure.Message, naming) {
 			t.Errorf("job %s ended with %#v, want a %s error that names %q", ref.ID, err, kind, naming)
 		}
 	}
@@ -247,7 +254,8 @@ func TestEveryPortAdmitsOnlyTheOwner(t *testing.T) {
 		t.Fatalf("found only the ports %v and %v", private, served)
 	}
 	for _, address := range append(private, served...) {
-		for name, config := range map[string]*tls.Config{"plain text": nil, "no key": {}, "another key": must(local.NewIdentity())(t).ClientTLS()} {
+		for name, config := range map[string]*tls.Config{"plain text": nil, "no key": {},
+			"another key": must(local.NewIdentity())(t).ClientTLS()} {
 			if admits(t, address, config) {
 				t.Errorf("%s admits a client with %s", address, name)
 			}
@@ -291,7 +299,9 @@ func TestCancelStopsARunningForwardPass(t *testing.T) {
 	s.env["REQUANT_SIMD"] = "portable" // slow enough to be caught in the act
 	server := s.serve()
 	id := s.submit("convert", sample, "out", "--to", "nf4", "--text", s.longText(), "--samples", "64")
-	snapshot := s.await(client.New(s.connect()), id, func(s *client.Snapshot) bool { return s.Phase == job.PhaseForward && s.Total > 0 })
+	snapshot := s.await(client.New(s.connect()), id, func(s *client.Snapshot) bool {
+		return s.Phase == job.PhaseForward && s.Total > 0
+	})
 	if snapshot.Units != string(job.UnitDone) || snapshot.Plan.To != job.ToNF4 {
 		t.Errorf("the status in the forward pass is %+v", snapshot.Status)
 	}

@@ -133,7 +133,8 @@ func TestServeOpensStoredJobsAndKeepsThem(t *testing.T) {
 			server = s.serve()
 			// The id is that of a recorded job, so the server has to read that job's row.
 			id := must(listJobs(t.Context(), client.New(s.connect()), 1))(t)[0].ID
-			s.submitRaw(s.connect(), id, map[string]any{"source": sample, "output": s.path("out"), "to": "half", "validate": "weights"})
+			s.submitRaw(s.connect(), id,
+				map[string]any{"source": sample, "output": s.path("out"), "to": "half", "validate": "weights"})
 			s.run(0, "status", id, "--wait")
 			stopAndCount("a new job")
 			absent(t, path+".new", path+".old")

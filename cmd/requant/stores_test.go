@@ -29,7 +29,8 @@ func TestInterruptEndsAReadOfASilentStore(t *testing.T) {
 		requests.Add(1)
 		<-r.Context().Done()
 	})
-	for _, command := range []string{"inspect s3://bucket/model", "plan s3://bucket/model --to nf4", "convert s3://bucket/model out --to nf4"} {
+	for _, command := range []string{"inspect s3://bucket/model", "plan s3://bucket/model --to nf4",
+		"convert s3://bucket/model out --to nf4"} {
 		requests.Store(0)
 		p := s.start(strings.Fields(command)...)
 		p.until("ask the store", func() bool { return requests.Load() > 0 })
@@ -57,8 +58,10 @@ func TestMistypedPathsAreNamedFirst(t *testing.T) {
 	s.heldHub().release()
 	writeFile(t, s.path("org", "tiny-copy", "notes.txt"), "Some text.")
 	writeFile(t, s.path("data", "train.txt"), "Some text.")
-	s.run(exitFailed, conversion("org/tiny-cpy", "out", "nf4")...).says("org/tiny-cpy: no such file or folder; did you mean org/tiny-copy?")
-	s.run(exitFailed, "convert", sample, "out", "--to", "awq", "--calibration", "data/trian.txt").says("data/trian.txt: no such file or folder; did you mean data/train.txt?")
+	s.run(exitFailed, conversion("org/tiny-cpy", "out",
+		"nf4")...).says("org/tiny-cpy: no such file or folder; did you mean org/tiny-copy?")
+	s.run(exitFailed, "convert", sample, "out", "--to", "awq", "--calibration",
+		"data/trian.txt").says("data/trian.txt: no such file or folder; did you mean data/train.txt?")
 	s.run(exitFailed, "plan", sample, "--to", "nf4", "--text", "data/trian.txt").says("data/train.txt?")
 	s.run(0, "plan", sample, "--to", "awq", "--calibration", "data/trian.txt").says("did you mean data/train.txt?")
 	s.run(0, "inspect", hubModel).says("parameters") // though there is a folder called org

@@ -10,7 +10,8 @@ import (
 )
 
 func aimingAt(target, source, output string, flags ...string) []string {
-	return append([]string{"convert", source, output, "--to", "nf4", "--target-kl", target, "--samples", "2", "--seq-len", "64"}, flags...)
+	return append([]string{"convert", source, output, "--to", "nf4", "--target-kl", target, "--samples", "2", "--seq-len",
+		"64"}, flags...)
 }
 
 // missingOnce is a command whose search text is so easy for the sample that its first choice misses the target.
@@ -28,10 +29,12 @@ func TestMissedTargetMovesUpTheCurve(t *testing.T) {
 	done := s.run(0, s.missingOnce(sample, "out", job.ToNF4)...).says("a KL of 0.004 keeps", "missed it", "(limit 0.004)")
 	verdict := readReport(t, s.path("out"))
 	found := verdict.Search
-	if !(verdict.KLMean <= 0.004) || !(found.Curve[0].MissedKL > 0.004) || found.Point().Bytes != verdict.Candidate.Bytes || !verdict.GradientCheck.Passed {
+	if !(verdict.KLMean <= 0.004) || !(found.Curve[0].MissedKL > 0.004) ||
+		found.Point().Bytes != verdict.Candidate.Bytes || !verdict.GradientCheck.Passed {
 		t.Errorf("a KL of %v in %d bytes, after the search %+v", verdict.KLMean, verdict.Candidate.Bytes, found)
 	}
-	if strings.Contains(done.stdout.String(), "earlier run") || !strings.Contains(readFile(t, s.path("out", report.PageName)), "Size against quality") {
+	if strings.Contains(done.stdout.String(), "earlier run") ||
+		!strings.Contains(readFile(t, s.path("out", report.PageName)), "Size against quality") {
 		t.Errorf("want no word of an earlier run, and the curve on the page: %v", done)
 	}
 	var skips []string
@@ -45,9 +48,11 @@ func TestMissedTargetMovesUpTheCurve(t *testing.T) {
 
 func TestTargetOutOfReachNamesFP8AndKeepsItsWork(t *testing.T) {
 	s := newSandbox(t)
-	s.run(exitGate, aimingAt("1e-4", sample, "out")...).says("more than half of the weights dense", "--to fp8", "nothing was published")
+	s.run(exitGate, aimingAt("1e-4", sample, "out")...).says("more than half of the weights dense", "--to fp8",
+		"nothing was published")
 	absent(t, s.path("out"))
-	if kept := readReport(t, workFolder(s.path("out"))); kept.Search.Chosen != nil || kept.Forward != nil || len(kept.Search.Curve) < 2 {
+	if kept := readReport(t, workFolder(s.path("out"))); kept.Search.Chosen != nil || kept.Forward != nil ||
+		len(kept.Search.Curve) < 2 {
 		t.Errorf("want a curve, no choice and no validation: %+v", kept)
 	}
 	s.run(0, aimingAt("0.5", sample, "out")...).says("is met with nothing kept dense", "from an earlier run")

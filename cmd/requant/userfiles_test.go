@@ -85,7 +85,8 @@ func TestFolderMountedInsideAnOutputIsLeftAlone(t *testing.T) {
 func TestPrivateFilesStayOutAndModesNeverWiden(t *testing.T) {
 	s := newSandbox(t)
 	source := s.copyOf(sample, "source")
-	private := s.plant("source", ".env.local", ".netrc", ".ssh/id_rsa", "train.jsonl", "training_args.bin", "runs/events", "keys.txt")
+	private := s.plant("source", ".env.local", ".netrc", ".ssh/id_rsa", "train.jsonl", "training_args.bin", "runs/events",
+		"keys.txt")
 	s.plant("source", "LICENSE")
 	for _, name := range []string{"LICENSE", "config.json", firstShard} {
 		check(t, os.Chmod(filepath.Join(source, name), 0o600))
@@ -110,18 +111,22 @@ func TestPrivateFilesStayOutAndModesNeverWiden(t *testing.T) {
 func TestWeightsGetTheNamesThatTheirLoaderLooksFor(t *testing.T) {
 	s := newSandbox(t)
 	weightFiles := func(dir string) []string {
-		return slices.DeleteFunc(slices.Sorted(maps.Keys(digests(t, s.path(dir)))), func(name string) bool { return !strings.Contains(name, "safetensors") })
+		return slices.DeleteFunc(slices.Sorted(maps.Keys(digests(t, s.path(dir)))), func(name string) bool {
+			return !strings.Contains(name, "safetensors")
+		})
 	}
 	for _, c := range []struct{ file, config, stem string }{
 		{"weights.safetensors", `{"model_type": "plain", "transformers_weights": "weights.safetensors"}`, "model"},
-		{"diffusion_pytorch_model.safetensors", `{"_class_name": "AutoencoderKL", "_diffusers_version": "0.30.0"}`, "diffusion_pytorch_model"},
+		{"diffusion_pytorch_model.safetensors", `{"_class_name": "AutoencoderKL", "_diffusers_version": "0.30.0"}`,
+			"diffusion_pytorch_model"},
 	} {
 		source := s.plainSource("source of "+c.stem, 2, 64)
 		check(t, os.Rename(filepath.Join(source, "model.safetensors"), filepath.Join(source, c.file)))
 		writeFile(t, filepath.Join(source, "config.json"), c.config)
 		s.run(0, conversion(source, c.stem, "f32", oneTensorEach)...)
 		s.run(0, conversion(source, c.stem, "f16", "--overwrite")...)
-		if got, want := weightFiles(c.stem), []string{c.stem + ".safetensors", c.stem + ".safetensors.index.json"}; !slices.Equal(got, want) {
+		if got, want := weightFiles(c.stem), []string{c.stem + ".safetensors",
+			c.stem + ".safetensors.index.json"}; !slices.Equal(got, want) {
 			t.Errorf("the output holds %v, want %v", got, want)
 		}
 		if config := readFile(t, s.path(c.stem, "config.json")); strings.Contains(config, "transformers_weights") {

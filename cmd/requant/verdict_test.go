@@ -34,14 +34,16 @@ func TestActivationsThatOverflowF16StopTheJob(t *testing.T) {
 	t.Parallel()
 	for where, factors := range map[string]map[string]float32{
 		// Each weight still fits F16, and the second case cancels out before it reaches the hidden state.
-		"model.layers.3":             {"layers.3.mlp.down_proj": 1 << 17},
-		"model.layers.2.mlp.up_proj": {"layers.2.mlp.up_proj": 1 << 17, "layers.2.mlp.gate_proj": 0x1p-9, "layers.2.mlp.down_proj": 0x1p-8},
+		"model.layers.3": {"layers.3.mlp.down_proj": 1 << 17},
+		"model.layers.2.mlp.up_proj": {"layers.2.mlp.up_proj": 1 << 17, "layers.2.mlp.gate_proj": 0x1p-9,
+			"layers.2.mlp.down_proj": 0x1p-8},
 	} {
 		t.Run(where, func(t *testing.T) {
 			s := newSandbox(t)
 			source := s.scaledSample(factors)
 			s.run(exitGate, briefly("convert", source, "f16", "--to", "f16")...).says("float16", "--to bf16")
-			if peak := readReport(t, workFolder(s.path("f16"))).F16Peak; peak.Value <= 65504 || !strings.Contains(peak.Where, where) && !strings.Contains(peak.Where, "layer 3") {
+			if peak := readReport(t, workFolder(s.path("f16"))).F16Peak; peak.Value <= 65504 ||
+				!strings.Contains(peak.Where, where) && !strings.Contains(peak.Where, "layer 3") {
 				t.Errorf("the peak is %+v", peak)
 			}
 			absent(t, s.path("f16"))
@@ -54,7 +56,8 @@ func TestZeroLayersAreNamedInTheVerdict(t *testing.T) {
 	s := newSandbox(t)
 	source := s.scaledSample(map[string]float32{"layers.2.mlp": 0})
 	for _, command := range [][]string{
-		conversion(source, "nf4", "nf4"), conversion(source, "awq", "awq", "--awq-stages", "none"), {"validate", source, "nf4", "--validate", "weights"},
+		conversion(source, "nf4", "nf4"), conversion(source, "awq", "awq", "--awq-stages", "none"),
+		{"validate", source, "nf4", "--validate", "weights"},
 	} {
 		notes := strings.Join(decode[report.Report](s.run(0, append(command, "--json")...)).Notes, "\n")
 		if !strings.Contains(notes, "nothing but zeros") || strings.Count(notes, "model.layers.2.mlp") != 3 {

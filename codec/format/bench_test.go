@@ -17,7 +17,8 @@ import (
 const benchRows, benchColumns, benchTile = 2048, 4096, codec.RunAlignment
 
 var benchEncodings = map[string]codec.Streamed{
-	"bf16": codec.Dense{DType: tensor.BF16}, "nf4": format.NF4{DoubleQuant: true}, "fp8 block": format.FP8{}, "fp8 channel": format.FP8{PerChannel: true},
+	"bf16": codec.Dense{DType: tensor.BF16}, "nf4": format.NF4{DoubleQuant: true}, "fp8 block": format.FP8{},
+	"fp8 channel": format.FP8{PerChannel: true},
 }
 
 func benchEach[T any](b *testing.B, cases map[string]T, prepare func(b *testing.B, c T) func()) {
@@ -34,7 +35,8 @@ func benchEach[T any](b *testing.B, cases map[string]T, prepare func(b *testing.
 
 func BenchmarkDecode(b *testing.B) {
 	values, m := codectest.Normals(1, benchRows*benchColumns, 0.02), sampleInt4(benchRows, benchColumns, 128)
-	folders := map[string]string{"gptq act order": codectest.GPTQ.Store(shuffled(m), "m").Write(b, codectest.GPTQ.Config("", 128))}
+	folders := map[string]string{"gptq act order": codectest.GPTQ.Store(shuffled(m), "m").Write(b,
+		codectest.GPTQ.Config("", 128))}
 	for _, name := range []string{"gemm", "gptq", "packed"} {
 		folders[name] = int4Layouts[name].Store(m, "m").Write(b, int4Layouts[name].Config("", 128))
 	}
@@ -75,8 +77,10 @@ func BenchmarkEncode(b *testing.B) {
 }
 
 func BenchmarkPackInt4(b *testing.B) {
-	weight, m := &codec.Weight{Name: "m.weight", Shape: []int{benchRows, benchColumns}, DType: tensor.BF16}, sampleInt4(benchRows, benchColumns, 128)
-	benchEach(b, map[string]string{"gemm": job.LayoutGEMM, "packed": job.LayoutCompressedTensors}, func(_ *testing.B, layout string) func() {
-		return func() { format.Int4{Layout: layout, GroupSize: 128}.Pack(weight, codesOf(m)) }
-	})
+	weight, m := &codec.Weight{Name: "m.weight", Shape: []int{benchRows, benchColumns},
+		DType: tensor.BF16}, sampleInt4(benchRows, benchColumns, 128)
+	benchEach(b, map[string]string{"gemm": job.LayoutGEMM, "packed": job.LayoutCompressedTensors},
+		func(_ *testing.B, layout string) func() {
+			return func() { format.Int4{Layout: layout, GroupSize: 128}.Pack(weight, codesOf(m)) }
+		})
 }

@@ -53,21 +53,33 @@ func TestEveryFP8Flavour(t *testing.T) {
 	}{
 		"partial edge blocks":   {blocks128, "", "weight_scale_inv", f32, []int{576, 200}, []int{5, 2}, inBlocks(128, 128, 2)},
 		"block from the config": {blocks128, "", "weight_scale_inv", f32, []int{1000, 8}, []int{8, 1}, inBlocks(128, 128, 1)},
-		"E8M0":                  {blocks128, "", "scale", safetensors.F8E8M0, []int{130, 256}, []int{2, 2}, inBlocks(128, 128, 2)},
-		"vLLM tensor":           {`{"quant_method": "fp8"}`, "", "weight_scale", f32, []int{9, 40}, []int{1}, whole},
-		"transformers tensor":   {`{"quant_method": "fp8", "weight_block_size": null}`, "", "weight_scale_inv", f32, []int{9, 40}, []int{}, whole},
-		"mxfp8":                 {`{"quant_method": "mxfp8"}`, "", "weight_scale_inv", safetensors.U8, []int{9, 96}, []int{9, 3}, inBlocks(1, 32, 3)},
-		"fbgemm":                {`{"quant_method": "fbgemm_fp8"}`, "", "weight_scale", f32, []int{9, 40}, []int{9, 1}, byRow},
-		"compressed channel":    {compressedFP8(""), "", "weight_scale", bf16, []int{9, 40}, []int{9, 1}, byRow},
-		"compressed group":      {compressedFP8(`, "group_size": 16`), "", "weight_scale", safetensors.F16, []int{9, 48}, []int{9, 3}, inBlocks(1, 16, 3)},
-		"compressed block":      {compressedFP8(`, "block_structure": [4, 32]`), "", "weight_scale", bf16, []int{9, 40}, []int{3, 2}, inBlocks(4, 32, 2)},
-		"modelopt square rows":  {`{"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}`, "", "weight_scale", f32, []int{20, 20}, []int{20}, byRow},
-		"modelopt's own file":   {"null", modelOpt, "weight_scale", f32, []int{256, 384}, []int{2, 1, 3, 1}, inBlocks(128, 128, 3)},
-		"mistral rows":          {"null", "", "qscale_weight", bf16, []int{9, 40}, []int{9}, byRow},
-		"fused experts":         {blocks128, "", "weight_scale_inv", f32, []int{3, 256, 130}, []int{3, 2, 2}, func(e, r, c int) int { return 4*e + r/128*2 + c/128 }},
-		"a scale to an expert":  {blocks128, "", "weight_scale", f32, []int{4, 4, 4}, []int{4}, func(e, _, _ int) int { return e }},
-		"fbgemm gate and up":    {`{"quant_method": "fbgemm_fp8"}`, "", "weight_scale", f32, []int{2, 8, 16}, []int{2, 1, 16}, func(e, _, c int) int { return 16*e + c }},
-		"fbgemm square down":    {`{"quant_method": "fbgemm_fp8"}`, "", "weight_scale", f32, []int{2, 8, 8}, []int{2, 8, 1}, func(e, _, c int) int { return 8*e + c }},
+		"E8M0": {blocks128, "", "scale", safetensors.F8E8M0, []int{130, 256}, []int{2, 2},
+			inBlocks(128, 128, 2)},
+		"vLLM tensor": {`{"quant_method": "fp8"}`, "", "weight_scale", f32, []int{9, 40}, []int{1}, whole},
+		"transformers tensor": {`{"quant_method": "fp8", "weight_block_size": null}`, "", "weight_scale_inv", f32,
+			[]int{9, 40}, []int{}, whole},
+		"mxfp8": {`{"quant_method": "mxfp8"}`, "", "weight_scale_inv", safetensors.U8, []int{9, 96},
+			[]int{9, 3}, inBlocks(1, 32, 3)},
+		"fbgemm":             {`{"quant_method": "fbgemm_fp8"}`, "", "weight_scale", f32, []int{9, 40}, []int{9, 1}, byRow},
+		"compressed channel": {compressedFP8(""), "", "weight_scale", bf16, []int{9, 40}, []int{9, 1}, byRow},
+		"compressed group": {compressedFP8(`, "group_size": 16`), "", "weight_scale", safetensors.F16, []int{9, 48},
+			[]int{9, 3}, inBlocks(1, 16, 3)},
+		"compressed block": {compressedFP8(`, "block_structure": [4, 32]`), "", "weight_scale", bf16, []int{9, 40},
+			[]int{3, 2}, inBlocks(4, 32, 2)},
+		"modelopt square rows": {`{"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}`, "", "weight_scale", f32, []int{20, 20},
+			[]int{20}, byRow},
+		"modelopt's own file": {"null", modelOpt, "weight_scale", f32, []int{256, 384}, []int{2, 1, 3, 1},
+			inBlocks(128, 128, 3)},
+		"mistral rows": {"null", "", "qscale_weight", bf16, []int{9, 40}, []int{9}, byRow},
+		"fused experts": {blocks128, "", "weight_scale_inv", f32, []int{3, 256, 130}, []int{3, 2, 2},
+			func(e, r, c int) int { return 4*e + r/128*2 + c/128 }},
+		"a scale to an expert": {blocks128, "", "weight_scale", f32, []int{4, 4, 4}, []int{4}, func(e, _, _ int) int {
+			return e
+		}},
+		"fbgemm gate and up": {`{"quant_method": "fbgemm_fp8"}`, "", "weight_scale", f32, []int{2, 8, 16},
+			[]int{2, 1, 16}, func(e, _, c int) int { return 16*e + c }},
+		"fbgemm square down": {`{"quant_method": "fbgemm_fp8"}`, "", "weight_scale", f32, []int{2, 8, 8}, []int{2, 8, 1},
+			func(e, _, c int) int { return 8*e + c }},
 	} {
 		t.Run(name, func(t *testing.T) {
 			codes := fp8Codes(c.shape...)
@@ -104,7 +116,8 @@ func TestOtherFP8Types(t *testing.T) {
 		safetensors.F8E5M2FNUZ: {0x1p-17, 0.5, -28672},
 	} {
 		codes := stored{DType: dtype, Shape: []int{1, 3}, Data: []byte{0x01, 0x3C, 0xFB}}
-		expectValues(t, codectest.Open(t, tensors{"m.weight": codes, "m.weight_scale": codectest.Floats(f32, []float32{1})}.Write(t, "{}")), want)
+		expectValues(t, codectest.Open(t,
+			tensors{"m.weight": codes, "m.weight_scale": codectest.Floats(f32, []float32{1})}.Write(t, "{}")), want)
 	}
 }
 
@@ -118,17 +131,27 @@ func TestBadFP8IsRefused(t *testing.T) {
 		tensors  tensors
 		phrases  []string
 	}{
-		"no scale":        {blocks128, tensors{"m.weight": codes}, []string{"m.weight", "no scale"}},
-		"oversized grid":  {blocks128, tensors{"m.weight": codes, "m.weight_scale_inv": zeros(f32, 4, 4)}, []string{"[4 4]", "[256 256]"}},
-		"no block size":   {"null", tensors{"m.weight": codes, "m.weight_scale_inv": zeros(f32, 2, 2)}, []string{"weight_block_size"}},
-		"two block sizes": {twoBlocks, tensors{"m.weight": codes, "m.weight_scale": zeros(f32, 2, 2)}, []string{"both [128 128] and [200 128]"}},
-		"two scales":      {blocks128, tensors{"m.weight": codes, "m.weight_scale": zeros(f32), "m.scale": zeros(f32)}, []string{"two scales"}},
-		"lone scale":      {blocks128, tensors{"m.weight": zeros(bf16, 4, 4), "m.weight_scale_inv": zeros(f32)}, []string{"m.weight_scale_inv", "no quantized weight"}},
-		"NaN scale":       {blocks128, tensors{"m.weight": codes, "m.weight_scale": codectest.Floats(f32, []float32{nan})}, []string{"m.weight_scale", "NaN"}},
-		"NaN exponent":    {blocks128, tensors{"m.weight": codes, "m.scale": {DType: safetensors.F8E8M0, Data: []byte{255}}}, []string{"m.scale", "NaN"}},
-		"integer scale":   {blocks128, tensors{"m.weight": codes, "m.weight_scale": zeros(safetensors.I32)}, []string{"no type for a scale"}},
-		"swapped axes":    {blocks128, tensors{"e.down_proj": fp8Codes(2, 128, 256), "e.down_proj_scale_inv": zeros(f32, 2, 2, 1)}, []string{"[2 2 1]", "[2 128 256]"}},
-		"packed FP4":      {blocks128, tensors{"m.weight": zeros(safetensors.I8, 4, 16), "m.scale": zeros(safetensors.F8E8M0, 4, 1)}, []string{"m.weight", "FP4"}},
+		"no scale": {blocks128, tensors{"m.weight": codes}, []string{"m.weight", "no scale"}},
+		"oversized grid": {blocks128, tensors{"m.weight": codes, "m.weight_scale_inv": zeros(f32, 4, 4)},
+			[]string{"[4 4]", "[256 256]"}},
+		"no block size": {"null", tensors{"m.weight": codes, "m.weight_scale_inv": zeros(f32, 2, 2)},
+			[]string{"weight_block_size"}},
+		"two block sizes": {twoBlocks, tensors{"m.weight": codes, "m.weight_scale": zeros(f32, 2, 2)},
+			[]string{"both [128 128] and [200 128]"}},
+		"two scales": {blocks128, tensors{"m.weight": codes, "m.weight_scale": zeros(f32), "m.scale": zeros(f32)},
+			[]string{"two scales"}},
+		"lone scale": {blocks128, tensors{"m.weight": zeros(bf16, 4, 4), "m.weight_scale_inv": zeros(f32)},
+			[]string{"m.weight_scale_inv", "no quantized weight"}},
+		"NaN scale": {blocks128, tensors{"m.weight": codes, "m.weight_scale": codectest.Floats(f32, []float32{nan})},
+			[]string{"m.weight_scale", "NaN"}},
+		"NaN exponent": {blocks128, tensors{"m.weight": codes,
+			"m.scale": {DType: safetensors.F8E8M0, Data: []byte{255}}}, []string{"m.scale", "NaN"}},
+		"integer scale": {blocks128, tensors{"m.weight": codes, "m.weight_scale": zeros(safetensors.I32)},
+			[]string{"no type for a scale"}},
+		"swapped axes": {blocks128, tensors{"e.down_proj": fp8Codes(2, 128, 256),
+			"e.down_proj_scale_inv": zeros(f32, 2, 2, 1)}, []string{"[2 2 1]", "[2 128 256]"}},
+		"packed FP4": {blocks128, tensors{"m.weight": zeros(safetensors.I8, 4, 16),
+			"m.scale": zeros(safetensors.F8E8M0, 4, 1)}, []string{"m.weight", "FP4"}},
 	} {
 		t.Run(name, func(t *testing.T) { expectRefusal(t, c.tensors.Write(t, quantized(c.settings)), c.phrases...) })
 	}

@@ -53,7 +53,8 @@ func TestModulesWithSettingsOfTheirOwn(t *testing.T) {
 		`"quant_method": "auto-round", "packing_format": "auto_round:gptqmodel", "extra_config": `: codectest.GPTQV2,
 		`"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "extra_config": `:  codectest.GEMM,
 	} {
-		matrices := map[string]codectest.Int4{"m": roundedNormals(1, 32), "usual": roundedNormals(2, 64), "whole": roundedNormals(3, 128)}
+		matrices := map[string]codectest.Int4{"m": roundedNormals(1, 32), "usual": roundedNormals(2, 64),
+			"whole": roundedNormals(3, 128)}
 		parts := tensors{"dense.weight": codectest.Zeros(bf16, 8, 8)}
 		for module, m := range matrices {
 			maps.Copy(parts, layout.Store(m, module))
@@ -74,13 +75,15 @@ func TestLabelsThatTheTensorsContradict(t *testing.T) {
 
 	// The stored index decides, whatever desc_act says, and the stored zero points, whatever sym says.
 	parts := codectest.GPTQ.Store(reordered, "m")
-	expectValues(t, codectest.Open(t, parts.Write(t, gptq(`"group_size": 32, "desc_act": false, "sym": true`))), reordered.Values())
+	expectValues(t, codectest.Open(t, parts.Write(t, gptq(`"group_size": 32, "desc_act": false, "sym": true`))),
+		reordered.Values())
 	expectRefusal(t, parts.Write(t, gptq(`"group_size": 64`)), "group sizes")
 
 	parts = codectest.GPTQ.Store(inOrder, "m")
 	delete(parts, "m.g_idx")
 	expectRefusal(t, parts.Write(t, gptq(`"group_size": 32, "desc_act": true`)), "no shard holds m.g_idx")
-	expectValues(t, codectest.Open(t, parts.Write(t, gptq(`"group_size": 32, "desc_act": true, "static_groups": true`))), inOrder.Values())
+	expectValues(t, codectest.Open(t, parts.Write(t, gptq(`"group_size": 32, "desc_act": true, "static_groups": true`))),
+		inOrder.Values())
 	expectRefusal(t, parts.Write(t, codectest.GEMM.Config("", 32)), "m.scales")
 
 	parts["m.qweight"], parts["m.qzeros"] = codectest.Zeros(safetensors.I32, 32, 64), codectest.Zeros(safetensors.I32, 4, 16)
@@ -89,9 +92,11 @@ func TestLabelsThatTheTensorsContradict(t *testing.T) {
 	actOrder := strings.Replace(codectest.Packed.Config("", 32), `"type"`, `"actorder": "group", "type"`, 1)
 	expectRefusal(t, codectest.Packed.Store(inOrder, "m").Write(t, actOrder), "no shard holds m.weight_g_idx")
 
-	fp8 := tensors{"m.weight": codectest.Zeros(e4m3, 256, 256), "m.weight_scale_inv": codectest.Floats(f32, slices.Repeat([]float32{1}, 4), 2, 2)}
+	fp8 := tensors{"m.weight": codectest.Zeros(e4m3, 256, 256),
+		"m.weight_scale_inv": codectest.Floats(f32, slices.Repeat([]float32{1}, 4), 2, 2)}
 	for _, block := range []string{"[64, 64]", "[256, 256]", "[1, 128]"} {
-		expectRefusal(t, fp8.Write(t, quantized(`{"quant_method": "fp8", "weight_block_size": `+block+`}`)), "does not fit its scale")
+		expectRefusal(t, fp8.Write(t, quantized(`{"quant_method": "fp8", "weight_block_size": `+block+`}`)),
+			"does not fit its scale")
 	}
 }
 

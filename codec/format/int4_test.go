@@ -23,11 +23,13 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-var int4Layouts = map[string]codectest.Int4Layout{"gemm": codectest.GEMM, "gptq": codectest.GPTQ, "gptq v2": codectest.GPTQV2, "packed": codectest.Packed}
+var int4Layouts = map[string]codectest.Int4Layout{"gemm": codectest.GEMM, "gptq": codectest.GPTQ,
+	"gptq v2": codectest.GPTQV2, "packed": codectest.Packed}
 
 // sampleInt4 has every zero point, 0 and 15 included.
 func sampleInt4(rows, columns, groupSize int) codectest.Int4 {
-	m, random := codectest.RoundToInt4(codectest.Normals(rows, rows*columns, 0.02), rows, groupSize), rand.New(rand.NewPCG(2, 2))
+	m, random := codectest.RoundToInt4(codectest.Normals(rows, rows*columns, 0.02), rows,
+		groupSize), rand.New(rand.NewPCG(2, 2))
 	for i := range m.Zeros {
 		m.Zeros[i] = byte(random.IntN(16))
 	}
@@ -46,7 +48,8 @@ func codesOf(m codectest.Int4) round.Codes {
 
 func TestEveryInt4Layout(t *testing.T) {
 	for name, layout := range int4Layouts {
-		samples := []codectest.Int4{sampleInt4(8, 32, 32), sampleInt4(296, 384, 128), sampleInt4(24, 200, 64), sampleInt4(16, 88, 88), sampleInt4(16, 48, 16)}
+		samples := []codectest.Int4{sampleInt4(8, 32, 32), sampleInt4(296, 384, 128), sampleInt4(24, 200, 64),
+			sampleInt4(16, 88, 88), sampleInt4(16, 48, 16)}
 		if name == "packed" {
 			samples = append(samples, sampleInt4(13, 67, 67), sampleInt4(3, 70, 32))
 		}
@@ -72,7 +75,8 @@ func TestZeroPointsOfCompressedTensors(t *testing.T) {
 	for _, zero := range m.Zeros {
 		signed.Data = append(signed.Data, zero-8)
 	}
-	old["m.weight_zero_point"], old["m.weight_g_idx"] = signed, codectest.Integers(safetensors.I32, slices.Repeat([]int{-1}, 64)...)
+	old["m.weight_zero_point"], old["m.weight_g_idx"] = signed, codectest.Integers(safetensors.I32,
+		slices.Repeat([]int{-1}, 64)...)
 	asymmetric := codectest.Packed.Config("", 32)
 	expectValues(t, codectest.Open(t, old.Write(t, asymmetric)), m.Values())
 
@@ -93,7 +97,8 @@ func TestInt4SettingsInFilesOfTheirOwn(t *testing.T) {
 		"quant_config.json":    {codectest.GEMM, `{"w_bit": 4, "q_group_size": 32, "zero_point": true}`},
 		"quantize_config.json": {codectest.GPTQ, `{"bits": 4, "group_size": 32, "desc_act": false}`},
 	} {
-		files := map[string][]byte{"config.json": []byte("{}"), file: []byte(c.settings), "model.safetensors": c.layout.Store(m, "m").File(t)}
+		files := map[string][]byte{"config.json": []byte("{}"), file: []byte(c.settings),
+			"model.safetensors": c.layout.Store(m, "m").File(t)}
 		model := codectest.Open(t, codectest.Folder(t, files))
 		expectValues(t, model, m.Values())
 		if !reader.DescribesQuantization(model, file) {
@@ -119,10 +124,13 @@ func TestPackAndRepackWriteTheLayouts(t *testing.T) {
 	halves := m // the same matrix in groups of 32
 	halves.Scales, halves.Zeros = nil, nil
 	for i := range m.Scales {
-		halves.Scales, halves.Zeros = append(halves.Scales, m.Scales[i], m.Scales[i]), append(halves.Zeros, m.Zeros[i], m.Zeros[i])
+		halves.Scales, halves.Zeros = append(halves.Scales, m.Scales[i], m.Scales[i]), append(halves.Zeros, m.Zeros[i],
+			m.Zeros[i])
 	}
-	for layout, oracle := range map[string]codectest.Int4Layout{job.LayoutGEMM: codectest.GEMM, job.LayoutCompressedTensors: codectest.Packed} {
-		encoding, weight := format.Int4{Layout: layout, GroupSize: 64}, &codec.Weight{Name: "m.weight", Shape: []int{264, 320}, DType: tensor.F16}
+	for layout, oracle := range map[string]codectest.Int4Layout{job.LayoutGEMM: codectest.GEMM,
+		job.LayoutCompressedTensors: codectest.Packed} {
+		encoding, weight := format.Int4{Layout: layout, GroupSize: 64}, &codec.Weight{Name: "m.weight",
+			Shape: []int{264, 320}, DType: tensor.F16}
 		written := named(encoding.Tensors(weight), encoding.Pack(weight, codesOf(m)))
 		if !cmp.Equal(written, oracle.Store(m, "m"), cmp.Comparer(bytes.Equal)) {
 			t.Errorf("Pack does not write the %s layout", layout)
@@ -138,7 +146,8 @@ func TestPackAndRepackWriteTheLayouts(t *testing.T) {
 				offset, strip := repacker.Strip(bytes.Repeat([]byte{0xFF}, 30000), first)
 				codes = append(codes[:offset], strip...)
 			}
-			if !cmp.Equal(named(encoding.Tensors(weight), append([][]byte{codes}, repacker.Tables()...)), oracle.Store(halves, "m"), cmp.Comparer(bytes.Equal)) {
+			if !cmp.Equal(named(encoding.Tensors(weight), append([][]byte{codes}, repacker.Tables()...)),
+				oracle.Store(halves, "m"), cmp.Comparer(bytes.Equal)) {
 				t.Errorf("repacking %s does not write the %s layout", name, layout)
 			}
 		}
@@ -151,10 +160,12 @@ func TestPublishedNibbleOrders(t *testing.T) {
 	for i := range byRow {
 		byRow[i], byColumn[i] = byte(i/32), byte(i%8)
 	}
-	if got := (format.Int4{Layout: job.LayoutGEMM, GroupSize: 32}).Pack(weight, round.Codes{Codes: byRow, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x20, 0x64, 0x31, 0x75}) {
+	if got := (format.Int4{Layout: job.LayoutGEMM, GroupSize: 32}).Pack(weight,
+		round.Codes{Codes: byRow, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x20, 0x64, 0x31, 0x75}) {
 		t.Errorf("GEMM packs 0 to 7 as % x", got)
 	}
-	if got := (format.Int4{Layout: job.LayoutCompressedTensors, GroupSize: 32}).Pack(weight, round.Codes{Codes: byColumn, Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x10, 0x32, 0x54, 0x76}) {
+	if got := (format.Int4{Layout: job.LayoutCompressedTensors, GroupSize: 32}).Pack(weight, round.Codes{Codes: byColumn,
+		Steps: scales, Zeros: zeros})[0][:4]; !bytes.Equal(got, []byte{0x10, 0x32, 0x54, 0x76}) {
 		t.Errorf("compressed-tensors packs 0 to 7 as % x", got)
 	}
 }
@@ -177,11 +188,13 @@ func TestBadInt4IsRefused(t *testing.T) {
 		"too few scales":   {codectest.Packed, "m.weight_scale", zeros(f16, 8, 2), "should be F16 [16 2]"},
 		"8-bit zeros":      {codectest.GPTQ, "m.qzeros", zeros(i32, 2, 4), "holds 8-bit codes"},
 		"integer scales":   {codectest.GEMM, "m.scales", zeros(i32, 2, 16), "no type for a scale"},
-		"infinite scale":   {codectest.GEMM, "m.scales", codectest.Floats(f16, slices.Repeat([]float32{float32(math.Inf(1))}, 32), 2, 16), "+Inf"},
-		"wrong shape":      {codectest.Packed, "m.weight_shape", codectest.Integers(safetensors.I64, 16, 1<<62), "not the shape"},
-		"group too high":   {codectest.GPTQ, "m.g_idx", codectest.Integers(i32, slices.Repeat([]int{2}, 64)...), "group index"},
-		"byte codes":       {codectest.Packed, "m.weight_packed", zeros(safetensors.U8, 16, 32), "matrix of I32"},
-		"dense twin":       {codectest.GEMM, "m.weight", zeros(f16, 16, 64), "both hold m.weight"},
+		"infinite scale": {codectest.GEMM, "m.scales",
+			codectest.Floats(f16, slices.Repeat([]float32{float32(math.Inf(1))}, 32), 2, 16), "+Inf"},
+		"wrong shape": {codectest.Packed, "m.weight_shape", codectest.Integers(safetensors.I64, 16, 1<<62),
+			"not the shape"},
+		"group too high": {codectest.GPTQ, "m.g_idx", codectest.Integers(i32, slices.Repeat([]int{2}, 64)...), "group index"},
+		"byte codes":     {codectest.Packed, "m.weight_packed", zeros(safetensors.U8, 16, 32), "matrix of I32"},
+		"dense twin":     {codectest.GEMM, "m.weight", zeros(f16, 16, 64), "both hold m.weight"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			parts := c.layout.Store(m, "m")

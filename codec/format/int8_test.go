@@ -99,7 +99,8 @@ func TestInt8ScalesKeepEveryMagnitudeInBounds(t *testing.T) {
 	for dtype, ends := range ranges {
 		step := math.Pow(float64(ends[0])/float64(ends[1]), 1.0/50_000)
 		for peak := float64(ends[1]); peak >= float64(ends[0]); peak *= step {
-			source, decoded, codes := []float32{float32(peak), float32(-peak), float32(peak / 3)}, make([]float32, 3), make([]byte, 3)
+			source, decoded, codes := []float32{float32(peak), float32(-peak), float32(peak / 3)}, make([]float32,
+				3), make([]byte, 3)
 			quant.Portable.Round(source, dtype)
 			grid := must(quant.NewScaleGrid([]int{3}, nil, []float32{quant.Int8Scale(source[0], dtype)}, nil))
 			quant.Fast.EncodeInt8(codes, source, 0, grid)
@@ -121,7 +122,8 @@ func TestInt8CheckFindsAWrongCode(t *testing.T) {
 		}
 		model := codectest.Open(t, parts.Write(t, int8Config("")))
 		weight, _ := model.Weight("m.weight")
-		if _, bad := must(weight.Decoder()).Check(quant.Fast, values, codectest.Values(t, model, "m.weight"), 0); bad != damaged {
+		if _, bad := must(weight.Decoder()).Check(quant.Fast, values, codectest.Values(t, model, "m.weight"),
+			0); bad != damaged {
 			t.Errorf("the check stops at element %d, want %d", bad, damaged)
 		}
 	}

@@ -46,7 +46,8 @@ func TestNF4RoundTrip(t *testing.T) {
 		for _, encoding := range []format.NF4{{}, {DoubleQuant: true}} {
 			model := codectest.Open(t, encode(encoding, values, shape...).Write(t, "{}"))
 			weight, _ := model.Weight("m.weight")
-			difference, bad := must(weight.Decoder()).Check(quant.Fast, slices.Clone(values), codectest.Values(t, model, "m.weight"), 0)
+			difference, bad := must(weight.Decoder()).Check(quant.Fast, slices.Clone(values),
+				codectest.Values(t, model, "m.weight"), 0)
 			if bad >= 0 || !(difference.Relative() < 0.11) || !slices.Equal(weight.Shape, shape) {
 				t.Errorf("%v %+v: shape %v, error %v, bad element %d", shape, encoding, weight.Shape, difference.Relative(), bad)
 			}
@@ -57,8 +58,10 @@ func TestNF4RoundTrip(t *testing.T) {
 func TestBadNF4IsRefused(t *testing.T) {
 	sound := func() tensors { return encode(format.NF4{DoubleQuant: true}, codectest.Normals(6, 256, 1), 4, 64) }
 	for _, edit := range [][2]string{
-		{"[4, 64]", "[4, 65]"}, {"[4, 64]", "[-4, -64]"}, {"[4, 64]", "[4611686018427387908, 64]"}, {`"blocksize": 64`, `"blocksize": 0`},
-		{`"blocksize": 64`, `"blocksize": 65`}, {`"nested_blocksize": 256`, `"nested_blocksize": 7`}, {"bfloat16", "int8"}, {`"nf4"`, `"fp4"`},
+		{"[4, 64]", "[4, 65]"}, {"[4, 64]", "[-4, -64]"}, {"[4, 64]", "[4611686018427387908, 64]"},
+		{`"blocksize": 64`, `"blocksize": 0`},
+		{`"blocksize": 64`, `"blocksize": 65`}, {`"nested_blocksize": 256`, `"nested_blocksize": 7`}, {"bfloat16", "int8"},
+		{`"nf4"`, `"fp4"`},
 		{"nested_offset", "offset"}, {"{", ""},
 	} {
 		t.Run(edit[1], func(t *testing.T) {

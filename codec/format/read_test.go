@@ -44,10 +44,13 @@ func TestUnknownQuantizationsAreRefusedByName(t *testing.T) {
 	}
 	const u8 = safetensors.U8
 	for name, parts := range map[string]tensors{
-		"NVFP4":                  {"m.weight": codectest.Zeros(u8, 2, 8), "m.weight_scale": codectest.Zeros(e4m3, 2, 1), "m.weight_scale_2": codectest.Zeros(f32)},
-		"MXFP4":                  {"e.down_proj_blocks": codectest.Zeros(u8, 1, 2, 1, 16), "e.down_proj_scales": codectest.Zeros(u8, 1, 2, 1)},
-		"bitsandbytes int8":      {"m.weight": codectest.Zeros(safetensors.I8, 2, 2), "m.SCB": codectest.Zeros(f32, 2)},
-		"bitsandbytes FP4":       {"m.weight": codectest.Zeros(u8, 2, 1), "m.weight.quant_state.bitsandbytes__fp4": codectest.Zeros(u8, 9)},
+		"NVFP4": {"m.weight": codectest.Zeros(u8, 2, 8), "m.weight_scale": codectest.Zeros(e4m3, 2, 1),
+			"m.weight_scale_2": codectest.Zeros(f32)},
+		"MXFP4": {"e.down_proj_blocks": codectest.Zeros(u8, 1, 2, 1, 16),
+			"e.down_proj_scales": codectest.Zeros(u8, 1, 2, 1)},
+		"bitsandbytes int8": {"m.weight": codectest.Zeros(safetensors.I8, 2, 2), "m.SCB": codectest.Zeros(f32, 2)},
+		"bitsandbytes FP4": {"m.weight": codectest.Zeros(u8, 2, 1),
+			"m.weight.quant_state.bitsandbytes__fp4": codectest.Zeros(u8, 9)},
 		"no quantization_config": codectest.GEMM.Store(sampleInt4(8, 32, 32), "m"),
 		"matrix of U32":          {"m.weight": codectest.Zeros(safetensors.U32, 2, 2), "m.scales": codectest.Zeros(f32, 2, 1)},
 	} {
@@ -67,7 +70,8 @@ func TestOutputConfigChangesOnlyHowWeightsAreStored(t *testing.T) {
 func TestModelDType(t *testing.T) {
 	parts := tensors{"a.weight": codectest.Zeros(safetensors.F16, 4, 4), "b.weight": codectest.Zeros(f32, 4)}
 	for config, want := range map[string]tensor.DType{
-		`{}`: tensor.F16, `{"torch_dtype": "torch.float32"}`: tensor.F32, `{"dtype": "bfloat16", "torch_dtype": "float32"}`: tensor.BF16,
+		`{}`: tensor.F16, `{"torch_dtype": "torch.float32"}`: tensor.F32,
+		`{"dtype": "bfloat16", "torch_dtype": "float32"}`: tensor.BF16,
 	} {
 		if got := codectest.Open(t, parts.Write(t, config)).DType; got != want {
 			t.Errorf("%s: got %v, want %v", config, got, want)
@@ -79,17 +83,19 @@ func TestMistralNativeNames(t *testing.T) {
 	const params = `{"dim": 2, "n_heads": 2, "head_dim": 4, "quantization": {"qformat_weight": "fp8_e4m3"}`
 	rows := []float32{0, 1, 2, 3, 4, 5, 6, 7}
 	files := map[string][]byte{"params.json": []byte(params + "}"), "consolidated.safetensors": tensors{
-		"tok_embeddings.weight":               codectest.Floats(bf16, rows, 4, 2),
-		"layers.0.attention.wq.weight":        codectest.Floats(bf16, rows, 8, 1),
-		"layers.0.attention.wv.weight":        codectest.Floats(bf16, rows, 8, 1),
-		"layers.0.attention.wk.weight":        {DType: e4m3, Shape: []int{4, 1}, Data: []byte{0x38, 0x40, 0x48, 0x50}}, // 1, 2, 4, 8
+		"tok_embeddings.weight":        codectest.Floats(bf16, rows, 4, 2),
+		"layers.0.attention.wq.weight": codectest.Floats(bf16, rows, 8, 1),
+		"layers.0.attention.wv.weight": codectest.Floats(bf16, rows, 8, 1),
+		// 1, 2, 4, 8
+		"layers.0.attention.wk.weight":        {DType: e4m3, Shape: []int{4, 1}, Data: []byte{0x38, 0x40, 0x48, 0x50}},
 		"layers.0.attention.wk.qscale_weight": codectest.Floats(f32, []float32{1, 10, 100, 1000}, 4),
 	}.File(t)}
 	model := codectest.Open(t, codectest.Folder(t, files))
 	for module, want := range map[string][]float32{"q": {0, 2, 1, 3, 4, 6, 5, 7}, "k": {1, 400, 20, 8000}, "v": rows} {
 		codectest.SameBits(t, codectest.Values(t, model, "model.layers.0.self_attn."+module+"_proj.weight"), want)
 	}
-	if heads, _ := model.Checkpoint.Config.Raw("num_attention_heads"); string(heads) != "2" || !reader.DescribesQuantization(model, "params.json") {
+	if heads, _ := model.Checkpoint.Config.Raw("num_attention_heads"); string(heads) != "2" ||
+		!reader.DescribesQuantization(model, "params.json") {
 		t.Errorf("the config is %s", model.Checkpoint.Config.Bytes())
 	}
 
@@ -108,12 +114,14 @@ func FuzzOpen(f *testing.F) {
 		nf4, {"m.weight": fp8Codes(130, 4), "m.weight_scale_inv": scale},
 		codectest.GEMM.Store(m, "m"), codectest.GPTQ.Store(m, "m"), codectest.Packed.Store(m, "m"),
 	}
-	for base, config := range []string{"{}", quantized(blocks128), codectest.GEMM.Config("", 32), codectest.GPTQ.Config("", 32), codectest.Packed.Config("", 32)} {
+	for base, config := range []string{"{}", quantized(blocks128), codectest.GEMM.Config("", 32),
+		codectest.GPTQ.Config("", 32), codectest.Packed.Config("", 32)} {
 		for edit := range 8 {
 			f.Add(uint8(base), config, nf4[nf4State].Data, []byte{byte(edit), byte(edit * 5), 1, byte(edit), 2}[:edit%6])
 		}
 	}
-	dtypes := []safetensors.DType{f32, bf16, e4m3, safetensors.U8, safetensors.I8, safetensors.I32, safetensors.I64, safetensors.F8E8M0, safetensors.F64}
+	dtypes := []safetensors.DType{f32, bf16, e4m3, safetensors.U8, safetensors.I8, safetensors.I32, safetensors.I64,
+		safetensors.F8E8M0, safetensors.F64}
 	dir := f.TempDir()
 	f.Fuzz(func(t *testing.T, base uint8, config string, state, edit []byte) {
 		parts := maps.Clone(bases[int(base)%len(bases)])

@@ -24,8 +24,9 @@ func TestSpanDecoderFetchesOnlyWhatIsRead(t *testing.T) {
 	}{
 		"dense": {"{}", codectest.Tensors{"m.weight": zeros(safetensors.BF16, side, side)}},
 		"packed int4": {codectest.Packed.Config("", -1), codectest.Tensors{
-			"m.weight_packed": zeros(safetensors.I32, 4*side, side/8), "m.weight_shape": codectest.Integers(safetensors.I64, 4*side, side),
-			"m.weight_scale": zeros(safetensors.F16, 4*side, 1), "m.weight_zero_point": zeros(safetensors.I32, side/2, 1),
+			"m.weight_packed": zeros(safetensors.I32, 4*side, side/8),
+			"m.weight_shape":  codectest.Integers(safetensors.I64, 4*side, side),
+			"m.weight_scale":  zeros(safetensors.F16, 4*side, 1), "m.weight_zero_point": zeros(safetensors.I32, side/2, 1),
 		}},
 		"fused FP8 experts": {`{"model_type": "qwen3_moe"}`, codectest.Tensors{
 			experts: zeros(safetensors.F8E4M3, 16, side/8, side), experts + "_scale": zeros(safetensors.F32, 16),

@@ -58,7 +58,8 @@ func TestFusedFP8ExpertsSplitWithTheirScales(t *testing.T) {
 			t.Fatal(err)
 		}
 		folder := t.TempDir()
-		config := `{"model_type": "qwen3_moe", "quantization_config": {"quant_method": "fp8", "weight_block_size": ` + test.block + `}}`
+		config := `{"model_type": "qwen3_moe", "quantization_config": {"quant_method": "fp8", "weight_block_size": ` +
+			test.block + `}}`
 		for file, content := range map[string][]byte{"config.json": []byte(config), "model.safetensors": shard.Bytes()} {
 			if err := os.WriteFile(filepath.Join(folder, file), content, 0o644); err != nil {
 				t.Fatal(err)

@@ -12,7 +12,8 @@ func sentences(count int) (text []byte) {
 	random := rand.New(rand.NewPCG(1, 2))
 	pick := func(words ...string) string { return words[random.IntN(len(words))] }
 	for range count {
-		text = fmt.Appendf(text, "the %s %s a %s. ", pick("fox", "crow", "otter"), pick("finds", "hides", "drops"), pick("key", "plum", "shell"))
+		text = fmt.Appendf(text, "the %s %s a %s. ", pick("fox", "crow", "otter"), pick("finds", "hides", "drops"),
+			pick("key", "plum", "shell"))
 	}
 	return text
 }

@@ -53,20 +53,24 @@ func TestMessages(t *testing.T) {
 	for _, test := range []struct{ source, messages, want string }{
 		{dump, `[{"from":"GPT","value":"a","weight":null}]`, `[{"role": "assistant", "content": "a"}]`},
 		{dump, `["{\"role\":\"user\",\"content\":\"[1]\"}"]`, `[{"role": "user", "content": "[1]"}]`},
-		{dump, `[{"role":"a","reasoning":"b"}]`, `[{"thinking": "b", "role": "a", "reasoning": "b", "reasoning_content": "b"}]`},
+		{dump, `[{"role":"a","reasoning":"b"}]`,
+			`[{"thinking": "b", "role": "a", "reasoning": "b", "reasoning_content": "b"}]`},
 		{onlyUsers, parts, "a\nb"},
 		{`{{ messages[0].content | map(attribute='text') | join }}`, parts, "ab"},
 		{onlyUsers, `[{"role":"Human","content":"a"}]`, "a"},
 		{`{{ messages[0].role + messages[0].content }}`, `[{"role":"observation","content":"!"}]`, "observation!"},
 		{`{{ messages[0].content is none }} {{ 'name' in messages[0] }}`, call, "True True"},
-		{`{{ messages[0].content + '-' }}{{ messages[0].tool_calls[0].function.arguments | items | list }}`, call, "-[('a', 1)]"},
+		{`{{ messages[0].content + '-' }}{{ messages[0].tool_calls[0].function.arguments | items | list }}`, call,
+			"-[('a', 1)]"},
 	} {
 		if got, err := render(t.Context(), t, only(test.source), test.messages, "[]"); got != test.want {
 			t.Errorf("%s of %s: got %s, %v", test.source, test.messages, got, err)
 		}
 	}
-	for messages, cause := range map[string]string{`{}`: "not a list", `[1]`: "message 1 is not an object", `[{"role":"a","text":"b"}]`: `has only ["role" "text"]`} {
-		if _, err := render(t.Context(), t, only("a"), messages, "[]"); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
+	for messages, cause := range map[string]string{`{}`: "not a list", `[1]`: "message 1 is not an object",
+		`[{"role":"a","text":"b"}]`: `has only ["role" "text"]`} {
+		if _, err := render(t.Context(), t, only("a"), messages, "[]"); !job.IsRefusal(err) ||
+			!strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}
@@ -84,7 +88,8 @@ func TestFindsTheTemplate(t *testing.T) {
 		{map[string]string{configName: named}, `""`, "plain"},
 		{map[string]string{configName: named}, `"[{}]"`, "tools"},
 		{map[string]string{configName: named, "chat_template.jinja": "\uFEFFfile\r\n"}, "[{}]", "file"},
-		{map[string]string{"chat_template.jinja": "file", "additional_chat_templates/tool_use.jinja": "tools"}, "[{}]", "tools"},
+		{map[string]string{"chat_template.jinja": "file", "additional_chat_templates/tool_use.jinja": "tools"}, "[{}]",
+			"tools"},
 	} {
 		if got, err := render(t.Context(), t, test.files, greeting, test.tools); got != test.want {
 			t.Errorf("%v: got %q, %v", test, got, err)
@@ -113,7 +118,8 @@ func TestTemplatesAreConfined(t *testing.T) {
 		`{% if %}`:                                        "cannot parse",
 		`{{ environment }}`:                               "no text",
 	} {
-		if _, err := render(t.Context(), t, only(source), greeting, "null"); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
+		if _, err := render(t.Context(), t, only(source), greeting, "null"); !job.IsRefusal(err) ||
+			!strings.Contains(err.Error(), cause) {
 			t.Errorf("%s: want a refusal with %q, got %v", source, cause, err)
 		}
 	}

@@ -15,7 +15,8 @@ import (
 func manyTensors(count int) map[string][]safetensors.Info {
 	shards := map[string][]safetensors.Info{}
 	for i := range count {
-		shard, name := WeightNames("").Shard(10*i/count, 10, ".safetensors"), fmt.Sprintf("model.layers.%d.mlp.experts.%d.down_proj.weight", i/1500, i%1500)
+		shard, name := WeightNames("").Shard(10*i/count, 10,
+			".safetensors"), fmt.Sprintf("model.layers.%d.mlp.experts.%d.down_proj.weight", i/1500, i%1500)
 		shards[shard] = append(shards[shard], safetensors.Info{Name: name, DType: safetensors.BF16, Shape: []int{2, 2}})
 	}
 	return shards
@@ -27,7 +28,9 @@ func BenchmarkOpen(b *testing.B) {
 		files := map[string][]byte{IndexName: Index(shards)}
 		for name, tensors := range shards {
 			var content bytes.Buffer
-			if err := safetensors.Write(&content, tensors, func(info safetensors.Info) []byte { return make([]byte, info.Bytes()) }); err != nil {
+			if err := safetensors.Write(&content, tensors, func(info safetensors.Info) []byte {
+				return make([]byte, info.Bytes())
+			}); err != nil {
 				b.Fatal(err)
 			}
 			files[name] = content.Bytes()

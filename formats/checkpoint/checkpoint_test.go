@@ -92,18 +92,23 @@ func TestOpenPicksTheRightWeights(t *testing.T) {
 		files files
 		want  string
 	}{
-		"natural order":         {files{singleName: shard(1, "l.10.a", "l.2.b", "l.2.a", "head", "l.1")}, "head=1 l.1=1 l.2.a=1 l.2.b=1 l.10.a=1"},
+		"natural order": {files{singleName: shard(1, "l.10.a", "l.2.b", "l.2.a", "head", "l.1")},
+			"head=1 l.1=1 l.2.a=1 l.2.b=1 l.10.a=1"},
 		"index":                 {files{IndexName: index, first: a, second: b, "other.safetensors": both}, "a=1 b=2"},
 		"index with BOM":        {files{IndexName: "\uFEFF" + indexOf("./"+first, second), first: a, second: b}, "a=1 b=2"},
 		"index decides":         {files{IndexName: index, first: both, second: shard(2, "a", "b")}, "a=3 b=2"},
 		"index forgets":         {files{IndexName: index, first: a, second: shard(2, "b", "c")}, "a=1 b=2 c=2"},
 		"index of one file":     {files{IndexName: indexOf(singleName, singleName), singleName: both}, "a=3 b=3"},
 		"index outlived shards": {files{IndexName: index, singleName: both}, "a=3 b=3"},
-		"single agrees":         {files{IndexName: index, singleName: both, first: shard(3, "a"), second: shard(3, "b")}, "a=3 b=3"},
-		"no index":              {files{first: a, second: b, "consolidated.safetensors": both, "._" + first: "junk"}, "a=1 b=2"},
-		"counted from zero":     {files{"m-0-of-2.safetensors": a, "m-1-of-2.safetensors": b}, "a=1 b=2"},
-		"named in config":       {files{ConfigName: `{"transformers_weights":"w.safetensors"}`, "w.safetensors": a, singleName: both}, "a=1"},
-		"index named in config": {files{ConfigName: `{"transformers_weights":"w.index.json"}`, "w.index.json": index, first: a, second: b, singleName: both}, "a=1 b=2"},
+		"single agrees": {files{IndexName: index, singleName: both, first: shard(3, "a"), second: shard(3, "b")},
+			"a=3 b=3"},
+		"no index": {files{first: a, second: b, "consolidated.safetensors": both, "._" + first: "junk"},
+			"a=1 b=2"},
+		"counted from zero": {files{"m-0-of-2.safetensors": a, "m-1-of-2.safetensors": b}, "a=1 b=2"},
+		"named in config": {files{ConfigName: `{"transformers_weights":"w.safetensors"}`, "w.safetensors": a,
+			singleName: both}, "a=1"},
+		"index named in config": {files{ConfigName: `{"transformers_weights":"w.index.json"}`, "w.index.json": index,
+			first: a, second: b, singleName: both}, "a=1 b=2"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if got := contents(mustOpen(t, test.files.create(t))); got != test.want {
@@ -116,39 +121,43 @@ func TestOpenPicksTheRightWeights(t *testing.T) {
 func TestOpenRefuses(t *testing.T) {
 	a, b, index := shard(1, "a"), shard(2, "b"), indexOf(first, second)
 	for cause, folder := range map[string]files{
-		"no .safetensors file":                      {ConfigName: "{}"},
-		"holds no tensors":                          {singleName: shard(0)},
-		"not a file that torch.save wrote":          {"pytorch_model.bin": "x"},
-		"give it that name":                         {"weights.pt": "x"},
-		"pytorch_model-00001-of-00002.bin: missing": {pickleName + indexSuffix: indexOf("pytorch_model-00001-of-00002.bin", "z.bin")},
-		"PEFT adapter":                              {"adapter_config.json": "{}", "adapter_model.safetensors": a},
-		"Hub cache entry":                           {"snapshots/abc/" + singleName: a},
-		`tensor "a" is also in`:                     {first: a, second: a},
-		"shard 2 of 2 is missing":                   {first: a},
-		"different sets of shards":                  {first: a, "model-00002-of-00003.safetensors": b},
-		second + ": missing":                        {IndexName: index, first: a},
-		`tensor "b" is not in`:                      {IndexName: index, first: shard(1, "a", "b"), second: shard(2, "c")},
-		`"../b" is outside`:                         {IndexName: indexOf(first, "../b"), first: a},
-		`"/b" is outside`:                           {IndexName: indexOf(first, "/b"), first: a},
-		`transformers_weights "../w" is`:            {ConfigName: `{"transformers_weights":"../w"}`},
-		"listed twice":                              {IndexName: `{"weight_map":{"a":"x","a":"y"}}`},
-		"lists no tensors":                          {IndexName: `{"metadata":{}}`},
-		"hold different weights":                    {IndexName: index, first: a, second: b, singleName: shard(1, "a", "b")},
-		"Git LFS pointer":                           {IndexName: index, first: a, second: "version https://git-lfs.github.com/spec/v1\n"},
-		"config.json: not valid JSON at line":       {ConfigName: "{\n\"a\": 1,\n}", singleName: a},
-		"config.json: a pipe":                       {ConfigName: pipe, singleName: a},
-		"model.safetensors: a pipe":                 {singleName: pipe},
-		"too many levels of symbolic links":         {singleName: linkTo + singleName},
-		"config.json: a link to gone":               {ConfigName: linkTo + "gone", singleName: a},
+		"no .safetensors file":             {ConfigName: "{}"},
+		"holds no tensors":                 {singleName: shard(0)},
+		"not a file that torch.save wrote": {"pytorch_model.bin": "x"},
+		"give it that name":                {"weights.pt": "x"},
+		"pytorch_model-00001-of-00002.bin: missing": {pickleName +
+			indexSuffix: indexOf("pytorch_model-00001-of-00002.bin", "z.bin")},
+		"PEFT adapter":                   {"adapter_config.json": "{}", "adapter_model.safetensors": a},
+		"Hub cache entry":                {"snapshots/abc/" + singleName: a},
+		`tensor "a" is also in`:          {first: a, second: a},
+		"shard 2 of 2 is missing":        {first: a},
+		"different sets of shards":       {first: a, "model-00002-of-00003.safetensors": b},
+		second + ": missing":             {IndexName: index, first: a},
+		`tensor "b" is not in`:           {IndexName: index, first: shard(1, "a", "b"), second: shard(2, "c")},
+		`"../b" is outside`:              {IndexName: indexOf(first, "../b"), first: a},
+		`"/b" is outside`:                {IndexName: indexOf(first, "/b"), first: a},
+		`transformers_weights "../w" is`: {ConfigName: `{"transformers_weights":"../w"}`},
+		"listed twice":                   {IndexName: `{"weight_map":{"a":"x","a":"y"}}`},
+		"lists no tensors":               {IndexName: `{"metadata":{}}`},
+		"hold different weights":         {IndexName: index, first: a, second: b, singleName: shard(1, "a", "b")},
+		"Git LFS pointer": {IndexName: index, first: a,
+			second: "version https://git-lfs.github.com/spec/v1\n"},
+		"config.json: not valid JSON at line": {ConfigName: "{\n\"a\": 1,\n}", singleName: a},
+		"config.json: a pipe":                 {ConfigName: pipe, singleName: a},
+		"model.safetensors: a pipe":           {singleName: pipe},
+		"too many levels of symbolic links":   {singleName: linkTo + singleName},
+		"config.json: a link to gone":         {ConfigName: linkTo + "gone", singleName: a},
 	} {
-		if _, err := Open(t.Context(), storage.Any{}, folder.create(t)); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
+		if _, err := Open(t.Context(), storage.Any{}, folder.create(t)); !job.IsRefusal(err) ||
+			!strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}
 }
 
 func TestOpenOneFile(t *testing.T) {
-	dir := files{singleName: shard(1, "a"), "lone.safetensors": shard(2, "b"), first: shard(3, "a"), ConfigName: "{}", "tokenizer.json": "{}"}.create(t)
+	dir := files{singleName: shard(1, "a"), "lone.safetensors": shard(2, "b"), first: shard(3, "a"), ConfigName: "{}",
+		"tokenizer.json": "{}"}.create(t)
 	for name, hasNeighbours := range map[string]bool{singleName: true, "lone.safetensors": false} {
 		c := mustOpen(t, filepath.Join(dir, name))
 		if found := c.Has("tokenizer.json"); found != hasNeighbours || (c.Config != nil) != hasNeighbours {
@@ -184,7 +193,8 @@ func TestIndexRoundTrip(t *testing.T) {
 		WeightNames("").Shard(1, 2, ".safetensors"): {{Name: "b", DType: safetensors.U8}},
 	})
 	dir := files{IndexName: string(index), first: shard(1, "a"), second: shard(2, "b")}.create(t)
-	if got := contents(mustOpen(t, dir)); got != "a=1 b=2" || !bytes.Contains(index, []byte(`"total_size": 2`)) || WeightNames("").Shard(0, 1, ".safetensors") != singleName {
+	if got := contents(mustOpen(t, dir)); got != "a=1 b=2" || !bytes.Contains(index, []byte(`"total_size": 2`)) ||
+		WeightNames("").Shard(0, 1, ".safetensors") != singleName {
 		t.Errorf("got %s from %s", got, index)
 	}
 }
@@ -226,7 +236,8 @@ func TestIndexIsWhatEncodingJSONWrites(t *testing.T) {
 			weightMap[tensor.Name] = shard
 		}
 	}
-	want, err := json.MarshalIndent(map[string]any{"metadata": map[string]int{"total_size": 31 * 8}, "weight_map": weightMap}, "", "  ")
+	want, err := json.MarshalIndent(map[string]any{"metadata": map[string]int{"total_size": 31 * 8},
+		"weight_map": weightMap}, "", "  ")
 	must(t, err)
 	if diff := cmp.Diff(string(want)+"\n", string(Index(shards))); diff != "" {
 		t.Error(diff)

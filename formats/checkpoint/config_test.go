@@ -77,7 +77,8 @@ func TestConfigGet(t *testing.T) {
 		var sized struct {
 			Size int `json:"size"`
 		}
-		if _, err := mustParse(t, `{"a":`+value+`}`).Get("a", &sized); !job.IsRefusal(err) || !strings.HasSuffix(err.Error(), cause) {
+		if _, err := mustParse(t, `{"a":`+value+`}`).Get("a", &sized); !job.IsRefusal(err) ||
+			!strings.HasSuffix(err.Error(), cause) {
 			t.Errorf("%s: want a refusal with %q, got %v", value, cause, err)
 		}
 	}

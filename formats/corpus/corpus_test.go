@@ -66,7 +66,8 @@ func letters(t testing.TB, addsBOS bool) *tokenizer.Tokenizer {
 	if addsBOS {
 		processor = `{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},{"Sequence":{}}],"special_tokens":{"s":{"ids":[9]}}}`
 	}
-	return must(tokenizer.Open(t.Context(), saveTokenizer(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
+	return must(tokenizer.Open(t.Context(),
+		saveTokenizer(t, `{"model":{"vocab":{"a":1,"b":2,"c":3},"merges":[]},"post_processor":`+processor+`}`)))
 }
 
 func TestWindows(t *testing.T) {
@@ -130,7 +131,8 @@ func TestRefuses(t *testing.T) {
 		"the folder has no file":   t.TempDir(),
 		"no such file":             filepath.Join(t.TempDir(), "absent"),
 	} {
-		if _, err := windowsOf(path, tok, 1, 8); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || !strings.Contains(err.Error(), cause) {
+		if _, err := windowsOf(path, tok, 1, 8); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) ||
+			!strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}
@@ -162,7 +164,8 @@ func TestBuiltinCorpus(t *testing.T) {
 			seen[line[:min(len(line), 80)]] = true
 		}
 	}
-	windows, notes, err := Calibration(t.Context(), Request{Tokenizer: must(tokenizer.Open(t.Context(), filepath.Dir(samplePath))), Count: 128, Length: 512})
+	windows, notes, err := Calibration(t.Context(),
+		Request{Tokenizer: must(tokenizer.Open(t.Context(), filepath.Dir(samplePath))), Count: 128, Length: 512})
 	if len(windows) != 128 || notes != nil || err != nil {
 		t.Errorf("got %d windows, %q, %v", len(windows), notes, err)
 	}

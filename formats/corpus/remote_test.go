@@ -36,7 +36,8 @@ func largeFiles() map[string]string {
 		must(0, batches.Write(record.NewSlice(first, first+1000)))
 	}
 	must(0, batches.Close())
-	return map[string]string{"a.txt": text.String(), "a.jsonl": lines.String(), "a.parquet": parquetFile(record), "a.arrow": stream.String()}
+	return map[string]string{"a.txt": text.String(), "a.jsonl": lines.String(), "a.parquet": parquetFile(record),
+		"a.arrow": stream.String()}
 }
 
 func TestRemoteFiles(t *testing.T) {

@@ -22,7 +22,8 @@ import (
 func calibrate(t testing.TB, files map[string]string, name string, count, length int) ([][]int32, []string, error) {
 	folder := saveAll(t, files)
 	return Calibration(t.Context(), Request{
-		Name: filepath.Join(folder, name), Tokenizer: spelling(t), ModelDir: folder, Count: count, Length: length, Vocabulary: 128,
+		Name: filepath.Join(folder, name), Tokenizer: spelling(t), ModelDir: folder, Count: count, Length: length,
+		Vocabulary: 128,
 	})
 }
 
@@ -179,8 +180,10 @@ func TestAListIsReadOnlyAsFarAsNeeded(t *testing.T) {
 
 func TestFolder(t *testing.T) {
 	files := map[string]string{
-		"a-test.txt": "d", "dev/x.jsonl.gz": gzipped(`"c"`), "more.txt": "b", "train/0.arrow": arrowStream(table(`[{"text":"a"}]`)),
-		"train/state.json": "{", "train/dataset_info.json": "{", "train/cache-1.arrow": "x", ".git/a.txt": "x", "README.txt": "x", "a.png": "x",
+		"a-test.txt": "d", "dev/x.jsonl.gz": gzipped(`"c"`), "more.txt": "b",
+		"train/0.arrow":    arrowStream(table(`[{"text":"a"}]`)),
+		"train/state.json": "{", "train/dataset_info.json": "{", "train/cache-1.arrow": "x", ".git/a.txt": "x",
+		"README.txt": "x", "a.png": "x",
 	}
 	windows, notes, err := calibrate(t, files, "", 2, 99)
 	want := []string{"the data fills only 1 x 11 tokens of the 2 x 99 that were asked for"}
@@ -203,7 +206,8 @@ func serveDataset(t *testing.T, revision string, files map[string]string) (*http
 		entries := []map[string]any{{"type": "file", "path": "README.md", "oid": other}}
 		for path, content := range files {
 			if digest := fmt.Sprintf("%x", sha256.Sum256([]byte(content))); r.PathValue("commit") == commit {
-				entries = append(entries, map[string]any{"type": "file", "path": path, "size": len(content), "lfs": map[string]any{"oid": digest}})
+				entries = append(entries,
+					map[string]any{"type": "file", "path": path, "size": len(content), "lfs": map[string]any{"oid": digest}})
 			}
 		}
 		must(0, json.NewEncoder(w).Encode(entries))
@@ -214,7 +218,8 @@ func serveDataset(t *testing.T, revision string, files map[string]string) (*http
 	})
 	server := httptest.NewServer(routes)
 	t.Cleanup(server.Close)
-	for name, value := range map[string]string{"HF_ENDPOINT": server.URL, "HF_HUB_CACHE": t.TempDir(), "HF_TOKEN": "none", "HF_HUB_OFFLINE": "0"} {
+	for name, value := range map[string]string{"HF_ENDPOINT": server.URL, "HF_HUB_CACHE": t.TempDir(), "HF_TOKEN": "none",
+		"HF_HUB_OFFLINE": "0"} {
 		t.Setenv(name, value)
 	}
 	return server, fetched
@@ -264,7 +269,8 @@ func FuzzJSON(f *testing.F) {
 // checkOutcome accepts whole windows or a refusal.
 func checkOutcome(t *testing.T, name, content string) {
 	windows, _, err := calibrate(t, map[string]string{name: content}, name, 3, 4)
-	if err != nil && !job.IsRefusal(err) || err == nil && (len(windows) == 0 || len(windows[0]) != len(windows[len(windows)-1])) {
+	if err != nil && !job.IsRefusal(err) || err == nil &&
+		(len(windows) == 0 || len(windows[0]) != len(windows[len(windows)-1])) {
 		t.Fatalf("got %v, %v", windows, err)
 	}
 }

@@ -34,7 +34,8 @@ func table(rows string) arrow.Record {
 	message := arrow.StructOf(arrow.Field{Name: "role", Type: text}, arrow.Field{Name: "content", Type: text})
 	var fields []arrow.Field
 	for _, field := range []arrow.Field{
-		{Name: "id", Type: arrow.PrimitiveTypes.Int64}, {Name: "title", Type: text}, {Name: "poem", Type: text}, {Name: "text", Type: text},
+		{Name: "id", Type: arrow.PrimitiveTypes.Int64}, {Name: "title", Type: text}, {Name: "poem", Type: text},
+		{Name: "text", Type: text},
 		{Name: "input_ids", Type: arrow.ListOf(arrow.PrimitiveTypes.Int32)}, {Name: "messages", Type: arrow.ListOf(message)},
 	} {
 		if field.Nullable = true; strings.Contains(rows, `"`+field.Name+`"`) {
@@ -101,7 +102,8 @@ func TestRefusesTables(t *testing.T) {
 	for cause, content := range map[string]string{
 		`columns ["id" "title" "poem"]`: whole, "cannot read the table": whole[:len(whole)-9], "neither a Parquet nor": "text",
 	} {
-		if _, _, err := calibrate(t, map[string]string{"a.parquet": content}, "a.parquet", 1, 4); !job.IsRefusal(err) || !strings.Contains(err.Error(), cause) {
+		if _, _, err := calibrate(t, map[string]string{"a.parquet": content}, "a.parquet", 1, 4); !job.IsRefusal(err) ||
+			!strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}

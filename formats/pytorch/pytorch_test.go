@@ -81,7 +81,8 @@ func pickledInts(values ...int) (pickle string) {
 
 // pickledView is a state dict with one view, w, of the I32 storage 0.
 func pickledView(elements, offset int, shape, strides []int) string {
-	storage := "(" + pickledString("storage") + "ctorch\nIntStorage\n" + pickledString("0") + pickledString("cpu") + pickledInts(elements) + "tQ"
+	storage := "(" + pickledString("storage") + "ctorch\nIntStorage\n" + pickledString("0") + pickledString("cpu") +
+		pickledInts(elements) + "tQ"
 	return "\x80\x02}" + pickledString("w") + "ctorch._utils\n_rebuild_tensor_v2\n(" + storage + pickledInts(offset) +
 		"(" + pickledInts(shape...) + "t(" + pickledInts(strides...) + "t\x89}tRs."
 }
@@ -126,27 +127,30 @@ func TestALargeTransposedTensorStreams(t *testing.T) {
 func badFiles() map[string][]byte {
 	vector := pickledView(4, 0, []int{4}, []int{1})
 	return map[string][]byte{
-		`refers to "posix.system"`:                   saved("\x80\x02cposix\nsystem\n" + pickledString("true") + "\x85R."),
-		`refers to "builtins.eval"`:                  saved("\x80\x04\x8c\x08builtins\x8c\x04eval\x93."),
-		`"torch.nn.modules.linear.Linear"`:           golden("module.bin"),
-		`since "model" holds no single tensor`:       golden("training.bin"),
-		"calls torch.Tensor with 1 arguments":        saved("\x80\x02ctorch\nTensor\nK\x01\x85R."),
-		"opcode 0x69":                                saved("(iposix\nsystem\n."),
-		"holds no state dict":                        saved("\x80\x02]."),
-		"an overlong string":                         saved("\x80\x02X\xff\xff\xff\x7f"),
-		"instructions":                               saved(strings.Repeat("N", maxInstructions+1)),
-		"or 67108864 bytes":                          zipped(zip.Deflate, map[string]string{"data.pkl": strings.Repeat(pickledString(string(make([]byte, 4096))), 1<<14+1)}),
-		"a reference to nothing":                     saved("\x80\x02h\x07."),
-		"reaches outside its storage":                saved(pickledView(4, 1, []int{2, 2}, []int{2, 1})),
-		"strides [-1] reaches outside":               saved(pickledView(4, 3, []int{2}, []int{-1})),
-		"strides [4611686018427387904] reaches":      saved(pickledView(4, 0, []int{5}, []int{1 << 62})),
-		"starts outside its storage":                 saved(pickledView(4, 1<<62, []int{1}, []int{1})),
-		"times the file's size":                      saved(pickledView(4, 0, []int{1 << 40}, []int{0})),
-		"overflows":                                  saved(pickledView(4, 0, []int{1 << 40, 1 << 40}, []int{0, 0})),
-		"has 16 bytes, and the pickle says 20":       saved(pickledView(5, 0, []int{4}, []int{1})),
-		"its storage is not in the file":             zipped(zip.Store, map[string]string{"data.pkl": vector}),
-		"compressed":                                 zipped(zip.Deflate, map[string]string{"data.pkl": vector, "data/0": "0123456789abcdef"}),
-		"big-endian":                                 zipped(zip.Store, map[string]string{"data.pkl": vector, "byteorder": "big"}),
+		`refers to "posix.system"`:             saved("\x80\x02cposix\nsystem\n" + pickledString("true") + "\x85R."),
+		`refers to "builtins.eval"`:            saved("\x80\x04\x8c\x08builtins\x8c\x04eval\x93."),
+		`"torch.nn.modules.linear.Linear"`:     golden("module.bin"),
+		`since "model" holds no single tensor`: golden("training.bin"),
+		"calls torch.Tensor with 1 arguments":  saved("\x80\x02ctorch\nTensor\nK\x01\x85R."),
+		"opcode 0x69":                          saved("(iposix\nsystem\n."),
+		"holds no state dict":                  saved("\x80\x02]."),
+		"an overlong string":                   saved("\x80\x02X\xff\xff\xff\x7f"),
+		"instructions":                         saved(strings.Repeat("N", maxInstructions+1)),
+		"or 67108864 bytes": zipped(zip.Deflate,
+			map[string]string{"data.pkl": strings.Repeat(pickledString(string(make([]byte, 4096))), 1<<14+1)}),
+		"a reference to nothing":                saved("\x80\x02h\x07."),
+		"reaches outside its storage":           saved(pickledView(4, 1, []int{2, 2}, []int{2, 1})),
+		"strides [-1] reaches outside":          saved(pickledView(4, 3, []int{2}, []int{-1})),
+		"strides [4611686018427387904] reaches": saved(pickledView(4, 0, []int{5}, []int{1 << 62})),
+		"starts outside its storage":            saved(pickledView(4, 1<<62, []int{1}, []int{1})),
+		"times the file's size":                 saved(pickledView(4, 0, []int{1 << 40}, []int{0})),
+		"overflows":                             saved(pickledView(4, 0, []int{1 << 40, 1 << 40}, []int{0, 0})),
+		"has 16 bytes, and the pickle says 20":  saved(pickledView(5, 0, []int{4}, []int{1})),
+		"its storage is not in the file":        zipped(zip.Store, map[string]string{"data.pkl": vector}),
+		"compressed": zipped(zip.Deflate,
+			map[string]string{"data.pkl": vector, "data/0": "0123456789abcdef"}),
+		"big-endian": zipped(zip.Store,
+			map[string]string{"data.pkl": vector, "byteorder": "big"}),
 		"a zip archive, but not one that torch.save": zipped(zip.Store, map[string]string{"notes.txt": ""}),
 		"a pickle, but not one that torch.save":      []byte("\x80\x02}."),
 		"end its name in .safetensors":               golden("expected.safetensors"),

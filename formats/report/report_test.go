@@ -14,7 +14,8 @@ func TestCheckThatDidNotRunIsNull(t *testing.T) {
 	if err != nil || json.Unmarshal(data, &keys) != nil {
 		t.Fatalf("%v: %s", err, data)
 	}
-	for _, key := range []string{"tokens", "kl_mean", "kl_p99", "top1_agreement", "perplexity_source", "perplexity_candidate", "gradient_check"} {
+	for _, key := range []string{"tokens", "kl_mean", "kl_p99", "top1_agreement", "perplexity_source",
+		"perplexity_candidate", "gradient_check"} {
 		if string(keys[key]) != "null" {
 			t.Errorf("%s is %q", key, keys[key])
 		}
@@ -31,7 +32,8 @@ func TestNewerReportIsRefused(t *testing.T) {
 }
 
 func TestTableRoundTrip(t *testing.T) {
-	for _, rows := range [][]Tensor{nil, {{"a.weight", "bf16", "nf4", 1 << 40, 5, 0.09, 1e-3, true}, {"é<b>", "i64", "i64", 0, 0, 0, 0, false}}} {
+	for _, rows := range [][]Tensor{nil,
+		{{"a.weight", "bf16", "nf4", 1 << 40, 5, 0.09, 1e-3, true}, {"é<b>", "i64", "i64", 0, 0, 0, 0, false}}} {
 		data, err := MarshalTable(rows)
 		if err != nil {
 			t.Fatal(err)

@@ -122,7 +122,8 @@ func TestScatteredReadsFetchLittle(t *testing.T) {
 	const weights = 8
 	var tensors []Info
 	for i := range weights {
-		tensors = append(tensors, Info{fmt.Sprint(i), U8, []int{pieceBytes}}, Info{fmt.Sprint(i, ".a"), U8, []int{9}}, Info{fmt.Sprint(i, ".bc"), U8, []int{80}})
+		tensors = append(tensors, Info{fmt.Sprint(i), U8, []int{pieceBytes}}, Info{fmt.Sprint(i, ".a"), U8, []int{9}},
+			Info{fmt.Sprint(i, ".bc"), U8, []int{80}})
 	}
 	bucket := storagetest.NewBucket()
 	bucket.Put(bucket.URL+"/a", encode(t, tensors...))

@@ -157,7 +157,8 @@ func TestRefusesBadFiles(t *testing.T) {
 		paths[cause] = save(t, content)
 	}
 	for cause, path := range paths {
-		if _, err := Open(path); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path+": ") || !strings.Contains(err.Error(), cause) {
+		if _, err := Open(path); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path+": ") ||
+			!strings.Contains(err.Error(), cause) {
 			t.Errorf("want a refusal with %q, got %v", cause, err)
 		}
 	}

@@ -165,7 +165,8 @@ func TestWhatConfigsAndTheCardNameIsCopied(t *testing.T) {
 	} {
 		folder[name], want[name] = "{}", isCopied
 	}
-	for _, name := range []string{"secrets.py", "train.py", "train.csv", "photo.png", "assets/private.png", "kernels/bench.py"} {
+	for _, name := range []string{"secrets.py", "train.py", "train.csv", "photo.png", "assets/private.png",
+		"kernels/bench.py"} {
 		folder[name], want[name] = "x", reasonUnlisted
 	}
 	folder[".ssh/config.json"] = "{}"
@@ -179,7 +180,8 @@ func TestIncludeAndExclude(t *testing.T) {
 		"README.md": "x", "evals/a.json": "x", "evals/b.txt": "x", "docs/deep/er/still/c.md": "x", "docs/.env": "x",
 		".gitattributes": "x", ".netrc": "x", "pytorch_model.bin": "x", "runs/events": "x", "runs/model.safetensors": "x",
 	}).create(t)
-	choice := job.FileChoice{Include: []string{"evals/*.json", "./docs/", ".gitattr*", "*.bin", "runs/ev*"}, Exclude: []string{"README*"}}
+	choice := job.FileChoice{Include: []string{"evals/*.json", "./docs/", ".gitattr*", "*.bin", "runs/ev*"},
+		Exclude: []string{"README*"}}
 	wantDecisions(t, dir, choice, map[string]string{
 		"evals/a.json": isCopied, "docs/deep/er/still/c.md": isCopied, ".gitattributes": isCopied, "runs/events": isCopied,
 		"README.md": reasonExcluded, "evals/b.txt": reasonUnlisted, "docs/.env": reasonTool, ".netrc": reasonTool,
@@ -232,13 +234,15 @@ func TestDamagedLoaderFilesAreRefused(t *testing.T) {
 	} {
 		dir := model(files{c.name: c.content}).create(t)
 		_, err := decide(t, dir, job.FileChoice{})
-		if !job.IsRefusal(err) || !strings.Contains(err.Error(), c.cause) || !strings.Contains(err.Error(), "--exclude "+c.name) {
+		if !job.IsRefusal(err) || !strings.Contains(err.Error(), c.cause) ||
+			!strings.Contains(err.Error(), "--exclude "+c.name) {
 			t.Errorf("%s gives %v, want %q", c.name, err, c.cause)
 		}
 		wantDecisions(t, dir, job.FileChoice{Exclude: []string{c.name}}, map[string]string{c.name: reasonExcluded})
 	}
 	asSaved := files{"generation_config.json": "\uFEFF{\"x\": Infinity}\r\n", "chat_template.jinja": ""}
-	wantDecisions(t, model(asSaved).create(t), job.FileChoice{}, map[string]string{"generation_config.json": isCopied, "chat_template.jinja": isCopied})
+	wantDecisions(t, model(asSaved).create(t), job.FileChoice{},
+		map[string]string{"generation_config.json": isCopied, "chat_template.jinja": isCopied})
 }
 
 func TestNoLinkLeadsToAPrivateFile(t *testing.T) {

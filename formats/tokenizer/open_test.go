@@ -65,13 +65,15 @@ func TestOpenReadsEachFormat(t *testing.T) {
 		want  []int32 // with any BOS
 	}{
 		"merges": {
-			files{vocabJSON: `{"a":0,"b":1,"ab":2}`, mergesText: "#version: 0.2\r\na b\r\n", "config.json": `{"model_type":"qwen2"}`},
+			files{vocabJSON: `{"a":0,"b":1,"ab":2}`, mergesText: "#version: 0.2\r\na b\r\n",
+				"config.json": `{"model_type":"qwen2"}`},
 			"aab<|endoftext|>", []int32{0, 2, 3},
 		},
 		"SentencePiece": {
 			files{"tokenizer.model": sentencePieceModel(bpeModel), configJSON: llamaConfig}, "ab</s>ab", []int32{1, 7, 5, 2, 6},
 		},
-		"legacy":         {files{"tokenizer.model": sentencePieceModel(bpeModel), configJSON: `{"legacy":true}`}, "</s>a", []int32{2, 7}},
+		"legacy": {files{"tokenizer.model": sentencePieceModel(bpeModel), configJSON: `{"legacy":true}`}, "</s>a",
+			[]int32{2, 7}},
 		"Mistral's name": {files{"tokenizer.model.v3": sentencePieceModel(bpeModel)}, " a", []int32{1, 3, 7}},
 		"Unigram":        {files{spieceModel: sentencePieceModel(unigramModel)}, "ab??", []int32{7, 5, 0}},
 		"T5": {
@@ -95,7 +97,8 @@ func TestOpenReadsEachFormat(t *testing.T) {
 			"<s>a<SPECIAL_1>", []int32{0, 0, 2, 1},
 		},
 		"older files": {
-			files{tokenizerJSON: byteLevelJSON, "added_tokens.json": `{"<y>":4,"<x>":3}`, "special_tokens_map.json": `{"eos_token":"<z>"}`},
+			files{tokenizerJSON: byteLevelJSON, "added_tokens.json": `{"<y>":4,"<x>":3}`,
+				"special_tokens_map.json": `{"eos_token":"<z>"}`},
 			"<z><y><x>", []int32{5, 4, 3},
 		},
 		"mislabelled": {files{tokenizerJSON: byteLevelJSON, configJSON: llamaConfig}, "a b", []int32{0, 2, 1}},
@@ -121,7 +124,8 @@ func TestOpenNamesWhatItCannotRead(t *testing.T) {
 		{files{"tiktoken.model": tiktokenFile, configJSON: ownCode}, ErrUnsupported, "KimiTokenizer"},
 		{files{vocabJSON: "{}", mergesText: "a b"}, ErrUnsupported, "names no tokenizer_class"},
 		{files{vocabJSON: "{}", configJSON: `{"tokenizer_class":"GPT2Tokenizer"}`}, ErrUnsupported, "without merges.txt"},
-		{files{tiktokenModel: tiktokenFile[:24], configJSON: kimiConfig}, nil, "it has 3 tokens, and tokenizer_config.json expects 4"},
+		{files{tiktokenModel: tiktokenFile[:24], configJSON: kimiConfig}, nil,
+			"it has 3 tokens, and tokenizer_config.json expects 4"},
 		{files{tiktokenModel: tiktokenFile[:27]}, nil, "cut short in line 4"},
 		{files{tiktokenModel: "YQ== 0\n?\n"}, nil, "line 2 is not a token"},
 		{files{tiktokenModel: "YQ== 0\nYg== 2\n"}, ErrUnsupported, "as in line 2"},

@@ -89,7 +89,8 @@ var unsupportedFiles = []string{
 	`{` + tinyModel + `,"normalizer":{"type":"Replace","pattern":{"Regex":"\\b"},"content":" "}}`,
 	`{` + tinyModel + `,"pre_tokenizer":{"type":"Whitespace"}}`,
 	`{` + tinyModel + `,"post_processor":{"type":"BertProcessing"}}`,
-	splitBy(`\w+`), splitBy(`(a+)+b`), splitBy(`[a[b]]`), splitBy(`[\p{L}&&a]`), splitBy(`a++`), splitBy(`(?m:.)`), splitBy(`(a`),
+	splitBy(`\w+`), splitBy(`(a+)+b`), splitBy(`[a[b]]`), splitBy(`[\p{L}&&a]`), splitBy(`a++`), splitBy(`(?m:.)`),
+	splitBy(`(a`),
 }
 
 var malformedFiles = []string{
@@ -106,7 +107,8 @@ func TestOpenRefusesTokenizerJSON(t *testing.T) {
 	for i, text := range slices.Concat(unsupportedFiles, malformedFiles) {
 		must(t, os.WriteFile(path, []byte(text), 0o644))
 		_, err := Open(t.Context(), filepath.Dir(path))
-		if !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) || errors.Is(err, ErrUnsupported) != (i < len(unsupportedFiles)) {
+		if !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), path) ||
+			errors.Is(err, ErrUnsupported) != (i < len(unsupportedFiles)) {
 			t.Errorf("%s: got %v", text, err)
 		}
 	}
@@ -171,7 +173,8 @@ func TestRandomModelsMergeByTheDefinition(t *testing.T) {
 			ids[token] = int32(id)
 		}
 		file, err := json.Marshal(map[string]any{
-			"model": map[string]any{"vocab": ids, "merges": merges}, "pre_tokenizer": map[string]any{"type": "ByteLevel", "add_prefix_space": false},
+			"model":         map[string]any{"vocab": ids, "merges": merges},
+			"pre_tokenizer": map[string]any{"type": "ByteLevel", "add_prefix_space": false},
 		})
 		must(t, err)
 		tokenizer, err := parse(file)
@@ -261,7 +264,9 @@ func FuzzParse(f *testing.F) {
 		f.Add([]byte(text), "aab  a\u2581b")
 	}
 	f.Fuzz(func(t *testing.T, file []byte, text string) {
-		if tokenizer, err := parse(file); err == nil && slices.ContainsFunc(tokenizer.Encode(text), func(id int32) bool { return id < 0 }) {
+		if tokenizer, err := parse(file); err == nil && slices.ContainsFunc(tokenizer.Encode(text), func(id int32) bool {
+			return id < 0
+		}) {
 			t.Error("a negative id")
 		}
 	})

@@ -12,8 +12,10 @@ var mixtures = map[string]Keys{
 	"mixtral":   {"num_local_experts": 4},
 	"qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
 	"deepseek_v3": {
-		"num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10,
-		"first_k_dense_replace": 1, "moe_intermediate_size": 12, "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3,
+		"num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8,
+		"v_head_dim":            10,
+		"first_k_dense_replace": 1, "moe_intermediate_size": 12, "n_routed_experts": 12, "n_group": 4, "topk_group": 2,
+		"num_experts_per_tok": 3,
 	},
 }
 
@@ -37,7 +39,8 @@ func (c Checkpoint) Fused(t testing.TB) Checkpoint {
 		if strings.HasSuffix(linear.Module, "down_proj") || strings.HasSuffix(linear.Module, "w2") {
 			name, rows = linear.Fused+".down_proj", linear.Outputs
 		}
-		weights[name] = Weight{[]int{config.Experts().Count, rows, linear.Inputs}, append(weights[name].Values, weights[linear.Module+".weight"].Values...)}
+		weights[name] = Weight{[]int{config.Experts().Count, rows, linear.Inputs},
+			append(weights[name].Values, weights[linear.Module+".weight"].Values...)}
 		delete(weights, linear.Module+".weight")
 	}
 	fused := Checkpoint{c.Config, map[string]Weight{}}

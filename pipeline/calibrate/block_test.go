@@ -39,7 +39,8 @@ func trainedSample(t *testing.T) (source *codec.Model, windows, heldOut [][]int3
 	if err != nil {
 		t.Fatal(err)
 	}
-	return OpenPath(t, sample), windows, Must(corpus.Windows(t.Context(), corpus.Request{Tokenizer: words, Count: 4, Length: 128}))(t)
+	return OpenPath(t, sample), windows, Must(corpus.Windows(t.Context(),
+		corpus.Request{Tokenizer: words, Count: 4, Length: 128}))(t)
 }
 
 // requireAccepted judges an output as `requant validate` would, knowing nothing of how it was made.
@@ -60,7 +61,8 @@ func requireUnchanged(t *testing.T, source, output *codec.Model, parts ...string
 			pairs = append(pairs, validate.Pair{Source: weight, Candidate: written})
 		}
 	}
-	if comparison := Must(validate.CompareWeights(t.Context(), pairs, noProgress))(t); len(pairs) == 0 || comparison.Failed > 0 {
+	if comparison := Must(validate.CompareWeights(t.Context(), pairs, noProgress))(t); len(pairs) == 0 ||
+		comparison.Failed > 0 {
 		t.Errorf("of %d weights, these changed: %v", len(pairs), comparison.Faults)
 	}
 }
@@ -75,7 +77,8 @@ func TestEachStageBringsATrainedModelCloser(t *testing.T) {
 		}
 		calibration := r.report().Calibration
 		requireNoneWorse(t, calibration)
-		if usedFeedback := calibration.Layers[0].Linears[0].Feedback > 0; usedFeedback != (stages == "") || calibration.Windows != 32 {
+		if usedFeedback := calibration.Layers[0].Linears[0].Feedback > 0; usedFeedback != (stages == "") ||
+			calibration.Windows != 32 {
 			t.Errorf("stages %q: the report is %+v", stages, calibration)
 		}
 	}
@@ -124,7 +127,8 @@ func TestAnExpertThatIsNeverChosenFallsBack(t *testing.T) {
 	r := newRig(t, source, job.Encoding{}, randomWindows(t, source, 1, 32, 32)).finish()
 	verdict := r.report()
 	layer := verdict.Calibration.Layers[0]
-	if layer.ExpertTokens[3] != 0 || !slices.Equal(layer.ColdExperts, []int{3}) || layer.Fallback == "" || !strings.Contains(strings.Join(verdict.Notes, " "), "1 of 4 experts") {
+	if layer.ExpertTokens[3] != 0 || !slices.Equal(layer.ColdExperts, []int{3}) || layer.Fallback == "" ||
+		!strings.Contains(strings.Join(verdict.Notes, " "), "1 of 4 experts") {
 		t.Errorf("the report has %+v and the notes %q", layer, verdict.Notes)
 	}
 	if cold, _ := r.output().Weight("model.layers.0.block_sparse_moe.experts.3.w2.weight"); cold.Format != format.NamePackedInt4 {
@@ -166,7 +170,8 @@ func TestHardModelsGiveSoundResults(t *testing.T) {
 				source := c.Open(t)
 				r := newRig(t, source, job.Encoding{Layout: layout}, randomWindows(t, source, 1, 16, 32)).finish()
 				requireNoneWorse(t, r.report().Calibration)
-				heldOut, plainly := randomWindows(t, source, 2, 8, 32), newRig(t, source, job.Encoding{Layout: layout, AWQStages: job.NoStages}, nil)
+				heldOut, plainly := randomWindows(t, source, 2, 8, 32), newRig(t, source,
+					job.Encoding{Layout: layout, AWQStages: job.NoStages}, nil)
 				// Where one channel swamps the rest, a few tokens decide the KL, so the margin is wide.
 				if kl, plain := r.kl(heldOut), plainly.finish().kl(heldOut); !(kl < 1.5*plain) {
 					t.Errorf("the KL is %g, and %g under plain rounding", kl, plain)
@@ -178,7 +183,8 @@ func TestHardModelsGiveSoundResults(t *testing.T) {
 
 func TestTooFewTokensStillRound(t *testing.T) {
 	source := smallLlama(t, 2).Open(t)
-	calibration := newRig(t, source, job.Encoding{}, randomWindows(t, source, 1, 1, round.MinTokens-1)).finish().report().Calibration
+	calibration := newRig(t, source, job.Encoding{},
+		randomWindows(t, source, 1, 1, round.MinTokens-1)).finish().report().Calibration
 	requireNoneWorse(t, calibration)
 	if first := calibration.Layers[0].Linears[0]; first.Feedback+first.Scales != 0 || first.Range != 1 {
 		t.Errorf("got %+v, want the range search alone", first)
@@ -249,7 +255,8 @@ func TestPreparation(t *testing.T) {
 		t.Error("a preview read a Hub data set")
 	}
 
-	confined := Preparation{Plan: newPlan(t, source, job.Encoding{Calibration: sample + "/config.json"}), Source: source, SeqLen: 8}
+	confined := Preparation{Plan: newPlan(t, source, job.Encoding{Calibration: sample + "/config.json"}), Source: source,
+		SeqLen: 8}
 	confined.Roots = Must(storage.NewRoots(t.TempDir()))(t)
 	if err := confined.Prepare(t.Context(), &checks); !job.IsRefusal(err) || !strings.Contains(err.Error(), "outside") {
 		t.Errorf("data outside the roots gave %v", err)

@@ -61,7 +61,8 @@ func checkTuningOnACard(t *testing.T, c Checkpoint) {
 	got := onCard.finish().report().Calibration.Layers[0].Tuning
 	want := newRig(t, source, encoding, windows).finish().report().Calibration.Layers[0].Tuning
 	for i, onCPU := range want.Points {
-		if point := got.Points[i]; !(math.Abs(point.HeldOut/onCPU.HeldOut-1) < 0.15 && math.Abs(point.Training-onCPU.Training) <= 0.15*onCPU.Training) {
+		if point := got.Points[i]; !(math.Abs(point.HeldOut/onCPU.HeldOut-1) < 0.15 &&
+			math.Abs(point.Training-onCPU.Training) <= 0.15*onCPU.Training) {
 			t.Errorf("the card gives %+v, and the CPU %+v", point, onCPU)
 		}
 	}

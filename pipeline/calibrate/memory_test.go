@@ -79,7 +79,8 @@ func (d allocated) Matrix(p model.Parameter) model.Layer {
 func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 	const windows, length, slab = 128, 512, 1024
 	config := Must(model.ParseConfig(Config(t, Keys{
-		"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 1,
+		"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8,
+		"num_hidden_layers": 1,
 	})))(t)
 	dev, mappings := tensor.NewDevice(&shapesOnly{}), config.Mappings(0)
 	slices.Reverse(mappings)
@@ -96,8 +97,9 @@ func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 	for i, mapping := range mappings {
 		steps = append(steps, func() error {
 			task := round.Task{
-				Format: round.Format{GroupSize: 32, DType: tensor.BF16}, Stages: round.Stages{Scales: true, Range: true, Feedback: true},
-				Fold: slices.Clone[[]float32], Emit: func(int, round.Result) error { return nil },
+				Format: round.Format{GroupSize: 32, DType: tensor.BF16},
+				Stages: round.Stages{Scales: true, Range: true, Feedback: true},
+				Fold:   slices.Clone[[]float32], Emit: func(int, round.Result) error { return nil },
 			}
 			for _, linear := range mapping.Consumers { // more outputs only make more slabs
 				rows := func(_, count int) *tensor.Tensor { return dev.Zeros(tensor.F32, count, linear.Inputs) }

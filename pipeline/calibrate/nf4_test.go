@@ -29,7 +29,8 @@ func TestCalibratedNF4IsCloserThanPlain(t *testing.T) {
 		}
 		requireNoneWorse(t, r.report().Calibration)
 		requireAccepted(t, source, r.output())
-		if doubleQuant && (r.Plan.Config != plain.Plan.Config || r.Plan.Overview.OutputBytes != plain.Plan.Overview.OutputBytes) {
+		if doubleQuant && (r.Plan.Config != plain.Plan.Config ||
+			r.Plan.Overview.OutputBytes != plain.Plan.Overview.OutputBytes) {
 			t.Error("the config or the size differs from plain NF4's")
 		}
 		// An adapter that is trained on the output has to fit the source too.
@@ -47,7 +48,8 @@ func TestCalibratedNF4RoundsAgainstTheStoredAbsmax(t *testing.T) {
 	requireNoneWorse(t, r.report().Calibration)
 }
 
-// Double quantization stores the absmax of a weak row far too large, too small or negative. That is neither a fold nor damage.
+// Double quantization stores the absmax of a weak row far too large, too small or negative. That is neither
+// a fold nor damage.
 func TestWeakRowsOfNF4PassAnOutsideCheck(t *testing.T) {
 	const width = 64
 	for _, outlier := range []float32{2, 20} {

@@ -201,7 +201,8 @@ func TestATunedBlockSurvivesAnOutageAtEveryOperation(t *testing.T) {
 		if !strings.Contains(err.Error(), io.ErrClosedPipe.Error()) || job.IsRefusal(err) || len(left) > 0 {
 			t.Fatalf("operation %d gave %v, and left %v", failing.Load(), err, left)
 		}
-		if _, finished, _ := (work.Units{Store: storage.Disk{}, Path: r.Units.Path}).Recorded(t.Context(), r.task(2).Index); finished {
+		if _, finished, _ := (work.Units{Store: storage.Disk{}, Path: r.Units.Path}).Recorded(t.Context(),
+			r.task(2).Index); finished {
 			return // only the deletion of its input was left
 		}
 	}

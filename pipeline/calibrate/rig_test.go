@@ -93,7 +93,8 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 	t.Cleanup(func() { r.Close() })
 	r.draft.Files = Must(convert.Files(t.Context(), r.Job))(t)
 	for index := range streamed {
-		r.draft.Units = append(r.draft.Units, Must(convert.Shard(t.Context(), r.Job, job.UnitTask{Draft: r.draft, Index: index}, noProgress))(t))
+		r.draft.Units = append(r.draft.Units,
+			Must(convert.Shard(t.Context(), r.Job, job.UnitTask{Draft: r.draft, Index: index}, noProgress))(t))
 	}
 	return r
 }
@@ -169,13 +170,15 @@ func (r *rig) output() *codec.Model {
 }
 
 func (r *rig) kl(windows [][]int32) float64 {
-	return Must(forward.Compare(r.t.Context(), Must(model.OpenPair(Device(r.t), r.Source, r.output()))(r.t), windows, noProgress))(r.t).KLMean
+	return Must(forward.Compare(r.t.Context(), Must(model.OpenPair(Device(r.t), r.Source, r.output()))(r.t), windows,
+		noProgress))(r.t).KLMean
 }
 
 func (r *rig) report() *report.Report {
 	r.t.Helper()
 	skipped := job.Finding{Skipped: "not asked for"}
-	data := Must(validate.JudgeDraft(r.t.Context(), r.Job, job.CheckTask{Draft: &r.draft, Forward: skipped, Gradient: skipped}))(r.t)
+	data := Must(validate.JudgeDraft(r.t.Context(), r.Job,
+		job.CheckTask{Draft: &r.draft, Forward: skipped, Gradient: skipped}))(r.t)
 	verdict := Must(report.Parse(data))(r.t)
 	if !verdict.Passed {
 		r.t.Fatal(verdict.Failures)

@@ -127,12 +127,14 @@ func TestTunedBytesDependOnThePlanAlone(t *testing.T) {
 
 func TestTuningMemoryIsPlannedAndFlat(t *testing.T) {
 	run := func(layers, windows, steps int) *rig {
-		source := New(t, Keys{"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": layers, "vocab_size": 200}).Open(t)
+		source := New(t, Keys{"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": layers,
+			"vocab_size": 200}).Open(t)
 		return newRig(t, source, job.Encoding{Tune: steps}, randomWindows(t, source, 1, windows, 64)).finish()
 	}
 	small, large := run(1, 8, 2), run(2, 8, 6)
 	config := specOf(t, large.Source)
-	if planned := max(tuningMemory(config, 8, 64), Memory(config, 8, 64)); large.peak > small.peak+small.peak/20 || int64(large.peak) > planned {
+	if planned := max(tuningMemory(config, 8, 64), Memory(config, 8, 64)); large.peak > small.peak+small.peak/20 ||
+		int64(large.peak) > planned {
 		t.Errorf("the peak grows from %d to %d bytes, and the plan says %d", small.peak, large.peak, planned)
 	}
 }

@@ -105,11 +105,14 @@ func TestEveryInputReachesEveryStreamedTarget(t *testing.T) {
 	values := codectest.Normals(1, rows*256, 0.02)
 	dense, m := denseSource(t, values, rows), codectest.RoundToInt4(values, rows, 64)
 	for from, dir := range map[string]string{
-		"bf16": dense, "fp8": mustConvert(t, dense, job.Encoding{To: job.ToFP8}).folder(t), "nf4": mustConvert(t, dense, job.Encoding{To: job.ToNF4}).folder(t),
-		"gemm": int4Source(t, codectest.GEMM, m), "gptq": int4Source(t, codectest.GPTQ, m), "packed": int4Source(t, codectest.Packed, m),
+		"bf16": dense, "fp8": mustConvert(t, dense, job.Encoding{To: job.ToFP8}).folder(t),
+		"nf4":  mustConvert(t, dense, job.Encoding{To: job.ToNF4}).folder(t),
+		"gemm": int4Source(t, codectest.GEMM, m), "gptq": int4Source(t, codectest.GPTQ, m),
+		"packed": int4Source(t, codectest.Packed, m),
 	} {
 		source := codectest.Values(t, codectest.Open(t, dir), name)
-		for to, limit := range map[string]float64{job.ToF32: 0, job.ToBF16: 0x1p-8, job.ToF16: 0x1p-11, job.ToFP8: 0.04, job.ToNF4: 0.11} {
+		for to, limit := range map[string]float64{job.ToF32: 0, job.ToBF16: 0x1p-8, job.ToF16: 0x1p-11, job.ToFP8: 0.04,
+			job.ToNF4: 0.11} {
 			if from == to && to == job.ToNF4 {
 				continue
 			}
@@ -117,7 +120,8 @@ func TestEveryInputReachesEveryStreamedTarget(t *testing.T) {
 			if off := quant.Portable.Compare(source, codectest.Values(t, written.Model, name)).Relative(); !(off <= limit) {
 				t.Errorf("%s to %s is off by %v", from, to, off)
 			}
-			if isQuantized := to == job.ToFP8 || to == job.ToNF4; strings.Contains(written.plan.Config, "quantization_config") != isQuantized {
+			if isQuantized := to == job.ToFP8 ||
+				to == job.ToNF4; strings.Contains(written.plan.Config, "quantization_config") != isQuantized {
 				t.Errorf("%s to %s has the config %s", from, to, written.plan.Config)
 			}
 		}
@@ -127,7 +131,8 @@ func TestEveryInputReachesEveryStreamedTarget(t *testing.T) {
 func TestFP8ToNF4EqualsTheWayThroughBF16(t *testing.T) {
 	fp8 := mustConvert(t, denseSource(t, codectest.Normals(2, 128*128, 0.02), 128), job.Encoding{To: job.ToFP8}).folder(t)
 	between := mustConvert(t, fp8, job.Encoding{To: job.ToBF16}).folder(t)
-	if !bytes.Equal(mustConvert(t, fp8, job.Encoding{To: job.ToNF4}).file(), mustConvert(t, between, job.Encoding{To: job.ToNF4}).file()) {
+	if !bytes.Equal(mustConvert(t, fp8, job.Encoding{To: job.ToNF4}).file(),
+		mustConvert(t, between, job.Encoding{To: job.ToNF4}).file()) {
 		t.Error("the two differ")
 	}
 }
@@ -225,12 +230,14 @@ func TestWhatCannotBeWrittenIsRefused(t *testing.T) {
 func TestExtremeValuesSurviveFP8(t *testing.T) {
 	for dtype, sizes := range map[safetensors.DType][]float64{bf16: {0, 1e-25, 5e37}, safetensors.F16: {1e-6, 1e-3, 1e4}} {
 		for _, size := range sizes {
-			dir := withEmbedding(codectest.Tensors{name: codectest.Floats(dtype, codectest.Normals(8, 128*128, size), 128, 128)}).Write(t, config)
+			dir := withEmbedding(codectest.Tensors{name: codectest.Floats(dtype, codectest.Normals(8, 128*128, size), 128,
+				128)}).Write(t, config)
 			source := codectest.Values(t, codectest.Open(t, dir), name)
 			for _, scales := range []string{job.ScalesBlock, job.ScalesChannel} {
 				t.Run(fmt.Sprint(dtype, size, scales), func(t *testing.T) {
 					got := codectest.Values(t, mustConvert(t, dir, job.Encoding{To: job.ToFP8, Scales: scales}).Model, name)
-					if off := quant.Portable.Compare(source, got).Relative(); !(off < 0.04) || quant.Portable.FirstBeyond(got, tensor.F32) >= 0 {
+					if off := quant.Portable.Compare(source, got).Relative(); !(off < 0.04) ||
+						quant.Portable.FirstBeyond(got, tensor.F32) >= 0 {
 						t.Errorf("off by %v", off)
 					}
 				})
@@ -244,7 +251,8 @@ func TestOtherTensorsAreCopied(t *testing.T) {
 	for i := range ids {
 		ids[i] = i * 7
 	}
-	parts := codectest.Tensors{"ids": codectest.Integers(safetensors.I32, ids...), "empty": codectest.Zeros(bf16, 0, 4), "scalar": codectest.Zeros(bf16)}
+	parts := codectest.Tensors{"ids": codectest.Integers(safetensors.I32, ids...), "empty": codectest.Zeros(bf16, 0, 4),
+		"scalar": codectest.Zeros(bf16)}
 	if !bytes.Equal(mustConvert(t, parts.Write(t, config), job.Encoding{To: job.ToBF16}).file(), parts.File(t)) {
 		t.Error("the output is not the source")
 	}

@@ -23,12 +23,14 @@ func prepareSample(t *testing.T, preparer Preparer, request job.Convert) (*plan.
 
 func TestTextMayNotLinkOutOfTheRoots(t *testing.T) {
 	allowed, outside := t.TempDir(), filepath.Join(t.TempDir(), "private.txt")
-	if err := errors.Join(os.WriteFile(outside, []byte("Some words that fill a window."), 0o644), os.Symlink(outside, filepath.Join(allowed, "text.txt"))); err != nil {
+	if err := errors.Join(os.WriteFile(outside, []byte("Some words that fill a window."), 0o644),
+		os.Symlink(outside, filepath.Join(allowed, "text.txt"))); err != nil {
 		t.Fatal(err)
 	}
 	request := job.Convert{Encoding: job.Encoding{To: job.ToNF4}, Checks: job.Checks{Text: allowed}}
 	Must(prepareSample(t, Preparer{}, request))(t)
-	if _, err := prepareSample(t, Preparer{Roots: Must(storage.NewRoots(allowed))(t), Offline: true}, request); !job.IsRefusal(err) {
+	if _, err := prepareSample(t, Preparer{Roots: Must(storage.NewRoots(allowed))(t), Offline: true},
+		request); !job.IsRefusal(err) {
 		t.Errorf("got %v, want a refusal", err)
 	}
 }
@@ -46,7 +48,8 @@ func TestTargetLeavesTheBaselineAsItWas(t *testing.T) {
 		c.encoding.TargetKL, c.encoding.CalibrationSamples = new(0.1), c.samples
 		aimed := Must(prepareSample(t, Preparer{}, job.Convert{Encoding: c.encoding}))(t)
 		if aimed.Key() != plain.Key() || len(aimed.Search.Windows) != c.windows {
-			t.Errorf("%+v: %d search windows, want %d, and the key %s, want %s", c.encoding, len(aimed.Search.Windows), c.windows, aimed.Key(), plain.Key())
+			t.Errorf("%+v: %d search windows, want %d, and the key %s, want %s", c.encoding, len(aimed.Search.Windows),
+				c.windows, aimed.Key(), plain.Key())
 		}
 	}
 }

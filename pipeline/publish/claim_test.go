@@ -34,7 +34,8 @@ func onEachStore(t *testing.T, test func(*testing.T, *Destination)) {
 }
 
 func claimOf(run, server string) Claim {
-	return Claim{Task: job.Task{Owner: job.Owner{Workflow: "job-" + run, Run: run}, Request: job.Convert{Source: "source-" + run}}, Server: server}
+	return Claim{Task: job.Task{Owner: job.Owner{Workflow: "job-" + run, Run: run},
+		Request: job.Convert{Source: "source-" + run}}, Server: server}
 }
 
 func liveness(running bool) Liveness {
@@ -66,7 +67,8 @@ func TestCommandHoldsItsClaimUntilItDies(t *testing.T) {
 		first.Close()
 		mustClaim(t, d, claimOf("2", ""), nil)
 		wantRefusal(t, d.Publish(t.Context(), job.Draft{Task: claimOf("1", "").Task}), "no claim")
-		if err := d.Release(t.Context(), claimOf("1", "").Owner, true); err != nil || d.checkHeld(t.Context(), claimOf("2", "").Owner) != nil {
+		if err := d.Release(t.Context(), claimOf("1", "").Owner, true); err != nil ||
+			d.checkHeld(t.Context(), claimOf("2", "").Owner) != nil {
 			t.Errorf("the first job released the second's claim: %v", err)
 		}
 	})
@@ -137,7 +139,8 @@ func TestOverlapIsFoundThroughLinks(t *testing.T) {
 	if err := errors.Join(os.MkdirAll(at("models/source"), 0o777), os.Symlink("models/source", at("alias"))); err != nil {
 		t.Fatal(err)
 	}
-	for output, overlaps := range map[string]bool{"models/source": true, "alias": true, "alias/new/out": true, "models": true, "models/source-nf4": false} {
+	for output, overlaps := range map[string]bool{"models/source": true, "alias": true, "alias/new/out": true,
+		"models": true, "models/source-nf4": false} {
 		d, err := Find(storage.Disk{}, at(output))
 		if err != nil {
 			t.Fatal(err)

@@ -24,7 +24,8 @@ func fillWith(t *testing.T, dir, names string, contents map[string]string) {
 			content = name
 		}
 		path, store := storage.Join(dir, name), storage.Any{}
-		if err := errors.Join(store.MakeDir(t.Context(), storage.Dir(path)), storage.WriteFile(t.Context(), store, path, []byte(content))); err != nil {
+		if err := errors.Join(store.MakeDir(t.Context(), storage.Dir(path)),
+			storage.WriteFile(t.Context(), store, path, []byte(content))); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -55,7 +56,8 @@ func TestWhichFilesAreACheckpointsOwn(t *testing.T) {
 			contents: map[string]string{"requant-report.json": fmt.Sprintf(`{"version": 1, "files": [
 				{"path": "LICENSE", "sha256": %q}, {"path": "assets/a.png", "sha256": %q}, {"path": "README.md", "sha256": %q},
 				{"path": ".git/config", "sha256": %q}, {"path": "../out/notes.txt", "sha256": %q}]}`,
-				digest("LICENSE"), digest("assets/a.png"), digest("before the user's edit"), digest(".git/config"), digest("notes.txt"))},
+				digest("LICENSE"), digest("assets/a.png"), digest("before the user's edit"), digest(".git/config"),
+				digest("notes.txt"))},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -69,7 +71,8 @@ func TestWhichFilesAreACheckpointsOwn(t *testing.T) {
 					t.Fatal(err)
 				}
 				left, err := listFiles(t.Context(), d.Work.Store, d.Path)
-				if diff := cmp.Diff(slices.Sorted(strings.FieldsSeq(c.users)), slices.Sorted(slices.Values(left))); diff != "" || err != nil {
+				if diff := cmp.Diff(slices.Sorted(strings.FieldsSeq(c.users)),
+					slices.Sorted(slices.Values(left))); diff != "" || err != nil {
 					t.Error(diff, err)
 				}
 			})
@@ -123,7 +126,8 @@ func TestReleaseDeletesOnlyWhatRequantMade(t *testing.T) {
 			t.Fatal(err)
 		}
 		left, err := listFiles(t.Context(), d.Work.Store, d.Work.Path)
-		if diff := cmp.Diff(slices.Sorted(strings.FieldsSeq(users)), slices.Sorted(slices.Values(left))); diff != "" || err != nil {
+		if diff := cmp.Diff(slices.Sorted(strings.FieldsSeq(users)), slices.Sorted(slices.Values(left))); diff != "" ||
+			err != nil {
 			t.Error(diff, err)
 		}
 	})
@@ -149,7 +153,8 @@ func TestLinkedFoldersAreNeverEntered(t *testing.T) {
 		t.Fatal(err)
 	}
 	left, _ := filepath.Glob(at("*/*.*"))
-	want := []string{at(".linked.requant/tokenizer.json"), at(".linked.requant/tool_use.jinja"), at("shared/tokenizer.json"), at("shared/tool_use.jinja")}
+	want := []string{at(".linked.requant/tokenizer.json"), at(".linked.requant/tool_use.jinja"),
+		at("shared/tokenizer.json"), at("shared/tool_use.jinja")}
 	if diff := cmp.Diff(want, left); diff != "" {
 		t.Error(diff)
 	}
@@ -162,7 +167,8 @@ func TestOutputInAHubCacheIsRefused(t *testing.T) {
 	if err := os.Symlink("hub/models--o--n/snapshots/abc", top+"/alias"); err != nil {
 		t.Fatal(err)
 	}
-	for _, output := range []string{"hub/models--o--n/snapshots/abc", "hub/new", "alias", "other-cache/models--o--n/snapshots/abc"} {
+	for _, output := range []string{"hub/models--o--n/snapshots/abc", "hub/new", "alias",
+		"other-cache/models--o--n/snapshots/abc"} {
 		_, err := Find(storage.Disk{}, filepath.Join(top, output))
 		wantRefusal(t, err, "Hub's cache")
 	}

@@ -24,7 +24,8 @@ func newWorld(seed uint64, count int) *world {
 	w, random := &world{measurements: map[int]bool{}}, rand.New(rand.NewPCG(seed, 0))
 	for i := range count {
 		size, cost := int64(1+random.IntN(4)), math.Exp(random.NormFloat64())
-		w.modules = append(w.modules, plan.Module{Name: fmt.Sprint(i), Linears: []model.Linear{{Layer: i}}, Parameters: size, Bytes: 3 * size})
+		w.modules = append(w.modules,
+			plan.Module{Name: fmt.Sprint(i), Linears: []model.Linear{{Layer: i}}, Parameters: size, Bytes: 3 * size})
 		w.costs, w.truth = append(w.costs, cost), append(w.truth, 1.5*cost*math.Exp(random.NormFloat64()/4))
 	}
 	return w
@@ -56,7 +57,8 @@ func TestChoiceIsTheSmallestPointWithinItsMargin(t *testing.T) {
 			best++
 		}
 		if point < best-1 || point > best+1 || !(w.kl(c.ranked[:point]) < target) || len(w.measurements) > 2+maxProbes {
-			t.Errorf("seed %d: chose point %d after %d measurements, and trying all gives %d", seed, point, len(w.measurements), best)
+			t.Errorf("seed %d: chose point %d after %d measurements, and trying all gives %d", seed, point,
+				len(w.measurements), best)
 		}
 	}
 }
@@ -105,7 +107,8 @@ func TestRankingStopsAtHalfAndLeavesExpertsPacked(t *testing.T) {
 	module := func(name string, role model.Role, size int64) plan.Module {
 		return plan.Module{Name: name, Linears: []model.Linear{{Role: role}}, Parameters: size, Bytes: size}
 	}
-	modules := []plan.Module{module("dull", model.Plain, 1), module("huge", model.Plain, 12), module("experts", model.Routed, 5), module("keen", model.Plain, 2)}
+	modules := []plan.Module{module("dull", model.Plain, 1), module("huge", model.Plain, 12),
+		module("experts", model.Routed, 5), module("keen", model.Plain, 2)}
 	for withExperts, want := range map[bool][]string{false: {"keen", "dull"}, true: {"keen", "experts", "dull"}} {
 		var got []string
 		for _, module := range newCurve(modules, []float64{0, 24, 5, 20}, withExperts, nil).ranked {

@@ -61,13 +61,15 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 		// tolerance allows for a real output's blocks being calibrated anew. Other codes do not depend on each other.
 		tolerance float64
 	}{
-		"nf4 with biases and a skip": {small(t, Keys{"model_type": "qwen2"}), job.Encoding{To: job.ToNF4, Skip: []string{"layers.1.mlp.up_proj"}}, 1e-4},
-		"calibrated nf4":             {small(t, nil), job.Encoding{To: job.ToNF4, Calibrated: true}, 1e-4},
-		"tuned nf4":                  {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.01},
-		"awq with biases":            {small(t, Keys{"attention_bias": true, "mlp_bias": true}), job.Encoding{To: job.ToAWQ}, 0.01},
-		"awq gemm":                   {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.01},
-		"awq with shared keys":       {small(t, gemma4), job.Encoding{To: job.ToAWQ, PackExperts: true}, 0.01},
-		"awq with experts":           {small(t, mixture), job.Encoding{To: job.ToAWQ}, 0.01},
+		"nf4 with biases and a skip": {small(t, Keys{"model_type": "qwen2"}),
+			job.Encoding{To: job.ToNF4, Skip: []string{"layers.1.mlp.up_proj"}}, 1e-4},
+		"calibrated nf4": {small(t, nil), job.Encoding{To: job.ToNF4, Calibrated: true}, 1e-4},
+		"tuned nf4":      {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.01},
+		"awq with biases": {small(t, Keys{"attention_bias": true, "mlp_bias": true}),
+			job.Encoding{To: job.ToAWQ}, 0.01},
+		"awq gemm":             {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.01},
+		"awq with shared keys": {small(t, gemma4), job.Encoding{To: job.ToAWQ, PackExperts: true}, 0.01},
+		"awq with experts":     {small(t, mixture), job.Encoding{To: job.ToAWQ}, 0.01},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, c.source, c.encoding, 0, randomWindows(1, 40, 32))

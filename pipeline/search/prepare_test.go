@@ -50,7 +50,8 @@ func TestShortDataIsNotedAndRootsAreKept(t *testing.T) {
 	if err := os.WriteFile(path, []byte(strings.Repeat("The bridge was opened . ", 12)), 0o644); err != nil {
 		t.Fatal(err)
 	}
-	if notes := strings.Join(Must(prepareSample(t, path, nil))(t).Overview.Notes, " "); !strings.Contains(notes, "only 0 of the 3 windows") {
+	if notes := strings.Join(Must(prepareSample(t, path, nil))(t).Overview.Notes, " "); !strings.Contains(notes,
+		"only 0 of the 3 windows") {
 		t.Errorf("the notes are %q", notes)
 	}
 	if _, err := prepareSample(t, path, Must(storage.NewRoots(t.TempDir()))(t)); !job.IsRefusal(err) {

@@ -31,7 +31,8 @@ func sampleWindows(t *testing.T, count, length int) [][]int32 {
 
 // small is a model whose widths suit every format, and whose value projection can take its output's scales.
 func small(t *testing.T, keys Keys) *codec.Model {
-	all := Keys{"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_key_value_heads": 4, "vocab_size": 200}
+	all := Keys{"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_key_value_heads": 4,
+		"vocab_size": 200}
 	maps.Copy(all, keys)
 	return New(t, all).Open(t)
 }
@@ -83,7 +84,8 @@ func (r *rig) begin(p *plan.Plan) *rig {
 func (r *rig) make(digest string) *rig {
 	t, ctx := r.t, r.t.Context()
 	t.Helper()
-	made := &rig{Job: Must(r.Open(ctx, Must(r.ReadPlan(ctx, digest))(t)))(t), t: t, dev: r.dev, draft: job.Draft{Plan: digest}}
+	made := &rig{Job: Must(r.Open(ctx, Must(r.ReadPlan(ctx, digest))(t)))(t), t: t, dev: r.dev,
+		draft: job.Draft{Plan: digest}}
 	t.Cleanup(func() { made.Close() })
 	made.draft.Files = Must(convert.Files(ctx, made.Job))(t)
 	for index := range made.Plan.Units {
@@ -92,7 +94,8 @@ func (r *rig) make(digest string) *rig {
 		if blocks := made.Plan.Calibration; blocks != nil && index >= blocks.FirstUnit {
 			lend := func(use func(*tensor.Device) error) error { return use(r.dev) }
 			task.Previous = &made.draft.Units[index-1]
-			unit = Must(calibrate.Block(ctx, made.Job, task, calibrate.Hooks{WithDevice: lend, Progress: noProgress, OnFirstBatch: func() {}}))(t)
+			unit = Must(calibrate.Block(ctx, made.Job, task,
+				calibrate.Hooks{WithDevice: lend, Progress: noProgress, OnFirstBatch: func() {}}))(t)
 		} else {
 			unit = Must(convert.Shard(ctx, made.Job, task, noProgress))(t)
 		}
@@ -130,7 +133,8 @@ func (r *rig) choose(ctx context.Context, missed *job.Miss, progress func(done, 
 func (r *rig) kl() float64 {
 	output := Must(r.OpenDraft(r.t.Context(), r.draft))(r.t)
 	defer output.Close()
-	return Must(forward.Compare(r.t.Context(), Must(model.OpenPair(r.dev, r.Source, output))(r.t), r.Plan.Search.Windows, nil))(r.t).KLMean
+	return Must(forward.Compare(r.t.Context(), Must(model.OpenPair(r.dev, r.Source, output))(r.t), r.Plan.Search.Windows,
+		nil))(r.t).KLMean
 }
 
 func (r *rig) checksums() (sums []string) {

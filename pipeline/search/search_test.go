@@ -36,13 +36,15 @@ func glob(t *testing.T, parts ...string) []string {
 func TestRevisionIsWhatSkipWouldMake(t *testing.T) {
 	t.Parallel()
 	for name, encoding := range map[string]job.Encoding{
-		"nf4": {To: job.ToNF4, Skip: []string{"layers.2.mlp.down_proj"}}, "awq": {To: job.ToAWQ, MaxShardSize: 30_000}, "tuned": {To: job.ToNF4, Tune: 4},
+		"nf4": {To: job.ToNF4, Skip: []string{"layers.2.mlp.down_proj"}}, "awq": {To: job.ToAWQ, MaxShardSize: 30_000},
+		"tuned": {To: job.ToNF4, Tune: 4},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := aiming(t, Keys{"num_hidden_layers": 5}, encoding, 0.95)
 			first := Must(r.choose(t.Context(), nil, noProgress))(t)
 			missed := r.make(first.Digest)
-			second := Must(r.choose(t.Context(), &job.Miss{Point: first.Point, KL: 1.05 * *r.Plan.Encoding.TargetKL}, noProgress))(t)
+			second := Must(r.choose(t.Context(), &job.Miss{Point: first.Point, KL: 1.05 * *r.Plan.Encoding.TargetKL},
+				noProgress))(t)
 			if first.Point == 0 || second.Point <= first.Point {
 				t.Fatalf("chose point %d, and then %d", first.Point, second.Point)
 			}
@@ -151,7 +153,8 @@ func TestInterruptedSearchRepeatsNoBlockAndChoosesTheSame(t *testing.T) {
 			t.Fatal(err)
 		}
 		if got := Must(r.choose(t.Context(), nil, noProgress))(t); !cmp.Equal(got, want) || store.states != blocks {
-			t.Errorf("stopped after %d reports, the search takes %d blocks in place of %d, and gives %+v", reports, store.states, blocks, got)
+			t.Errorf("stopped after %d reports, the search takes %d blocks in place of %d, and gives %+v", reports,
+				store.states, blocks, got)
 		}
 	}
 	if left := glob(t, r.Measures(r.Plan.Search), "*.state"); interrupted < 8 || len(left) != 1 {
@@ -195,8 +198,10 @@ func TestRerunGoesOnFromTheLastMissAndAnotherTargetStartsAfresh(t *testing.T) {
 	other.AddSearch(r.Plan.Search.Windows, nil)
 	fresh, store := r.begin(&other), &countingStore{}
 	fresh.Store = store
-	if got := Must(fresh.choose(t.Context(), nil, noProgress))(t); got.Point != first.Point || store.states > 0 || len(glob(t, revised.Units.Path)) > 0 {
-		t.Errorf("another target gives point %d, want %d, after %d more blocks, and leaves %v", got.Point, first.Point, store.states, glob(t, revised.Units.Path))
+	if got := Must(fresh.choose(t.Context(), nil, noProgress))(t); got.Point != first.Point || store.states > 0 ||
+		len(glob(t, revised.Units.Path)) > 0 {
+		t.Errorf("another target gives point %d, want %d, after %d more blocks, and leaves %v", got.Point, first.Point,
+			store.states, glob(t, revised.Units.Path))
 	}
 }
 

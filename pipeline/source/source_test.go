@@ -28,7 +28,8 @@ func inFolderWithModels(t *testing.T) {
 	for name, value := range map[string]string{"HF_ENDPOINT": hub.URL, "HF_HOME": t.TempDir()} {
 		t.Setenv(name, value)
 	}
-	for _, name := range []string{"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"} {
+	for _, name := range []string{"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE",
+		"TRANSFORMERS_OFFLINE"} {
 		t.Setenv(name, "")
 	}
 	for _, path := range []string{"models/tiny-llama", "models/gates", "data/train.jsonl"} {
@@ -54,12 +55,14 @@ func TestMistypedPathIsNamedFirst(t *testing.T) {
 		"other/train.jsonl":  "other/train.jsonl: no such file or folder.",
 		"./models/tiny-lama": fmt.Sprintf("%s/models/tiny-lama: no such file or directory; did you mean %[1]s/models/tiny-llama?", here),
 	} {
-		if err := peek(t.Context(), name, nil); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), want) || strings.Contains(err.Error(), "HF_TOKEN") {
+		if err := peek(t.Context(), name, nil); !job.IsRefusal(err) || !strings.HasPrefix(err.Error(), want) ||
+			strings.Contains(err.Error(), "HF_TOKEN") {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
 	t.Setenv("HF_HUB_OFFLINE", "1")
-	if err := peek(t.Context(), "models/tiny-lama", nil); !strings.Contains(fmt.Sprint(err), "tiny-llama? Looking for it on the Hub failed too: offline") {
+	if err := peek(t.Context(), "models/tiny-lama", nil); !strings.Contains(fmt.Sprint(err),
+		"tiny-llama? Looking for it on the Hub failed too: offline") {
 		t.Errorf("offline: %v", err)
 	}
 }
@@ -67,7 +70,8 @@ func TestMistypedPathIsNamedFirst(t *testing.T) {
 func TestHubNamesKeepTheHubsAdvice(t *testing.T) {
 	inFolderWithModels(t)
 	for _, name := range []string{"models/gated", "org/name", "models/tiny-lama@main"} {
-		if err := peek(t.Context(), name, nil); !strings.Contains(fmt.Sprint(err), "HF_TOKEN") || strings.Contains(err.Error(), "did you mean") {
+		if err := peek(t.Context(), name, nil); !strings.Contains(fmt.Sprint(err), "HF_TOKEN") ||
+			strings.Contains(err.Error(), "did you mean") {
 			t.Errorf("%s: %v", name, err)
 		}
 	}

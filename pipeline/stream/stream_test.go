@@ -53,7 +53,8 @@ func TestRunCoversEveryWeightWithFewOpen(t *testing.T) {
 		}
 	})
 	if err != nil || open.Load() != 0 || opened.Load() != int64(len(elements)) || complete.Load() == 0 {
-		t.Errorf("error %v, %d opened, %d unfinished, progress complete %d times", err, opened.Load(), open.Load(), complete.Load())
+		t.Errorf("error %v, %d opened, %d unfinished, progress complete %d times", err, opened.Load(), open.Load(),
+			complete.Load())
 	}
 }
 
@@ -78,15 +79,19 @@ func TestBandsCoverAWeightOnce(t *testing.T) {
 func TestEachStopsEarly(t *testing.T) {
 	failure := errors.New("failed")
 	var calls atomic.Int64
-	if err := Each(t.Context(), 1<<40, func(i int, _ *Scratch) error { return map[int]error{5: failure}[i] }); !errors.Is(err, failure) {
+	if err := Each(t.Context(), 1<<40, func(i int, _ *Scratch) error {
+		return map[int]error{5: failure}[i]
+	}); !errors.Is(err, failure) {
 		t.Errorf("got %v", err)
 	}
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if err := Each(ctx, 9, func(int, *Scratch) error { calls.Add(1); return nil }); !errors.Is(err, context.Canceled) || calls.Load() > 0 {
+	if err := Each(ctx, 9, func(int, *Scratch) error { calls.Add(1); return nil }); !errors.Is(err, context.Canceled) ||
+		calls.Load() > 0 {
 		t.Errorf("got %v after %d calls", err, calls.Load())
 	}
-	if err := Each(t.Context(), 1, func(int, *Scratch) error { panic("bug") }); err == nil || !strings.Contains(err.Error(), "internal error: bug") {
+	if err := Each(t.Context(), 1, func(int, *Scratch) error { panic("bug") }); err == nil ||
+		!strings.Contains(err.Error(), "internal error: bug") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -105,7 +110,10 @@ func TestAFileCutShortIsAnError(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer data.Unmap() //nolint:errcheck // the test is over
-	if err := Each(t.Context(), 1, func(_ int, scratch *Scratch) error { copy(scratch.Bytes, data); return nil }); !errors.Is(err, ErrFault) {
+	if err := Each(t.Context(), 1, func(_ int, scratch *Scratch) error {
+		copy(scratch.Bytes, data)
+		return nil
+	}); !errors.Is(err, ErrFault) {
 		t.Errorf("got %v", err)
 	}
 }

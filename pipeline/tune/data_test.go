@@ -55,7 +55,8 @@ func TestBatchesNeverHoldAHeldOutWindow(t *testing.T) {
 		}
 		reachable := min(draws, data.Windows-len(heldOut))
 		if taken != steps || len(heldOut) == 0 || len(heldOut) > max(1, data.Windows/8) || 2*len(drawn) < reachable {
-			t.Errorf("%d windows of %d: %d of %d steps drew %d windows, and %d are held out", data.Windows, data.Length, taken, steps, len(drawn), len(heldOut))
+			t.Errorf("%d windows of %d: %d of %d steps drew %d windows, and %d are held out", data.Windows, data.Length,
+				taken, steps, len(drawn), len(heldOut))
 		}
 	}
 }

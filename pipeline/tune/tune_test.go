@@ -26,11 +26,13 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 			matrix.Steps, matrix.Zeros = append(matrix.Steps, 1/float32(int(1)<<random.IntN(4))), append(matrix.Zeros, byte(zero))
 			for range size {
 				code := random.IntN(16)
-				levels, matrix.Unrounded = append(levels, float32(code-zero)), append(matrix.Unrounded, float32(code)+0.8*random.Float32()-0.4)
+				levels, matrix.Unrounded = append(levels, float32(code-zero)), append(matrix.Unrounded,
+					float32(code)+0.8*random.Float32()-0.4)
 			}
 		}
 		m := newTrainedMatrix(&training{dev: dev}, matrix, model.Linear{Outputs: outputs, Inputs: groups * size}, nil)
-		inputs, slope := dev.Normal(random, tensor.BF16, 2, 3, groups*size).Cast(tensor.F32), dev.Normal(random, tensor.F32, 2, 3, outputs)
+		inputs, slope := dev.Normal(random, tensor.BF16, 2, 3, groups*size).Cast(tensor.F32), dev.Normal(random, tensor.F32,
+			2, 3, outputs)
 		x, twinX, growth := inputs.Variable(), inputs.Variable(), dev.Zeros(tensor.F32, outputs, groups, 1).Variable()
 		offset := dev.Zeros(tensor.F32, outputs, groups, size).Variable()
 		weight := tensor.FromSlice(dev, levels, outputs, groups, size).Mul(m.start.Mul(growth.Exp())).Add(offset)
@@ -38,7 +40,8 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 		got.BackwardWith(slope)
 		want.BackwardWith(slope)
 		for name, pair := range map[string][2]*tensor.Tensor{
-			"output": {got, want}, "input": {x.Grad(), twinX.Grad()}, "growth": {m.logGrowth.Grad(), growth.Grad()}, "rounding": {m.unrounded.Grad(), offset.Grad()},
+			"output": {got, want}, "input": {x.Grad(), twinX.Grad()}, "growth": {m.logGrowth.Grad(), growth.Grad()},
+			"rounding": {m.unrounded.Grad(), offset.Grad()},
 		} {
 			if miss := pair[0].Sub(pair[1]).Abs().Max().Item(); !(miss < 1e-3) {
 				t.Errorf("%s is off by %g", name, miss)
@@ -51,7 +54,8 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 	}
 }
 
-// tuneGain trains a block that adds its normalized input, on targets that call for one gain in training and another when held out.
+// tuneGain trains a block that adds its normalized input, on targets that call for one gain in training and
+// another when held out.
 func tuneGain(t *testing.T, trained, heldOut float32) (gain float32, curve report.Tuning) {
 	t.Helper()
 	window := func(gain float32) Window {
@@ -73,7 +77,8 @@ func tuneGain(t *testing.T, trained, heldOut float32) (gain float32, curve repor
 	}}
 	norm, dev := &Norm{Values: []float32{1}, DType: tensor.F32}, modeltest.Device(t)
 	if err := dev.Scope(func() (err error) {
-		curve, err = Block(t.Context(), dev, block, Task{Norms: []*Norm{norm}, Data: data, Steps: 400, Progress: func(_, _ int64) {}})
+		curve, err = Block(t.Context(), dev, block,
+			Task{Norms: []*Norm{norm}, Data: data, Steps: 400, Progress: func(_, _ int64) {}})
 		return err
 	}); err != nil {
 		t.Fatal(err)
@@ -85,7 +90,8 @@ func TestTheBestStateIsKept(t *testing.T) {
 	if gain, curve := tuneGain(t, 2, 2); curve.KeptStep != 400 || gain < 1.1 {
 		t.Errorf("where all agree, the gain is %g after %+v", gain, curve)
 	}
-	if gain, curve := tuneGain(t, 2, 1.0625); curve.KeptStep == 0 || curve.KeptStep == 400 || math.Abs(float64(gain)-1.0625) > 0.012 {
+	if gain, curve := tuneGain(t, 2, 1.0625); curve.KeptStep == 0 || curve.KeptStep == 400 ||
+		math.Abs(float64(gain)-1.0625) > 0.012 {
 		t.Errorf("where training overshoots, the gain is %g after %+v", gain, curve)
 	}
 	if gain, curve := tuneGain(t, 2, 0.5); curve.KeptStep != 0 || gain != 1 || len(curve.Points) != checks+1 {

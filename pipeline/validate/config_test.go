@@ -31,7 +31,8 @@ func TestConfigMustTellOfTheWeights(t *testing.T) {
 		{packed, `{"quantization_config": {"quant_method": "bitsandbytes"}}`, ""},
 		{packed, `{}`, "does not say so"},
 	} {
-		if got := methodFault(codectest.Open(t, c.tensors.Write(t, c.config))); (got == "") != (c.want == "") || !strings.Contains(got, c.want) {
+		if got := methodFault(codectest.Open(t, c.tensors.Write(t, c.config))); (got == "") != (c.want == "") ||
+			!strings.Contains(got, c.want) {
 			t.Errorf("%s: got %q, want %q", c.config, got, c.want)
 		}
 	}

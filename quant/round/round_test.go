@@ -76,7 +76,8 @@ func withDevice(t *testing.T, use func(*tensor.Device) error) {
 }
 
 // quantize returns the result, and its values with the folding undone.
-func (l *layer) quantize(t *testing.T, format Format, stages Stages, x, divisors []float32) (result Result, unfolded []float64) {
+func (l *layer) quantize(t *testing.T, format Format, stages Stages, x, divisors []float32) (result Result,
+	unfolded []float64) {
 	var scales []float32
 	withDevice(t, func(dev *tensor.Device) error {
 		statistics := NewStatistics(dev, l.inputs, len(x)/l.inputs)
@@ -91,8 +92,9 @@ func (l *layer) quantize(t *testing.T, format Format, stages Stages, x, divisors
 			return tensor.FromSlice(dev, l.w[first*l.inputs:][:count*l.inputs], count, l.inputs)
 		}
 		scales, err = input.Quantize(t.Context(), Task{
-			Format: format, Stages: stages, Weights: []Weight{{Outputs: l.outputs, Inputs: l.inputs, Rows: rows, Divisors: divisors}},
-			Fold: slices.Clone[[]float32], Emit: func(_ int, r Result) error { result = r; return nil },
+			Format: format, Stages: stages,
+			Weights: []Weight{{Outputs: l.outputs, Inputs: l.inputs, Rows: rows, Divisors: divisors}},
+			Fold:    slices.Clone[[]float32], Emit: func(_ int, r Result) error { result = r; return nil },
 		})
 		return err
 	})
@@ -127,7 +129,8 @@ func TestPlainRoundingIsWithinHalfAStep(t *testing.T) {
 }
 
 func TestEachStageLowersTheErrorOnNewTokens(t *testing.T) {
-	for seed, format := range []Format{{GroupSize: 32, DType: tensor.BF16}, {GroupSize: 64, DType: tensor.F16, Symmetric: true}} {
+	for seed, format := range []Format{{GroupSize: 32, DType: tensor.BF16},
+		{GroupSize: 64, DType: tensor.F16, Symmetric: true}} {
 		l := newLayer(uint64(seed), 150, 192)
 		x, unseen, divisors := l.tokens(1000), l.tokens(200), l.sizes[:l.outputs]
 		last := math.Inf(1)
@@ -137,7 +140,8 @@ func TestEachStageLowersTheErrorOnNewTokens(t *testing.T) {
 			if !(got < 0.9*last) || result.Kept != stages {
 				t.Errorf("%+v, %+v: kept %+v, and the error went from %g to %g", format, stages, result.Kept, last, got)
 			}
-			if claimed := result.Final / result.Signal * l.outputError(unseen, make([]float64, len(l.w))); !(math.Abs(claimed/got-1) < 0.3) {
+			if claimed := result.Final / result.Signal * l.outputError(unseen,
+				make([]float64, len(l.w))); !(math.Abs(claimed/got-1) < 0.3) {
 				t.Errorf("%+v, %+v: the held-out tokens foretold an error of %g, and it is %g", format, stages, claimed, got)
 			}
 			last = got
@@ -151,7 +155,8 @@ func TestStagesThatMisleadAreDropped(t *testing.T) {
 	for k, size := range l.sizes {
 		other.sizes[k] = 1 / size
 	}
-	result, _ := l.quantize(t, Format{GroupSize: 32, DType: tensor.BF16}, allStages, append(l.tokens(240), other.tokens(16)...), nil)
+	result, _ := l.quantize(t, Format{GroupSize: 32, DType: tensor.BF16}, allStages,
+		append(l.tokens(240), other.tokens(16)...), nil)
 	if result.Kept.Scales || result.Kept.Feedback || !(result.Final <= result.Plain) {
 		t.Errorf("kept %+v, with the errors %+v", result.Kept, result.Errors)
 	}
@@ -203,7 +208,8 @@ func TestFeedbackRoundsAsGPTQDoes(t *testing.T) {
 			return err
 		}
 		w := tensor.FromSlice(dev, l.w, inputs, 1)
-		grid := &grid{Format: Format{GroupSize: inputs}, step: dev.Full(tensor.F32, step, 1, 1), zero: dev.Full(tensor.F32, 7, 1, 1)}
+		grid := &grid{Format: Format{GroupSize: inputs}, step: dev.Full(tensor.F32, step, 1, 1),
+			zero: dev.Full(tensor.F32, 7, 1, 1)}
 		got, want := w.Sub(input.feedback(w, grid)).Float64s(), w.Float64s()
 		moved := 0
 		gptq(want, h, input.order.Int32s(), func(channel int, x float64) float64 {

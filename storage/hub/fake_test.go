@@ -68,7 +68,8 @@ func newFakeHub(t *testing.T) *fakeHub {
 		routes.ServeHTTP(w, r)
 	}))
 	t.Cleanup(hub.Close)
-	hub.client = &Client{Endpoint: hub.URL, Token: testToken, CacheDir: hub.cache.root, StallTimeout: time.Minute, RetryDelay: time.Millisecond}
+	hub.client = &Client{Endpoint: hub.URL, Token: testToken, CacheDir: hub.cache.root, StallTimeout: time.Minute,
+		RetryDelay: time.Millisecond}
 	return hub
 }
 

@@ -44,19 +44,23 @@ func TestParse(t *testing.T) {
 func TestFromEnvironment(t *testing.T) {
 	home := t.TempDir()
 	for _, variable := range os.Environ() {
-		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, "HF_") || strings.HasPrefix(name, "HUGGING") || name == "TRANSFORMERS_OFFLINE" {
+		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, "HF_") || strings.HasPrefix(name, "HUGGING") ||
+			name == "TRANSFORMERS_OFFLINE" {
 			t.Setenv(name, "")
 		}
 	}
 	t.Setenv("HF_HOME", home)
 	must(t, os.WriteFile(filepath.Join(home, "token"), []byte("saved\r\n"), 0o600))
-	if c := FromEnvironment(); c.Token != "saved" || c.CacheDir != filepath.Join(home, "hub") || c.Offline || c.Endpoint != "https://huggingface.co" {
+	if c := FromEnvironment(); c.Token != "saved" || c.CacheDir != filepath.Join(home, "hub") || c.Offline ||
+		c.Endpoint != "https://huggingface.co" {
 		t.Errorf("got %+v", c)
 	}
-	for name, value := range map[string]string{"HOME": home, "HF_TOKEN": "set", "HF_HUB_CACHE": "~/c", "HF_HUB_OFFLINE": "true", "HF_ENDPOINT": "http://localhost/"} {
+	for name, value := range map[string]string{"HOME": home, "HF_TOKEN": "set", "HF_HUB_CACHE": "~/c",
+		"HF_HUB_OFFLINE": "true", "HF_ENDPOINT": "http://localhost/"} {
 		t.Setenv(name, value)
 	}
-	if c := FromEnvironment(); c.Token != "set" || c.CacheDir != filepath.Join(home, "c") || !c.Offline || c.Endpoint != "http://localhost" {
+	if c := FromEnvironment(); c.Token != "set" || c.CacheDir != filepath.Join(home, "c") || !c.Offline ||
+		c.Endpoint != "http://localhost" {
 		t.Errorf("got %+v", c)
 	}
 }
@@ -68,10 +72,12 @@ func TestFillsTheStandardCacheOnce(t *testing.T) {
 	must(t, err)
 	entry := filepath.Join(hub.cache.root, "models--org--name")
 	ref, _ := os.ReadFile(filepath.Join(entry, "refs/main"))
-	if want := int64(len(weights) + 2*len(smallText)); dir != entry+"/snapshots/"+testCommit || string(ref) != testCommit || done != want || total != want {
+	if want := int64(len(weights) + 2*len(smallText)); dir != entry+"/snapshots/"+testCommit ||
+		string(ref) != testCommit || done != want || total != want {
 		t.Errorf("snapshot %s, ref %q, progress %d of %d", dir, ref, done, total)
 	}
-	for path, want := range map[string]string{weightsName: "../../blobs/" + weightsDigest, oddName: "../../../blobs/" + smallDigest} {
+	for path, want := range map[string]string{weightsName: "../../blobs/" + weightsDigest,
+		oddName: "../../../blobs/" + smallDigest} {
 		if got, _ := os.Readlink(filepath.Join(dir, path)); got != want {
 			t.Errorf("%s links to %q", path, got)
 		}
@@ -121,10 +127,16 @@ func TestRecovers(t *testing.T) {
 		"finished earlier": {partial: weights, want: `[]`},
 		"damaged partial":  {partial: "damaged", want: `["bytes=7-" ""]`},
 		"overlong partial": {partial: weights + "x", want: `[""]`},
-		"range ignored":    {weights[:7], func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, weights) }, `["bytes=7-"]`},
-		"wrong range":      {weights[:7], func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusPartialContent) }, `["bytes=7-" ""]`},
-		"server busy":      {"", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTooManyRequests) }, `["" ""]`},
-		"connection cut":   {"", func(w http.ResponseWriter, _ *http.Request) { sendStart(w) }, `["" "bytes=4000-"]`},
+		"range ignored": {weights[:7], func(w http.ResponseWriter, _ *http.Request) {
+			fmt.Fprint(w, weights)
+		}, `["bytes=7-"]`},
+		"wrong range": {weights[:7], func(w http.ResponseWriter, _ *http.Request) {
+			w.WriteHeader(http.StatusPartialContent)
+		}, `["bytes=7-" ""]`},
+		"server busy": {"", func(w http.ResponseWriter, _ *http.Request) {
+			w.WriteHeader(http.StatusTooManyRequests)
+		}, `["" ""]`},
+		"connection cut": {"", func(w http.ResponseWriter, _ *http.Request) { sendStart(w) }, `["" "bytes=4000-"]`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			hub := newFakeHub(t)
@@ -217,7 +229,8 @@ func TestTokenStaysWithTheHub(t *testing.T) {
 
 	storage.Close()
 	must(t, os.Remove(hub.cache.blob(weightsDigest)))
-	if _, err := hub.client.Download(t.Context(), testRepo, nil); err == nil || job.IsRefusal(err) || strings.Contains(err.Error(), "secret") {
+	if _, err := hub.client.Download(t.Context(), testRepo, nil); err == nil || job.IsRefusal(err) ||
+		strings.Contains(err.Error(), "secret") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -263,7 +276,8 @@ func TestWaitsForAnotherProcessesLock(t *testing.T) {
 	must(t, lock.Lock())
 	ctx, cancel := context.WithTimeout(t.Context(), 3*lockPoll)
 	defer cancel()
-	if _, err := hub.client.Download(ctx, testRepo, nil); !errors.Is(err, context.DeadlineExceeded) || hub.requests() != "[]" {
+	if _, err := hub.client.Download(ctx, testRepo, nil); !errors.Is(err, context.DeadlineExceeded) ||
+		hub.requests() != "[]" {
 		t.Errorf("error %v, requests %s", err, hub.requests())
 	}
 	must(t, lock.Close())
@@ -284,7 +298,8 @@ func FuzzNames(f *testing.F) {
 			return
 		}
 		for path, file := range files {
-			if !strings.HasPrefix(c.link(testCommit, path), c.snapshot(testCommit)+"/") || filepath.Dir(c.blob(file.digest())) != c.path("blobs") {
+			if !strings.HasPrefix(c.link(testCommit, path), c.snapshot(testCommit)+"/") ||
+				filepath.Dir(c.blob(file.digest())) != c.path("blobs") {
 				t.Errorf("accepted %q: %v", path, file)
 			}
 		}

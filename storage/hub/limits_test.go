@@ -26,7 +26,8 @@ func TestWaitsAsLongAsTheHubAsks(t *testing.T) {
 		want          time.Duration
 		wantReason    string
 	}{
-		"limit used up":  {429, "RateLimit", `"api";r=0;t=287`, 288 * time.Second, "rate limit is used up; trying again within 5 min"},
+		"limit used up": {429, "RateLimit", `"api";r=0;t=287`, 288 * time.Second,
+			"rate limit is used up; trying again within 5 min"},
 		"second limit":   {429, "RateLimit", `"pages";r=9;t=3, "resolvers"; r=0; t=40`, 41 * time.Second, "within 1 min"},
 		"limit not hit":  {429, "RateLimit", `"api";r=10;t=287`, time.Second, ""},
 		"not a 429":      {500, "RateLimit", `"api";r=0;t=287`, time.Second, ""},
@@ -42,7 +43,8 @@ func TestWaitsAsLongAsTheHubAsks(t *testing.T) {
 			start := time.Now()
 			must(t, (&Client{}).pause(ctx, time.Second, statusError{code: test.code, wait: requestedWait(response)}))
 			heard := strings.Join(reasons, "|")
-			if waited := time.Since(start); waited != test.want || (heard == "") != (test.wantReason == "") || heard != "" && !strings.HasSuffix(heard, test.wantReason+"|") {
+			if waited := time.Since(start); waited != test.want || (heard == "") != (test.wantReason == "") || heard != "" &&
+				!strings.HasSuffix(heard, test.wantReason+"|") {
 				t.Errorf("%s: waited %v, and said %q", name, waited, heard)
 			}
 		})
@@ -63,16 +65,19 @@ func TestRateLimitWaitEndsWithItsContext(t *testing.T) {
 			cancel()
 		}
 	})
-	if _, err := hub.client.Download(listening, testRepo, nil); !errors.Is(err, context.Canceled) || hub.requests() != `[""]` {
+	if _, err := hub.client.Download(listening, testRepo, nil); !errors.Is(err, context.Canceled) ||
+		hub.requests() != `[""]` {
 		t.Errorf("got %v after the requests %s", err, hub.requests())
 	}
-	if _, err := hub.client.Download(t.Context(), testRepo, nil); job.IsRefusal(err) || !strings.Contains(fmt.Sprint(err), "try again in 5 min") {
+	if _, err := hub.client.Download(t.Context(), testRepo, nil); job.IsRefusal(err) ||
+		!strings.Contains(fmt.Sprint(err), "try again in 5 min") {
 		t.Errorf("with nobody to tell of the wait: %v", err)
 	}
 }
 
 func TestLargeFilesComeInBoundedRanges(t *testing.T) {
-	for want, ignoresRanges := range map[string]bool{`["bytes=7-4006" "bytes=4007-8006" "bytes=8007-9999"]`: false, `["bytes=7-4006"]`: true} {
+	for want, ignoresRanges := range map[string]bool{`["bytes=7-4006" "bytes=4007-8006" "bytes=8007-9999"]`: false,
+		`["bytes=7-4006"]`: true} {
 		hub := newFakeHub(t)
 		hub.client.rangeBytes, hub.client.RetryDelay = 4000, time.Hour
 		hub.leavePartial(t, weights[:7])
@@ -100,7 +105,8 @@ func TestExpiredTokenDoesNotLockTheCache(t *testing.T) {
 	if dataset, err := hub.client.OpenDataset(t.Context(), testRepo); err != nil || len(dataset.Paths()) != len(testFiles) {
 		t.Errorf("the data set is %v, %v", dataset, err)
 	}
-	if _, err := hub.client.Download(t.Context(), testRepo, nil); !job.IsRefusal(err) || !strings.Contains(err.Error(), "has expired") {
+	if _, err := hub.client.Download(t.Context(), testRepo, nil); !job.IsRefusal(err) ||
+		!strings.Contains(err.Error(), "has expired") {
 		t.Errorf("with nothing cached: %v", err)
 	}
 }
@@ -125,7 +131,9 @@ func TestDenialInMidDownloadIsNoRefusal(t *testing.T) {
 }
 
 func TestExpiredAddressAndTokenAreReplaced(t *testing.T) {
-	fileServer := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusForbidden) }))
+	fileServer := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.WriteHeader(http.StatusForbidden)
+	}))
 	defer fileServer.Close()
 	hub := newFakeHub(t)
 	hub.client.Token, hub.client.tokenFile = "hf_expired", filepath.Join(t.TempDir(), "token")
@@ -143,7 +151,8 @@ func TestCacheWithoutRoomFailsBeforeDownloading(t *testing.T) {
 	hub := newFakeHub(t)
 	must(t, hub.cache.writeListing(t.Context(), testCommit, listing{weightsName: {Size: 1 << 60, BlobID: smallDigest}}))
 	_, err := hub.client.Download(t.Context(), testRepo, nil)
-	if !errors.Is(err, syscall.ENOSPC) || job.IsRefusal(err) || !strings.Contains(err.Error(), "HF_HOME") || hub.requests() != "[]" {
+	if !errors.Is(err, syscall.ENOSPC) || job.IsRefusal(err) || !strings.Contains(err.Error(), "HF_HOME") ||
+		hub.requests() != "[]" {
 		t.Errorf("got %v after the requests %s", err, hub.requests())
 	}
 }
@@ -183,7 +192,8 @@ func TestTwoDownloadsWithoutALockLeaveAWholeBlob(t *testing.T) {
 	must(t, errors.Join(err, <-first))
 	blob, err := os.ReadFile(hub.cache.blob(weightsDigest))
 	if string(blob) != weights || hub.requests() != `["" "bytes=4000-"]` || len(hub.partialFiles()) > 0 {
-		t.Errorf("the blob has %d bytes after the requests %s, beside %v; %v", len(blob), hub.requests(), hub.partialFiles(), err)
+		t.Errorf("the blob has %d bytes after the requests %s, beside %v; %v", len(blob), hub.requests(),
+			hub.partialFiles(), err)
 	}
 }
 
@@ -204,7 +214,8 @@ func TestInterruptedDownloadResumes(t *testing.T) {
 			cancel()
 		}
 	})
-	if left := hub.partialFiles(); !errors.Is(err, context.Canceled) || len(left) != 1 || !strings.HasSuffix(left[0], pausedSuffix) {
+	if left := hub.partialFiles(); !errors.Is(err, context.Canceled) || len(left) != 1 ||
+		!strings.HasSuffix(left[0], pausedSuffix) {
 		t.Fatalf("got %v, and the files %v", err, left)
 	}
 	hub.client.Keep = nil

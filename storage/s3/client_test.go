@@ -153,7 +153,9 @@ func TestRejectedCredentialsAreRenewed(t *testing.T) {
 				return isStale
 			})
 			var issued atomic.Int32
-			rotating := signingStore(endpoint, func() (aws.Credentials, error) { return keysOf(fmt.Sprint("KEY", issued.Add(1))), nil })
+			rotating := signingStore(endpoint, func() (aws.Credentials, error) {
+				return keysOf(fmt.Sprint("KEY", issued.Add(1))), nil
+			})
 			if err := operation(t.Context(), rotating); err != nil {
 				t.Errorf("%s after %s: %v", name, code, err)
 			}
@@ -207,9 +209,11 @@ func TestWithoutCredentialsOnlyPublicBucketsAreRead(t *testing.T) {
 
 	// A running worker picks up what another program writes to the credentials file.
 	for key, works := range map[string]bool{"OLD": false, "NEW": true} {
-		must(t, os.WriteFile(credentialsFile, []byte("[default]\naws_access_key_id=OLD\naws_secret_access_key=hunter2\n"), 0o600))
+		must(t, os.WriteFile(credentialsFile, []byte("[default]\naws_access_key_id=OLD\naws_secret_access_key=hunter2\n"),
+			0o600))
 		store = open()
-		must(t, os.WriteFile(credentialsFile, []byte("[default]\naws_access_key_id="+key+"\naws_secret_access_key=hunter2\n"), 0o600))
+		must(t, os.WriteFile(credentialsFile,
+			[]byte("[default]\naws_access_key_id="+key+"\naws_secret_access_key=hunter2\n"), 0o600))
 		if _, err := store.Stat(t.Context(), "s3://private/object"); (err == nil) != works {
 			t.Errorf("with the key %s: %v", key, err)
 		}
@@ -217,7 +221,8 @@ func TestWithoutCredentialsOnlyPublicBucketsAreRead(t *testing.T) {
 }
 
 func TestEachBucketIsAskedInItsOwnRegion(t *testing.T) {
-	for code, status := range map[string]int{"PermanentRedirect": http.StatusMovedPermanently, "AuthorizationHeaderMalformed": http.StatusBadRequest} {
+	for code, status := range map[string]int{"PermanentRedirect": http.StatusMovedPermanently,
+		"AuthorizationHeaderMalformed": http.StatusBadRequest} {
 		for name, operation := range operations {
 			var misdirected atomic.Int32
 			store := signingStore(guarded(t, func(response http.ResponseWriter, request *http.Request) bool {

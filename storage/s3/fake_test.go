@@ -122,7 +122,8 @@ func (f *fakeServer) list(query url.Values) string {
 		case isDeeper && query.Has("delimiter"):
 			items = append(items, "<CommonPrefixes><Prefix>"+escape(query.Get("prefix")+folder)+"/</Prefix></CommonPrefixes>")
 		default:
-			items = append(items, fmt.Sprintf("<Contents><Key>%s</Key><Size>%d</Size><ETag>%s</ETag></Contents>", escape(key), len(object.data), object.etag))
+			items = append(items, fmt.Sprintf("<Contents><Key>%s</Key><Size>%d</Size><ETag>%s</ETag></Contents>", escape(key),
+				len(object.data), object.etag))
 		}
 	}
 	return "<Result>" + strings.Join(slices.Compact(items), "") + "</Result>"

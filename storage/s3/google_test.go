@@ -30,7 +30,8 @@ func isSignedRightly(request *http.Request) bool {
 	}
 	when, _ := time.Parse("20060102T150405Z", request.Header.Get("X-Amz-Date"))
 	signer := v4.NewSigner(func(options *v4.SignerOptions) { options.DisableURIPathEscaping = true })
-	err := signer.SignHTTP(request.Context(), keysOf("KEY"), again, request.Header.Get("X-Amz-Content-Sha256"), "s3", "us-east-1", when)
+	err := signer.SignHTTP(request.Context(), keysOf("KEY"), again, request.Header.Get("X-Amz-Content-Sha256"), "s3",
+		"us-east-1", when)
 	return err == nil && again.Header.Get("Authorization") == request.Header.Get("Authorization")
 }
 
@@ -117,7 +118,8 @@ func TestMoveUsesWhicheverCopyTheServerHas(t *testing.T) {
 		store.copyPartSize = 8
 		err := store.Move(t.Context(), "s3://bucket/from", "s3://bucket/to")
 		server.Close()
-		if err != nil || !bytes.Equal(fake.objects["to"].data, content) || len(fake.objects) != 1 || len(fake.uploads) > 0 || downloaded != test.wantDownload {
+		if err != nil || !bytes.Equal(fake.objects["to"].data, content) || len(fake.objects) != 1 ||
+			len(fake.uploads) > 0 || downloaded != test.wantDownload {
 			t.Errorf("%s: objects %v, uploads %v, downloaded %v, %v", name, fake.objects, fake.uploads, downloaded, err)
 		}
 	}

@@ -49,10 +49,11 @@ func int4(layout codectest.Int4Layout, inOrder bool) storage {
 func nf4(module string) codectest.Tensors {
 	state := `{"quant_type": "nf4", "blocksize": 64, "dtype": "float32", "shape": [32, 32]}`
 	return codectest.Tensors{
-		module + ".weight":                               codectest.Zeros(safetensors.U8, side*side/2, 1),
-		module + ".weight.absmax":                        codectest.Zeros(safetensors.F32, side*side/64),
-		module + ".weight.quant_map":                     codectest.Zeros(safetensors.F32, 16),
-		module + ".weight.quant_state.bitsandbytes__nf4": {DType: safetensors.U8, Shape: []int{len(state)}, Data: []byte(state)},
+		module + ".weight":           codectest.Zeros(safetensors.U8, side*side/2, 1),
+		module + ".weight.absmax":    codectest.Zeros(safetensors.F32, side*side/64),
+		module + ".weight.quant_map": codectest.Zeros(safetensors.F32, 16),
+		module + ".weight.quant_state.bitsandbytes__nf4": {DType: safetensors.U8, Shape: []int{len(state)},
+			Data: []byte(state)},
 	}
 }
 
@@ -86,11 +87,14 @@ var (
 		"llm_int8_skip_modules": ` + listed}
 	block = format{fp8("weight_scale_inv", 2, 2), `"quant_method": "fp8", "weight_block_size": [16, 16],
 		"modules_to_not_convert": ` + listed + `, "ignored_layers": ` + listed}
-	channel = format{fp8("weight_scale", side, 1), anyScheme + `, "format": "float-quantized", ` + groups(`"Linear"`, byChannel)}
-	packed  = format{int4(codectest.Packed, true), anyScheme + `, "format": "pack-quantized", ` + groups(`"Linear"`, byGroup)}
-	gemm    = format{int4(codectest.GEMM, true), `"quant_method": "awq", "group_size": 16, "modules_to_not_convert": ` + listed}
-	gptq    = format{int4(codectest.GPTQ, true), `"quant_method": "gptq", "group_size": 16, "dynamic": {"-:.*\\.1\\.mlp": {}}`}
-	nvidia  = format{fp8("weight_scale", side, 1), `"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN",
+	channel = format{fp8("weight_scale", side, 1),
+		anyScheme + `, "format": "float-quantized", ` + groups(`"Linear"`, byChannel)}
+	packed = format{int4(codectest.Packed, true), anyScheme + `, "format": "pack-quantized", ` + groups(`"Linear"`, byGroup)}
+	gemm   = format{int4(codectest.GEMM, true),
+		`"quant_method": "awq", "group_size": 16, "modules_to_not_convert": ` + listed}
+	gptq = format{int4(codectest.GPTQ, true),
+		`"quant_method": "gptq", "group_size": 16, "dynamic": {"-:.*\\.1\\.mlp": {}}`}
+	nvidia = format{fp8("weight_scale", side, 1), `"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN",
 		"ignore": ["lm_head", "model.layers.1*"]`}
 )
 
@@ -145,36 +149,45 @@ func TestSkipLists(t *testing.T) {
 	for key, format := range lists {
 		t.Run(key, func(t *testing.T) {
 			checkAll(t, map[string]candidate{
-				"true":                 {format: format},
-				"with a packed layer":  {format: format.with(`"` + key + `": ["lm_head", "` + denseDown + `", "` + down + `"]`), fault: skipped},
+				"true": {format: format},
+				"with a packed layer": {format: format.with(`"` + key + `": ["lm_head", "` + denseDown + `", "` + down + `"]`),
+					fault: skipped},
 				"without a dense one":  {format: format.with(`"` + key + `": ["lm_head"]`), fault: unlisted},
 				"a string, not a list": {format: format.with(`"` + key + `": "lm_head"`), fault: "cannot read"},
 			})
 		})
 	}
 	checkAll(t, map[string]candidate{
-		"a tied head is a linear layer": {format: bnb.with(`"llm_int8_skip_modules": ["` + denseDown + `"]`), fault: "lm_head is dense"},
-		"no list leaves the head dense": {format: bnb.with(`"llm_int8_skip_modules": null`), more: nf4("lm_head"), fault: "lm_head is quantized"},
-		"a parent":                      {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "model.layers.1"]`)},
-		"a suffix":                      {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "down_proj"]`), fault: skipped},
-		"part of a name":                {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "model.layers.1", "model.layers.0.mlp.up"]`)},
-		"an expression":                 {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", ".*\\.1\\.mlp"]`)},
-		"a glob":                        {format: bnb.with(`"llm_int8_skip_modules": ["*.1.mlp"]`), fault: "regular expression"},
-		"a component in vLLM":           {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "model.layers.1", "mlp"]`), fault: "vLLM"},
-		"vLLM's fused name":             {format: block.with(`"ignored_layers": ["` + denseDown + `", "model.layers.0.mlp.gate_up_proj"]`), fault: up},
+		"a tied head is a linear layer": {format: bnb.with(`"llm_int8_skip_modules": ["` + denseDown + `"]`),
+			fault: "lm_head is dense"},
+		"no list leaves the head dense": {format: bnb.with(`"llm_int8_skip_modules": null`), more: nf4("lm_head"),
+			fault: "lm_head is quantized"},
+		"a parent": {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "model.layers.1"]`)},
+		"a suffix": {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "down_proj"]`),
+			fault: skipped},
+		"part of a name": {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "model.layers.1", "model.layers.0.mlp.up"]`)},
+		"an expression":  {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", ".*\\.1\\.mlp"]`)},
+		"a glob": {format: bnb.with(`"llm_int8_skip_modules": ["*.1.mlp"]`),
+			fault: "regular expression"},
+		"a component in vLLM": {format: bnb.with(`"llm_int8_skip_modules": ["lm_head", "model.layers.1", "mlp"]`),
+			fault: "vLLM"},
+		"vLLM's fused name": {format: block.with(`"ignored_layers": ["` + denseDown +
+			`", "model.layers.0.mlp.gate_up_proj"]`), fault: up},
 
-		"ignore takes no parent":   {format: packed.with(`"ignore": ["lm_head", "model.layers.1"]`), fault: unlisted},
-		"ignore by expression":     {format: packed.with(`"ignore": ["re:.*head", "re:.*\\.1\\."]`)},
-		"too wide an expression":   {format: packed.with(`"ignore": ["lm_head", "re:.*down"]`), fault: skipped},
-		"ignore by class":          {format: packed.with(`"ignore": ["Linear"]`), fault: "is quantized"},
-		"targets by expression":    {format: packed.with(`"ignore": [], ` + groups(`"re:.*\\.0\\..*proj"`, byGroup))},
-		"targets that miss one":    {format: packed.with(groups(`"re:.*up_proj"`, byGroup)), fault: skipped},
-		"targets of another class": {format: packed.with(groups(`"Linear", "Embedding"`, byGroup)), fault: "embed_tokens is dense"},
+		"ignore takes no parent": {format: packed.with(`"ignore": ["lm_head", "model.layers.1"]`), fault: unlisted},
+		"ignore by expression":   {format: packed.with(`"ignore": ["re:.*head", "re:.*\\.1\\."]`)},
+		"too wide an expression": {format: packed.with(`"ignore": ["lm_head", "re:.*down"]`), fault: skipped},
+		"ignore by class":        {format: packed.with(`"ignore": ["Linear"]`), fault: "is quantized"},
+		"targets by expression":  {format: packed.with(`"ignore": [], ` + groups(`"re:.*\\.0\\..*proj"`, byGroup))},
+		"targets that miss one":  {format: packed.with(groups(`"re:.*up_proj"`, byGroup)), fault: skipped},
+		"targets of another class": {format: packed.with(groups(`"Linear", "Embedding"`, byGroup)),
+			fault: "embed_tokens is dense"},
 
-		"AWQ":                {format: gemm},
-		"AWQ by substring":   {format: gemm.with(`"modules_to_not_convert": ["layers.1."]`)},
-		"AWQ with no list":   {format: gemm.with(`"modules_to_not_convert": null`), fault: unlisted},
-		"AWQ's gate and up":  {format: gemm.with(`"modules_to_not_convert": ["layers.1.", "mlp.gate"]`), fault: up + " is quantized"},
+		"AWQ":              {format: gemm},
+		"AWQ by substring": {format: gemm.with(`"modules_to_not_convert": ["layers.1."]`)},
+		"AWQ with no list": {format: gemm.with(`"modules_to_not_convert": null`), fault: unlisted},
+		"AWQ's gate and up": {format: gemm.with(`"modules_to_not_convert": ["layers.1.", "mlp.gate"]`),
+			fault: up + " is quantized"},
 		"GPTQ":               {format: gptq},
 		"GPTQ with no list":  {format: gptq.with(`"dynamic": null`), fault: unlisted},
 		"GPTQ skips it":      {format: gptq.with(`"dynamic": {"-:.*down": {}}`), fault: skipped},
@@ -195,13 +208,15 @@ func TestModulesThatAreNotStoredUnderTheirPaths(t *testing.T) {
 	experts := codectest.Tensors{"model.layers.0.mlp.experts.down_proj": codectest.Zeros(safetensors.F32, 2, side, side)}
 	const withExperts = `["lm_head", "` + denseDown + `", "model.layers.0.mlp.experts"]`
 	checkAll(t, map[string]candidate{
-		"a tower by transformers' path": {format: ignoring("model.visual.blocks.0.attn.qkv"), architecture: qwenVL, more: tower},
+		"a tower by transformers' path": {format: ignoring("model.visual.blocks.0.attn.qkv"), architecture: qwenVL,
+			more: tower},
 		"a tower by its stored path": {format: ignoring("visual.blocks.0.attn.qkv"), architecture: qwenVL, more: tower,
 			fault: "its module, model.visual.blocks.0.attn.qkv"},
 		"a tower as llm-compressor lists it": {format: ignoring("visual.blocks.0.attn.qkv").with(`"version": "0.20.1"`),
 			architecture: qwenVL, more: tower},
 		"a tower by a path that may be its own": {format: ignoring("model.eyes.0.qkv"), architecture: otherVL, more: tower},
-		"a tower by no path":                    {format: ignoring("lm_head"), architecture: otherVL, more: tower, fault: "qkv is dense"},
+		"a tower by no path": {format: ignoring("lm_head"), architecture: otherVL, more: tower,
+			fault: "qkv is dense"},
 		"a layer that only the table knows": {format: bnb, architecture: `"model_type": "mamba"`,
 			more: dense("backbone.layers.0.mixer.in_proj"), fault: "in_proj is dense"},
 		"dense experts in FP8": {format: block, more: experts, fault: "model.layers.0.mlp.experts"},
@@ -214,7 +229,8 @@ func TestModulesThatAreNotStoredUnderTheirPaths(t *testing.T) {
 }
 
 func TestSettingsAndNamesMustFitTheTensors(t *testing.T) {
-	static := `"config_groups": {"a": {"targets": ["Linear"], "weights": {` + byChannel + `}, "input_activations": {"dynamic": false}}}`
+	static := `"config_groups": {"a": {"targets": ["Linear"], "weights": {` + byChannel +
+		`}, "input_activations": {"dynamic": false}}}`
 	shuffled := gptq.stored(int4(codectest.GPTQ, false))
 	checkAll(t, map[string]candidate{
 		"fp4":                   {format: bnb.with(`"bnb_4bit_quant_type": "fp4"`), fault: "bnb_4bit_quant_type"},
@@ -224,19 +240,23 @@ func TestSettingsAndNamesMustFitTheTensors(t *testing.T) {
 		"computing in integers": {format: bnb.with(`"bnb_4bit_compute_dtype": "int8"`), fault: "bnb_4bit_compute_dtype"},
 		"FP8 as bitsandbytes":   {format: bnb.stored(channel.store), fault: "would drop its scale"},
 
-		"a block's scale by another name": {format: block.stored(fp8("weight_scale", 2, 2)), fault: "look for weight_scale_inv"},
-		"channels as blocks":              {format: block.stored(fp8("weight_scale_inv", side, 1)), fault: "weight_block_size"},
-		"static with no scale":            {format: block.with(`"activation_scheme": "static"`), fault: "input_scale"},
+		"a block's scale by another name": {format: block.stored(fp8("weight_scale", 2, 2)),
+			fault: "look for weight_scale_inv"},
+		"channels as blocks":   {format: block.stored(fp8("weight_scale_inv", side, 1)), fault: "weight_block_size"},
+		"static with no scale": {format: block.with(`"activation_scheme": "static"`), fault: "input_scale"},
 
-		"channels":                          {format: channel},
-		"a channel's scale by another name": {format: channel.stored(fp8("weight_scale_inv", side, 1)), fault: "look for weight_scale"},
-		"one scale as channels":             {format: channel.stored(fp8("weight_scale", 1)), fault: `strategy "channel"`},
-		"static inputs with no scale":       {format: channel.with(static), fault: "input_scale"},
-		"FP8 as integers":                   {format: packed.stored(channel.store), fault: "int4"},
-		"another format":                    {format: packed.with(`"format": "int-quantized"`), fault: "int-quantized"},
-		"not compressed":                    {format: packed.with(`"quantization_status": "initialized"`), fault: "quantization_status"},
-		"groups as channels":                {format: packed.with(groups(`"Linear"`, byGroup+`, "strategy": "channel"`)), fault: "groups of 16"},
-		"an order that is not told":         {format: packed.stored(int4(codectest.Packed, false)), fault: "actorder"},
+		"channels": {format: channel},
+		"a channel's scale by another name": {format: channel.stored(fp8("weight_scale_inv", side, 1)),
+			fault: "look for weight_scale"},
+		"one scale as channels":       {format: channel.stored(fp8("weight_scale", 1)), fault: `strategy "channel"`},
+		"static inputs with no scale": {format: channel.with(static), fault: "input_scale"},
+		"FP8 as integers":             {format: packed.stored(channel.store), fault: "int4"},
+		"another format":              {format: packed.with(`"format": "int-quantized"`), fault: "int-quantized"},
+		"not compressed": {format: packed.with(`"quantization_status": "initialized"`),
+			fault: "quantization_status"},
+		"groups as channels": {format: packed.with(groups(`"Linear"`, byGroup+`, "strategy": "channel"`)),
+			fault: "groups of 16"},
+		"an order that is not told": {format: packed.stored(int4(codectest.Packed, false)), fault: "actorder"},
 
 		"no zero points":   {format: gemm.with(`"zero_point": false`), fault: "zero_point"},
 		"activation order": {format: shuffled.with(`"desc_act": true`)},
@@ -269,15 +289,16 @@ func TestLoadersThatCannotRunACandidateAreNamed(t *testing.T) {
 	const expert = "model.layers.0.mlp.experts.0.up_proj"
 	const mixtral, mixtralExpert = `"model_type": "mixtral"`, "model.layers.0.block_sparse_moe.experts.0."
 	for name, test := range map[string]candidate{
-		"NF4":                           {format: bnb},
-		"dense experts in NF4":          {format: bnb, more: dense(expert), fault: "vLLM"},
-		"NF4 experts":                   {format: bnb, more: nf4(expert), fault: "transformers"},
-		"GEMM experts":                  {format: gemm, more: gemm.store(expert), fault: "transformers"},
-		"dense experts in 4 bits":       {format: packed, more: dense(expert), fault: "transformers"},
-		"experts with zero points":      {format: packed, more: packed.store(expert), fault: "transformers"},
-		"dense experts in FP8":          {format: channel, more: dense(expert)},
-		"Mixtral":                       {format: channel, architecture: mixtral, more: channel.store(mixtralExpert + "w3")},
-		"Mixtral with llm-compressor's": {format: channel, architecture: mixtral, more: channel.store(mixtralExpert + "up_proj"), fault: "transformers"},
+		"NF4":                      {format: bnb},
+		"dense experts in NF4":     {format: bnb, more: dense(expert), fault: "vLLM"},
+		"NF4 experts":              {format: bnb, more: nf4(expert), fault: "transformers"},
+		"GEMM experts":             {format: gemm, more: gemm.store(expert), fault: "transformers"},
+		"dense experts in 4 bits":  {format: packed, more: dense(expert), fault: "transformers"},
+		"experts with zero points": {format: packed, more: packed.store(expert), fault: "transformers"},
+		"dense experts in FP8":     {format: channel, more: dense(expert)},
+		"Mixtral":                  {format: channel, architecture: mixtral, more: channel.store(mixtralExpert + "w3")},
+		"Mixtral with llm-compressor's": {format: channel, architecture: mixtral,
+			more: channel.store(mixtralExpert + "up_proj"), fault: "transformers"},
 	} {
 		model := test.open(t)
 		found := loading.Check(model, model, false)

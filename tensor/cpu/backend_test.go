@@ -47,7 +47,8 @@ func (r *rig) workload() map[string]tensor.View {
 	at := r.attentionViews(f32, 1, 530, 2, 1, 8, 8)
 	r.Attention(at, tensor.AttentionSpec{Scale: 0.3, Precision: tensor.Fast})
 	grads := tensor.AttentionViews{
-		Q: out("query gradient", f32, at.Q.Shape...), K: out("key gradient", f32, at.K.Shape...), V: out("value gradient", f32, at.V.Shape...), Out: at.Out,
+		Q: out("query gradient", f32, at.Q.Shape...), K: out("key gradient", f32, at.K.Shape...),
+		V: out("value gradient", f32, at.V.Shape...), Out: at.Out,
 	}
 	r.AttentionBackward(at, grads, tensor.AttentionSpec{Scale: 0.3, Precision: tensor.Fast})
 	outputs["attention"] = at.Out

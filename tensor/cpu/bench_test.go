@@ -48,7 +48,8 @@ func BenchmarkLinear(b *testing.B) {
 				x, dst, weights := r.normal(tensor.F32, 1, m, k), r.empty(tensor.F32, 1, m, n), r.normal(tensor.BF16, copies, k*n)
 				return 2 * m * k * n, func() {
 					turn++
-					forward, backward := contiguous(weights.Buffer, tensor.BF16, 1, n, k), contiguous(weights.Buffer, tensor.BF16, 1, k, n)
+					forward, backward := contiguous(weights.Buffer, tensor.BF16, 1, n, k), contiguous(weights.Buffer, tensor.BF16,
+						1, k, n)
 					forward.Offset, backward.Offset = turn%copies*k*n, turn%copies*k*n
 					switch kind {
 					case "forward":
@@ -69,7 +70,8 @@ func BenchmarkLinear(b *testing.B) {
 }
 
 func BenchmarkProductF32(b *testing.B) {
-	for _, shape := range [][4]int{{1, 2048, 2048, 2048}, {1, 2048, 128, 2048}, {128, 128, 64, 128}, {128, 128, 128, 64}, {512, 32, 32, 32}} {
+	for _, shape := range [][4]int{{1, 2048, 2048, 2048}, {1, 2048, 128, 2048}, {128, 128, 64, 128}, {128, 128, 128, 64},
+		{512, 32, 32, 32}} {
 		batch, m, k, n := shape[0], shape[1], shape[2], shape[3]
 		rate(b, fmt.Sprintf("%dx%dx%dx%d", batch, m, k, n), "GFLOP/s", func(r *rig) (int, func()) {
 			x, y, dst := r.normal(tensor.F32, batch, m, k), r.normal(tensor.F32, batch, k, n), r.empty(tensor.F32, batch, m, n)

@@ -77,7 +77,8 @@ func TestMatMulSumsAcrossSlabs(t *testing.T) {
 func TestGramMatrixIsExactOnIntegers(t *testing.T) {
 	eachLevel(t, func(t *testing.T, r *rig) {
 		for _, shape := range [][2]int{{5, 3}, {70, 64}, {600, 135}, {30, 601}} {
-			for _, x := range []tensor.View{r.integers(tensor.F32, -4, 5, 2, shape[0], shape[1]), r.operand(tensor.F32, 1, shape[0], shape[1])} {
+			for _, x := range []tensor.View{r.integers(tensor.F32, -4, 5, 2, shape[0], shape[1]),
+				r.operand(tensor.F32, 1, shape[0], shape[1])} {
 				dst := r.empty(tensor.F32, x.Shape[0], shape[1], shape[1])
 				r.MatMul(dst, swapped(x), x, tensor.Exact)
 				r.expect(fmt.Sprint(shape), dst, r.naiveProduct(swapped(x), x), 0)
@@ -92,7 +93,8 @@ func TestPackedMatMulIsExactOnIntegers(t *testing.T) {
 			m, k, n := shape[1], shape[2], shape[3]
 			for trial := range 6 {
 				backward, dtype := trial%2 == 0, []tensor.DType{tensor.F32, tensor.F32, tensor.F64}[trial/2]
-				x, dst, stored := r.integers(dtype, -4, 5, 1, m, k), r.empty(dtype, 1, m, n), r.integers(tensor.BF16, -4, 5, 1, n, k)
+				x, dst, stored := r.integers(dtype, -4, 5, 1, m, k), r.empty(dtype, 1, m, n), r.integers(tensor.BF16, -4, 5, 1,
+					n, k)
 				weight := swapped(stored)
 				if backward {
 					stored = contiguous(stored.Buffer, tensor.BF16, 1, k, n)
@@ -107,7 +109,8 @@ func TestPackedMatMulIsExactOnIntegers(t *testing.T) {
 
 func TestMatMulReadsAnUnalignedWeight(t *testing.T) {
 	eachLevel(t, func(t *testing.T, r *rig) {
-		x, weight, dst := r.integers(tensor.F32, -4, 5, 1, 9, 128), r.integers(tensor.BF16, -4, 5, 1, 128, 128), r.empty(tensor.F32, 1, 9, 128)
+		x, weight, dst := r.integers(tensor.F32, -4, 5, 1, 9, 128), r.integers(tensor.BF16, -4, 5, 1, 128,
+			128), r.empty(tensor.F32, 1, 9, 128)
 		odd := contiguous(&buffer{data: append([]byte{0}, bytesOf(weight)...)[1:]}, tensor.BF16, 1, 128, 128)
 		r.MatMul(dst, x, odd, tensor.Fast)
 		r.expect("backward", dst, r.naiveProduct(x, weight), 0)

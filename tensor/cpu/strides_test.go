@@ -51,7 +51,8 @@ func TestElementwiseFollowsStridesAcrossTasks(t *testing.T) {
 			want[i] += value
 		}
 		if !slices.Equal(r.picked(converted), want) {
-			t.Fatalf("%s to %s, strides %v + %v = %v to %v", dtype, converted.DType, a.Strides, b.Strides, sum.Strides, converted.Strides)
+			t.Fatalf("%s to %s, strides %v + %v = %v to %v", dtype, converted.DType, a.Strides, b.Strides, sum.Strides,
+				converted.Strides)
 		}
 	}
 }

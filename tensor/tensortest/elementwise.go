@@ -121,7 +121,9 @@ var unaryOps = []struct {
 	{"Sin", tensor.OpSin, math.Sin, false, []float64{nan, 0}},
 	{"Cos", tensor.OpCos, math.Cos, false, []float64{nan, 0}},
 	{"Erf", tensor.OpErf, math.Erf, false, []float64{nan, 0, 1000, -1000}},
-	{"Softplus", tensor.OpSoftplus, func(x float64) float64 { return math.Log1p(math.Exp(x)) }, false, []float64{nan, -inf, -1000, 100, inf}},
+	{"Softplus", tensor.OpSoftplus, func(x float64) float64 {
+		return math.Log1p(math.Exp(x))
+	}, false, []float64{nan, -inf, -1000, 100, inf}},
 	{"Round", tensor.OpRound, math.RoundToEven, false, []float64{nan, 0.5, 1.5, 2.5, -2.5, inf}},
 }
 

@@ -13,7 +13,8 @@ func openCPU(testing.TB) tensor.Backend { return cpu.Default() }
 
 func TestDefaultCPU(t *testing.T) {
 	tensortest.Run(t, openCPU,
-		tensortest.FakePacked(tensor.BF16, 37, 70), tensortest.FakePacked(tensor.F16, 5, 131), tensortest.FakePacked(tensor.F32, 64, 64))
+		tensortest.FakePacked(tensor.BF16, 37, 70), tensortest.FakePacked(tensor.F16, 5,
+			131), tensortest.FakePacked(tensor.F32, 64, 64))
 }
 
 func TestCompare(t *testing.T) {

@@ -23,10 +23,12 @@ var browser context.Context
 
 func TestMain(m *testing.M) {
 	options := []chromedp.ExecAllocatorOption{
-		chromedp.ExecPath(findChromium()), chromedp.Headless, chromedp.DisableGPU, chromedp.NoFirstRun, chromedp.NoDefaultBrowserCheck,
+		chromedp.ExecPath(findChromium()), chromedp.Headless, chromedp.DisableGPU, chromedp.NoFirstRun,
+		chromedp.NoDefaultBrowserCheck,
 		chromedp.Flag("no-sandbox", os.Geteuid() == 0), // it does not start as root with its sandbox
 	}
-	for _, flag := range []string{"disable-quic", "disable-background-networking", "disable-component-update", "disable-sync", "disable-dev-shm-usage"} {
+	for _, flag := range []string{"disable-quic", "disable-background-networking", "disable-component-update",
+		"disable-sync", "disable-dev-shm-usage"} {
 		options = append(options, chromedp.Flag(flag, true))
 	}
 	allocator, stop := chromedp.NewExecAllocator(context.Background(), options...)
@@ -66,7 +68,8 @@ func newTab(t *testing.T) *tab {
 				return
 			}
 			// The browser also logs each refusal that a test provokes.
-			if (message.Type == chromedp.ConsoleException || message.Type == "error") && !strings.Contains(message.Text, "responded with a status of 4") {
+			if (message.Type == chromedp.ConsoleException || message.Type == "error") &&
+				!strings.Contains(message.Text, "responded with a status of 4") {
 				t.Errorf("the browser reported: %s (%s:%d)", message.Text, message.URL, message.Line+1)
 			}
 		}
@@ -115,7 +118,8 @@ func query(selector string) string { return "document.querySelector(" + quote(se
 func (b *tab) until(expression string) {
 	b.t.Helper()
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(25 * time.Millisecond) {
-		if holds, _ := chromedp.Run(b.ctx, chromedp.Evaluate[bool](`document.readyState === "complete" && Boolean(`+expression+")")); holds {
+		if holds, _ := chromedp.Run(b.ctx,
+			chromedp.Evaluate[bool](`document.readyState === "complete" && Boolean(`+expression+")")); holds {
 			return
 		}
 	}
@@ -134,7 +138,8 @@ func (b *tab) count(selector string, want int) {
 	b.until(fmt.Sprintf("document.querySelectorAll(%s).length === %d", quote(selector), want))
 }
 
-// look checks that the page fits a wide and a narrow window and follows the colour scheme, and saves screenshots if asked to.
+// look checks that the page fits a wide and a narrow window and follows the colour scheme, and saves
+// screenshots if asked to.
 func (b *tab) look(name string) {
 	b.t.Helper()
 	for _, view := range []struct {
@@ -147,7 +152,8 @@ func (b *tab) look(name string) {
 		b.do(chromedp.EmulateViewport(view.width, 800))
 		b.until(fmt.Sprintf("document.documentElement.scrollWidth <= %d && getComputedStyle(document.body).backgroundColor.startsWith('rgb(%s,')", view.width, view.background))
 		if folder := os.Getenv("SCREENSHOTS"); folder != "" {
-			check(b.t, os.WriteFile(filepath.Join(folder, name+"-"+view.name+".png"), must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100)))(b.t), 0o644))
+			check(b.t, os.WriteFile(filepath.Join(folder, name+"-"+view.name+".png"),
+				must(chromedp.Run(b.ctx, chromedp.FullScreenshot(100)))(b.t), 0o644))
 		}
 	}
 }

@@ -152,7 +152,8 @@ func TestJourney(t *testing.T) {
 		b.open(s.base)
 		b.count(".jobs tbody tr", 2)
 		// No worker has a card, so this job waits.
-		s.call(b.t, "/api/jobs", object{"source": source, "output": filepath.Join(folder, "on-a-gpu"), "to": "nf4", "device": "cuda", "skip": []string{"layers.0"}}, &object{})
+		s.call(b.t, "/api/jobs", object{"source": source, "output": filepath.Join(folder, "on-a-gpu"), "to": "nf4",
+			"device": "cuda", "skip": []string{"layers.0"}}, &object{})
 		b.see(".jobs tbody tr", "running")
 		b.click(".jobs a")
 		b.see("#waiting", "no GPU worker")
@@ -165,12 +166,14 @@ func TestJourney(t *testing.T) {
 	})
 
 	step("the gate, a refusal and a validation", func(b *tab) {
-		b.open(s.base + s.run(b.t, quick(object{"source": source, "output": filepath.Join(folder, "strict"), "to": "nf4", "max_kl": 1e-9}), "stopped").path())
+		b.open(s.base + s.run(b.t, quick(object{"source": source, "output": filepath.Join(folder, "strict"), "to": "nf4",
+			"max_kl": 1e-9}), "stopped").path())
 		b.see("#verdict", "above the limit")
 		b.count("#load", 0)
 		b.count("#weights tbody tr", 7)
 		b.look("stopped")
-		b.open(s.base + s.run(b.t, object{"source": filepath.Join(folder, "absent"), "output": filepath.Join(folder, "never"), "to": "nf4"}, "failed").path())
+		b.open(s.base + s.run(b.t, object{"source": filepath.Join(folder, "absent"),
+			"output": filepath.Join(folder, "never"), "to": "nf4"}, "failed").path())
 		b.see("#outcome", "absent")
 		b.look("failed")
 		b.open(s.base + "/new")
@@ -190,7 +193,8 @@ func TestJourney(t *testing.T) {
 	})
 
 	step("delete a job", func(b *tab) {
-		b.open(s.base + s.run(b.t, object{"source": filepath.Join(folder, "absent"), "output": filepath.Join(folder, "typo"), "to": "nf4"}, "failed").path())
+		b.open(s.base + s.run(b.t, object{"source": filepath.Join(folder, "absent"),
+			"output": filepath.Join(folder, "typo"), "to": "nf4"}, "failed").path())
 		b.see("#outcome", "absent")
 		b.click("#delete")
 		b.click("#confirm .danger")
@@ -238,7 +242,8 @@ func TestJourney(t *testing.T) {
 		b.open(first)
 		b.see("#no-tensors", "moved or deleted")
 		// The page of a source's own conversion is not carried over.
-		b.open(s.base + s.run(b.t, object{"source": output + "-moved", "output": output, "to": "f32", "validate": "weights"}, "passed").path())
+		b.open(s.base + s.run(b.t,
+			object{"source": output + "-moved", "output": output, "to": "f32", "validate": "weights"}, "passed").path())
 		b.see("details", report.PageName+": the report of an earlier conversion")
 	})
 }
@@ -259,7 +264,8 @@ func readResult(b *tab, output string) {
 func writeTensor(t *testing.T, path, name string) {
 	header := must(json.Marshal(object{name: object{"dtype": "F32", "shape": []int{2, 2}, "data_offsets": []int{0, 16}}}))(t)
 	data := must(binary.Append(nil, binary.LittleEndian, []float32{0.1, 0.2, 0.3, 0.7}))(t)
-	check(t, os.WriteFile(path, slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header, data), 0o644))
+	check(t, os.WriteFile(path, slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header, data),
+		0o644))
 }
 
 func TestPaging(t *testing.T) {

@@ -59,9 +59,11 @@ func (l *longJob) Status(_ context.Context, ref client.Ref) (*client.Snapshot, e
 			Ref: ref, Kind: job.WorkflowConvert, State: client.StateRunning, Started: time.Now().Add(-4 * time.Minute),
 			Request: json.RawMessage(`{"source": "s3://models/large-fp8", "output": "s3://models/large-bf16", "to": "bf16"}`),
 		},
-		Status: job.Status{Phase: job.PhaseConvert, Units: units, Sizes: make([]int64, len(units)), Calibrated: slices.Repeat([]bool{l.calibrated}, len(units)), Plan: &job.Overview{
-			SourceFormat: "fp8", To: "bf16", Parameters: 70e9, SourceBytes: 70e9, OutputBytes: 140e9, BitsPerWeight: 16, Shards: len(units), DiskBytes: 140e9, MemoryBytes: 4e9,
-		}},
+		Status: job.Status{Phase: job.PhaseConvert, Units: units, Sizes: make([]int64, len(units)),
+			Calibrated: slices.Repeat([]bool{l.calibrated}, len(units)), Plan: &job.Overview{
+				SourceFormat: "fp8", To: "bf16", Parameters: 70e9, SourceBytes: 70e9, OutputBytes: 140e9, BitsPerWeight: 16,
+				Shards: len(units), DiskBytes: 140e9, MemoryBytes: 4e9,
+			}},
 		Done: 56e9 + l.polls.Add(1)*2e8, Total: 140e9,
 		Retries: []client.Retry{{Step: "shard 55", Attempt: 2, Cause: "its worker <b>stopped</b> answering"}},
 	}, nil

@@ -124,9 +124,12 @@ func (s *server) fill(t testing.TB, count int) {
 	t.Helper()
 	folder := t.TempDir()
 	for i := range count {
-		s.call(t, "/api/jobs", object{"source": filepath.Join(folder, "absent"), "output": filepath.Join(folder, fmt.Sprintf("filler-%04d", i)), "to": "bf16"}, &object{})
+		s.call(t, "/api/jobs", object{"source": filepath.Join(folder, "absent"),
+			"output": filepath.Join(folder, fmt.Sprintf("filler-%04d", i)), "to": "bf16"}, &object{})
 	}
-	eventually(t, "every job is listed as failed", patience+time.Duration(count)*time.Second/4, func() bool { return len(s.walk(t, "state=failed&size=200")) == count })
+	eventually(t, "every job is listed as failed", patience+time.Duration(count)*time.Second/4, func() bool {
+		return len(s.walk(t, "state=failed&size=200")) == count
+	})
 }
 
 // walk lists every page.

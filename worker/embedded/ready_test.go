@@ -21,7 +21,8 @@ type slowFrontend struct {
 	requests atomic.Int32
 }
 
-func (f *slowFrontend) GetSystemInfo(context.Context, *workflowservice.GetSystemInfoRequest) (*workflowservice.GetSystemInfoResponse, error) {
+func (f *slowFrontend) GetSystemInfo(context.Context,
+	*workflowservice.GetSystemInfoRequest) (*workflowservice.GetSystemInfoResponse, error) {
 	if f.requests.Add(1) <= turnedAway {
 		return nil, status.Error(codes.Unavailable, "Frontend is not healthy yet")
 	}

@@ -40,7 +40,8 @@ func TestPageIsSelfContained(t *testing.T) {
 	verdict, tensors := sample.Result(4, 4)
 	page := marshal(t, verdict, tensors)
 	policy := html.UnescapeString(between(page, `Content-Security-Policy" content="`, `"`))
-	for _, inline := range []string{between(page, "<style>", "</style>"), between(page, `<script type="module">`, "</script>")} {
+	for _, inline := range []string{between(page, "<style>", "</style>"),
+		between(page, `<script type="module">`, "</script>")} {
 		if sum := sha256.Sum256([]byte(inline)); !strings.Contains(policy, base64.StdEncoding.EncodeToString(sum[:])) {
 			t.Errorf("the policy %q would block %.40q", policy, inline)
 		}
@@ -82,7 +83,8 @@ func TestTextFromACheckpointStaysText(t *testing.T) {
 		}
 	}
 	var table struct{ Name []string }
-	if err := json.Unmarshal([]byte(between(passed, tableStart, "</script>")), &table); err != nil || table.Name[0] != tensors[0].Name {
+	if err := json.Unmarshal([]byte(between(passed, tableStart, "</script>")), &table); err != nil ||
+		table.Name[0] != tensors[0].Name {
 		t.Errorf("the table holds %q, %v", table.Name, err)
 	}
 }
@@ -91,7 +93,8 @@ func TestPageStaysSmall(t *testing.T) {
 	deepest, large := sample.Result(126, 256)
 	small, scattered := sample.Result(2, 0)
 	for i := range 20_000 {
-		scattered = append(scattered, report.Tensor{Name: fmt.Sprintf("model.layers.%d.p%d.weight", i*1e9, i), Elements: 1, RelativeError: 0.1})
+		scattered = append(scattered,
+			report.Tensor{Name: fmt.Sprintf("model.layers.%d.p%d.weight", i*1e9, i), Elements: 1, RelativeError: 0.1})
 	}
 	for _, page := range []string{marshal(t, deepest, large), marshal(t, small, scattered)} {
 		if size := len(page) - len(between(page, tableStart, "</script>")); size > 200_000 {
@@ -115,7 +118,8 @@ func TestOddFiguresStillRender(t *testing.T) {
 		case 0:
 			verdict.Forward, verdict.GradientCheck, tensors = nil, nil, nil
 		case 1:
-			verdict.KLHistogram, verdict.Routing.Layers[0].Tokens, verdict.GradientCheck = report.Histogram{}, []int{0, 0}, &report.GradientCheck{}
+			verdict.KLHistogram, verdict.Routing.Layers[0].Tokens, verdict.GradientCheck = report.Histogram{}, []int{0,
+				0}, &report.GradientCheck{}
 		}
 		marshal(t, verdict, tensors)
 		other, rows := sample.Result(2, 0)
@@ -162,9 +166,11 @@ func TestCalibrationSumsOverLayers(t *testing.T) {
 	view := newCalibrationView(&report.Calibration{Stages: []string{"scales"}, Layers: []report.CalibratedLayer{
 		{Layer: 0},
 		{Layer: 1, Linears: []report.CalibratedLinear{{Module: "up", Count: 1, Scales: 1, Error: 0.1, PlainError: 0.5}}},
-		{Layer: 2, Linears: []report.CalibratedLinear{{Module: "up", Count: 3, Range: 3, Error: 0.3, PlainError: 0.5}}, ExpertTokens: []int{9, 0, 9}, ColdExperts: []int{1}},
+		{Layer: 2, Linears: []report.CalibratedLinear{{Module: "up", Count: 3, Range: 3, Error: 0.3, PlainError: 0.5}},
+			ExpertTokens: []int{9, 0, 9}, ColdExperts: []int{1}},
 	}})
-	if got, want := view.Projections[0].Cells(), []string{"25%", "75%", "0%", "50%", "25%", "−50%"}; !slices.Equal(got, want) {
+	if got, want := view.Projections[0].Cells(), []string{"25%", "75%", "0%", "50%", "25%", "−50%"}; !slices.Equal(got,
+		want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	if view.Cold != 1 || view.Experts != 3 || !slices.Equal(view.Chart.labels, []string{"1", "2"}) {
@@ -188,8 +194,10 @@ func TestConclusion(t *testing.T) {
 	for _, c := range []struct {
 		a, b float64
 		want string
-	}{{0.1, 0.11, "within the error bars"}, {0.1, 0.2, "A is closer to its source: its KL is 50% lower"}, {0.4, 0.1, "B is closer to its source: its KL is 75% lower"}} {
-		if got := conclude(&report.Forward{KLMean: c.a, KLStandardError: 0.004}, &report.Forward{KLMean: c.b, KLStandardError: 0.004}); !strings.Contains(got, c.want) {
+	}{{0.1, 0.11, "within the error bars"}, {0.1, 0.2, "A is closer to its source: its KL is 50% lower"}, {0.4, 0.1,
+		"B is closer to its source: its KL is 75% lower"}} {
+		if got := conclude(&report.Forward{KLMean: c.a, KLStandardError: 0.004},
+			&report.Forward{KLMean: c.b, KLStandardError: 0.004}); !strings.Contains(got, c.want) {
 			t.Errorf("%v against %v: %s", c.a, c.b, got)
 		}
 	}

@@ -35,7 +35,8 @@ func run(t *testing.T, source, candidate *codec.Model, windows [][]int32) (*repo
 	return Compare(t.Context(), pair, windows, nil)
 }
 
-func (l limits) compare(ctx context.Context, pair [2]*model.Stored, windows [][]int32, progress stream.Progress) (*report.Forward, error) {
+func (l limits) compare(ctx context.Context, pair [2]*model.Stored, windows [][]int32,
+	progress stream.Progress) (*report.Forward, error) {
 	c, err := l.run(ctx, pair, windows, progress)
 	if err != nil {
 		return nil, err
@@ -118,8 +119,9 @@ func TestAModelEqualsItself(t *testing.T) {
 	want := &report.Forward{
 		Tokens: 9, Windows: 1, Top1Agreement: 1, LayerErrors: []float64{0, 0},
 		PerplexitySource: got.PerplexitySource, PerplexityCandidate: got.PerplexitySource,
-		PerplexitySourceStandardError: got.PerplexitySourceStandardError, PerplexityCandidateStandardError: got.PerplexitySourceStandardError,
-		KLHistogram: report.Histogram{Edges: got.KLHistogram.Edges, Counts: make([]int, 40), Below: 9},
+		PerplexitySourceStandardError:    got.PerplexitySourceStandardError,
+		PerplexityCandidateStandardError: got.PerplexitySourceStandardError,
+		KLHistogram:                      report.Histogram{Edges: got.KLHistogram.Edges, Counts: make([]int, 40), Below: 9},
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
@@ -137,7 +139,8 @@ func TestATinyDivergenceSurvivesSlicing(t *testing.T) {
 			want += math.Exp(p[i][id]) * (p[i][id] - q[i][id]) / float64(len(p))
 		}
 	}
-	got := Must(limits{64, 64, 1, 500}.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), windows, nil))(t).KLMean
+	got := Must(limits{64, 64, 1, 500}.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t),
+		windows, nil))(t).KLMean
 	if !(want < 1e-7 && math.Abs(got/want-1) < 0.01) {
 		t.Errorf("the mean KL is %g, want %g", got, want)
 	}
@@ -150,7 +153,8 @@ func TestAQuantizedHeadIsSlicedToo(t *testing.T) {
 	for i, target := range windows[0][1:] {
 		loss -= rows[i][target] / 11
 	}
-	got := Must(limits{64, 64, 1, 7}.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), windows, nil))(t)
+	got := Must(limits{64, 64, 1, 7}.compare(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), windows,
+		nil))(t)
 	if !(got.KLMean > 1e-4 && math.Abs(math.Log(got.PerplexityCandidate)-loss) < 1e-5) {
 		t.Errorf("got %+v, want a perplexity of %v", got, math.Exp(loss))
 	}
@@ -253,11 +257,13 @@ func TestRefusals(t *testing.T) {
 func TestMemoryIsBounded(t *testing.T) {
 	peak := func(layers, vocabulary, windows int) int {
 		m, dev := New(t, Keys{"num_hidden_layers": layers, "vocab_size": vocabulary}).Open(t), Device(t)
-		Must(limits{128, 64, 1, 100}.compare(t.Context(), Must(model.OpenPair(dev, m, m))(t), randomWindows(slices.Repeat([]int{32}, windows)...), nil))(t)
+		Must(limits{128, 64, 1, 100}.compare(t.Context(), Must(model.OpenPair(dev, m, m))(t),
+			randomWindows(slices.Repeat([]int{32}, windows)...), nil))(t)
 		return dev.PeakBytes()
 	}
 	base := peak(2, 200, 4)
-	for name, got := range map[string]int{"depth": peak(12, 200, 4), "vocabulary": peak(2, 2000, 4), "windows": peak(2, 200, 40)} {
+	for name, got := range map[string]int{"depth": peak(12, 200, 4), "vocabulary": peak(2, 2000, 4),
+		"windows": peak(2, 200, 40)} {
 		if got > base+base/20 {
 			t.Errorf("memory grows with %s, from %d to %d bytes", name, base, got)
 		}
@@ -267,7 +273,9 @@ func TestMemoryIsBounded(t *testing.T) {
 func TestProgressAndCancellation(t *testing.T) {
 	m, windows := New(t, nil).Open(t), randomWindows(16, 8)
 	var seen []int64
-	Must(Compare(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), windows, func(done, total int64) { seen = append(seen, done*1000/total) }))(t)
+	Must(Compare(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), windows, func(done, total int64) {
+		seen = append(seen, done*1000/total)
+	}))(t)
 	if !slices.IsSorted(seen) || len(seen) < 8 || seen[len(seen)-1] != 1000 {
 		t.Errorf("progress went %v", seen)
 	}

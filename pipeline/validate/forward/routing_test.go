@@ -27,7 +27,8 @@ func TestRoutingFigures(t *testing.T) {
 		{Layer: 2, Agreement: 0, Overlap: 2.0 / 3, Tokens: []int{25, 25, 0, 25}},
 	}}
 	for _, limits := range []limits{defaultLimits, {1, 1, 1, 1}, {20, 1, 1, 300}} {
-		got := Must(limits.compare(t.Context(), Must(model.OpenPair(Device(t), build(2).Open(t), build(3).Fused(t).Open(t)))(t), randomWindows(10, 10, 5), nil))(t)
+		got := Must(limits.compare(t.Context(), Must(model.OpenPair(Device(t), build(2).Open(t),
+			build(3).Fused(t).Open(t)))(t), randomWindows(10, 10, 5), nil))(t)
 		if diff := cmp.Diff(want, got.Routing, cmpopts.EquateApprox(1e-12, 0)); diff != "" {
 			t.Errorf("limits %v (-want +got):\n%s", limits, diff)
 		}
@@ -37,7 +38,8 @@ func TestRoutingFigures(t *testing.T) {
 func TestAReportOfManyExpertsStaysSmall(t *testing.T) {
 	routing := &report.Routing{}
 	for layer := range 58 {
-		routing.Layers = append(routing.Layers, report.LayerRouting{Layer: layer, Agreement: 1.0 / 3, Overlap: 2.0 / 3, Tokens: slices.Repeat([]int{12345}, 256)})
+		routing.Layers = append(routing.Layers, report.LayerRouting{Layer: layer, Agreement: 1.0 / 3, Overlap: 2.0 / 3,
+			Tokens: slices.Repeat([]int{12345}, 256)})
 	}
 	data := Must((&report.Report{Version: report.Version, Forward: &report.Forward{Routing: routing}}).Marshal())(t)
 	if len(data) > 150_000 {

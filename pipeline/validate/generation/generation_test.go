@@ -19,7 +19,8 @@ type files map[string]string
 func sampleWith(t *testing.T, layers ...files) *checkpoint.Checkpoint {
 	dir := t.TempDir()
 	for _, entry := range modeltest.Must(os.ReadDir(sample))(t) {
-		if err := os.Symlink(modeltest.Must(filepath.Abs(filepath.Join(sample, entry.Name())))(t), filepath.Join(dir, entry.Name())); err != nil {
+		if err := os.Symlink(modeltest.Must(filepath.Abs(filepath.Join(sample, entry.Name())))(t),
+			filepath.Join(dir, entry.Name())); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -68,18 +69,23 @@ func TestFaults(t *testing.T) {
 			"tokenizer.json":           definition + "\n",
 			"preprocessor_config.json": "", "processor_config.json": "{}", "modeling_x.py": "",
 		}},
-		"stop token in the config":  {files{"config.json": `{"eos_token_id": 2}`}, "eos_token_id is 2 in the candidate's config.json, and 1"},
-		"stop token of a wrapper":   {files{"config.json": `{"text_config": {"eos_token_id": 2}}`}, "eos_token_id is 2"},
-		"one stop token fewer":      {files{"generation_config.json": `{"eos_token_id": 1, "temperature": 0.6}`}, "and [1,7] in the source"},
-		"no generation config":      {files{"generation_config.json": ""}, "it has no generation_config.json"},
-		"temperature":               {files{"generation_config.json": `{"eos_token_id": [1, 7]}`}, "temperature is 1"},
-		"cut generation config":     {files{"generation_config.json": `{"eos_`}, "the candidate's generation_config.json"},
-		"no tokenizer":              {files{"tokenizer.json": ""}, "no tokenizer files"},
-		"cut tokenizer":             {files{"tokenizer.json": definition[:999]}, "the candidate's tokenizer.json"},
-		"two rare ids swapped":      {files{"tokenizer.json": edited(`"ÿ":`, `"þ":`, `"þ":`, `"ÿ":`)}, "2 of the source's tokens"},
-		"other splitting":           {files{"tokenizer.json": edited(`"add_prefix_space": false`, `"add_prefix_space": true`)}, "splits text differently"},
-		"tokenizer's stop token":    {files{"tokenizer_config.json": `{"eos_token": "<|bos|>", "chat_template": "{{ messages }}\n!"}`}, "eos_token"},
-		"another class":             {files{"tokenizer_config.json": `{"tokenizer_class": "BertTokenizer"}`}, "tokenizer_class is BertTokenizer"},
+		"stop token in the config": {files{"config.json": `{"eos_token_id": 2}`},
+			"eos_token_id is 2 in the candidate's config.json, and 1"},
+		"stop token of a wrapper": {files{"config.json": `{"text_config": {"eos_token_id": 2}}`}, "eos_token_id is 2"},
+		"one stop token fewer": {files{"generation_config.json": `{"eos_token_id": 1, "temperature": 0.6}`},
+			"and [1,7] in the source"},
+		"no generation config":  {files{"generation_config.json": ""}, "it has no generation_config.json"},
+		"temperature":           {files{"generation_config.json": `{"eos_token_id": [1, 7]}`}, "temperature is 1"},
+		"cut generation config": {files{"generation_config.json": `{"eos_`}, "the candidate's generation_config.json"},
+		"no tokenizer":          {files{"tokenizer.json": ""}, "no tokenizer files"},
+		"cut tokenizer":         {files{"tokenizer.json": definition[:999]}, "the candidate's tokenizer.json"},
+		"two rare ids swapped": {files{"tokenizer.json": edited(`"ÿ":`, `"þ":`, `"þ":`, `"ÿ":`)},
+			"2 of the source's tokens"},
+		"other splitting": {files{"tokenizer.json": edited(`"add_prefix_space": false`,
+			`"add_prefix_space": true`)}, "splits text differently"},
+		"tokenizer's stop token": {files{"tokenizer_config.json": `{"eos_token": "<|bos|>", "chat_template": "{{ messages }}\n!"}`}, "eos_token"},
+		"another class": {files{"tokenizer_config.json": `{"tokenizer_class": "BertTokenizer"}`},
+			"tokenizer_class is BertTokenizer"},
 		"no template":               {files{"tokenizer_config.json": `{"eos_token": "<|eos|>"}`}, "no chat template"},
 		"a template that overrides": {files{"chat_template.jinja": "{{ messages }}"}, "chat template differs"},
 		"no processor":              {files{"preprocessor_config.json": ""}, "preprocessor_config.json"},

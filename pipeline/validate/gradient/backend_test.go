@@ -42,7 +42,8 @@ func TestTheCheckCostsLessThanTheComparison(t *testing.T) {
 		// An exact product takes twice as long as a rounded one.
 		cost := 2*backend.work[tensor.Exact] + backend.work[tensor.Fast] + backend.work[tensor.Mixed]
 		clear(backend.work)
-		Must(forward.Compare(t.Context(), Must(model.OpenPair(dev, source, candidate))(t), slices.Repeat([][]int32{window}, 8), nil))(t)
+		Must(forward.Compare(t.Context(), Must(model.OpenPair(dev, source, candidate))(t),
+			slices.Repeat([][]int32{window}, 8), nil))(t)
 		if share := float64(cost) / float64(backend.work[tensor.Fast]); !(share > 0 && share < 1) {
 			t.Errorf("%s: the check costs %.2f of the comparison", name, share)
 		}

@@ -80,13 +80,14 @@ func TestNoFlakeOverAHundredSeeds(t *testing.T) {
 
 func TestUnusualModelsPass(t *testing.T) {
 	for name, c := range map[string]Checkpoint{
-		"qwen2":             New(t, Keys{"model_type": "qwen2"}),
-		"qwen3":             New(t, Keys{"model_type": "qwen3", "tie_word_embeddings": true}),
-		"window":            New(t, Keys{"model_type": "mistral", "sliding_window": 3, "num_hidden_layers": 1}),
-		"untrained":         edited(t, nil, map[string]float32{"_proj": 0.1, "embed": 0.1, "lm_head": 0.1}),
-		"faint blocks":      edited(t, nil, map[string]float32{"_proj": 1e-4}),
-		"sharp attention":   edited(t, nil, map[string]float32{"q_proj": 10, "k_proj": 10}),
-		"huge scores":       edited(t, Keys{"model_type": "qwen2"}, map[string]float32{"q_proj.bias": 300, "k_proj.bias": 1000}),
+		"qwen2":           New(t, Keys{"model_type": "qwen2"}),
+		"qwen3":           New(t, Keys{"model_type": "qwen3", "tie_word_embeddings": true}),
+		"window":          New(t, Keys{"model_type": "mistral", "sliding_window": 3, "num_hidden_layers": 1}),
+		"untrained":       edited(t, nil, map[string]float32{"_proj": 0.1, "embed": 0.1, "lm_head": 0.1}),
+		"faint blocks":    edited(t, nil, map[string]float32{"_proj": 1e-4}),
+		"sharp attention": edited(t, nil, map[string]float32{"q_proj": 10, "k_proj": 10}),
+		"huge scores": edited(t, Keys{"model_type": "qwen2"},
+			map[string]float32{"q_proj.bias": 300, "k_proj.bias": 1000}),
 		"unit weights":      edited(t, nil, map[string]float32{"_proj": 5, "embed": 5, "lm_head": 5}),
 		"certain head":      edited(t, nil, map[string]float32{"lm_head": 1000}),
 		"large updates":     edited(t, nil, map[string]float32{"down_proj": 1e4}),
@@ -145,7 +146,8 @@ func TestTrainedModel(t *testing.T) {
 		t.Fatalf("got %+v", result)
 	}
 	for layer, block := range result.Blocks {
-		if !(block.Cosine > 0.9 && block.Cosine < 1 && block.RelativeError > 0 && block.RelativeError <= result.MaxRelativeError) {
+		if !(block.Cosine > 0.9 && block.Cosine < 1 && block.RelativeError > 0 &&
+			block.RelativeError <= result.MaxRelativeError) {
 			t.Errorf("block %d: %+v", layer, block)
 		}
 	}
@@ -171,7 +173,8 @@ func TestCosinesAreThoseOfTheWholeModelsGradients(t *testing.T) {
 			t.Errorf("the adapter starts at a loss of %v, want %v", got.AdapterLoss[0], loss)
 		}
 	}
-	if diff := cmp.Diff(got, Must(Check(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), window, 1, nil))(t)); diff != "" {
+	if diff := cmp.Diff(got,
+		Must(Check(t.Context(), Must(model.OpenPair(Device(t), source, candidate))(t), window, 1, nil))(t)); diff != "" {
 		t.Errorf("the same seed gives another result:\n%s", diff)
 	}
 }
@@ -189,7 +192,8 @@ func gradientAt(t *testing.T, m *codec.Model, window []int32, at int) (gradient 
 			}
 			hidden = stored.NewBlock(layer, weights).Forward(hidden)
 		}
-		mean := (&model.Head{Norm: stored.NewFinalNorm(weights), Output: weights.Matrix(stored.Head())}).Forward(hidden).CrossEntropy(tensor.FromSlice(dev, window[1:], 1, len(window)-1))
+		mean := (&model.Head{Norm: stored.NewFinalNorm(weights),
+			Output: weights.Matrix(stored.Head())}).Forward(hidden).CrossEntropy(tensor.FromSlice(dev, window[1:], 1, len(window)-1))
 		mean.Backward()
 		gradient, loss = input.Grad().Float32s(), mean.Item()
 		return nil
@@ -254,7 +258,8 @@ func TestHostMemoryDoesNotGrowWithDepth(t *testing.T) {
 func TestAnUnusableTemporaryFolderIsNamed(t *testing.T) {
 	m := New(t, nil).Open(t)
 	t.Setenv("TMPDIR", filepath.Join(t.TempDir(), "absent"))
-	if _, err := Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), Tokens(1, 8, 40), 1, nil); !errors.Is(err, fs.ErrNotExist) || !strings.Contains(err.Error(), "TMPDIR") {
+	if _, err := Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), Tokens(1, 8, 40), 1, nil); !errors.Is(err,
+		fs.ErrNotExist) || !strings.Contains(err.Error(), "TMPDIR") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -262,7 +267,9 @@ func TestAnUnusableTemporaryFolderIsNamed(t *testing.T) {
 func TestProgressAndCancellation(t *testing.T) {
 	m, window := New(t, nil).Open(t), Tokens(1, 8, 40)
 	var left []int64
-	Must(Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), window, 1, func(done, total int64) { left = append(left, total-done) }))(t)
+	Must(Check(t.Context(), Must(model.OpenPair(Device(t), m, m))(t), window, 1, func(done, total int64) {
+		left = append(left, total-done)
+	}))(t)
 	if slices.Index(left, 0) != len(left)-1 {
 		t.Errorf("the work left went %v", left)
 	}

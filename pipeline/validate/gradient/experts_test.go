@@ -34,7 +34,8 @@ func TestMixturesPassEvenWhereRoutingIsNearlyTied(t *testing.T) {
 func TestFaultsInAMixtureAreCaught(t *testing.T) {
 	m := packed(t, New(t, Mixture("deepseek_v3", nil)).Open(t))
 	for module, sublayer := range map[string]string{
-		"mlp.gate": "MLP", "mlp.experts.": "MLP", "shared_experts.up_proj": "MLP", "kv_b_proj": "attention", "q_a_proj": "attention",
+		"mlp.gate": "MLP", "mlp.experts.": "MLP", "shared_experts.up_proj": "MLP", "kv_b_proj": "attention",
+		"q_a_proj": "attention",
 	} {
 		result := checkWithFault(t, m, Tokens(1, 16, 40), func(layer int, block *model.Block) {
 			block.WrapLinears(func(linear model.Linear, base model.Layer) model.Layer {

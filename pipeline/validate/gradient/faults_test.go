@@ -66,7 +66,8 @@ func composeAttention(block *model.Block, factor float64) {
 			}
 		}
 		query, key := grouped(a.Rotary.Forward(heads(a.Query))), grouped(a.Rotary.Forward(heads(a.Key)))
-		scores := query.MatMul(key.Transpose(2, 3)).DivScalar(math.Sqrt(float64(a.HeadDim))).Add(tensor.FromSlice(x.Device(), mask, tokens, tokens))
+		scores := query.MatMul(key.Transpose(2,
+			3)).DivScalar(math.Sqrt(float64(a.HeadDim))).Add(tensor.FromSlice(x.Device(), mask, tokens, tokens))
 		weights := scores.Sub(scaleGradient(scores.LogSumExp(), factor).Unsqueeze(-1)).Exp()
 		return a.Output.Forward(weights.MatMul(grouped(value)).Permute(2, 0, 1, 3).Reshape(1, tokens, -1))
 	})

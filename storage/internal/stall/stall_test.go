@@ -45,7 +45,8 @@ func TestOnlySilenceEndsARequest(t *testing.T) {
 				sent, err := io.ReadAll(slowReader{request.Body, request, test.upload})
 				return &http.Response{Body: io.NopCloser(slowReader{strings.NewReader(string(sent)), request, test.download})}, err
 			}
-			response, err := Do(echo, httptest.NewRequestWithContext(t.Context(), http.MethodPut, "/", strings.NewReader("some bytes")), limit)
+			response, err := Do(echo,
+				httptest.NewRequestWithContext(t.Context(), http.MethodPut, "/", strings.NewReader("some bytes")), limit)
 			if err == nil {
 				defer response.Body.Close()
 				time.Sleep(test.caller)

@@ -130,7 +130,8 @@ func TestExpIsWithinOneUlp(t *testing.T) {
 		for i, x := range src {
 			want := float32(math.Exp(float64(x)))
 			ulps := int(math.Float32bits(got[i])) - int(math.Float32bits(want))
-			if !agree(got[i], want, math.Inf(1)) || !math.IsNaN(float64(x)) && (ulps < -1 || ulps > 1) || x == -inf && got[i] != 0 {
+			if !agree(got[i], want, math.Inf(1)) || !math.IsNaN(float64(x)) && (ulps < -1 || ulps > 1) || x == -inf &&
+				got[i] != 0 {
 				t.Fatalf("exp(%g) = %g, want %g", x, got[i], want)
 			}
 		}
@@ -189,7 +190,8 @@ func TestMultipliersAreExactOnIntegers(t *testing.T) {
 	}
 	for _, level := range simd.Levels() {
 		set := For(level)
-		for _, by := range slices.DeleteFunc([]*Multiplier[float32]{set.Plain, set.Paired}, func(m *Multiplier[float32]) bool { return m == nil }) {
+		for _, by := range slices.DeleteFunc([]*Multiplier[float32]{set.Plain, set.Paired},
+			func(m *Multiplier[float32]) bool { return m == nil }) {
 			for trial := range 60 {
 				rows, steps, stride := 1+trial%TileRows, 1+random.IntN(40), by.Width+3
 				a, left := words(by.Depth, rows*(steps+2))
@@ -204,7 +206,8 @@ func TestMultipliersAreExactOnIntegers(t *testing.T) {
 						want[i*stride+j] += x[0]*y[0] + x[1]*y[1]
 					}
 				}
-				by.Multiply(&Tile[float32]{C: got, A: a, B: b, CStride: stride, AStride: steps + 2, Rows: rows, Steps: steps, Accumulate: accumulate})
+				by.Multiply(&Tile[float32]{C: got, A: a, B: b, CStride: stride, AStride: steps + 2, Rows: rows, Steps: steps,
+					Accumulate: accumulate})
 				if !slices.Equal(got, want) {
 					t.Fatalf("%s, depth %d: %d rows of %d steps differ", level, by.Depth, rows, steps)
 				}
