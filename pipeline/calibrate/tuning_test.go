@@ -69,7 +69,9 @@ func TestTheReportedLossIsTheWrittenModels(t *testing.T) {
 			got, want := statesAfterBlocks(t, r.output(), windows[7]), statesAfterBlocks(t, source, windows[7])
 			for layer, figures := range r.report().Calibration.Layers {
 				kept := figures.Tuning.Kept()
-				if loss := relativeLoss(got[layer], want[layer], specOf(t, source).Hidden); !(math.Abs(loss/kept.HeldOut-1) < 0.1) {
+				// Tuning rounds states to BF16 at other points than this test does, which adds about 3e-6 each time.
+				loss := relativeLoss(got[layer], want[layer], specOf(t, source).Hidden)
+				if !(math.Abs(loss-kept.HeldOut) < 0.1*kept.HeldOut+3e-6) {
 					t.Errorf("layer %d: the loss is %g, and the report has %+v", layer, loss, figures.Tuning)
 				}
 				for _, point := range figures.Tuning.Points {

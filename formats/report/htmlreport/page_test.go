@@ -66,7 +66,8 @@ func TestNoSnippetForALoaderThatFails(t *testing.T) {
 func TestTextFromACheckpointStaysText(t *testing.T) {
 	const hostile = `</script><!--<img/onerror='x'>"`
 	verdict, tensors := sample.Result(2, 0)
-	verdict.Source.Name, verdict.Candidate.Name, verdict.Candidate.Format, verdict.Weights.Worst = hostile, hostile, hostile, hostile
+	verdict.Source.Name, verdict.Candidate.Name = hostile, hostile
+	verdict.Candidate.Format, verdict.Weights.Worst = hostile, hostile
 	verdict.Notes, verdict.Failures, verdict.GradientCheck.Reason = []string{hostile}, []string{hostile}, hostile
 	verdict.LeftOut = []report.LeftOut{{Name: hostile, Reason: hostile}}
 	tensors[0].Name, tensors[0].Format = "model.layers.0."+hostile, hostile
@@ -110,9 +111,11 @@ func TestOddFiguresStillRender(t *testing.T) {
 	for round := range 150 {
 		pick := func() float64 { return odd[random.IntN(len(odd))] }
 		verdict, tensors := sample.Result(1+round%3, round%2*3)
-		verdict.KLMean, verdict.KLStandardError, verdict.PerplexitySource, verdict.PerplexityCandidate = pick(), pick(), pick(), pick()
+		verdict.KLMean, verdict.KLStandardError = pick(), pick()
+		verdict.PerplexitySource, verdict.PerplexityCandidate = pick(), pick()
 		for i := range verdict.LayerErrors {
-			verdict.LayerErrors[i], verdict.GradientCheck.Blocks[i].Cosine, tensors[i].RelativeError, tensors[i].MaxError = pick(), pick(), pick(), pick()
+			verdict.LayerErrors[i], verdict.GradientCheck.Blocks[i].Cosine = pick(), pick()
+			tensors[i].RelativeError, tensors[i].MaxError = pick(), pick()
 		}
 		switch round % 10 {
 		case 0:

@@ -105,7 +105,8 @@ func TestFiguresMatchTheirDefinitionsUnderAnyLimits(t *testing.T) {
 			// Each of these has a test of its own.
 			want.KLStandardError, want.LayerErrors, want.KLHistogram = got.KLStandardError, got.LayerErrors, got.KLHistogram
 			want.Top1StandardError = got.Top1StandardError
-			want.PerplexitySourceStandardError, want.PerplexityCandidateStandardError = got.PerplexitySourceStandardError, got.PerplexityCandidateStandardError
+			want.PerplexitySourceStandardError = got.PerplexitySourceStandardError
+			want.PerplexityCandidateStandardError = got.PerplexityCandidateStandardError
 		}
 		if diff := cmp.Diff(want, *got, cmpopts.EquateApprox(1e-4, 0)); diff != "" {
 			t.Errorf("limits %v (-want +got):\n%s", limits, diff)
