@@ -114,7 +114,8 @@ MODELS = {
     "glm4_moe_lite": Model("glm4_moe_lite", GLM_FLASH, DEEPSEEK_SKIPS),
     "minimax_m2": Model("minimax_m2", MINIMAX, MIXTRAL_SKIPS),
     "phi3": Model("phi3", {"pad_token_id": 0}, ("layers.0.*.qkv_proj", "layers.1.*.gate_up_proj")),
-    # requant does not run Qwen2-MoE. Its experts must be skipped, which puts a regular expression in the skip list.
+    # requant does not run Qwen2-MoE. Its experts must be skipped, which puts a regular expression
+    # in the skip list.
     "qwen2_moe": Model(
         "qwen2_moe",
         EXPERT_WIDTH | {"num_experts": 4, "shared_expert_intermediate_size": 256},
