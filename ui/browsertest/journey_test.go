@@ -162,7 +162,7 @@ func TestJourney(t *testing.T) {
 		b.click("#confirm .danger")
 		b.see("#outcome", "Cancelled")
 		b.click("#again")
-		b.see("#command", "on-a-gpu --to nf4 --device cuda --skip layers.0")
+		b.see("#command", "on-a-gpu --to nf4 --skip layers.0 --device cuda")
 	})
 
 	step("the gate, a refusal and a validation", func(b *tab) {
