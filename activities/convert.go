@@ -33,7 +33,7 @@ func (a *Activities) Plan(ctx context.Context, task job.Task) (job.Planned, erro
 		if err := keepApart(ctx, destination, model, location); err != nil {
 			return planned, err
 		}
-		preparer := prepare.Preparer{Roots: a.host.Roots, Progress: progress}
+		preparer := prepare.Preparer{Roots: a.host.Roots, Progress: progress, Work: &destination.Work}
 		p, checks, err := preparer.Conversion(ctx, model, location, task.Request)
 		if err != nil {
 			return planned, err
@@ -64,6 +64,15 @@ func (a *Activities) ConvertShard(ctx context.Context, task job.UnitTask) (job.U
 	})
 }
 
+// Backpropagate takes one batch of the calibration tokens through the source and back, on the job's device.
+func (a *Activities) Backpropagate(ctx context.Context, task job.BackwardTask) error {
+	withDevice := func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
+	_, err := runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (any, error) {
+		return nil, calibrate.Backpropagate(ctx, j, task.Batch, calibrate.Hooks{WithDevice: withDevice, Progress: progress})
+	})
+	return err
+}
+
 // CalibrateBlock quantizes one decoder block on the job's device, and reads it back.
 func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job.Unit, error) {
 	// A signal that is lost only delays the next block until this one has finished.
@@ -80,7 +89,7 @@ func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job
 	})
 }
 
-// Search chooses, on the job's device, the modules that stay dense, and saves the plan for them.
+// Search chooses, on the job's device, the modules that get more bits, and saves the plan for them.
 func (a *Activities) Search(ctx context.Context, task job.SearchTask) (job.Choice, error) {
 	return runJob(ctx, a.host, task.Baseline, func(j *work.Job, progress stream.Progress) (c job.Choice, err error) {
 		err = a.devices.Use(ctx, task.Baseline.Request.Device, func(dev *tensor.Device) error {

@@ -131,6 +131,7 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 			units[index] = job.UnitWaiting // until a worker has really started it
 		}
 	}
+	backwardDone := int64(s.Backward.Done) * WorkOfLayer
 	// Between two units, a worker is about to take one that has long been scheduled.
 	idle := !slices.ContainsFunc(pending, hasStarted) && time.Since(s.LastUnitAt) > idleLimit
 	for _, activity := range pending {
@@ -146,6 +147,8 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 				units[index] = job.UnitRunning
 				unitsDone += int64(float64(sizes[index]) * float64(beat.Done) / float64(max(beat.Total, 1)))
 			}
+		} else if step == job.ActivityBackpropagate {
+			backwardDone += WorkOfLayer * beat.Done / max(beat.Total, 1)
 		} else if phaseOf[step] == s.Phase {
 			s.Done, s.Total = beat.Done, beat.Total
 		}
@@ -162,8 +165,11 @@ func (s *Snapshot) addActivities(pending []*workflowpb.PendingActivityInfo) {
 		}
 	}
 	s.Units = string(units)
-	if s.Phase == job.PhaseConvert {
+	switch s.Phase {
+	case job.PhaseConvert:
 		s.Done, s.Total = unitsDone, unitsTotal
+	case job.PhaseBackward:
+		s.Done, s.Total = backwardDone, int64(s.Backward.Total)*WorkOfLayer
 	}
 }
 

@@ -42,6 +42,13 @@ type panelArgs struct {
 	table                                       levelTable
 }
 
+// groupArgs is the twin of GroupArgs in kernels/rounding.cu.
+type groupArgs struct {
+	panel      panelArgs
+	chosen     cu.DevicePtr
+	candidates int
+}
+
 func (b *backend) AddGram(sum, x tensor.View) {
 	left := reshaped(x, 1, x.Shape[0], x.Shape[1])
 	b.multiply(reshaped(sum, 1, sum.Shape[0], sum.Shape[1]), left, transposed(left), true)
@@ -65,10 +72,19 @@ func (b *backend) launchColumns(name string, columns int, args *panelArgs) {
 }
 
 func (b *backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) {
-	b.launchColumns("round_panel", w.Shape[1], &panelArgs{
+	b.launchColumns("round_panel", w.Shape[1], new(b.panel(errors, w, carried, factor, step, zero, levels)))
+}
+
+func (b *backend) RoundGroup(errors, chosen, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) {
+	args := &groupArgs{b.panel(errors, w, carried, factor, step, zero, levels), b.start(chosen), step.Shape[1]}
+	launch(b, kernel{"rounding", "round_group"}, w.Shape[1], args.candidates, args)
+}
+
+func (b *backend) panel(errors, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) panelArgs {
+	return panelArgs{
 		result: b.start(errors), source: b.start(w), carried: b.start(carried), factor: b.start(factor),
 		step: b.start(step), zero: b.start(zero), rows: w.Shape[0], n: w.Shape[1], table: newLevelTable(levels),
-	})
+	}
 }
 
 func (b *backend) CholeskyPanel(dst, src tensor.View) {

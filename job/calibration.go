@@ -61,25 +61,33 @@ func sortStages(list string) (string, error) {
 }
 
 // ImpliesCalibrated reports whether an NF4 encoding has an option that only calibration would use.
-// With a target KL the calibration data is the search's text, so it implies nothing.
+// With a search the calibration data is the search's text, so it implies nothing.
 func (e *Encoding) ImpliesCalibrated() bool {
 	namesData := e.Calibration != "" || e.CalibrationSamples != 0
-	return canonicalTarget(e.To) == ToNF4 && (e.Tune > 0 || namesData && e.TargetKL == nil)
+	return canonicalTarget(e.To) == ToNF4 && (e.Tune > 0 || namesData && !e.Searches())
 }
 
 // refuseCalibration rejects calibration flags when the format is not calibrated.
 func (e *Encoding) refuseCalibration() error {
-	const unused = "applies only to nf4, and to awq with at least one stage or a target-kl"
+	const unused = "applies only to nf4, and to awq with at least one stage, a target-kl or a target-size"
 	switch {
 	case e.Tune > 0:
 		return usageErrorf("tune", "applies only to nf4, and to awq with at least one stage")
-	case e.TargetKL != nil: // the search reads the calibration data
+	case e.Fast:
+		return usageErrorf("fast", "applies only to nf4 with --calibrated, and to awq with at least one stage")
+	case e.Searches(): // the search reads the calibration data
 	case e.Calibration != "":
 		return usageErrorf("calibration", unused)
 	case e.CalibrationSamples != 0:
 		return usageErrorf("calibration-samples", unused)
 	}
 	return nil
+}
+
+// UsesGradients reports whether a normalized encoding is calibrated with a backward pass. That rounding searches the
+// range with feedback, and so needs both stages.
+func (e Encoding) UsesGradients() bool {
+	return !e.Fast && slices.Contains(e.StagesOn(), StageRange) && slices.Contains(e.StagesOn(), StageFeedback)
 }
 
 // StagesOn lists the stages of a normalized encoding. NF4 folds no scales, so that an adapter

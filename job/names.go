@@ -43,6 +43,7 @@ const (
 	ActivityDescribeDevice = "DescribeDevice"
 	ActivityCopyFiles      = "CopyFiles"
 	ActivityConvertShard   = "ConvertShard"
+	ActivityBackpropagate  = "Backpropagate"
 	ActivityCalibrateBlock = "CalibrateBlock"
 	ActivityAssemble       = "Assemble"
 	ActivitySearch         = "Search"

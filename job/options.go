@@ -68,13 +68,21 @@ func (e *Encoding) Options() []Option {
 		Help: "choose the codes by the model's activations, which is slower and much closer to the source",
 		Docs: "calibration.md#calibrated-nf4",
 	}, {
+		Flag: "fast", Field: &e.Fast, Label: "No backward pass", For: fourBit, NeedsCalibration: true,
+		Help: "calibrate with a forward pass alone, which is quicker and further from the source",
+		Docs: "calibration.md#rounding-with-gradients",
+	}, {
 		Flag: "tune", Field: &e.Tune, Label: "Tuning steps", For: fourBit, StartsCalibration: true,
 		Max: MaxTuneSteps, DefaultHelp: "0", Argument: "steps", Docs: "calibration.md#tuning",
 		Help: "after calibrating, train each block towards the source's for this many steps, such as 100",
 	}, {
 		Flag: "target-kl", Field: &e.TargetKL, Label: "Target for the mean KL", For: fourBit, StartsCalibration: true,
 		Positive: true, DefaultHelp: "none", Argument: "limit", Docs: "target-kl.md",
-		Help: "leave unquantized the fewest bytes that bring the mean KL under this limit",
+		Help: "give the most sensitive layers more bits, as few as bring the mean KL under this limit",
+	}, {
+		Flag: "target-size", Field: &e.TargetSize, Label: "Target for the size", For: fourBit, StartsCalibration: true,
+		DefaultHelp: "none", Argument: "size", Docs: "target-kl.md",
+		Help: "give the most sensitive layers more bits, until the weights files have this size, such as `4GB`",
 	}, {
 		Flag: "calibration", Field: &e.Calibration, Label: "Calibration data", For: fourBit, NeedsCalibration: true,
 		IsPath: true, MayBeHub: true, DefaultHelp: "a built-in text", Argument: "file", Docs: "calibration-data.md",

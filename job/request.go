@@ -68,6 +68,8 @@ type Encoding struct {
 	Type      string `json:"type,omitempty"` // of a GGUF file's matrices
 	// Calibrated makes NF4 choose its codes by the activations, as AWQ always does.
 	Calibrated bool `json:"calibrated,omitempty"`
+	// Fast calibrates without a backward pass.
+	Fast bool `json:"fast,omitempty"`
 	// Tune is how many steps of gradient descent each block gets after calibration.
 	Tune int `json:"tune,omitempty"`
 	// Calibration names the data, of which CalibrationSamples windows of the request's SeqLen are used.
@@ -75,8 +77,10 @@ type Encoding struct {
 	CalibrationSamples int    `json:"calibration_samples,omitempty"`
 	// AWQStages is some of Stages, joined by commas, or NoStages.
 	AWQStages string `json:"awq_stages,omitempty"`
-	// TargetKL leaves unquantized the fewest bytes that bring the mean KL under it.
+	// TargetKL gives some layers more bits, as few as bring the mean KL under it.
 	TargetKL *float64 `json:"target_kl,omitempty"`
+	// TargetSize gives more bits to the layers that gain most, until the weights files are that large.
+	TargetSize ByteSize `json:"target_size,omitempty"`
 	// PackExperts quantizes routed experts even where only vLLM can then load the output.
 	PackExperts  bool     `json:"pack_experts,omitempty"`
 	Skip         []string `json:"skip,omitempty"`
@@ -150,8 +154,12 @@ func (c *Checks) Normalize() error {
 // checkTargetKL checks TargetKL against the options of validation.
 func (r *Convert) checkTargetKL() error {
 	switch {
+	case r.TargetSize > 0 && r.Validate == ValidateWeights:
+		return usageErrorf("target-size", needsForwardPass)
 	case r.TargetKL == nil:
 		return nil
+	case r.TargetSize > 0:
+		return usageErrorf("target-size", "cannot go with target-kl: to limit the KL at that size, use max-kl")
 	case r.Validate == ValidateWeights:
 		return usageErrorf("target-kl", needsForwardPass)
 	case r.MaxKL != nil && *r.MaxKL < *r.TargetKL:

@@ -1,8 +1,19 @@
 package job
 
-// SearchTask is the input of the activity that chooses which modules stay dense.
+// Searches reports whether an encoding has a target for its KL or its size.
+func (e Encoding) Searches() bool { return e.TargetKL != nil || e.TargetSize > 0 }
+
+// TargetFlag names the option that starts the encoding's search.
+func (e Encoding) TargetFlag() string {
+	if e.TargetSize > 0 {
+		return "--target-size"
+	}
+	return "--target-kl"
+}
+
+// SearchTask is the input of the activity that chooses which modules get more bits.
 type SearchTask struct {
-	// Baseline is the finished draft in which no module stays dense.
+	// Baseline is the finished draft in which none does.
 	Baseline Draft `json:"baseline"`
 	// Missed is the previous choice, if there was one.
 	Missed *Miss `json:"missed,omitempty"`
@@ -16,7 +27,7 @@ type Miss struct {
 
 // Choice is the result of a search: a point on the curve of size against KL, and the plan for it.
 type Choice struct {
-	// Point counts the modules that stay dense. At 0, the plan's units are the baseline's.
+	// Point counts the steps to more precise formats. At 0, the plan's units are the baseline's.
 	Point   int      `json:"point"`
 	Digest  string   `json:"digest"`
 	Stages  []Stage  `json:"stages"`

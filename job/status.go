@@ -5,10 +5,12 @@ import "time"
 // Phase is what a job is doing.
 type Phase string
 
-// The phases, in order. After PhaseSearch a job goes back to PhaseConvert, for what the search has changed.
+// The phases, in order. After PhaseBackward a job goes back to PhaseConvert for the calibrated blocks, and after
+// PhaseSearch for what the search has changed.
 const (
 	PhasePlan     Phase = "plan"
 	PhaseConvert  Phase = "convert"
+	PhaseBackward Phase = "backward"
 	PhaseSearch   Phase = "search"
 	PhaseWeights  Phase = "weights"
 	PhaseForward  Phase = "forward"
@@ -33,6 +35,14 @@ type Status struct {
 	Calibrated []bool `json:"sequential,omitempty"`
 	// LastUnitAt is when a unit last finished.
 	LastUnitAt time.Time `json:"last_unit_at,omitzero"`
+	// Backward counts the batches of PhaseBackward.
+	Backward Count `json:"backward,omitzero"`
+}
+
+// Count is how many of some tasks have finished.
+type Count struct {
+	Done  int `json:"done"`
+	Total int `json:"total"`
 }
 
 // The states of a unit in Status.Units.

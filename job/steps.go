@@ -60,6 +60,10 @@ type Stage struct {
 	MaxInFlight int `json:"max_in_flight,omitempty"`
 	// OnDevice says that the units run the model, on the job's GPU if it has one.
 	OnDevice bool `json:"on_device,omitempty"`
+	// BackwardBatches is how many tasks of ActivityBackpropagate come before the units, and BackwardInFlight
+	// how many of them may run at once.
+	BackwardBatches  int `json:"backward_batches,omitempty"`
+	BackwardInFlight int `json:"backward_in_flight,omitempty"`
 }
 
 // Dependency is something that a unit waits for.
@@ -177,6 +181,12 @@ type UnitTask struct {
 	Previous *Unit `json:"previous,omitempty"`
 	// Overlap is how far back the first unfinished unit lies, in a stage whose units wait for something.
 	Overlap int `json:"overlap,omitempty"`
+}
+
+// BackwardTask is the input of the activity that backpropagates one batch of the calibration tokens.
+type BackwardTask struct {
+	Draft
+	Batch int `json:"batch"`
 }
 
 // Unit is one part of the output's weights that has been written, synced and read back.

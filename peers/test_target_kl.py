@@ -1,4 +1,4 @@
-"""Outputs with a target for their KL mix dense and 4-bit layers, and load as they are stored."""
+"""Outputs with a target for their KL mix formats, and load as they are stored."""
 
 import json
 import os
@@ -15,7 +15,6 @@ from harness import (
     ROOT,
     SAMPLE,
     VALIDATION_TEXT,
-    assert_same_bits,
     kl_divergence,
     load_exactly,
     read_config,
@@ -66,13 +65,16 @@ def test_mixed_output_loads_and_meets_its_target(requant, bf16_sample, tmp_path,
     target = 0.75 * requant("convert", bf16_sample, tmp_path / "plain", *flags)["kl_mean"]
     report = requant("convert", bf16_sample, output, "--target-kl", target, *flags)
     dense = set(report["search"]["dense"])
-    assert dense and report["kl_mean"] <= target
+    formats = {module["format"] for module in report["search"].get("formats", [])}
+    assert report["kl_mean"] <= target
+    assert len(formats) > 1 if kind == "compressed-tensors" else dense and not formats
 
     source, stored = read_tensors(bf16_sample), read_tensors(output)
     linears = {name.removesuffix(".weight") for name in source if "_proj" in name}
     as_stored = {module: stored.get(f"{module}.weight") for module in linears}
     floats = {m: t for m, t in as_stored.items() if t is not None and t.is_floating_point()}
-    assert_same_bits(floats, {module: source[f"{module}.weight"] for module in dense})
+    assert floats.keys() == dense
+    assert all(torch.equal(floats[module], source[f"{module}.weight"]) for module in dense)
 
     # Loaders match entries exactly, as prefixes, or as substrings: all three must agree.
     listed = read_config(output)["quantization_config"][SKIP_LISTS[kind]]

@@ -8,7 +8,7 @@ import (
 	"github.com/requant-project/requant/internal/simd"
 )
 
-// NestedBlockSize is how many absmax share a nested absmax in the output of DoubleQuantize.
+// NestedBlockSize is how many absmax share a nested absmax in the result of NewNested.
 const NestedBlockSize = 256
 
 // Nested is the second level of a double-quantized weight. The absmax of block b is
@@ -60,32 +60,50 @@ var nestedCodebook = func() [256]float32 {
 
 var nestedSearch = sync.OnceValue(func() *simd.Search { return simd.NewSearch(nestedCodebook[:]) })
 
-// DoubleQuantize stores each absmax of one tensor in a byte: the code nearest to its distance
-// from the mean, as a share of the largest such distance in its nested block.
-// The result is the same on every machine.
-func DoubleQuantize(absmax []float32) (codes []byte, nested *Nested) {
-	codes = make([]byte, len(absmax))
-	nested = &Nested{
+// NewNested returns the second level for the absmax of one tensor: their mean, and the largest distance from it
+// in each nested block. The result is the same on every machine.
+func NewNested(absmax []float32) *Nested {
+	nested := &Nested{
 		BlockSize: NestedBlockSize,
 		Absmax:    make([]float32, ceilDiv(len(absmax), NestedBlockSize)),
 		Codebook:  NestedCodebook(),
 		Offset:    mean(absmax),
 	}
-	search, offset := nestedSearch(), nested.Offset
 	var buffer [NestedBlockSize]float32
 	for block := range nested.Absmax {
 		first := block * NestedBlockSize
 		residuals := buffer[:min(NestedBlockSize, len(absmax)-first)]
 		for i, value := range absmax[first:][:len(residuals)] {
-			residuals[i] = value - offset
+			residuals[i] = value - nested.Offset
 		}
 		Fast.level.BlockPeaks(nested.Absmax[block:], residuals, NestedBlockSize)
-		reciprocal, blockCodes := 1/max(nested.Absmax[block], absmaxFloor), codes[first:][:len(residuals)]
-		for i, residual := range residuals {
-			blockCodes[i] = search.Code(residual * reciprocal)
+	}
+	return nested
+}
+
+func (n *Nested) reciprocal(nestedBlock int) float32 {
+	return 1 / max(n.Absmax[nestedBlock], absmaxFloor)
+}
+
+// Encode stores each absmax of a tensor in a byte: the code nearest to its distance from the offset, as a share of
+// its nested block's scale. n must come from NewNested.
+func (n *Nested) Encode(absmax []float32) []byte {
+	codes, search := make([]byte, len(absmax)), nestedSearch()
+	for block := range n.Absmax {
+		first, reciprocal := block*NestedBlockSize, n.reciprocal(block)
+		for i := first; i < min(first+NestedBlockSize, len(absmax)); i++ {
+			codes[i] = search.Code((absmax[i] - n.Offset) * reciprocal)
 		}
 	}
-	return codes, nested
+	return codes
+}
+
+// Round replaces values for the absmax of one block with what they would decode to after Encode.
+func (n *Nested) Round(block int, absmax []float32) {
+	search, scale, reciprocal := nestedSearch(), n.Absmax[block/NestedBlockSize], n.reciprocal(block/NestedBlockSize)
+	for i, value := range absmax {
+		absmax[i] = float32(nestedCodebook[search.Code((value-n.Offset)*reciprocal)]*scale) + n.Offset
+	}
 }
 
 func mean(values []float32) float32 {
@@ -96,12 +114,8 @@ func mean(values []float32) float32 {
 	return float32(sum / float64(max(len(values), 1)))
 }
 
-// DoubleQuantized returns each absmax of one tensor as it decodes after DoubleQuantize.
-func DoubleQuantized(absmax []float32) []float32 {
-	codes, nested := DoubleQuantize(absmax)
-	decoded := make([]float32, len(absmax))
-	for block, code := range codes {
-		decoded[block] = float32(nested.Codebook[code]*nested.Absmax[block/NestedBlockSize]) + nested.Offset
-	}
-	return decoded
+// DoubleQuantize stores each absmax of one tensor in a byte.
+func DoubleQuantize(absmax []float32) (codes []byte, nested *Nested) {
+	nested = NewNested(absmax)
+	return nested.Encode(absmax), nested
 }

@@ -21,6 +21,27 @@ func (awqTarget) Format(options job.Encoding, symmetric bool) codec.Format {
 	return format.Int4{Layout: options.Layout, GroupSize: options.GroupSize, Symmetric: symmetric}
 }
 
+// variants are smaller groups, and then 8 bits. Only compressed-tensors gives layers schemes of their own.
+func (awqTarget) variants(options job.Encoding, symmetric bool) (variants []Variant) {
+	if options.Layout != job.LayoutCompressedTensors {
+		return nil
+	}
+	for _, size := range groupSizes {
+		if layout := (format.Int4{Layout: options.Layout, GroupSize: size, Symmetric: symmetric}); size < options.GroupSize {
+			variants = append(variants, Variant{
+				Name: fmt.Sprint("int4-g", size), Format: layout, Bits: 4, GroupSize: size, scheme: int4Scheme(layout),
+			})
+		}
+	}
+	return append(variants, Variant{Name: job.ToInt8, Format: format.Int8{}, Bits: 8, scheme: int8Scheme()})
+}
+
+func int4Scheme(layout format.Int4) map[string]any {
+	return map[string]any{
+		"num_bits": 4, "type": "int", "symmetric": layout.Symmetric, "strategy": "group", "group_size": layout.GroupSize,
+	}
+}
+
 func (awqTarget) Choose(r Request) (*Choice, error) {
 	r.Options.Layout = cmp.Or(r.Options.Layout, job.LayoutCompressedTensors)
 	if slices.ContainsFunc(r.Source.Weights(), format.IsInt4) {
@@ -39,7 +60,6 @@ func (awqTarget) Choose(r Request) (*Choice, error) {
 		return nil, err
 	}
 	choice := linears.newChoice(r)
-	choice.Blocks, choice.BlockOf = spec.Layers, blockWeights(r.Source, spec, linears.quantized)
 	choice.note(notes...)
 	choice.note(linears.tensorParallelNote(spec, func(part model.Linear) bool {
 		return part.Inputs%layout.GroupSize == 0 && part.Outputs%8 == 0
@@ -48,6 +68,7 @@ func (awqTarget) Choose(r Request) (*Choice, error) {
 	if err := linears.describeInt4(choice, layout); err != nil {
 		return nil, err
 	}
+	choice.Blocks, choice.BlockOf = spec.Layers, blockWeights(r.Source, spec, linears.addVariants(choice, r.VariantOf))
 	if layout.Symmetric {
 		loader := "transformers 5"
 		if loading.IsGPTOSS(r.Source) {
@@ -67,10 +88,7 @@ func CanMixExperts(options job.Encoding) bool { return options.PackExperts && op
 func (c *linearChoice) describeInt4(choice *Choice, layout format.Int4) error {
 	choice.Options.GroupSize, choice.Symmetric = layout.GroupSize, layout.Symmetric
 	if layout.Layout == job.LayoutCompressedTensors {
-		choice.Quantization = c.compressedConfig("pack-quantized", map[string]any{"weights": map[string]any{
-			"num_bits": 4, "type": "int", "symmetric": layout.Symmetric,
-			"strategy": "group", "group_size": layout.GroupSize,
-		}})
+		choice.Quantization = c.compressedConfig("pack-quantized", map[string]any{"weights": int4Scheme(layout)})
 		return c.checkDenseExperts(choice)
 	}
 	dense, err := c.dense.notConverted()

@@ -33,8 +33,10 @@ func (int8Target) Choose(r Request) (*Choice, error) {
 	}
 	choice := linears.newChoice(r)
 	linears.noteRequantizing(choice)
-	choice.Quantization = linears.compressedConfig("pack-quantized", map[string]any{
-		"weights": map[string]any{"num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel"},
-	})
+	choice.Quantization = linears.compressedConfig("pack-quantized", map[string]any{"weights": int8Scheme()})
 	return choice, nil
+}
+
+func int8Scheme() map[string]any {
+	return map[string]any{"num_bits": 8, "type": "int", "symmetric": true, "strategy": "channel"}
 }

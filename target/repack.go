@@ -78,8 +78,10 @@ func calibrationFlag(encoding job.Encoding) string {
 		return "--calibration-samples"
 	case stages != 0 && stages != len(job.Stages):
 		return "--awq-stages"
-	case encoding.TargetKL != nil:
-		return "--target-kl"
+	case encoding.Fast:
+		return "--fast"
+	case encoding.Searches():
+		return encoding.TargetFlag()
 	}
 	return ""
 }

@@ -41,6 +41,8 @@ type Request struct {
 	Options job.Encoding
 	// Skipped holds the names of the weights that --skip matches.
 	Skipped map[string]bool
+	// VariantOf holds the names of some weights' Variants.
+	VariantOf map[string]string
 	// Spec parses the source's config and checks its weights, on the first call only. Casts never need it.
 	Spec func() (*model.Spec, error)
 }
@@ -76,7 +78,7 @@ func Named(name string) (Target, error) {
 }
 
 // Decide asks a target for its choice, and applies the checks that every target shares. source is in the target's View.
-func Decide(target Target, source *codec.Model, options job.Encoding) (*Choice, error) {
+func Decide(target Target, source *codec.Model, options job.Encoding, variantOf map[string]string) (*Choice, error) {
 	if named := loading.StaleFileName(source.Checkpoint); named != "" {
 		return nil, job.Refuse("transformers_weights in config.json names %s, and there is no such file: "+
 			"restore it, or delete that key if the weights that are there are the right ones", named)
@@ -86,7 +88,8 @@ func Decide(target Target, source *codec.Model, options job.Encoding) (*Choice, 
 		return nil, err
 	}
 	spec := sync.OnceValues(func() (*model.Spec, error) { return model.SpecOf(source) })
-	choice, err := target.Choose(Request{Source: source, Options: options, Skipped: skipped, Spec: spec})
+	request := Request{Source: source, Options: options, Skipped: skipped, VariantOf: variantOf, Spec: spec}
+	choice, err := target.Choose(request)
 	if err != nil {
 		return nil, err
 	}

@@ -24,6 +24,10 @@ type Rounding interface {
 	// [rows, rows], it writes errors[j] = w[j] - nearest(w[j] + (carried[j] + R[j, j+1:] errors[j+1:]) / R[j, j]).
 	// Each element has a step and a zero of its own. There are at most PanelRows.
 	RoundPanel(errors, w, carried, factor, step, zero View, levels *Levels)
+	// RoundGroup is RoundPanel with a search. The rows, an even number, share a grid in each column. It tries every
+	// grid of step and zero [n, candidates], and keeps the first under which R errors + carried has the least
+	// norm. It writes that one's index to the I32 chosen [n].
+	RoundGroup(errors, chosen, w, carried, factor, step, zero View, levels *Levels)
 	// Snap writes the point nearest to each of x [n], on a grid whose step is 1 and whose zero is 0.
 	Snap(dst, x View, levels *Levels)
 }
@@ -44,6 +48,8 @@ const (
 	GridTop = 15
 	// PanelRows is how many rows of a triangular system are solved between two matrix products.
 	PanelRows = 128
+	// CandidateMultiple divides the number of grids that RoundGroup tries, and MaxCandidates bounds it.
+	CandidateMultiple, MaxCandidates = 64, 256
 )
 
 // checkRounding checks the operands of an op that has no gradient and computes in F32 alone.
@@ -122,17 +128,17 @@ func (t *Tensor) Diagonal() *Tensor {
 }
 
 // BackSubstitute builds an X [n, columns] from its last rows to its first, for an upper triangular
-// t [n, n]. For each panel of rows, solve gets the panel's diagonal block of t, and what the rows
+// t [n, n]. For each panel of so many rows, solve gets the panel's diagonal block of t, and what the rows
 // below it contribute to those rows of t X. It returns the panel of X.
-func (t *Tensor) BackSubstitute(columns int, solve func(first int, block, carried *Tensor) *Tensor) *Tensor {
+func (t *Tensor) BackSubstitute(panelRows, columns int, solve func(first int, block, carried *Tensor) *Tensor) *Tensor {
 	const op = "BackSubstitute"
 	checkRounding(op, 2, t)
 	d, n := t.device, t.shape[0]
 	checkShape(op, t, n, n)
 	x := d.allocate(op, F32, []int{n, columns})
-	for first := (n - 1) / PanelRows * PanelRows; first >= 0; first -= PanelRows {
+	for first := (n - 1) / panelRows * panelRows; first >= 0; first -= panelRows {
 		d.within(func() {
-			end := min(n, first+PanelRows)
+			end := min(n, first+panelRows)
 			rows := t.Slice(0, first, end, 1)
 			var carried *Tensor
 			if end < n {
@@ -177,6 +183,26 @@ func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor, levels *Levels)
 			zero.whole(), levels)
 		return errors
 	})
+}
+
+// RoundGroup is Rounding.RoundGroup with t as the weights.
+func (t *Tensor) RoundGroup(carried, factor, step, zero *Tensor, levels *Levels) (errors, chosen *Tensor) {
+	const op = "RoundGroup"
+	checkRounding(op, 2, t, carried, factor, step, zero)
+	d, rows, n, candidates := t.device, t.shape[0], t.shape[1], step.Dim(-1)
+	checkShape(op, factor, rows, rows)
+	checkShape(op, step, n, candidates)
+	checkSameShape(op, t, carried)
+	checkSameShape(op, step, zero)
+	if rows%2 != 0 || rows > PanelRows || candidates%CandidateMultiple != 0 || candidates > MaxCandidates {
+		panic(misuse(op, ErrShape, "no kernel takes %d rows and %d candidates", rows, candidates))
+	}
+	errors, chosen = t.emptyLike(), d.empty(I32, n)
+	d.within(func() {
+		d.backend.RoundGroup(errors.whole(), chosen.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(),
+			zero.whole(), levels)
+	})
+	return errors, chosen
 }
 
 // Snap is Rounding.Snap for a constant of any shape.

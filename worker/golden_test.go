@@ -30,8 +30,10 @@ const (
 	goldenVocabulary = 128
 	// goldenCalibration is completed by the path of the calibration data. Its 48 tokens are too few to gather Hessians
 	// from, so it pins only the range search and tuning. goldenHessians has enough for scales and error feedback.
+	// goldenGradients adds the backward pass.
 	goldenCalibration = `"calibration_samples": 3, "calibration": %q`
-	goldenHessians    = `"calibration_samples": 12, "calibration": %q`
+	goldenHessians    = `"fast": true, ` + goldenGradients
+	goldenGradients   = `"calibration_samples": 12, "calibration": %q`
 	goldenNF4         = `"to": "nf4", "pack_experts": true`
 )
 
@@ -80,11 +82,13 @@ var (
 		},
 		{name: "awq-hessians", options: `"to": "awq", ` + goldenHessians, families: oneDenseOneSparse, unlike: "awq"},
 		{
-			name: "awq-no-feedback", options: `"to": "awq", "awq_stages": "scales,range", ` + goldenHessians,
+			name: "awq-no-feedback", options: `"to": "awq", "awq_stages": "scales,range", ` + goldenGradients,
 			families: []string{"llama"}, unlike: "awq-hessians",
 		},
 		{name: "nf4-hessians", options: goldenNF4 + `, ` + goldenHessians, families: []string{"llama"},
 			unlike: "nf4-calibrated"},
+		{name: "awq-gradients", options: `"to": "awq", ` + goldenGradients, families: oneDenseOneSparse, unlike: "awq-hessians"},
+		{name: "nf4-gradients", options: goldenNF4 + `, ` + goldenGradients, families: []string{"llama"}, unlike: "nf4-hessians"},
 		{name: "awq-repacked", options: `"to": "awq", "layout": "compressed-tensors", "pack_experts": true`, from: "awq-gemm"},
 		{name: "f16-from-awq", options: `"to": "f16"`, from: "awq"},
 	}

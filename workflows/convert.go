@@ -33,6 +33,8 @@ type conversion struct {
 	// hasFirstBatch says that the unit that was started last has sent job.SignalFirstBatch.
 	hasFirstBatch bool
 	lastUnitAt    time.Time
+	// backward counts the batches of job.PhaseBackward.
+	backward job.Count
 }
 
 // Convert converts a checkpoint, and publishes it only if it passes validation. Its input is
@@ -187,7 +189,9 @@ func (c *conversion) wholeDraft() job.Draft {
 }
 
 func (c *conversion) status() (job.Status, error) {
-	status := job.Status{Phase: c.phase, Units: string(c.states), Chosen: c.Search.Note, LastUnitAt: c.lastUnitAt}
+	status := job.Status{
+		Phase: c.phase, Units: string(c.states), Backward: c.backward, Chosen: c.Search.Note, LastUnitAt: c.lastUnitAt,
+	}
 	if c.Placement.Choice != "" {
 		status.Plan, status.Device = &c.Planned.Summary, c.Placement.device()
 	}

@@ -43,7 +43,8 @@ func TestHistoriesShowWhatTheyAreNamedFor(t *testing.T) {
 	shows := map[string]string{
 		"retry": `"attempt":2`, "gate": `"type":"Gate"`, "cancel": "WORKFLOW_EXECUTION_CANCELED",
 		"validate": job.ActivityCompareWeights,
-		"awq":      job.SignalFirstBatch, "target": job.ActivitySearch, "target-continued": "continuedExecutionRunId",
+		"awq":      job.ActivityBackpropagate, "awq-forward-only": job.SignalFirstBatch,
+		"target": job.ActivitySearch, "target-continued": "continuedExecutionRunId",
 		"continued-first": "WORKFLOW_EXECUTION_CONTINUED_AS_NEW", "continued-last": "continuedExecutionRunId",
 	}
 	for _, target := range job.Targets {

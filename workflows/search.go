@@ -9,9 +9,9 @@ import (
 	"github.com/requant-project/requant/job"
 )
 
-// Search is how far a conversion with a target for its KL has got.
+// Search is how far a conversion with a target for its KL or its size has got.
 type Search struct {
-	// Baseline is the finished draft that keeps nothing dense, and nil until there is one.
+	// Baseline is the finished draft with one format throughout, and nil until there is one.
 	Baseline *job.Draft `json:"baseline,omitempty"`
 	Point    int        `json:"point"`
 	// OutOfReach and Note are those of the latest job.Choice.
@@ -21,7 +21,7 @@ type Search struct {
 
 // hasUnsearchedBaseline reports whether the finished units are a baseline that the search has yet to measure.
 func (c *conversion) hasUnsearchedBaseline() bool {
-	return c.task.Request.TargetKL != nil && c.Search.Baseline == nil && !slices.ContainsFunc(c.Units, isFaulty)
+	return c.task.Request.Searches() && c.Search.Baseline == nil && !slices.ContainsFunc(c.Units, isFaulty)
 }
 
 // choose replaces the plan with the search's next choice. missed is nil for the first.

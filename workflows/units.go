@@ -27,6 +27,11 @@ func (c *conversion) makeUnits(ctx workflow.Context) error {
 	end := 0
 	for _, stage := range c.Planned.Stages {
 		end += len(stage.Sizes)
+		if stage.BackwardBatches > 0 && len(c.Units) < end {
+			if err := c.backpropagate(ctx, stage); err != nil {
+				return err
+			}
+		}
 		if err := c.runStage(ctx, stage, end); err != nil || slices.ContainsFunc(c.Units, isFaulty) {
 			return err
 		}

@@ -18,8 +18,9 @@ import (
 )
 
 var phaseLabels = map[job.Phase]string{
-	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseSearch: "Searching",
-	job.PhaseWeights: "Comparing weights", job.PhaseForward: "Forward pass", job.PhaseGradient: "Gradient check",
+	job.PhasePlan: "Downloading", job.PhaseConvert: "Converting", job.PhaseBackward: "Backward pass",
+	job.PhaseSearch: "Searching", job.PhaseWeights: "Comparing weights", job.PhaseForward: "Forward pass",
+	job.PhaseGradient: "Gradient check",
 }
 
 // With no terminal, a phase gets a line once it has a rate to show, and more at intervals.

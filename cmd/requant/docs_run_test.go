@@ -17,7 +17,7 @@ import (
 // or need a file, a card or a port. Paths are relative to the sandbox.
 var standIns = map[string]string{
 	"samples": "1", "seq-len": "32", "calibration-samples": "4", "tune": "2",
-	"max-kl": "10", "target-kl": "10", "skip": "layers.0",
+	"max-kl": "10", "target-kl": "10", "target-size": "3MB", "skip": "layers.0",
 	"text": "text.txt", "calibration": "text.txt", "allow": ".",
 	"device": "cpu", "listen": "127.0.0.1:0", "metrics": "127.0.0.1:0",
 }

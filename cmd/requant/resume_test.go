@@ -115,7 +115,7 @@ func TestBlocksOfVersion1AreNotReusedForOtherWeights(t *testing.T) {
 	}
 	rewrite(t, s.path("source", "model.safetensors"), flipLastSigns)
 	for _, output := range []string{"stopped-awq", "fresh"} {
-		s.run(0, briefly("convert", here+"source", here+output, "--to", "awq", "--calibration", here+"ids.jsonl")...)
+		s.run(0, briefly("convert", here+"source", here+output, "--to", "awq", "--fast", "--calibration", here+"ids.jsonl")...)
 	}
 	sameOutput(t, s.path("fresh"), s.path("stopped-awq"))
 }

@@ -97,6 +97,10 @@ func printSummary(result *job.Result, r *report.Report) {
 	for _, note := range r.Notes {
 		t.row("Note: %s", note)
 	}
+	if result.Output != "" && r.Candidate.Format == job.ToNF4 && r.Calibration == nil && r.Forward != nil {
+		// These are the shares in docs/benchmarks.md.
+		t.row("Note: --calibrated would lower the KL to about %.2g to %.2g, at the same size.", 0.3*r.KLMean, 0.45*r.KLMean)
+	}
 }
 
 func describeWeights(w report.Weights) string {

@@ -21,13 +21,15 @@ func describeSearch(search *report.Search) string {
 	case point == nil:
 		text = "is out of reach"
 	case *search.Chosen == 0:
-		text = "is met with nothing kept dense"
+		text = "is met with one format throughout"
 	default:
-		text = fmt.Sprintf("keeps %s dense: %.1f%% of the blocks' weights, for %v more",
-			plural(*search.Chosen, "module"), 100*point.DenseShare, job.ByteSize(point.Bytes-search.Curve[0].Bytes))
+		text = fmt.Sprintf("keeps %s, for %v more", search.Mix(), job.ByteSize(point.Bytes-search.Curve[0].Bytes))
 	}
 	if misses := search.Misses(); misses > 0 {
 		text += ", after " + plural(misses, "smaller output") + " missed it"
+	}
+	if search.TargetBytes > 0 {
+		return fmt.Sprintf("a size of %v %s", job.ByteSize(search.TargetBytes), text)
 	}
 	return fmt.Sprintf("a KL of %g %s", search.TargetKL, text)
 }

@@ -55,7 +55,7 @@ func TestTargetOutOfReachNamesFP8AndKeepsItsWork(t *testing.T) {
 		len(kept.Search.Curve) < 2 {
 		t.Errorf("want a curve, no choice and no validation: %+v", kept)
 	}
-	s.run(0, aimingAt("0.5", sample, "out")...).says("is met with nothing kept dense", "from an earlier run")
+	s.run(0, aimingAt("0.5", sample, "out")...).says("is met with one format throughout", "--calibrated would lower", "from an earlier run")
 	s.run(0, conversion(sample, "plain", "nf4")...)
 	sameOutput(t, s.path("plain"), s.path("out"))
 }

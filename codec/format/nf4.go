@@ -238,7 +238,7 @@ func (e *nf4Encoder) Encode(k quant.Kernels, dst []byte, values []float32, first
 func (n NF4) Grid(w *codec.Weight) codec.Grid {
 	levels := round.Format{GroupSize: quant.NF4BlockSize, DType: tensor.F32, Levels: (*tensor.Levels)(quant.NF4Codebook())}
 	if n.DoubleQuant {
-		levels.Store = quant.DoubleQuantized
+		levels.Store = func(draft []float32) round.StepRounder { return quant.NewNested(draft).Round }
 	}
 	return codec.Grid{Format: levels, Range: n.Range(w), Decoded: n.Range(w)}
 }
@@ -250,15 +250,19 @@ func (n NF4) Pack(w *codec.Weight, codes round.Codes) [][]byte {
 		pairs[i] = codes.Codes[2*i]<<4 | codes.Codes[2*i+1]
 	}
 	tables := &nf4Encoder{state: n.state(w), absmax: codes.Steps}
-	return append([][]byte{pairs}, tables.Finish()...)
+	return append([][]byte{pairs}, tables.finishWith(codes.DraftSteps())...)
 }
 
-func (e *nf4Encoder) Finish() [][]byte {
+func (e *nf4Encoder) Finish() [][]byte { return e.finishWith(e.absmax) }
+
+// finishWith takes the absmax that fix the second level of double quantization.
+func (e *nf4Encoder) finishWith(draft []float32) [][]byte {
 	codebook := codec.FloatBytes(quant.NF4Codebook())
 	if e.state.NestedBlockSize == 0 {
 		return [][]byte{codec.FloatBytes(e.absmax), codebook, e.state.record()}
 	}
-	codes, nested := quant.DoubleQuantize(e.absmax)
+	nested := quant.NewNested(draft)
+	codes := nested.Encode(e.absmax)
 	e.state.NestedOffset = nested.Offset
 	return [][]byte{codes, codebook, codec.FloatBytes(nested.Absmax), codec.FloatBytes(nested.Codebook), e.state.record()}
 }

@@ -1,5 +1,5 @@
-// The kernels of calibrated rounding, as tensor.Rounding defines them. A thread takes a column.
-#include "storage.cuh"
+// The kernels of calibrated rounding, as tensor.Rounding defines them. A thread takes a column, except in round_group.
+#include "collective.cuh"
 
 // GRID_TOP follows tensor.GridTop.
 constexpr float GRID_TOP = 15.0f;
@@ -72,6 +72,40 @@ KERNEL(round_panel, PanelArgs, THREADS) {
             write(args.result + at,
                   w - nearest(w + shift / read(upper + j), read(args.step + at), read(args.zero + at), args.table));
         }
+    }
+}
+
+struct GroupArgs {
+    PanelArgs panel;
+    int32_t *chosen;
+    Index candidates;
+};
+
+// PANEL_ROWS follows tensor.PanelRows.
+constexpr int PANEL_ROWS = 128;
+
+// round_group gives a block to each column, and a thread to each of its candidate grids.
+KERNEL(round_group, GroupArgs, THREADS) {
+    const PanelArgs &panel = args.panel;
+    EACH_BLOCK(column, panel.n) {
+        const Index candidate = column * args.candidates + threadIdx.x;
+        const float step = read(panel.step + candidate), zero = read(panel.zero + candidate);
+        float errors[PANEL_ROWS], loss = 0.0f;
+        for (Index j = panel.rows - 1; j >= 0; j--) {
+            const float *upper = panel.factor + j * panel.rows;
+            float shift = read(panel.carried + j * panel.n + column);
+            for (Index i = j + 1; i < panel.rows; i++) shift += read(upper + i) * errors[i];
+            const float w = read(panel.source + j * panel.n + column), diagonal = read(upper + j);
+            const float target = w + shift / diagonal, point = nearest(target, step, zero, panel.table);
+            const float miss = (target - point) * diagonal;
+            errors[j] = w - point;
+            loss += miss * miss;
+        }
+        // A loss is never negative, so its bits sort as it does, with NaN last. Inverted, the least is the greatest.
+        const uint64_t rank = ~(uint64_t(as_bits(loss)) << 32 | threadIdx.x);
+        if (across_block(rank, Max()) != rank) continue;
+        write(args.chosen + column, int32_t(threadIdx.x));
+        for (Index j = 0; j < panel.rows; j++) write(panel.result + j * panel.n + column, errors[j]);
     }
 }
 

@@ -24,6 +24,8 @@ type CalibratedLayer struct {
 	// ColdExperts got too few to learn from, and Fallback says how their down projections were rounded instead.
 	ColdExperts []int  `json:"cold_experts,omitempty"`
 	Fallback    string `json:"fallback,omitempty"`
+	// GradientsNotFinite says that the backward pass overflowed, so that the block was rounded as --fast does it.
+	GradientsNotFinite bool `json:"gradients_not_finite,omitempty"`
 	// Tuning is nil unless the block was trained. The figures of Linears are from before that.
 	Tuning *Tuning `json:"tuning,omitempty"`
 }
@@ -64,6 +66,8 @@ type CalibratedLinear struct {
 	Scales   int `json:"scales"`
 	Range    int `json:"range"`
 	Feedback int `json:"feedback"`
+	// Fisher counts those that kept the rounding with gradients.
+	Fisher int `json:"fisher,omitempty"`
 	// Error is the norm of the outputs' error on held-out tokens, over that of the outputs. PlainError is
 	// the same under plain rounding. Where there were no such tokens, both are those of the weight itself.
 	// Over several layers they are means.

@@ -1,22 +1,41 @@
 package report
 
-// Search says how a conversion with a target for its mean KL chose the modules that stay dense.
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/dustin/go-humanize/english"
+)
+
+// Search says how a conversion with a target chose the modules that get more bits.
 type Search struct {
-	TargetKL float64 `json:"target_kl"`
+	// One of the two targets is set.
+	TargetKL    float64 `json:"target_kl,omitempty"`
+	TargetBytes int64   `json:"target_bytes,omitempty"`
 	// Tokens is the length of the search text.
 	Tokens int `json:"tokens"`
-	// Curve starts with nothing dense. Each point keeps one module more, up to half of the weights.
+	// Curve starts with one format throughout. Each point gives one module a more precise one.
 	Curve []CurvePoint `json:"curve"`
 	// Chosen is the output's index in Curve, and nil if no point meets the target.
 	Chosen *int `json:"chosen"`
 	// Dense lists what the chosen point keeps dense, as patterns for --skip.
 	Dense []string `json:"dense"`
+	// Formats lists the modules to which it gives another quantized format.
+	Formats []ModuleFormat `json:"formats,omitempty"`
+}
+
+// ModuleFormat is a module and its format, such as "int8" or "int4-g32". Fused projections have vLLM's name.
+type ModuleFormat struct {
+	Module string `json:"module"`
+	Format string `json:"format"`
 }
 
 // CurvePoint is an output that the search could choose.
 type CurvePoint struct {
-	// Module is what this point keeps dense and the one before does not. Fused projections have vLLM's name.
+	// Module is where this point differs from the one before. It gets Format, or stays dense if that is empty.
 	Module string `json:"module,omitempty"`
+	Format string `json:"format,omitempty"`
 	Bytes  int64  `json:"bytes"`
 	// DenseShare is the share kept dense of the weights that would otherwise be quantized.
 	DenseShare float64 `json:"dense_share"`
@@ -33,6 +52,25 @@ func (s *Search) Point() *CurvePoint {
 		return nil
 	}
 	return &s.Curve[*s.Chosen]
+}
+
+// Mix says in words what the chosen point changes, such as "3 modules in int8 and 2.0% of the weights dense".
+func (s *Search) Mix() string {
+	counts := map[string]int{}
+	for _, module := range s.Formats {
+		counts[module.Format]++
+	}
+	var parts []string
+	for _, format := range slices.Sorted(maps.Keys(counts)) {
+		parts = append(parts, english.Plural(counts[format], "module", "")+" in "+format)
+	}
+	if point := s.Point(); point != nil && point.DenseShare > 0 {
+		parts = append(parts, fmt.Sprintf("%.1f%% of the blocks' weights dense", 100*point.DenseShare))
+	}
+	if len(parts) == 0 {
+		return "one format throughout"
+	}
+	return english.WordSeries(parts, "and")
 }
 
 // Misses counts the points that the gate turned down.

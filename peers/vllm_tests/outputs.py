@@ -22,6 +22,8 @@ LAYOUTS = {
     "nf4": ["--to", "nf4"],
     # The GEMM output, moved into compressed-tensors with its zero points.
     "repacked": ["--to", "awq"],
+    # Outputs adds a --target-size, which gives layers groups of 128, 64 and 32, or int8.
+    "mixed": [*AWQ, "--validate", "full", "--samples", "2", "--max-kl", "10"],
 }
 QUANTIZED = ["awq", "gemm", "channel", "block", "nf4"]
 ONLY_VLLM_RUNS_EXPERTS = ["gemm", "nf4", "repacked"]
@@ -31,11 +33,13 @@ LINEAR_KERNEL = {
     "awq": "int4 linear",
     "gemm": "int4 linear",
     "repacked": "int4 linear",
+    "mixed": "int4 linear",
     "block": "block FP8 linear",
 }
 EXPERTS_KERNEL = {
     "awq": "int4 experts",
     "gemm": "int4 experts",
+    "mixed": "int4 experts",
     "repacked": "asymmetric int4 experts",
     "block": "block FP8 experts",
     "channel": "channel FP8 experts",
@@ -110,11 +114,15 @@ class Outputs:
     def convert(self, source: Path, name: str, flags: list[str]) -> Path:
         output = self.folder / name
         if not output.exists():
-            self.requant("convert", source, output, *flags, "--validate", "weights")
+            self.requant("convert", source, output, "--validate", "weights", *flags)
         return output
 
     def output(self, case: Case) -> Path:
-        return self.convert(self.source(case), str(case), case.flags)
+        flags = case.flags
+        if case.layout == "mixed":
+            plan = self.requant("plan", self.source(case), *flags)
+            flags += ["--target-size", str(plan["output_bytes"] + 250_000)]
+        return self.convert(self.source(case), str(case), flags)
 
     @torch.no_grad()
     def reference(self, case: Case, tokens: list[int]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
+from harness import read_config
 from vllm_tests import engine, parameters
 from vllm_tests.outputs import QUANTIZED, Case, disagreement
 
@@ -13,6 +14,7 @@ RELATIVES = ["gemma2", "granite", "ministral3", "phi3", "glm4_moe", "glm4_moe_li
 QUICK = [
     Case("sample", "bf16"),
     Case("sample", "awq"),
+    Case("sample", "mixed"),
     Case("qwen3", "f16"),
     Case("llama", "gemm", scattered=True),
     Case("llama", "nf4", scattered=True),
@@ -42,6 +44,7 @@ CASES = [
     Case("sample", "gemm", options=("--group-size=64",)),
     Case("sample", "nf4", options=("--double-quant=false",)),
     Case("sample", "nf4", options=("--calibrated", "--calibration-samples=4", "--seq-len=64")),
+    *[Case(name, "mixed") for name in ["qwen2", "phi3", *MIXTURES]],
     Case("sample", "repacked"),
     Case("qwen3_moe", "repacked"),
     Case("fused_mixtral", "awq"),
@@ -58,6 +61,8 @@ CASES = [
 def test_output_gives_the_perplexity_of_transformers(outputs, case):
     run = engine.run(outputs.output(case), case.fallbacks)
     assert run.faults == []
+    if case.layout == "mixed":
+        assert len(read_config(outputs.output(case))["quantization_config"]["config_groups"]) > 1
     assert run.tokens == AutoTokenizer.from_pretrained(outputs.source(case)).encode(engine.TEXT)
     assert disagreement(case, run.logprobs, outputs.reference(case, run.tokens)) == []
 

@@ -43,7 +43,7 @@ type block struct {
 	Hooks
 	ctx  context.Context
 	task job.UnitTask
-	// budget bounds the bytes of the Hessians that are gathered at once.
+	// budget bounds the bytes of the statistics that are gathered at once.
 	budget int64
 	// patience is the least time to wait for a batch of input from a block that is still running.
 	patience time.Duration
@@ -59,6 +59,8 @@ type block struct {
 	params map[string]*param
 	// expertTokens counts the tokens that reached each routed expert.
 	expertTokens map[int]int
+	// gradientsNotFinite says that some weights had to be rounded without them.
+	gradientsNotFinite bool
 	// sourcePass goes through the source's blocks. outputPass goes through the quantized ones, and only for tuning.
 	sourcePass, outputPass *pass.Pass
 	// data is what the block was tuned on, and tuning has the losses.
@@ -71,7 +73,7 @@ type block struct {
 // Block makes one block's unit, unless an earlier run has.
 func Block(ctx context.Context, j *work.Job, task job.UnitTask, hooks Hooks) (job.Unit, error) {
 	const patience = 5 * time.Second // allows for a slow store between two workers
-	b := &block{Job: j, Hooks: hooks, ctx: ctx, task: task, budget: hessianBudget, patience: patience}
+	b := &block{Job: j, Hooks: hooks, ctx: ctx, task: task, budget: statisticsBudget, patience: patience}
 	return b.reuseOrMake()
 }
 
@@ -138,9 +140,8 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 }
 
 func (b *block) open(dev *tensor.Device) (err error) {
-	dev.SetPrecision(tensor.Fast)
 	b.dev = dev
-	if b.model, err = model.Open(dev, b.Source); err != nil {
+	if b.model, err = openSource(dev, b.Job); err != nil {
 		return err
 	}
 	planned, on := b.Plan.Calibration, b.Plan.Encoding.StagesOn()
@@ -190,7 +191,7 @@ func (b *block) quantize() (err error) {
 	isSkipped := func(mapping model.Mapping) bool { return len(b.quantizedOf(mapping)) == 0 }
 	mappings := slices.DeleteFunc(slices.Clone(b.mappings), isSkipped)
 	slices.Reverse(mappings)
-	for number, group := range splitByBudget(mappings, b.budget) {
+	for number, group := range splitByBudget(mappings, b.hasGradients(), b.budget) {
 		err := b.dev.Scope(func() error {
 			statistics, err := b.gather(group, number == 0)
 			for i := 0; err == nil && i < len(group); i++ {
@@ -225,7 +226,7 @@ func (b *block) quantizeInput(mapping model.Mapping, statistics *round.Statistic
 		Emit:   func(index int, result round.Result) error { return b.accept(consumers[index], result) },
 	}
 	for _, consumer := range consumers {
-		consumer.heldOut = input.HeldOut
+		consumer.heldOut, consumer.weight.GroupSize = input.HeldOut, consumer.grid.GroupSize
 		task.Weights = append(task.Weights, consumer.weight)
 	}
 	fold, canFold := b.foldOf(mapping)

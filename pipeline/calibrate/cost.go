@@ -1,10 +1,8 @@
 package calibrate
 
 import (
-	"slices"
-
 	"github.com/requant-project/requant/model"
-	"github.com/requant-project/requant/pipeline/spill"
+	"github.com/requant-project/requant/pipeline/fisher"
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/quant/round"
 )
@@ -34,22 +32,39 @@ func flops(spec *model.Spec, tokens, length int) float64 {
 			const perElement = 20_000
 			total += perElement * outputs * width
 			if tokens > 0 {
-				total += width * width * (float64(expectedTokens(spec, mapping, tokens)) + 2*width/3 + 2*outputs)
+				reached := expectedTokens(spec, mapping.Expert != model.AllTokens, tokens)
+				total += width * width * (float64(reached) + 2*width/3 + 2*outputs)
 			}
 		}
 	}
 	return total
 }
 
-// statesSize is the disk space of the hidden states between two blocks.
-func statesSize(spec *model.Spec, windows, length int) int64 {
-	batches := (windows + batchWindows(length) - 1) / batchWindows(length)
-	return spill.Size(int64(windows*length)*int64(spec.StateWidth()*stateType.Size()), batches)
+// backwardTokens is the tokens in the first batches of some windows.
+func backwardTokens(batches, windows, length int) int {
+	return min(windows, batches*batchWindows(length)) * length
 }
 
-// Memory is roughly the most bytes that a block's work holds, beside its output. That is a group of Hessians, and
+// backwardFlops is roughly what gradients add: their own forward and backward pass, a second backward pass with its
+// sums in each block, and another rounding.
+func backwardFlops(spec *model.Spec, tokens, length int) float64 {
+	if tokens == 0 {
+		return 0
+	}
+	const passes = 1 + backwardCost + 2
+	return float64(tokens)*(passes*blockFlops(spec, length)+4*float64(spec.Vocabulary)*float64(spec.Hidden)) +
+		flops(spec, 0, length)
+}
+
+// backwardMemory is roughly the most bytes that a backward pass holds at the head.
+func backwardMemory(spec *model.Spec, tokens int) int64 {
+	logits := int64(min(fisher.LogitsAtOnce, tokens*spec.Vocabulary))
+	return 2*int64(spec.Vocabulary)*int64(spec.Hidden) + 4*(8*logits+4*int64(tokens)*int64(spec.StateWidth()))
+}
+
+// Memory is roughly the most bytes that a block's work holds, beside its output. That is a group of statistics, and
 // either the weights and a batch of activations or a second copy of the widest Hessian and some slabs of a weight.
-func Memory(spec *model.Spec, windows, length int) (most int64) {
+func Memory(spec *model.Spec, windows, length int, withGradients bool) (most int64) {
 	batch := int64(min(windows, batchWindows(length)) * length)
 	for layer := range spec.Layers {
 		var weights, widest int64
@@ -66,11 +81,16 @@ func Memory(spec *model.Spec, windows, length int) (most int64) {
 		if spec.Experts() != nil {
 			perToken += 8 * int64(spec.Experts().Rule.PerToken) * int64(spec.Hidden)
 		}
-		slabs := round.WorkingMemory(int(widest))
+		copies := 4 * widest * widest
+		if withGradients {
+			perToken, copies = 2*perToken, 2*copies // the tape, and a factor for two-sided rounding
+			most = max(most, backwardMemory(spec, int(batch)))
+		}
+		slabs := round.WorkingMemory(int(widest), withGradients)
 		most = max(most, slabs)
-		for _, group := range splitByBudget(mappings, hessianBudget) {
+		for _, group := range splitByBudget(mappings, withGradients, statisticsBudget) {
 			if windows > 0 {
-				most = max(most, hessianBytes(group...)+max(weights+batch*perToken, 4*widest*widest+slabs))
+				most = max(most, statisticsBytes(withGradients, group...)+max(weights+batch*perToken, copies+slabs))
 			}
 		}
 	}
@@ -86,11 +106,7 @@ func tuningFlops(spec *model.Spec, tokens, length, steps int) float64 {
 // tuningMemory is roughly the most bytes that training holds: its variables, a step's tape and the pool of windows.
 func tuningMemory(spec *model.Spec, windows, length int) (most int64) {
 	for layer := range spec.Layers {
-		var trained []model.Linear
-		for _, mapping := range spec.Mappings(layer) {
-			trained = append(trained, slices.DeleteFunc(mapping.Consumers, isFrozen)...)
-		}
-		most = max(most, tune.Memory(trained))
+		most = max(most, tune.Memory(trainedLinears(spec.Mappings(layer))))
 	}
 	hidden, pool := int64(spec.StateWidth()), int64(min(windows*length, max(length, tune.PoolTokens)))
 	perToken := 4 * (8*int64(widestInput(spec)) + 24*hidden)

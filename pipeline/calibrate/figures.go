@@ -17,7 +17,9 @@ var (
 
 // figures describes the block for the report. Experts share their lines, or there would be tens of thousands.
 func (b *block) figures() report.CalibratedLayer {
-	layer := report.CalibratedLayer{Layer: b.layer, Linears: []report.CalibratedLinear{}, Tuning: b.tuning}
+	layer := report.CalibratedLayer{
+		Layer: b.layer, Linears: []report.CalibratedLinear{}, GradientsNotFinite: b.gradientsNotFinite, Tuning: b.tuning,
+	}
 	count := func(counter *int, kept bool) {
 		if kept {
 			*counter++
@@ -37,6 +39,7 @@ func (b *block) figures() report.CalibratedLayer {
 			count(&line.Scales, p.kept.Scales)
 			count(&line.Range, p.kept.Range)
 			count(&line.Feedback, p.kept.Feedback)
+			count(&line.Fisher, p.kept.Fisher)
 			line.Error += (relativeError(p.errors.Final, p.errors.Signal) - line.Error) / float64(line.Count)
 			line.PlainError += (relativeError(p.errors.Plain, p.errors.Signal) - line.PlainError) / float64(line.Count)
 		}

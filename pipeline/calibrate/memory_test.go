@@ -34,7 +34,11 @@ type heldView = tensor.View
 
 func (*shapesOnly) Supports(tensor.DType) bool       { return true }
 func (*shapesOnly) Alloc(int) (tensor.Buffer, error) { return nil, nil }
-func (b *shapesOnly) Read(dst []byte, _ heldView) error {
+func (b *shapesOnly) Read(dst []byte, from heldView) error {
+	if from.DType == tensor.I32 {
+		clear(dst)
+		return nil
+	}
 	b.reads++
 	binary.LittleEndian.PutUint32(dst, math.Float32bits(1+1/float32(b.reads)))
 	for filled := 4; filled < len(dst); filled *= 2 {
@@ -42,25 +46,27 @@ func (b *shapesOnly) Read(dst []byte, _ heldView) error {
 	}
 	return nil
 }
-func (*shapesOnly) Free(tensor.Buffer)                                     {}
-func (*shapesOnly) Write(heldView, []byte)                                 {}
-func (*shapesOnly) Fill(heldView, float64)                                 {}
-func (*shapesOnly) Copy(_, _ heldView)                                     {}
-func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ heldView)                  {}
-func (*shapesOnly) Affine(_, _ heldView, _, _ float64)                     {}
-func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ heldView)             {}
-func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ heldView)                {}
-func (*shapesOnly) Gather(_, _, _ heldView)                                {}
-func (*shapesOnly) MatMul(_, _, _ heldView, _ tensor.Precision)            {}
-func (*shapesOnly) RMSNorm(_, _, _ heldView, _ float64)                    {}
-func (*shapesOnly) SwiGLU(_, _, _ heldView)                                {}
-func (*shapesOnly) RoPE(_, _, _, _ heldView)                               {}
-func (*shapesOnly) Attention(tensor.AttentionViews, tensor.AttentionSpec)  {}
-func (*shapesOnly) Snap(_, _ heldView, _ *tensor.Levels)                   {}
-func (*shapesOnly) AddGram(_, _ heldView)                                  {}
-func (*shapesOnly) CholeskyPanel(_, _ heldView)                            {}
-func (*shapesOnly) GridErrors(_, _, _, _, _ heldView, _ *tensor.Levels)    {}
-func (*shapesOnly) RoundPanel(_, _, _, _, _, _ heldView, _ *tensor.Levels) {}
+func (*shapesOnly) Free(tensor.Buffer)                                                   {}
+func (*shapesOnly) Write(heldView, []byte)                                               {}
+func (*shapesOnly) Fill(heldView, float64)                                               {}
+func (*shapesOnly) Copy(_, _ heldView)                                                   {}
+func (*shapesOnly) Unary(_ tensor.UnaryOp, _, _ heldView)                                {}
+func (*shapesOnly) Affine(_, _ heldView, _, _ float64)                                   {}
+func (*shapesOnly) Binary(_ tensor.BinaryOp, _, _, _ heldView)                           {}
+func (*shapesOnly) Reduce(_ tensor.ReduceOp, _, _ heldView)                              {}
+func (*shapesOnly) Gather(_, _, _ heldView)                                              {}
+func (*shapesOnly) MatMul(_, _, _ heldView, _ tensor.Precision)                          {}
+func (*shapesOnly) RMSNorm(_, _, _ heldView, _ float64)                                  {}
+func (*shapesOnly) SwiGLU(_, _, _ heldView)                                              {}
+func (*shapesOnly) RoPE(_, _, _, _ heldView)                                             {}
+func (*shapesOnly) Attention(tensor.AttentionViews, tensor.AttentionSpec)                {}
+func (*shapesOnly) AttentionBackward(_, _ tensor.AttentionViews, _ tensor.AttentionSpec) {}
+func (*shapesOnly) RoundGroup(_, _, _, _, _, _, _ heldView, _ *tensor.Levels)            {}
+func (*shapesOnly) Snap(_, _ heldView, _ *tensor.Levels)                                 {}
+func (*shapesOnly) AddGram(_, _ heldView)                                                {}
+func (*shapesOnly) CholeskyPanel(_, _ heldView)                                          {}
+func (*shapesOnly) GridErrors(_, _, _, _, _ heldView, _ *tensor.Levels)                  {}
+func (*shapesOnly) RoundPanel(_, _, _, _, _, _ heldView, _ *tensor.Levels)               {}
 
 // allocated are weights that count towards a device's peak, as uploaded ones fill a card.
 type allocated struct{ *tensor.Device }
@@ -77,7 +83,7 @@ func (d allocated) Matrix(p model.Parameter) model.Layer {
 }
 
 func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
-	const windows, length, slab = 128, 512, 1024
+	const windows, length = 128, 512
 	config := Must(model.ParseConfig(Config(t, Keys{
 		"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8,
 		"num_hidden_layers": 1,
@@ -85,13 +91,19 @@ func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 	dev, mappings := tensor.NewDevice(&shapesOnly{}), config.Mappings(0)
 	slices.Reverse(mappings)
 	var statistics []*round.Statistics
-	for _, mapping := range mappings {
+	sums := map[string]*round.Fisher{}
+	for i, mapping := range mappings {
 		statistics = append(statistics, round.NewStatistics(dev, widthOf(mapping), windows*length))
+		for _, linear := range mapping.Consumers {
+			sums[linear.Module] = round.NewFisher(statistics[i], linear.Outputs, windows*length)
+		}
 	}
 	steps := []func() error{func() error {
 		block := config.NewBlock(0, allocated{dev})
-		block.Observe(mappings, func(index int, input *tensor.Tensor) { statistics[index].Observe(input) })
-		block.Forward(dev.Zeros(tensor.F32, batchWindows(length), length, config.Hidden))
+		block.Observe(mappings, func(index int, input *tensor.Tensor) { statistics[index].Observe(input.Detach()) })
+		gatherGradients(block, sums)
+		input := dev.Zeros(tensor.F32, batchWindows(length), length, config.Hidden)
+		block.Forward(input.Variable()).BackwardWith(input)
 		return nil
 	}}
 	for i, mapping := range mappings {
@@ -101,9 +113,11 @@ func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 				Stages: round.Stages{Scales: true, Range: true, Feedback: true},
 				Fold:   slices.Clone[[]float32], Emit: func(int, round.Result) error { return nil },
 			}
-			for _, linear := range mapping.Consumers { // more outputs only make more slabs
+			for _, linear := range mapping.Consumers {
 				rows := func(_, count int) *tensor.Tensor { return dev.Zeros(tensor.F32, count, linear.Inputs) }
-				task.Weights = append(task.Weights, round.Weight{Outputs: slab, Inputs: linear.Inputs, Rows: rows})
+				task.Weights = append(task.Weights, round.Weight{
+					Outputs: linear.Outputs, Inputs: linear.Inputs, Rows: rows, Fisher: sums[linear.Module],
+				})
 			}
 			scales, err := Must(statistics[i].Finish(true, 0))(t).Quantize(t.Context(), task)
 			if scales == nil {
@@ -117,9 +131,9 @@ func TestABlockOf70BWidthFitsA24GBCard(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	peak, planned := int64(dev.PeakBytes()), Memory(config, windows, length)
+	peak, planned := int64(dev.PeakBytes()), Memory(config, windows, length, true)
 	t.Logf("the peak is %v, and the plan says %v", job.ByteSize(peak), job.ByteSize(planned))
-	if peak > planned || planned > 16e9 {
-		t.Error("want the peak within the plan, and that well within 24 GB")
+	if peak > planned || planned > 22e9 {
+		t.Error("want the peak within the plan, and that within 24 GB")
 	}
 }

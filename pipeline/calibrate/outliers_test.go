@@ -83,7 +83,7 @@ func TestOutliersExcuseNoWrongWeight(t *testing.T) {
 	}
 	_, windows, _ := trainedSample(t)
 	source := withOutlier(func(Weight) {})
-	output := newRig(t, source, calibratedNF4, windows).finish().output()
+	output := newRig(t, source, job.Encoding{To: job.ToNF4, Calibrated: true, Fast: true}, windows).finish().output()
 	findings := Must(thirdparty.CompareWeights(t.Context(), source, output, noProgress))(t)
 	if findings.Failed > 0 || !strings.Contains(strings.Join(findings.Notes, " "), "passed by their outputs") {
 		t.Fatalf("got %+v with the notes %q", findings.Weights, findings.Notes)

@@ -85,10 +85,10 @@ func (b *block) loadParams() error {
 		if norm := mapping.Norm; norm != nil && b.params[norm.Weight] != nil {
 			b.params[norm.Weight].norm = *norm
 		}
-		for _, linear := range mapping.Consumers {
-			if p := b.weightOf(linear); p != nil {
-				p.weight.KeepUnrounded = b.isTuned() && !isFrozen(linear)
-			}
+	}
+	for _, linear := range trainedLinears(b.mappings) {
+		if p := b.weightOf(linear); p != nil {
+			p.weight.KeepUnrounded = b.isTuned()
 		}
 	}
 	return nil

@@ -13,10 +13,14 @@ import (
 	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
+	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/quant/round"
 	"github.com/requant-project/requant/storage"
 	"github.com/requant-project/requant/target"
 )
+
+// maxBlocksInFlight is how many untuned blocks may run at once, if the disk has room for their hidden states.
+const maxBlocksInFlight = 16
 
 // Preparation completes the plan of a conversion, if that is calibrated.
 type Preparation struct {
@@ -27,6 +31,8 @@ type Preparation struct {
 	// Offline leaves a Hub data set where it is, and assumes that it is long enough. The plan is then only for show.
 	Offline  bool
 	Progress stream.Progress
+	// Work, unless nil, may hold blocks to go on from.
+	Work *work.Folder
 }
 
 // Prepare puts the calibration tokens in the plan, and adds what calibrating costs to its overview and to checks.
@@ -49,22 +55,34 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 	if note := fewTokensNote(count*length, widestInput(spec)); note != "" {
 		planned.Notes = append(planned.Notes, note)
 	}
+	usesGradients := encoding.UsesGradients() && count*length >= round.MinTokens
+	if isEarlier, err := p.holdsEarlierBlocks(ctx); err != nil {
+		return err
+	} else if isEarlier && (usesGradients || encoding.Fast) {
+		usesGradients, p.Plan.Encoding.Fast = false, false
+		planned.Notes = append(planned.Notes, "An earlier requant began this job without a backward pass, "+
+			"so it is finished as --fast would. Another run will give a closer model.")
+	}
 	overview := &p.Plan.Overview
 	overview.Notes = append(overview.Notes, planned.Notes...)
-	states := statesSize(spec, count, length)
-	planned.MaxInFlight = 1
-	if encoding.Tune == 0 {
-		planned.MaxInFlight = blocksInFlight(states, overview.OutputBytes)
+	space := newDisk(spec, count, length, p.Plan.Units[planned.FirstUnit:])
+	backwardBatches, blocksInFlight := 0, maxBlocksInFlight
+	if usesGradients {
+		backwardBatches = wantedBackwardBatches(batchCount(count, length))
 	}
-	// Each block in flight has its input on disk, and the deepest also its output. All are gone before assembly.
-	onDisk := int64(min(spec.Layers-1, planned.MaxInFlight+1)) * states
-	overview.DiskBytes += max(0, onDisk-planned.AssemblyBytes)
+	if encoding.Tune > 0 {
+		blocksInFlight = 1
+	}
+	space.fit(planned, max(overview.SourceBytes, smallestRoom), backwardBatches, blocksInFlight)
+	withGradients := backwardTokens(planned.BackwardBatches, count, length)
+	planned.Windows = spreadFirst(planned.Windows, withGradients/length)
+	overview.DiskBytes += max(0, space.most(planned)-planned.AssemblyBytes) // those files are gone before assembly
 	var largest int64
 	for _, unit := range p.Plan.Units[planned.FirstUnit:] {
 		largest = max(largest, unit.Bytes)
 	}
-	checks.Flops += flops(spec, count*length, length)
-	checks.MemoryBytes = max(checks.MemoryBytes, largest+Memory(spec, count, length))
+	checks.Flops += flops(spec, count*length, length) + backwardFlops(spec, withGradients, length)
+	checks.MemoryBytes = max(checks.MemoryBytes, largest+Memory(spec, count, length, withGradients > 0))
 	if encoding.Tune == 0 {
 		return nil
 	}
@@ -72,17 +90,22 @@ func (p Preparation) Prepare(ctx context.Context, checks *job.Prepared) error {
 		return job.Refuse("the calibration data fills only one window of %d tokens, "+
 			"and --tune needs a second to hold out: give it more, or lower --seq-len", length)
 	}
-	overview.DiskBytes += 2*states + largest
+	overview.DiskBytes += 2*space.states + largest
 	checks.Flops += tuningFlops(spec, count*length, length, encoding.Tune)
 	checks.MemoryBytes = max(checks.MemoryBytes, largest+tuningMemory(spec, count, length))
 	return nil
 }
 
-// blocksInFlight is how many blocks may run at once, so that their hidden states take about as much disk as the output.
-func blocksInFlight(statesBytes, outputBytes int64) int {
-	const fewest, most, smallestBudget = 2, 16, 1 << 30
-	budget := max(outputBytes, smallestBudget)
-	return int(min(max(budget/max(statesBytes, 1)-1, fewest), most))
+// holdsEarlierBlocks reports whether a work folder of version 1 or 2 has finished a block of this job. Such a plan
+// has neither a backward pass nor --fast.
+func (p Preparation) holdsEarlierBlocks(ctx context.Context) (bool, error) {
+	if p.Work == nil {
+		return false, nil
+	}
+	earlier := *p.Plan
+	earlier.Encoding.Fast = false
+	_, found, err := p.Work.Units(earlier.Key()).Recorded(ctx, earlier.Calibration.FirstUnit)
+	return found, err
 }
 
 // fewTokensNote warns of too little data for the widest layer. It returns "" if there is enough.

@@ -72,8 +72,8 @@ func TestTheBytesDependOnThePlanAlone(t *testing.T) {
 			}
 			mishap(t, r)
 			for len(r.draft.Units) < len(r.Plan.Units) {
-				if r.advance(); len(r.spills()) > 2*batches {
-					t.Errorf("more than two blocks' activations are on disk: %v", r.spills())
+				if r.advance(); len(r.spills()) > 2*batches+5 {
+					t.Errorf("more than two blocks' activations and five gradients are on disk: %v", r.spills())
 				}
 			}
 			if got := r.checksums(); !slices.Equal(got, want) || len(r.spills()) > 0 {

@@ -86,8 +86,11 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 	streamed := len(p.Units)
 	if p.Calibration != nil {
 		p.Calibration.Windows, streamed = windows, p.Calibration.FirstUnit
+		if p.Encoding.UsesGradients() {
+			p.Calibration.BackwardBatches = min(1, len(windows))
+		}
 	}
-	r := &rig{t: t, budget: hessianBudget, open: onThreads(1)}
+	r := &rig{t: t, budget: statisticsBudget, open: onThreads(1)}
 	r.draft.Plan = Must(folder.Begin(t.Context(), p, job.Owner{}, func() error { return nil }))(t)
 	r.Job = Must(folder.Open(t.Context(), p))(t)
 	t.Cleanup(func() { r.Close() })

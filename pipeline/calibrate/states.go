@@ -23,43 +23,55 @@ func batchWindows(length int) int {
 	return max(1, batchTokens/length)
 }
 
+func batchCount(windows, length int) int {
+	return (windows + batchWindows(length) - 1) / batchWindows(length)
+}
+
+func batchesOf(windows [][]int32) [][][]int32 {
+	if len(windows) == 0 {
+		return nil
+	}
+	return slices.Collect(slices.Chunk(windows, batchWindows(len(windows[0]))))
+}
+
 // blockLoader loads one block of a model for as long as use takes.
 type blockLoader func(layer int, use func(*model.Block) error) error
 
 // newPass takes the calibration tokens through the "source" or the "output". Unit firstWriter saves what leaves
 // block 0, and each later unit what leaves the next block.
 func (b *block) newPass(owner string, withBlock blockLoader, firstWriter int) *pass.Pass {
-	p := &pass.Pass{
-		Model: b.model, Load: forwardThrough(owner, withBlock), Store: b.Store, DType: stateType,
+	return &pass.Pass{
+		Model: b.model, Batches: batchesOf(b.Plan.Calibration.Windows), Load: forwardThrough(owner, withBlock),
+		Store: b.Store, DType: stateType,
 		Path: func(layer, batch int) string { return b.StatesFile(firstWriter+layer-1, owner, batch) },
 		OnComputed: func(layer int) error {
 			isStale := func(writer int) bool { return writer < firstWriter+layer-1 && b.isConsumed(writer) }
 			return b.Units.RemoveStates(b.ctx, isStale)
 		},
 	}
-	if windows := b.Plan.Calibration.Windows; len(windows) > 0 {
-		p.Batches = slices.Collect(slices.Chunk(windows, batchWindows(len(windows[0]))))
-	}
-	return p
 }
 
 // isConsumed reports whether the unit that reads writer's hidden states had finished when this one was scheduled.
 func (b *block) isConsumed(writer int) bool { return writer+1 < b.task.Index-b.task.Overlap }
 
-// forwardThrough runs a model's blocks, and refuses an output that is not finite.
+// forwardThrough runs a model's blocks.
 func forwardThrough(owner string, withBlock blockLoader) pass.Loader {
 	return func(layer int, run func(pass.Step) error) error {
 		return withBlock(layer, func(block *model.Block) error {
 			return run(func(_ int, input *tensor.Tensor) (*tensor.Tensor, error) {
-				output := block.Forward(input).Cast(stateType)
-				if !(output.Abs().Max().Item() <= math.MaxFloat32) {
-					return nil, job.Refuse("the %s's hidden state after layer %d is not finite "+
-						"on the calibration data: the source is damaged", owner, layer)
-				}
-				return output, nil
+				return finiteState(block.Forward(input), owner, layer)
 			})
 		})
 	}
+}
+
+// finiteState returns a block's output as it is saved, and refuses one that is not finite.
+func finiteState(output *tensor.Tensor, owner string, layer int) (*tensor.Tensor, error) {
+	if output = output.Cast(stateType); !(output.Abs().Max().Item() <= math.MaxFloat32) {
+		return nil, job.Refuse("the %s's hidden state after layer %d is not finite "+
+			"on the calibration data: the source is damaged", owner, layer)
+	}
+	return output, nil
 }
 
 func (b *block) withSourceBlock(layer int, use func(*model.Block) error) error {

@@ -2,6 +2,7 @@ package calibrate
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -12,13 +13,32 @@ import (
 	"github.com/requant-project/requant/pipeline/tune"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/pipeline/work"
+	"github.com/requant-project/requant/tensor"
 )
 
 func (b *block) isTuned() bool { return b.Plan.Encoding.Tune > 0 }
 
-// isFrozen reports whether tuning leaves a layer as it was calibrated. A routed expert sees few
-// of a step's tokens, and training all of them would take many times the block's memory.
-func isFrozen(linear model.Linear) bool { return linear.Role == model.Routed }
+// maxTrainedExperts bounds the elements of the routed experts that one block trains, and so keeps their variables
+// to about 12 GB.
+const maxTrainedExperts = 640 << 20
+
+// trainedLinears lists the layers that tuning trains. Of the routed experts, those past maxTrainedExperts stay as they
+// were calibrated.
+func trainedLinears(mappings []model.Mapping) (trained []model.Linear) {
+	room := int64(maxTrainedExperts)
+	// Going from last to first takes every down projection before any gate or up.
+	for _, mapping := range slices.Backward(mappings) {
+		for _, linear := range mapping.Consumers {
+			if linear.Role == model.Routed {
+				room -= int64(linear.Outputs) * int64(linear.Inputs)
+			}
+			if linear.Role != model.Routed || room >= 0 {
+				trained = append(trained, linear)
+			}
+		}
+	}
+	return trained
+}
 
 // tune trains the calibrated block, and packs it again if that helped.
 func (b *block) tune() error {
@@ -48,7 +68,11 @@ func (b *block) tune() error {
 		}
 	}
 	b.data = task.Data
-	err := b.withUntunedBlock(func(block *model.Block) error {
+	var err error
+	if b.data.Metric, err = b.outputMetric(); err != nil {
+		return err
+	}
+	err = b.withUntunedBlock(func(block *model.Block) error {
 		curve, err := tune.Block(b.ctx, b.dev, block, task)
 		b.tuning = &curve
 		return err
@@ -57,6 +81,40 @@ func (b *block) tune() error {
 		return err
 	}
 	return b.packTuned(norms, task.Norms)
+}
+
+// outputMetric weighs each direction of the block's output by how much the model's predictions depend on it.
+// It returns nil if there are no gradients to tell that from.
+func (b *block) outputMetric() (*tensor.Tensor, error) {
+	if !b.hasGradients() {
+		return nil, nil
+	}
+	hidden := b.model.Hidden
+	gram := b.dev.Zeros(tensor.F32, hidden, hidden)
+	for batch := range b.Plan.Calibration.BackwardBatches {
+		err := b.dev.Scope(func() error {
+			gradient, err := b.outputGradient(batch)
+			if err == nil {
+				gram.AddGram(gradient.Narrow(-1, 0, hidden).Reshape(-1, hidden))
+			}
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	mean := gram.Diagonal().Mean().Item()
+	if !(mean > 0 && mean <= math.MaxFloat32) {
+		return nil, nil
+	}
+	// The gradients get only a share. The rest counts all directions alike, since other text has other gradients.
+	const share = 0.7
+	channels := make([]float32, hidden)
+	for i := range channels {
+		channels[i] = float32(i)
+	}
+	identity := tensor.FromSlice(b.dev, channels, hidden, 1).Equal(tensor.FromSlice(b.dev, channels)).Cast(tensor.F32)
+	return gram.MulScalar(share / mean).Add(identity.MulScalar(1 - share)), nil
 }
 
 // packTuned replaces the calibrated weights with what training made of them.

@@ -63,7 +63,7 @@ func TestTheReportedLossIsTheWrittenModels(t *testing.T) {
 	for i, family := range fixture.Families {
 		t.Run(family, func(t *testing.T) {
 			source := openFixture(t, fixture.Spec{Family: family, FP8: i%3 == 1})
-			encoding := job.Encoding{Layout: layoutFor(family, i%2 == 0), PackExperts: true, Tune: 12}
+			encoding := job.Encoding{Layout: layoutFor(family, i%2 == 0), PackExperts: true, Tune: 12, Fast: true}
 			windows := randomWindows(t, source, 1, 8, 128)
 			r := newRig(t, source, encoding, windows).finish()
 			got, want := statesAfterBlocks(t, r.output(), windows[7]), statesAfterBlocks(t, source, windows[7])
@@ -81,6 +81,35 @@ func TestTheReportedLossIsTheWrittenModels(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestTuningTrainsRoutedExperts(t *testing.T) {
+	source := New(t, Mixture("mixtral", Keys{"intermediate_size": 64, "num_hidden_layers": 1})).Open(t)
+	windows := slices.Collect(slices.Chunk(Tokens(1, 144*32, 24), 32))
+	encoding := job.Encoding{Skip: []string{"self_attn"}, AWQStages: job.StageRange}
+	untuned := newRig(t, source, encoding, windows[16:]).finish()
+	encoding.Tune = 300
+	tuned := newRig(t, source, encoding, windows[16:]).finish()
+	for _, projection := range []string{"w1", "w2", "w3"} {
+		name := "model.layers.0.block_sparse_moe.experts.1." + projection + ".weight"
+		before, _ := untuned.output().Weight(name)
+		after, _ := tuned.output().Weight(name)
+		if slices.Equal(before.Parts[0].Data(), after.Parts[0].Data()) {
+			t.Errorf("%s is as it was calibrated", name)
+		}
+	}
+	if kl, before := tuned.kl(windows[:16]), untuned.kl(windows[:16]); !(kl < 0.9*before) {
+		t.Errorf("the KL is %g, and %g untuned", kl, before)
+	}
+}
+
+func TestTuningHundredsOfLargeExpertsFitsACard(t *testing.T) {
+	spec := Must(model.ParseConfig(Config(t, Mixture("qwen3_moe", Keys{
+		"hidden_size": 4096, "head_dim": 128, "moe_intermediate_size": 1536, "num_experts": 128, "num_hidden_layers": 1,
+	}))))(t)
+	if planned := tuningMemory(spec, 128, 512); planned > 16e9 || planned < 10e9 {
+		t.Errorf("the plan says %v", job.ByteSize(planned))
 	}
 }
 
@@ -135,7 +164,7 @@ func TestTuningMemoryIsPlannedAndFlat(t *testing.T) {
 	}
 	small, large := run(1, 8, 2), run(2, 8, 6)
 	config := specOf(t, large.Source)
-	if planned := max(tuningMemory(config, 8, 64), Memory(config, 8, 64)); large.peak > small.peak+small.peak/20 ||
+	if planned := max(tuningMemory(config, 8, 64), Memory(config, 8, 64, true)); large.peak > small.peak+small.peak/20 ||
 		int64(large.peak) > planned {
 		t.Errorf("the peak grows from %d to %d bytes, and the plan says %d", small.peak, large.peak, planned)
 	}
@@ -143,7 +172,7 @@ func TestTuningMemoryIsPlannedAndFlat(t *testing.T) {
 
 func TestTheReadBackCatchesATunedBlockThatIsWorse(t *testing.T) {
 	source := wideLlama(t, 2).Open(t)
-	r := newRig(t, source, job.Encoding{Tune: 8}, randomWindows(t, source, 1, 40, 16))
+	r := newRig(t, source, job.Encoding{Tune: 8, Fast: true}, randomWindows(t, source, 1, 40, 16))
 	r.advance()
 	r.withBlock(1, func(b *block) {
 		b.attempt = Must(convert.NewAttempt(b.ctx, b.Job, b.task))(t)

@@ -23,7 +23,7 @@ func (b *block) accept(p *param, result round.Result) error {
 	}
 	p.errors, p.kept = result.Errors, result.Kept
 	if p.weight.KeepUnrounded {
-		p.trained = &tune.Matrix{Format: p.grid.Format, Codes: result.Codes, Decoded: p.dtype}
+		p.trained = &tune.Matrix{Format: p.grid.Format, Codes: result.Codes, Outputs: p.weight.Outputs, Decoded: p.dtype}
 	}
 	return b.pack(p, result.Codes)
 }
@@ -31,7 +31,7 @@ func (b *block) accept(p *param, result round.Result) error {
 // pack lays codes out in their format. It works out their values without the format's decoder, to check that.
 func (b *block) pack(p *param, codes round.Codes) (err error) {
 	p.stored = b.Plan.FormatOf(p.Entry).(codec.Calibrated).Pack(p.source, codes)
-	steps, size := p.grid.Stored(codes.Steps), p.grid.GroupSize
+	steps, size := p.grid.Stored(codes), p.grid.GroupSize
 	var levels [256]float32
 	for code := range byte(16) {
 		levels[code] = p.grid.Level(code)

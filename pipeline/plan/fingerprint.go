@@ -16,7 +16,7 @@ import (
 // Calibration and a search take far longer than reading the source, so theirs is a checksum of it. Streaming uses
 // each file's inode and change time, and rechecks its shards against the source when those differ.
 func (p *Plan) AddFingerprint(ctx context.Context, source *checkpoint.Checkpoint) error {
-	byContent := p.Calibration != nil || p.Encoding.TargetKL != nil
+	byContent := p.Calibration != nil || p.Encoding.Searches()
 	parts := []string{p.Settings}
 	for _, shard := range source.Shards() {
 		var part string

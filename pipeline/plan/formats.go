@@ -32,8 +32,21 @@ func (p *Plan) FormatOf(entry Entry) codec.Format {
 	return format
 }
 
+// quantizedFormat returns the target's format or the entry's variant of it, and nil for an unknown variant.
+func (p *Plan) quantizedFormat(entry Entry) codec.Format {
+	if entry.Variant == "" {
+		return p.target().Format(p.Encoding, entry.Symmetric)
+	}
+	for _, variant := range target.Variants(p.Encoding, entry.Symmetric) {
+		if variant.Name == entry.Variant {
+			return variant.Format
+		}
+	}
+	return nil
+}
+
 func (p *Plan) findFormat(entry Entry) (codec.Format, bool) {
-	if format := p.target().Format(p.Encoding, entry.Symmetric); format.Name() == entry.To {
+	if format := p.quantizedFormat(entry); format != nil && format.Name() == entry.To {
 		return format, true
 	}
 	format, found := codec.Unquantized(entry.To)

@@ -20,7 +20,7 @@ import (
 )
 
 // Version is the version of the plan file, and of the work folder around it. Parse reads every earlier one.
-const Version = 2
+const Version = 3
 
 // unitsVersion changes only when finished units of earlier versions can no longer be reused.
 const unitsVersion = 1
@@ -49,7 +49,7 @@ type Plan struct {
 	Names checkpoint.WeightNames `json:"names,omitempty"`
 	// Calibration is nil unless the last units are decoder blocks.
 	Calibration *Calibration `json:"calibration,omitempty"`
-	// Search is nil unless the encoding has a TargetKL. Package search adds it.
+	// Search is nil unless the encoding has a target for its KL or its size. Package search adds it.
 	Search *Search `json:"search,omitempty"`
 	// Config is the text of the output's config.json, and empty if the source has none.
 	Config   string           `json:"config,omitempty"`
@@ -71,6 +71,10 @@ type Calibration struct {
 	Notes []string `json:"notes,omitempty"`
 	// MaxInFlight is how many blocks may run at once. Package calibrate fills it in too.
 	MaxInFlight int `json:"max_in_flight,omitempty"`
+	// BackwardBatches is how many batches of windows, from the first on, also go through a backward pass.
+	// BackwardInFlight of those passes may run at once.
+	BackwardBatches  int `json:"backward_batches,omitempty"`
+	BackwardInFlight int `json:"backward_in_flight,omitempty"`
 	// AssemblyBytes is the part of the overview's DiskBytes that is free until every block is finished.
 	AssemblyBytes int64 `json:"-"`
 }
@@ -90,10 +94,19 @@ type Entry struct {
 	Reason string `json:"reason,omitempty"`
 	// Symmetric marks integers that have no zero points.
 	Symmetric bool `json:"symmetric,omitempty"`
+	// Variant names the target.Variant that a search has chosen for the weight.
+	Variant string `json:"variant,omitempty"`
 }
 
 // New plans the conversion of a model. The encoding has been normalized.
 func New(source *codec.Model, location job.Location, encoding job.Encoding) (*Plan, error) {
+	return newMixed(source, location, encoding, nil)
+}
+
+// newMixed also takes the names of some weights' variants.
+func newMixed(
+	source *codec.Model, location job.Location, encoding job.Encoding, variantOf map[string]string,
+) (*Plan, error) {
 	to, err := target.Named(encoding.To)
 	if err != nil {
 		return nil, err
@@ -107,7 +120,7 @@ func New(source *codec.Model, location job.Location, encoding job.Encoding) (*Pl
 		return nil, err
 	}
 	plan.Names, plan.LeftOut = source.Checkpoint.OutputNames(), slices.Clone(source.Dropped)
-	choice, err := target.Decide(to, source, encoding)
+	choice, err := target.Decide(to, source, encoding, variantOf)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", location.Name, err)
 	}
@@ -119,7 +132,7 @@ func New(source *codec.Model, location job.Location, encoding job.Encoding) (*Pl
 		}
 		plan.Config = string(config.Bytes())
 	}
-	plan.cutIntoUnits(source, choice)
+	plan.cutIntoUnits(source, choice, variantOf)
 	assembledBytes := plan.cutIntoShards(source)
 	if count := max(len(plan.Units), len(plan.ShardLengths)); count > MaxUnits {
 		return nil, job.Refuse("the output would have %d shards, and the limit is %d: raise --max-shard-size",
@@ -135,14 +148,14 @@ func New(source *codec.Model, location job.Location, encoding job.Encoding) (*Pl
 
 // cutIntoUnits gives each weight the format that the target chose, and a unit. Calibrated blocks come last, so that
 // whatever streaming refuses is refused before the long work.
-func (p *Plan) cutIntoUnits(source *codec.Model, choice *target.Choice) {
+func (p *Plan) cutIntoUnits(source *codec.Model, choice *target.Choice, variantOf map[string]string) {
 	blocks := make([]Unit, choice.Blocks)
 	for _, weight := range source.Weights() {
 		format, reason := choice.Except(weight)
 		entry := Entry{Name: weight.Name, From: weight.Format, Reason: reason}
 		if format == nil {
-			entry.Symmetric = choice.Symmetric
-			format = p.target().Format(p.Encoding, entry.Symmetric)
+			entry.Symmetric, entry.Variant = choice.Symmetric, variantOf[weight.Name]
+			format = p.quantizedFormat(entry)
 		}
 		entry.To = format.Name()
 		size := sizeIn(format, weight)
@@ -198,21 +211,25 @@ func (p *Plan) Stages() []job.Stage {
 	}
 	first := p.Calibration.FirstUnit
 	blocks := job.Stage{Activity: job.ActivityCalibrateBlock, Sizes: sizes[first:], OnDevice: true}
-	blocks.WaitsFor = job.PreviousUnit
+	blocks.WaitsFor, blocks.BackwardBatches = job.PreviousUnit, p.Calibration.BackwardBatches
+	blocks.BackwardInFlight = p.Calibration.BackwardInFlight
 	if p.Calibration.MaxInFlight > 1 {
 		blocks.WaitsFor, blocks.MaxInFlight = job.PreviousFirstBatch, p.Calibration.MaxInFlight
 	}
 	return []job.Stage{{Activity: job.ActivityConvertShard, Sizes: sizes[:first]}, blocks}
 }
 
-// Key is equal for two plans exactly when they may share finished units. --target-kl changes no byte of its
-// baseline, so it is left out. The key of a revision with dense modules starts with its search's ChoicesKey.
+// Key is equal for two plans exactly when they may share finished units. A search's target changes no byte of its
+// baseline, so it is left out. The key of a revision with upgrades starts with its search's ChoicesKey.
 func (p *Plan) Key() string {
 	encoding := p.Encoding
-	encoding.TargetKL = nil
+	encoding.TargetKL, encoding.TargetSize = nil, 0
 	parts := []any{unitsVersion, p.EncoderVersion, p.Source.Path, p.Identity, encoding, p.Units}
 	if p.Calibration != nil {
 		parts = append(parts, p.Calibration.Windows)
+		if p.Calibration.BackwardBatches > 0 {
+			parts = append(parts, p.Calibration.BackwardBatches)
+		}
 	}
 	if p.Search != nil && p.Search.IsMixed {
 		return p.Search.ChoicesKey + Digest(mustMarshal(parts))

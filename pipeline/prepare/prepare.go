@@ -15,6 +15,7 @@ import (
 	sources "github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/pipeline/work"
 	"github.com/requant-project/requant/storage"
 )
 
@@ -24,6 +25,8 @@ type Preparer struct {
 	// Offline downloads no data set and reads no weights. The plan can then be shown, but not run.
 	Offline  bool
 	Progress stream.Progress
+	// Work is the conversion's work folder, or nil if there is none yet.
+	Work *work.Folder
 }
 
 // Conversion plans a normalized request, whose source is open.
@@ -51,7 +54,7 @@ func (p Preparer) Conversion(
 	}
 	calibrating := calibrate.Preparation{
 		Plan: planned, Source: source, SeqLen: request.SeqLen,
-		Roots: p.Roots, Offline: p.Offline, Progress: p.Progress,
+		Roots: p.Roots, Offline: p.Offline, Progress: p.Progress, Work: p.Work,
 	}
 	if err := calibrating.Prepare(ctx, &checks); err != nil {
 		return nil, checks, err

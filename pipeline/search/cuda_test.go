@@ -29,7 +29,11 @@ func measureOnBoth(t *testing.T, source *codec.Model) {
 		r := newRig(t, source, job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 2, 32))
 		r.dev = dev
 		m := r.meter()
-		return append(Must(m.roundingCosts())(t), Must(m.divergence(m.modules[:1]))(t))
+		costs, measures := Must(m.measureCosts())(t), []float64{Must(m.divergence(asDense(m.modules[0])))(t)}
+		for _, module := range m.modules {
+			measures = append(measures, costs.ofBaseline(module))
+		}
+		return measures
 	}
 	card := tensor.NewDevice(Must(cuda.Open(0))(t))
 	defer card.Close()

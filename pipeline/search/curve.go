@@ -2,10 +2,8 @@ package search
 
 import (
 	"cmp"
-	"slices"
 
 	"github.com/requant-project/requant/job"
-	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/plan"
 )
 
@@ -20,44 +18,28 @@ const (
 	outOfReach = -1
 )
 
-// curve is the mean KL at each point, where point n keeps the first n ranked modules dense.
+// curve is the mean KL at each point, where point n takes the first n ranked steps.
 type curve struct {
-	ranked []plan.Module
-	// parameters counts those that the baseline quantizes.
-	parameters int64
-	// saved is the sum of the costs of rounding each point's dense modules.
+	ranked []step
+	// saved is the KL that each point's steps are estimated to save.
 	saved    []float64
 	measured map[int]float64
 	measure  measurer
 }
 
-// measurer returns the mean KL of the baseline with some modules dense.
-type measurer func(dense []plan.Module) (float64, error)
+// measurer returns the mean KL of the baseline with some upgrades.
+type measurer func([]plan.Upgrade) (float64, error)
 
-// newCurve ranks modules by the KL that they save for each byte, and leaves out those that would make more than
-// half of the weights dense. It ranks routed experts only if withExperts is set.
-func newCurve(modules []plan.Module, costs []float64, withExperts bool, measure measurer) *curve {
-	c := &curve{saved: []float64{0}, measured: map[int]float64{}, measure: measure}
-	var order []int
-	for i, module := range modules {
-		c.parameters += module.Parameters
-		if withExperts || module.Role() != model.Routed {
-			order = append(order, i)
-		}
-	}
-	// A tiny matrix can be smaller dense than with its tables.
-	worth := func(i int) float64 { return costs[i] / float64(max(modules[i].Bytes, 1)) }
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(worth(b), worth(a)) })
-	room := c.parameters / 2
-	for _, i := range order {
-		if modules[i].Parameters <= room {
-			room -= modules[i].Parameters
-			c.saved = append(c.saved, c.saved[c.last()]+costs[i])
-			c.ranked = append(c.ranked, modules[i])
-		}
+func newCurve(ranked []step, measure measurer) *curve {
+	c := &curve{ranked: ranked, saved: []float64{0}, measured: map[int]float64{}, measure: measure}
+	for i, s := range ranked {
+		c.saved = append(c.saved, c.saved[i]+s.saved)
 	}
 	return c
 }
+
+// upgrades lists those of a point. A target that is out of reach has none.
+func (c *curve) upgrades(point int) []plan.Upgrade { return upgradesOf(c.ranked[:max(point, 0)]) }
 
 func (c *curve) last() int { return len(c.ranked) }
 
@@ -80,18 +62,23 @@ func (c *curve) kl(point int) float64 {
 }
 
 func (c *curve) probe(point int) error {
-	kl, err := c.measure(c.ranked[:point])
+	kl, err := c.measure(c.upgrades(point))
 	c.measured[point] = kl
 	return err
+}
+
+func (c *curve) probeEnds() error {
+	if err := c.probe(0); err != nil {
+		return err
+	}
+	return c.probe(c.last())
 }
 
 // choose returns the point to try, given those that have missed. It retraces the choices that led to
 // them, so that the curve is the same however often the job was interrupted.
 func (c *curve) choose(target float64, misses []job.Miss) (point int, err error) {
-	for _, end := range []int{0, c.last()} {
-		if err := c.probe(end); err != nil {
-			return 0, err
-		}
+	if err := c.probeEnds(); err != nil {
+		return 0, err
 	}
 	// The baseline needs no margin: it is made already, so a miss wastes little.
 	if c.kl(0) > target {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/requant-project/requant/codec"
@@ -41,6 +42,7 @@ type meter struct {
 	// folder holds what has been measured. Each file is named for its content, so attempts can share it.
 	folder  string
 	modules []plan.Module
+	costs   costs
 
 	baseline        *codec.Model
 	source, rounded *model.Stored
@@ -121,12 +123,12 @@ func (m *meter) advance(work int) {
 
 // forwardThrough is the pass.Loader of one block, with replacements for some of its linear layers.
 func (m *meter) forwardThrough(
-	stored *model.Stored, layer int, replacements map[string]model.Layer, run func(pass.Step) error,
+	stored *model.Stored, layer int, replacements map[string]*roundedLinear, run func(pass.Step) error,
 ) error {
 	return pass.WithBlock(m.ctx, stored, layer, func(block *model.Block) error {
 		block.WrapLinears(func(linear model.Linear, own model.Layer) model.Layer {
 			if replacement := replacements[linear.Module]; replacement != nil {
-				return replacement
+				return replacement.inPlaceOf(own)
 			}
 			return own
 		})
@@ -134,26 +136,33 @@ func (m *meter) forwardThrough(
 	})
 }
 
-// divergence measures the mean KL of the baseline with the source's weights in some modules.
-func (m *meter) divergence(dense []plan.Module) (float64, error) {
+// divergence measures the mean KL of the baseline after some upgrades. None of them has been rounded yet,
+// so a layer in a variant gets the baseline's error, made as much smaller as the costs foretell.
+func (m *meter) divergence(upgrades []plan.Upgrade) (float64, error) {
 	var names []byte
-	denseIn := map[int][]model.Linear{}
-	for _, module := range dense {
-		names = fmt.Appendln(names, module.Name)
-		layer := module.Linears[0].Layer
-		denseIn[layer] = append(denseIn[layer], module.Linears...)
+	upgradesIn := map[int][]plan.Upgrade{}
+	for _, upgrade := range upgrades {
+		names = fmt.Appendln(names, upgrade.Name+upgrade.Variant)
+		layer := upgrade.Linears[0].Layer
+		upgradesIn[layer] = append(upgradesIn[layer], upgrade)
 	}
 	name := "point-" + plan.Digest(names)
 	mixed := m.newPass(name, func(layer int, run func(pass.Step) error) error {
-		if denseIn[layer] == nil {
+		if upgradesIn[layer] == nil {
 			return m.forwardThrough(m.rounded, layer, nil, run)
 		}
 		rounded, err := m.roundedLinears(layer)
 		if err != nil {
 			return err
 		}
-		for _, linear := range denseIn[layer] {
-			delete(rounded, linear.Module)
+		for _, upgrade := range upgradesIn[layer] {
+			for _, linear := range upgrade.Linears {
+				if cost := m.costs.of(upgrade); cost == 0 {
+					delete(rounded, linear.Module)
+				} else {
+					rounded[linear.Module].errorShare = math.Sqrt(cost / max(cost, m.costs.ofBaseline(upgrade.Module)))
+				}
+			}
 		}
 		return m.forwardThrough(m.source, layer, rounded, run)
 	})

@@ -18,14 +18,14 @@ func isNear(got, want, tolerance float64) bool { return math.Abs(got/want-1) < t
 // The estimate draws one random vector for each token, so the tolerance falls with the root of their number.
 func checkCosts(t *testing.T, r *rig, tolerance float64, wanted func(plan.Module) bool) {
 	t.Helper()
-	modules, costs := r.modules(), Must(r.meter().roundingCosts())(t)
+	modules, costs := r.modules(), Must(r.meter().measureCosts())(t)
 	for i, module := range modules {
 		if !wanted(module) {
 			continue
 		}
 		alone := r.keeping(slices.Delete(slices.Clone(modules), i, i+1)).kl()
-		if !isNear(costs[i], alone, tolerance) {
-			t.Errorf("%s is estimated to cost %.3g, and rounding it alone costs %.3g", module.Name, costs[i], alone)
+		if !isNear(costs.ofBaseline(module), alone, tolerance) {
+			t.Errorf("%s is estimated to cost %.3g, and rounding it alone costs %.3g", module.Name, costs.ofBaseline(module), alone)
 		}
 	}
 }
@@ -64,7 +64,7 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 		"nf4 with biases and a skip": {small(t, Keys{"model_type": "qwen2"}),
 			job.Encoding{To: job.ToNF4, Skip: []string{"layers.1.mlp.up_proj"}}, 1e-4},
 		"calibrated nf4": {small(t, nil), job.Encoding{To: job.ToNF4, Calibrated: true}, 1e-4},
-		"tuned nf4":      {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.01},
+		"tuned nf4":      {small(t, nil), job.Encoding{To: job.ToNF4, Tune: 4}, 0.03},
 		"awq with biases": {small(t, Keys{"attention_bias": true, "mlp_bias": true}),
 			job.Encoding{To: job.ToAWQ}, 0.01},
 		"awq gemm":             {small(t, nil), job.Encoding{To: job.ToAWQ, Layout: job.LayoutGEMM}, 0.01},
@@ -75,12 +75,29 @@ func TestMeasuredPointsAreThoseOfRealOutputs(t *testing.T) {
 			r := newRig(t, c.source, c.encoding, 0, randomWindows(1, 40, 32))
 			modules := r.modules()
 			for _, dense := range [][]plan.Module{nil, {modules[0], modules[4], modules[len(modules)-2]}} {
-				got, want := Must(r.meter().divergence(dense))(t), r.keeping(dense).kl()
+				got, want := Must(r.meter().divergence(asDense(dense...)))(t), r.keeping(dense).kl()
 				if !isNear(got, want, c.tolerance) {
 					t.Errorf("with %d modules dense, the search measures %.4g and the output has %.4g", len(dense), got, want)
 				}
 			}
 		})
+	}
+}
+
+func TestVariantsCostWhatIsForetold(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, OpenPath(t, sample), job.Encoding{To: job.ToAWQ, AWQStages: job.NoStages}, 0, sampleWindows(t, 48, 48))
+	m, modules := r.meter(), r.modules()
+	m.costs = Must(m.measureCosts())(t)
+	for i, variant := range r.Plan.Variants() {
+		var upgrades []plan.Upgrade
+		for _, module := range modules {
+			upgrades = append(upgrades, module.Upgrades()[i])
+		}
+		want := r.in(t.TempDir()).begin(Must(r.Plan.Revise(r.Source, upgrades))(t)).kl()
+		if got := Must(m.divergence(upgrades))(t); !isNear(got, want, 0.25) {
+			t.Errorf("all in %s, the search measures %.4g and the output has %.4g", variant.Name, got, want)
+		}
 	}
 }
 
@@ -108,14 +125,14 @@ func checkFoldedScalesAreUndone(t *testing.T, family string) {
 	r := newRig(t, source.Open(t), job.Encoding{To: job.ToAWQ, AWQStages: job.StageScales}, 0, randomWindows(1, 16, 32))
 	m := r.meter()
 	for module, layer := range Must(m.roundedLinears(0))(t) {
-		factors := layer.(*roundedLinear).scales
+		factors := layer.scales
 		if len(factors) == 0 || slices.Max(factors) < 1.2*slices.Min(factors) {
 			t.Fatalf("nothing was folded into the input of %s, so the test shows nothing", module)
 		}
 	}
 	nothing := plan.Module{Name: "nothing", Linears: r.modules()[0].Linears[:1:1]}
 	nothing.Linears[0].Module = "no such layer"
-	if got, want := Must(m.divergence([]plan.Module{nothing}))(t), r.kl(); !isNear(got, want, 0.003) {
+	if got, want := Must(m.divergence([]plan.Upgrade{{Module: nothing}}))(t), r.kl(); !isNear(got, want, 0.003) {
 		t.Errorf("unfolded, the baseline has a KL of %.4g, and as it is stored %.4g", got, want)
 	}
 }

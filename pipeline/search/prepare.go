@@ -3,10 +3,14 @@ package search
 import (
 	"context"
 	"fmt"
+	"math"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model"
 	"github.com/requant-project/requant/pipeline/calibrate"
+	"github.com/requant-project/requant/pipeline/fisher"
+	"github.com/requant-project/requant/pipeline/plan"
 	"github.com/requant-project/requant/pipeline/source"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/tensor"
@@ -15,18 +19,22 @@ import (
 // maxTokens bounds the search text, whose hidden states are held whole. A longer window goes alone.
 const maxTokens = 1 << 14
 
-// Prepare completes a plan that has a target KL, after calibration has. It puts up to count windows of search text
+// Prepare completes a plan that has a target, after calibration has. It puts up to count windows of search text
 // in the plan, and adds what the search costs to its overview and to checks.
 func Prepare(
 	ctx context.Context, p calibrate.Preparation, eval validate.Evaluation, count int, checks *job.Prepared,
 ) error {
-	switch {
-	case p.Plan.Encoding.TargetKL == nil:
+	switch encoding := p.Plan.Encoding; {
+	case !encoding.Searches():
 		return nil
 	case eval.Skipped != "":
-		return job.Refuse("--target-kl needs a forward pass, but %s", eval.Skipped)
+		return job.Refuse("%s needs a forward pass, but %s", encoding.TargetFlag(), eval.Skipped)
 	case eval.Spec.Headless:
-		return job.Refuse("--target-kl cannot apply: %s", validate.NoLogits)
+		return job.Refuse("%s cannot apply: %s", encoding.TargetFlag(), validate.NoLogits)
+	}
+	if room := roomOf(p.Plan, p.Plan.View(p.Source)); room < 0 {
+		return job.Refuse("--target-size is %d bytes, and the smallest output of these options takes %d",
+			p.Plan.Encoding.TargetSize, int64(p.Plan.Encoding.TargetSize)-room)
 	}
 	count = max(1, min(count, maxTokens/p.SeqLen))
 	name, calibrated := p.Plan.Encoding.Calibration, p.Plan.Encoding.CalibrationSamples
@@ -49,14 +57,25 @@ func Prepare(
 	return nil
 }
 
+// roomOf returns the bytes that upgrades may add to a baseline. source is in its View.
+func roomOf(baseline *plan.Plan, source *codec.Model) int64 {
+	if baseline.Encoding.TargetSize == 0 {
+		return math.MaxInt64
+	}
+	return int64(baseline.Encoding.TargetSize) - baseline.Overview.OutputBytes - baseline.HeaderBytes(source)
+}
+
 // addCosts counts the disk for the largest output that the search may choose, beside the baseline.
 func addCosts(p calibrate.Preparation, spec *model.Spec, tokens int, checks *job.Prepared) {
 	overview := &p.Plan.Overview
-	var all int64
-	for _, module := range p.Plan.Modules(p.Plan.View(p.Source), spec) {
-		all += module.Bytes
+	source := p.Plan.View(p.Source)
+	var most int64 // with half of the weights dense, and the others in their most precise variant
+	for _, module := range p.Plan.Modules(source, spec) {
+		for _, price := range module.Prices[max(0, len(module.Prices)-2):] {
+			most += price.Bytes / 2
+		}
 	}
-	overview.LargestOutputBytes = overview.OutputBytes + all/2
+	overview.LargestOutputBytes = overview.OutputBytes + min(most, roomOf(p.Plan, source))
 	// The source's hidden states are saved at every depth, and those of the other passes at a few.
 	states := int64(tokens) * int64(spec.StateWidth()*tensor.F32.Size())
 	overview.DiskBytes += overview.LargestOutputBytes + int64(spec.Layers+3)*states
@@ -67,6 +86,6 @@ func addCosts(p calibrate.Preparation, spec *model.Spec, tokens int, checks *job
 	checks.Flops += expectedCost * float64(tokens) * spec.FlopsPerToken(p.SeqLen)
 	// The backward pass holds a batch's tape and a few states, or else the head and a few slices of logits.
 	tape := 2 * int64(max(p.SeqLen, min(tokens, batchTokens(spec)))) * spec.ActivationElements()
-	head := int64(spec.Vocabulary)*int64(spec.Hidden)/2 + 8*int64(min(logitsAtOnce, tokens*spec.Vocabulary))
+	head := int64(spec.Vocabulary)*int64(spec.Hidden)/2 + 8*int64(min(fisher.LogitsAtOnce, tokens*spec.Vocabulary))
 	checks.MemoryBytes = max(checks.MemoryBytes, 4*max(spec.HeldElements()+tape, head)+5*states)
 }

@@ -55,7 +55,9 @@ type rig struct {
 // newRig makes a baseline. A target of 0 stands for one that any output meets.
 func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, target float64, windows [][]int32) *rig {
 	t.Helper()
-	if encoding.TargetKL = new(target); target == 0 {
+	if encoding.TargetKL = new(target); encoding.TargetSize > 0 {
+		encoding.TargetKL = nil
+	} else if target == 0 {
 		encoding.TargetKL = new(100.0)
 	}
 	if err := encoding.Normalize(); err != nil {
@@ -64,6 +66,9 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, target flo
 	p := Must(plan.New(source, job.Location{Path: source.Checkpoint.Dir}, encoding))(t)
 	if p.Calibration != nil {
 		p.Calibration.Windows = randomWindows(9, 16, 32)
+		if encoding.UsesGradients() {
+			p.Calibration.BackwardBatches = 1
+		}
 	}
 	p.AddSearch(windows, nil)
 	return (&rig{t: t, dev: Device(t)}).in(t.TempDir()).begin(p)
@@ -110,7 +115,14 @@ func (r *rig) make(digest string) *rig {
 // keeping really makes the output that has some modules dense, and takes nothing from the baseline.
 func (r *rig) keeping(dense []plan.Module) *rig {
 	r.t.Helper()
-	return r.in(r.t.TempDir()).begin(Must(r.Plan.Revise(r.Source, dense))(r.t))
+	return r.in(r.t.TempDir()).begin(Must(r.Plan.Revise(r.Source, asDense(dense...)))(r.t))
+}
+
+func asDense(modules ...plan.Module) (upgrades []plan.Upgrade) {
+	for _, module := range modules {
+		upgrades = append(upgrades, module.Dense())
+	}
+	return upgrades
 }
 
 func specOf(t *testing.T, source *codec.Model) *model.Spec {

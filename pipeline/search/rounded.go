@@ -21,6 +21,8 @@ type roundedLinear struct {
 	weight *codec.Weight
 	// scales were folded into its columns, and divisors into its rows. bias is the source's. Any may be nil.
 	scales, divisors, bias []float32
+	// errorShare is how much of the layer's rounding error is kept, to stand in for a more precise format.
+	errorShare float64
 }
 
 // Forward holds the weight only while it runs, since a block may have hundreds.
@@ -46,8 +48,18 @@ func (r *roundedLinear) Forward(x *tensor.Tensor) *tensor.Tensor {
 	return y
 }
 
+// inPlaceOf returns a layer that differs from the source's by errorShare of what this one does.
+func (r *roundedLinear) inPlaceOf(exact model.Layer) model.Layer {
+	if r.errorShare == 1 {
+		return r
+	}
+	return model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
+		return r.Forward(x).MulScalar(r.errorShare).Add(exact.Forward(x).MulScalar(1 - r.errorShare))
+	})
+}
+
 // roundedLinears returns the layers that the baseline quantizes in a block, by module.
-func (m *meter) roundedLinears(layer int) (map[string]model.Layer, error) {
+func (m *meter) roundedLinears(layer int) (map[string]*roundedLinear, error) {
 	mappings := m.source.Mappings(layer)
 	factors := make([]calibrate.FoldFactors, len(mappings))
 	if planned := m.Plan.Calibration; planned != nil {
@@ -56,14 +68,14 @@ func (m *meter) roundedLinears(layer int) (map[string]model.Layer, error) {
 			return nil, cmp.Or(err, fmt.Errorf("%s is damaged", path))
 		}
 	}
-	linears := map[string]model.Layer{}
+	linears := map[string]*roundedLinear{}
 	for i, mapping := range mappings {
 		for _, linear := range mapping.Consumers {
 			weight, _ := m.baseline.Weight(linear.Module + codec.WeightSuffix) // opening the model found it
 			if !weight.IsPacked() {
 				continue
 			}
-			rounded := &roundedLinear{weight: weight, scales: factors[i].Scales}
+			rounded := &roundedLinear{weight: weight, scales: factors[i].Scales, errorShare: 1}
 			if bias, _ := m.Source.Weight(linear.Module + codec.BiasSuffix); linear.Bias {
 				var err error
 				if rounded.bias, err = validate.DecodeAll(bias); err != nil {
@@ -73,7 +85,7 @@ func (m *meter) roundedLinears(layer int) (map[string]model.Layer, error) {
 			linears[linear.Module] = rounded
 		}
 		if factors[i].Divisors != nil {
-			linears[mapping.Producer.Module].(*roundedLinear).divisors = factors[i].Divisors
+			linears[mapping.Producer.Module].divisors = factors[i].Divisors
 		}
 	}
 	return linears, nil

@@ -1,14 +1,16 @@
-// Package search finds the fewest bytes to keep dense that bring a quantized output's mean KL under a target.
+// Package search gives the most sensitive modules of a quantized output more bits, to meet a target for its mean KL
+// or to fill one for its size.
 //
-// It starts from the baseline, the finished output in which nothing is kept dense. One backward pass through
-// the source estimates what each module's rounding costs, which ranks the modules. Forward passes with the
-// first few of them dense then measure some points of the curve of size against KL, and one is chosen.
+// It starts from the baseline, the finished output with one format throughout. One backward pass through the source
+// estimates what each format costs in each module, which ranks the steps to more precise ones. A size takes the
+// steps that fit. For a KL, forward passes measure some points of the curve of size against KL, and one is chosen.
 // A choice misses if the gate, which reads other text, finds its KL above the target. The search then chooses again.
 //
 // Each pass saves its states after every block, so a search that is run again computes only what is new.
 package search
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -40,20 +42,25 @@ func Choose(
 	if err != nil {
 		return choice, err
 	}
-	costs, err := m.roundingCosts()
-	if err != nil {
+	if m.costs, err = m.measureCosts(); err != nil {
 		return choice, err
 	}
-	c := newCurve(m.modules, costs, target.CanMixExperts(j.Plan.Encoding), m.divergence)
+	limit := limits{bytes: roomOf(j.Plan, j.Source), withExperts: target.CanMixExperts(j.Plan.Encoding)}
+	c := newCurve(rank(m.modules, m.costs, limit), m.divergence)
 	isInvalid := func(miss job.Miss) bool { return miss.Point < 0 || miss.Point > c.last() || !(miss.KL > 0) }
 	if slices.ContainsFunc(misses, isInvalid) {
 		return choice, job.Refuse("the job's state names a miss that is not on its curve")
 	}
-	point, err := c.choose(*j.Plan.Encoding.TargetKL, misses)
+	point := c.last()
+	if targetKL := j.Plan.Encoding.TargetKL; targetKL != nil {
+		point, err = c.choose(*targetKL, misses)
+	} else {
+		err = c.probeEnds()
+	}
 	if err != nil {
 		return choice, err
 	}
-	revised, err := revise(ctx, j, c, point, misses)
+	revised, err := revise(ctx, j, c, describe(j.Plan, m.modules, c, point, misses), misses)
 	if err != nil {
 		return choice, err
 	}
@@ -82,21 +89,21 @@ func (m *meter) recordMiss(missed *job.Miss) ([]job.Miss, error) {
 // eightBitShare is the dense share beyond which 16-bit weights and 4-bit ones average more than 8 bits.
 const eightBitShare = 1.0 / 3
 
-// revise returns the plan for a point. It takes over what it can of the baseline and of the
+// revise returns the plan for the chosen point. It takes over what it can of the baseline and of the
 // last point that missed, and deletes the rest of that one.
-func revise(ctx context.Context, j *work.Job, c *curve, point int, misses []job.Miss) (*plan.Plan, error) {
-	revised, err := j.Plan.Revise(j.Source, c.ranked[:max(point, 0)])
+func revise(ctx context.Context, j *work.Job, c *curve, found *report.Search, misses []job.Miss) (*plan.Plan, error) {
+	revised, err := j.Plan.Revise(j.Source, c.upgrades(*cmp.Or(found.Chosen, new(outOfReach))))
 	if err != nil {
 		return nil, err
 	}
-	revised.Search.Found = describe(j.Plan, c, point, misses)
-	if chosen := revised.Search.Found.Point(); chosen != nil && chosen.DenseShare > eightBitShare {
+	revised.Search.Found = found
+	if chosen := found.Point(); chosen != nil && chosen.DenseShare > eightBitShare {
 		revised.Overview.Notes = append(revised.Overview.Notes, fmt.Sprintf(
 			"The target keeps %.0f%% of the weights dense, so %s would be smaller.",
 			100*chosen.DenseShare, target.EightBitFlag))
 	}
 	if len(misses) > 0 && misses[len(misses)-1].Point > 0 {
-		missed, err := j.Plan.Revise(j.Source, c.ranked[:misses[len(misses)-1].Point])
+		missed, err := j.Plan.Revise(j.Source, c.upgrades(misses[len(misses)-1].Point))
 		if err != nil {
 			return nil, err
 		}
@@ -108,49 +115,4 @@ func revise(ctx context.Context, j *work.Job, c *curve, point int, misses []job.
 		}
 	}
 	return revised, inherit(ctx, j.Folder, revised, j.Plan, copier(j.Units.Store))
-}
-
-func describe(baseline *plan.Plan, c *curve, point int, misses []job.Miss) *report.Search {
-	windows := baseline.Search.Windows
-	found := &report.Search{
-		TargetKL: *baseline.Encoding.TargetKL, Tokens: len(windows) * len(windows[0]), Dense: []string{},
-	}
-	next := report.CurvePoint{Bytes: baseline.Overview.OutputBytes}
-	var parameters int64
-	for i := range c.last() + 1 {
-		if i > 0 {
-			module := c.ranked[i-1]
-			parameters += module.Parameters
-			next.Module = module.Name
-			next.Bytes += module.Bytes
-			next.DenseShare = float64(parameters) / float64(c.parameters)
-		}
-		_, next.Measured = c.measured[i]
-		next.KL = c.kl(i)
-		found.Curve = append(found.Curve, next)
-	}
-	for _, miss := range misses {
-		found.Curve[miss.Point].MissedKL = miss.KL
-	}
-	if point != outOfReach {
-		found.Chosen = &point
-		for _, module := range c.ranked[:point] {
-			found.Dense = append(found.Dense, module.Patterns()...)
-		}
-	}
-	return found
-}
-
-func announce(found *report.Search, misses []job.Miss) (note string) {
-	if len(misses) > 0 {
-		miss := misses[len(misses)-1]
-		note = fmt.Sprintf("With %.1f%% of the weights dense, the mean KL on the validation text is %.4g, "+
-			"above the target. ", 100*found.Curve[miss.Point].DenseShare, miss.KL)
-	}
-	point := found.Point()
-	if point == nil {
-		return note + "The target is out of reach."
-	}
-	return note + fmt.Sprintf("Keeping %.1f%% of the weights dense, for a mean KL of %.4g on the search text.",
-		100*point.DenseShare, point.KL)
 }

@@ -36,7 +36,8 @@ func glob(t *testing.T, parts ...string) []string {
 func TestRevisionIsWhatSkipWouldMake(t *testing.T) {
 	t.Parallel()
 	for name, encoding := range map[string]job.Encoding{
-		"nf4": {To: job.ToNF4, Skip: []string{"layers.2.mlp.down_proj"}}, "awq": {To: job.ToAWQ, MaxShardSize: 30_000},
+		"nf4":   {To: job.ToNF4, Skip: []string{"layers.2.mlp.down_proj"}},
+		"awq":   {To: job.ToAWQ, Layout: job.LayoutGEMM, MaxShardSize: 30_000},
 		"tuned": {To: job.ToNF4, Tune: 4},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -66,6 +67,29 @@ func TestRevisionIsWhatSkipWouldMake(t *testing.T) {
 				t.Error("every block was calibrated again")
 			}
 		})
+	}
+}
+
+func TestMixedFormatsFillASizeAndBeatDenseLayers(t *testing.T) {
+	t.Parallel()
+	source, windows := OpenPath(t, sample), sampleWindows(t, 16, 64)
+	kls := map[string]float64{}
+	for _, layout := range []string{job.LayoutCompressedTensors, job.LayoutGEMM} {
+		const size = 3_300_000
+		r := newRig(t, source, job.Encoding{To: job.ToAWQ, Layout: layout, AWQStages: job.NoStages, TargetSize: size}, 0, windows)
+		mixed := r.make(Must(r.choose(t.Context(), nil, noProgress))(t).Digest)
+		var written int64
+		for _, path := range glob(t, mixed.Units.Path, "*."+work.ShardExtension) {
+			written += Must(os.Stat(path))(t).Size()
+		}
+		if point := mixed.Plan.Search.Found.Point(); written > size || written < 0.95*size ||
+			point.Bytes != mixed.Plan.Overview.OutputBytes {
+			t.Errorf("%s: the files have %d bytes, and the point is %+v", layout, written, point)
+		}
+		kls[layout] = mixed.kl()
+	}
+	if !(kls[job.LayoutCompressedTensors] < 0.85*kls[job.LayoutGEMM]) {
+		t.Errorf("the KLs are %v, and only compressed-tensors can mix formats", kls)
 	}
 }
 
@@ -216,7 +240,7 @@ func TestOnlyBlocksThatAreAlikeAndWorthItAreShared(t *testing.T) {
 		baseline.AddSearch(nil, nil)
 		modules := baseline.Modules(source, specOf(t, source))
 		// Blocks 7 and 8 are alike too, but block 9 would spend longer on its input than they take.
-		revised := Must(baseline.Revise(source, []plan.Module{modules[4*2], modules[4*6+1], modules[4*9+3]}))(t)
+		revised := Must(baseline.Revise(source, asDense(modules[4*2], modules[4*6+1], modules[4*9+3])))(t)
 		var got []int
 		for unit := range revised.SharedBlocks(baseline) {
 			got = append(got, unit-revised.Calibration.FirstUnit)

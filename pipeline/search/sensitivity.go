@@ -5,149 +5,170 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/rand/v2"
 
+	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/model"
+	"github.com/requant-project/requant/pipeline/fisher"
 	"github.com/requant-project/requant/pipeline/pass"
+	"github.com/requant-project/requant/pipeline/plan"
+	"github.com/requant-project/requant/pipeline/validate"
+	"github.com/requant-project/requant/target"
 	"github.com/requant-project/requant/tensor"
 )
 
-// logitsAtOnce bounds the logits that the backward pass holds.
-const logitsAtOnce = 1 << 24
+// costs holds the mean KL that rounding one linear layer alone would cause, by module and then by variant.
+// The baseline's format has no name.
+type costs map[string]map[string]float64
 
-// roundingCosts estimates, for each of the meter's modules, the mean KL that rounding it alone would cause.
-//
-// To second order, a small change d in a token's logits costs a KL of dᵀFd/2, where F is the Fisher matrix of the
-// source's prediction. That is the mean of (g·d)²/2 over random vectors g whose covariance is F. Backpropagating such
-// vectors gives g·d at every linear layer at once, as the gradient at its output times what rounding changes there.
-func (m *meter) roundingCosts() ([]float64, error) {
-	return cached(m, "costs", func() ([]float64, error) {
-		// Step 0 goes back through the head, and step n through the nth block from the end.
+// ofBaseline is the cost of a module as the baseline rounds it.
+func (c costs) ofBaseline(module plan.Module) float64 { return c.in(module, "") }
+
+// of is the cost of a module after an upgrade.
+func (c costs) of(upgrade plan.Upgrade) float64 {
+	if upgrade.IsDense() {
+		return 0
+	}
+	return c.in(upgrade.Module, upgrade.Variant)
+}
+
+func (c costs) in(module plan.Module, variant string) (total float64) {
+	for _, linear := range module.Linears {
+		total += c[linear.Module][variant]
+	}
+	return total
+}
+
+// measureCosts prices every format of every layer in one backward pass, as package fisher explains.
+func (m *meter) measureCosts() (costs, error) {
+	return cached(m, "sensitivity", func() (costs, error) {
+		layers, all := m.source.Layers, costs{}
+		var ofBlock costs
+		prepare := func(layer int, block *model.Block) (err error) {
+			ofBlock, err = m.addHooks(layer, block)
+			return err
+		}
+		backward := m.newPass("gradient", fisher.Backward{Forward: m.sourcePass, Seed: 1, Prepare: prepare}.Loader(m.ctx))
 		// A step's input is deleted only once its costs are saved.
-		layers := m.source.Layers
-		var blockCosts map[string]float64
-		backward := m.newPass("gradient", func(step int, run func(pass.Step) error) error {
-			if step == 0 {
-				return m.backwardThroughHead(run)
-			}
-			blockCosts = map[string]float64{}
-			return m.backwardThroughBlock(layers-step, blockCosts, run)
-		})
-		costs := make([]float64, len(m.modules))
 		for step := 1; step <= layers; step++ {
-			byLinear, err := cached(m, fmt.Sprint("costs-", step), func() (map[string]float64, error) {
+			found, err := cached(m, fmt.Sprint("sensitivity-", step), func() (costs, error) {
 				err := backward.Run(m.ctx, step, backward.Load, pass.Options{Save: true})
 				saveErr := backward.Wait()
-				return blockCosts, cmp.Or(err, saveErr)
+				return ofBlock, cmp.Or(err, saveErr, m.checkFinite(ofBlock))
 			})
 			if err != nil {
 				return nil, err
 			}
-			for i, module := range m.modules {
-				for _, linear := range module.Linears {
-					costs[i] += byLinear[linear.Module]
-				}
+			for module, byVariant := range found {
+				all[module] = byVariant
 			}
 			m.advance(backwardCost)
 			if err := errors.Join(m.removeInput(backward, step), m.removeInput(m.sourcePass, layers-step)); err != nil {
 				return nil, err
 			}
 		}
-		return costs, m.removeInput(backward, layers+1)
+		return all, m.removeInput(backward, layers+1)
 	})
 }
 
-func (m *meter) tokens() int { return len(m.Plan.Search.Windows) * len(m.Plan.Search.Windows[0]) }
-
-// backwardThroughHead takes a random vector for each token back to the head's input. For probabilities p and random
-// signs s, √p∘s - p(√p·s) has the covariance of a sampled label's gradient, but not its rare large values.
-func (m *meter) backwardThroughHead(run func(pass.Step) error) error {
-	return m.dev.Scope(func() error {
-		batches, err := m.sourcePass.Inputs(m.ctx, m.source.Layers)
-		if err != nil {
-			return err
-		}
-		random := rand.New(rand.NewPCG(1, 1))
-		signs := func(shape ...int) *tensor.Tensor {
-			return m.dev.Uniform(random, tensor.F32, shape...).SubScalar(0.5).Sign()
-		}
-		// Slices of tokens share one table, and a sign for each token keeps their vectors uncorrelated.
-		size := min(m.tokens(), max(1, logitsAtOnce/m.source.Vocabulary))
-		table := signs(size, m.source.Vocabulary)
-		hidden := tensor.Cat(0, batches...).Reshape(m.tokens(), -1)
-		return m.source.WithHead(func(head *model.Head) (err error) {
-			var gradients []*tensor.Tensor
-			for first := 0; first < m.tokens() && err == nil; first += size {
-				err = m.dev.Scope(func() error {
-					count := min(size, m.tokens()-first)
-					input := hidden.Narrow(0, first, count).Variable()
-					logits := head.Forward(input)
-					probabilities := logits.Detach().Softmax()
-					noise := probabilities.Sqrt().Mul(table.Narrow(0, 0, count))
-					logits.BackwardWith(noise.Sub(probabilities.Mul(noise.Sum(-1).Unsqueeze(-1))))
-					gradients = append(gradients, input.Grad().Mul(signs(count, 1)).Keep())
-					return m.ctx.Err()
-				})
+func (m *meter) checkFinite(found costs) error {
+	for _, byVariant := range found {
+		for _, cost := range byVariant {
+			if !(cost <= math.MaxFloat64) {
+				return m.notFinite()
 			}
-			if err != nil {
-				return err
-			}
-			whole := tensor.Cat(0, gradients...).Reshape(-1, batches[0].Dim(1), m.source.StateWidth())
-			return run(func(batch int, _ *tensor.Tensor) (*tensor.Tensor, error) {
-				return whole.Narrow(0, batch*batches[0].Dim(0), batches[batch].Dim(0)), nil
-			})
-		})
-	})
+		}
+	}
+	return nil
 }
 
-// backwardThroughBlock takes gradients through one of the source's blocks. It adds the mean of (g·d)²/2 over the
-// tokens to the cost of each linear layer that the baseline rounds.
-func (m *meter) backwardThroughBlock(layer int, costs map[string]float64, run func(pass.Step) error) error {
-	return m.dev.Scope(func() error {
-		inputs, err := m.sourcePass.Inputs(m.ctx, layer)
-		if err != nil {
-			return err
+// addHooks makes a block add up the costs of the layers that the baseline rounds, as gradients go back through it.
+func (m *meter) addHooks(layer int, block *model.Block) (costs, error) {
+	rounded, err := m.roundedLinears(layer)
+	if err != nil {
+		return nil, err
+	}
+	found, tokens := costs{}, len(m.Plan.Search.Windows)*len(m.Plan.Search.Windows[0])
+	// cost is the mean of (g·d)²/2, where d is a change to a layer's output.
+	cost := func(change, gradient *tensor.Tensor) float64 {
+		effects := change.Mul(gradient).Sum(-1)
+		return effects.Mul(effects).Sum().Item() / float64(2*tokens)
+	}
+	block.WrapLinears(func(linear model.Linear, exact model.Layer) model.Layer {
+		baseline := rounded[linear.Module]
+		if baseline == nil || err != nil {
+			return exact
 		}
-		rounded, err := m.roundedLinears(layer)
-		if err != nil {
-			return err
+		if found[linear.Module] == nil {
+			found[linear.Module] = map[string]float64{}
 		}
-		var total float64
-		addHook := func(linear model.Linear, exact model.Layer) model.Layer {
-			if rounded[linear.Module] == nil {
-				return exact
-			}
-			return withBackwardHook(exact, func(input, output, gradient *tensor.Tensor) {
-				effects := rounded[linear.Module].Forward(input).Sub(output).Mul(gradient).Sum(-1)
-				cost := effects.Mul(effects).Sum().Item() / float64(2*m.tokens())
-				costs[linear.Module] += cost
-				total += cost
-			})
+		var estimates []estimate
+		if linear.Role != model.Routed {
+			estimates, err = m.estimates(linear, baseline)
 		}
-		return pass.WithBlock(m.ctx, m.source, layer, func(block *model.Block) error {
-			block.WrapLinears(addHook)
-			return run(func(batch int, gradient *tensor.Tensor) (*tensor.Tensor, error) {
-				input := inputs[batch].Variable()
-				block.Forward(input).BackwardWith(gradient)
-				if !(total <= math.MaxFloat64) {
-					return nil, m.notFinite()
+		return fisher.Hooked(exact, func(input, gradient *tensor.Tensor) {
+			measured := cost(baseline.Forward(input).Sub(exact.Forward(input)), gradient)
+			found[linear.Module][""] += measured
+			for _, e := range estimates {
+				if e.errors != nil {
+					found[linear.Module][e.variant] += cost(input.Linear(e.errors), gradient)
+				} else {
+					found[linear.Module][e.variant] += e.share * measured
 				}
-				return input.Grad(), nil
-			})
-		})
-	})
-}
-
-// withBackwardHook returns a layer that computes the same, and calls hook when a gradient comes back to its output.
-func withBackwardHook(layer model.Layer, hook func(input, output, gradient *tensor.Tensor)) model.Layer {
-	return model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor {
-		y := layer.Forward(x)
-		return tensor.Apply("hook", []*tensor.Tensor{y}, func(tape *tensor.Tape) (*tensor.Tensor, tensor.Rule) {
-			input, output := tape.Save(x), tape.Save(y)
-			return y, func(gradient *tensor.Tensor) []*tensor.Tensor {
-				hook(input, output, gradient)
-				return []*tensor.Tensor{gradient}
 			}
 		})
 	})
+	return found, err
+}
+
+// estimate is what a variant's cost comes from.
+type estimate struct {
+	variant string
+	// errors are those of rounding the weight plainly. They are nil for a calibrated variant, which has yet
+	// to be rounded. That costs a share of what the baseline does, since errors go with the groups' ranges.
+	errors *tensor.Tensor
+	share  float64
+}
+
+func (m *meter) estimates(linear model.Linear, baseline *roundedLinear) (estimates []estimate, err error) {
+	variants := m.Plan.Variants()
+	if len(variants) == 0 {
+		return nil, nil
+	}
+	source, _ := m.Source.Weight(linear.Module + codec.WeightSuffix) // opening the model found it
+	values, err := validate.DecodeAll(source)
+	if err != nil {
+		return nil, err
+	}
+	err = m.dev.Scope(func() error {
+		weight := tensor.FromSlice(m.dev, values, linear.Outputs, linear.Inputs)
+		folded := weight
+		if baseline.scales != nil {
+			folded = weight.Mul(tensor.FromSlice(m.dev, baseline.scales))
+		}
+		ofBaseline := max(meanSquareRange(folded, baseline.weight.Traits().GroupSize), math.SmallestNonzeroFloat64)
+		for _, variant := range variants {
+			e := estimate{variant: variant.Name}
+			if _, isCalibrated := variant.Format.(codec.Calibrated); isCalibrated {
+				e.share = meanSquareRange(folded, variant.GroupSize) / ofBaseline
+			} else {
+				e.errors = plainErrors(weight, variant).Cast(tensor.BF16).Keep()
+			}
+			estimates = append(estimates, e)
+		}
+		return nil
+	})
+	return estimates, err
+}
+
+func meanSquareRange(weight *tensor.Tensor, groupSize int) float64 {
+	groups := weight.Reshape(-1, groupSize)
+	ranges := groups.Max(1).Sub(groups.Min(1))
+	return ranges.Mul(ranges).Mean().Item()
+}
+
+// plainErrors returns a weight less its nearest points on a variant's symmetric grid.
+func plainErrors(weight *tensor.Tensor, variant target.Variant) *tensor.Tensor {
+	groups := weight.Reshape(-1, cmp.Or(variant.GroupSize, weight.Dim(1)))
+	steps := groups.Abs().Max(1).DivScalar(math.Exp2(float64(variant.Bits-1))-1).Clamp(1e-30, math.MaxFloat32).Unsqueeze(1)
+	return groups.Sub(groups.Div(steps).Round().Mul(steps)).Reshape(weight.Shape()...)
 }

@@ -29,6 +29,8 @@ type Data struct {
 	Carried int
 	// Scan visits the windows in order. Their bytes last as long as a visit.
 	Scan func(visit func(Window) error) error
+	// Metric, unless nil, is a symmetric M [Hidden, Hidden] that makes the square of an error e count as eᵀMe.
+	Metric *tensor.Tensor
 
 	heldOut []Window
 }
@@ -79,7 +81,7 @@ func (d *Data) HeldOutLoss(dev *tensor.Device, block model.Layer) (loss float64,
 	for batch := range slices.Chunk(d.heldOut, d.batchWindows()) {
 		share := float64(len(batch)) / float64(len(d.heldOut))
 		err := d.withBatch(dev, batch, func(input, target *tensor.Tensor) error {
-			dev.NoGrad(func() { loss += share * relativeLoss(block.Forward(input), target).Item() })
+			dev.NoGrad(func() { loss += share * d.loss(block.Forward(input), target).Item() })
 			return nil
 		})
 		if err != nil {

@@ -10,6 +10,7 @@ import (
 type Matrix struct {
 	round.Format
 	round.Codes
+	Outputs int
 	// Decoded is the dtype that loaders round the weights to.
 	Decoded tensor.DType
 }
@@ -20,29 +21,36 @@ type trainedMatrix struct {
 	run *training
 	// The variables are unrounded, and logGrowth, which is the logarithm of each step over its value in start.
 	unrounded, logGrowth *tensor.Tensor
-	start, zero, bias    *tensor.Tensor
+	start, zero          *tensor.Tensor
 }
 
-func newTrainedMatrix(run *training, matrix *Matrix, linear model.Linear, calibrated model.Layer) *trainedMatrix {
-	dev, groups := run.dev, linear.Inputs/matrix.GroupSize
+func newTrainedMatrix(run *training, matrix *Matrix) *trainedMatrix {
+	dev, outputs := run.dev, matrix.Outputs
+	groups := len(matrix.Zeros) / outputs
 	zeros := make([]float32, len(matrix.Zeros))
 	for i, zero := range matrix.Zeros {
 		zeros[i] = float32(zero)
 	}
-	unrounded := tensor.FromSlice(dev, matrix.Unrounded, linear.Outputs, groups, matrix.GroupSize)
+	unrounded := tensor.FromSlice(dev, matrix.Unrounded, outputs, groups, matrix.GroupSize)
 	m := &trainedMatrix{
 		Matrix: matrix, run: run,
 		unrounded: run.variable(unrounded, matrix.Spacing()),
-		logGrowth: run.variable(dev.Zeros(tensor.F32, linear.Outputs, groups, 1), growthRate),
-		start:     tensor.FromSlice(dev, matrix.Stored(matrix.Steps), linear.Outputs, groups, 1),
-		zero:      tensor.FromSlice(dev, zeros, linear.Outputs, groups, 1),
-	}
-	if linear.Bias {
-		m.bias = calibrated.Forward(dev.Zeros(tensor.F32, 1, linear.Inputs))
+		logGrowth: run.variable(dev.Zeros(tensor.F32, outputs, groups, 1), growthRate),
+		start:     tensor.FromSlice(dev, matrix.Stored(matrix.Codes), outputs, groups, 1),
+		zero:      tensor.FromSlice(dev, zeros, outputs, groups, 1),
 	}
 	matrix.Unrounded = nil
 	run.savers = append(run.savers, m.save)
 	return m
+}
+
+// inPlaceOf returns the layer with the bias of a calibrated one.
+func (m *trainedMatrix) inPlaceOf(linear model.Linear, calibrated model.Layer) model.Layer {
+	if !linear.Bias {
+		return m
+	}
+	bias := calibrated.Forward(m.run.dev.Zeros(tensor.F32, 1, linear.Inputs))
+	return model.LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return m.Forward(x).Add(bias) })
 }
 
 func (m *trainedMatrix) steps() *tensor.Tensor { return m.start.Mul(m.logGrowth.Exp()) }
@@ -61,11 +69,12 @@ func (m *trainedMatrix) levels() *tensor.Tensor {
 func (m *trainedMatrix) Forward(x *tensor.Tensor) *tensor.Tensor {
 	steps, dtype := m.steps(), tensor.BF16
 	if m.run.asStored {
-		steps = tensor.FromSlice(m.run.dev, m.Stored(m.RoundSteps(steps).Float32s()), steps.Shape()...)
+		stored := m.Stored(round.Codes{Steps: m.RoundSteps(steps).Float32s(), Draft: m.Draft})
+		steps = tensor.FromSlice(m.run.dev, stored, steps.Shape()...)
 		dtype = m.Decoded
 	}
 	operands := []*tensor.Tensor{x, m.unrounded, steps}
-	y := tensor.Apply("LinearRounded", operands, func(tape *tensor.Tape) (*tensor.Tensor, tensor.Rule) {
+	return tensor.Apply("LinearRounded", operands, func(tape *tensor.Tape) (*tensor.Tensor, tensor.Rule) {
 		outputs, inputs := steps.Dim(0), x.Dim(-1)
 		weight := m.levels().Mul(steps).Cast(dtype).Reshape(outputs, inputs)
 		savedWeight, savedInput := tape.Save(weight), tape.Save(x)
@@ -80,10 +89,6 @@ func (m *trainedMatrix) Forward(x *tensor.Tensor) *tensor.Tensor {
 			return grads
 		}
 	})
-	if m.bias != nil {
-		y = y.Add(m.bias)
-	}
-	return y
 }
 
 func (m *trainedMatrix) save() {

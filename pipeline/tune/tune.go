@@ -40,7 +40,9 @@ const (
 
 // peakRate is the rounding's learning rate, in gaps between levels. It makes a weight that only noise
 // pushes wander as far in a long run as in a short one.
-func peakRate(steps int) float64 { return min(0.01, 0.056/math.Sqrt(float64(steps))) }
+func peakRate(steps int) float64 {
+	return min(0.01, 0.056/math.Sqrt(float64(steps)))
+}
 
 // errNotFinite ends the training, and leaves the best state so far.
 var errNotFinite = errors.New("the loss is not finite")
@@ -91,9 +93,13 @@ func Block(ctx context.Context, dev *tensor.Device, block *model.Block, task Tas
 
 // attach puts the variables into the block.
 func (t *training) attach() {
+	trained := map[string]*trainedMatrix{} // an expert is built anew each time that it runs
+	for module, matrix := range t.Matrices {
+		trained[module] = newTrainedMatrix(t, matrix)
+	}
 	t.block.WrapLinears(func(linear model.Linear, layer model.Layer) model.Layer {
-		if matrix := t.Matrices[linear.Module]; matrix != nil {
-			return newTrainedMatrix(t, matrix, linear, layer)
+		if matrix := trained[linear.Module]; matrix != nil {
+			return matrix.inPlaceOf(linear, layer)
 		}
 		return layer
 	})
@@ -116,7 +122,8 @@ func (t *training) variable(values *tensor.Tensor, share float64) *tensor.Tensor
 }
 
 func (t *training) descend(input, target *tensor.Tensor) {
-	loss := relativeLoss(t.block.Forward(input), target)
+	// Experts take part in the backward pass only if their input does.
+	loss := t.Data.loss(t.block.Forward(input.Variable()), target)
 	t.losses += loss.Item()
 	loss.Backward()
 	// The rate falls to nothing, so that weights on the edge between two codes come to rest.
@@ -156,13 +163,17 @@ func (t *training) check() error {
 	return err
 }
 
-// relativeLoss is the mean over tokens of the squared error as a share of the target's own square. Without
-// that share, the few tokens with massive activations would be all that counts. A token of zeros counts for nothing.
-func relativeLoss(output, target *tensor.Tensor) *tensor.Tensor {
+// loss is the mean over tokens of the squared error as a share of the target's own square. Without that
+// share, the few tokens with massive activations would be all that counts. A token of zeros counts for nothing.
+func (d *Data) loss(output, target *tensor.Tensor) *tensor.Tensor {
 	hidden := output.Narrow(-1, 0, target.Dim(-1))
 	diffs, sizes := hidden.Sub(target), target.Mul(target).Sum(-1)
 	shares := sizes.Sign().Div(sizes.Clamp(1e-30, math.MaxFloat32))
-	return diffs.Mul(diffs).Sum(-1).Mul(shares).Mean()
+	weighed := diffs
+	if d.Metric != nil {
+		weighed = diffs.Linear(d.Metric)
+	}
+	return diffs.Mul(weighed).Sum(-1).Mul(shares).Mean()
 }
 
 // Memory is roughly the most bytes that training holds for some linear layers, beside the activations of a step.

@@ -19,7 +19,7 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 	const outputs, groups, size = 6, 2, 8
 	random, dev := rand.New(rand.NewPCG(1, 2)), modeltest.Device(t)
 	err := dev.Scope(func() error {
-		matrix := &Matrix{Format: round.Format{GroupSize: size, DType: tensor.F32}}
+		matrix := &Matrix{Format: round.Format{GroupSize: size, DType: tensor.F32}, Outputs: outputs}
 		var levels []float32
 		for range outputs * groups {
 			zero := random.IntN(16)
@@ -30,7 +30,7 @@ func TestAMatrixHasTheGradientsOfItsDenseTwin(t *testing.T) {
 					float32(code)+0.8*random.Float32()-0.4)
 			}
 		}
-		m := newTrainedMatrix(&training{dev: dev}, matrix, model.Linear{Outputs: outputs, Inputs: groups * size}, nil)
+		m := newTrainedMatrix(&training{dev: dev}, matrix)
 		inputs, slope := dev.Normal(random, tensor.BF16, 2, 3, groups*size).Cast(tensor.F32), dev.Normal(random, tensor.F32,
 			2, 3, outputs)
 		x, twinX, growth := inputs.Variable(), inputs.Variable(), dev.Zeros(tensor.F32, outputs, groups, 1).Variable()

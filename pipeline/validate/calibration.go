@@ -25,7 +25,11 @@ func addCalibration(ctx context.Context, j *work.Job, units []job.Unit, verdict 
 	if c.Windows > 0 {
 		c.SeqLen = len(planned.Windows[0])
 	}
-	cold, experts := 0, 0
+	note := func(format string, args ...any) {
+		c.Notes = append(c.Notes, fmt.Sprintf(format, args...))
+		verdict.Notes = append(verdict.Notes, c.Notes[len(c.Notes)-1])
+	}
+	cold, experts, notFinite := 0, 0, 0
 	for index := planned.FirstUnit; index < len(units) && units[index].Attempt != ""; index++ {
 		var layer report.CalibratedLayer
 		path := j.Units.File(index, units[index].Attempt, work.FiguresExtension)
@@ -35,12 +39,17 @@ func addCalibration(ctx context.Context, j *work.Job, units []job.Unit, verdict 
 		c.Layers = append(c.Layers, layer)
 		cold += len(layer.ColdExperts)
 		experts += len(layer.ExpertTokens)
+		if layer.GradientsNotFinite {
+			notFinite++
+		}
 	}
 	if cold > 0 {
-		note := fmt.Sprintf("%d of %d experts were routed too few calibration tokens to learn from; "+
+		note("%d of %d experts were routed too few calibration tokens to learn from; "+
 			"more or more varied text would reach them.", cold, experts)
-		c.Notes = append(c.Notes, note)
-		verdict.Notes = append(verdict.Notes, note)
+	}
+	if notFinite > 0 {
+		note("The gradients were not finite in %d of %d blocks, so those were rounded as with --fast.",
+			notFinite, len(c.Layers))
 	}
 	verdict.Calibration = c
 	return nil

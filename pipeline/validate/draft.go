@@ -103,17 +103,16 @@ func addSearch(found *report.Search, verdict *report.Report) {
 		return
 	}
 	last := found.Curve[len(found.Curve)-1]
-	evidence := fmt.Sprintf("with %.0f%% dense it is %.3g on the search text", 100*last.DenseShare, last.KL)
+	evidence := fmt.Sprintf("at %v it is %.3g on the search text", job.ByteSize(last.Bytes), last.KL)
 	for _, point := range found.Curve {
 		if point.MissedKL > 0 {
-			evidence = fmt.Sprintf("with %.0f%% dense it was %.3g on the validation text",
-				100*point.DenseShare, point.MissedKL)
+			evidence = fmt.Sprintf("at %v it was %.3g on the validation text", job.ByteSize(point.Bytes), point.MissedKL)
 		}
 	}
 	verdict.Passed = false
 	verdict.Failures = append(verdict.Failures, fmt.Sprintf(
-		"a mean KL of %g needs more than half of the weights dense (%s), so 8 bits are the better choice: "+
-			"use %s, or raise --target-kl", found.TargetKL, evidence, target.EightBitFlag))
+		"a mean KL of %g needs more than half of the weights dense (%s): "+
+			"raise --target-kl, or try %s", found.TargetKL, evidence, target.EightBitFlag))
 }
 
 // gatherUnits collects what each unit's read-back found.

@@ -15,9 +15,21 @@ type Format struct {
 	Symmetric bool
 	// Levels, unless nil, are a codebook from -1 to 1. Every zero is then 0.
 	Levels *tensor.Levels
-	// Store, unless nil, returns a whole weight's steps as a loader will see them. Double quantization needs it,
-	// since it stores them together. It is used only with Levels, and never with folded scales.
-	Store func(steps []float32) []float32
+	// Store is set if a weight's steps are themselves quantized, against scales that many of them share. It fixes
+	// those scales from a draft of all the steps. It is used only with Levels, and never with folded scales.
+	Store func(draft []float32) StepRounder
+}
+
+// StepRounder replaces some steps with the nearest ones that one group of a weight can store.
+type StepRounder func(group int, steps []float32)
+
+// each rounds one step for each group, from the first on.
+func (round StepRounder) each(first int, steps []float32) []float32 {
+	stored := slices.Clone(steps)
+	for i := range stored {
+		round(first+i, stored[i:i+1])
+	}
+	return stored
 }
 
 // Level is the value of a code, in steps.
@@ -43,11 +55,11 @@ func (f Format) RoundSteps(steps *tensor.Tensor) *tensor.Tensor {
 }
 
 // Stored returns a whole weight's steps as a loader will see them.
-func (f Format) Stored(steps []float32) []float32 {
+func (f Format) Stored(codes Codes) []float32 {
 	if f.Store == nil {
-		return steps
+		return codes.Steps
 	}
-	return f.Store(steps)
+	return f.Store(codes.DraftSteps()).each(0, codes.Steps)
 }
 
 // AppendCodes appends the codes of some levels.
@@ -82,4 +94,14 @@ type Codes struct {
 	Zeros []byte
 	// Unrounded holds each element just before it was rounded to a level. It is nil unless the Weight asked for it.
 	Unrounded []float32
+	// Draft is what Format.Store was given, if that was not Steps.
+	Draft []float32
+}
+
+// DraftSteps returns the steps that fix the scales of Format.Store.
+func (c Codes) DraftSteps() []float32 {
+	if c.Draft == nil {
+		return c.Steps
+	}
+	return c.Draft
 }

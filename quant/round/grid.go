@@ -95,7 +95,7 @@ func (g *grid) withNarrower(low, high, step, zero *tensor.Tensor) (steps, zeros 
 		return tensor.Cat(0, step, others), tensor.Cat(0, zero, others.Affine(0, middleCode))
 	}
 	others := g.scaled(step, 1, shrinkBy, shrinkCount)
-	below := low.Add(high).Div(others).Affine(-0.5, middleCode-1).Round().Clamp(0, tensor.GridTop-1)
+	below := centringZero(low, high, others)
 	return tensor.Cat(0, step, others, others), tensor.Cat(0, zero, below, below.AddScalar(1))
 }
 

@@ -1,7 +1,6 @@
 package round
 
 import (
-	"cmp"
 	"errors"
 	"math"
 	"slices"
@@ -24,8 +23,11 @@ type Input struct {
 	energy, pivots, magnitudes *tensor.Tensor
 	// Only one of these two is held. factor is the Cholesky factor of H in act-order.
 	hessian, factor *tensor.Tensor
-	// order lists the channels in act-order, from the last to be rounded to the first. inverse undoes it.
-	order, inverse *tensor.Tensor
+	order           permutation
+	// blended is the H of two-sided rounding, and nil without gradients. Its diagonal has yet to gain
+	// damping times itself, and floor.
+	blended        *tensor.Tensor
+	damping, floor float32
 }
 
 // Uncalibrated returns an input of which nothing is known, so that all its channels count alike.
@@ -37,15 +39,17 @@ func Uncalibrated(dev *tensor.Device, width int) *Input {
 func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	dev := m.hessian.Device()
 	defer m.hessian.Free()
-	diagonal := m.hessian.Diagonal()
-	energy := diagonal.Float32s()
-	diagonal.Free()
+	energy := diagonalOf(m.hessian)
 	largest := slices.Max(energy)
-	if !(largest <= math.MaxFloat32/4) || slices.ContainsFunc(m.heldOut, isNotFinite) {
+	if isTooLarge(largest) || slices.ContainsFunc(m.heldOut, isTooLarge) {
 		return nil, ErrNotFinite
 	}
 	if m.Tokens < MinTokens || largest < tiny {
 		return Uncalibrated(dev, m.width), nil
+	}
+	in := &Input{HeldOut: m.heldOut, dev: dev, width: m.width}
+	if feedback && m.weighted != nil {
+		in.blend(m, energy)
 	}
 	// A channel that the calibration data left weak or dead may be active on other text, so it still counts.
 	floor := shift.floor() * typical(energy)
@@ -56,10 +60,7 @@ func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	for channel, sum := range m.magnitudes {
 		magnitudes[channel] = float32(sum)
 	}
-	in := &Input{
-		HeldOut: m.heldOut, dev: dev, width: m.width,
-		energy: relative(dev, energy, largest), magnitudes: relative(dev, magnitudes, slices.Max(magnitudes)),
-	}
+	in.energy, in.magnitudes = relative(dev, energy, largest), relative(dev, magnitudes, slices.Max(magnitudes))
 	if !feedback {
 		in.hessian = m.hessian.DivScalar(float64(largest))
 		return in, nil
@@ -85,7 +86,8 @@ func EstimateShift(windows [][]int32, vocabulary int) DomainShift {
 // floor is what every channel counts for beyond its own energy, as a share of a typical one's.
 func (d DomainShift) floor() float32 { return 0.01 + 0.2*float32(d) }
 
-func isNotFinite(value float32) bool { return value-value != 0 }
+// isTooLarge reports whether a value is NaN, or leaves no room to add to it.
+func isTooLarge(value float32) bool { return !(math.Abs(float64(value)) <= math.MaxFloat32/4) }
 
 // typical is the median of the positive values; there is at least one. A few huge channels would sway a mean.
 func typical(values []float32) float32 {
@@ -99,52 +101,44 @@ func relative(dev *tensor.Device, values []float32, largest float32) *tensor.Ten
 	return tensor.FromSlice(dev, values).DivScalar(float64(largest)).Clamp(least, 1)
 }
 
-// damping is the share of its diagonal that is added to H. The fewer tokens there are for
-// each channel, the more of H's correlations are chance.
+// damping is the share of its diagonal that is added to H.
 func (d DomainShift) damping(width, tokens int) float32 {
-	return 0.005 + 2*float32(d) + 0.5*float32(width)/float32(tokens)
+	return 0.005 + 2*float32(d) + chanceDamping(width, tokens)
+}
+
+// chanceDamping grows as there are fewer tokens for each channel, since more correlations are then chance.
+func chanceDamping(width, tokens int) float32 { return 0.5 * float32(width) / float32(tokens) }
+
+// blend sets in.blended to a mix of H and of its twin in which each token counts by its gradient's squared size.
+// The twin knows the few tokens that the model depends on most, and too little of the rest. blend frees it.
+func (in *Input) blend(m *Statistics, energy []float32) {
+	const share, damping, floor = 0.3, 0.07, 0.07
+	defer m.weighted.Free()
+	weighted := diagonalOf(m.weighted)
+	if slices.Max(weighted) < tiny {
+		return
+	}
+	part := m.weighted.MulScalar(share / float64(typical(weighted)))
+	m.weighted.Free()
+	in.blended = chain(m.hessian.MulScalar((1-share)/float64(typical(energy))), part.Add)
+	part.Free()
+	in.damping = damping + chanceDamping(m.width, m.Tokens)
+	in.floor = floor * typical(diagonalOf(in.blended))
 }
 
 // factorize puts the channels in act-order: the strongest are rounded first, while the most others are left to
-// make up for them. A Hessian that floating-point errors have left indefinite gets more damping.
+// make up for them.
 func (in *Input) factorize(hessian *tensor.Tensor, energy []float32, damping, floor float32) error {
-	order, inverse := make([]int32, in.width), make([]int32, in.width)
-	for channel := range order {
-		order[channel] = int32(channel)
+	in.order = newPermutation(in.dev, ascending(energy))
+	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order.forward)
+	if in.factor = dampedFactor(reorder(hessian, in.order.forward), ridge, damping, floor); in.factor == nil {
+		return ErrNotFinite
 	}
-	slices.SortStableFunc(order, func(a, b int32) int { return cmp.Compare(energy[a], energy[b]) })
-	for position, channel := range order {
-		inverse[channel] = int32(position)
-	}
-	in.order, in.inverse = tensor.FromSlice(in.dev, order), tensor.FromSlice(in.dev, inverse)
-	ordered := reorder(hessian, in.order)
-	defer ordered.Free()
-	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order)
-	for _, multiple := range []float32{1, 30, 1000} {
-		factor := ordered.Cholesky(ridge.Affine(float64(multiple*damping), float64(floor)))
-		diagonal := factor.Diagonal()
-		pivots := diagonal.Mul(diagonal).IndexSelect(0, in.inverse).Float32s()
-		diagonal.Free()
-		if !slices.ContainsFunc(pivots, isNotFinite) {
-			in.factor, in.pivots = factor, relative(in.dev, pivots, slices.Max(pivots))
-			return nil
-		}
-		factor.Free()
-	}
-	return ErrNotFinite
-}
-
-// reorder permutes both axes of a symmetric matrix, which it frees. It moves whole rows,
-// and never holds more than two copies.
-func reorder(symmetric, order *tensor.Tensor) *tensor.Tensor {
-	rows := symmetric.IndexSelect(0, order)
-	symmetric.Free()
-	turned := rows.Transpose(0, 1)
-	columns := turned.Copy()
-	turned.Free()
-	rows.Free()
-	defer columns.Free()
-	return columns.IndexSelect(0, order)
+	diagonal := in.factor.Diagonal()
+	defer diagonal.Free()
+	pivots := diagonal.Mul(diagonal).IndexSelect(0, in.order.inverse).Float32s()
+	in.pivots = relative(in.dev, pivots, slices.Max(pivots))
+	return nil
 }
 
 // importance is what a squared rounding error costs in each channel.
@@ -160,18 +154,23 @@ func (in *Input) importance(feedback bool) *tensor.Tensor {
 // beforehand, so the order of the channels leaves no trace in the layout.
 func (in *Input) feedback(transposed *tensor.Tensor, grid *grid) *tensor.Tensor {
 	roundPanel := func(first int, block, carried *tensor.Tensor) *tensor.Tensor {
-		channels := in.order.Narrow(0, first, block.Dim(0))
+		channels := in.order.forward.Narrow(0, first, block.Dim(0))
 		return grid.roundPanel(channels, transposed.IndexSelect(0, channels), carried, block)
 	}
-	errors := in.factor.BackSubstitute(transposed.Dim(1), roundPanel)
+	errors := in.factor.BackSubstitute(tensor.PanelRows, transposed.Dim(1), roundPanel)
 	defer errors.Free()
-	return errors.IndexSelect(0, in.inverse)
+	return errors.IndexSelect(0, in.order.inverse)
 }
 
 // residuals takes the errors that feedback left, and returns how far each rounded value lay from its point.
 func (in *Input) residuals(errors *tensor.Tensor) *tensor.Tensor {
-	diagonal := in.factor.Diagonal().Unsqueeze(1)
-	return chain(errors.IndexSelect(0, in.order), in.factor.MatMul,
-		func(t *tensor.Tensor) *tensor.Tensor { return t.Div(diagonal) },
-		func(t *tensor.Tensor) *tensor.Tensor { return t.IndexSelect(0, in.inverse) })
+	ofOrdered := func(t *tensor.Tensor) *tensor.Tensor { return residualsOf(in.factor, t) }
+	return chain(errors.IndexSelect(0, in.order.forward), ofOrdered, along(in.order.inverse))
+}
+
+// residualsOf is residuals for errors that are in a factor's order.
+func residualsOf(factor, errors *tensor.Tensor) *tensor.Tensor {
+	product := factor.MatMul(errors)
+	defer product.Free()
+	return product.Div(factor.Diagonal().Unsqueeze(1))
 }

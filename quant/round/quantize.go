@@ -10,9 +10,15 @@ import (
 )
 
 // Stages says which stages are on. With none, rounding is plain.
-type Stages struct{ Scales, Range, Feedback bool }
+type Stages struct {
+	Scales, Range, Feedback bool
+	// Fisher is two-sided rounding, which searches the range with feedback. Only a Result sets it: a task
+	// tries it on each Weight that has a Fisher.
+	Fisher bool
+}
 
-// Errors are sums of squares of a layer's outputs on the held-out tokens.
+// Errors are sums of squares of a layer's outputs on the held-out tokens. Where the layer has gradients, the
+// outputs are weighed by held-out ones.
 type Errors struct {
 	// Signal is of the source's outputs. Plain is of their errors under plain rounding, and Final in the result.
 	Signal, Plain, Final float64
@@ -53,10 +59,13 @@ type search struct {
 	Format
 	ctx context.Context
 	// stages are those of the task that the input allows.
-	stages  Stages
-	measure func(*tensor.Tensor) float64
+	stages Stages
+	// measure counts all outputs alike, and so takes any sample of them.
+	measure meter
 	// blocks are the groups' diagonal blocks of H. They are nil if H was factored for feedback.
 	blocks *tensor.Tensor
+	// grouped is for the scales in use, and nil without gradients.
+	grouped *groupedFactor
 }
 
 // scoped frees the tensors that compute makes. Like a tensor op, it panics with an error, which Quantize returns.
@@ -80,10 +89,8 @@ func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err
 	s.stages.Feedback = s.stages.Feedback && in.factor != nil
 	s.stages.Scales = s.stages.Scales && task.Fold != nil && len(in.HeldOut) > 0
 	err = in.dev.Scope(func() error {
-		s.measure = in.HeldOut.meter(in.dev, in.width)
-		if in.hessian != nil {
-			s.blocks = diagonalBlocks(in.hessian, task.GroupSize)
-		}
+		s.measure = Weight{Inputs: in.width}.meter(in.dev, in.HeldOut)
+		s.setGroupSize(task.GroupSize)
 		if s.stages.Scales {
 			scales = scoped(s, func() []float32 { return s.chooseScales(task) })
 		}
@@ -97,6 +104,12 @@ func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err
 		return s.roundAll(task, nil)
 	})
 	return scales, err
+}
+
+func (s *search) setGroupSize(size int) {
+	if s.GroupSize = size; s.hessian != nil {
+		s.blocks = diagonalBlocks(s.hessian, size)
+	}
 }
 
 func diagonalBlocks(matrix *tensor.Tensor, size int) *tensor.Tensor {
@@ -151,19 +164,18 @@ func (s *search) errorsOn(grid *grid, w *tensor.Tensor, stages Stages) *tensor.T
 	return grid.nearestErrors(w)
 }
 
-// heldOutError is the size of some errors on the held-out tokens, with infinity in place of NaN.
-func (s *search) heldOutError(errors *tensor.Tensor) float64 {
-	if size := s.measure(errors); !math.IsNaN(size) {
-		return size
+func infinityForNaN(size float64) float64 {
+	if math.IsNaN(size) {
+		return math.Inf(1)
 	}
-	return math.Inf(1)
+	return size
 }
 
 // try returns the held-out error of a sample of a weight.
 func (s *search) try(weight Weight, scales *tensor.Tensor, stages Stages) float64 {
 	return scoped(s, func() float64 {
 		sample := weight.sample(checkedOutputs)
-		return s.heldOutError(s.errorsOn(s.grid(sample, folding{scales: scales}, stages), sample, stages))
+		return infinityForNaN(s.measure(0, s.errorsOn(s.grid(sample, folding{scales: scales}, stages), sample, stages)))
 	})
 }
 
@@ -187,21 +199,49 @@ func (s *search) chooseStages(weight Weight, scales *tensor.Tensor) Stages {
 }
 
 func (s *search) roundAll(task Task, scales *tensor.Tensor) error {
-	for index, weight := range task.Weights {
-		stages := s.chooseStages(weight, scales)
-		result, err := s.roundWeight(weight, scales, stages)
-		if err == nil && stages != (Stages{}) && !(result.Final <= result.Plain) {
-			if scales != nil {
-				return errWorse
+	return s.dev.Scope(func() error {
+		for index, weight := range task.Weights {
+			if size := cmp.Or(weight.GroupSize, task.GroupSize); index == 0 || size != s.GroupSize {
+				s.setGroupSize(size)
+				s.grouped.free()
+				s.grouped = s.newGroupedFactor(size, scales)
 			}
-			result, err = s.roundWeight(weight, nil, Stages{})
+			var result Result
+			err := s.dev.Scope(func() (err error) {
+				result, err = s.roundBest(weight, scales)
+				return err
+			})
+			if err != nil {
+				return err
+			}
+			if err := task.Emit(index, result); err != nil {
+				return err
+			}
 		}
-		if err != nil {
-			return err
-		}
-		if err := task.Emit(index, result); err != nil {
-			return err
+		return nil
+	})
+}
+
+// roundBest rounds a weight with and without its gradients, and keeps the result that is better on the held-out
+// tokens. That must be no worse than plain rounding.
+func (s *search) roundBest(weight Weight, scales *tensor.Tensor) (Result, error) {
+	plain, err := s.plainErrors(weight)
+	if err != nil {
+		return Result{}, err
+	}
+	best, err := s.roundWeight(weight, scales, s.chooseStages(weight, scales), plain, nil)
+	if err == nil && s.grouped != nil && weight.Fisher.isUsable() {
+		var rival Result
+		all := Stages{Scales: scales != nil, Range: true, Feedback: true, Fisher: true}
+		if rival, err = s.roundWeight(weight, scales, all, plain, best.Steps); rival.Final < best.Final {
+			best = rival
 		}
 	}
-	return nil
+	switch {
+	case err != nil, best.Kept == Stages{}, best.Final <= best.Plain:
+		return best, err
+	case scales != nil:
+		return best, errWorse
+	}
+	return s.roundWeight(weight, nil, Stages{}, plain, nil)
 }

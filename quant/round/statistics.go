@@ -34,6 +34,10 @@ type Statistics struct {
 	hessian      *tensor.Tensor
 	magnitudes   []float64
 	heldOut      []float32
+	// readers gather the gradients of the layers that read the input. They add its tokens to weighted, each
+	// times its gradient's size.
+	readers  []*Fisher
+	weighted *tensor.Tensor
 }
 
 // NewStatistics takes the expected number of tokens, so that it can spread the held-out ones over them.
@@ -69,13 +73,27 @@ func (m *Statistics) Observe(x *tensor.Tensor) {
 // of which nothing is known, on which an output's error is that of the weight itself.
 type HeldOut []float32
 
-// meter returns a function that gives the squared size of a transposed weight's outputs on the tokens.
-func (p HeldOut) meter(dev *tensor.Device, width int) func(transposed *tensor.Tensor) float64 {
-	if len(p) == 0 {
-		return sumOfSquares
+// meter gives the squared size of the outputs of a transposed slab, from its first output on, on held-out tokens.
+type meter func(first int, transposed *tensor.Tensor) float64
+
+// meter weighs the outputs by the weight's held-out gradients, if it has any, and adds their tokens to the others.
+func (w Weight) meter(dev *tensor.Device, heldOut HeldOut) meter {
+	if len(heldOut) == 0 {
+		return func(_ int, transposed *tensor.Tensor) float64 { return sumOfSquares(transposed) }
 	}
-	tokens := tensor.FromSlice(dev, p, len(p)/width, width)
-	return func(transposed *tensor.Tensor) float64 { return sumOfSquares(tokens.MatMul(transposed)) }
+	tokens := tensor.FromSlice(dev, heldOut, len(heldOut)/w.Inputs, w.Inputs)
+	if !w.Fisher.isUsable() {
+		return func(_ int, transposed *tensor.Tensor) float64 { return sumOfSquares(tokens.MatMul(transposed)) }
+	}
+	// An output that the gradients miss still counts for this share of an average one.
+	const leastShare = 0.1
+	weighted, gradients := w.Fisher.heldOutPair(dev)
+	tokens = tensor.Cat(0, tokens, weighted)
+	return func(first int, transposed *tensor.Tensor) float64 {
+		outputs := tokens.MatMul(transposed)
+		weighed := outputs.Linear(gradients.Narrow(1, first, outputs.Dim(1)))
+		return sumOfSquares(weighed) + leastShare*sumOfSquares(outputs)
+	}
 }
 
 // sumOfSquares first brings t to unit size, so that neither huge nor tiny values leave F32's range.
@@ -97,9 +115,10 @@ const tiny = 1e-30
 // largestOf is the greatest magnitude in t, or NaN if t holds one.
 func largestOf(t *tensor.Tensor) float64 { return math.Max(t.Max().Item(), -t.Min().Item()) }
 
-// Free gives the Hessian's memory back early. m may be nil.
+// Free gives the memory of the sums back early. m may be nil.
 func (m *Statistics) Free() {
 	if m != nil {
+		m.DropGradients()
 		m.hessian.Free()
 	}
 }

@@ -11,12 +11,16 @@ import (
 // Weight is a linear layer's matrix, which is read some outputs at a time.
 type Weight struct {
 	Outputs, Inputs int
+	// GroupSize, unless it is 0, replaces that of the task's Format. Scales are still chosen for the task's.
+	GroupSize int
 	// Rows returns the F32 [count, Inputs] of the outputs from first on.
 	Rows func(first, count int) *tensor.Tensor
 	// Divisors, if the layer produces a scaled input, hold that input's scales, one for each output.
 	Divisors []float32
 	// KeepUnrounded asks for Codes.Unrounded.
 	KeepUnrounded bool
+	// Fisher is nil unless gradients were gathered.
+	Fisher *Fisher
 }
 
 // SlabElements is about the most elements of a weight that are rounded at once.
@@ -31,6 +35,9 @@ func slabOutputs(inputs int) int {
 // eachSlab calls visit with the first output and the rows of each slab, in a scope of its own.
 func (w Weight) eachSlab(ctx context.Context, dev *tensor.Device, visit func(int, *tensor.Tensor) error) (err error) {
 	size := slabOutputs(w.Inputs)
+	if w.Fisher.isUsable() {
+		size = fisherSlab(w.Outputs)
+	}
 	for first := 0; first < w.Outputs && err == nil; first += size {
 		err = dev.Scope(func() error { return visit(first, w.Rows(first, min(size, w.Outputs-first))) })
 		err = cmp.Or(err, ctx.Err())
@@ -80,7 +87,7 @@ func (w Weight) Compare(
 	ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, heldOut HeldOut,
 ) (d Difference, err error) {
 	err = dev.Scope(func() error {
-		measure := heldOut.meter(dev, w.Inputs)
+		measure := w.meter(dev, heldOut)
 		return w.eachSlab(ctx, dev, func(first int, source *tensor.Tensor) error {
 			rows := stored.Rows(first, source.Dim(0))
 			if scales != nil {
@@ -90,7 +97,7 @@ func (w Weight) Compare(
 				rows = rows.Mul(w.divisors(dev, first, source.Dim(0)).Unsqueeze(1))
 			}
 			errors := source.Sub(rows)
-			d.Output += measure(errors.Transpose(0, 1))
+			d.Output += measure(first, errors.Transpose(0, 1))
 			d.SumSquares += sumOfSquares(errors)
 			d.SourceSumSquares += sumOfSquares(source)
 			d.Max = max(d.Max, largestOf(errors))
@@ -113,7 +120,11 @@ func (w Weight) Folded(dev *tensor.Device, scales []float32) *tensor.Tensor {
 }
 
 // WorkingMemory is roughly the most bytes that rounding a weight of so many inputs holds, beside its Input.
-func WorkingMemory(inputs int) int64 {
+func WorkingMemory(inputs int, withGradients bool) int64 {
 	const slabs = 12
-	return slabs * 4 * int64(inputs) * int64(slabOutputs(inputs))
+	outputs := slabOutputs(inputs)
+	if withGradients {
+		outputs = max(outputs, maxFisherOutputs)
+	}
+	return slabs * 4 * int64(inputs) * int64(outputs)
 }

@@ -24,6 +24,9 @@ func testRounding(r *rig, _ tensor.DType) {
 			testRoundPanel(r, levels, shape[0], shape[1])
 			testSnap(r, levels, shape[0]*shape[1])
 		}
+		testRoundGroup(r, levels, 2, 1, tensor.CandidateMultiple)
+		testRoundGroup(r, levels, 6, 37, 3*tensor.CandidateMultiple)
+		testRoundGroup(r, levels, tensor.PanelRows, 3, 2*tensor.CandidateMultiple)
 		testGridErrors(r, levels, 1, 1, 1, 1)
 		testGridErrors(r, levels, 3, 2, 32, 531)
 	}
@@ -100,6 +103,36 @@ func testRoundPanel(r *rig, levels *tensor.Levels, rows, n int) {
 	}
 	r.backend.RoundPanel(dst.View, w.View, carried.View, factor.View, step.View, zero.View, levels)
 	r.expectExactly("RoundPanel", dst, cycle(want...))
+}
+
+func testRoundGroup(r *rig, levels *tensor.Levels, rows, n, candidates int) {
+	w, carried := r.input(tensor.F32, shifted, r.coarse, rows, n), r.input(tensor.F32, dense, r.coarse, rows, n)
+	factor := r.upperRows(rows, rows)
+	step, zero := r.grids(n, candidates)
+	want, best := make([]float64, rows*n), make([]float64, n)
+	for column := range n {
+		least := math.Inf(1)
+		for k := range candidates {
+			errors, loss := make([]float64, rows), 0.0
+			for j := rows - 1; j >= 0; j-- {
+				upper, weight := factor.row(j), w.row(j)[column]
+				shift := carried.row(j)[column] + sum(rows, func(i int) float64 { return upper[i] * errors[i] })
+				errors[j] = weight - nearest(weight+shift/upper[j], step.row(column)[k], zero.row(column)[k], levels)
+				residual := upper[j]*errors[j] + shift
+				loss += residual * residual
+			}
+			if loss < least {
+				least, best[column] = loss, float64(k)
+				for j, err := range errors {
+					want[j*n+column] = err
+				}
+			}
+		}
+	}
+	dst, chosen := r.output(tensor.F32, shifted, rows, n), r.output(tensor.I32, shifted, n)
+	r.backend.RoundGroup(dst.View, chosen.View, w.View, carried.View, factor.View, step.View, zero.View, levels)
+	r.expectExactly("RoundGroup", dst, cycle(want...))
+	r.expectExactly("RoundGroup's choice", chosen, cycle(best...))
 }
 
 func testGridErrors(r *rig, levels *tensor.Levels, candidates, groups, size, n int) {

@@ -54,7 +54,8 @@ export const jobAddress = ({ id, run }) => `/jobs/${encodeURIComponent(id)}?run=
 export const phases = {
   plan: ["Plan", "Fetching the source and planning"],
   convert: ["Convert", "Converting the weights and reading them back"],
-  search: ["Search", "Finding the fewest weights to keep dense"],
+  backward: ["Backward pass", "Finding out which outputs the model's predictions depend on"],
+  search: ["Search", "Finding the layers that gain most from more bits"],
   weights: ["Compare weights", "Comparing every weight with the source"],
   forward: ["Forward pass", "Comparing the two models' predictions"],
   gradient: ["Gradient check", "Checking gradients"],

@@ -8,16 +8,17 @@ let samples = [];
 const isCalibrating = ({ phase, sequential = [] }) => phase === "convert" && sequential.includes(true);
 
 function drawStages(job) {
-  const { phase, request } = job;
+  const { request } = job;
+  const phase = job.phase === "backward" ? "convert" : job.phase;
   const checks = request?.validate === "weights" ? [] : ["forward", "gradient"];
-  const search = request?.target_kl ? ["search"] : [];
+  const search = request?.target_kl || request?.target_size ? ["search"] : [];
   const stages = kind === "Validate" ? ["plan", "weights", ...checks] : ["plan", "convert", ...search, ...checks, "publish"];
   const order = Object.keys(phases);
   find("#stages").replaceChildren(...stages.map((stage) => element("li", {
     className: order.indexOf(stage) < order.indexOf(phase) ? "past" : "",
     ariaCurrent: stage === phase ? "step" : null,
   }, phases[stage][0])));
-  show(find("#doing"), isCalibrating(job) ? "Calibrating and quantizing, a layer to a shard" : phases[phase]?.[1] ?? "Waiting to start");
+  show(find("#doing"), isCalibrating(job) ? "Calibrating and quantizing, a layer to a shard" : phases[job.phase]?.[1] ?? "Waiting to start");
 }
 
 function drawProgress(job) {

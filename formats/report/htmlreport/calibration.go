@@ -26,6 +26,7 @@ func (p *calibratedProjection) add(linear report.CalibratedLinear) {
 	p.Scales += linear.Scales
 	p.Range += linear.Range
 	p.Feedback += linear.Feedback
+	p.Fisher += linear.Fisher
 	p.Error += linear.Error * float64(linear.Count)
 	p.PlainError += linear.PlainError * float64(linear.Count)
 }
@@ -34,8 +35,8 @@ func (p *calibratedProjection) add(linear report.CalibratedLinear) {
 func (p *calibratedProjection) Cells() []string {
 	share := func(sum float64) string { return percent(sum / float64(max(p.Count, 1))) }
 	return []string{
-		share(float64(p.Scales)), share(float64(p.Range)), share(float64(p.Feedback)), share(p.PlainError),
-		share(p.Error), change(p.PlainError, p.Error),
+		share(float64(p.Scales)), share(float64(p.Range)), share(float64(p.Feedback)), share(float64(p.Fisher)),
+		share(p.PlainError), share(p.Error), change(p.PlainError, p.Error),
 	}
 }
 

@@ -169,11 +169,11 @@ func TestCalibrationSumsOverLayers(t *testing.T) {
 	view := newCalibrationView(&report.Calibration{Stages: []string{"scales"}, Layers: []report.CalibratedLayer{
 		{Layer: 0},
 		{Layer: 1, Linears: []report.CalibratedLinear{{Module: "up", Count: 1, Scales: 1, Error: 0.1, PlainError: 0.5}}},
-		{Layer: 2, Linears: []report.CalibratedLinear{{Module: "up", Count: 3, Range: 3, Error: 0.3, PlainError: 0.5}},
+		{Layer: 2, Linears: []report.CalibratedLinear{{Module: "up", Count: 3, Range: 3, Fisher: 2, Error: 0.3, PlainError: 0.5}},
 			ExpertTokens: []int{9, 0, 9}, ColdExperts: []int{1}},
 	}})
-	if got, want := view.Projections[0].Cells(), []string{"25%", "75%", "0%", "50%", "25%", "−50%"}; !slices.Equal(got,
-		want) {
+	want := []string{"25%", "75%", "0%", "50%", "50%", "25%", "−50%"}
+	if got := view.Projections[0].Cells(); !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	if view.Cold != 1 || view.Experts != 3 || !slices.Equal(view.Chart.labels, []string{"1", "2"}) {

@@ -54,7 +54,10 @@ func sizeAgainstKL(search *report.Search) *chart {
 		kls = append(kls, from.KL+(to.KL-from.KL)*float64(size-from.Bytes)/float64(max(to.Bytes-from.Bytes, 1)))
 		c.labels = append(c.labels, job.ByteSize(size).String())
 	}
-	c.series = [][]float64{kls, slices.Repeat([]float64{search.TargetKL}, steps+1)}
+	c.series = [][]float64{kls}
+	if search.TargetKL > 0 {
+		c.series = append(c.series, slices.Repeat([]float64{search.TargetKL}, steps+1))
+	}
 	if point := search.Point(); point != nil {
 		c.marks = slices.Repeat([]float64{math.NaN()}, steps+1)
 		c.marks[min(max((steps*(point.Bytes-smallest)+span/2)/span, 0), steps)] = point.KL

@@ -37,10 +37,10 @@ func TestPageTellsHowASearchEnded(t *testing.T) {
 	lone := searched(new(0))
 	lone.Curve = lone.Curve[:1]
 	for search, want := range map[*report.Search][]string{
-		searched(new(2)): {"30% of the blocks", "fill:mark", "missed: 0.0625", "about 0.03", "chosen", "&lt;b&gt;"},
+		searched(new(2)): {"30.0% of the blocks", "fill:mark", "missed: 0.0625", "about 0.03", "chosen", "&lt;b&gt;"},
 		searched(nil):    {"No output with at most half", "<svg"},
 		searched(new(9)): {"No output with at most half"},
-		lone:             {"no module had to stay dense", "chosen"},
+		lone:             {"one format throughout", "chosen"},
 	} {
 		verdict.Search = search
 		section := between(marshal(t, verdict, tensors), `id="search"`, "</section>")

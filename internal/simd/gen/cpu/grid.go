@@ -89,4 +89,5 @@ func spacedGrids(s isa.ISA, kind string, spacing spacing) {
 		return apply(s, build.VSUBPS, w, nearest(apply(s, build.VADDPS, w, apply(s, build.VMULPS, shift, scale))))
 	})
 	snapKernel(s, "snap"+kind, spacing)
+	trialKernel(s, "tryGrids"+kind, spacing)
 }

@@ -17,9 +17,12 @@ type Grid struct {
 type gridKernels struct {
 	addError, roundShifted func(dst, w, step, zero []float32, factor float32, table *[32]float32)
 	snap                   func(dst, x []float32, table *[32]float32)
+	tryGrids               func(errors, losses, weights, feedback, grids []float32, table *[32]float32)
+	// Width is how many grids TryGrids takes.
+	Width int
 }
 
-// NewGrid takes the fastest kernels that a SIMD level allows. All give the same bits.
+// NewGrid takes the fastest kernels that a SIMD level allows. All give the same bits, except in TryGrids.
 func NewGrid(level simd.Level, levels *tensor.Levels) *Grid {
 	even, table := gridKernelsFor(level)
 	if levels == nil {
@@ -69,6 +72,7 @@ func (level spacing) kernels() gridKernels {
 		return float32(level(x/step, zero, table) * step)
 	}
 	return gridKernels{
+		tryGrids: level.tryGrids, Width: tensor.CandidateMultiple,
 		addError: func(dst, w, step, zero []float32, importance float32, table *[32]float32) {
 			for i := range dst {
 				residual := w[i] - nearest(w[i], step[i], zero[i], table)

@@ -109,6 +109,9 @@ func roundShiftedEvenAVX2(dst []float32, w []float32, step []float32, zero []flo
 func snapEvenAVX2(dst []float32, x []float32, table *[32]float32)
 
 //go:noescape
+func tryGridsEvenAVX2(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
+
+//go:noescape
 func addErrorTableAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 
 //go:noescape
@@ -116,6 +119,9 @@ func roundShiftedTableAVX2(dst []float32, w []float32, step []float32, zero []fl
 
 //go:noescape
 func snapTableAVX2(dst []float32, x []float32, table *[32]float32)
+
+//go:noescape
+func tryGridsTableAVX2(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
 
 // transposeBandAVX2 transposes as many rows as a vector has lanes, for whole vectors of columns.
 //
@@ -227,6 +233,9 @@ func roundShiftedEvenAVX512(dst []float32, w []float32, step []float32, zero []f
 func snapEvenAVX512(dst []float32, x []float32, table *[32]float32)
 
 //go:noescape
+func tryGridsEvenAVX512(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
+
+//go:noescape
 func addErrorTableAVX512(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 
 //go:noescape
@@ -234,6 +243,9 @@ func roundShiftedTableAVX512(dst []float32, w []float32, step []float32, zero []
 
 //go:noescape
 func snapTableAVX512(dst []float32, x []float32, table *[32]float32)
+
+//go:noescape
+func tryGridsTableAVX512(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
 
 // transposeBandAVX512 transposes as many rows as a vector has lanes, for whole vectors of columns.
 //
@@ -321,9 +333,11 @@ type assembly struct {
 	addErrorEven      func(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 	roundShiftedEven  func(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
 	snapEven          func(dst []float32, x []float32, table *[32]float32)
+	tryGridsEven      func(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
 	addErrorTable     func(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 	roundShiftedTable func(dst []float32, w []float32, step []float32, zero []float32, scale float32, table *[32]float32)
 	snapTable         func(dst []float32, x []float32, table *[32]float32)
+	tryGridsTable     func(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
 	transposeBand     func(dst []float32, dstStride int, src []float32, srcStride int, columns int)
 	multiply          func(c *float32, a *float32, b *float32, ahead *byte, cStride int, aStride int, aheadStride int, rows int, columns int, steps int, accumulate bool)
 	spread            func(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -366,9 +380,11 @@ var avx2 = assembly{
 	addErrorEven:      addErrorEvenAVX2,
 	roundShiftedEven:  roundShiftedEvenAVX2,
 	snapEven:          snapEvenAVX2,
+	tryGridsEven:      tryGridsEvenAVX2,
 	addErrorTable:     addErrorTableAVX2,
 	roundShiftedTable: roundShiftedTableAVX2,
 	snapTable:         snapTableAVX2,
+	tryGridsTable:     tryGridsTableAVX2,
 	transposeBand:     transposeBandAVX2,
 	multiply:          multiplyAVX2,
 	spread:            spreadAVX2,
@@ -411,9 +427,11 @@ var avx512 = assembly{
 	addErrorEven:      addErrorEvenAVX512,
 	roundShiftedEven:  roundShiftedEvenAVX512,
 	snapEven:          snapEvenAVX512,
+	tryGridsEven:      tryGridsEvenAVX512,
 	addErrorTable:     addErrorTableAVX512,
 	roundShiftedTable: roundShiftedTableAVX512,
 	snapTable:         snapTableAVX512,
+	tryGridsTable:     tryGridsTableAVX512,
 	transposeBand:     transposeBandAVX512,
 	multiply:          multiplyAVX512,
 	spread:            spreadAVX512,

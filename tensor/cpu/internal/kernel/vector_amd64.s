@@ -2186,6 +2186,222 @@ done98:
 	VZEROUPPER
 	RET
 
+// func tryGridsEvenAVX2(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
+// Requires: AVX, FMA3
+TEXT ·tryGridsEvenAVX2(SB), NOSPLIT, $0-128
+	MOVQ         errors_base+0(FP), AX
+	MOVQ         losses_base+24(FP), CX
+	MOVQ         weights_base+48(FP), DX
+	MOVQ         feedback_base+72(FP), BX
+	MOVQ         grids_base+96(FP), SI
+	VXORPS       Y0, Y0, Y0
+	VBROADCASTSS table32<>+0(SB), Y1
+	MOVQ         AX, DI
+	MOVQ         weights_len+56(FP), R8
+	CMPQ         R8, $0x00000004
+	JL           done100
+
+loop99:
+	VBROADCASTSS 4(DX), Y2
+	VBROADCASTSS 4(DX), Y3
+	VBROADCASTSS 4(DX), Y4
+	VBROADCASTSS 4(DX), Y5
+	VBROADCASTSS 12(DX), Y6
+	VBROADCASTSS 12(DX), Y7
+	VBROADCASTSS 12(DX), Y8
+	VBROADCASTSS 12(DX), Y9
+	MOVQ         AX, R9
+	CMPQ         R9, DI
+	JE           done102
+
+loop101:
+	VBROADCASTSS (BX), Y10
+	VBROADCASTSS 4(BX), Y11
+	VMOVUPS      (R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y6
+	VMOVUPS      32(R9), Y12
+	VFMADD231PS  Y10, Y12, Y3
+	VFMADD231PS  Y11, Y12, Y7
+	VMOVUPS      64(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y8
+	VMOVUPS      96(R9), Y12
+	VFMADD231PS  Y10, Y12, Y5
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000008, BX
+	ADDQ         $0x00000080, R9
+	CMPQ         R9, DI
+	JNE          loop101
+
+done102:
+	VMOVUPS      Y2, (DI)
+	VMOVUPS      Y3, 32(DI)
+	VMOVUPS      Y4, 64(DI)
+	VMOVUPS      Y5, 96(DI)
+	VMOVUPS      Y6, 128(DI)
+	VMOVUPS      Y7, 160(DI)
+	VMOVUPS      Y8, 192(DI)
+	VMOVUPS      Y9, 224(DI)
+	VMOVUPS      256(SI), Y2
+	VMOVUPS      (DI), Y3
+	VMULPS       128(SI), Y3, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y4, Y4
+	VSUBPS       Y2, Y1, Y5
+	VMINPS       Y5, Y4, Y4
+	VMULPS       (SI), Y4, Y4
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS (BX), Y5
+	VMULPS       Y5, Y3, Y3
+	VMOVUPS      (CX), Y5
+	VFMADD231PS  Y3, Y3, Y5
+	VMOVUPS      Y5, (CX)
+	VBROADCASTSS (DX), Y3
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      Y3, (DI)
+	VMOVUPS      128(DI), Y4
+	VBROADCASTSS 8(BX), Y5
+	VFMADD231PS  Y5, Y3, Y4
+	VMULPS       128(SI), Y4, Y3
+	VROUNDPS     $0x08, Y3, Y3
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y3, Y3
+	VSUBPS       Y2, Y1, Y2
+	VMINPS       Y2, Y3, Y2
+	VMULPS       (SI), Y2, Y2
+	VSUBPS       Y2, Y4, Y3
+	VBROADCASTSS 4(BX), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      (CX), Y4
+	VFMADD231PS  Y3, Y3, Y4
+	VMOVUPS      Y4, (CX)
+	VBROADCASTSS 8(DX), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMOVUPS      Y2, 128(DI)
+	VMOVUPS      288(SI), Y2
+	VMOVUPS      32(DI), Y3
+	VMULPS       160(SI), Y3, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y4, Y4
+	VSUBPS       Y2, Y1, Y5
+	VMINPS       Y5, Y4, Y4
+	VMULPS       32(SI), Y4, Y4
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS (BX), Y5
+	VMULPS       Y5, Y3, Y3
+	VMOVUPS      32(CX), Y5
+	VFMADD231PS  Y3, Y3, Y5
+	VMOVUPS      Y5, 32(CX)
+	VBROADCASTSS (DX), Y3
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      Y3, 32(DI)
+	VMOVUPS      160(DI), Y4
+	VBROADCASTSS 8(BX), Y5
+	VFMADD231PS  Y5, Y3, Y4
+	VMULPS       160(SI), Y4, Y3
+	VROUNDPS     $0x08, Y3, Y3
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y3, Y3
+	VSUBPS       Y2, Y1, Y2
+	VMINPS       Y2, Y3, Y2
+	VMULPS       32(SI), Y2, Y2
+	VSUBPS       Y2, Y4, Y3
+	VBROADCASTSS 4(BX), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      32(CX), Y4
+	VFMADD231PS  Y3, Y3, Y4
+	VMOVUPS      Y4, 32(CX)
+	VBROADCASTSS 8(DX), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMOVUPS      Y2, 160(DI)
+	VMOVUPS      320(SI), Y2
+	VMOVUPS      64(DI), Y3
+	VMULPS       192(SI), Y3, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y4, Y4
+	VSUBPS       Y2, Y1, Y5
+	VMINPS       Y5, Y4, Y4
+	VMULPS       64(SI), Y4, Y4
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS (BX), Y5
+	VMULPS       Y5, Y3, Y3
+	VMOVUPS      64(CX), Y5
+	VFMADD231PS  Y3, Y3, Y5
+	VMOVUPS      Y5, 64(CX)
+	VBROADCASTSS (DX), Y3
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      Y3, 64(DI)
+	VMOVUPS      192(DI), Y4
+	VBROADCASTSS 8(BX), Y5
+	VFMADD231PS  Y5, Y3, Y4
+	VMULPS       192(SI), Y4, Y3
+	VROUNDPS     $0x08, Y3, Y3
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y3, Y3
+	VSUBPS       Y2, Y1, Y2
+	VMINPS       Y2, Y3, Y2
+	VMULPS       64(SI), Y2, Y2
+	VSUBPS       Y2, Y4, Y3
+	VBROADCASTSS 4(BX), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      64(CX), Y4
+	VFMADD231PS  Y3, Y3, Y4
+	VMOVUPS      Y4, 64(CX)
+	VBROADCASTSS 8(DX), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMOVUPS      Y2, 192(DI)
+	VMOVUPS      352(SI), Y2
+	VMOVUPS      96(DI), Y3
+	VMULPS       224(SI), Y3, Y4
+	VROUNDPS     $0x08, Y4, Y4
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y4, Y4
+	VSUBPS       Y2, Y1, Y5
+	VMINPS       Y5, Y4, Y4
+	VMULPS       96(SI), Y4, Y4
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS (BX), Y5
+	VMULPS       Y5, Y3, Y3
+	VMOVUPS      96(CX), Y5
+	VFMADD231PS  Y3, Y3, Y5
+	VMOVUPS      Y5, 96(CX)
+	VBROADCASTSS (DX), Y3
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      Y3, 96(DI)
+	VMOVUPS      224(DI), Y4
+	VBROADCASTSS 8(BX), Y5
+	VFMADD231PS  Y5, Y3, Y4
+	VMULPS       224(SI), Y4, Y3
+	VROUNDPS     $0x08, Y3, Y3
+	VSUBPS       Y2, Y0, Y5
+	VMAXPS       Y5, Y3, Y3
+	VSUBPS       Y2, Y1, Y2
+	VMINPS       Y2, Y3, Y2
+	VMULPS       96(SI), Y2, Y2
+	VSUBPS       Y2, Y4, Y3
+	VBROADCASTSS 4(BX), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      96(CX), Y4
+	VFMADD231PS  Y3, Y3, Y4
+	VMOVUPS      Y4, 96(CX)
+	VBROADCASTSS 8(DX), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMOVUPS      Y2, 224(DI)
+	ADDQ         $0x0000000c, BX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000100, DI
+	SUBQ         $0x00000004, R8
+	CMPQ         R8, $0x00000004
+	JGE          loop99
+
+done100:
+	VZEROUPPER
+	RET
+
 // func addErrorTableAVX2(dst []float32, w []float32, step []float32, zero []float32, importance float32, table *[32]float32)
 // Requires: AVX, AVX2
 TEXT ·addErrorTableAVX2(SB), NOSPLIT, $0-112
@@ -2198,9 +2414,9 @@ TEXT ·addErrorTableAVX2(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000008
-	JL           done100
+	JL           done104
 
-loop99:
+loop103:
 	VMOVUPS      (DX)(R8*4), Y1
 	VMOVUPS      (BX)(R8*4), Y2
 	VMOVUPS      (AX)(R8*4), Y3
@@ -2254,11 +2470,11 @@ loop99:
 	ADDQ         $0x08, R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JGE          loop99
+	JGE          loop103
 
-done100:
+done104:
 	TESTQ        DI, DI
-	JZ           done101
+	JZ           done105
 	LEAQ         table1<>+0(SB), R9
 	NEGQ         DI
 	VMOVUPS      32(R9)(DI*4), Y1
@@ -2313,7 +2529,7 @@ done100:
 	VADDPS       Y0, Y4, Y0
 	VMASKMOVPS   Y0, Y1, (AX)(R8*4)
 
-done101:
+done105:
 	VZEROUPPER
 	RET
 
@@ -2341,9 +2557,9 @@ TEXT ·roundShiftedTableAVX2(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000008
-	JL           done103
+	JL           done107
 
-loop102:
+loop106:
 	VMOVUPS      (DX)(R8*4), Y1
 	VMOVUPS      (BX)(R8*4), Y2
 	VMOVUPS      (AX)(R8*4), Y3
@@ -2396,11 +2612,11 @@ loop102:
 	ADDQ         $0x08, R8
 	SUBQ         $0x00000008, DI
 	CMPQ         DI, $0x00000008
-	JGE          loop102
+	JGE          loop106
 
-done103:
+done107:
 	TESTQ        DI, DI
-	JZ           done104
+	JZ           done108
 	LEAQ         table1<>+0(SB), R9
 	NEGQ         DI
 	VMOVUPS      32(R9)(DI*4), Y1
@@ -2454,7 +2670,7 @@ done103:
 	VSUBPS       Y0, Y5, Y0
 	VMASKMOVPS   Y0, Y1, (AX)(R8*4)
 
-done104:
+done108:
 	VZEROUPPER
 	RET
 
@@ -2468,9 +2684,9 @@ TEXT ·snapTableAVX2(SB), NOSPLIT, $0-56
 	MOVQ   dst_len+8(FP), BX
 	XORQ   SI, SI
 	CMPQ   BX, $0x00000008
-	JL     done106
+	JL     done110
 
-loop105:
+loop109:
 	VMOVUPS      (CX)(SI*4), Y1
 	VADDPS       Y0, Y1, Y1
 	VXORPS       Y2, Y2, Y2
@@ -2515,11 +2731,11 @@ loop105:
 	ADDQ         $0x08, SI
 	SUBQ         $0x00000008, BX
 	CMPQ         BX, $0x00000008
-	JGE          loop105
+	JGE          loop109
 
-done106:
+done110:
 	TESTQ        BX, BX
-	JZ           done107
+	JZ           done111
 	LEAQ         table1<>+0(SB), DI
 	NEGQ         BX
 	VMOVUPS      32(DI)(BX*4), Y1
@@ -2565,7 +2781,494 @@ done106:
 	VSUBPS       Y0, Y2, Y0
 	VMASKMOVPS   Y0, Y1, (AX)(SI*4)
 
-done107:
+done111:
+	VZEROUPPER
+	RET
+
+// func tryGridsTableAVX2(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
+// Requires: AVX, AVX2, FMA3
+TEXT ·tryGridsTableAVX2(SB), NOSPLIT, $0-128
+	MOVQ errors_base+0(FP), AX
+	MOVQ losses_base+24(FP), CX
+	MOVQ weights_base+48(FP), DX
+	MOVQ feedback_base+72(FP), BX
+	MOVQ grids_base+96(FP), SI
+	MOVQ table+120(FP), DI
+	MOVQ AX, R8
+	MOVQ weights_len+56(FP), R9
+	CMPQ R9, $0x00000004
+	JL   done113
+
+loop112:
+	VBROADCASTSS 4(DX), Y0
+	VBROADCASTSS 4(DX), Y1
+	VBROADCASTSS 4(DX), Y2
+	VBROADCASTSS 4(DX), Y3
+	VBROADCASTSS 12(DX), Y4
+	VBROADCASTSS 12(DX), Y5
+	VBROADCASTSS 12(DX), Y6
+	VBROADCASTSS 12(DX), Y7
+	MOVQ         AX, R10
+	CMPQ         R10, R8
+	JE           done115
+
+loop114:
+	VBROADCASTSS (BX), Y8
+	VBROADCASTSS 4(BX), Y9
+	VMOVUPS      (R10), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y4
+	VMOVUPS      32(R10), Y10
+	VFMADD231PS  Y8, Y10, Y1
+	VFMADD231PS  Y9, Y10, Y5
+	VMOVUPS      64(R10), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y6
+	VMOVUPS      96(R10), Y10
+	VFMADD231PS  Y8, Y10, Y3
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000008, BX
+	ADDQ         $0x00000080, R10
+	CMPQ         R10, R8
+	JNE          loop114
+
+done115:
+	VMOVUPS      Y0, (R8)
+	VMOVUPS      Y1, 32(R8)
+	VMOVUPS      Y2, 64(R8)
+	VMOVUPS      Y3, 96(R8)
+	VMOVUPS      Y4, 128(R8)
+	VMOVUPS      Y5, 160(R8)
+	VMOVUPS      Y6, 192(R8)
+	VMOVUPS      Y7, 224(R8)
+	VMOVUPS      256(SI), Y0
+	VMOVUPS      (R8), Y1
+	VMULPS       128(SI), Y1, Y2
+	VADDPS       Y0, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y2
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y2
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VMULPS       (SI), Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      (CX), Y3
+	VFMADD231PS  Y1, Y1, Y3
+	VMOVUPS      Y3, (CX)
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (R8)
+	VMOVUPS      128(R8), Y2
+	VBROADCASTSS 8(BX), Y3
+	VFMADD231PS  Y3, Y1, Y2
+	VMULPS       128(SI), Y2, Y1
+	VADDPS       Y0, Y1, Y1
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y1
+	VBLENDVPS    Y1, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y1
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VSUBPS       Y0, Y1, Y0
+	VMULPS       (SI), Y0, Y0
+	VSUBPS       Y0, Y2, Y1
+	VBROADCASTSS 4(BX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      (CX), Y2
+	VFMADD231PS  Y1, Y1, Y2
+	VMOVUPS      Y2, (CX)
+	VBROADCASTSS 8(DX), Y1
+	VSUBPS       Y0, Y1, Y0
+	VMOVUPS      Y0, 128(R8)
+	VMOVUPS      288(SI), Y0
+	VMOVUPS      32(R8), Y1
+	VMULPS       160(SI), Y1, Y2
+	VADDPS       Y0, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y2
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y2
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VMULPS       32(SI), Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      32(CX), Y3
+	VFMADD231PS  Y1, Y1, Y3
+	VMOVUPS      Y3, 32(CX)
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, 32(R8)
+	VMOVUPS      160(R8), Y2
+	VBROADCASTSS 8(BX), Y3
+	VFMADD231PS  Y3, Y1, Y2
+	VMULPS       160(SI), Y2, Y1
+	VADDPS       Y0, Y1, Y1
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y1
+	VBLENDVPS    Y1, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y1
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VSUBPS       Y0, Y1, Y0
+	VMULPS       32(SI), Y0, Y0
+	VSUBPS       Y0, Y2, Y1
+	VBROADCASTSS 4(BX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      32(CX), Y2
+	VFMADD231PS  Y1, Y1, Y2
+	VMOVUPS      Y2, 32(CX)
+	VBROADCASTSS 8(DX), Y1
+	VSUBPS       Y0, Y1, Y0
+	VMOVUPS      Y0, 160(R8)
+	VMOVUPS      320(SI), Y0
+	VMOVUPS      64(R8), Y1
+	VMULPS       192(SI), Y1, Y2
+	VADDPS       Y0, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y2
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y2
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VMULPS       64(SI), Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      64(CX), Y3
+	VFMADD231PS  Y1, Y1, Y3
+	VMOVUPS      Y3, 64(CX)
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, 64(R8)
+	VMOVUPS      192(R8), Y2
+	VBROADCASTSS 8(BX), Y3
+	VFMADD231PS  Y3, Y1, Y2
+	VMULPS       192(SI), Y2, Y1
+	VADDPS       Y0, Y1, Y1
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y1
+	VBLENDVPS    Y1, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y1
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VSUBPS       Y0, Y1, Y0
+	VMULPS       64(SI), Y0, Y0
+	VSUBPS       Y0, Y2, Y1
+	VBROADCASTSS 4(BX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      64(CX), Y2
+	VFMADD231PS  Y1, Y1, Y2
+	VMOVUPS      Y2, 64(CX)
+	VBROADCASTSS 8(DX), Y1
+	VSUBPS       Y0, Y1, Y0
+	VMOVUPS      Y0, 192(R8)
+	VMOVUPS      352(SI), Y0
+	VMOVUPS      96(R8), Y1
+	VMULPS       224(SI), Y1, Y2
+	VADDPS       Y0, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y2, Y5, Y2
+	VBLENDVPS    Y2, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y2
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VMULPS       96(SI), Y2, Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (BX), Y3
+	VMULPS       Y3, Y1, Y1
+	VMOVUPS      96(CX), Y3
+	VFMADD231PS  Y1, Y1, Y3
+	VMOVUPS      Y3, 96(CX)
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      Y1, 96(R8)
+	VMOVUPS      224(R8), Y2
+	VBROADCASTSS 8(BX), Y3
+	VFMADD231PS  Y3, Y1, Y2
+	VMULPS       224(SI), Y2, Y1
+	VADDPS       Y0, Y1, Y1
+	VXORPS       Y3, Y3, Y3
+	VBROADCASTSS table33<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table34<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table35<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y5
+	VBLENDVPS    Y5, Y4, Y3, Y3
+	VBROADCASTSS table36<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y4
+	VPERMPS      64(DI), Y4, Y5
+	VPERMPS      96(DI), Y4, Y6
+	VPSLLD       $0x1c, Y4, Y7
+	VBLENDVPS    Y7, Y6, Y5, Y5
+	VCMPPS       $0x11, Y1, Y5, Y1
+	VBLENDVPS    Y1, Y4, Y3, Y3
+	VPERMPS      (DI), Y3, Y1
+	VPERMPS      32(DI), Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VBLENDVPS    Y3, Y4, Y1, Y1
+	VSUBPS       Y0, Y1, Y0
+	VMULPS       96(SI), Y0, Y0
+	VSUBPS       Y0, Y2, Y1
+	VBROADCASTSS 4(BX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      96(CX), Y2
+	VFMADD231PS  Y1, Y1, Y2
+	VMOVUPS      Y2, 96(CX)
+	VBROADCASTSS 8(DX), Y1
+	VSUBPS       Y0, Y1, Y0
+	VMOVUPS      Y0, 224(R8)
+	ADDQ         $0x0000000c, BX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000100, R8
+	SUBQ         $0x00000004, R9
+	CMPQ         R9, $0x00000004
+	JGE          loop112
+
+done113:
 	VZEROUPPER
 	RET
 
@@ -2581,9 +3284,9 @@ TEXT ·transposeBandAVX2(SB), NOSPLIT, $0-72
 	IMUL3Q $0x08, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000008
-	JL     done109
+	JL     done117
 
-loop108:
+loop116:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Y0
 	PREFETCHT1 (R8)(SI*1)
@@ -2652,9 +3355,9 @@ loop108:
 	ADDQ       $0x00000020, CX
 	SUBQ       $0x00000008, DI
 	CMPQ       DI, $0x00000008
-	JGE        loop108
+	JGE        loop116
 
-done109:
+done117:
 	VZEROUPPER
 	RET
 
@@ -2667,20 +3370,20 @@ TEXT ·negAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done111
+	JL           done119
 
-loop110:
+loop118:
 	VMOVUPS (CX)(BX*4), Z1
 	VXORPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop110
+	JGE     loop118
 
-done111:
+done119:
 	TESTQ     DX, DX
-	JZ        done112
+	JZ        done120
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2689,7 +3392,7 @@ done111:
 	VXORPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done112:
+done120:
 	VZEROUPPER
 	RET
 
@@ -2702,20 +3405,20 @@ TEXT ·absAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done114
+	JL           done122
 
-loop113:
+loop121:
 	VMOVUPS (CX)(BX*4), Z1
 	VANDPS  Z0, Z1, Z1
 	VMOVUPS Z1, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop113
+	JGE     loop121
 
-done114:
+done122:
 	TESTQ     DX, DX
-	JZ        done115
+	JZ        done123
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -2724,7 +3427,7 @@ done114:
 	VANDPS    Z0, Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done115:
+done123:
 	VZEROUPPER
 	RET
 
@@ -2748,9 +3451,9 @@ TEXT ·expAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done117
+	JL           done125
 
-loop116:
+loop124:
 	VMOVUPS      (CX)(BX*4), Z12
 	VMAXPS       Z12, Z0, Z12
 	VMINPS       Z12, Z1, Z12
@@ -2771,11 +3474,11 @@ loop116:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop116
+	JGE          loop124
 
-done117:
+done125:
 	TESTQ        DX, DX
-	JZ           done118
+	JZ           done126
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2798,7 +3501,7 @@ done117:
 	VSCALEFPS    Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done118:
+done126:
 	VZEROUPPER
 	RET
 
@@ -2824,9 +3527,9 @@ TEXT ·sigmoidAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done120
+	JL           done128
 
-loop119:
+loop127:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z14
 	VMAXPS       Z14, Z0, Z14
@@ -2850,11 +3553,11 @@ loop119:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop119
+	JGE          loop127
 
-done120:
+done128:
 	TESTQ        DX, DX
-	JZ           done121
+	JZ           done129
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2880,7 +3583,7 @@ done120:
 	VDIVPS       Z0, Z13, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done121:
+done129:
 	VZEROUPPER
 	RET
 
@@ -2906,9 +3609,9 @@ TEXT ·siluAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done123
+	JL           done131
 
-loop122:
+loop130:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z14, Z12, Z15
 	VMAXPS       Z15, Z0, Z15
@@ -2932,11 +3635,11 @@ loop122:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop122
+	JGE          loop130
 
-done123:
+done131:
 	TESTQ        DX, DX
-	JZ           done124
+	JZ           done132
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -2962,7 +3665,7 @@ done123:
 	VDIVPS       Z0, Z14, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done124:
+done132:
 	VZEROUPPER
 	RET
 
@@ -2995,9 +3698,9 @@ TEXT ·tanhAVX512(SB), NOSPLIT, $0-48
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done126
+	JL           done134
 
-loop125:
+loop133:
 	VMOVUPS      (CX)(BX*4), Z21
 	VADDPS       Z21, Z21, Z22
 	VSUBPS       Z22, Z12, Z22
@@ -3038,11 +3741,11 @@ loop125:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop125
+	JGE          loop133
 
-done126:
+done134:
 	TESTQ        DX, DX
-	JZ           done127
+	JZ           done135
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -3085,7 +3788,7 @@ done126:
 	VBLENDMPS    Z2, Z0, K2, Z0
 	VMOVUPS      Z0, K1, (AX)(BX*4)
 
-done127:
+done135:
 	VZEROUPPER
 	RET
 
@@ -3097,20 +3800,20 @@ TEXT ·roundAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done129
+	JL   done137
 
-loop128:
+loop136:
 	VMOVUPS     (CX)(BX*4), Z0
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop128
+	JGE         loop136
 
-done129:
+done137:
 	TESTQ       DX, DX
-	JZ          done130
+	JZ          done138
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -3119,7 +3822,7 @@ done129:
 	VRNDSCALEPS $0x08, Z0, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
 
-done130:
+done138:
 	VZEROUPPER
 	RET
 
@@ -3131,20 +3834,20 @@ TEXT ·sqrtAVX512(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), DX
 	XORQ BX, BX
 	CMPQ DX, $0x00000010
-	JL   done132
+	JL   done140
 
-loop131:
+loop139:
 	VMOVUPS (CX)(BX*4), Z0
 	VSQRTPS Z0, Z0
 	VMOVUPS Z0, (AX)(BX*4)
 	ADDQ    $0x10, BX
 	SUBQ    $0x00000010, DX
 	CMPQ    DX, $0x00000010
-	JGE     loop131
+	JGE     loop139
 
-done132:
+done140:
 	TESTQ     DX, DX
-	JZ        done133
+	JZ        done141
 	XORQ      SI, SI
 	BTSQ      DX, SI
 	DECQ      SI
@@ -3153,7 +3856,7 @@ done132:
 	VSQRTPS   Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(BX*4)
 
-done133:
+done141:
 	VZEROUPPER
 	RET
 
@@ -3167,20 +3870,20 @@ TEXT ·affineAVX512(SB), NOSPLIT, $0-56
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done135
+	JL           done143
 
-loop134:
+loop142:
 	VMOVUPS     (CX)(BX*4), Z2
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, (AX)(BX*4)
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop134
+	JGE         loop142
 
-done135:
+done143:
 	TESTQ       DX, DX
-	JZ          done136
+	JZ          done144
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -3189,7 +3892,7 @@ done135:
 	VFMADD213PS Z1, Z0, Z2
 	VMOVUPS     Z2, K1, (AX)(BX*4)
 
-done136:
+done144:
 	VZEROUPPER
 	RET
 
@@ -3202,9 +3905,9 @@ TEXT ·addAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done138
+	JL   done146
 
-loop137:
+loop145:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VADDPS  Z1, Z0, Z0
@@ -3212,11 +3915,11 @@ loop137:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop137
+	JGE     loop145
 
-done138:
+done146:
 	TESTQ     BX, BX
-	JZ        done139
+	JZ        done147
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3226,7 +3929,7 @@ done138:
 	VADDPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done139:
+done147:
 	VZEROUPPER
 	RET
 
@@ -3239,9 +3942,9 @@ TEXT ·subAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done141
+	JL   done149
 
-loop140:
+loop148:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VSUBPS  Z1, Z0, Z0
@@ -3249,11 +3952,11 @@ loop140:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop140
+	JGE     loop148
 
-done141:
+done149:
 	TESTQ     BX, BX
-	JZ        done142
+	JZ        done150
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3263,7 +3966,7 @@ done141:
 	VSUBPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done142:
+done150:
 	VZEROUPPER
 	RET
 
@@ -3276,9 +3979,9 @@ TEXT ·mulAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done144
+	JL   done152
 
-loop143:
+loop151:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VMULPS  Z1, Z0, Z0
@@ -3286,11 +3989,11 @@ loop143:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop143
+	JGE     loop151
 
-done144:
+done152:
 	TESTQ     BX, BX
-	JZ        done145
+	JZ        done153
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3300,7 +4003,7 @@ done144:
 	VMULPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done145:
+done153:
 	VZEROUPPER
 	RET
 
@@ -3313,9 +4016,9 @@ TEXT ·divAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done147
+	JL   done155
 
-loop146:
+loop154:
 	VMOVUPS (CX)(SI*4), Z0
 	VMOVUPS (DX)(SI*4), Z1
 	VDIVPS  Z1, Z0, Z0
@@ -3323,11 +4026,11 @@ loop146:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop146
+	JGE     loop154
 
-done147:
+done155:
 	TESTQ     BX, BX
-	JZ        done148
+	JZ        done156
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3337,7 +4040,7 @@ done147:
 	VDIVPS    Z1, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done148:
+done156:
 	VZEROUPPER
 	RET
 
@@ -3350,9 +4053,9 @@ TEXT ·minimumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done150
+	JL   done158
 
-loop149:
+loop157:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMINPS    Z1, Z0, Z1
@@ -3363,11 +4066,11 @@ loop149:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop149
+	JGE       loop157
 
-done150:
+done158:
 	TESTQ     BX, BX
-	JZ        done151
+	JZ        done159
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3380,7 +4083,7 @@ done150:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done151:
+done159:
 	VZEROUPPER
 	RET
 
@@ -3393,9 +4096,9 @@ TEXT ·maximumAVX512(SB), NOSPLIT, $0-72
 	MOVQ dst_len+8(FP), BX
 	XORQ SI, SI
 	CMPQ BX, $0x00000010
-	JL   done153
+	JL   done161
 
-loop152:
+loop160:
 	VMOVUPS   (CX)(SI*4), Z0
 	VMOVUPS   (DX)(SI*4), Z1
 	VMAXPS    Z1, Z0, Z1
@@ -3406,11 +4109,11 @@ loop152:
 	ADDQ      $0x10, SI
 	SUBQ      $0x00000010, BX
 	CMPQ      BX, $0x00000010
-	JGE       loop152
+	JGE       loop160
 
-done153:
+done161:
 	TESTQ     BX, BX
-	JZ        done154
+	JZ        done162
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3423,7 +4126,7 @@ done153:
 	VMOVAPS   Z1, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done154:
+done162:
 	VZEROUPPER
 	RET
 
@@ -3435,25 +4138,25 @@ TEXT ·fillAVX512(SB), NOSPLIT, $0-28
 	MOVQ         dst_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done156
+	JL           done164
 
-loop155:
+loop163:
 	VMOVUPS Z0, (AX)(DX*4)
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop155
+	JGE     loop163
 
-done156:
+done164:
 	TESTQ   CX, CX
-	JZ      done157
+	JZ      done165
 	XORQ    BX, BX
 	BTSQ    CX, BX
 	DECQ    BX
 	KMOVD   BX, K1
 	VMOVUPS Z0, K1, (AX)(DX*4)
 
-done157:
+done165:
 	VZEROUPPER
 	RET
 
@@ -3467,9 +4170,9 @@ TEXT ·equalAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done159
+	JL           done167
 
-loop158:
+loop166:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x00, Z2, Z1, K1
@@ -3478,9 +4181,9 @@ loop158:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop158
+	JGE        loop166
 
-done159:
+done167:
 	VZEROUPPER
 	RET
 
@@ -3494,9 +4197,9 @@ TEXT ·lessAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done161
+	JL           done169
 
-loop160:
+loop168:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x11, Z2, Z1, K1
@@ -3505,9 +4208,9 @@ loop160:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop160
+	JGE        loop168
 
-done161:
+done169:
 	VZEROUPPER
 	RET
 
@@ -3521,9 +4224,9 @@ TEXT ·lessEqualAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done163
+	JL           done171
 
-loop162:
+loop170:
 	VMOVUPS    (CX)(SI*4), Z1
 	VMOVUPS    (DX)(SI*4), Z2
 	VCMPPS     $0x12, Z2, Z1, K1
@@ -3532,9 +4235,9 @@ loop162:
 	ADDQ       $0x10, SI
 	SUBQ       $0x00000010, BX
 	CMPQ       BX, $0x00000010
-	JGE        loop162
+	JGE        loop170
 
-done163:
+done171:
 	VZEROUPPER
 	RET
 
@@ -3549,9 +4252,9 @@ TEXT ·whereAVX512(SB), NOSPLIT, $0-96
 	MOVQ   dst_len+8(FP), SI
 	XORQ   DI, DI
 	CMPQ   SI, $0x00000010
-	JL     done165
+	JL     done173
 
-loop164:
+loop172:
 	VMOVUPS   (DX)(DI*4), Z2
 	VPMOVZXBD (CX)(DI*1), Z1
 	VCVTDQ2PS Z1, Z1
@@ -3562,9 +4265,9 @@ loop164:
 	ADDQ      $0x10, DI
 	SUBQ      $0x00000010, SI
 	CMPQ      SI, $0x00000010
-	JGE       loop164
+	JGE       loop172
 
-done165:
+done173:
 	VZEROUPPER
 	RET
 
@@ -3576,19 +4279,19 @@ TEXT ·sumAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done167
+	JL     done175
 
-loop166:
+loop174:
 	VMOVUPS (AX)(DX*4), Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop166
+	JGE     loop174
 
-done167:
+done175:
 	TESTQ     CX, CX
-	JZ        done168
+	JZ        done176
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3596,7 +4299,7 @@ done167:
 	VMOVUPS.Z (AX)(DX*4), K1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done168:
+done176:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -3617,20 +4320,20 @@ TEXT ·sumSquaresAVX512(SB), NOSPLIT, $0-28
 	MOVQ   src_len+8(FP), CX
 	XORQ   DX, DX
 	CMPQ   CX, $0x00000010
-	JL     done170
+	JL     done178
 
-loop169:
+loop177:
 	VMOVUPS (AX)(DX*4), Z1
 	VMULPS  Z1, Z1, Z1
 	VADDPS  Z1, Z0, Z0
 	ADDQ    $0x10, DX
 	SUBQ    $0x00000010, CX
 	CMPQ    CX, $0x00000010
-	JGE     loop169
+	JGE     loop177
 
-done170:
+done178:
 	TESTQ     CX, CX
-	JZ        done171
+	JZ        done179
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3639,7 +4342,7 @@ done170:
 	VMULPS    Z1, Z1, Z1
 	VADDPS    Z1, Z0, Z0
 
-done171:
+done179:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z1
 	VADDPS     Z1, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z1
@@ -3661,9 +4364,9 @@ TEXT ·minAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done173
+	JL           done181
 
-loop172:
+loop180:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMINPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -3671,11 +4374,11 @@ loop172:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop172
+	JGE       loop180
 
-done173:
+done181:
 	TESTQ     CX, CX
-	JZ        done174
+	JZ        done182
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3686,7 +4389,7 @@ done173:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done174:
+done182:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMINPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -3717,9 +4420,9 @@ TEXT ·maxAVX512(SB), NOSPLIT, $0-28
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done176
+	JL           done184
 
-loop175:
+loop183:
 	VMOVUPS   (AX)(DX*4), Z2
 	VMAXPS    Z2, Z0, Z0
 	VCMPPS    $0x03, Z2, Z2, K1
@@ -3727,11 +4430,11 @@ loop175:
 	ADDQ      $0x10, DX
 	SUBQ      $0x00000010, CX
 	CMPQ      CX, $0x00000010
-	JGE       loop175
+	JGE       loop183
 
-done176:
+done184:
 	TESTQ     CX, CX
-	JZ        done177
+	JZ        done185
 	XORQ      BX, BX
 	BTSQ      CX, BX
 	DECQ      BX
@@ -3742,7 +4445,7 @@ done176:
 	VCMPPS    $0x03, Z2, Z2, K1
 	VBLENDMPS Z2, Z1, K1, Z1
 
-done177:
+done185:
 	VSHUFF32X4 $0x4e, Z0, Z0, Z2
 	VMAXPS     Z2, Z0, Z0
 	VSHUFF32X4 $0xb1, Z0, Z0, Z2
@@ -3772,20 +4475,20 @@ TEXT ·skipUnequalAVX512(SB), NOSPLIT, $0-40
 	MOVQ         src_len+8(FP), CX
 	XORQ         DX, DX
 	CMPQ         CX, $0x00000010
-	JL           done180
+	JL           done188
 
-loop179:
+loop187:
 	VMOVUPS  (AX)(DX*4), Z1
 	VCMPPS   $0x08, Z0, Z1, K1
 	KORTESTW K1, K1
-	JNZ      found178
+	JNZ      found186
 	ADDQ     $0x10, DX
 	SUBQ     $0x00000010, CX
 	CMPQ     CX, $0x00000010
-	JGE      loop179
+	JGE      loop187
 
-done180:
-found178:
+done188:
+found186:
 	MOVQ DX, ret+32(FP)
 	VZEROUPPER
 	RET
@@ -3800,9 +4503,9 @@ TEXT ·scaledProductAVX512(SB), NOSPLIT, $0-76
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done182
+	JL           done190
 
-loop181:
+loop189:
 	VMOVUPS (CX)(SI*4), Z1
 	VMOVUPS (DX)(SI*4), Z2
 	VMULPS  Z0, Z1, Z1
@@ -3811,11 +4514,11 @@ loop181:
 	ADDQ    $0x10, SI
 	SUBQ    $0x00000010, BX
 	CMPQ    BX, $0x00000010
-	JGE     loop181
+	JGE     loop189
 
-done182:
+done190:
 	TESTQ     BX, BX
-	JZ        done183
+	JZ        done191
 	XORQ      DI, DI
 	BTSQ      BX, DI
 	DECQ      DI
@@ -3826,7 +4529,7 @@ done182:
 	VMULPS    Z2, Z0, Z0
 	VMOVUPS   Z0, K1, (AX)(SI*4)
 
-done183:
+done191:
 	VZEROUPPER
 	RET
 
@@ -3853,9 +4556,9 @@ TEXT ·swiGLUAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_len+8(FP), BX
 	XORQ         SI, SI
 	CMPQ         BX, $0x00000010
-	JL           done185
+	JL           done193
 
-loop184:
+loop192:
 	VMOVUPS      (CX)(SI*4), Z14
 	VMOVUPS      (DX)(SI*4), Z15
 	VSUBPS       Z14, Z12, Z16
@@ -3881,11 +4584,11 @@ loop184:
 	ADDQ         $0x10, SI
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          loop184
+	JGE          loop192
 
-done185:
+done193:
 	TESTQ        BX, BX
-	JZ           done186
+	JZ           done194
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
@@ -3913,7 +4616,7 @@ done185:
 	VMULPS       Z15, Z0, Z0
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 
-done186:
+done194:
 	VZEROUPPER
 	RET
 
@@ -3929,9 +4632,9 @@ TEXT ·rotateAVX512(SB), NOSPLIT, $0-96
 	LEAQ (BX)(SI*4), R8
 	XORQ R9, R9
 	CMPQ SI, $0x00000010
-	JL   done188
+	JL   done196
 
-loop187:
+loop195:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (CX)(R9*4), Z1
 	VMOVUPS      (BX)(R9*4), Z2
@@ -3945,11 +4648,11 @@ loop187:
 	ADDQ         $0x10, R9
 	SUBQ         $0x00000010, SI
 	CMPQ         SI, $0x00000010
-	JGE          loop187
+	JGE          loop195
 
-done188:
+done196:
 	TESTQ        SI, SI
-	JZ           done189
+	JZ           done197
 	XORQ         R10, R10
 	BTSQ         SI, R10
 	DECQ         R10
@@ -3965,7 +4668,7 @@ done188:
 	VMOVUPS      Z4, K1, (DX)(R9*4)
 	VMOVUPS      Z0, K1, (DI)(R9*4)
 
-done189:
+done197:
 	VZEROUPPER
 	RET
 
@@ -3991,9 +4694,9 @@ TEXT ·expSumAVX512(SB), NOSPLIT, $0-60
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done191
+	JL           done199
 
-loop190:
+loop198:
 	VMOVUPS      (CX)(BX*4), Z14
 	VSUBPS       Z0, Z14, Z14
 	VMAXPS       Z14, Z1, Z14
@@ -4016,11 +4719,11 @@ loop190:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop190
+	JGE          loop198
 
-done191:
+done199:
 	TESTQ        DX, DX
-	JZ           done192
+	JZ           done200
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -4046,7 +4749,7 @@ done191:
 	VADDPS       Z0, Z13, Z0
 	VBLENDMPS    Z0, Z13, K1, Z13
 
-done192:
+done200:
 	VSHUFF32X4 $0x4e, Z13, Z13, Z0
 	VADDPS     Z0, Z13, Z13
 	VSHUFF32X4 $0xb1, Z13, Z13, Z0
@@ -4089,9 +4792,9 @@ TEXT ·divergenceAVX512(SB), NOSPLIT, $0-60
 	MOVQ         p_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done194
+	JL           done202
 
-loop193:
+loop201:
 	VMOVUPS      (AX)(BX*4), Z22
 	VMOVUPS      (CX)(BX*4), Z23
 	VSUBPS       Z23, Z22, Z24
@@ -4151,11 +4854,11 @@ loop193:
 	ADDQ         $0x10, BX
 	SUBQ         $0x00000010, DX
 	CMPQ         DX, $0x00000010
-	JGE          loop193
+	JGE          loop201
 
-done194:
+done202:
 	TESTQ        DX, DX
-	JZ           done195
+	JZ           done203
 	XORQ         SI, SI
 	BTSQ         DX, SI
 	DECQ         SI
@@ -4218,7 +4921,7 @@ done194:
 	VADDPS       Z1, Z15, Z0
 	VBLENDMPS    Z0, Z15, K1, Z15
 
-done195:
+done203:
 	VSHUFF32X4 $0x4e, Z15, Z15, Z0
 	VADDPS     Z0, Z15, Z15
 	VSHUFF32X4 $0xb1, Z15, Z15, Z0
@@ -4250,9 +4953,9 @@ TEXT ·adamWAVX512(SB), NOSPLIT, $0-104
 	MOVQ         param_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done197
+	JL           done205
 
-loop196:
+loop204:
 	VMOVUPS     (CX)(DI*4), Z8
 	VMOVUPS     (DX)(DI*4), Z9
 	VMULPS      Z0, Z9, Z9
@@ -4275,11 +4978,11 @@ loop196:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop196
+	JGE         loop204
 
-done197:
+done205:
 	TESTQ       SI, SI
-	JZ          done198
+	JZ          done206
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -4304,7 +5007,7 @@ done197:
 	VSUBPS      Z0, Z1, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done198:
+done206:
 	VZEROUPPER
 	RET
 
@@ -4321,9 +5024,9 @@ TEXT ·addErrorEvenAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done200
+	JL           done208
 
-loop199:
+loop207:
 	VMOVUPS     (DX)(DI*4), Z3
 	VMOVUPS     (BX)(DI*4), Z4
 	VMOVUPS     (AX)(DI*4), Z5
@@ -4343,11 +5046,11 @@ loop199:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop199
+	JGE         loop207
 
-done200:
+done208:
 	TESTQ       SI, SI
-	JZ          done201
+	JZ          done209
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -4369,7 +5072,7 @@ done200:
 	VADDPS      Z0, Z5, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done201:
+done209:
 	VZEROUPPER
 	RET
 
@@ -4386,9 +5089,9 @@ TEXT ·roundShiftedEvenAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), SI
 	XORQ         DI, DI
 	CMPQ         SI, $0x00000010
-	JL           done203
+	JL           done211
 
-loop202:
+loop210:
 	VMOVUPS     (DX)(DI*4), Z3
 	VMOVUPS     (BX)(DI*4), Z4
 	VMOVUPS     (AX)(DI*4), Z5
@@ -4407,11 +5110,11 @@ loop202:
 	ADDQ        $0x10, DI
 	SUBQ        $0x00000010, SI
 	CMPQ        SI, $0x00000010
-	JGE         loop202
+	JGE         loop210
 
-done203:
+done211:
 	TESTQ       SI, SI
-	JZ          done204
+	JZ          done212
 	XORQ        R8, R8
 	BTSQ        SI, R8
 	DECQ        R8
@@ -4432,7 +5135,7 @@ done203:
 	VSUBPS      Z0, Z6, Z0
 	VMOVUPS     Z0, K1, (AX)(DI*4)
 
-done204:
+done212:
 	VZEROUPPER
 	RET
 
@@ -4447,9 +5150,9 @@ TEXT ·snapEvenAVX512(SB), NOSPLIT, $0-56
 	MOVQ         dst_len+8(FP), DX
 	XORQ         BX, BX
 	CMPQ         DX, $0x00000010
-	JL           done206
+	JL           done214
 
-loop205:
+loop213:
 	VMOVUPS     (CX)(BX*4), Z3
 	VRNDSCALEPS $0x08, Z3, Z3
 	VSUBPS      Z0, Z1, Z4
@@ -4460,11 +5163,11 @@ loop205:
 	ADDQ        $0x10, BX
 	SUBQ        $0x00000010, DX
 	CMPQ        DX, $0x00000010
-	JGE         loop205
+	JGE         loop213
 
-done206:
+done214:
 	TESTQ       DX, DX
-	JZ          done207
+	JZ          done215
 	XORQ        SI, SI
 	BTSQ        DX, SI
 	DECQ        SI
@@ -4477,7 +5180,223 @@ done206:
 	VMINPS      Z0, Z1, Z0
 	VMOVUPS     Z0, K1, (AX)(BX*4)
 
-done207:
+done215:
+	VZEROUPPER
+	RET
+
+// func tryGridsEvenAVX512(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·tryGridsEvenAVX512(SB), NOSPLIT, $0-128
+	MOVQ         errors_base+0(FP), AX
+	MOVQ         losses_base+24(FP), CX
+	MOVQ         weights_base+48(FP), DX
+	MOVQ         feedback_base+72(FP), BX
+	MOVQ         grids_base+96(FP), SI
+	VXORPS       Z0, Z0, Z0
+	VBROADCASTSS table32<>+0(SB), Z1
+	MOVQ         AX, DI
+	MOVQ         weights_len+56(FP), R8
+	CMPQ         R8, $0x00000004
+	JL           done217
+
+loop216:
+	VBROADCASTSS 4(DX), Z2
+	VBROADCASTSS 4(DX), Z3
+	VBROADCASTSS 4(DX), Z4
+	VBROADCASTSS 4(DX), Z5
+	VBROADCASTSS 12(DX), Z6
+	VBROADCASTSS 12(DX), Z7
+	VBROADCASTSS 12(DX), Z8
+	VBROADCASTSS 12(DX), Z9
+	MOVQ         AX, R9
+	CMPQ         R9, DI
+	JE           done219
+
+loop218:
+	VBROADCASTSS (BX), Z10
+	VBROADCASTSS 4(BX), Z11
+	VMOVUPS      (R9), Z12
+	VFMADD231PS  Z10, Z12, Z2
+	VFMADD231PS  Z11, Z12, Z6
+	VMOVUPS      64(R9), Z12
+	VFMADD231PS  Z10, Z12, Z3
+	VFMADD231PS  Z11, Z12, Z7
+	VMOVUPS      128(R9), Z12
+	VFMADD231PS  Z10, Z12, Z4
+	VFMADD231PS  Z11, Z12, Z8
+	VMOVUPS      192(R9), Z12
+	VFMADD231PS  Z10, Z12, Z5
+	VFMADD231PS  Z11, Z12, Z9
+	ADDQ         $0x00000008, BX
+	ADDQ         $0x00000100, R9
+	CMPQ         R9, DI
+	JNE          loop218
+
+done219:
+	VMOVUPS      Z2, (DI)
+	VMOVUPS      Z3, 64(DI)
+	VMOVUPS      Z4, 128(DI)
+	VMOVUPS      Z5, 192(DI)
+	VMOVUPS      Z6, 256(DI)
+	VMOVUPS      Z7, 320(DI)
+	VMOVUPS      Z8, 384(DI)
+	VMOVUPS      Z9, 448(DI)
+	VMOVUPS      512(SI), Z2
+	VMOVUPS      (DI), Z3
+	VMULPS       256(SI), Z3, Z4
+	VRNDSCALEPS  $0x08, Z4, Z4
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z4, Z4
+	VSUBPS       Z2, Z1, Z5
+	VMINPS       Z5, Z4, Z4
+	VMULPS       (SI), Z4, Z4
+	VSUBPS       Z4, Z3, Z3
+	VBROADCASTSS (BX), Z5
+	VMULPS       Z5, Z3, Z3
+	VMOVUPS      (CX), Z5
+	VFMADD231PS  Z3, Z3, Z5
+	VMOVUPS      Z5, (CX)
+	VBROADCASTSS (DX), Z3
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      Z3, (DI)
+	VMOVUPS      256(DI), Z4
+	VBROADCASTSS 8(BX), Z5
+	VFMADD231PS  Z5, Z3, Z4
+	VMULPS       256(SI), Z4, Z3
+	VRNDSCALEPS  $0x08, Z3, Z3
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z3, Z3
+	VSUBPS       Z2, Z1, Z2
+	VMINPS       Z2, Z3, Z2
+	VMULPS       (SI), Z2, Z2
+	VSUBPS       Z2, Z4, Z3
+	VBROADCASTSS 4(BX), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      (CX), Z4
+	VFMADD231PS  Z3, Z3, Z4
+	VMOVUPS      Z4, (CX)
+	VBROADCASTSS 8(DX), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMOVUPS      Z2, 256(DI)
+	VMOVUPS      576(SI), Z2
+	VMOVUPS      64(DI), Z3
+	VMULPS       320(SI), Z3, Z4
+	VRNDSCALEPS  $0x08, Z4, Z4
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z4, Z4
+	VSUBPS       Z2, Z1, Z5
+	VMINPS       Z5, Z4, Z4
+	VMULPS       64(SI), Z4, Z4
+	VSUBPS       Z4, Z3, Z3
+	VBROADCASTSS (BX), Z5
+	VMULPS       Z5, Z3, Z3
+	VMOVUPS      64(CX), Z5
+	VFMADD231PS  Z3, Z3, Z5
+	VMOVUPS      Z5, 64(CX)
+	VBROADCASTSS (DX), Z3
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      Z3, 64(DI)
+	VMOVUPS      320(DI), Z4
+	VBROADCASTSS 8(BX), Z5
+	VFMADD231PS  Z5, Z3, Z4
+	VMULPS       320(SI), Z4, Z3
+	VRNDSCALEPS  $0x08, Z3, Z3
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z3, Z3
+	VSUBPS       Z2, Z1, Z2
+	VMINPS       Z2, Z3, Z2
+	VMULPS       64(SI), Z2, Z2
+	VSUBPS       Z2, Z4, Z3
+	VBROADCASTSS 4(BX), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      64(CX), Z4
+	VFMADD231PS  Z3, Z3, Z4
+	VMOVUPS      Z4, 64(CX)
+	VBROADCASTSS 8(DX), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMOVUPS      Z2, 320(DI)
+	VMOVUPS      640(SI), Z2
+	VMOVUPS      128(DI), Z3
+	VMULPS       384(SI), Z3, Z4
+	VRNDSCALEPS  $0x08, Z4, Z4
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z4, Z4
+	VSUBPS       Z2, Z1, Z5
+	VMINPS       Z5, Z4, Z4
+	VMULPS       128(SI), Z4, Z4
+	VSUBPS       Z4, Z3, Z3
+	VBROADCASTSS (BX), Z5
+	VMULPS       Z5, Z3, Z3
+	VMOVUPS      128(CX), Z5
+	VFMADD231PS  Z3, Z3, Z5
+	VMOVUPS      Z5, 128(CX)
+	VBROADCASTSS (DX), Z3
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      Z3, 128(DI)
+	VMOVUPS      384(DI), Z4
+	VBROADCASTSS 8(BX), Z5
+	VFMADD231PS  Z5, Z3, Z4
+	VMULPS       384(SI), Z4, Z3
+	VRNDSCALEPS  $0x08, Z3, Z3
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z3, Z3
+	VSUBPS       Z2, Z1, Z2
+	VMINPS       Z2, Z3, Z2
+	VMULPS       128(SI), Z2, Z2
+	VSUBPS       Z2, Z4, Z3
+	VBROADCASTSS 4(BX), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      128(CX), Z4
+	VFMADD231PS  Z3, Z3, Z4
+	VMOVUPS      Z4, 128(CX)
+	VBROADCASTSS 8(DX), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMOVUPS      Z2, 384(DI)
+	VMOVUPS      704(SI), Z2
+	VMOVUPS      192(DI), Z3
+	VMULPS       448(SI), Z3, Z4
+	VRNDSCALEPS  $0x08, Z4, Z4
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z4, Z4
+	VSUBPS       Z2, Z1, Z5
+	VMINPS       Z5, Z4, Z4
+	VMULPS       192(SI), Z4, Z4
+	VSUBPS       Z4, Z3, Z3
+	VBROADCASTSS (BX), Z5
+	VMULPS       Z5, Z3, Z3
+	VMOVUPS      192(CX), Z5
+	VFMADD231PS  Z3, Z3, Z5
+	VMOVUPS      Z5, 192(CX)
+	VBROADCASTSS (DX), Z3
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      Z3, 192(DI)
+	VMOVUPS      448(DI), Z4
+	VBROADCASTSS 8(BX), Z5
+	VFMADD231PS  Z5, Z3, Z4
+	VMULPS       448(SI), Z4, Z3
+	VRNDSCALEPS  $0x08, Z3, Z3
+	VSUBPS       Z2, Z0, Z5
+	VMAXPS       Z5, Z3, Z3
+	VSUBPS       Z2, Z1, Z2
+	VMINPS       Z2, Z3, Z2
+	VMULPS       192(SI), Z2, Z2
+	VSUBPS       Z2, Z4, Z3
+	VBROADCASTSS 4(BX), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      192(CX), Z4
+	VFMADD231PS  Z3, Z3, Z4
+	VMOVUPS      Z4, 192(CX)
+	VBROADCASTSS 8(DX), Z3
+	VSUBPS       Z2, Z3, Z2
+	VMOVUPS      Z2, 448(DI)
+	ADDQ         $0x0000000c, BX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000200, DI
+	SUBQ         $0x00000004, R8
+	CMPQ         R8, $0x00000004
+	JGE          loop216
+
+done217:
 	VZEROUPPER
 	RET
 
@@ -4493,9 +5412,9 @@ TEXT ·addErrorTableAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000010
-	JL           done209
+	JL           done221
 
-loop208:
+loop220:
 	VMOVUPS      (DX)(R8*4), Z1
 	VMOVUPS      (BX)(R8*4), Z2
 	VMOVUPS      (AX)(R8*4), Z3
@@ -4534,11 +5453,11 @@ loop208:
 	ADDQ         $0x10, R8
 	SUBQ         $0x00000010, DI
 	CMPQ         DI, $0x00000010
-	JGE          loop208
+	JGE          loop220
 
-done209:
+done221:
 	TESTQ        DI, DI
-	JZ           done210
+	JZ           done222
 	XORQ         R9, R9
 	BTSQ         DI, R9
 	DECQ         R9
@@ -4579,7 +5498,7 @@ done209:
 	VADDPS       Z0, Z3, Z0
 	VMOVUPS      Z0, K1, (AX)(R8*4)
 
-done210:
+done222:
 	VZEROUPPER
 	RET
 
@@ -4595,9 +5514,9 @@ TEXT ·roundShiftedTableAVX512(SB), NOSPLIT, $0-112
 	MOVQ         dst_len+8(FP), DI
 	XORQ         R8, R8
 	CMPQ         DI, $0x00000010
-	JL           done212
+	JL           done224
 
-loop211:
+loop223:
 	VMOVUPS      (DX)(R8*4), Z1
 	VMOVUPS      (BX)(R8*4), Z2
 	VMOVUPS      (AX)(R8*4), Z3
@@ -4635,11 +5554,11 @@ loop211:
 	ADDQ         $0x10, R8
 	SUBQ         $0x00000010, DI
 	CMPQ         DI, $0x00000010
-	JGE          loop211
+	JGE          loop223
 
-done212:
+done224:
 	TESTQ        DI, DI
-	JZ           done213
+	JZ           done225
 	XORQ         R9, R9
 	BTSQ         DI, R9
 	DECQ         R9
@@ -4679,7 +5598,7 @@ done212:
 	VSUBPS       Z0, Z4, Z0
 	VMOVUPS      Z0, K1, (AX)(R8*4)
 
-done213:
+done225:
 	VZEROUPPER
 	RET
 
@@ -4693,9 +5612,9 @@ TEXT ·snapTableAVX512(SB), NOSPLIT, $0-56
 	MOVQ   dst_len+8(FP), BX
 	XORQ   SI, SI
 	CMPQ   BX, $0x00000010
-	JL     done215
+	JL     done227
 
-loop214:
+loop226:
 	VMOVUPS      (CX)(SI*4), Z1
 	VADDPS       Z0, Z1, Z1
 	VXORPS       Z2, Z2, Z2
@@ -4725,11 +5644,11 @@ loop214:
 	ADDQ         $0x10, SI
 	SUBQ         $0x00000010, BX
 	CMPQ         BX, $0x00000010
-	JGE          loop214
+	JGE          loop226
 
-done215:
+done227:
 	TESTQ        BX, BX
-	JZ           done216
+	JZ           done228
 	XORQ         DI, DI
 	BTSQ         BX, DI
 	DECQ         DI
@@ -4761,7 +5680,374 @@ done215:
 	VSUBPS       Z0, Z1, Z0
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 
-done216:
+done228:
+	VZEROUPPER
+	RET
+
+// func tryGridsTableAVX512(errors []float32, losses []float32, weights []float32, feedback []float32, grids []float32, table *[32]float32)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·tryGridsTableAVX512(SB), NOSPLIT, $0-128
+	MOVQ errors_base+0(FP), AX
+	MOVQ losses_base+24(FP), CX
+	MOVQ weights_base+48(FP), DX
+	MOVQ feedback_base+72(FP), BX
+	MOVQ grids_base+96(FP), SI
+	MOVQ table+120(FP), DI
+	MOVQ AX, R8
+	MOVQ weights_len+56(FP), R9
+	CMPQ R9, $0x00000004
+	JL   done230
+
+loop229:
+	VBROADCASTSS 4(DX), Z0
+	VBROADCASTSS 4(DX), Z1
+	VBROADCASTSS 4(DX), Z2
+	VBROADCASTSS 4(DX), Z3
+	VBROADCASTSS 12(DX), Z4
+	VBROADCASTSS 12(DX), Z5
+	VBROADCASTSS 12(DX), Z6
+	VBROADCASTSS 12(DX), Z7
+	MOVQ         AX, R10
+	CMPQ         R10, R8
+	JE           done232
+
+loop231:
+	VBROADCASTSS (BX), Z8
+	VBROADCASTSS 4(BX), Z9
+	VMOVUPS      (R10), Z10
+	VFMADD231PS  Z8, Z10, Z0
+	VFMADD231PS  Z9, Z10, Z4
+	VMOVUPS      64(R10), Z10
+	VFMADD231PS  Z8, Z10, Z1
+	VFMADD231PS  Z9, Z10, Z5
+	VMOVUPS      128(R10), Z10
+	VFMADD231PS  Z8, Z10, Z2
+	VFMADD231PS  Z9, Z10, Z6
+	VMOVUPS      192(R10), Z10
+	VFMADD231PS  Z8, Z10, Z3
+	VFMADD231PS  Z9, Z10, Z7
+	ADDQ         $0x00000008, BX
+	ADDQ         $0x00000100, R10
+	CMPQ         R10, R8
+	JNE          loop231
+
+done232:
+	VMOVUPS      Z0, (R8)
+	VMOVUPS      Z1, 64(R8)
+	VMOVUPS      Z2, 128(R8)
+	VMOVUPS      Z3, 192(R8)
+	VMOVUPS      Z4, 256(R8)
+	VMOVUPS      Z5, 320(R8)
+	VMOVUPS      Z6, 384(R8)
+	VMOVUPS      Z7, 448(R8)
+	VMOVUPS      512(SI), Z0
+	VMOVUPS      (R8), Z1
+	VMULPS       256(SI), Z1, Z2
+	VADDPS       Z0, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z2
+	VSUBPS       Z0, Z2, Z2
+	VMULPS       (SI), Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z1, Z1
+	VMOVUPS      (CX), Z3
+	VFMADD231PS  Z1, Z1, Z3
+	VMOVUPS      Z3, (CX)
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, (R8)
+	VMOVUPS      256(R8), Z2
+	VBROADCASTSS 8(BX), Z3
+	VFMADD231PS  Z3, Z1, Z2
+	VMULPS       256(SI), Z2, Z1
+	VADDPS       Z0, Z1, Z1
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMULPS       (SI), Z0, Z0
+	VSUBPS       Z0, Z2, Z1
+	VBROADCASTSS 4(BX), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      (CX), Z2
+	VFMADD231PS  Z1, Z1, Z2
+	VMOVUPS      Z2, (CX)
+	VBROADCASTSS 8(DX), Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      Z0, 256(R8)
+	VMOVUPS      576(SI), Z0
+	VMOVUPS      64(R8), Z1
+	VMULPS       320(SI), Z1, Z2
+	VADDPS       Z0, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z2
+	VSUBPS       Z0, Z2, Z2
+	VMULPS       64(SI), Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z1, Z1
+	VMOVUPS      64(CX), Z3
+	VFMADD231PS  Z1, Z1, Z3
+	VMOVUPS      Z3, 64(CX)
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, 64(R8)
+	VMOVUPS      320(R8), Z2
+	VBROADCASTSS 8(BX), Z3
+	VFMADD231PS  Z3, Z1, Z2
+	VMULPS       320(SI), Z2, Z1
+	VADDPS       Z0, Z1, Z1
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMULPS       64(SI), Z0, Z0
+	VSUBPS       Z0, Z2, Z1
+	VBROADCASTSS 4(BX), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      64(CX), Z2
+	VFMADD231PS  Z1, Z1, Z2
+	VMOVUPS      Z2, 64(CX)
+	VBROADCASTSS 8(DX), Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      Z0, 320(R8)
+	VMOVUPS      640(SI), Z0
+	VMOVUPS      128(R8), Z1
+	VMULPS       384(SI), Z1, Z2
+	VADDPS       Z0, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z2
+	VSUBPS       Z0, Z2, Z2
+	VMULPS       128(SI), Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z1, Z1
+	VMOVUPS      128(CX), Z3
+	VFMADD231PS  Z1, Z1, Z3
+	VMOVUPS      Z3, 128(CX)
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, 128(R8)
+	VMOVUPS      384(R8), Z2
+	VBROADCASTSS 8(BX), Z3
+	VFMADD231PS  Z3, Z1, Z2
+	VMULPS       384(SI), Z2, Z1
+	VADDPS       Z0, Z1, Z1
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMULPS       128(SI), Z0, Z0
+	VSUBPS       Z0, Z2, Z1
+	VBROADCASTSS 4(BX), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      128(CX), Z2
+	VFMADD231PS  Z1, Z1, Z2
+	VMOVUPS      Z2, 128(CX)
+	VBROADCASTSS 8(DX), Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      Z0, 384(R8)
+	VMOVUPS      704(SI), Z0
+	VMOVUPS      192(R8), Z1
+	VMULPS       448(SI), Z1, Z2
+	VADDPS       Z0, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z2, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z2
+	VSUBPS       Z0, Z2, Z2
+	VMULPS       192(SI), Z2, Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (BX), Z3
+	VMULPS       Z3, Z1, Z1
+	VMOVUPS      192(CX), Z3
+	VFMADD231PS  Z1, Z1, Z3
+	VMOVUPS      Z3, 192(CX)
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      Z1, 192(R8)
+	VMOVUPS      448(R8), Z2
+	VBROADCASTSS 8(BX), Z3
+	VFMADD231PS  Z3, Z1, Z2
+	VMULPS       448(SI), Z2, Z1
+	VADDPS       Z0, Z1, Z1
+	VXORPS       Z3, Z3, Z3
+	VBROADCASTSS table33<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table34<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table35<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VBROADCASTSS table36<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z4
+	VPERMPS      64(DI), Z4, Z5
+	VCMPPS       $0x11, Z1, Z5, K1
+	VBLENDMPS    Z4, Z3, K1, Z3
+	VPERMPS      (DI), Z3, Z1
+	VSUBPS       Z0, Z1, Z0
+	VMULPS       192(SI), Z0, Z0
+	VSUBPS       Z0, Z2, Z1
+	VBROADCASTSS 4(BX), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      192(CX), Z2
+	VFMADD231PS  Z1, Z1, Z2
+	VMOVUPS      Z2, 192(CX)
+	VBROADCASTSS 8(DX), Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      Z0, 448(R8)
+	ADDQ         $0x0000000c, BX
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000200, R8
+	SUBQ         $0x00000004, R9
+	CMPQ         R9, $0x00000004
+	JGE          loop229
+
+done230:
 	VZEROUPPER
 	RET
 
@@ -4777,9 +6063,9 @@ TEXT ·transposeBandAVX512(SB), NOSPLIT, $0-72
 	IMUL3Q $0x10, BX, SI
 	MOVQ   columns+64(FP), DI
 	CMPQ   DI, $0x00000010
-	JL     done218
+	JL     done234
 
-loop217:
+loop233:
 	LEAQ       (CX), R8
 	VMOVUPS    (R8), Z0
 	PREFETCHT1 (R8)(SI*1)
@@ -4928,9 +6214,9 @@ loop217:
 	ADDQ       $0x00000040, CX
 	SUBQ       $0x00000010, DI
 	CMPQ       DI, $0x00000010
-	JGE        loop217
+	JGE        loop233
 
-done218:
+done234:
 	VZEROUPPER
 	RET
 
@@ -4956,10 +6242,10 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter219
+	JNE        shorter235
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x08
-	JG         wider220
+	JG         wider236
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -4973,7 +6259,7 @@ TEXT ·multiplyAVX2(SB), NOSPLIT, $0-81
 	VXORPS     Y5, Y5, Y5
 	PREFETCHT0 (DX)(CX*2)
 
-step221:
+step237:
 	VMOVUPS      (R8), Y6
 	VBROADCASTSS (BX), Y7
 	VFMADD231PS  Y6, Y7, Y0
@@ -4995,9 +6281,9 @@ step221:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step221
+	JNZ          step237
 	TESTB        R14, R14
-	JZ           store222
+	JZ           store238
 	VADDPS       (AX), Y0, Y0
 	VADDPS       (AX)(CX*1), Y1, Y1
 	VADDPS       (AX)(CX*2), Y2, Y2
@@ -5005,7 +6291,7 @@ step221:
 	VADDPS       (DX)(CX*1), Y4, Y4
 	VADDPS       (DX)(CX*2), Y5, Y5
 
-store222:
+store238:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, (AX)(CX*1)
 	VMOVUPS Y2, (AX)(CX*2)
@@ -5015,7 +6301,7 @@ store222:
 	VZEROUPPER
 	RET
 
-wider220:
+wider236:
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -5035,7 +6321,7 @@ wider220:
 	PREFETCHT0 (DX)(CX*2)
 	VXORPS     Y11, Y11, Y11
 
-step223:
+step239:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5064,9 +6350,9 @@ step223:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step223
+	JNZ          step239
 	TESTB        R14, R14
-	JZ           store224
+	JZ           store240
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -5080,7 +6366,7 @@ step223:
 	VADDPS       (DX)(CX*2), Y10, Y10
 	VADDPS       32(DX)(CX*2), Y11, Y11
 
-store224:
+store240:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -5096,9 +6382,9 @@ store224:
 	VZEROUPPER
 	RET
 
-shorter219:
+shorter235:
 	CMPQ       R12, $0x05
-	JNE        shorter225
+	JNE        shorter241
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -5115,7 +6401,7 @@ shorter219:
 	PREFETCHT0 (DX)(CX*1)
 	VXORPS     Y9, Y9, Y9
 
-step226:
+step242:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5141,9 +6427,9 @@ step226:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step226
+	JNZ          step242
 	TESTB        R14, R14
-	JZ           store227
+	JZ           store243
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -5155,7 +6441,7 @@ step226:
 	VADDPS       (DX)(CX*1), Y8, Y8
 	VADDPS       32(DX)(CX*1), Y9, Y9
 
-store227:
+store243:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -5169,9 +6455,9 @@ store227:
 	VZEROUPPER
 	RET
 
-shorter225:
+shorter241:
 	CMPQ       R12, $0x04
-	JNE        shorter228
+	JNE        shorter244
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -5185,7 +6471,7 @@ shorter225:
 	PREFETCHT0 (DX)
 	VXORPS     Y7, Y7, Y7
 
-step229:
+step245:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5208,9 +6494,9 @@ step229:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step229
+	JNZ          step245
 	TESTB        R14, R14
-	JZ           store230
+	JZ           store246
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -5220,7 +6506,7 @@ step229:
 	VADDPS       (DX), Y6, Y6
 	VADDPS       32(DX), Y7, Y7
 
-store230:
+store246:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -5232,9 +6518,9 @@ store230:
 	VZEROUPPER
 	RET
 
-shorter228:
+shorter244:
 	CMPQ       R12, $0x03
-	JNE        shorter231
+	JNE        shorter247
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -5245,7 +6531,7 @@ shorter228:
 	PREFETCHT0 (AX)(CX*2)
 	VXORPS     Y5, Y5, Y5
 
-step232:
+step248:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5265,9 +6551,9 @@ step232:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step232
+	JNZ          step248
 	TESTB        R14, R14
-	JZ           store233
+	JZ           store249
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
@@ -5275,7 +6561,7 @@ step232:
 	VADDPS       (AX)(CX*2), Y4, Y4
 	VADDPS       32(AX)(CX*2), Y5, Y5
 
-store233:
+store249:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -5285,9 +6571,9 @@ store233:
 	VZEROUPPER
 	RET
 
-shorter231:
+shorter247:
 	CMPQ       R12, $0x02
-	JNE        shorter234
+	JNE        shorter250
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
@@ -5295,7 +6581,7 @@ shorter231:
 	PREFETCHT0 (AX)(CX*1)
 	VXORPS     Y3, Y3, Y3
 
-step235:
+step251:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5312,15 +6598,15 @@ step235:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step235
+	JNZ          step251
 	TESTB        R14, R14
-	JZ           store236
+	JZ           store252
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 	VADDPS       (AX)(CX*1), Y2, Y2
 	VADDPS       32(AX)(CX*1), Y3, Y3
 
-store236:
+store252:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VMOVUPS Y2, (AX)(CX*1)
@@ -5328,14 +6614,14 @@ store236:
 	VZEROUPPER
 	RET
 
-shorter234:
+shorter250:
 	CMPQ       R12, $0x01
-	JNE        shorter237
+	JNE        shorter253
 	VXORPS     Y0, Y0, Y0
 	PREFETCHT0 (AX)
 	VXORPS     Y1, Y1, Y1
 
-step238:
+step254:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (BX), Y14
@@ -5349,19 +6635,19 @@ step238:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step238
+	JNZ          step254
 	TESTB        R14, R14
-	JZ           store239
+	JZ           store255
 	VADDPS       (AX), Y0, Y0
 	VADDPS       32(AX), Y1, Y1
 
-store239:
+store255:
 	VMOVUPS Y0, (AX)
 	VMOVUPS Y1, 32(AX)
 	VZEROUPPER
 	RET
 
-shorter237:
+shorter253:
 	RET
 
 // func spreadAVX2(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -5375,17 +6661,17 @@ TEXT ·spreadAVX2(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done241
+	JL   done257
 
-loop240:
+loop256:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done243
+	JL   done259
 
-loop242:
+loop258:
 	VMOVUPS    (R8), Y0
 	VMOVUPS    Y0, (DI)
 	PREFETCHT1 (R9)
@@ -5396,16 +6682,16 @@ loop242:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop242
+	JGE        loop258
 
-done243:
+done259:
 	ADDQ $0x00000040, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop240
+	JGE  loop256
 
-done241:
+done257:
 	VZEROUPPER
 	RET
 
@@ -5430,9 +6716,9 @@ TEXT ·spinAVX2(SB), NOSPLIT, $0-8
 	VXORPS Y15, Y15, Y15
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done245
+	JL     done261
 
-loop244:
+loop260:
 	VFMADD231PS Y12, Y14, Y0
 	VFMADD231PS Y13, Y14, Y1
 	VFMADD231PS Y12, Y15, Y2
@@ -5447,9 +6733,9 @@ loop244:
 	VFMADD231PS Y13, Y15, Y11
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop244
+	JGE         loop260
 
-done245:
+done261:
 	VZEROUPPER
 	RET
 
@@ -5475,10 +6761,10 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter246
+	JNE        shorter262
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x10
-	JG         wider247
+	JG         wider263
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5492,7 +6778,7 @@ TEXT ·multiplyAVX512(SB), NOSPLIT, $0-81
 	VXORPS     Z5, Z5, Z5
 	PREFETCHT0 (DX)(CX*2)
 
-step248:
+step264:
 	VMOVUPS      (R8), Z6
 	VBROADCASTSS (BX), Z7
 	VFMADD231PS  Z6, Z7, Z0
@@ -5514,9 +6800,9 @@ step248:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step248
+	JNZ          step264
 	TESTB        R14, R14
-	JZ           store249
+	JZ           store265
 	VADDPS       (AX), Z0, Z0
 	VADDPS       (AX)(CX*1), Z1, Z1
 	VADDPS       (AX)(CX*2), Z2, Z2
@@ -5524,7 +6810,7 @@ step248:
 	VADDPS       (DX)(CX*1), Z4, Z4
 	VADDPS       (DX)(CX*2), Z5, Z5
 
-store249:
+store265:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, (AX)(CX*1)
 	VMOVUPS Z2, (AX)(CX*2)
@@ -5534,10 +6820,10 @@ store249:
 	VZEROUPPER
 	RET
 
-wider247:
+wider263:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x20
-	JG         wider250
+	JG         wider266
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5563,7 +6849,7 @@ wider247:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 64(DX)(CX*2)
 
-step251:
+step267:
 	VMOVUPS      (R8), Z12
 	VMOVUPS      64(R8), Z13
 	VBROADCASTSS (BX), Z14
@@ -5592,9 +6878,9 @@ step251:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step251
+	JNZ          step267
 	TESTB        R14, R14
-	JZ           store252
+	JZ           store268
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       (AX)(CX*1), Z2, Z2
@@ -5608,7 +6894,7 @@ step251:
 	VADDPS       (DX)(CX*2), Z10, Z10
 	VADDPS       64(DX)(CX*2), Z11, Z11
 
-store252:
+store268:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, (AX)(CX*1)
@@ -5624,10 +6910,10 @@ store252:
 	VZEROUPPER
 	RET
 
-wider250:
+wider266:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x30
-	JG         wider253
+	JG         wider269
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5665,7 +6951,7 @@ wider250:
 	VXORPS     Z17, Z17, Z17
 	PREFETCHT0 128(DX)(CX*2)
 
-step254:
+step270:
 	VMOVUPS      (R8), Z18
 	VMOVUPS      64(R8), Z19
 	VMOVUPS      128(R8), Z20
@@ -5701,9 +6987,9 @@ step254:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step254
+	JNZ          step270
 	TESTB        R14, R14
-	JZ           store255
+	JZ           store271
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5723,7 +7009,7 @@ step254:
 	VADDPS       64(DX)(CX*2), Z16, Z16
 	VADDPS       128(DX)(CX*2), Z17, Z17
 
-store255:
+store271:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5745,7 +7031,7 @@ store255:
 	VZEROUPPER
 	RET
 
-wider253:
+wider269:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5795,7 +7081,7 @@ wider253:
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step256:
+step272:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5838,9 +7124,9 @@ step256:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step256
+	JNZ          step272
 	TESTB        R14, R14
-	JZ           store257
+	JZ           store273
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -5866,7 +7152,7 @@ step256:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store257:
+store273:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -5894,9 +7180,9 @@ store257:
 	VZEROUPPER
 	RET
 
-shorter246:
+shorter262:
 	CMPQ       R12, $0x05
-	JNE        shorter258
+	JNE        shorter274
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -5938,7 +7224,7 @@ shorter246:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step259:
+step275:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -5976,9 +7262,9 @@ step259:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step259
+	JNZ          step275
 	TESTB        R14, R14
-	JZ           store260
+	JZ           store276
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6000,7 +7286,7 @@ step259:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store260:
+store276:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6024,9 +7310,9 @@ store260:
 	VZEROUPPER
 	RET
 
-shorter258:
+shorter274:
 	CMPQ       R12, $0x04
-	JNE        shorter261
+	JNE        shorter277
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6060,7 +7346,7 @@ shorter258:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step262:
+step278:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6093,9 +7379,9 @@ step262:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step262
+	JNZ          step278
 	TESTB        R14, R14
-	JZ           store263
+	JZ           store279
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6113,7 +7399,7 @@ step262:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store263:
+store279:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6133,9 +7419,9 @@ store263:
 	VZEROUPPER
 	RET
 
-shorter261:
+shorter277:
 	CMPQ       R12, $0x03
-	JNE        shorter264
+	JNE        shorter280
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6161,7 +7447,7 @@ shorter261:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step265:
+step281:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6189,9 +7475,9 @@ step265:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step265
+	JNZ          step281
 	TESTB        R14, R14
-	JZ           store266
+	JZ           store282
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6205,7 +7491,7 @@ step265:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store266:
+store282:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6221,9 +7507,9 @@ store266:
 	VZEROUPPER
 	RET
 
-shorter264:
+shorter280:
 	CMPQ       R12, $0x02
-	JNE        shorter267
+	JNE        shorter283
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6241,7 +7527,7 @@ shorter264:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step268:
+step284:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6264,9 +7550,9 @@ step268:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step268
+	JNZ          step284
 	TESTB        R14, R14
-	JZ           store269
+	JZ           store285
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6276,7 +7562,7 @@ step268:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store269:
+store285:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6288,9 +7574,9 @@ store269:
 	VZEROUPPER
 	RET
 
-shorter267:
+shorter283:
 	CMPQ       R12, $0x01
-	JNE        shorter270
+	JNE        shorter286
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6300,7 +7586,7 @@ shorter267:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step271:
+step287:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6318,15 +7604,15 @@ step271:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step271
+	JNZ          step287
 	TESTB        R14, R14
-	JZ           store272
+	JZ           store288
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store272:
+store288:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6334,7 +7620,7 @@ store272:
 	VZEROUPPER
 	RET
 
-shorter270:
+shorter286:
 	RET
 
 // func spreadAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -6348,17 +7634,17 @@ TEXT ·spreadAVX512(SB), NOSPLIT, $0-48
 	SHLQ $0x02, BX
 	MOVQ steps+32(FP), SI
 	CMPQ SI, $0x00000001
-	JL   done274
+	JL   done290
 
-loop273:
+loop289:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done276
+	JL   done292
 
-loop275:
+loop291:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    Z0, (DI)
 	PREFETCHT1 (R9)
@@ -6376,16 +7662,16 @@ loop275:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop275
+	JGE        loop291
 
-done276:
+done292:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*1), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop273
+	JGE  loop289
 
-done274:
+done290:
 	VZEROUPPER
 	RET
 
@@ -6426,9 +7712,9 @@ TEXT ·spinAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done278
+	JL     done294
 
-loop277:
+loop293:
 	VFMADD231PS Z24, Z28, Z0
 	VFMADD231PS Z25, Z28, Z1
 	VFMADD231PS Z26, Z28, Z2
@@ -6455,9 +7741,9 @@ loop277:
 	VFMADD231PS Z27, Z29, Z23
 	SUBQ        $0x00000001, AX
 	CMPQ        AX, $0x00000001
-	JGE         loop277
+	JGE         loop293
 
-done278:
+done294:
 	VZEROUPPER
 	RET
 
@@ -6483,10 +7769,10 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	MOVQ       steps+72(FP), R13
 	MOVB       accumulate+80(FP), R14
 	CMPQ       R12, $0x06
-	JNE        shorter279
+	JNE        shorter295
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x10
-	JG         wider280
+	JG         wider296
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6500,7 +7786,7 @@ TEXT ·multiplyPairsAVX512(SB), NOSPLIT, $0-81
 	VXORPS     Z5, Z5, Z5
 	PREFETCHT0 (DX)(CX*2)
 
-step281:
+step297:
 	VMOVUPS      (R8), Z6
 	VBROADCASTSS (BX), Z7
 	LONG         $0x4846f262
@@ -6528,9 +7814,9 @@ step281:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step281
+	JNZ          step297
 	TESTB        R14, R14
-	JZ           store282
+	JZ           store298
 	VADDPS       (AX), Z0, Z0
 	VADDPS       (AX)(CX*1), Z1, Z1
 	VADDPS       (AX)(CX*2), Z2, Z2
@@ -6538,7 +7824,7 @@ step281:
 	VADDPS       (DX)(CX*1), Z4, Z4
 	VADDPS       (DX)(CX*2), Z5, Z5
 
-store282:
+store298:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, (AX)(CX*1)
 	VMOVUPS Z2, (AX)(CX*2)
@@ -6548,10 +7834,10 @@ store282:
 	VZEROUPPER
 	RET
 
-wider280:
+wider296:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x20
-	JG         wider283
+	JG         wider299
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6577,7 +7863,7 @@ wider280:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 64(DX)(CX*2)
 
-step284:
+step300:
 	VMOVUPS      (R8), Z12
 	VMOVUPS      64(R8), Z13
 	VBROADCASTSS (BX), Z14
@@ -6618,9 +7904,9 @@ step284:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step284
+	JNZ          step300
 	TESTB        R14, R14
-	JZ           store285
+	JZ           store301
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       (AX)(CX*1), Z2, Z2
@@ -6634,7 +7920,7 @@ step284:
 	VADDPS       (DX)(CX*2), Z10, Z10
 	VADDPS       64(DX)(CX*2), Z11, Z11
 
-store285:
+store301:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, (AX)(CX*1)
@@ -6650,10 +7936,10 @@ store285:
 	VZEROUPPER
 	RET
 
-wider283:
+wider299:
 	MOVQ       columns+64(FP), R12
 	CMPQ       R12, $0x30
-	JG         wider286
+	JG         wider302
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6691,7 +7977,7 @@ wider283:
 	VXORPS     Z17, Z17, Z17
 	PREFETCHT0 128(DX)(CX*2)
 
-step287:
+step303:
 	VMOVUPS      (R8), Z18
 	VMOVUPS      64(R8), Z19
 	VMOVUPS      128(R8), Z20
@@ -6745,9 +8031,9 @@ step287:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step287
+	JNZ          step303
 	TESTB        R14, R14
-	JZ           store288
+	JZ           store304
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6767,7 +8053,7 @@ step287:
 	VADDPS       64(DX)(CX*2), Z16, Z16
 	VADDPS       128(DX)(CX*2), Z17, Z17
 
-store288:
+store304:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6789,7 +8075,7 @@ store288:
 	VZEROUPPER
 	RET
 
-wider286:
+wider302:
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -6839,7 +8125,7 @@ wider286:
 	VXORPS     Z23, Z23, Z23
 	PREFETCHT0 192(DX)(CX*2)
 
-step289:
+step305:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -6906,9 +8192,9 @@ step289:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step289
+	JNZ          step305
 	TESTB        R14, R14
-	JZ           store290
+	JZ           store306
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -6934,7 +8220,7 @@ step289:
 	VADDPS       128(DX)(CX*2), Z22, Z22
 	VADDPS       192(DX)(CX*2), Z23, Z23
 
-store290:
+store306:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -6962,9 +8248,9 @@ store290:
 	VZEROUPPER
 	RET
 
-shorter279:
+shorter295:
 	CMPQ       R12, $0x05
-	JNE        shorter291
+	JNE        shorter307
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7006,7 +8292,7 @@ shorter279:
 	VXORPS     Z19, Z19, Z19
 	PREFETCHT0 192(DX)(CX*1)
 
-step292:
+step308:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7064,9 +8350,9 @@ step292:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step292
+	JNZ          step308
 	TESTB        R14, R14
-	JZ           store293
+	JZ           store309
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -7088,7 +8374,7 @@ step292:
 	VADDPS       128(DX)(CX*1), Z18, Z18
 	VADDPS       192(DX)(CX*1), Z19, Z19
 
-store293:
+store309:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7112,9 +8398,9 @@ store293:
 	VZEROUPPER
 	RET
 
-shorter291:
+shorter307:
 	CMPQ       R12, $0x04
-	JNE        shorter294
+	JNE        shorter310
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7148,7 +8434,7 @@ shorter291:
 	VXORPS     Z15, Z15, Z15
 	PREFETCHT0 192(DX)
 
-step295:
+step311:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7197,9 +8483,9 @@ step295:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step295
+	JNZ          step311
 	TESTB        R14, R14
-	JZ           store296
+	JZ           store312
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -7217,7 +8503,7 @@ step295:
 	VADDPS       128(DX), Z14, Z14
 	VADDPS       192(DX), Z15, Z15
 
-store296:
+store312:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7237,9 +8523,9 @@ store296:
 	VZEROUPPER
 	RET
 
-shorter294:
+shorter310:
 	CMPQ       R12, $0x03
-	JNE        shorter297
+	JNE        shorter313
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7265,7 +8551,7 @@ shorter294:
 	VXORPS     Z11, Z11, Z11
 	PREFETCHT0 192(AX)(CX*2)
 
-step298:
+step314:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7305,9 +8591,9 @@ step298:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step298
+	JNZ          step314
 	TESTB        R14, R14
-	JZ           store299
+	JZ           store315
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -7321,7 +8607,7 @@ step298:
 	VADDPS       128(AX)(CX*2), Z10, Z10
 	VADDPS       192(AX)(CX*2), Z11, Z11
 
-store299:
+store315:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7337,9 +8623,9 @@ store299:
 	VZEROUPPER
 	RET
 
-shorter297:
+shorter313:
 	CMPQ       R12, $0x02
-	JNE        shorter300
+	JNE        shorter316
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7357,7 +8643,7 @@ shorter297:
 	VXORPS     Z7, Z7, Z7
 	PREFETCHT0 192(AX)(CX*1)
 
-step301:
+step317:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7388,9 +8674,9 @@ step301:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step301
+	JNZ          step317
 	TESTB        R14, R14
-	JZ           store302
+	JZ           store318
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
@@ -7400,7 +8686,7 @@ step301:
 	VADDPS       128(AX)(CX*1), Z6, Z6
 	VADDPS       192(AX)(CX*1), Z7, Z7
 
-store302:
+store318:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7412,9 +8698,9 @@ store302:
 	VZEROUPPER
 	RET
 
-shorter300:
+shorter316:
 	CMPQ       R12, $0x01
-	JNE        shorter303
+	JNE        shorter319
 	VXORPS     Z0, Z0, Z0
 	PREFETCHT0 (AX)
 	VXORPS     Z1, Z1, Z1
@@ -7424,7 +8710,7 @@ shorter300:
 	VXORPS     Z3, Z3, Z3
 	PREFETCHT0 192(AX)
 
-step304:
+step320:
 	VMOVUPS      (R8), Z24
 	VMOVUPS      64(R8), Z25
 	VMOVUPS      128(R8), Z26
@@ -7446,15 +8732,15 @@ step304:
 	ADDQ         $0x00000004, BX
 	ADDQ         $0x00000004, DI
 	DECQ         R13
-	JNZ          step304
+	JNZ          step320
 	TESTB        R14, R14
-	JZ           store305
+	JZ           store321
 	VADDPS       (AX), Z0, Z0
 	VADDPS       64(AX), Z1, Z1
 	VADDPS       128(AX), Z2, Z2
 	VADDPS       192(AX), Z3, Z3
 
-store305:
+store321:
 	VMOVUPS Z0, (AX)
 	VMOVUPS Z1, 64(AX)
 	VMOVUPS Z2, 128(AX)
@@ -7462,7 +8748,7 @@ store305:
 	VZEROUPPER
 	RET
 
-shorter303:
+shorter319:
 	RET
 
 // func spreadPairsAVX512(panels *float32, panelStride int, rows *float32, rowStride int, steps int, count int)
@@ -7477,17 +8763,17 @@ TEXT ·spreadPairsAVX512(SB), NOSPLIT, $0-48
 	VMOVUPS table37<>+0(SB), Z2
 	MOVQ    steps+32(FP), SI
 	CMPQ    SI, $0x00000001
-	JL      done307
+	JL      done323
 
-loop306:
+loop322:
 	LEAQ (AX), DI
 	LEAQ (DX), R8
 	LEAQ (DX)(BX*8), R9
 	MOVQ count+40(FP), R10
 	CMPQ R10, $0x00000001
-	JL   done309
+	JL   done325
 
-loop308:
+loop324:
 	VMOVUPS    (R8), Z0
 	VMOVUPS    (R8)(BX*1), Z1
 	LONG       $0x4877f262
@@ -7525,16 +8811,16 @@ loop308:
 	ADDQ       CX, DI
 	SUBQ       $0x00000001, R10
 	CMPQ       R10, $0x00000001
-	JGE        loop308
+	JGE        loop324
 
-done309:
+done325:
 	ADDQ $0x00000100, AX
 	LEAQ (DX)(BX*2), DX
 	SUBQ $0x00000001, SI
 	CMPQ SI, $0x00000001
-	JGE  loop306
+	JGE  loop322
 
-done307:
+done323:
 	VZEROUPPER
 	RET
 
@@ -7593,9 +8879,9 @@ TEXT ·spinPairsAVX512(SB), NOSPLIT, $0-8
 	VXORPS Z31, Z31, Z31
 	MOVQ   steps+0(FP), AX
 	CMPQ   AX, $0x00000001
-	JL     done311
+	JL     done327
 
-loop310:
+loop326:
 	LONG $0x401e9262
 	WORD $0xc052
 	LONG $0x401e9262
@@ -7646,9 +8932,9 @@ loop310:
 	WORD $0xfb52
 	SUBQ $0x00000001, AX
 	CMPQ AX, $0x00000001
-	JGE  loop310
+	JGE  loop326
 
-done311:
+done327:
 	VZEROUPPER
 	RET
 
@@ -7659,9 +8945,9 @@ TEXT ·pairAVX512(SB), NOSPLIT, $0-48
 	MOVQ values_base+24(FP), CX
 	MOVQ values_len+32(FP), DX
 	CMPQ DX, $0x00000020
-	JL   done314
+	JL   done330
 
-loop313:
+loop329:
 	VMOVUPS (CX), Z0
 	VMOVUPS 64(CX), Z1
 	LONG    $0x4877f262
@@ -7671,11 +8957,11 @@ loop313:
 	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000020, DX
 	CMPQ    DX, $0x00000020
-	JGE     loop313
+	JGE     loop329
 
-done314:
+done330:
 	TESTQ     DX, DX
-	JZ        done312
+	JZ        done328
 	XORQ      BX, BX
 	BTSQ      DX, BX
 	DECQ      BX
@@ -7693,7 +8979,7 @@ done314:
 	KMOVD     CX, K1
 	VMOVUPS   Z0, K1, (AX)
 
-done312:
+done328:
 	VZEROUPPER
 	RET
 
@@ -7712,9 +8998,9 @@ TEXT ·expPairsAVX512(SB), NOSPLIT, $0-60
 	VMOVUPS      table41<>+0(SB), Z7
 	MOVQ         values_len+32(FP), DX
 	CMPQ         DX, $0x00000020
-	JL           done316
+	JL           done332
 
-loop315:
+loop331:
 	VMOVUPS      (CX), Z8
 	VSUBPS       Z0, Z8, Z8
 	VMULPS       Z1, Z8, Z8
@@ -7743,9 +9029,9 @@ loop315:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x00000020, DX
 	CMPQ         DX, $0x00000020
-	JGE          loop315
+	JGE          loop331
 
-done316:
+done332:
 	VSHUFF32X4 $0x4e, Z3, Z3, Z0
 	VADDPS     Z0, Z3, Z3
 	VSHUFF32X4 $0xb1, Z3, Z3, Z0
@@ -7795,14 +9081,14 @@ TEXT ·prefetch(SB), NOSPLIT, $0-24
 	MOVQ memory_len+8(FP), CX
 	ADDQ $0x40, CX
 	CMPQ CX, $0x00000040
-	JL   done318
+	JL   done334
 
-loop317:
+loop333:
 	PREFETCHT1 (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000040, CX
 	CMPQ       CX, $0x00000040
-	JGE        loop317
+	JGE        loop333
 
-done318:
+done334:
 	RET
