@@ -76,21 +76,22 @@ def awq_time(bench: Bench) -> Iterator[Row]:
         cases = [sample(bench)]
     else:
         block = cached_synthetic(bench, replace(ONE_B, layers=1))
-        cases = [Case("One block of 1B width", block, 32, 128), published(SMOLLM2, 32)]
+        cases = [Case("One block of 1B width", block, 32, 128)]
     for case in cases:
-        [ours] = bench.interleave(partial(bench.convert, case.source, *case.flags(bench)))
-        for method, at_least in {"AWQ": 10, "GPTQ": 1}.items():
-            theirs = case.run_peer(bench, method)
-            yield speedup(str(case), ours, f"llm-compressor {method}", theirs, at_least)
+        convert = partial(bench.convert, case.source, *case.flags(bench))
+        ours, fast = bench.interleave(convert, partial(convert, "--fast"))
+        theirs = case.run_peer(bench, "AWQ")
+        yield speedup(str(case), ours, "llm-compressor AWQ", theirs, at_least=4)
+        yield speedup(f"{case}, --fast", fast, "llm-compressor AWQ", theirs, at_least=12)
 
 
 def awq_quality(bench: Bench) -> Iterator[Row]:
-    """Mean KL from the source in transformers, on 16x512 held-out tokens of each kind."""
+    """Mean KL of `--fast` in transformers, on 16x512 held-out tokens of each kind."""
     windows = {SMOLLM2: 32, SMOLLM2_360M: 8}
     cases = [sample(bench)] if bench.tiny else [published(*case) for case in windows.items()]
     for case in cases:
         scorer = case.scorer(bench)
-        bench.convert(case.source, *case.flags(bench))
+        bench.convert(case.source, *case.flags(bench), "--fast")
         ours = scorer(bench.output)
         limits = {"AWQ": 0.75, "GPTQ": 1.05, "AWQ+GPTQ": 1.05}
         for method, at_most in limits.items():

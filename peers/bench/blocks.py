@@ -106,7 +106,10 @@ def families(bench: Bench) -> Iterator[Row]:
         ours = probe_rate(bench, "forward", folder)
         model = load_exactly(folder, dtype=torch.bfloat16)
         tokens = torch.randint(model.config.vocab_size, (WINDOWS, texts.WINDOW))
-        theirs = TOKENS / inference_seconds(partial(model, tokens, use_cache=False))
+        # transformers' Mamba-2 scan takes several GB for each window.
+        batches = tokens.split(1 if "Mamba" in block.name else WINDOWS)
+        passes = [partial(model, batch, use_cache=False) for batch in batches]
+        theirs = TOKENS / sum(map(inference_seconds, passes))
         yield rate(block.name, "tokens/s", ours, "transformers", theirs, at_least=1.5)
 
 
@@ -135,11 +138,11 @@ def scan_rates(bench: Bench) -> Iterator[Row]:
 
 
 def families_awq(bench: Bench) -> Iterator[Row]:
-    """One block from loading to saved files, with `--validate weights`."""
+    """One block from loading to saved files, with `--fast --validate weights`."""
     for block in BLOCKS:
         windows = 1 if bench.tiny else CALIBRATION_WINDOWS
         case = Case(block.name, block.folder(bench), windows, block.group_size)
-        ours = bench.convert(case.source, *case.flags(bench), "--pack-experts")
+        ours = bench.convert(case.source, *case.flags(bench), "--pack-experts", "--fast")
         try:
             theirs = case.run_peer(bench, "AWQ")
         except RuntimeError as error:

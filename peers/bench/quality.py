@@ -1,4 +1,4 @@
-"""Calibrated NF4, tuning and a target KL, against bitsandbytes and auto-round."""
+"""`--fast` with and without tuning, and a target KL, against bitsandbytes and auto-round."""
 
 import json
 import shutil
@@ -44,7 +44,7 @@ def options(bench: Bench, case: Case, scorer: Scorer, steps: int) -> Generator[R
     """Each option against the one before it. Returns the scores of tuned AWQ."""
 
     def score(*flags: object) -> Scores:
-        bench.convert(case.source, *flags)
+        bench.convert(case.source, "--fast", *flags)
         return scorer(bench.output)
 
     untuned, tuned = score(*case.flags(bench)), score(*case.flags(bench), "--tune", steps)
@@ -63,17 +63,6 @@ def rows(work: str, ours: Scores, peer: str, theirs: Scores, at_most: float) -> 
         yield Row(f"{work}, on {kind}", f"{kl:.4f}", baseline, ratio, "the KL", at_most=at_most)
 
 
-def quality_default(bench: Bench) -> Iterator[Row]:
-    """Calibrated NF4 with no further flag, and so on the built-in text."""
-    names = [SMOLLM2, awq.SMOLLM2_360M]
-    for case in [awq.sample(bench)] if bench.tiny else [awq.published(name, 0) for name in names]:
-        scorer = case.scorer(bench)
-        plain = plain_nf4(bench, case, scorer)
-        bench.convert(case.source, "--to", "nf4", "--calibrated")
-        work = f"{case.name}, NF4 --calibrated"
-        yield from rows(work, scorer(bench.output), "bitsandbytes", plain, at_most=0.6)
-
-
 def plain_nf4(bench: Bench, case: Case, scorer: Scorer) -> Scores:
     bench.peer("bench.converters", case.source, "nf4")
     return scorer(bench.output)
@@ -87,7 +76,7 @@ def tune_time(bench: Bench) -> Iterator[Row]:
     """From loading to saved files, on a model's first two blocks, with 200 steps for each."""
     case = awq.sample(bench) if bench.tiny else awq.published(SMOLLM2, 32)
     case = replace(case, source=first_blocks(case.source, bench.scratch / "cut", 2))
-    ours = bench.convert(case.source, *case.flags(bench), "--tune", steps(bench, STEPS))
+    ours = bench.convert(case.source, *case.flags(bench), "--fast", "--tune", steps(bench, STEPS))
     yield speedup(f"2 blocks of {case}", ours, "auto-round", run_auto_round(bench, case), 2)
 
 

@@ -52,15 +52,18 @@ def calibration(model: Path, wikitext: Path, count: int) -> Path:
     return write_calibration(tokenize(model, text, WINDOW)[:count])
 
 
-def held_out(model: Path, wikitext: Path, count: int) -> dict[str, torch.Tensor]:
-    """Return windows spread evenly over WikiText-2's test split, and over Python's library."""
+def code() -> str:
     library = Path(sysconfig.get_path("stdlib"))
-    kinds = {
-        "WikiText-2": [wikitext_split(wikitext, "test")],
-        "code": [library / f"{module}.py" for module in CODE_MODULES],
-    }
-    spread = {}
-    for kind, files in kinds.items():
-        windows = tokenize(model, "".join(f.read_text(encoding="utf-8") for f in files), WINDOW)
-        spread[kind] = windows[:: len(windows) // count][:count]
-    return spread
+    return "".join((library / f"{name}.py").read_text(encoding="utf-8") for name in CODE_MODULES)
+
+
+def spread(model: Path, kinds: dict[str, str], count: int) -> dict[str, torch.Tensor]:
+    """Return windows spread evenly over each text."""
+    whole = {kind: tokenize(model, text, WINDOW) for kind, text in kinds.items()}
+    return {kind: windows[:: len(windows) // count][:count] for kind, windows in whole.items()}
+
+
+def held_out(model: Path, wikitext: Path, count: int) -> dict[str, torch.Tensor]:
+    """Return windows of WikiText-2's test split, and of Python's library."""
+    test = wikitext_split(wikitext, "test").read_text(encoding="utf-8")
+    return spread(model, {"WikiText-2": test, "code": code()}, count)
