@@ -39,7 +39,7 @@ def test_calibrated_nf4_is_plain_nf4_with_better_codes(requant, bf16_sample, tmp
 
 def test_tuned_awq_holds_the_weights_that_were_trained(requant, tmp_path):
     packed, dense = tmp_path / "awq", tmp_path / "f32"
-    requant("convert", SAMPLE, packed, "--to", "awq", "--tune", 30, *QUICK, *DATA)
+    requant("convert", SAMPLE, packed, "--to", "awq", "--tune", 120, *QUICK, *DATA)
     layers = json.loads((packed / "requant-report.json").read_text())["calibration"]["layers"]
     assert any(layer["tuning"]["kept_step"] > 0 for layer in layers)
     assert requant("validate", SAMPLE, packed, *QUICK)["passed"]

@@ -91,7 +91,7 @@ def test_output_runs_in_transformers(requant, source, our_logits, tmp_path, fami
 @pytest.mark.parametrize("flags", [["awq"], ["nf4", "--calibration-samples", 16]], ids=str)
 def test_tuned_norms_with_an_offset(requant, source, our_logits, tmp_path, flags):
     gemma, output = source("gemma3_text"), tmp_path / "output"
-    report = convert(requant, gemma, output, *flags, "--tune", 24)
+    report = convert(requant, gemma, output, *flags, "--tune", 24, "--fast")
     assert any(layer["tuning"]["kept_step"] > 0 for layer in report["calibration"]["layers"])
     assert_transformers_agrees(output, gemma, our_logits)
 
