@@ -12,6 +12,7 @@ import pytest
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
 from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
     Fp8BlockScaledMMLinearKernel,
 )
@@ -22,6 +23,7 @@ from vllm.model_executor.layers.fused_moe.experts import int4_emulation_moe
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16
 from vllm.platforms import PlatformEnum
+from vllm.scalar_type import scalar_types
 
 FP8_BLOCK = 128
 AVX512 = torch.cpu._is_avx512_supported()
@@ -33,6 +35,7 @@ HAS_KERNEL = {
     "int4 linear": AVX512,
     "int4 experts": AMX,
     "asymmetric int4 experts": False,
+    "int8 linear": False,
     "block FP8 linear": AMX,
     "block FP8 experts": AMX,
     "channel FP8 experts": False,
@@ -61,6 +64,28 @@ def int4_linear(
     weight = (codes.reshape(groups, -1, outputs) - zero_points) * scales.float().unsqueeze(1)
     product = input.float() @ weight.flatten(0, 1)
     return (product if bias is None else product + bias).to(input.dtype)
+
+
+class Int8Linear(MPLinearKernel):
+    """Runs the weight type that vLLM gives to Marlin on a GPU: bytes that are offset by 128."""
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return -1
+
+    @classmethod
+    def can_implement(cls, c: Any) -> tuple[bool, str]:
+        return c.weight_type == scalar_types.uint8b128, "not int8"
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """Keep the weights as they were loaded."""
+
+    def apply_weights(
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        codes = layer.weight_packed.data.view(torch.uint8).float() - 128
+        product = x.float() @ (codes * layer.weight_scale.data).T
+        return (product if bias is None else product + bias).to(x.dtype)
 
 
 def dequantize_blocks(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -145,6 +170,11 @@ def replace_int4_experts(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(int4_emulation_moe, "Int4EmulationTritonExperts", TorchExperts)
 
 
+def replace_int8_linear(patch: pytest.MonkeyPatch) -> None:
+    own = linear._POSSIBLE_KERNELS[PlatformEnum.CPU]
+    patch.setitem(linear._POSSIBLE_KERNELS, PlatformEnum.CPU, [*own, Int8Linear])
+
+
 def replace_block_fp8_linear(patch: pytest.MonkeyPatch) -> None:
     patch.setitem(linear._POSSIBLE_FP8_BLOCK_KERNELS, PlatformEnum.CPU, [BlockFP8Linear])
 
@@ -166,6 +196,7 @@ FALLBACKS: dict[str, Callable[[pytest.MonkeyPatch], None]] = {
     "int4 linear": replace_int4_linear,
     "int4 experts": replace_int4_experts,
     "asymmetric int4 experts": replace_int4_experts,
+    "int8 linear": replace_int8_linear,
     "block FP8 linear": replace_block_fp8_linear,
     "block FP8 experts": replace_fp8_experts,
     "channel FP8 experts": replace_fp8_experts,

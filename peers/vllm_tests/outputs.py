@@ -19,6 +19,7 @@ LAYOUTS = {
     "gemm": [*AWQ, "--layout", "gemm"],
     "channel": ["--to", "fp8", "--scales", "channel"],
     "block": ["--to", "fp8", "--scales", "block"],
+    "int8": ["--to", "int8"],
     "nf4": ["--to", "nf4"],
     # The GEMM output, moved into compressed-tensors with its zero points.
     "repacked": ["--to", "awq"],
@@ -88,7 +89,8 @@ class Case:
     def fallbacks(self) -> frozenset[str]:
         """The kernels that the output needs and this CPU lacks."""
         experts = EXPERTS_KERNEL.get(self.layout) if self.model.family in MIXTURES else None
-        return kernels.MISSING & {LINEAR_KERNEL.get(self.layout), experts}
+        int8 = "int8 linear" if self.layout in ("int8", "mixed") else None
+        return kernels.MISSING & {LINEAR_KERNEL.get(self.layout), experts, int8}
 
     @property
     def rounds_activations(self) -> bool:

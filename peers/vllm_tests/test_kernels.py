@@ -11,6 +11,7 @@ FAILURES = {
     "int4 linear": (Case("sample", "awq"), "no attribute 'cpu_gemm_wna16'"),
     "int4 experts": (Case("qwen3_moe", "awq"), "No WNA16 MoE backend"),
     "asymmetric int4 experts": (Case("qwen3_moe", "repacked"), "No WNA16 MoE backend"),
+    "int8 linear": (Case("sample", "int8"), "Unsupported quant type uint8b128"),
     "block FP8 linear": (Case("sample", "block"), "requires AMX tile support"),
     "block FP8 experts": (Case("qwen3_moe", "block"), "Unsupported FP8 MoE backend: NONE"),
     "channel FP8 experts": (Case("qwen3_moe", "channel"), "Unsupported FP8 MoE backend: NONE"),

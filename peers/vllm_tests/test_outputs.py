@@ -44,6 +44,7 @@ CASES = [
     Case("sample", "gemm", options=("--group-size=64",)),
     Case("sample", "nf4", options=("--double-quant=false",)),
     Case("sample", "nf4", options=("--calibrated", "--calibration-samples=4", "--seq-len=64")),
+    *[Case(name, "int8") for name in ["sample", "qwen2"]],
     *[Case(name, "mixed") for name in ["qwen2", "phi3", *MIXTURES]],
     Case("sample", "repacked"),
     Case("qwen3_moe", "repacked"),
