@@ -75,12 +75,15 @@ def rounding(bench: Bench) -> Iterator[Row]:
     plain = trial.scores("--to", "nf4")  # which has bitsandbytes' own codes
     for flags in AWQ, NF4:
         yield compare(f"360M, {' '.join(flags)}", trial.scores(*flags), "bitsandbytes", plain, 0.3)
-    chats = unseen.as_chat(trial.source, unseen.prompts(4 if bench.tiny else PROMPTS))
-    wanted = unseen.answers(trial.source, chats, ANSWER_TOKENS)
-    for flags in AWQ, [*AWQ, "--fast"], [*AWQ, "--awq-stages", "none"]:
-        given = unseen.answers(trial.output(*flags), chats, ANSWER_TOKENS)
-        same = sum(ours == theirs for ours, theirs in zip(given, wanted, strict=True))
-        yield Row(f"360M, {' '.join(flags)}", f"{same} of {len(chats)} the same", "", None, "")
+    # Prompts of one wording tend to agree or part together, at the answer's first token.
+    for wordings in 1, len(unseen.WORDINGS):
+        chats = unseen.as_chat(trial.source, unseen.prompts(4 if bench.tiny else PROMPTS, wordings))
+        wanted = unseen.answers(trial.source, chats, ANSWER_TOKENS)
+        for flags in AWQ, [*AWQ, "--fast"], [*AWQ, "--awq-stages", "none"]:
+            given = unseen.answers(trial.output(*flags), chats, ANSWER_TOKENS)
+            same = sum(ours == theirs for ours, theirs in zip(given, wanted, strict=True))
+            work = f"360M, {' '.join(flags)}, {wordings} of each kind's wordings"
+            yield Row(work, f"{same} of {len(chats)} the same", "", None, "")
 
 
 def rounding_large(bench: Bench) -> Iterator[Row]:

@@ -4,6 +4,7 @@ import gzip
 import random
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,6 +14,16 @@ from bench import texts
 from harness import load_exactly
 
 PROMPT_BATCH = 40
+# Ways to ask about an English sentence, a German one, a line of code and two numbers.
+WORDINGS = [
+    ("Say this in fewer words: {}.", "Translate into English: {}.",
+     "What does this line of Python do? {}", "What is {} plus {}?"),
+    ("{}.\nWhat is that about?", "Was bedeutet das? {}.", "Explain: {}", "Add {} and {}."),
+    ("Rewrite for a child: {}.", "{}.\nWhich language is that?", "{}\nFind a bug.", "{} + {} ="),
+    ("Write a title for: {}.", "Fasse zusammen: {}.", "Comment on {}", "Is {} more than {}?"),
+    ("Ask a question about: {}.", "List the nouns: {}.", "Port to C: {}", "Count from {} to {}."),
+    ("Continue: {}", "In French, please: {}.", "Name the variables in {}", "Multiply {} by {}."),
+]  # fmt: skip
 
 
 def debian_history(language: str) -> str:
@@ -28,7 +39,7 @@ def debian_history(language: str) -> str:
     return "\n".join(p for p in paragraphs if len(p) > 200 and "----" not in p)
 
 
-def prompts(count: int) -> list[str]:
+def prompts(count: int, wordings: int = 1) -> list[str]:
     """Return seeded questions about sentences, lines of code and numbers."""
     draw = random.Random(0)
 
@@ -39,13 +50,14 @@ def prompts(count: int) -> list[str]:
     lines = [
         line.strip() for line in texts.code().splitlines() if re.search(r" = \w+\(.+\)$", line)
     ]
-    kinds = [
-        lambda: f"Say this in fewer words: {draw.choice(english)}.",
-        lambda: f"Translate into English: {draw.choice(german)}.",
-        lambda: f"What does this line of Python do? {draw.choice(lines)}",
-        lambda: f"What is {draw.randrange(11, 99)} plus {draw.randrange(11, 99)}?",
+    subjects: list[Callable[[], list[object]]] = [
+        lambda: [draw.choice(english)],
+        lambda: [draw.choice(german)],
+        lambda: [draw.choice(lines)],
+        lambda: [draw.randrange(11, 99), draw.randrange(11, 99)],
     ]
-    return [kinds[i % len(kinds)]() for i in range(count)]
+    places = (divmod(i, len(subjects)) for i in range(count))
+    return [WORDINGS[turn % wordings][kind].format(*subjects[kind]()) for turn, kind in places]
 
 
 def as_chat(source: Path, questions: list[str]) -> list[str]:
