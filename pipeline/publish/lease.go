@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"sync"
 	"time"
 
 	"github.com/requant-project/requant/storage"
@@ -45,10 +46,14 @@ func (d *Destination) lease(ctx context.Context, claim Claim, alive Liveness) (i
 		return nil, err
 	}
 	beating, stop := context.WithCancel(context.WithoutCancel(ctx))
+	var beats sync.WaitGroup
 	if claim.Server == "" {
-		go d.beat(beating, claim)
+		beats.Go(func() { d.beat(beating, claim) })
 	}
-	return closerFunc(stop), nil
+	return closerFunc(func() {
+		stop()
+		beats.Wait() // a last beat would look like a live job to the next one
+	}), nil
 }
 
 // claimStamp is empty if there is no claim.
