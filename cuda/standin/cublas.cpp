@@ -9,6 +9,7 @@ using namespace standin;
 
 extern "C" {
 #include "../internal/cublas/abi.h"
+blas_get_property cublasGetProperty;
 blas_create cublasCreate_v2;
 blas_destroy cublasDestroy_v2;
 blas_set_stream cublasSetStream_v2;
@@ -77,6 +78,12 @@ void multiply(Matrix a, Matrix b, Matrix c, int batch, float alpha, float beta, 
 }
 
 }  // namespace
+
+int cublasGetProperty(int property, int *value) {
+    const int version = setting("STANDIN_CUBLAS_VERSION", 12040);
+    *value = property == BLAS_MAJOR_VERSION ? version / 1000 : version % 1000 / 10;
+    return SUCCESS;
+}
 
 int cublasCreate_v2(void **handle) {
     Call call(__func__);

@@ -1,4 +1,5 @@
 // GPUs, contexts, modules and launches. There are two GPUs, or none if CUDA_VISIBLE_DEVICES is empty.
+// The variables that `setting` reads make the driver or a GPU unusable.
 #include <cuda.h>
 
 #include <cstdarg>
@@ -64,14 +65,22 @@ Call::~Call() { lock.unlock(); }
 
 void standin::track(int card, const char *kind, int change) { contexts[card].held[kind] += change; }
 
+int standin::setting(const char *variable, int otherwise, int card) {
+    const char *value = getenv(variable);
+    if (!value) return otherwise;
+    for (; card > 0 && strchr(value, ','); card--) value = strchr(value, ',') + 1;
+    return atoi(value);
+}
+
 CUresult cuInit(unsigned flags) {
+    if (int error = setting("STANDIN_INIT_ERROR", 0)) return CUresult(error);
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     initialized = !visible || *visible;
     return initialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
 CUresult cuDriverGetVersion(int *version) {
-    *version = 12000;
+    *version = setting("STANDIN_DRIVER_VERSION", 12000);
     return CUDA_SUCCESS;
 }
 
@@ -96,13 +105,17 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
-    if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) die("attribute %d is not modelled", attribute);
-    *value = 8;
+    const int capability = setting("STANDIN_CAPABILITY", 80, device);
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = capability / 10;
+    else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = capability % 10;
+    else if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) *value = setting("STANDIN_POOLS", 1, device);
+    else die("attribute %d is not modelled", attribute);
     return check_card(device);
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     if (CUresult error = check_card(device)) return error;
+    if (int error = setting("STANDIN_CONTEXT_ERROR", 0, device)) return CUresult(error);
     std::lock_guard<std::mutex> guard(lock);
     *context = &contexts[device];
     (*context)->retained++;

@@ -24,6 +24,9 @@ struct Call {
     int card;
 };
 
+// setting reads a number from the environment. A list such as 75,90 gives each GPU its own, and the rest the last.
+int setting(const char *variable, int otherwise, int card = 0);
+
 // track counts a GPU's handles and allocations, which must all be gone when its context is.
 void track(int card, const char *kind, int change);
 

@@ -3,12 +3,14 @@
 #pragma once
 
 enum { BLAS_STATUS_ALLOC_FAILED = 3 };
+enum { BLAS_MAJOR_VERSION = 0, BLAS_MINOR_VERSION = 1 };
 enum { BLAS_OP_N = 0, BLAS_OP_T = 1 };
 enum { BLAS_R_32F = 0, BLAS_R_16F = 2, BLAS_R_16BF = 14 };
 enum { BLAS_COMPUTE_32F = 68, BLAS_COMPUTE_32F_PEDANTIC = 69 };
 enum { BLAS_GEMM_DEFAULT = -1 };
 enum { BLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16 };
 
+typedef int blas_get_property(int property, int *value);
 typedef int blas_create(void **handle);
 typedef int blas_destroy(void *handle);
 typedef int blas_set_stream(void *handle, void *stream);
