@@ -26,8 +26,9 @@ ARM64_TEST := GOARCH=arm64 $(GO) test -exec '$(QEMU)' -timeout 30m -skip '^TestT
 
 .PHONY: build help demo test test-arm64 test-arm64-core qemu tools lint lint-go lint-shell generate check-generated
 
-build: ## Build bin/requant
-	$(GO_BUILD) -o bin/requant ./cmd/requant
+build: ## Build bin/requant, with the CUDA back end if this host has CUDA's headers
+	$(if $(CPU_ONLY),$(GO_BUILD),$(CUDA_ENV) $(GO_BUILD) -tags cuda) -o bin/requant ./cmd/requant
+	@$(if $(CPU_ONLY),echo 'bin/requant is built for the CPU only: $(CPU_ONLY).' >&2)
 
 help: ## List these targets
 	@sed -nE 's/^([a-z0-9-]+):.* ## /\1:/p' $(MAKEFILE_LIST) | awk -F: '{ printf "%-18s%s\n", $$1, $$2 }'

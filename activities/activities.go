@@ -5,6 +5,7 @@ package activities
 import (
 	"context"
 	"io"
+	"strings"
 	"sync"
 
 	"github.com/requant-project/requant/internal/memory"
@@ -79,6 +80,10 @@ func (a *Activities) addDevices(ctx context.Context, choice string, checks *job.
 	checks.GPUSeen = choice == job.DefaultDevice && a.host.Cluster.GPUSeen(ctx)
 	if checks.CPU, err = a.devices.Describe(choice); err != nil {
 		return err
+	}
+	// Otherwise the job would wait for a GPU worker, without a word on why this is none.
+	if choice != job.DefaultDevice && checks.CPU.Hint != "" && !a.host.Cluster.GPUSeen(ctx) {
+		return job.Refuse("%s", strings.TrimSuffix(checks.CPU.Hint, "."))
 	}
 	if choice == "cpu" || choice == job.DefaultDevice && !checks.GPUSeen {
 		if err := checkMemory(*checks, memory.ProcessLimit()); err != nil {

@@ -1,6 +1,7 @@
 package activities
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/requant-project/requant/codec"
@@ -78,6 +79,10 @@ func (a *Activities) runModels(
 
 // Judge passes the verdict. A conversion's report is saved among its files or, if it failed, in its work folder.
 func (a *Activities) Judge(ctx context.Context, task job.CheckTask) (job.Result, error) {
+	// A GPU that failed during the job is known only to its worker. That is this one, if no other took part.
+	if here, err := a.devices.Describe(task.Checks.Device); err == nil && here.Name == task.Forward.Device {
+		task.DeviceHint = cmp.Or(here.Hint, task.DeviceHint)
+	}
 	if task.Draft != nil {
 		return runJob(ctx, a.host, *task.Draft, func(j *work.Job, _ stream.Progress) (job.Result, error) {
 			return a.judgeDraft(ctx, j, task)

@@ -205,7 +205,7 @@ func (s *Snapshot) noteWait(activity *workflowpb.PendingActivityInfo) {
 	switch activity.GetActivityOptions().GetTaskQueue().GetName() {
 	case job.GPUProbeQueue:
 		s.Waiting = fmt.Sprintf("no GPU worker is polling the task queue %q: "+
-			"start `requant-cuda worker` on a GPU host, or use --device auto", job.GPUQueue)
+			"start `requant worker` on a GPU host, or use --device auto", job.GPUQueue)
 	case job.GPUQueue:
 		s.Waiting = "the GPU workers are busy or gone"
 	default:

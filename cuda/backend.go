@@ -41,7 +41,7 @@ type backend struct {
 }
 
 func newBackend(g gpu) (*backend, error) {
-	if err := g.checkVersions(); err != nil {
+	if err := g.checkRequirements(); err != nil {
 		return nil, err
 	}
 	// The primary context is the one that cuBLAS expects, and back ends on one GPU share it.
@@ -108,10 +108,15 @@ func (g gpu) failure(action string, err error) error {
 	if err == nil {
 		return nil
 	}
+	return fmt.Errorf("%v: %s: %w", g, action, translate(err))
+}
+
+// translate gives running out of memory one error, whichever binding reported it.
+func translate(err error) error {
 	if errors.Is(err, cu.OutOfMemory) || errors.Is(err, driver.ErrOutOfMemory) {
-		err = ErrOutOfMemory
+		return ErrOutOfMemory
 	}
-	return fmt.Errorf("%v: %s: %w", g, action, err)
+	return err
 }
 
 // queue runs driver calls unless a fault is pending, after which their operands may not exist.

@@ -6,15 +6,19 @@ CUDA_PINNED_PACKAGES := cuda-version=12.4 cuda-nvcc-tools=12.4.131 cuda-nvcc-dev
 CUDA_PINNED_ROOT := $(CUDA_PINNED)/targets/x86_64-linux
 CUDA_SANITIZER := $(TOOLS)/compute-sanitizer-12.4.127
 
-# CUDA_ROOT holds include/cuda.h: the first installed toolkit of version 12 or 13, else the pinned one.
-CUDA_CANDIDATES := $(foreach home,$(CUDA_HOME) $(CUDA_PATH) /usr/local/cuda /opt/cuda,$(home) $(wildcard $(home)/targets/*)) /usr
-CUDA_INSTALLED := $(shell grep -lsE 'define CUDA_VERSION 1[23][0-9]{3}' $(CUDA_CANDIDATES:=/include/cuda.h))
-CUDA_ROOT ?= $(firstword $(CUDA_INSTALLED:/include/cuda.h=) $(CUDA_PINNED_ROOT))
+# CUDA_ROOT holds include/cuda.h. Where the host has none, cuda-toolkit fetches the pinned one.
+CUDA_FOUND := $(shell CUDA_HOME="$(CUDA_HOME)" cuda/scripts/find-headers.sh "$(CUDA_PINNED_ROOT)")
+CUDA_ROOT := $(or $(CUDA_FOUND),$(CUDA_PINNED_ROOT))
+
+# CPU_ONLY says why `make build` cannot include the back end, and is empty if it can.
+NO_CGO := the CUDA back end needs a C compiler, and CGO_ENABLED=1
+NO_HEADERS := there is no cuda.h of CUDA 12 or 13. To use GPUs, set CUDA_HOME or run `pip install nvidia-cuda-runtime-cu12`, \
+	and build again
+CPU_ONLY = $(if $(filter 1,$(shell $(GO) env CGO_ENABLED)),$(if $(CUDA_FOUND),,$(NO_HEADERS)),$(NO_CGO))
 
 # Go's build cache hashes CGO_CFLAGS but not these, so the CPU and CUDA builds share their packages.
 # gorgonia.org/cu passes -I for the two folders in C_INCLUDE_PATH. Naming them there moves them behind cuda/compat.
-CUDA_ENV := CGO_ENABLED=1 CPATH="$(CURDIR)/cuda/compat:$(CUDA_ROOT)/include" C_INCLUDE_PATH=/usr/local/cuda/include:/opt/cuda/include \
-	LIBRARY_PATH="$(CUDA_ROOT)/lib64/stubs:$(CUDA_ROOT)/lib/stubs"
+CUDA_ENV := CGO_ENABLED=1 CPATH="$(CURDIR)/cuda/compat:$(CUDA_ROOT)/include" C_INCLUDE_PATH=/usr/local/cuda/include:/opt/cuda/include
 
 CUDA_KERNELS := $(wildcard cuda/kernels/*.cu)
 CUDA_STANDIN := bin/cuda-standin
@@ -27,10 +31,10 @@ CUDA_STANDIN_FLAGS := -std=c++17 -O2 -march=native -fPIC -ffp-contract=off -fno-
 
 .PHONY: cuda cuda-toolkit cuda-standin generate-cuda test-cuda test-cuda-ptx test-cuda-backend gpu-bundle
 
-cuda: cuda-toolkit ## Build bin/requant-cuda
-	$(CUDA_ENV) $(GO_BUILD) -tags cuda -o bin/requant-cuda ./cmd/requant
+cuda: cuda-toolkit ## Build bin/requant with the CUDA back end, fetching the headers if need be
+	$(CUDA_ENV) $(GO_BUILD) -tags cuda -o bin/requant ./cmd/requant
 
-cuda-toolkit: $(CUDA_ROOT)/include/cuda.h
+cuda-toolkit: $(if $(CUDA_FOUND),,$(CUDA_PINNED_ROOT)/include/cuda.h)
 
 $(CUDA_PINNED_ROOT)/include/cuda.h:
 	@[ "$$(uname -m)" = x86_64 ] && command -v micromamba >/dev/null || \
@@ -51,7 +55,8 @@ $(CUDA_STANDIN)/libcuda.so.1: $(CUDA_STANDIN_OBJECTS)
 	ln -sf libcuda.so.1 $(@D)/libcublas.so.12
 
 test-cuda: test-cuda-ptx test-cuda-backend cuda ## Test the CUDA build without a GPU
-	$(CUDA_STANDIN_ENV) cuda/scripts/compare-devices.sh bin/requant-cuda testdata/tiny-llama-fp8 --samples 1 --seq-len 64
+	$(CUDA_STANDIN_ENV) cuda/scripts/compare-devices.sh bin/requant testdata/tiny-llama-fp8 --samples 1 --seq-len 64
+	$(CUDA_ENV) CUDA_STANDIN="$(CURDIR)/$(CUDA_STANDIN)" $(GO) test -tags cuda -count=1 -run StandIn ./cmd/requant
 
 test-cuda-ptx: $(CUDA_PINNED_ROOT)/include/cuda.h
 	for arch in sm_80 sm_90; do for file in cuda/kernels/ptx/*.ptx; do \

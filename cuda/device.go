@@ -3,28 +3,32 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
 	"gorgonia.org/cu"
 
+	"github.com/requant-project/requant/cuda/internal/cublas"
 	"github.com/requant-project/requant/cuda/internal/driver"
 	"github.com/requant-project/requant/tensor"
 )
 
-const (
-	oldestDriver       = 12000 // CUDA 12.0, the version of the PTX
-	oldestComputeMajor = 8     // the first with BF16 tensor cores
-)
+// ErrNoDriver is the error of a host on which the NVIDIA driver's library cannot be loaded.
+var ErrNoDriver = driver.ErrNotInstalled
 
 // Count returns the number of visible GPUs. A working driver that sees none is no error.
 func Count() (int, error) {
-	if err := driver.Init(); errors.Is(err, driver.ErrNoDevice) {
+	switch err := driver.Init(); {
+	case err == nil:
+		return cu.NumDevices()
+	case errors.Is(err, driver.ErrNoDevice):
 		return 0, nil
-	} else if err != nil {
+	case errors.Is(err, ErrNoDriver):
+		return 0, err
+	default:
 		return 0, fmt.Errorf("the NVIDIA driver does not start: %w", err)
 	}
-	return cu.NumDevices()
 }
 
 // Describe returns a GPU's name and the size of its memory, without opening it.
@@ -33,21 +37,23 @@ func Describe(ordinal int) (name string, memoryBytes int64, err error) {
 	return g.name, g.memory, err
 }
 
+// Check says why a GPU cannot be used, as far as that shows without opening it.
+func Check(ordinal int) error {
+	g, err := findGPU(ordinal)
+	if err != nil {
+		return err
+	}
+	return g.checkRequirements()
+}
+
 // Open returns a back end on a GPU that has passed a self-test. The back end may
 // be called from any OS thread, and several may be open at once, on one GPU too.
 func Open(ordinal int) (tensor.Backend, error) {
-	g, err := findGPU(ordinal)
+	context, err := NewContext(ordinal)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("opening cuda:%d: %w", ordinal, err)
 	}
-	b, err := newBackend(g)
-	if err != nil {
-		return nil, g.failure("opening", err)
-	}
-	if err := selfTest(b); err != nil {
-		return nil, errors.Join(fmt.Errorf("%v failed its self-test: %w", g, err), b.Close())
-	}
-	return b, nil
+	return context.backend, nil
 }
 
 type gpu struct {
@@ -83,15 +89,32 @@ func findGPU(ordinal int) (gpu, error) {
 	return g, nil
 }
 
-// checkVersions refuses a driver or a GPU that cannot run the PTX.
-func (g gpu) checkVersions() error {
-	if version := cu.Version(); version < oldestDriver {
-		return fmt.Errorf("the driver supports CUDA %d.%d, and 12.0 (driver 525) or newer is needed",
-			version/1000, version%1000/10)
+const (
+	oldestDriver    driver.Version = 12000 // the version of the PTX
+	oldestCuBLAS    driver.Version = 12000
+	blackwellCuBLAS driver.Version = 12080
+
+	// Major compute capabilities. Ampere is the first with BF16 tensor cores.
+	ampere, blackwell = 8, 10
+)
+
+// checkRequirements refuses a driver, a GPU or a cuBLAS that cannot run the back end.
+func (g gpu) checkRequirements() error {
+	if version := driver.Version(cu.Version()); version < oldestDriver {
+		return fmt.Errorf("the driver supports CUDA %v, and %v (driver 525) or newer is needed", version, oldestDriver)
 	}
-	major, err := g.device.Attribute(cu.ComputeCapabilityMajor)
-	if err == nil && major < oldestComputeMajor {
-		return fmt.Errorf("its compute capability is %d.x, and 8.0 (Ampere) or newer is needed", major)
+	major, majorErr := g.device.Attribute(cu.ComputeCapabilityMajor)
+	minor, minorErr := g.device.Attribute(cu.ComputeCapabilityMinor)
+	pools, poolsErr := g.device.Attribute(driver.MemoryPoolsSupported)
+	switch err := cmp.Or(majorErr, minorErr, poolsErr); {
+	case err != nil:
+		return err
+	case major < ampere:
+		return fmt.Errorf("compute capability 8.0 (Ampere) or newer is needed, not %d.%d", major, minor)
+	case pools == 0:
+		return errors.New("the driver has no stream-ordered memory pools for it, as on a vGPU without unified memory")
+	case major >= blackwell:
+		return cublas.Load(blackwellCuBLAS)
 	}
-	return err
+	return cublas.Load(oldestCuBLAS)
 }

@@ -5,6 +5,7 @@ package cuda
 import (
 	"bytes"
 	"errors"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -118,6 +119,27 @@ func TestOutOfMemoryIsClearAndPasses(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	succeed(t, selfTest(b))
+}
+
+func TestContextGivesEachBackendACleanStart(t *testing.T) {
+	context, err := NewContext(0)
+	succeed(t, err)
+	defer func() { succeed(t, context.Close()) }()
+	for range 2 {
+		b := context.Backend()
+		succeed(t, selfTest(b))
+		// Each of these is left behind: an upload, a buffer, and a fault that nobody has waited for.
+		_, err := b.Borrow(make([]byte, slotBytes))
+		succeed(t, err)
+		context.backend.scratch(tensor.Bool, 1<<20)
+		context.backend.scratch(tensor.F32, int(context.backend.memory))
+		succeed(t, b.Close())
+		if !maps.Equal(context.backend.live, context.own) {
+			t.Errorf("%d buffers are live, and the context has %d", len(context.backend.live), len(context.own))
+		}
+		onFreshThread(func() { err = context.Trim() })
+		succeed(t, err)
+	}
 }
 
 func byteView(memory tensor.Buffer, size int) tensor.View {

@@ -11,6 +11,7 @@ type Request interface {
 	Arguments() []Option
 	Options() []Option
 	Normalize() error
+	WorkerDevice() string
 }
 
 func sourceArgument(source *string) Option {

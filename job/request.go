@@ -118,6 +118,22 @@ func (r *Convert) Normalize() error {
 	return normalizeOptions(slices.Concat(r.FileChoice.Options(), r.OutputOptions()), r.To)
 }
 
+// WorkerDevice is the device for a worker that runs only this request, once normalized.
+func (r *Convert) WorkerDevice() string {
+	if len(r.StagesOn()) > 0 {
+		return r.Device
+	}
+	return r.Checks.WorkerDevice()
+}
+
+// WorkerDevice is the device for a worker that runs only these checks. It opens no GPU for work that needs none.
+func (c *Checks) WorkerDevice() string {
+	if c.Device == DefaultDevice && c.Validate == ValidateWeights {
+		return "cpu"
+	}
+	return c.Device
+}
+
 // Normalize fills in defaults and returns a *UsageError for the first field that is wrong.
 func (r *Validate) Normalize() error {
 	if err := cmp.Or(required("source", r.Source), required("candidate", r.Candidate)); err != nil {

@@ -112,7 +112,7 @@ type Device struct {
 	Name string `json:"name"`
 	// FlopsPerSecond is a rough rate, for estimates.
 	FlopsPerSecond float64 `json:"flops_per_second"`
-	// Hint points to a faster device that this build cannot use.
+	// Hint names the worker's GPUs that cannot be used, and says why.
 	Hint string `json:"hint,omitempty"`
 }
 
@@ -217,6 +217,8 @@ type CheckTask struct {
 	Pair   *Pair  `json:"pair,omitempty"`
 	Checks Checks `json:"checks"`
 	Run    string `json:"run"`
+	// DeviceHint is the Hint of the job's device, for the report.
+	DeviceHint string `json:"device_hint,omitempty"`
 
 	Weights  Finding `json:"weights,omitzero"`
 	Forward  Finding `json:"forward,omitzero"`

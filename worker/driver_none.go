@@ -2,31 +2,20 @@
 
 package worker
 
-import (
-	"os"
+import "errors"
 
-	"github.com/requant-project/requant/tensor"
-)
+var errCPUBuild = noDriverError{errors.New(
+	"this requant was built for the CPU only; `make build` adds the CUDA back end where it finds CUDA's headers")}
 
-// hostDriver has no GPUs: the CUDA binding cannot be in a program that must start without a driver.
+// hostDriver has no GPUs: the CUDA binding cannot be compiled without CUDA's headers.
 type hostDriver struct{}
 
 func (hostDriver) Count() (int, error) { return 0, errCPUBuild }
 
 func (hostDriver) Name(int) (string, error) { return "", errCPUBuild }
 
-func (hostDriver) Open(int) (tensor.Backend, error) { return nil, errCPUBuild }
+func (hostDriver) Check(int) error { return errCPUBuild }
+
+func (hostDriver) Open(int) (GPUContext, error) { return nil, errCPUBuild }
 
 func (hostDriver) IsOutOfMemory(error) bool { return false }
-
-// driverFiles exist where an NVIDIA driver is loaded: on a host, in a container, under WSL.
-var driverFiles = []string{"/proc/driver/nvidia/version", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"}
-
-func unusedGPUHint() string {
-	for _, path := range driverFiles {
-		if _, err := os.Stat(path); err == nil {
-			return "This host has an NVIDIA driver, but " + errCPUBuild.Error() + "."
-		}
-	}
-	return ""
-}

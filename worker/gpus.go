@@ -1,12 +1,10 @@
 package worker
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,72 +12,92 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// gpuFlops is a rough rate of the forward pass on a data-centre GPU, for estimates.
-const gpuFlops = 50e12
+const (
+	// gpuFlops is a rough rate of the forward pass on a data-centre GPU, for estimates.
+	gpuFlops = 50e12
+	// trimDelay is how long an idle GPU keeps freed memory: longer than the pause between a job's activities.
+	trimDelay = 5 * time.Second
+)
 
-// GPUDriver is the part of package cuda that a worker needs.
+// GPUDriver is the part of package cuda that a worker needs. Check and Open leave the GPU's name out of their errors.
 type GPUDriver interface {
 	Count() (int, error)
 	Name(ordinal int) (string, error)
-	Open(ordinal int) (tensor.Backend, error)
+	// Check says why a GPU cannot be used, as far as that shows without opening it.
+	Check(ordinal int) error
+	// Open creates a context, and runs the GPU's self-test.
+	Open(ordinal int) (GPUContext, error)
 	// IsOutOfMemory tells a full GPU from a broken one.
 	IsOutOfMemory(error) bool
+}
+
+// GPUContext is an open GPU.
+type GPUContext interface {
+	// Backend returns a back end whose Close leaves the context open.
+	Backend() tensor.Backend
+	// Trim hands freed memory back to the GPU.
+	Trim() error
+	Close() error
 }
 
 type gpu struct {
 	ordinal int
 	choice  string
 	name    string
-	busy    atomic.Bool
+
+	// reserved is held by whoever uses the GPU, and guards the fields below.
+	reserved sync.Mutex
+	context  GPUContext // nil while the GPU is closed
+	trim     *time.Timer
 }
-
-// gpuPool hands out a worker's GPUs, each to one activity at a time.
-type gpuPool struct {
-	driver   GPUDriver
-	all      []*gpu
-	broken   atomic.Bool
-	onBroken func(error)
-}
-
-func findGPUs(choice string) (*gpuPool, error) { return selectGPUs(hostDriver{}, choice) }
-
-func selectGPUs(driver GPUDriver, choice string) (*gpuPool, error) {
-	found := &gpuPool{driver: driver}
-	if choice == "cpu" {
-		return found, nil
-	}
-	count, err := driver.Count()
-	if errors.Is(err, errCPUBuild) && choice == job.DefaultDevice {
-		return found, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	for ordinal := range count {
-		name, err := driver.Name(ordinal)
-		if err != nil {
-			return nil, err
-		}
-		g := &gpu{ordinal: ordinal, choice: fmt.Sprintf("cuda:%d", ordinal)}
-		g.name = fmt.Sprintf("%s (%s)", g.choice, name)
-		if g.matches(choice) {
-			found.all = append(found.all, g)
-		}
-	}
-	if found.count() == 0 && choice != job.DefaultDevice {
-		return nil, fmt.Errorf("there is no device %s: the NVIDIA driver sees %d GPUs", choice, count)
-	}
-	return found, nil
-}
-
-var errCPUBuild = errors.New(
-	"this is the CPU build of requant; `make cuda` builds requant-cuda, which runs on NVIDIA GPUs")
 
 func (g *gpu) matches(choice string) bool {
 	return choice == job.DefaultDevice || choice == "cuda" || choice == g.choice
 }
 
+// release ends a reservation. Unless another follows soon, the GPU then gets its memory back.
+func (g *gpu) release() {
+	defer g.reserved.Unlock()
+	if g.trim != nil {
+		g.trim.Stop()
+	}
+	g.trim = time.AfterFunc(trimDelay, func() {
+		g.ifIdle(func() {
+			if g.context != nil {
+				_ = g.context.Trim() // if the GPU is broken, its next activity fails and has it checked
+			}
+		})
+	})
+}
+
+func (g *gpu) ifIdle(do func()) {
+	if g.reserved.TryLock() {
+		defer g.reserved.Unlock()
+		do()
+	}
+}
+
+func (g *gpu) close() {
+	if g.context != nil {
+		_ = g.context.Close() // after a fault every call fails, and opening the GPU again shows why
+		g.context = nil
+	}
+}
+
+// gpuPool hands out a worker's GPUs, each to one activity at a time, and keeps them open in between.
+type gpuPool struct {
+	driver GPUDriver
+	all    []*gpu
+	// leftOut lists the GPUs that were asked for and cannot be used.
+	leftOut []unusable
+	// broken is set once a GPU of all has stopped working.
+	broken   atomic.Pointer[error]
+	onBroken func(error)
+}
+
 func (p *gpuPool) count() int { return len(p.all) }
+
+func (p *gpuPool) isBroken() bool { return p.broken.Load() != nil }
 
 func (p *gpuPool) names() (names []string) {
 	for _, gpu := range p.all {
@@ -90,11 +108,14 @@ func (p *gpuPool) names() (names []string) {
 
 func (p *gpuPool) Describe(choice string) (job.Device, error) {
 	i := slices.IndexFunc(p.all, func(gpu *gpu) bool { return gpu.matches(choice) })
-	if i < 0 {
-		return job.Device{}, job.Refuse("the GPU worker has no %s, only %q; on a cluster, ask for --device cuda",
-			choice, p.names())
+	if i >= 0 {
+		return job.Device{Name: p.all[i].name, FlopsPerSecond: gpuFlops, Hint: p.hint(choice)}, nil
 	}
-	return job.Device{Name: p.all[i].name, FlopsPerSecond: gpuFlops}, nil
+	if why := p.whyUnusable(choice); why != "" {
+		return job.Device{}, job.Refuse("%s", why)
+	}
+	return job.Device{}, job.Refuse("the GPU worker has no %s, only %q; on a cluster, ask for --device cuda",
+		choice, p.names())
 }
 
 func (p *gpuPool) Use(ctx context.Context, choice string, work func(*tensor.Device) error) error {
@@ -102,10 +123,11 @@ func (p *gpuPool) Use(ctx context.Context, choice string, work func(*tensor.Devi
 	if err != nil {
 		return err
 	}
-	defer gpu.busy.Store(false)
-	backend, err := p.driver.Open(gpu.ordinal)
-	if err == nil {
-		err = runOn(backend, work)
+	defer gpu.release()
+	if err = p.open(gpu); err == nil {
+		err = runOn(gpu.context.Backend(), work)
+	} else {
+		err = fmt.Errorf("opening %s: %w", gpu.name, err)
 	}
 	if err != nil && ctx.Err() == nil && !job.IsRefusal(err) {
 		p.checkHealth(gpu)
@@ -118,9 +140,9 @@ func (p *gpuPool) acquire(ctx context.Context, choice string) (*gpu, error) {
 	if _, err := p.Describe(choice); err != nil {
 		return nil, err
 	}
-	for !p.broken.Load() {
+	for !p.isBroken() {
 		for _, gpu := range p.all {
-			if gpu.matches(choice) && gpu.busy.CompareAndSwap(false, true) {
+			if gpu.matches(choice) && gpu.reserved.TryLock() {
 				return gpu, nil
 			}
 		}
@@ -130,38 +152,37 @@ func (p *gpuPool) acquire(ctx context.Context, choice string) (*gpu, error) {
 		case <-time.After(100 * time.Millisecond):
 		}
 	}
-	return nil, errors.New("a GPU has stopped working, and fails its self-test")
+	return nil, *p.broken.Load()
 }
 
-// checkHealth repeats a GPU's self-test after a failure. Some CUDA faults corrupt the
-// process's context permanently, and a worker that continued would fail every job it took.
+// open gives a reserved GPU a context, unless it has one.
+func (p *gpuPool) open(gpu *gpu) error {
+	if gpu.context != nil {
+		return nil
+	}
+	opened, err := p.driver.Open(gpu.ordinal)
+	if err == nil {
+		gpu.context = opened
+	}
+	return err
+}
+
+// checkHealth opens a reserved GPU afresh after a failure, which repeats its self-test. Some CUDA faults
+// corrupt the process's context permanently, and a worker that continued would fail every job it took.
 func (p *gpuPool) checkHealth(gpu *gpu) {
-	if err := p.selfTest(gpu); err != nil && !p.driver.IsOutOfMemory(err) && !p.broken.Swap(true) {
+	gpu.close()
+	err := p.open(gpu)
+	if err == nil || p.driver.IsOutOfMemory(err) {
+		return
+	}
+	if err = fmt.Errorf("%s has stopped working: %w", gpu.name, err); p.broken.CompareAndSwap(nil, &err) {
 		p.onBroken(err)
 	}
 }
 
-// TestGPUs runs the self-test of every GPU, and says what it found.
-func TestGPUs() (string, error) {
-	gpus, err := findGPUs(job.DefaultDevice)
-	if err != nil {
-		return "", err
+// close releases the GPUs, except any that an activity still uses.
+func (p *gpuPool) close() {
+	for _, gpu := range p.all {
+		gpu.ifIdle(gpu.close)
 	}
-	if gpus.count() == 0 {
-		return cmp.Or(unusedGPUHint(), "none"), nil
-	}
-	for _, gpu := range gpus.all {
-		if err := gpus.selfTest(gpu); err != nil {
-			return "", err
-		}
-	}
-	return strings.Join(gpus.names(), ", ") + ": self-test passed", nil
-}
-
-func (p *gpuPool) selfTest(gpu *gpu) error {
-	backend, err := p.driver.Open(gpu.ordinal)
-	if err != nil {
-		return err
-	}
-	return backend.Close()
 }

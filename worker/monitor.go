@@ -31,7 +31,7 @@ func newMetrics(gpus *gpuPool) *metrics {
 	factory := promauto.With(registry)
 	usable := prometheus.GaugeOpts{Name: "requant_usable_cards", Help: "GPUs on which this worker takes work."}
 	factory.NewGaugeFunc(usable, func() float64 {
-		if gpus.broken.Load() {
+		if gpus.isBroken() {
 			return 0
 		}
 		return float64(gpus.count())
@@ -94,7 +94,7 @@ func (w *Worker) Monitor() http.Handler {
 	mux.HandleFunc("GET /healthz", func(response http.ResponseWriter, request *http.Request) {
 		if !w.reachesServer(request.Context()) {
 			http.Error(response, "Temporal cannot be reached, or rejects this worker", http.StatusServiceUnavailable)
-		} else if w.gpus.broken.Load() {
+		} else if w.gpus.isBroken() {
 			http.Error(response, "a GPU has stopped working: restart the worker", http.StatusServiceUnavailable)
 		} else if w.draining.Load() {
 			http.Error(response, "draining", http.StatusServiceUnavailable)

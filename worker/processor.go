@@ -23,20 +23,18 @@ var flopsPerCore = map[simd.Level]float64{
 type processor struct {
 	name string
 	lock *semaphore.Weighted // a mutex whose wait a context can cancel
+	gpus *gpuPool            // which say why they are not used instead
 }
 
-func newProcessor() *processor {
+func newProcessor(gpus *gpuPool) *processor {
 	backend := cpu.Default()
 	defer backend.Close()
-	return &processor{name: backend.Name(), lock: semaphore.NewWeighted(1)}
+	return &processor{name: backend.Name(), lock: semaphore.NewWeighted(1), gpus: gpus}
 }
 
 func (p *processor) Describe(choice string) (job.Device, error) {
-	device := job.Device{Name: p.name, FlopsPerSecond: flopsPerCore[simd.Best] * float64(runtime.GOMAXPROCS(0))}
-	if choice != "cpu" {
-		device.Hint = unusedGPUHint()
-	}
-	return device, nil
+	flops := flopsPerCore[simd.Best] * float64(runtime.GOMAXPROCS(0))
+	return job.Device{Name: p.name, FlopsPerSecond: flops, Hint: p.gpus.hint(choice)}, nil
 }
 
 func (p *processor) Use(ctx context.Context, _ string, work func(*tensor.Device) error) error {
@@ -51,16 +49,4 @@ func runOn(backend tensor.Backend, work func(*tensor.Device) error) (err error) 
 	device := tensor.NewDevice(backend)
 	defer func() { err = errors.Join(err, device.Close()) }()
 	return device.Scope(func() error { return work(device) })
-}
-
-// DescribeDevice says what a worker on this host would use for a choice of device.
-func DescribeDevice(choice string) (job.Device, error) {
-	gpus, err := findGPUs(choice)
-	if err != nil {
-		return job.Device{}, err
-	}
-	if gpus.count() > 0 {
-		return gpus.Describe(choice)
-	}
-	return newProcessor().Describe(choice)
 }

@@ -47,7 +47,9 @@ type Options struct {
 type Worker struct {
 	// Devices describes the CPU, and each GPU in use.
 	Devices []string
-	Slots   int
+	// Hint names the GPUs that cannot be used, and says why.
+	Hint  string
+	Slots int
 	// Failed delivers the error after which the worker stops polling, as when its namespace is deleted.
 	Failed chan error
 
@@ -65,8 +67,9 @@ type Worker struct {
 func Start(connection *Connection, options Options) (*Worker, error) {
 	// Otherwise the SDK hashes the whole executable, which takes longer than a small job.
 	sdk.SetBinaryChecksum(build.Version())
-	gpus, err := selectGPUs(cmp.Or[GPUDriver](options.Driver, hostDriver{}), options.Device)
-	if err != nil {
+	gpus := findGPUs(cmp.Or[GPUDriver](options.Driver, hostDriver{}), options.Device)
+	gpus.openAll(!options.Private) // a worker that stays may see a full GPU become free
+	if err := gpus.insist(options.Device); err != nil {
 		return nil, err
 	}
 	if options.Store == nil {
@@ -81,9 +84,10 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 		// and a retry would lose work.
 		options.HeartbeatTimeout = 0
 	}
-	processor := newProcessor()
+	processor := newProcessor(gpus)
 	w := &Worker{
-		Devices: append([]string{processor.name}, gpus.names()...), Slots: options.Slots, Failed: make(chan error, 1),
+		Devices: append([]string{processor.name}, gpus.names()...), Hint: gpus.hint(options.Device),
+		Slots: options.Slots, Failed: make(chan error, 1),
 		connection: connection, gpus: gpus, metrics: newMetrics(gpus),
 		host: &activities.Host{
 			Store: options.Store, Roots: options.Roots, Cluster: cluster{connection, options.Private, gpus.count() > 0},
@@ -151,6 +155,7 @@ func (w *Worker) Stop() {
 	stopping.Go(w.stopGPU)
 	stopAll(w.cpuPollers)
 	stopping.Wait()
+	w.gpus.close()
 	w.host.Close()
 }
 

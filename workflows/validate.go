@@ -70,6 +70,7 @@ func (p *Placement) judge(ctx workflow.Context, task job.CheckTask, phase *job.P
 			return nil, err
 		}
 	}
+	task.DeviceHint = p.device().Hint
 	err = call(ctx, job.ActivityJudge, task, &result)
 	return result, err
 }

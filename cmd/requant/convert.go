@@ -22,7 +22,7 @@ func (a *app) convertCommand() *cobra.Command {
 			"  requant convert ./model ./model-awq --to awq --calibration chats.jsonl",
 		Args: arguments("SOURCE", "OUTPUT"),
 	}
-	return a.submitting(command, &request, &request.Device)
+	return a.submitting(command, &request)
 }
 
 func (a *app) validateCommand() *cobra.Command {
@@ -32,11 +32,11 @@ func (a *app) validateCommand() *cobra.Command {
 		Short: "Judge a converted checkpoint, ours or another tool's, against its source",
 		Args:  arguments("SOURCE", "CANDIDATE"),
 	}
-	return a.submitting(command, &request, &request.Device)
+	return a.submitting(command, &request)
 }
 
-// submitting makes a command fill in a request from its arguments and flags, and run it. device points into it.
-func (a *app) submitting(command *cobra.Command, request job.Request, device *string) *cobra.Command {
+// submitting makes a command fill in a request from its arguments and flags, and run it.
+func (a *app) submitting(command *cobra.Command, request job.Request) *cobra.Command {
 	addFlags(command, request.Options())
 	detach := command.Flags().Bool("detach", false,
 		"submit the job, print its id and return; needs requant serve or a cluster")
@@ -57,7 +57,7 @@ func (a *app) submitting(command *cobra.Command, request job.Request, device *st
 				hubNames = append(hubNames, *option.Field.(*string))
 			}
 		}
-		return source.ExplainFailure(a.runJob(command.Context(), request, *device, *detach), hubNames...)
+		return source.ExplainFailure(a.runJob(command.Context(), request, *detach), hubNames...)
 	}
 	return command
 }

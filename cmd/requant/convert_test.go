@@ -219,7 +219,7 @@ func TestExitStatusesAndMessages(t *testing.T) {
 		{exitUsage, "worker --allow . --device tpu", "--device"},
 		{exitFailed, "worker --allow .", "needs a server"},
 		{exitFailed, "convert a b --to nf4 --detach", "needs a server"},
-		{exitFailed, "convert a b --to nf4 --device cuda", "make cuda"},
+		{exitFailed, "convert a b --to nf4 --device cuda", "no GPU can be used"},
 		{exitFailed, "jobs", "needs a server"},
 		{exitFailed, "replay empty.json", "temporal workflow show"},
 		{exitFailed, "inspect nowhere", "nowhere"},

@@ -112,6 +112,8 @@ func printWaits(ctx context.Context) context.Context {
 func (d *display) showPlan(plan *job.Overview, device *job.Device) {
 	if plan != nil {
 		d.printOnce(describePlan(*plan, *device))
+	}
+	if device != nil {
 		d.printOnce(device.Hint)
 	}
 }

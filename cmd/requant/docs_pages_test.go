@@ -39,9 +39,9 @@ type call struct {
 func (c call) String() string { return c.place + ": " + strings.Join(c.words, " ") }
 
 var (
-	ourProgram = regexp.MustCompile(`^(\S*/)?requant(-cuda)?$`)
+	ourProgram = regexp.MustCompile(`^(\S*/)?requant$`)
 	// ourCommand tells shell from a diagram or a message, where no language is named.
-	ourCommand  = regexp.MustCompile(`(?m)^(\$ )?(\w+=\S* |sudo )*(make|(\S*/)?requant(-cuda)?) `)
+	ourCommand  = regexp.MustCompile(`(?m)^(\$ )?(\w+=\S* |sudo )*(make|(\S*/)?requant) `)
 	promptLine  = regexp.MustCompile(`(?m)^\$ (.*\\\n)*.*\n|^.*\n`)
 	notInAnchor = regexp.MustCompile(`[^\pL\pN _-]`)
 )

@@ -41,9 +41,16 @@ func (a *app) doctorCommand() *cobra.Command {
 			add("Version", build.Version(), nil)
 			processor, err := worker.DescribeDevice("cpu")
 			add("CPU", processor.Name, err)
-			detail, err := worker.TestGPUs()
-			add("GPU", detail, err)
-			detail, err = a.checkServer(ctx)
+			switch passed, err := worker.TestGPUs(); {
+			case len(passed) == 0:
+				add("GPU", "none", err)
+			case err != nil:
+				add("GPU", "", err)
+				fallthrough
+			default:
+				add("GPU", strings.Join(passed, ", ")+": self-test passed", nil)
+			}
+			detail, err := a.checkServer(ctx)
 			add("Server", detail, err)
 			if len(places) == 0 {
 				places = []string{"."}

@@ -14,10 +14,10 @@ import (
 )
 
 // runJob submits a job to the user's server, or to one that lives for this command, and follows it.
-func (a *app) runJob(ctx context.Context, request job.Request, device string, detach bool) error {
+func (a *app) runJob(ctx context.Context, request job.Request, detach bool) error {
 	server, err := a.sharedServer(ctx)
 	if errors.Is(err, errNoServer) && !detach {
-		server, err = a.privateServer(ctx, device)
+		server, err = a.privateServer(ctx, request.WorkerDevice())
 	}
 	if err != nil {
 		return err
@@ -37,6 +37,7 @@ func (a *app) runJob(ctx context.Context, request job.Request, device string, de
 	if server.private {
 		display := newDisplay(os.Stderr)
 		display.private = true
+		display.printOnce(server.gpuHint)
 		return a.conclude(follow(ctx, server.jobs, ref, display))
 	}
 	return a.followShared(ctx, server.jobs, ref)

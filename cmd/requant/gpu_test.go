@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/requant-project/requant/tensor"
 	"github.com/requant-project/requant/tensor/cpu"
@@ -20,32 +21,85 @@ var errFull, errPoisoned = errors.New("the card is full"), errors.New("an illega
 type fakeDriver struct {
 	fullFor  atomic.Int32
 	poisoned atomic.Bool
+	// opened and closed count contexts.
+	opened, closed, trims atomic.Int32
 }
 
-type fakeCard struct{ tensor.Backend }
+type fakeCard struct {
+	tensor.Backend
+	fault error
+}
+
+func (c fakeCard) Close() error { return errors.Join(c.fault, c.Backend.Close()) }
 
 func (fakeCard) Name() string { return "cuda:0 (Fake)" }
 
 func (*fakeDriver) Count() (int, error)          { return 1, nil }
 func (*fakeDriver) Name(int) (string, error)     { return "Fake", nil }
+func (*fakeDriver) Check(int) error              { return nil }
 func (*fakeDriver) IsOutOfMemory(err error) bool { return errors.Is(err, errFull) }
 
-func (d *fakeDriver) Open(int) (tensor.Backend, error) {
+func (d *fakeDriver) fault() error {
 	switch {
 	case d.poisoned.Load():
-		return nil, errPoisoned
+		return errPoisoned
 	case d.fullFor.Add(-1) >= 0:
-		return nil, errFull
+		return errFull
 	}
-	return fakeCard{cpu.Default()}, nil
+	return nil
+}
+
+func (d *fakeDriver) Open(int) (worker.GPUContext, error) {
+	if err := d.fault(); err != nil {
+		return nil, err
+	}
+	d.opened.Add(1)
+	return fakeContext{d}, nil
+}
+
+type fakeContext struct{ *fakeDriver }
+
+func (c fakeContext) Backend() tensor.Backend { return fakeCard{cpu.Default(), c.fault()} }
+
+func (c fakeContext) Trim() error {
+	c.trims.Add(1)
+	return nil
+}
+
+func (c fakeContext) Close() error {
+	c.closed.Add(1)
+	return nil
+}
+
+func (s *sandbox) workerOn(driver worker.GPUDriver) *worker.Worker {
+	running := must(worker.Start(s.bareServer(),
+		worker.Options{Device: "auto", Driver: driver, Logger: slog.New(slog.DiscardHandler)}))(s.t)
+	s.t.Cleanup(running.Stop)
+	return running
+}
+
+func TestCalibrationMakesOneContextAndAnIdleCardGetsItsMemoryBack(t *testing.T) {
+	s, driver := newSandbox(t), &fakeDriver{}
+	running := s.workerOn(driver)
+	s.run(0, briefly("convert", sample, "out", "--to", "awq", "--calibration-samples", "2")...).says("on cuda:0")
+	for start := time.Now(); driver.trims.Load() == 0; time.Sleep(50 * time.Millisecond) {
+		if time.Since(start) > deadline {
+			t.Fatal("the idle card was never trimmed")
+		}
+	}
+	if opened, closed := driver.opened.Load(), driver.closed.Load(); opened != 1 || closed != 0 {
+		t.Errorf("%d contexts were made and %d closed, want one that stays open", opened, closed)
+	}
+	running.Stop()
+	if closed := driver.closed.Load(); closed != 1 {
+		t.Errorf("the worker has stopped, and closed %d contexts", closed)
+	}
 }
 
 func TestPoisonedCardIsGivenUpAndAutoGoesOnWithoutIt(t *testing.T) {
-	s := newSandbox(t)
-	connection, driver := s.bareServer(), &fakeDriver{}
-	running := must(worker.Start(connection,
-		worker.Options{Device: "auto", Driver: driver, Logger: slog.New(slog.DiscardHandler)}))(t)
-	t.Cleanup(running.Stop)
+	s, driver := newSandbox(t), &fakeDriver{}
+	driver.fullFor.Store(3) // at the start, for the first attempt, and for the self-test after it
+	running := s.workerOn(driver)
 	monitor := httptest.NewServer(running.Monitor())
 	defer monitor.Close()
 	convert := func(output, wantDevice string, wantHealth int) {
@@ -58,12 +112,14 @@ func TestPoisonedCardIsGivenUpAndAutoGoesOnWithoutIt(t *testing.T) {
 			t.Errorf("the health after %s is %d: %s", output, status, body)
 		}
 	}
-	driver.fullFor.Store(2) // the attempt, and the self-test after it
 	convert("full", "cuda:0", http.StatusOK)
 	s.run(exitFailed, briefly("convert", sample, "other", "--to", "nf4", "--device", "cuda:3")...).says("no cuda:3")
 
 	driver.poisoned.Store(true)
 	convert("poisoned", "cpu", http.StatusServiceUnavailable)
+	if notes := readReport(t, s.path("poisoned")).Notes; !strings.Contains(strings.Join(notes, " "), errPoisoned.Error()) {
+		t.Errorf("the report does not say why the job left the card: %q", notes)
+	}
 	if _, metrics := get(t, monitor.URL+"/metrics"); !strings.Contains(metrics, "requant_usable_cards 0") {
 		t.Errorf("the metrics still count the card:\n%s", metrics)
 	}

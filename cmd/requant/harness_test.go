@@ -58,6 +58,7 @@ func newSandbox(t testing.TB) *sandbox {
 	s.env = map[string]string{
 		asProgram: "1", "PATH": os.Getenv("PATH"), "HOME": s.path("home"), "REQUANT_HOME": s.path("state"),
 		"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true", "TEMPORAL_VERSION_CHECK_DISABLED": "1",
+		"CUDA_VISIBLE_DEVICES": "",
 	}
 	return s
 }

@@ -16,6 +16,8 @@ type server struct {
 	jobs *client.Client
 	// private is set for a server that ends with the command.
 	private bool
+	// gpuHint names the GPUs that a private server's worker cannot use.
+	gpuHint string
 	close   func()
 }
 
@@ -61,10 +63,13 @@ func (a *app) privateServer(ctx context.Context, device string) (*server, error)
 		return nil, err
 	}
 	// The process exits next, which stops server and worker sooner than asking them to.
-	if _, err := worker.Start(connection, worker.Options{Device: device, Private: true, Logger: logger}); err != nil {
+	running, err := worker.Start(connection, worker.Options{Device: device, Private: true, Logger: logger})
+	if err != nil {
 		return nil, err
 	}
-	return &server{Connection: connection, jobs: jobsOn(connection), private: true, close: func() {}}, nil
+	return &server{
+		Connection: connection, jobs: jobsOn(connection), private: true, gpuHint: running.Hint, close: func() {},
+	}, nil
 }
 
 func (a *app) serverLogLevel() string {

@@ -78,6 +78,9 @@ func (f *workerFlags) work(
 		serveHTTP(listener, running.Monitor())
 		logger.Info("Serving /metrics and /healthz", "address", listener.Addr().String())
 	}
+	if running.Hint != "" {
+		logger.Warn(running.Hint)
+	}
 	logger.Info("Worker started", "server", connection.Address, "namespace", connection.Namespace,
 		"devices", running.Devices, "slots", running.Slots)
 	if err := ready(); err != nil {

@@ -1,30 +1,29 @@
 #!/usr/bin/env bash
 # Usage, in the unpacked bundle: check-gpu.sh [--quick] [STEP...]
-# Runs the steps suite, convert, sanitizer and bench, or those named, on the first visible GPU.
+# Runs the steps suite, convert, goals, sanitizer and bench, or those named, on the first visible GPU.
 # It needs neither Go nor a network. Logs go to the folder $OUT, by default ./results.
 # --quick uses small sizes, and runs only the back end's benchmarks, once each.
 # shellcheck disable=SC2329 # The steps are called by their names.
 set -uo pipefail
 mkdir -p "${OUT:=results}" && logs=$(realpath "$OUT") && cd "$(dirname "$0")" || exit 1
 
-suite_flags=(-large) bench_flags=() convert_flags=() benchmarked=(cuda model)
+suite_flags=(-large) bench_flags=() convert_flags=() goals_flags=() benchmarked=(cuda model)
 if [[ ${1:-} == --quick ]]; then
-	suite_flags=() bench_flags=(-test.short -test.benchtime=1x) convert_flags=(--samples 1 --seq-len 64) benchmarked=(cuda)
+	suite_flags=() bench_flags=(-test.short -test.benchtime=1x) convert_flags=(--samples 1 --seq-len 64)
+	goals_flags=(-quick) benchmarked=(cuda)
 	shift
 fi
-(($#)) || set -- suite convert sanitizer bench
+(($#)) || set -- suite convert goals sanitizer bench
 
-# cuBLAS is too large to bundle. A host without a toolkit often has PyTorch's copy.
-pytorch_cublas() {
-	python3 -c 'import nvidia; print(*nvidia.__path__, sep="\n")' 2>/dev/null |
-		xargs -r -d '\n' -I{} find {} -name 'libcublas.so.1[23]' -printf '%h\n' | paste -sd :
-}
-fallback=$(pytorch_cublas)
-[[ -z $fallback ]] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$fallback
+# The jobs must run in this program, not on the user's server or cluster.
+unset "${!TEMPORAL_@}"
+export REQUANT_HOME=$PWD/home TEMPORAL_CONFIG_FILE=/dev/null
 
 step_suite() { cuda/cuda.test -test.v "${suite_flags[@]}"; }
 
-step_convert() { ./compare-devices.sh ./requant-cuda testdata/tiny-llama-fp8 "${convert_flags[@]}"; }
+step_convert() { ./compare-devices.sh ./requant testdata/tiny-llama-fp8 "${convert_flags[@]}"; }
+
+step_goals() { HF_HUB_OFFLINE=1 ./goals "${goals_flags[@]}" ./requant figures.py; }
 
 # An installed sanitizer comes first, as it is more likely to match the driver.
 step_sanitizer() {
@@ -60,6 +59,6 @@ for step; do
 		tail -n 20 "$logs/$step.log"
 		failed=1
 	fi
-	grep -E '^(Benchmark|kl_mean)' "$logs/$step.log"
+	grep -E '^(Benchmark|kl_mean|Goal)' "$logs/$step.log"
 done
 exit "$failed"

@@ -6,7 +6,7 @@ shopt -s nullglob nocaseglob inherit_errexit
 program=$1 archive=$2.tar.gz name=${2##*/} go=${GO:-go}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-manual=$work/$name/share/doc/${program##*/}
+manual=$work/$name/share/doc/requant
 
 # print_licences TITLE FOLDER
 print_licences() {

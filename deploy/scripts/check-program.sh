@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Usage, from the repository's root: [EMULATOR=PROGRAM] check-program.sh PREFIX/bin/NAME VERSION [FLAG...]
+# Usage, from the repository's root: [EMULATOR=QEMU] check-program.sh PREFIX/bin/requant VERSION [FLAG...]
 # Checks an installed program as a new user in an empty folder: its version, its completions and the main job,
 # which gets the flags. Prints the checksums of the outputs that must be the same on every machine.
 set -euo pipefail
 program=$1 version=$2
 shift 2
-name=${program##*/} share=${program%/bin/*}/share
+share=${program%/bin/*}/share
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -r testdata/tiny-llama-fp8 "$work/sample"
@@ -17,7 +17,8 @@ fail() {
 }
 
 requant() {
-	env -i PATH="$PATH" HOME="$work/home" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-}" ${EMULATOR:+"$EMULATOR"} "$program" "$@"
+	env -i PATH="$PATH" HOME="$work/home" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-}" QEMU_LD_PREFIX="${QEMU_LD_PREFIX:-}" \
+		${EMULATOR:+"$EMULATOR"} "$program" "$@"
 }
 
 convert() {
@@ -27,10 +28,10 @@ convert() {
 said=$(requant version)
 [[ $said == *" $version"* ]] || fail "says '$said', but was built from $version"
 
-bash -ec 'source "$1"; complete -p "$2"' bash "$share/bash-completion/completions/$name" "$name" >/dev/null ||
+bash -ec 'source "$1"; complete -p "$2"' bash "$share/bash-completion/completions/requant" requant >/dev/null ||
 	fail 'bash does not complete it'
-grep -qx "#compdef $name" "$share/zsh/site-functions/_$name" || fail 'zsh does not complete it'
-grep -q "^complete -c $name " "$share/fish/vendor_completions.d/$name.fish" || fail 'fish does not complete it'
+grep -qx '#compdef requant' "$share/zsh/site-functions/_requant" || fail 'zsh does not complete it'
+grep -q '^complete -c requant ' "$share/fish/vendor_completions.d/requant.fish" || fail 'fish does not complete it'
 
 convert sample nf4 --to nf4 --samples 1 --seq-len 32 "$@"
 grep -q '^  "passed": true' nf4/requant-report.json || fail 'the main job left no passing report'

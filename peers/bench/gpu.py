@@ -1,29 +1,29 @@
-"""The CUDA build against PyTorch on the same GPU."""
+"""The CUDA back end against PyTorch on the same GPU."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
 from bench import texts
-from bench.awq import Case
 from bench.checkpoints import EIGHT_B, scratch_synthetic
 from bench.compute import TOKENS, WINDOWS
 from bench.measure import Bench, fastest, output_of
-from bench.table import Row, against_limit, rate
+from bench.table import Row, rate
 from harness import ROOT, load_exactly
 
-AWQ_LIMIT_SECONDS = 120
 # The device works behind the host, so each timing covers a queue of calls and one wait.
 QUEUED_CALLS = 20
 
 
 def gpu(bench: Bench) -> Iterator[Row]:
-    """Blocks are resident on the GPU on both sides. The AWQ limit is meant for an H100."""
+    """Blocks are resident on the GPU on both sides. The GPU bundle times whole jobs."""
     if not torch.cuda.is_available():
         print("PyTorch sees no GPU here, so nothing in this section was measured.")
         return
     output_of(["make", "-C", ROOT, "cuda"])
+    bench = bench.using({"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")})
     gpu_name = torch.cuda.get_device_name()
 
     [ours] = bench.go_rates("./model", "Block/8B/bf16/forward", "tokens/s", "-tags=cuda").values()
@@ -33,11 +33,6 @@ def gpu(bench: Bench) -> Iterator[Row]:
     rates = bench.go_rates("./cuda", "Suite/^(AdamW|Copy)$", "GB/s", "-tags=cuda")
     bandwidth = max(rates["Copy"], copy_bandwidth())
     yield rate(f"{gpu_name}: AdamW", "GB/s", rates["AdamW"], "plain copy", bandwidth, at_least=0.8)
-
-    case = Case("8B", scratch_synthetic(bench, EIGHT_B), 2 if bench.tiny else 256, 128)
-    flags = [*case.flags(bench), "--device", "cuda", "--validate", "weights"]
-    run = bench.process(ROOT / "bin" / "requant-cuda", "convert", case.source, bench.output, *flags)
-    yield against_limit(f"{gpu_name}: AWQ of {case}", run, AWQ_LIMIT_SECONDS)
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:

@@ -55,7 +55,8 @@ class Bench:
 
     @property
     def environment(self) -> dict[str, str]:
-        return self.requant.environment() | self.variables
+        """Timings are of the CPU, unless a section shows its processes a GPU."""
+        return self.requant.environment() | {"CUDA_VISIBLE_DEVICES": ""} | self.variables
 
     def using(self, variables: dict[str, str]) -> "Bench":
         """Return a bench whose processes get further environment variables."""

@@ -73,7 +73,7 @@ def forward_passes(bench: Bench, exam: Exam) -> tuple[Row, Run, dict[str, float]
     candidate = converted(bench, exam.source, "nf4")
     windows = exam.write_windows(bench.scratch / "windows.json")
     ours = bench.process(bench.probe, "compare", "-fast", exam.source, candidate, windows)
-    theirs = bench.peer("bench.figures", exam.source, candidate, windows, exam.peer_dtype)
+    theirs = bench.peer("bench.figures", exam.source, candidate, windows, exam.peer_dtype, "cpu")
     figures = json.loads((bench.output / "figures.json").read_text())
     check_agreement(exam, json.loads(ours.output), figures)
     row = speedup(f"Forward passes: {exam}", ours, "transformers", theirs, at_least=1.6)

@@ -32,6 +32,9 @@ func Judge(source, candidate *codec.Model, task job.CheckTask, diff ConfigDiff) 
 		Version: report.Version, Requant: build.Version(), Run: task.Run, Device: task.Forward.Device,
 		Failures: []string{}, Notes: []string{},
 	}
+	if task.DeviceHint != "" {
+		r.Notes = append(r.Notes, task.DeviceHint)
+	}
 	var damaged error
 	// add copies a finding into the report, and returns the reason if it has no figures.
 	add := func(finding job.Finding, figures any) string {

@@ -53,18 +53,15 @@ type Handle struct {
 	handle unsafe.Pointer
 }
 
-// Open returns a handle that keeps all its partial sums in F32.
+// Open returns a handle that keeps all its partial sums in F32. Load must have succeeded.
 func Open(stream cu.Stream) (*Handle, error) {
-	lib, err := load()
-	if err != nil {
-		return nil, err
-	}
+	lib := loaded
 	var handle unsafe.Pointer
 	if err := lib.status(C.create(lib.create, &handle)); err != nil {
 		return nil, err
 	}
 	h := &Handle{lib, handle}
-	err = errors.Join(
+	err := errors.Join(
 		lib.status(C.set_stream(lib.setStream, handle, driver.StreamHandle(stream))),
 		lib.status(C.set_math_mode(lib.setMathMode, handle, C.BLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)))
 	if err != nil {

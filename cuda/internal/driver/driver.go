@@ -1,19 +1,11 @@
 //go:build cuda
 
-// Package driver holds the calls to the CUDA driver that gorgonia.org/cu lacks.
-// All but Init need a current context.
+// Package driver loads the CUDA driver at run time, and holds the calls to it that gorgonia.org/cu lacks.
+// Those need a current context.
 package driver
 
 /*
-#cgo LDFLAGS: -lcuda -Wl,--wrap=cuInit
 #include <cuda.h>
-
-// The init function of package cu calls cuInit and ends the process if that fails, as it
-// does on any host without a visible GPU. The linker sends that call here instead.
-CUresult __wrap_cuInit(unsigned int flags) { return CUDA_SUCCESS; }
-CUresult __real_cuInit(unsigned int flags);
-
-static CUresult initialize(void) { return __real_cuInit(0); }
 
 static CUresult launch(CUfunction kernel, unsigned blocks, unsigned threads, CUstream stream, void *args, size_t size) {
 	void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, args, CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END};
@@ -24,7 +16,6 @@ import "C"
 
 import (
 	"fmt"
-	"sync"
 	"unsafe"
 
 	"gorgonia.org/cu"
@@ -40,8 +31,11 @@ const (
 )
 
 func (e Error) Error() string {
-	if e == C.CUDA_ERROR_STUB_LIBRARY {
+	switch e {
+	case C.CUDA_ERROR_STUB_LIBRARY:
 		return "libcuda.so.1 is the toolkit's stub, not a driver" // the stub has no texts
+	case C.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
+		return "CUDA error 803: its library and its kernel module differ in version, as after an upgrade without a reboot"
 	}
 	var text *C.char // stays nil for a code that the driver does not know
 	C.cuGetErrorString(C.CUresult(e), &text)
@@ -55,8 +49,8 @@ func status(code C.CUresult) error {
 	return Error(code)
 }
 
-// Init starts the driver, once. It must succeed before any other call, to package cu too.
-var Init = sync.OnceValue(func() error { return status(C.initialize()) })
+// MemoryPoolsSupported is the attribute that says whether a GPU can have a Pool.
+const MemoryPoolsSupported cu.DeviceAttribute = C.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
 
 // StreamHandle is the CUstream behind a stream.
 func StreamHandle(stream cu.Stream) unsafe.Pointer { return unsafe.Pointer(stream.C()) }

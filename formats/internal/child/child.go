@@ -119,10 +119,7 @@ func (t Task) Start(ctx context.Context, input io.Reader) (*Process, error) {
 	ctx, stop := context.WithCancel(ctx)
 	command, stderr := exec.CommandContext(ctx, program), new(bytes.Buffer)
 	command.Stdin, command.Stderr = input, stderr
-	// The CUDA build cannot start without its libraries.
-	command.Env = []string{
-		taskVariable + "=" + t.Name, "GOMAXPROCS=2", "LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH"),
-	}
+	command.Env = []string{taskVariable + "=" + t.Name, "GOMAXPROCS=2"}
 	output, err := command.StdoutPipe()
 	if err == nil {
 		err = command.Start()
