@@ -277,3 +277,26 @@ func TestBackendsRunSideBySideOnAnyThread(t *testing.T) {
 	}
 	succeed(t, jobs.Wait())
 }
+
+func TestOneCardOfFourFailsInMidRun(t *testing.T) {
+	needStandIn(t)
+	t.Setenv("REQUANT_STANDIN_CARDS", "4")
+	var cards []*backend
+	for ordinal := range 4 {
+		g, err := findGPU(ordinal)
+		succeed(t, err)
+		b, err := newBackend(g)
+		succeed(t, err)
+		cards = append(cards, b)
+	}
+	t.Setenv("REQUANT_STANDIN_FAIL", "3:1")
+	for ordinal, b := range cards {
+		x := b.scratch(tensor.F32, 8)
+		b.Fill(x, 1)
+		succeed(t, b.Sync())
+		b.Fill(x, 2)
+		if err := errors.Join(b.Sync(), b.Close()); (err != nil) != (ordinal == 3) {
+			t.Errorf("cuda:%d gives %v", ordinal, err)
+		}
+	}
+}

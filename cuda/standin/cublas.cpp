@@ -21,7 +21,7 @@ blas_gemm_batched cublasGemmStridedBatchedEx;
 
 namespace {
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 7, NOT_SUPPORTED = 15 };
+enum Status { SUCCESS = 0, INVALID_VALUE = 7, EXECUTION_FAILED = 13, NOT_SUPPORTED = 15 };
 
 struct Handle {
     int card;
@@ -106,7 +106,9 @@ int cublasSetStream_v2(void *handle, void *stream) {
 
 int cublasSetMathMode(void *handle, int mode) { return mode == BLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION ? SUCCESS : INVALID_VALUE; }
 
-const char *cublasGetStatusString(int status) { return status == INVALID_VALUE ? "invalid value" : "not supported"; }
+const char *cublasGetStatusString(int status) {
+    return status == INVALID_VALUE ? "invalid value" : status == EXECUTION_FAILED ? "execution failed" : "not supported";
+}
 
 int cublasGemmStridedBatchedEx(void *handle, int op_a, int op_b, int m, int n, int k, const void *alpha,
                                const void *a, int type_a, int lda, long long stride_a,
@@ -122,6 +124,7 @@ int cublasGemmStridedBatchedEx(void *handle, int op_a, int op_b, int m, int n, i
         (compute != BLAS_COMPUTE_32F && compute != BLAS_COMPUTE_32F_PEDANTIC)) {
         return NOT_SUPPORTED;
     }
+    if (count_launch(call.card)) return EXECUTION_FAILED;
     const uint32_t f32_mask = getenv("STANDIN_TF32") ? ~0u << 13 : ~0u;
     enqueue(call, ((Handle *)handle)->stream, [=, alpha = *(const float *)alpha, beta = *(const float *)beta] {
         for (int i = 0; i < batch; i++) multiply(left, right, result, i, alpha, beta, f32_mask);

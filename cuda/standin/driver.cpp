@@ -1,4 +1,9 @@
-// GPUs, contexts, modules and launches. There are two GPUs, or none if CUDA_VISIBLE_DEVICES is empty.
+// GPUs, contexts, modules and launches. There is no GPU if CUDA_VISIBLE_DEVICES is empty. A test may set these at any time:
+//
+//   REQUANT_STANDIN_CARDS=4     There are four GPUs, and not two.
+//   REQUANT_STANDIN_FAIL=1:500  GPU 1 takes 500 more kernels and products. From the next one on, its launches,
+//                               allocations and waits fail, until the variable changes.
+//
 // The variables that `setting` reads make the driver or a GPU unusable.
 #include <cuda.h>
 
@@ -32,16 +37,39 @@ struct CUmod_st {
 
 namespace {
 
-constexpr int CARDS = 2;
-
 std::mutex lock;  // one for everything: kernels run inside the calls that wait for them
 bool initialized;
-CUctx_st contexts[CARDS] = {{0, 0, {}}, {1, 0, {}}};
+CUctx_st contexts[MAX_CARDS];
 thread_local CUcontext current;
+
+int count_cards() {
+    const char *setting = getenv("REQUANT_STANDIN_CARDS");
+    const int count = setting ? atoi(setting) : 2;
+    if (count < 1 || count > MAX_CARDS) die("REQUANT_STANDIN_CARDS must be 1 to %d", MAX_CARDS);
+    return count;
+}
+
+struct Failure {
+    std::string setting;
+    int card = -1;
+    long launches_left = 0;
+};
+
+Failure &planned_failure() {
+    static Failure failure;
+    const char *setting = getenv("REQUANT_STANDIN_FAIL");
+    if (!setting) setting = "";
+    if (failure.setting == setting) return failure;
+    failure = {setting};
+    if (*setting && sscanf(setting, "%d:%ld", &failure.card, &failure.launches_left) != 2) {
+        die("REQUANT_STANDIN_FAIL must be ORDINAL:LAUNCHES");
+    }
+    return failure;
+}
 
 CUresult check_card(int card) {
     if (!initialized) return CUDA_ERROR_NOT_INITIALIZED;
-    return card >= 0 && card < CARDS ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    return card >= 0 && card < count_cards() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 }  // namespace
@@ -72,6 +100,16 @@ int standin::setting(const char *variable, int otherwise, int card) {
     return atoi(value);
 }
 
+bool standin::count_launch(int card) {
+    if (Failure &failure = planned_failure(); failure.card == card) failure.launches_left--;
+    return has_failed(card);
+}
+
+bool standin::has_failed(int card) {
+    const Failure &failure = planned_failure();
+    return failure.card == card && failure.launches_left < 0;
+}
+
 CUresult cuInit(unsigned flags) {
     if (int error = setting("STANDIN_INIT_ERROR", 0)) return CUresult(error);
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -86,11 +124,12 @@ CUresult cuDriverGetVersion(int *version) {
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused by the stand-in";
+    if (error == CUDA_ERROR_LAUNCH_FAILED) *text = "unspecified launch failure";
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetCount(int *count) {
-    *count = CARDS;
+    *count = count_cards();
     return check_card(0);
 }
 
@@ -118,6 +157,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     if (int error = setting("STANDIN_CONTEXT_ERROR", 0, device)) return CUresult(error);
     std::lock_guard<std::mutex> guard(lock);
     *context = &contexts[device];
+    (*context)->card = device;
     (*context)->retained++;
     return CUDA_SUCCESS;
 }
@@ -179,6 +219,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     }
     const size_t size = *(size_t *)extra[3];
     if (size != kernel.args_size || size > 4096) die("%s takes %zu bytes of arguments, not %zu", kernel.name, kernel.args_size, size);
+    if (count_launch(call.card)) return CUDA_ERROR_LAUNCH_FAILED;
     std::vector<char> args((char *)extra[1], (char *)extra[1] + size);
     enqueue(call, stream, [&kernel, blocks, threads, args] { run_grid(kernel, blocks, threads, args.data()); });
     return CUDA_SUCCESS;

@@ -22,8 +22,9 @@ struct Range {
 
 using Ranges = std::map<uintptr_t, size_t>;
 
-Ranges usable, pinned;
-Range recent[8];  // of usable, to spare kernels a search at every access
+Ranges usable[MAX_CARDS], pinned;
+int working_card;
+Range recent[8];  // of that GPU's usable memory, to spare kernels a search at every access
 unsigned recent_count;
 
 Range find(const Ranges &ranges, uintptr_t address) {
@@ -43,15 +44,20 @@ struct CUmemPoolHandle_st {
 
 static std::map<int, CUmemPoolHandle_st> pools;
 
+void standin::work_on(int card) {
+    if (card != working_card) memset(recent, 0, sizeof recent);
+    working_card = card;
+}
+
 void standin::check_access(const void *pointer, size_t size, size_t alignment) {
     const uintptr_t address = uintptr_t(pointer);
     if (address & (alignment - 1)) die("misaligned access to %zu bytes at %p", size, pointer);
     for (const Range &range : recent) {
         if (range.start && range.holds(address, size)) return;
     }
-    const Range range = find(usable, address);
+    const Range range = find(usable[working_card], address);
     if (!range.start || !range.holds(address, size)) {
-        die("access to %zu bytes at %p: out of bounds, freed, or not yet allocated", size, pointer);
+        die("access to %zu bytes at %p: out of bounds, freed, not yet allocated, or another GPU's", size, pointer);
     }
     recent[recent_count++ % std::size(recent)] = range;
 }
@@ -82,13 +88,14 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool 
     Call call(__func__);
     if (pool != &pools[call.card]) die("allocation from another GPU's pool");
     if (size == 0) return CUDA_ERROR_INVALID_VALUE;
+    if (has_failed(call.card)) return CUDA_ERROR_LAUNCH_FAILED;
     if (size > CARD_BYTES - pool->used) return CUDA_ERROR_OUT_OF_MEMORY;
     void *memory = aligned_alloc(ALIGNMENT, (size / ALIGNMENT + 1) * ALIGNMENT);
     pool->used += pool->allocated[*result = uintptr_t(memory)] = size;
     track(call.card, "device memory", 1);
     enqueue(call, stream, [=] {
         memset(memory, 0xff, size);  // NaN in every float type
-        usable[uintptr_t(memory)] = size;
+        usable[working_card][uintptr_t(memory)] = size;
     });
     return CUDA_SUCCESS;
 }
@@ -99,8 +106,8 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     CUmemoryPool pool = &pools[call.card];
     if (!pool->allocated.erase(address)) die("free of memory that is not allocated on this GPU");
     enqueue(call, stream, [=, card = call.card] {
-        if (!usable.count(address)) die("a free is not ordered after its allocation");
-        pool->used -= usable.extract(address).mapped();
+        if (!usable[card].count(address)) die("a free is not ordered after its allocation");
+        pool->used -= usable[card].extract(address).mapped();
         memset(recent, 0, sizeof recent);
         free((void *)address);
         track(card, "device memory", -1);
@@ -137,6 +144,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
 // This is on the default stream, which does not wait for non-blocking ones.
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
     Call call(__func__);
+    work_on(call.card);
     check_access((void *)from, size, 1);
     memcpy(to, (void *)from, size);
     return CUDA_SUCCESS;

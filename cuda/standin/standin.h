@@ -12,6 +12,8 @@ struct CUstream_st;
 
 namespace standin {
 
+constexpr int MAX_CARDS = 16;
+
 [[noreturn]] void die(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 // driver.cpp
@@ -30,6 +32,10 @@ int setting(const char *variable, int otherwise, int card = 0);
 // track counts a GPU's handles and allocations, which must all be gone when its context is.
 void track(int card, const char *kind, int change);
 
+// count_launch counts a kernel or a product, and returns whether the GPU has failed, as has_failed does.
+bool count_launch(int card);
+bool has_failed(int card);
+
 // streams.cpp
 
 // Late work waits until the host needs it. Early work runs as soon as its stream allows.
@@ -38,6 +44,9 @@ enum Timing { LATE, EARLY };
 void enqueue(const Call &call, CUstream_st *stream, std::function<void()> work, Timing timing = LATE);
 
 // memory.cpp
+
+// work_on names the GPU whose work runs next. No GPU can reach another's memory.
+void work_on(int card);
 
 // check_access dies unless the bytes are aligned and lie in memory that the running stream may use.
 void check_access(const void *address, size_t size, size_t alignment);

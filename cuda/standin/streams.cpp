@@ -14,6 +14,7 @@ namespace {
 struct Work {
     std::function<void()> run;
     Timing timing;
+    int card;
 };
 
 struct Queue {
@@ -22,6 +23,7 @@ struct Queue {
 
     void run_until(uint64_t place) {
         for (; done < place || (!work.empty() && work.front().timing == EARLY); done++) {
+            work_on(work.front().card);
             work.front().run();
             work.pop_front();
         }
@@ -60,7 +62,7 @@ static Mark end_of(const Call &call, CUstream stream) {
 
 void standin::enqueue(const Call &call, CUstream stream, std::function<void()> work, Timing timing) {
     Queue &queue = *end_of(call, stream).queue;
-    queue.work.push_back({std::move(work), timing});
+    queue.work.push_back({std::move(work), timing, call.card});
     queue.run_until(0);
 }
 
@@ -83,7 +85,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamSynchronize(CUstream stream) {
     Call call(__func__);
     end_of(call, stream).reach();
-    return CUDA_SUCCESS;
+    return has_failed(call.card) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
@@ -121,5 +123,5 @@ CUresult cuEventQuery(CUevent event) {
 CUresult cuEventSynchronize(CUevent event) {
     Call call(__func__);
     event->mark.reach();
-    return CUDA_SUCCESS;
+    return has_failed(event->card) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
