@@ -20,14 +20,14 @@ CPU_ONLY = $(if $(filter 1,$(shell $(GO) env CGO_ENABLED)),$(if $(CUDA_FOUND),,$
 # gorgonia.org/cu passes -I for the two folders in C_INCLUDE_PATH. Naming them there moves them behind cuda/compat.
 CUDA_ENV := CGO_ENABLED=1 CPATH="$(CURDIR)/cuda/compat:$(CUDA_ROOT)/include" C_INCLUDE_PATH=/usr/local/cuda/include:/opt/cuda/include
 
-CUDA_KERNELS := $(wildcard cuda/kernels/*.cu)
 CUDA_STANDIN := bin/cuda-standin
 CUDA_STANDIN_ENV := LD_LIBRARY_PATH="$(CURDIR)/$(CUDA_STANDIN)"
-CUDA_STANDIN_HEADERS := $(wildcard cuda/kernels/*.cuh cuda/standin/*.h) cuda/internal/cublas/abi.h
-CUDA_STANDIN_OBJECTS := $(patsubst cuda/%,$(CUDA_STANDIN)/%.o,$(CUDA_KERNELS) $(wildcard cuda/standin/*.cpp))
-# The stand-in jumps between stacks, which the fortified longjmp and shadow stacks forbid.
-CUDA_STANDIN_FLAGS := -std=c++17 -O2 -march=native -fPIC -ffp-contract=off -fno-strict-aliasing -fno-semantic-interposition \
-	-U_FORTIFY_SOURCE -fcf-protection=none -Wall -Wextra -Wno-unknown-pragmas -Wno-unused-parameter
+CUDA_STANDIN_HEADERS := $(wildcard cuda/standin/*.h) cuda/internal/cublas/abi.h
+CUDA_STANDIN_MODULES := $(patsubst cuda/kernels/ptx/%.ptx,$(CUDA_STANDIN)/ptx/%.cpp,$(wildcard cuda/kernels/ptx/*.ptx))
+CUDA_STANDIN_OBJECTS := $(CUDA_STANDIN_MODULES:.cpp=.o) $(patsubst cuda/%,$(CUDA_STANDIN)/%.o,$(wildcard cuda/standin/*.cpp))
+CUDA_STANDIN_FLAGS := -std=c++20 -O2 -march=native -fPIC -fwrapv -ffp-contract=off -fno-math-errno -fno-strict-aliasing \
+	-fno-semantic-interposition
+CUDA_TRANSLATOR := $(filter-out %_test.go,$(wildcard cuda/standin/translate/*.go))
 
 .PHONY: cuda cuda-toolkit cuda-standin generate-cuda test-cuda test-cuda-ptx test-cuda-backend gpu-bundle
 
@@ -46,13 +46,28 @@ generate-cuda: $(CUDA_PINNED_ROOT)/include/cuda.h ## Compile the kernels to PTX
 
 cuda-standin: $(CUDA_STANDIN)/libcuda.so.1
 
-$(CUDA_STANDIN)/%.o: cuda/% $(CUDA_STANDIN_HEADERS) | $(CUDA_PINNED_ROOT)/include/cuda.h
+$(CUDA_STANDIN)/standin/%.o: cuda/standin/% $(CUDA_STANDIN_HEADERS) | $(CUDA_PINNED_ROOT)/include/cuda.h
 	@mkdir -p $(@D)
-	$(CXX) $(CUDA_STANDIN_FLAGS) -isystem $(CUDA_PINNED_ROOT)/include -x c++ -c $< -o $@
+	$(CXX) $(CUDA_STANDIN_FLAGS) -Wall -Wextra -Wno-unused-parameter -isystem $(CUDA_PINNED_ROOT)/include -c $< -o $@
+
+$(CUDA_STANDIN)/translate: $(CUDA_TRANSLATOR)
+	$(GO) build -o $@ $^
+
+# A translation that comes out the same keeps its date, so only the modules that changed are compiled again.
+$(CUDA_STANDIN_MODULES): $(CUDA_STANDIN)/ptx/%.cpp: cuda/kernels/ptx/%.ptx $(CUDA_STANDIN)/translate
+	@mkdir -p $(@D)
+	@$(CUDA_STANDIN)/translate $< >$@.new && if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+
+$(CUDA_STANDIN)/ptx/%.o: $(CUDA_STANDIN)/ptx/%.cpp $(addprefix cuda/standin/,instructions.h warp.h numbers.h)
+	$(CXX) $(CUDA_STANDIN_FLAGS) -Icuda/standin -c $< -o $@
 
 $(CUDA_STANDIN)/libcuda.so.1: $(CUDA_STANDIN_OBJECTS)
 	$(CXX) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic -o $@ $^
 	ln -sf libcuda.so.1 $(@D)/libcublas.so.12
+
+# The translator's tests add modules of their own.
+%.standin.so: %.cpp
+	$(CXX) $(CUDA_STANDIN_FLAGS) -O0 -Icuda/standin -shared $< $(CUDA_STANDIN)/libcuda.so.1 -o $@
 
 test-cuda: test-cuda-ptx test-cuda-backend cuda ## Test the CUDA build without a GPU
 	$(CUDA_STANDIN_ENV) cuda/scripts/compare-devices.sh bin/requant testdata/tiny-llama-fp8 --samples 1 --seq-len 64

@@ -1,13 +1,8 @@
-// Everything that the kernels ask of the GPU beyond C++ and <math.h>. The stand-in
-// driver compiles the same kernels against this file's twin, ../standin/intrinsics.h.
+// What the kernels ask of the GPU beyond C++ and <math.h>.
 #pragma once
 
 #include <math.h>
 #include <stdint.h>
-
-#ifndef __CUDACC__
-#include "../standin/intrinsics.h"
-#else
 
 #define DEVICE __device__ __forceinline__
 #define OUT_OF_LINE __device__ __noinline__
@@ -15,7 +10,7 @@
 // KERNEL opens an entry point that runs in blocks of at most `threads` and takes one struct.
 #define KERNEL(name, Args, threads) extern "C" __global__ __launch_bounds__(threads) void name(const Args args)
 
-// Global memory is reached only through read, write and copy_async, so that the twin sees every access.
+// read and write mark the accesses to global memory.
 template <class T> DEVICE T read(const T *from) { return *from; }
 template <class T> DEVICE void write(T *to, T value) { *to = value; }
 
@@ -88,5 +83,3 @@ template <bool bf16> DEVICE void multiply_tiles(float (&sum)[4], const uint32_t 
     else MMA("f16");
 #undef MMA
 }
-
-#endif

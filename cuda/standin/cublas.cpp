@@ -3,7 +3,8 @@
 #include <cstdlib>
 #include <vector>
 
-#include "intrinsics.h"
+#include "numbers.h"
+#include "standin.h"
 
 using namespace standin;
 
@@ -50,7 +51,7 @@ struct Matrix {
                 const char *element = at(batch, row, column);
                 values[column * rows + row] = type == BLAS_R_32F   ? as_float(*(uint32_t *)element & f32_mask)
                                               : type == BLAS_R_16F ? from_f16(*(uint16_t *)element)
-                                                                   : as_float(uint32_t(*(uint16_t *)element) << 16);
+                                                                   : from_bf16(*(uint16_t *)element);
             }
         }
         return values;

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "standin.h"
+#include "warp.h"
 
 using namespace standin;
 
@@ -30,7 +31,7 @@ struct CUfunc_st {
 };
 
 struct CUmod_st {
-    std::string ptx;
+    const Kernel *kernels;
     int card;
     std::map<std::string, CUfunc_st> functions;
 };
@@ -41,6 +42,18 @@ std::mutex lock;  // one for everything: kernels run inside the calls that wait 
 bool initialized;
 CUctx_st contexts[MAX_CARDS];
 thread_local CUcontext current;
+
+// translations are the modules that the stand-in was built with, by the digest of their PTX.
+std::map<uint64_t, const Kernel *> &translations() {
+    static std::map<uint64_t, const Kernel *> all;
+    return all;
+}
+
+uint64_t fnv1a(const char *text) {
+    uint64_t digest = 0xcbf29ce484222325;
+    while (*text) digest = (digest ^ uint8_t(*text++)) * 0x100000001b3;
+    return digest;
+}
 
 int count_cards() {
     const char *setting = getenv("REQUANT_STANDIN_CARDS");
@@ -82,6 +95,8 @@ void standin::die(const char *format, ...) {
     fputs("\n", stderr);
     _Exit(70);
 }
+
+Registration::Registration(uint64_t digest, const Kernel *kernels) { translations()[digest] = kernels; }
 
 Call::Call(const char *name) : name(name) {
     lock.lock();
@@ -181,7 +196,9 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     Call call(__func__);
     if (!strstr((const char *)image, ".version 8.0\n.target sm_80")) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
-    *module = new CUmod_st{(const char *)image, call.card, {}};
+    const Kernel *kernels = translations()[fnv1a((const char *)image)];
+    if (!kernels) die("it was built from other PTX than this program: run make cuda-standin");
+    *module = new CUmod_st{kernels, call.card, {}};
     track(call.card, "module", 1);
     return CUDA_SUCCESS;
 }
@@ -193,34 +210,31 @@ CUresult cuModuleUnload(CUmodule module) {
     return CUDA_SUCCESS;
 }
 
-// The PTX is not run, but it must have the entry point, with a parameter of the same size.
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     Call call(__func__);
-    const Kernel *kernel = find_kernel(name);
-    if (!kernel) return CUDA_ERROR_NOT_FOUND;
-    if (module->ptx.find(" " + std::string(name) + "_param_0[" + std::to_string(kernel->args_size) + "]") == std::string::npos) {
-        die("the PTX of %s is stale: run make generate-cuda", name);
-    }
+    const Kernel *kernel = module->kernels;
+    while (kernel->name && strcmp(kernel->name, name) != 0) kernel++;
+    if (!kernel->name) return CUDA_ERROR_NOT_FOUND;
     *function = &(module->functions[name] = {kernel, module->card});
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned grid_z, unsigned threads, unsigned block_y,
                         unsigned block_z, unsigned shared_bytes, CUstream stream, void **params, void **extra) {
     Call call(__func__);
     const Kernel &kernel = *function->kernel;
     if (function->card != call.card) die("%s belongs to another GPU", kernel.name);
-    if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes || params || !extra ||
+    if (grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes || params || !extra ||
         extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || extra[4] != CU_LAUNCH_PARAM_END) {
         die("%s: this form of launch is not modelled", kernel.name);
     }
-    if (blocks < 1 || blocks > INT32_MAX || threads < 32 || threads % 32 || threads > kernel.max_threads) {
-        die("%s cannot run in %u blocks of %u", kernel.name, blocks, threads);
+    if (blocks < 1 || blocks > INT32_MAX || rows < 1 || rows > 65535 || threads < 32 || threads % 32 || threads > kernel.max_threads) {
+        die("%s cannot run in %u x %u blocks of %u", kernel.name, blocks, rows, threads);
     }
-    const size_t size = *(size_t *)extra[3];
-    if (size != kernel.args_size || size > 4096) die("%s takes %zu bytes of arguments, not %zu", kernel.name, kernel.args_size, size);
+    const size_t size = *(size_t *)extra[3], wanted = kernel.bytes[PARAMETERS];
+    if (size != wanted || size > 4096) die("%s takes %zu bytes of arguments, not %zu", kernel.name, wanted, size);
     if (count_launch(call.card)) return CUDA_ERROR_LAUNCH_FAILED;
     std::vector<char> args((char *)extra[1], (char *)extra[1] + size);
-    enqueue(call, stream, [&kernel, blocks, threads, args] { run_grid(kernel, blocks, threads, args.data()); });
+    enqueue(call, stream, [=, &kernel] { run_grid(kernel, blocks, rows, threads, args.data()); });
     return CUDA_SUCCESS;
 }

@@ -13,13 +13,6 @@ namespace {
 
 constexpr size_t CARD_BYTES = size_t(8) << 30, ALIGNMENT = 256;
 
-struct Range {
-    uintptr_t start;
-    size_t size;
-
-    bool holds(uintptr_t address, size_t bytes) const { return address >= start && bytes <= size && address - start <= size - bytes; }
-};
-
 using Ranges = std::map<uintptr_t, size_t>;
 
 Ranges usable[MAX_CARDS], pinned;
@@ -49,17 +42,17 @@ void standin::work_on(int card) {
     working_card = card;
 }
 
+Range standin::usable_range(uintptr_t address) {
+    for (const Range &range : recent) {
+        if (range.holds(address, 1)) return range;
+    }
+    return recent[recent_count++ % std::size(recent)] = find(usable[working_card], address);
+}
+
 void standin::check_access(const void *pointer, size_t size, size_t alignment) {
     const uintptr_t address = uintptr_t(pointer);
     if (address & (alignment - 1)) die("misaligned access to %zu bytes at %p", size, pointer);
-    for (const Range &range : recent) {
-        if (range.start && range.holds(address, size)) return;
-    }
-    const Range range = find(usable[working_card], address);
-    if (!range.start || !range.holds(address, size)) {
-        die("access to %zu bytes at %p: out of bounds, freed, not yet allocated, or another GPU's", size, pointer);
-    }
-    recent[recent_count++ % std::size(recent)] = range;
+    if (!usable_range(address).holds(address, size)) die("access to %zu bytes at %p: %s", size, pointer, NOT_USABLE);
 }
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {

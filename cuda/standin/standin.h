@@ -1,5 +1,5 @@
-// A test-only libcuda and libcublas for hosts without a GPU. It runs the real kernels,
-// compiled for the host, and is stricter than a GPU: work runs as late as the API allows,
+// A test-only libcuda and libcublas for hosts without a GPU. It runs the committed PTX,
+// as ./translate gives it, and is stricter than a GPU: work runs as late as the API allows,
 // new memory is poisoned, and any misuse ends the process with a message.
 #pragma once
 
@@ -48,43 +48,25 @@ void enqueue(const Call &call, CUstream_st *stream, std::function<void()> work, 
 // work_on names the GPU whose work runs next. No GPU can reach another's memory.
 void work_on(int card);
 
+struct Range {
+    uintptr_t start;
+    size_t size;
+
+    bool holds(uintptr_t address, size_t bytes) const { return address >= start && bytes <= size && address - start <= size - bytes; }
+};
+
+// usable_range is the only allocation that can hold an address for the running stream, or is empty.
+Range usable_range(uintptr_t address);
+
+constexpr char NOT_USABLE[] = "out of bounds, freed, not yet allocated, or another GPU's";
+
 // check_access dies unless the bytes are aligned and lie in memory that the running stream may use.
 void check_access(const void *address, size_t size, size_t alignment);
 
 // grid.cpp
 
-struct Kernel {
-    const char *name;
-    size_t args_size;
-    unsigned max_threads;
-    void (*run)(const void *args);
-};
+struct Kernel;
 
-struct Registration {
-    explicit Registration(const Kernel &kernel);
-};
-
-const Kernel *find_kernel(const char *name);
-void run_grid(const Kernel &kernel, unsigned blocks, unsigned threads, const void *args);
-
-// blocks_run counts blocks, so that shared memory can be poisoned for each.
-extern uint64_t blocks_run;
-
-void wait_for_block();
-
-// Offer is what a lane shows the others in a warp-wide instruction.
-union Offer {
-    uint32_t word;
-    const uint16_t *row;
-    struct {
-        float a[8], b[4];
-    } factors;
-};
-
-// meet_warp waits for all 32 lanes and returns their offers.
-const Offer *meet_warp(const Offer &offer);
-
-void start_copy(void *to, const void *from);
-void finish_copies();
+void run_grid(const Kernel &kernel, unsigned blocks, unsigned rows, unsigned threads, const void *args);
 
 }  // namespace standin
