@@ -19,6 +19,7 @@ var ErrOutOfMemory = errors.New("out of memory")
 
 // buffer is one allocation from the GPU's pool.
 type buffer struct {
+	context cu.CUContext
 	address cu.DevicePtr
 	size    int
 	upload  *upload // nil unless borrowed
@@ -33,7 +34,7 @@ func (b *backend) Alloc(size int) (tensor.Buffer, error) {
 }
 
 func (b *backend) allocate(size int, stream cu.Stream) (*buffer, error) {
-	memory := &buffer{size: size}
+	memory := &buffer{context: b.context, size: size}
 	try := func() (err error) {
 		memory.address, err = b.pool.Alloc(max(size, 1), stream)
 		return err
@@ -123,6 +124,16 @@ func (b *backend) Write(dst tensor.View, src []byte) {
 	address := b.start(dst)
 	b.queue("writing", func() error { return b.writer.send(address, src, b.compute) })
 }
+
+// CopyFromPeer leaves the route to the driver, which goes through the host's memory where it must.
+func (b *backend) CopyFromPeer(dst, src tensor.View) {
+	to, from, size := b.start(dst), b.start(src), elements(dst.Shape)*dst.DType.Size()
+	b.queue("copying from another GPU", func() error {
+		return cu.MemcpyPeerAsync(to, b.context, from, src.Buffer.(*buffer).context, int64(size), b.compute)
+	})
+}
+
+func (b *backend) Capacity() int64 { return b.memory }
 
 func (b *backend) Read(dst []byte, src tensor.View) error {
 	address := b.start(src)

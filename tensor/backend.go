@@ -71,6 +71,11 @@ type Memory interface {
 	Write(dst View, src []byte)
 	// Read waits for src and copies it to dst.
 	Read(dst []byte, src View) error
+	// CopyFromPeer copies src to dst, bit for bit. src is in allocated memory of this back end or of another of its
+	// kind, which has finished writing it, and keeps it until this one's next Sync.
+	CopyFromPeer(dst, src View)
+	// Capacity is the size in bytes of the back end's own memory, or 0 if it uses the host's.
+	Capacity() int64
 }
 
 // UnaryOp names a function of one float.

@@ -9,6 +9,7 @@ type Device struct {
 	precision Precision
 	closed    bool
 	recorded  int // nodes made so far, which orders them
+	member    membership
 
 	liveBytes, peakBytes, liveBuffers int
 }
@@ -23,6 +24,9 @@ func (d *Device) Name() string { return d.backend.Name() }
 
 // Supports reports whether the device has kernels for a dtype.
 func (d *Device) Supports(dtype DType) bool { return dtype <= Bool && d.backend.Supports(dtype) }
+
+// Capacity is the size in bytes of the device's own memory. It is 0 for one that shares the host's.
+func (d *Device) Capacity() int64 { return d.backend.Capacity() }
 
 // Precision is how much products may round their operands.
 func (d *Device) Precision() Precision { return d.precision }
@@ -75,17 +79,20 @@ func (d *Device) Close() error {
 // Scope runs body and then frees the tensors made inside it, except those marked with
 // Keep. It returns body's error, or the *Error that an op panicked with. Other panics pass through.
 func (d *Device) Scope(body func() error) (err error) {
-	defer func() {
-		switch cause := recover().(type) {
-		case nil:
-		case *Error:
-			err = cause
-		default:
-			panic(cause)
-		}
-	}()
+	defer recoverOp(&err)
 	defer d.leave(d.enter())
 	return body()
+}
+
+// recoverOp, when deferred, turns an op's panic into an error.
+func recoverOp(err *error) {
+	switch cause := recover().(type) {
+	case nil:
+	case *Error:
+		*err = cause
+	default:
+		panic(cause)
+	}
 }
 
 func (d *Device) enter() *scope {

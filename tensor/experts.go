@@ -16,23 +16,36 @@ type Experts func(wanted []int, visit func(index int, expert Expert))
 //
 // The tape holds the rows and no weight: the backward pass asks for the experts again and
 // recomputes one at a time. Variables inside an expert get their gradients then, provided that rows needs one.
+//
+// In a group, each expert runs only at its home, on the rows of all the members. Each call, forward or backward, then
+// waits until every other member is in such a call too, or in ServeExperts.
 func (r *Routing) Grouped(rows *Tensor, experts Experts) *Tensor {
 	checkMatrix("Grouped", rows, len(r.choices))
 	return rows.applyUnary("Grouped", func(tape *Tape) (*Tensor, gradientOf) {
-		saved := tape.Save(rows)
-		result := r.assemble(rows.device, experts, func(index int, expert Expert) *Tensor {
-			return expert(r.share(rows, index))
-		})
+		d, saved := rows.device, tape.Save(rows)
+		result, _ := d.meetForExperts(expertCall{r, rows, nil}, experts)
 		return result, func(grad *Tensor) *Tensor {
-			d := grad.device
-			return r.assemble(d, experts, func(index int, expert Expert) *Tensor {
-				defer func(was bool) { d.recording = was }(d.recording)
-				d.recording = true
-				input := r.share(saved, index).Variable()
-				expert(input).BackwardWith(r.share(grad, index))
-				return input.Grad()
-			})
+			rowsGrad, _ := d.meetForExperts(expertCall{r, saved, grad}, experts)
+			return rowsGrad
 		}
+	})
+}
+
+// answer runs a call's experts on this device.
+func (c expertCall) answer(d *Device, experts Experts) *Tensor {
+	r := c.routing
+	if r == nil {
+		return nil
+	}
+	return r.assemble(d, experts, func(index int, expert Expert) *Tensor {
+		if c.grad == nil {
+			return expert(r.share(c.rows, index))
+		}
+		defer func(was bool) { d.recording = was }(d.recording)
+		d.recording = true
+		input := r.share(c.rows, index).Variable()
+		expert(input).BackwardWith(r.share(c.grad, index))
+		return input.Grad()
 	})
 }
 
@@ -98,7 +111,7 @@ func (r *Routing) GroupedSwiGLU(rows *Tensor, gate, up, down []Matrix) *Tensor {
 
 func (r *Routing) checkWeights(op string, lists ...[]Matrix) {
 	for _, weights := range lists {
-		if experts := len(r.starts) - 1; len(weights) != experts {
+		if experts := r.experts(); len(weights) != experts {
 			panic(shapeError(op, fmt.Sprintf("a weight for each of %d experts", experts), []int{len(weights)}))
 		}
 		for _, index := range r.Active() {

@@ -32,6 +32,12 @@ func (w *PackedWeight) Keep() *PackedWeight {
 	return w
 }
 
+// KeepUntilFree is Tensor.KeepUntilFree for a packed weight.
+func (w *PackedWeight) KeepUntilFree() *PackedWeight {
+	w.live("KeepUntilFree").KeepUntilFree()
+	return w
+}
+
 // Free is Tensor.Free for a packed weight.
 func (w *PackedWeight) Free() {
 	if w != nil {

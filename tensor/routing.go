@@ -134,6 +134,8 @@ func NewRouting(choices []int32, perToken, experts int) *Routing {
 // Tokens is how many were routed.
 func (r *Routing) Tokens() int { return len(r.choices) / r.perToken }
 
+func (r *Routing) experts() int { return len(r.starts) - 1 }
+
 // Choices returns each token's experts as I32 [tokens, PerToken], best first.
 func (r *Routing) Choices(d *Device) *Tensor { return FromSlice(d, r.choices, r.Tokens(), r.perToken) }
 
@@ -146,7 +148,7 @@ func (r *Routing) TokensOf(expert int) []int32 { return r.tokens[r.starts[expert
 // Active lists, in order, the experts that have a token.
 func (r *Routing) Active() []int {
 	var active []int
-	for expert := range len(r.starts) - 1 {
+	for expert := range r.experts() {
 		if len(r.TokensOf(expert)) > 0 {
 			active = append(active, expert)
 		}

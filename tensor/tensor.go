@@ -48,6 +48,16 @@ func (t *Tensor) Keep() *Tensor {
 	return t
 }
 
+// KeepUntilFree lets a tensor outlive every scope. Only Free or the device's Close ends it.
+func (t *Tensor) KeepUntilFree() *Tensor {
+	checkLive("KeepUntilFree", t)
+	outermost := t.device.scope
+	for outermost.parent != nil {
+		outermost = outermost.parent
+	}
+	return t.moveTo(outermost)
+}
+
 // Free ends the tensor's life before its scope does. That is always safe: storage goes
 // back to the device once no view or tape needs it, and a freed or nil tensor is left alone.
 func (t *Tensor) Free() {

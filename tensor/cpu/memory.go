@@ -55,6 +55,15 @@ func (b *Backend) Read(dst []byte, src tensor.View) error {
 	return b.Sync()
 }
 
+// CopyFromPeer implements tensor.Memory.
+func (b *Backend) CopyFromPeer(dst, src tensor.View) {
+	defer b.keepFault("copy from a peer", trapFaults())
+	b.copyBytes(bytesOf(dst), bytesOf(src))
+}
+
+// Capacity implements tensor.Memory.
+func (b *Backend) Capacity() int64 { return 0 }
+
 func (b *Backend) copyBytes(dst, src []byte) {
 	const piece = 8 * taskElements
 	size := min(len(dst), len(src))

@@ -40,6 +40,10 @@ func testMemory(r *rig, dtype tensor.DType) {
 		r.Error("Read at an offset differs from what was written")
 	}
 
+	fetched := r.output(dtype, dense, 3, 23)
+	r.backend.CopyFromPeer(fetched.View, written.View)
+	r.expectExactly("CopyFromPeer", fetched, source.at)
+
 	unaligned := append([]byte{0}, source.image...)[1:]
 	var err error
 	source.Buffer, err = r.backend.Borrow(unaligned)
