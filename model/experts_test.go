@@ -246,3 +246,30 @@ func TestCostFollowsTheActiveExperts(t *testing.T) {
 		t.Errorf("60 more experts hold %v elements", got)
 	}
 }
+
+func TestExpertsStayOnACardAsFarAsTheyFit(t *testing.T) {
+	const experts, expertBytes, batches = 4, 3 * 48 * 32 * 4, 3
+	m := New(t, Mixture("mixtral", nil)).Open(t)
+	var want []float32
+	for resident := range experts + 1 {
+		cards, group := Cards(t, 1, int64(4*resident*expertBytes))
+		stored := Must(model.Open(group[0], m))(t)
+		err := model.Stream(t.Context(), stored.Places()[:1], func(_ model.Place, block *model.Block) error {
+			x, before := Must(stored.Embed(Tokens(1, 40, 40)))(t), cards[0].BorrowedBytes
+			for range batches {
+				got := block.Forward(x).Float32s()
+				if want == nil {
+					want = got
+				}
+				requireClose(t, "the output", got, want, 0)
+			}
+			if uploads := (cards[0].BorrowedBytes - before) / expertBytes; uploads != resident+batches*(experts-resident) {
+				t.Errorf("with room for %d experts, %d were uploaded", resident, uploads)
+			}
+			return nil
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+}

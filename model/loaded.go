@@ -22,13 +22,17 @@ type loadedWeights struct {
 	weights  []*codec.Weight
 	onDevice []interface{ Free() }
 	reading  sync.WaitGroup
+
+	// resident holds, by name, the weights of a block's experts that stay until the block is freed.
+	resident      map[string]any
+	residentBytes int64
 }
 
 // loadInTurn builds and visits count blocks or experts. It loads each one before it visits the previous one,
 // so that disk reads and uploads overlap the arithmetic.
 func loadInTurn[T any](
 	ctx context.Context, count int, modelOf func(i int) *Stored,
-	build func(i int, weights Weights) T, visit func(i int, built T) error,
+	build func(i int, weights *loadedWeights) T, visit func(i int, built T) error,
 ) error {
 	var current, next *loadedWeights
 	defer func() {
@@ -43,7 +47,7 @@ func loadInTurn[T any](
 		current.free()
 		current, built, next = next, upcoming, nil
 		if i+1 < count {
-			next = &loadedWeights{model: modelOf(i + 1), ctx: ctx}
+			next = &loadedWeights{model: modelOf(i + 1), ctx: ctx, resident: map[string]any{}}
 			upcoming = build(i+1, next)
 			if next.err != nil {
 				return next.err
@@ -58,14 +62,6 @@ func loadInTurn[T any](
 	return nil
 }
 
-// LoadExperts implements parts.ExpertLoader.
-func (l *loadedWeights) LoadExperts(count int, build func(int, Weights) *parts.MLP, visit func(int, *parts.MLP)) error {
-	return loadInTurn(l.ctx, count, func(int) *Stored { return l.model }, build, func(i int, expert *parts.MLP) error {
-		visit(i, expert)
-		return nil
-	})
-}
-
 // Vector implements Weights.
 func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor { return l.decode(l.take(p)) }
 
@@ -74,16 +70,11 @@ func (l *loadedWeights) Matrix(p Parameter) Layer {
 	weight, dev := l.take(p), l.model.Device
 	l.reading.Go(func() { paging.Warm(weight.Parts[0].View()) })
 	if data, shape, first, isTransposed := weight.DenseColumns(); isTransposed {
-		borrowed := dev.Borrow(data, weight.DType, shape...)
-		columns := borrowed.Narrow(1, first, weight.Shape[0])
-		rows := columns.Transpose(0, 1)
-		l.onDevice = append(l.onDevice, rows, columns, borrowed)
-		return parts.Dense(rows)
+		columns := l.hold(l.hold(dev.Borrow(data, weight.DType, shape...)).Narrow(1, first, weight.Shape[0]))
+		return parts.Dense(l.hold(columns.Transpose(0, 1)))
 	}
 	if data, isDense := weight.Dense(); isDense && weight.DType != tensor.F64 {
-		borrowed := dev.Borrow(data, weight.DType, weight.Shape...)
-		l.onDevice = append(l.onDevice, borrowed)
-		return parts.Dense(borrowed)
+		return parts.Dense(l.hold(dev.Borrow(data, weight.DType, weight.Shape...)))
 	}
 	if !weight.IsPacked() {
 		return parts.Dense(l.decode(weight))
@@ -93,22 +84,31 @@ func (l *loadedWeights) Matrix(p Parameter) Layer {
 		l.err = cmp.Or(l.err, err)
 		return nil
 	}
-	borrowed := dev.BorrowPacked(packed)
+	borrowed := dev.BorrowPacked(packed).KeepUntilFree()
 	l.onDevice = append(l.onDevice, borrowed)
 	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.LinearPacked(borrowed) })
 }
 
 func (l *loadedWeights) take(p Parameter) *codec.Weight {
 	weight := l.model.weight(p.Name)
+	beginReading(weight)
 	l.weights = append(l.weights, weight)
 	return weight
 }
 
 func (l *loadedWeights) decode(weight *codec.Weight) *tensor.Tensor {
 	values, err := l.model.decode(weight)
-	l.err = cmp.Or(l.err, err)
-	l.onDevice = append(l.onDevice, values)
-	return values
+	if err != nil {
+		l.err = cmp.Or(l.err, err)
+		return nil
+	}
+	return l.hold(values)
+}
+
+// hold keeps a tensor until free, whatever scope it was loaded in.
+func (l *loadedWeights) hold(t *tensor.Tensor) *tensor.Tensor {
+	l.onDevice = append(l.onDevice, t.KeepUntilFree())
+	return t
 }
 
 // free takes the weights off the device and out of resident memory. l may be nil.
@@ -121,6 +121,6 @@ func (l *loadedWeights) free() {
 		held.Free()
 	}
 	for _, weight := range l.weights {
-		weight.Release()
+		endReading(weight)
 	}
 }

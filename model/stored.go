@@ -19,6 +19,8 @@ type Stored struct {
 	*Spec
 	Device *tensor.Device
 
+	// others are the devices that can share the model's work with Device.
+	others  tensor.Group
 	weights *codec.Model
 }
 
@@ -32,12 +34,20 @@ func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
 	return &Stored{Spec: spec, Device: dev, weights: m}, nil
 }
 
+// On returns the same model on some devices. The first is its Device, on which all its methods work.
+func (s *Stored) On(devices ...*tensor.Device) *Stored {
+	return &Stored{Spec: s.Spec, Device: devices[0], others: devices[1:], weights: s.weights}
+}
+
+// Group lists the devices among which a pass over many windows is shared.
+func (s *Stored) Group() tensor.Group { return append(tensor.Group{s.Device}, s.others...) }
+
 // DType is the type that loaders would compute in.
 func (s *Stored) DType() tensor.DType { return s.weights.DType }
 
 // Overlay returns the same model with a shard's weights in place of its own.
 func (s *Stored) Overlay(shard *codec.Model) *Stored {
-	return &Stored{Spec: s.Spec, Device: s.Device, weights: view.Overlay(s.weights, shard)}
+	return &Stored{Spec: s.Spec, Device: s.Device, others: s.others, weights: view.Overlay(s.weights, shard)}
 }
 
 // OpenPair opens two checkpoints whose hidden states and logits can be compared.
@@ -103,13 +113,22 @@ func (s *Stored) Places() []Place {
 
 // Stream visits blocks in the given order. Each is loaded while the one before it computes,
 // so that disk reads and uploads overlap the arithmetic, and afterwards leaves both the device
-// and resident memory. Routed experts come and go likewise while their block runs.
+// and resident memory. Routed experts beyond ExpertRoom come and go likewise while their block runs.
 // A visit runs in a scope of its own: Keep hands a tensor to the caller.
+//
+// The members of a group must all stream the same blocks, since each runs a share of the experts for all.
 func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error) error {
 	modelOf := func(i int) *Stored { return order[i].Model }
-	build := func(i int, weights Weights) *Block { return modelOf(i).NewBlock(order[i].Layer, weights) }
+	build := func(i int, weights *loadedWeights) *Block { return modelOf(i).NewBlock(order[i].Layer, weights) }
 	return loadInTurn(ctx, len(order), modelOf, build, func(i int, block *Block) error {
-		return modelOf(i).Device.Scope(func() error { return visit(order[i], block) })
+		dev := modelOf(i).Device
+		return dev.Scope(func() error {
+			err := visit(order[i], block)
+			if err == nil && block.Mixture != nil {
+				dev.ServeExperts(block.Mixture.Experts)
+			}
+			return err
+		})
 	})
 }
 

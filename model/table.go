@@ -22,11 +22,12 @@ func (l *loadedWeights) Rows(table Parameter, rows []int32, first, count int) *t
 // readRows decodes count columns, from first on, of some rows of a table that may be larger than memory.
 // It reads each row once, in the order of the file, and releases the pages behind it.
 func readRows(table *codec.Weight, rows []int32, first, count int) ([]float32, error) {
+	beginReading(table)
+	defer endReading(table)
 	decode, err := spanDecoderOf(table)
 	if err != nil {
 		return nil, err
 	}
-	defer table.Release()
 	order := make([]int, len(rows))
 	for i := range order {
 		order[i] = i

@@ -162,8 +162,10 @@ func OpenPath(t testing.TB, path string) *codec.Model {
 }
 
 // Device returns a CPU device, and fails the test if that ends with a tensor still alive.
-func Device(t testing.TB) *tensor.Device {
-	dev := tensor.NewDevice(cpu.Default())
+func Device(t testing.TB) *tensor.Device { return deviceOn(t, cpu.Default()) }
+
+func deviceOn(t testing.TB, backend tensor.Backend) *tensor.Device {
+	dev := tensor.NewDevice(backend)
 	t.Cleanup(func() {
 		if leaked := dev.LiveBuffers(); leaked != 0 {
 			t.Errorf("%d device buffers leaked", leaked)

@@ -123,9 +123,9 @@ func (s MixtureSpec) build(block Path, b *Builder) *Mixture {
 	return m
 }
 
-// ExpertLoader is implemented by Weights that keep an expert on the device only while it runs.
+// ExpertLoader is implemented by Weights that need not keep an expert on the device once it has run.
 type ExpertLoader interface {
-	// LoadExperts builds and visits count experts in turn, and frees each after its visit.
+	// LoadExperts builds and visits count experts in turn, and may free each after its visit.
 	LoadExperts(count int, build func(i int, weights Weights) *MLP, visit func(i int, expert *MLP)) error
 }
 
@@ -173,12 +173,15 @@ func (m *Mixture) runExperts(tokens *tensor.Tensor, routing *tensor.Routing, wei
 		observe(tokens)
 	}
 	rows := routing.Dispatch(tokens)
-	outputs := routing.Grouped(rows, func(wanted []int, visit func(int, tensor.Expert)) {
-		m.EachExpert(wanted, func(index int, expert *MLP) { visit(index, expert.Forward) })
-	})
+	outputs := routing.Grouped(rows, m.Experts)
 	defer outputs.Free()
 	rows.Free()
 	return routing.Combine(outputs, weights)
+}
+
+// Experts is EachExpert as a tensor.Experts.
+func (m *Mixture) Experts(wanted []int, visit func(int, tensor.Expert)) {
+	m.EachExpert(wanted, func(index int, expert *MLP) { visit(index, expert.Forward) })
 }
 
 // Route chooses experts for tokens [tokens, hidden], and returns their weights too.
