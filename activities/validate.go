@@ -68,7 +68,7 @@ func (a *Activities) runModels(
 		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (finding job.Finding, err error) {
 			runner := validate.Runner{Source: source, Candidate: candidate, Checks: task.Checks, Progress: progress}
 			err = a.devices.Use(ctx, task.Checks.Device, func(dev *tensor.Device) error {
-				runner.Device = dev
+				runner.Devices = tensor.Group{dev}
 				finding, err = check(runner, ctx)
 				return err
 			})

@@ -11,6 +11,7 @@ import (
 	"github.com/requant-project/requant/formats/checkpoint"
 	"github.com/requant-project/requant/job"
 	"github.com/requant-project/requant/model/modeltest"
+	"github.com/requant-project/requant/tensor"
 )
 
 func TestAModelWithoutAHeadIsJudgedByItsHiddenStates(t *testing.T) {
@@ -29,7 +30,8 @@ func TestAModelWithoutAHeadIsJudgedByItsHiddenStates(t *testing.T) {
 		if err := os.WriteFile(text, line, 0o644); err != nil {
 			t.Fatal(err)
 		}
-		runner := Runner{Source: source, Checks: job.Checks{Text: text, Samples: 1, SeqLen: 16}, Device: modeltest.Device(t)}
+		checks := job.Checks{Text: text, Samples: 1, SeqLen: 16}
+		runner := Runner{Source: source, Checks: checks, Devices: tensor.Group{modeltest.Device(t)}}
 		for fault, candidate := range map[string]*codec.Model{
 			"": scaled(down, 1.01), "after layer 1": scaled(down, -3), "final hidden states": scaled(norm, 1.2),
 		} {

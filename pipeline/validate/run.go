@@ -20,14 +20,17 @@ import (
 type Runner struct {
 	Source, Candidate *codec.Model
 	Checks            job.Checks
-	Device            *tensor.Device
-	Progress          stream.Progress
+	// Devices share the forward pass. The gradient check takes only the first.
+	Devices  tensor.Group
+	Progress stream.Progress
 }
 
 // open opens both models and reads the text. If they cannot be run, the finding is skipped or has a fault.
 func (r Runner) open(ctx context.Context) (pair [2]*model.Stored, e Evaluation, finding job.Finding, err error) {
-	r.Device.SetPrecision(tensor.Fast)
-	pair, openErr := model.OpenPair(r.Device, r.Source, r.Candidate)
+	for _, dev := range r.Devices {
+		dev.SetPrecision(tensor.Fast)
+	}
+	pair, openErr := model.OpenPair(r.Devices[0], r.Source, r.Candidate)
 	specOf := func() (*model.Spec, error) {
 		if pair[forward.Source] == nil {
 			return nil, openErr
@@ -57,7 +60,7 @@ func (r Runner) Forward(ctx context.Context) (job.Finding, error) {
 	if finding.Skipped != "" || finding.Fault != "" || err != nil {
 		return finding, err
 	}
-	finding.Device = r.Device.Name()
+	pair[forward.Source], finding.Device = pair[forward.Source].On(r.Devices...), r.Devices.Name()
 	if e.Spec.Headless {
 		finding.Skipped = NoLogits
 		states, err := forward.CompareHidden(ctx, pair, e.Windows, r.Progress)

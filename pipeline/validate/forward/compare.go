@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/job"
@@ -57,13 +58,24 @@ type limits struct {
 
 var defaultLimits = limits{passTokens: 8192, batchTokens: 1024, expertTokens: 128, ids: 2048}
 
+// idsOnGPU replaces limits.ids where no cache has to hold the logits, and each slice of them costs a wait.
+const idsOnGPU = 16384
+
+func limitsOn(dev *tensor.Device) limits {
+	l := defaultLimits
+	if dev.Capacity() > 0 {
+		l.ids = idsOnGPU
+	}
+	return l
+}
+
 // inBatches cuts hidden states [windows, tokens, hidden] into even runs of at most a batch of each window's tokens.
 func (l limits) inBatches(hidden *tensor.Tensor) []*tensor.Tensor {
 	return hidden.Chunk(1, 1+(hidden.Dim(1)-1)/l.batchTokens)
 }
 
-// Compare runs each model under its own config, at the device's precision. Memory is bounded
-// whatever the depth and the vocabulary; more windows add only 16 bytes a token, for the
+// Compare runs each model under its own config, at the devices' precision. The source's group shares the windows.
+// Memory is bounded whatever the depth and the vocabulary; more windows add only 16 bytes a token, for the
 // statistics. progress, which may be nil, counts tokens, with work in hand counted in part.
 //
 // A layer's error is the root mean square over tokens of each token's relative error, so that
@@ -71,7 +83,7 @@ func (l limits) inBatches(hidden *tensor.Tensor) []*tensor.Tensor {
 func Compare(
 	ctx context.Context, models [2]*model.Stored, windows [][]int32, progress stream.Progress,
 ) (*report.Forward, error) {
-	c, err := defaultLimits.run(ctx, models, windows, progress)
+	c, err := limitsOn(models[Source].Device).run(ctx, models, windows, progress)
 	if err != nil {
 		return nil, err
 	}
@@ -82,13 +94,13 @@ func Compare(
 func CompareHidden(
 	ctx context.Context, models [2]*model.Stored, windows [][]int32, progress stream.Progress,
 ) (*report.HiddenStates, error) {
-	c, err := defaultLimits.run(ctx, models, windows, progress)
+	c, err := limitsOn(models[Source].Device).run(ctx, models, windows, progress)
 	if err != nil {
 		return nil, err
 	}
 	return &report.HiddenStates{
 		Tokens: int(c.total), OutputError: c.outputs.relativeError(), LayerErrors: c.layerErrors(),
-		F16Peak: (*report.Peak)(c.peaks[Candidate]),
+		F16Peak: c.peaks[Candidate].report(),
 	}, nil
 }
 
@@ -103,14 +115,8 @@ func (l limits) run(
 		wanted := l.expertTokens * experts.Count / experts.Rule.PerToken
 		l.batchTokens = max(l.batchTokens, min(wanted, l.passTokens/2))
 	}
-	c := &comparison{
-		models: models, limits: l, progress: progress,
-		tally:   &tally{layerSquares: make([]float64, spec.Layers)},
-		routing: newRoutingTallies(spec, models[Candidate].Spec),
-	}
-	if models[Candidate].DType() == tensor.F16 {
-		c.peaks[Candidate] = &peak{}
-	}
+	group := models[Source].Group()
+	c := newComparison(models, group[0], l, &meter{progress: progress})
 	for _, window := range windows {
 		if len(window) < 2 {
 			return nil, job.Refuse("a window needs at least 2 tokens, and one has %d", len(window))
@@ -123,8 +129,11 @@ func (l limits) run(
 	c.headShare = 2 * float64(spec.Vocabulary) * float64(spec.Hidden) / spec.FlopsPerToken(len(windows[0]))
 
 	for rest := windows; len(rest) > 0; {
-		count := fitting(rest, l.passTokens)
-		if err := models[Source].Device.Scope(func() error { return c.pass(ctx, rest[:count]) }); err != nil {
+		count := 0
+		for range group {
+			count += fitting(rest[count:], l.passTokens)
+		}
+		if err := c.share(ctx, group[:min(len(group), count)], rest[:count]); err != nil {
 			return nil, err
 		}
 		rest = rest[count:]
@@ -135,7 +144,7 @@ func (l limits) run(
 	return c, nil
 }
 
-// fitting counts the leading windows that fit within a number of tokens, and is at least 1.
+// fitting counts the leading windows that fit within a number of tokens. The first always does.
 func fitting(windows [][]int32, tokens int) int {
 	for count, window := range windows {
 		if tokens -= len(window); tokens < 0 {
@@ -145,6 +154,7 @@ func fitting(windows [][]int32, tokens int) int {
 	return len(windows)
 }
 
+// comparison is one device's work and figures.
 type comparison struct {
 	models  [2]*model.Stored
 	limits  limits
@@ -152,11 +162,44 @@ type comparison struct {
 	outputs outputTally
 	routing []*routingTally
 	peaks   [2]*peak
+	*meter
+}
 
-	progress  func(done, total int64)
-	done      float64
-	total     int64
-	headShare float64 // of a token's arithmetic
+func newComparison(models [2]*model.Stored, dev *tensor.Device, l limits, m *meter) *comparison {
+	source, candidate := models[Source].On(dev), models[Candidate].On(dev)
+	c := &comparison{
+		models: [2]*model.Stored{source, candidate}, limits: l, meter: m,
+		tally:   &tally{layerSquares: make([]float64, source.Layers)},
+		routing: newRoutingTallies(source.Spec, candidate.Spec),
+	}
+	if candidate.DType() == tensor.F16 {
+		c.peaks[Candidate] = &peak{}
+	}
+	return c
+}
+
+// share gives each device a run of the windows for one pass, and adds up their figures in the order of the text.
+func (c *comparison) share(ctx context.Context, group tensor.Group, windows [][]int32) error {
+	members := []*comparison{c}
+	for _, dev := range group[1:] {
+		members = append(members, newComparison(c.models, dev, c.limits, c.meter))
+	}
+	err := group.Run(func(dev *tensor.Device) error {
+		first, end := len(windows)*dev.Rank()/len(group), len(windows)*(dev.Rank()+1)/len(group)
+		return dev.Scope(func() error { return members[dev.Rank()].pass(ctx, windows[first:end]) })
+	})
+	if err != nil {
+		return err
+	}
+	for _, member := range members[1:] {
+		c.tally.merge(member.tally)
+		c.outputs.merge(member.outputs)
+		c.peaks[Candidate].merge(member.peaks[Candidate])
+		for layer, t := range c.routing {
+			t.merge(member.routing[layer])
+		}
+	}
+	return nil
 }
 
 // batch is a few windows of one length, and how far each model has taken them.
@@ -175,6 +218,7 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	if err != nil {
 		return err
 	}
+	defer c.peaks[Candidate].discard()
 	layers := c.models[Source].Layers
 	var order []model.Place
 	for layer := range layers {
@@ -200,6 +244,7 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 			}
 		}
 		if side == Source {
+			c.peaks[Candidate].settle() // after the block before, whose experts also ran for the other devices
 			return nil
 		}
 		return c.compareHidden(place.Layer, batches)
@@ -207,7 +252,7 @@ func (c *comparison) pass(ctx context.Context, windows [][]int32) error {
 	if err != nil {
 		return err
 	}
-	if c.models[Source].Headless {
+	if c.peaks[Candidate].settle(); c.models[Source].Headless {
 		return c.compareOutputs(batches)
 	}
 	return c.compareHeads(ctx, batches)
@@ -264,11 +309,16 @@ func (c *comparison) embed(windows [][]int32) (batches []*batch, err error) {
 }
 
 func (c *comparison) compareHidden(layer int, batches []*batch) error {
+	var lengths []*tensor.Tensor
 	for _, b := range batches {
 		source := c.models[Source].HiddenState(b.hidden[Source])
 		difference := c.models[Candidate].HiddenState(b.hidden[Candidate]).Sub(source)
-		sizes, errors := squaredLengths(source), squaredLengths(difference)
+		lengths = append(lengths, squaredLengths(source), squaredLengths(difference))
 		difference.Free()
+	}
+	read := readAtOnce(lengths)
+	for i, b := range batches {
+		sizes, errors := read[2*i], read[2*i+1]
 		for side, values := range [][]float32{sizes, errors} {
 			if !finite(values) {
 				return &NonFiniteError{Side: Side(side), Layer: layer}
@@ -283,19 +333,45 @@ func (c *comparison) compareHidden(layer int, batches []*batch) error {
 }
 
 // squaredLengths returns one value for each token.
-func squaredLengths(hidden *tensor.Tensor) []float32 {
+func squaredLengths(hidden *tensor.Tensor) *tensor.Tensor {
 	squares := hidden.Mul(hidden)
 	defer squares.Free()
-	sums := squares.Sum(-1)
-	defer sums.Free()
-	return sums.Float32s()
+	return squares.Sum(-1)
+}
+
+// readAtOnce returns the elements of some F32 tensors, and waits for their device only once.
+func readAtOnce(tensors []*tensor.Tensor) [][]float32 {
+	flat := make([]*tensor.Tensor, len(tensors))
+	for i, t := range tensors {
+		flat[i] = t.Reshape(-1)
+		defer flat[i].Free()
+	}
+	all := tensor.Cat(0, flat...)
+	defer all.Free()
+	values, read := all.Float32s(), make([][]float32, len(tensors))
+	for i, t := range tensors {
+		read[i], values = values[:t.Len()], values[t.Len():]
+	}
+	return read
+}
+
+// meter adds up the progress of all the devices.
+type meter struct {
+	progress  stream.Progress
+	total     int64
+	headShare float64 // of a token's arithmetic
+
+	lock sync.Mutex
+	done float64
 }
 
 // advance reports work worth a number of tokens, and returns the context's error.
-func (c *comparison) advance(ctx context.Context, tokens float64) error {
-	c.done += tokens
-	if c.progress != nil {
-		c.progress(int64(c.done), c.total)
+func (m *meter) advance(ctx context.Context, tokens float64) error {
+	m.lock.Lock()
+	defer m.lock.Unlock()
+	m.done += tokens
+	if m.progress != nil {
+		m.progress(int64(m.done), m.total)
 	}
 	return ctx.Err()
 }

@@ -64,7 +64,7 @@ type chunk struct {
 
 // MeanKL compares two runs through the blocks of one model. It takes what each run gave for each batch of windows.
 func MeanKL(ctx context.Context, m *model.Stored, windows [][][]int32, hidden [2][]*tensor.Tensor) (float64, error) {
-	c := &comparison{models: [2]*model.Stored{m, m}, limits: defaultLimits, tally: &tally{}}
+	c := &comparison{models: [2]*model.Stored{m, m}, limits: limitsOn(m.Device), tally: &tally{}, meter: &meter{}}
 	batches := make([]*batch, len(windows))
 	for i := range batches {
 		batches[i] = &batch{windows: windows[i], hidden: [2]*tensor.Tensor{hidden[Source][i], hidden[Candidate][i]}}
@@ -91,14 +91,8 @@ func (c *comparison) compareLogits(ctx context.Context, heads [2]*model.SlicedHe
 	for first := 0; first < stored.Vocabulary; first += c.limits.ids {
 		count := min(c.limits.ids, stored.Vocabulary-first)
 		outputs := [2]model.Layer{heads[Source].Slice(first, count), heads[Candidate].Slice(first, count)}
-		for _, s := range chunks {
-			if err := stored.Device.Scope(func() error { return c.score(s, outputs, int32(first)) }); err != nil {
-				return err
-			}
-			tokens := float64(len(s.predictions)*count) / float64(stored.Vocabulary)
-			if err := c.advance(ctx, tokens*c.headShare); err != nil {
-				return err
-			}
+		if err := stored.Device.Scope(func() error { return c.score(ctx, chunks, outputs, first, count) }); err != nil {
+			return err
 		}
 	}
 	for _, s := range chunks {
@@ -129,40 +123,85 @@ func (c *comparison) chunksOf(b *batch, heads [2]*model.SlicedHead) []chunk {
 	return chunks
 }
 
-// score adds one slice of the vocabulary to a chunk's predictions.
-func (c *comparison) score(s chunk, outputs [2]model.Layer, first int32) error {
-	summaries := make([][2]distribution, len(s.predictions))
+// The measures of one slice of the vocabulary, each with a value for every position.
+// The source's come first, then the candidate's, and then the KL between them.
+const (
+	logSumExpMeasure = iota
+	topMeasure
+	topLogitMeasure
+	targetLogitMeasure
+	measuresPerSide
+
+	divergenceMeasure = 2 * measuresPerSide
+)
+
+// score adds count ids of the vocabulary, from first on, to the chunks' predictions. It waits for the device once.
+func (c *comparison) score(ctx context.Context, chunks []chunk, outputs [2]model.Layer, first, count int) error {
+	var measures []*tensor.Tensor
+	for _, s := range chunks {
+		err := c.models[Source].Device.Scope(func() error {
+			for _, measure := range c.measure(s, outputs, int32(first), int32(count)) {
+				measures = append(measures, measure.Keep())
+			}
+			tokens := float64(len(s.predictions)*count) / float64(c.models[Source].Vocabulary)
+			return c.advance(ctx, tokens*c.headShare)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	read := readAtOnce(measures)
+	c.peaks[Candidate].settle()
+	for i, s := range chunks {
+		if err := c.addSlice(s, outputs, int32(first), read[i*(divergenceMeasure+1):]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *comparison) measure(s chunk, outputs [2]model.Layer, first, count int32) (measures []*tensor.Tensor) {
+	ids := make([]int32, len(s.predictions))
+	for i, p := range s.predictions {
+		ids[i] = min(max(p.target-first, 0), count-1) // any id will do for a target elsewhere
+	}
+	targets := tensor.FromSlice(c.models[Source].Device, ids, len(ids), 1)
 	var categoricals [2]tensor.Categorical
 	for side, output := range outputs {
 		logits := output.Forward(s.normalized[side]).Squeeze(0)
 		c.peaks[side].observe(s.normalized[side], "the input of the head")
 		c.peaks[side].observe(logits, "a logit")
 		categoricals[side] = logits.Categorical()
-		targets := make([]int32, len(s.predictions))
-		for i, p := range s.predictions {
-			targets[i] = min(max(p.target-first, 0), int32(logits.Dim(1)-1)) // any id will do for a target elsewhere
-		}
-		logitsAt := func(ids *tensor.Tensor) []float32 { return logits.Gather(1, ids.Unsqueeze(1)).Float32s() }
-		tops := logits.ArgMax(1)
-		ids, topLogits := tops.Int32s(), logitsAt(tops)
-		targetLogits := logitsAt(tensor.FromSlice(logits.Device(), targets))
-		logSumExps := categoricals[side].LogSumExp().Float32s()
-		if !finite(logSumExps) || !finite(targetLogits) {
+		tops := logits.ArgMax(1).Unsqueeze(1)
+		measures = append(measures,
+			categoricals[side].LogSumExp(), tops.Cast(tensor.F32), logits.Gather(1, tops), logits.Gather(1, targets))
+	}
+	return append(measures, categoricals[Source].KL(categoricals[Candidate]))
+}
+
+// addSlice adds one chunk's measures to its predictions, unless they show that a model's logits are not finite.
+func (c *comparison) addSlice(s chunk, outputs [2]model.Layer, first int32, measures [][]float32) error {
+	sides := [2][][]float32{measures, measures[measuresPerSide:]}
+	for side, of := range sides {
+		if !finite(of[logSumExpMeasure]) || !finite(of[targetLogitMeasure]) {
 			return c.nonFiniteLogits(Side(side))
 		}
-		for i := range summaries {
-			summaries[i][side] = distribution{float64(logSumExps[i]), first + ids[i], topLogits[i], targetLogits[i]}
-		}
 	}
-	divergences := categoricals[Source].KL(categoricals[Candidate]).Float32s()
-	if !finite(divergences) {
+	if !finite(measures[divergenceMeasure]) {
 		if !finite(outputs[Source].Forward(s.normalized[Source]).Min().Float32s()) {
 			return c.nonFiniteLogits(Source)
 		}
 		return c.nonFiniteLogits(Candidate)
 	}
-	for i := range s.predictions {
-		s.predictions[i].add(first, summaries[i], divergences[i])
+	for i, divergence := range measures[divergenceMeasure] {
+		var summaries [2]distribution
+		for side, of := range sides {
+			summaries[side] = distribution{
+				logSumExp: float64(of[logSumExpMeasure][i]), top: first + int32(of[topMeasure][i]),
+				topLogit: of[topLogitMeasure][i], targetLogit: of[targetLogitMeasure][i],
+			}
+		}
+		s.predictions[i].add(first, summaries, divergence)
 	}
 	return nil
 }

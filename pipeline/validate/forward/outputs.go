@@ -52,6 +52,19 @@ func (t *outputTally) add(source, candidate []float32, width int) {
 	}
 }
 
+// merge adds another device's tokens, whose spread grows by how far their mean lies from this one.
+func (t *outputTally) merge(other outputTally) {
+	share := other.tokens / (t.tokens + other.tokens)
+	for i := range t.mean {
+		gap := other.mean[i] - t.mean[i]
+		t.mean[i] += gap * share
+		t.squaredSpread += gap * gap * t.tokens * share
+	}
+	t.tokens += other.tokens
+	t.squaredSpread += other.squaredSpread
+	t.squaredErrors += other.squaredErrors
+}
+
 // relativeError is 1 for a candidate that gives every token the source's mean.
 func (t *outputTally) relativeError() float64 {
 	switch {

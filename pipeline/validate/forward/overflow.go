@@ -10,18 +10,62 @@ import (
 
 // peak follows the largest activation of a model that loaders run in F16. This pass computes
 // in F32, so it would never see the overflow that they meet. A nil peak follows nothing.
-type peak report.Peak
+type peak struct {
+	largest report.Peak
+	// extremes wait on the device until settle reads them all at once. There are two for each of places.
+	extremes []*tensor.Tensor
+	places   []string
+}
 
 func (p *peak) observe(x *tensor.Tensor, where string) {
 	if p == nil {
 		return
 	}
-	highest, lowest := x.Max(), x.Min()
-	defer highest.Free()
-	defer lowest.Free()
-	if largest := max(float64(highest.Item()), -float64(lowest.Item())); largest > p.Value {
-		p.Value, p.Where = largest, where
+	p.extremes = append(p.extremes, x.Max().KeepUntilFree())
+	p.extremes = append(p.extremes, x.Min().KeepUntilFree())
+	p.places = append(p.places, where)
+}
+
+// settle takes in what has been observed.
+func (p *peak) settle() {
+	if p == nil || len(p.places) == 0 {
+		return
 	}
+	defer p.discard()
+	read := readAtOnce(p.extremes)
+	for i, where := range p.places {
+		p.raise(report.Peak{Value: float64(max(read[2*i][0], -read[2*i+1][0])), Where: where})
+	}
+}
+
+func (p *peak) discard() {
+	if p == nil {
+		return
+	}
+	for _, extreme := range p.extremes {
+		extreme.Free()
+	}
+	p.extremes, p.places = nil, nil
+}
+
+func (p *peak) raise(to report.Peak) {
+	if to.Value > p.largest.Value {
+		p.largest = to
+	}
+}
+
+// merge takes in another device's peak. Both are nil or neither.
+func (p *peak) merge(other *peak) {
+	if p != nil {
+		p.raise(other.largest)
+	}
+}
+
+func (p *peak) report() *report.Peak {
+	if p == nil {
+		return nil
+	}
+	return &p.largest
 }
 
 // watch observes every tensor of a block that a loader stores in the model's dtype, other than the hidden state.

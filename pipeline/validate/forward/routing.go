@@ -44,6 +44,17 @@ func (t *routingTally) add(routings [2]*tensor.Routing) {
 	}
 }
 
+// merge adds another device's counts. Both are nil or neither.
+func (t *routingTally) merge(other *routingTally) {
+	if t == nil {
+		return
+	}
+	t.tokens, t.agreed, t.sharedChoices = t.tokens+other.tokens, t.agreed+other.agreed, t.sharedChoices+other.sharedChoices
+	for expert, tokens := range other.perExpert {
+		t.perExpert[expert] += tokens
+	}
+}
+
 func routingReport(spec *model.Spec, tallies []*routingTally) *report.Routing {
 	var result report.Routing
 	for layer, t := range tallies {

@@ -44,6 +44,18 @@ func (t *tally) addPredictions(predictions []prediction) {
 	}
 }
 
+// merge adds the figures of the tokens that follow.
+func (t *tally) merge(next *tally) {
+	for layer, squares := range next.layerSquares {
+		t.layerSquares[layer] += squares
+	}
+	t.divergences = append(t.divergences, next.divergences...)
+	t.agreements = append(t.agreements, next.agreements...)
+	for side := range t.losses {
+		t.losses[side] = append(t.losses[side], next.losses[side]...)
+	}
+}
+
 func (c *comparison) layerErrors() (errors []float64) {
 	for _, squares := range c.tally.layerSquares {
 		errors = append(errors, math.Sqrt(squares/float64(c.total)))
@@ -67,7 +79,7 @@ func (c *comparison) report(windows [][]int32) *report.Forward {
 		Top1StandardError: standardError(clusters(t.agreements, windows, 0)),
 		LayerErrors:       c.layerErrors(),
 		Routing:           routingReport(c.models[Source].Spec, c.routing),
-		F16Peak:           (*report.Peak)(c.peaks[Candidate]),
+		F16Peak:           c.peaks[Candidate].report(),
 	}
 	result.PerplexitySource, result.PerplexitySourceStandardError = perplexity(t.losses[Source], windows)
 	result.PerplexityCandidate, result.PerplexityCandidateStandardError = perplexity(t.losses[Candidate], windows)
