@@ -19,8 +19,8 @@ import (
 type Devices interface {
 	// Describe says which device a request's --device means here.
 	Describe(choice string) (job.Device, error)
-	// Use waits for a free device, and runs work on it.
-	Use(ctx context.Context, choice string, work func(*tensor.Device) error) error
+	// Use waits until all the devices of a choice are free, and runs work on them.
+	Use(ctx context.Context, choice string, work func(tensor.Group) error) error
 }
 
 // Cluster is what activities know about the Temporal server that they serve.

@@ -64,16 +64,16 @@ func (a *Activities) ConvertShard(ctx context.Context, task job.UnitTask) (job.U
 	})
 }
 
-// Backpropagate takes one batch of the calibration tokens through the source and back, on the job's device.
+// Backpropagate takes one batch of the calibration tokens through the source and back, on the job's devices.
 func (a *Activities) Backpropagate(ctx context.Context, task job.BackwardTask) error {
-	withDevice := func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
+	withDevices := func(use func(tensor.Group) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
 	_, err := runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (any, error) {
-		return nil, calibrate.Backpropagate(ctx, j, task.Batch, calibrate.Hooks{WithDevice: withDevice, Progress: progress})
+		return nil, calibrate.Backpropagate(ctx, j, task.Batch, calibrate.Hooks{WithDevices: withDevices, Progress: progress})
 	})
 	return err
 }
 
-// CalibrateBlock quantizes one decoder block on the job's device, and reads it back.
+// CalibrateBlock quantizes one decoder block on the job's devices, and reads it back.
 func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job.Unit, error) {
 	// A signal that is lost only delays the next block until this one has finished.
 	signal := func() {
@@ -82,18 +82,18 @@ func (a *Activities) CalibrateBlock(ctx context.Context, task job.UnitTask) (job
 			activity.GetLogger(ctx).Warn("The next block could not be started early", "error", err)
 		}
 	}
-	withDevice := func(use func(*tensor.Device) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
+	withDevices := func(use func(tensor.Group) error) error { return a.devices.Use(ctx, task.Request.Device, use) }
 	return runJob(ctx, a.host, task.Draft, func(j *work.Job, progress stream.Progress) (job.Unit, error) {
-		hooks := calibrate.Hooks{WithDevice: withDevice, Progress: progress, OnFirstBatch: func() { go signal() }}
+		hooks := calibrate.Hooks{WithDevices: withDevices, Progress: progress, OnFirstBatch: func() { go signal() }}
 		return calibrate.Block(ctx, j, task, hooks)
 	})
 }
 
-// Search chooses, on the job's device, the modules that get more bits, and saves the plan for them.
+// Search chooses, on the job's first device, the modules that get more bits, and saves the plan for them.
 func (a *Activities) Search(ctx context.Context, task job.SearchTask) (job.Choice, error) {
 	return runJob(ctx, a.host, task.Baseline, func(j *work.Job, progress stream.Progress) (c job.Choice, err error) {
-		err = a.devices.Use(ctx, task.Baseline.Request.Device, func(dev *tensor.Device) error {
-			c, err = search.Choose(ctx, j, task, dev, progress)
+		err = a.devices.Use(ctx, task.Baseline.Request.Device, func(group tensor.Group) error {
+			c, err = search.Choose(ctx, j, task, group[0], progress)
 			return err
 		})
 		return c, err

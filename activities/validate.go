@@ -67,8 +67,8 @@ func (a *Activities) runModels(
 		}
 		return withSides(ctx, a.host, task, func(source, candidate *codec.Model) (finding job.Finding, err error) {
 			runner := validate.Runner{Source: source, Candidate: candidate, Checks: task.Checks, Progress: progress}
-			err = a.devices.Use(ctx, task.Checks.Device, func(dev *tensor.Device) error {
-				runner.Devices = tensor.Group{dev}
+			err = a.devices.Use(ctx, task.Checks.Device, func(group tensor.Group) error {
+				runner.Devices = group
 				finding, err = check(runner, ctx)
 				return err
 			})

@@ -18,6 +18,7 @@ import (
 // backend runs all kernels on one stream, in order. Only uploads use the other.
 type backend struct {
 	gpu
+	merger
 	context          cu.CUContext
 	compute, uploads cu.Stream
 	pool             driver.Pool
@@ -33,6 +34,9 @@ type backend struct {
 	indexFault *buffer // an I32 that a kernel sets when an index is out of range
 	indexed    bool    // whether indexFault may have changed since the last Sync
 	fault      error   // the first since the last Sync
+	isBusy     bool    // whether any work has been queued since the last Sync
+
+	capacity int64 // the bytes that a job may plan on
 
 	// Tests lower these, to reach with small inputs what large ones reach.
 	maxBlocks, slabBytes int
@@ -60,9 +64,10 @@ func newBackend(g gpu) (*backend, error) {
 		slabBytes: 128 << 20,
 		undo:      []func() error{g.device.ReleasePrimaryCtx},
 	}
-	for _, open := range []func() error{b.openQueues, b.loadModules, b.openStaging, b.openIndexFault} {
+	for _, open := range []func() error{b.openQueues, b.loadModules, b.openStaging, b.openIndexFault, b.measureCapacity} {
 		if err := b.inContext(open); err != nil {
-			return nil, errors.Join(err, b.Close())
+			_ = b.Close() // a GPU that has faulted fails this too
+			return nil, err
 		}
 	}
 	return b, nil
@@ -108,7 +113,24 @@ func (g gpu) failure(action string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%v: %s: %w", g, action, translate(err))
+	return gpuError{g, fmt.Errorf("%s: %w", action, translate(err))}
+}
+
+// gpuError is a failure that names its GPU.
+type gpuError struct {
+	gpu   gpu
+	cause error
+}
+
+func (e gpuError) Error() string { return fmt.Sprintf("%v: %v", e.gpu, e.cause) }
+func (e gpuError) Unwrap() error { return e.cause }
+
+// withoutName is for a caller that names the GPU itself.
+func withoutName(err error) error {
+	if named, isNamed := errors.AsType[gpuError](err); isNamed {
+		return named.cause
+	}
+	return err
 }
 
 // translate gives running out of memory one error, whichever binding reported it.
@@ -122,6 +144,7 @@ func translate(err error) error {
 // queue runs driver calls unless a fault is pending, after which their operands may not exist.
 func (b *backend) queue(action string, calls func() error) {
 	if b.fault == nil {
+		b.isBusy = true
 		b.fail(b.failure(action, b.inContext(calls)))
 	}
 }
@@ -134,7 +157,7 @@ func (b *backend) Sync() error {
 	b.fail(b.failure("running kernels", b.inContext(b.compute.Synchronize)))
 	b.collectIndexFault()
 	err := b.fault
-	b.fault = nil
+	b.fault, b.isBusy = nil, false
 	return err
 }
 

@@ -25,11 +25,12 @@ func NewContext(ordinal int) (*Context, error) {
 	}
 	b, err := newBackend(g)
 	if err != nil {
-		return nil, translate(err)
+		return nil, translate(withoutName(err))
 	}
 	c := &Context{backend: b, own: maps.Clone(b.live)}
 	if err := selfTest(b); err != nil {
-		return nil, errors.Join(fmt.Errorf("it failed its self-test: %w", err), b.Close())
+		_ = b.Close() // a GPU that has faulted fails this too
+		return nil, fmt.Errorf("it failed its self-test: %w", withoutName(err))
 	}
 	return c, nil
 }

@@ -29,7 +29,7 @@ CUDA_STANDIN_FLAGS := -std=c++20 -O2 -march=native -fPIC -fwrapv -ffp-contract=o
 	-fno-semantic-interposition
 CUDA_TRANSLATOR := $(filter-out %_test.go,$(wildcard cuda/standin/translate/*.go))
 
-.PHONY: cuda cuda-toolkit cuda-standin generate-cuda test-cuda test-cuda-ptx test-cuda-backend gpu-bundle
+.PHONY: cuda cuda-toolkit cuda-standin generate-cuda test-cuda test-cuda-ptx test-cuda-backend gpu-bundle bench-calls
 
 cuda: cuda-toolkit ## Build bin/requant with the CUDA back end, fetching the headers if need be
 	$(CUDA_ENV) $(GO_BUILD) -tags cuda -o bin/requant ./cmd/requant
@@ -87,3 +87,6 @@ $(CUDA_SANITIZER)/compute-sanitizer:
 
 gpu-bundle: cuda $(CUDA_SANITIZER)/compute-sanitizer ## Pack the checks for a GPU host into dist/
 	$(CUDA_ENV) GO='$(GO)' cuda/scripts/bundle.sh $(CUDA_SANITIZER)/compute-sanitizer dist/requant-gpu-bundle.tar.xz
+
+bench-calls: cuda-toolkit cuda-standin ## Count what a calibrated block asks of a GPU, on the stand-in driver
+	$(CUDA_ENV) $(CUDA_STANDIN_ENV) $(GO) test -tags cuda -run '^$$' -bench 'Calls/$(BENCH)' -benchtime 1x -timeout 30m ./pipeline/calibrate

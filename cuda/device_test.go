@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strings"
 	"testing"
@@ -104,6 +105,39 @@ func TestSelfTestFindsFaults(t *testing.T) {
 	expectError(t, selfTest(narrowWindow{open(t)}), "BF16 attention")
 	expectError(t, selfTest(nanAttention{open(t)}), "F32 attention")
 	expectError(t, selfTest(shiftedDecode{open(t)}), "NF4 decoding")
+}
+
+// A kernel's variants differ in a suffix: the width of a vector or of a head, or _each for merged calls.
+func TestSelfTestRunsEveryKindOfKernel(t *testing.T) {
+	b := open(t).(*backend)
+	succeed(t, selfTest(b))
+	suffixes, launched := regexp.MustCompile(`(_\d+)?(_each)?$`), map[string]bool{}
+	for k := range b.functions {
+		launched[suffixes.ReplaceAllString(k.name, "")] = true
+	}
+	files, err := filepath.Glob("kernels/ptx/*.ptx")
+	if succeed(t, err); len(files) == 0 {
+		t.Skip("the bundle has no sources")
+	}
+	for _, file := range files {
+		text, err := os.ReadFile(file)
+		succeed(t, err)
+		for _, entry := range regexp.MustCompile(`\.entry (\w+)`).FindAllStringSubmatch(string(text), -1) {
+			if !launched[suffixes.ReplaceAllString(entry[1], "")] {
+				t.Errorf("the self-test runs nothing like %s", entry[1])
+			}
+		}
+	}
+}
+
+func TestCapacityLeavesOtherProgramsTheirMemory(t *testing.T) {
+	needStandIn(t)
+	for taken, want := range map[string]int64{"0": 8192, "700": 8192, "3000": 4608, "7000": 1093} {
+		t.Setenv("STANDIN_TAKEN_MIB", taken)
+		if got := open(t).Capacity() >> 20; got != want {
+			t.Errorf("beside %s MiB the capacity is %d MiB, want %d", taken, got, want)
+		}
+	}
 }
 
 func TestOutOfMemoryIsClearAndPasses(t *testing.T) {
@@ -280,7 +314,7 @@ func TestBackendsRunSideBySideOnAnyThread(t *testing.T) {
 
 func TestOneCardOfFourFailsInMidRun(t *testing.T) {
 	needStandIn(t)
-	t.Setenv("REQUANT_STANDIN_CARDS", "4")
+	t.Setenv("STANDIN_CARDS", "4")
 	var cards []*backend
 	for ordinal := range 4 {
 		g, err := findGPU(ordinal)
@@ -289,7 +323,7 @@ func TestOneCardOfFourFailsInMidRun(t *testing.T) {
 		succeed(t, err)
 		cards = append(cards, b)
 	}
-	t.Setenv("REQUANT_STANDIN_FAIL", "3:1")
+	t.Setenv("STANDIN_FAIL", "3:1")
 	for ordinal, b := range cards {
 		x := b.scratch(tensor.F32, 8)
 		b.Fill(x, 1)

@@ -137,6 +137,13 @@ func (b *backend) Binary(op tensor.BinaryOp, dst, left, right tensor.View) {
 	b.launchMapping("binary", m)
 }
 
+// BinaryScalar implements tensor.ScalarOperands.
+func (b *backend) BinaryScalar(op tensor.BinaryOp, dst, left tensor.View, right float32) {
+	m := b.newMapping(dst, left)
+	m.op, m.scale = int(op), right
+	b.launchMapping("binary", m)
+}
+
 func (b *backend) Where(dst, cond, left, right tensor.View) {
 	m := b.newMapping(dst, cond, left, right)
 	for i := range m.operands {

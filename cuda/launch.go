@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"math/bits"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -72,6 +73,16 @@ func (b *backend) loadModules() error {
 
 // launch queues a kernel. Every kernel loops over its tasks, so the grid may be smaller than blocks.
 func launch[Args any](b *backend, k kernel, blocks, threads int, args *Args) {
+	if b.pause != nil && slices.Contains(mergeable, k.file) {
+		b.joinLaunch(k, blocks, threads, bytesOf(args))
+		return
+	}
+	b.issue(k, driver.Grid{Blocks: blocks, Rows: 1, Threads: threads}, bytesOf(args))
+}
+
+// issue hands a launch to the driver.
+func (b *backend) issue(k kernel, grid driver.Grid, args []byte) {
+	grid.Blocks = min(grid.Blocks, b.maxBlocks)
 	b.queue(k.name, func() (err error) {
 		function, ok := b.functions[k]
 		if !ok {
@@ -80,7 +91,7 @@ func launch[Args any](b *backend, k kernel, blocks, threads int, args *Args) {
 			}
 			b.functions[k] = function
 		}
-		return driver.Launch(function, min(blocks, b.maxBlocks), threads, b.compute, args)
+		return driver.Launch(function, grid, b.compute, args)
 	})
 }
 

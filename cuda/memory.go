@@ -64,12 +64,15 @@ func (b *backend) outOfMemory() error {
 	if err != nil {
 		return err
 	}
-	held := 0
+	return fmt.Errorf("%w: %s of %s are free, and this job holds %s", ErrOutOfMemory,
+		humanize.IBytes(uint64(free)), humanize.IBytes(uint64(total)), humanize.IBytes(uint64(b.heldBytes())))
+}
+
+func (b *backend) heldBytes() (held int) {
 	for memory := range b.live {
 		held += memory.size
 	}
-	return fmt.Errorf("%w: %s of %s are free, and this job holds %s", ErrOutOfMemory,
-		humanize.IBytes(uint64(free)), humanize.IBytes(uint64(total)), humanize.IBytes(uint64(held)))
+	return held
 }
 
 // scratch returns a contiguous view of new memory, for the caller to free. A failure
@@ -133,11 +136,21 @@ func (b *backend) CopyFromPeer(dst, src tensor.View) {
 	})
 }
 
-func (b *backend) Capacity() int64 { return b.memory }
+func (b *backend) Capacity() int64 { return b.capacity }
+
+// measureCapacity leaves other programs the memory that they hold. It goes in coarse steps, since capacity decides
+// which products are merged, and those may round otherwise: a GPU that is nearly idle always gives the same bytes.
+func (b *backend) measureCapacity() error {
+	free, _, err := cu.MemInfo()
+	for b.capacity = b.memory; err == nil && free < b.capacity/8*7; {
+		b.capacity = b.capacity / 4 * 3
+	}
+	return err
+}
 
 func (b *backend) Read(dst []byte, src tensor.View) error {
 	address := b.start(src)
-	if err := b.Sync(); err != nil || len(dst) == 0 {
+	if err := b.joinSync(); err != nil || len(dst) == 0 {
 		return err
 	}
 	return b.failure("reading", b.inContext(func() error {

@@ -5,6 +5,7 @@ package cuda
 import (
 	"gorgonia.org/cu"
 
+	"github.com/requant-project/requant/cuda/internal/cublas"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
 )
@@ -106,7 +107,8 @@ func (b *backend) Unpack(dst tensor.View, w tensor.Buffer, first int) {
 func (b *backend) PackedMatMul(dst, x tensor.View, w tensor.Buffer, backward bool, p tensor.Precision) {
 	weight := w.(*packedWeight)
 	outputs, inputs := weight.shape[0], weight.shape[1]
-	dtype := operandType(weight.rounding, min(p, tensor.Fast)) // Unpack cannot round twice
+	how := arithmeticFor(x.DType, weight.rounding, min(p, tensor.Fast)) // Unpack cannot round twice
+	dtype := how.dtype
 	step := min(b.slabLines(inputs, dtype), outputs)
 
 	left, freeLeft := b.operand(reshaped(x, 1, x.Shape[0], x.Shape[1]), dtype)
@@ -124,10 +126,11 @@ func (b *backend) PackedMatMul(dst, x tensor.View, w tensor.Buffer, backward boo
 		count := min(step, outputs-from)
 		rows := narrowed(slab, 1, 0, count)
 		b.Unpack(rows, w, from*inputs)
+		options := cublas.Options{InTF32: how.inTF32, Accumulate: backward && from > 0}
 		if backward {
-			b.multiply(result, narrowed(left, 2, from, count), rows, from > 0)
+			b.multiply(result, narrowed(left, 2, from, count), rows, options)
 		} else {
-			b.multiply(narrowed(result, 2, from, count), left, transposed(rows), false)
+			b.multiply(narrowed(result, 2, from, count), left, transposed(rows), options)
 		}
 	}
 }

@@ -7,13 +7,28 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// operandType is the dtype in which both operands go to cuBLAS.
-func operandType(right tensor.DType, p tensor.Precision) tensor.DType {
-	return [...]tensor.DType{tensor.Exact: tensor.F32, tensor.Fast: right, tensor.Mixed: tensor.BF16}[p]
+// arithmetic is how cuBLAS multiplies: the dtype in which both operands go to it, and whether it may use TF32.
+type arithmetic struct {
+	dtype  tensor.DType
+	inTF32 bool
+}
+
+func arithmeticFor(left, right tensor.DType, p tensor.Precision) arithmetic {
+	switch {
+	case p == tensor.Exact:
+		return arithmetic{dtype: tensor.F32}
+	case p == tensor.Mixed:
+		return arithmetic{dtype: tensor.BF16}
+	case right == tensor.F16 && left != tensor.F16:
+		// The left operand could overflow F16. TF32 holds every F16 exactly, and has F32's range.
+		return arithmetic{dtype: tensor.F32, inTF32: true}
+	}
+	return arithmetic{dtype: right}
 }
 
 func (b *backend) MatMul(dst, left, right tensor.View, p tensor.Precision) {
-	dtype := operandType(right.DType, p)
+	how := arithmeticFor(left.DType, right.DType, p)
+	dtype := how.dtype
 	left, freeLeft := b.operand(left, dtype)
 	defer freeLeft()
 	result, finish := b.resultFor(dst, dtype)
@@ -28,7 +43,7 @@ func (b *backend) MatMul(dst, left, right tensor.View, p tensor.Precision) {
 	for from := 0; from < columns; from += step {
 		count := min(step, columns-from)
 		slab, freeSlab := b.operand(narrowed(right, 2, from, count), dtype)
-		b.multiply(narrowed(result, 2, from, count), left, slab, false)
+		b.multiply(narrowed(result, 2, from, count), left, slab, cublas.Options{InTF32: how.inTF32})
 		freeSlab()
 	}
 }
@@ -85,15 +100,19 @@ func (b *backend) resultFor(dst tensor.View, operands tensor.DType) (result tens
 }
 
 // multiply queues the product of usable views.
-func (b *backend) multiply(result, left, right tensor.View, accumulate bool) {
+func (b *backend) multiply(result, left, right tensor.View, options cublas.Options) {
 	matrix := func(v tensor.View) cublas.Matrix {
 		m, _ := layout(v)
 		m.Address = b.start(v)
 		return m
 	}
 	product := cublas.Product{
-		Result: matrix(result), Left: matrix(left), Right: matrix(right), Accumulate: accumulate,
+		Result: matrix(result), Left: matrix(left), Right: matrix(right), Options: options,
 		Batch: left.Shape[0], M: left.Shape[1], K: left.Shape[2], N: right.Shape[2],
+	}
+	if b.pause != nil && product.CanMerge() {
+		b.joinProduct(product)
+		return
 	}
 	b.queue("multiplying", func() error { return b.blas.Multiply(product) })
 }

@@ -5,6 +5,7 @@ package cuda
 import (
 	"gorgonia.org/cu"
 
+	"github.com/requant-project/requant/cuda/internal/cublas"
 	"github.com/requant-project/requant/tensor"
 )
 
@@ -21,7 +22,7 @@ func newLevelTable(levels *tensor.Levels) levelTable {
 	return levelTable{*levels, levels.Bounds(), 1}
 }
 
-// snapArgs is the twin of SnapArgs in kernels/rounding.cu.
+// snapArgs is the twin of SnapArgs and PackArgs in kernels/rounding.cu.
 type snapArgs struct {
 	result, x cu.DevicePtr
 	count     int
@@ -51,7 +52,7 @@ type groupArgs struct {
 
 func (b *backend) AddGram(sum, x tensor.View) {
 	left := reshaped(x, 1, x.Shape[0], x.Shape[1])
-	b.multiply(reshaped(sum, 1, sum.Shape[0], sum.Shape[1]), left, transposed(left), true)
+	b.multiply(reshaped(sum, 1, sum.Shape[0], sum.Shape[1]), left, transposed(left), cublas.Options{Accumulate: true})
 }
 
 func (b *backend) GridErrors(dst, w, importance, step, zero tensor.View, levels *tensor.Levels) {
@@ -66,13 +67,21 @@ func (b *backend) Snap(dst, x tensor.View, levels *tensor.Levels) {
 	launchItems(b, kernel{"rounding", "snap"}, x.Shape[0], &args)
 }
 
-// launchColumns makes blocks of one warp, since a panel has too few columns to reach every multiprocessor otherwise.
-func (b *backend) launchColumns(name string, columns int, args *panelArgs) {
-	launch(b, kernel{"rounding", name}, ceilDiv(columns, warpThreads), warpThreads, args)
+func (b *backend) PackCodes(dst, x tensor.View, levels *tensor.Levels) {
+	args := snapArgs{b.start(dst), b.start(x), x.Shape[0], newLevelTable(levels)}
+	for code := range args.table.levels {
+		args.table.levels[code] = float32(code)
+	}
+	launchItems(b, kernel{"rounding", "pack_codes"}, dst.Shape[0], &args)
+}
+
+// launchColumns gives each column a warp. Every block reads the whole factor, so there are only as many as fill a GPU.
+func launchColumns[Args any](b *backend, name string, columns int, args *Args) {
+	launch(b, kernel{"rounding", name}, min(ceilDiv(columns, blockThreads/warpThreads), busyBlocks), blockThreads, args)
 }
 
 func (b *backend) RoundPanel(errors, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) {
-	b.launchColumns("round_panel", w.Shape[1], new(b.panel(errors, w, carried, factor, step, zero, levels)))
+	launchColumns(b, "round_panel", w.Shape[1], new(b.panel(errors, w, carried, factor, step, zero, levels)))
 }
 
 func (b *backend) RoundGroup(errors, chosen, w, carried, factor, step, zero tensor.View, levels *tensor.Levels) {
@@ -87,10 +96,20 @@ func (b *backend) panel(errors, w, carried, factor, step, zero tensor.View, leve
 	}
 }
 
-func (b *backend) CholeskyPanel(dst, src tensor.View) {
-	args := &panelArgs{result: b.start(dst), source: b.start(src), rows: src.Shape[0], n: src.Shape[1]}
+// choleskyArgs is the twin of CholeskyArgs in kernels/rounding.cu.
+type choleskyArgs struct {
+	result, source, explained, ridge cu.DevicePtr
+	rows, n, pitch                   int
+	sourceStrides                    [2]int
+}
+
+func (b *backend) CholeskyPanel(dst, src, explained, ridge tensor.View) {
+	args := &choleskyArgs{
+		result: b.start(dst), source: b.start(src), explained: b.start(explained), ridge: b.start(ridge),
+		rows: src.Shape[0], n: src.Shape[1], pitch: dst.Strides[0], sourceStrides: [2]int(src.Strides),
+	}
 	launch(b, kernel{"rounding", "cholesky_block"}, 1, teamFor(args.rows), args)
 	if args.n > args.rows {
-		b.launchColumns("cholesky_rest", args.n-args.rows, args)
+		launchColumns(b, "cholesky_rest", args.n-args.rows, args)
 	}
 }

@@ -22,11 +22,13 @@ const (
 	slotBytes    = 2 << 20
 )
 
-// staging is a ring of pinned slots. The GPU reads one while the host fills the next.
+// staging is a ring of pinned slots. The GPU reads one while the host fills the next. Small copies share a slot, so
+// that the host does not wait for the GPU at each.
 type staging struct {
 	memory []byte
 	sent   [stagingSlots]cu.Event
-	next   int
+	// slot is the one being filled, of which so many bytes are used.
+	slot, used int
 }
 
 func (b *backend) openStaging() (err error) {
@@ -62,23 +64,31 @@ func (b *backend) newStaging() (*staging, error) {
 // send queues a copy to the GPU, and has finished with host on return.
 func (s *staging) send(address cu.DevicePtr, host []byte, stream cu.Stream) error {
 	for chunk := range slices.Chunk(host, slotBytes) {
-		slot, sent := s.memory[s.next*slotBytes:], s.sent[s.next]
-		s.next = (s.next + 1) % stagingSlots
-		if err := sent.Synchronize(); err != nil {
+		if s.used+len(chunk) > slotBytes {
+			if err := s.nextSlot(stream); err != nil {
+				return err
+			}
+		}
+		place := s.memory[s.slot*slotBytes+s.used:]
+		s.used += len(chunk)
+		if err := copyMapped(place, chunk); err != nil {
 			return err
 		}
-		if err := copyMapped(slot, chunk); err != nil {
-			return err
-		}
-		if err := cu.MemcpyHtoDAsync(address, unsafe.Pointer(&slot[0]), int64(len(chunk)), stream); err != nil {
-			return err
-		}
-		if err := sent.Record(stream); err != nil {
+		if err := cu.MemcpyHtoDAsync(address, unsafe.Pointer(&place[0]), int64(len(chunk)), stream); err != nil {
 			return err
 		}
 		address += cu.DevicePtr(len(chunk))
 	}
 	return nil
+}
+
+// nextSlot moves on, once the GPU has read what the next slot held.
+func (s *staging) nextSlot(stream cu.Stream) error {
+	if err := s.sent[s.slot].Record(stream); err != nil {
+		return err
+	}
+	s.slot, s.used = (s.slot+1)%stagingSlots, 0
+	return s.sent[s.slot].Synchronize()
 }
 
 // copyMapped copies from memory that may be a mapped file, which can vanish under its reader.

@@ -252,7 +252,7 @@ func TestExpertsStayOnACardAsFarAsTheyFit(t *testing.T) {
 	m := New(t, Mixture("mixtral", nil)).Open(t)
 	var want []float32
 	for resident := range experts + 1 {
-		cards, group := Cards(t, 1, int64(4*resident*expertBytes))
+		cards, group := Cards(t, 1, int64(3*resident*expertBytes))
 		stored := Must(model.Open(group[0], m))(t)
 		err := model.Stream(t.Context(), stored.Places()[:1], func(_ model.Place, block *model.Block) error {
 			x, before := Must(stored.Embed(Tokens(1, 40, 40)))(t), cards[0].BorrowedBytes

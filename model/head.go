@@ -64,7 +64,7 @@ func (s *Stored) WithSlicedHead(visit func(*SlicedHead) error) error {
 	}
 	loaded := &loadedWeights{model: s}
 	defer loaded.free()
-	head := &SlicedHead{Norm: s.NewFinalNorm(loaded), model: s, weight: loaded.take(s.Head())}
+	head := &SlicedHead{Norm: s.NewFinalNorm(loaded), model: s, weight: loaded.take(s.Head().Name)}
 	defer head.release()
 	if loaded.err == nil && (head.weight.IsPacked() || head.weight.DType == tensor.F64) {
 		head.decode, loaded.err = decoderOf(head.weight)

@@ -6,7 +6,6 @@ import (
 	"sync"
 
 	"github.com/requant-project/requant/codec"
-	"github.com/requant-project/requant/model/parts"
 	"github.com/requant-project/requant/storage/paging"
 	"github.com/requant-project/requant/tensor"
 )
@@ -23,9 +22,8 @@ type loadedWeights struct {
 	onDevice []interface{ Free() }
 	reading  sync.WaitGroup
 
-	// resident holds, by name, the weights of a block's experts that stay until the block is freed.
-	resident      map[string]any
-	residentBytes int64
+	// resident, unless nil, takes the weights that it has room for. experts is the same for a block's experts alone.
+	resident, experts *resident
 }
 
 // loadInTurn builds and visits count blocks or experts. It loads each one before it visits the previous one,
@@ -47,7 +45,7 @@ func loadInTurn[T any](
 		current.free()
 		current, built, next = next, upcoming, nil
 		if i+1 < count {
-			next = &loadedWeights{model: modelOf(i + 1), ctx: ctx, resident: map[string]any{}}
+			next = &loadedWeights{model: modelOf(i + 1), ctx: ctx}
 			upcoming = build(i+1, next)
 			if next.err != nil {
 				return next.err
@@ -63,34 +61,61 @@ func loadInTurn[T any](
 }
 
 // Vector implements Weights.
-func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor { return l.decode(l.take(p)) }
+func (l *loadedWeights) Vector(p Parameter) *tensor.Tensor {
+	if vector, isResident := loadOnce(l.resident, p.Name, (*loadedWeights).vector); isResident {
+		return vector
+	}
+	return l.vector(p.Name)
+}
 
 // Matrix implements Weights.
 func (l *loadedWeights) Matrix(p Parameter) Layer {
-	weight, dev := l.take(p), l.model.Device
+	if m, isResident := loadOnce(l.resident, p.Name, (*loadedWeights).matrix); isResident {
+		return m
+	}
+	return l.matrix(p.Name)
+}
+
+// matrix is a linear layer's weight on a device, in one of two forms.
+type matrix struct {
+	dense  *tensor.Tensor
+	packed *tensor.PackedWeight
+}
+
+func (m matrix) Forward(x *tensor.Tensor) *tensor.Tensor {
+	if m.packed != nil {
+		return x.LinearPacked(m.packed)
+	}
+	return x.Linear(m.dense)
+}
+
+func (l *loadedWeights) vector(name string) *tensor.Tensor { return l.decode(l.take(name)) }
+
+func (l *loadedWeights) matrix(name string) matrix {
+	weight, dev := l.take(name), l.model.Device
 	l.reading.Go(func() { paging.Warm(weight.Parts[0].View()) })
 	if data, shape, first, isTransposed := weight.DenseColumns(); isTransposed {
 		columns := l.hold(l.hold(dev.Borrow(data, weight.DType, shape...)).Narrow(1, first, weight.Shape[0]))
-		return parts.Dense(l.hold(columns.Transpose(0, 1)))
+		return matrix{dense: l.hold(columns.Transpose(0, 1))}
 	}
 	if data, isDense := weight.Dense(); isDense && weight.DType != tensor.F64 {
-		return parts.Dense(l.hold(dev.Borrow(data, weight.DType, weight.Shape...)))
+		return matrix{dense: l.hold(dev.Borrow(data, weight.DType, weight.Shape...))}
 	}
 	if !weight.IsPacked() {
-		return parts.Dense(l.decode(weight))
+		return matrix{dense: l.decode(weight)}
 	}
 	packed, err := weight.Packed()
 	if err != nil {
 		l.err = cmp.Or(l.err, err)
-		return nil
+		return matrix{}
 	}
 	borrowed := dev.BorrowPacked(packed).KeepUntilFree()
 	l.onDevice = append(l.onDevice, borrowed)
-	return LayerFunc(func(x *tensor.Tensor) *tensor.Tensor { return x.LinearPacked(borrowed) })
+	return matrix{packed: borrowed}
 }
 
-func (l *loadedWeights) take(p Parameter) *codec.Weight {
-	weight := l.model.weight(p.Name)
+func (l *loadedWeights) take(name string) *codec.Weight {
+	weight := l.model.weight(name)
 	beginReading(weight)
 	l.weights = append(l.weights, weight)
 	return weight
@@ -116,6 +141,7 @@ func (l *loadedWeights) free() {
 	if l == nil {
 		return
 	}
+	l.experts.free()
 	l.reading.Wait()
 	for _, held := range l.onDevice {
 		held.Free()

@@ -21,6 +21,7 @@ type Stored struct {
 
 	// others are the devices that can share the model's work with Device.
 	others  tensor.Group
+	kept    keptBlock
 	weights *codec.Model
 }
 
@@ -36,7 +37,7 @@ func Open(dev *tensor.Device, m *codec.Model) (*Stored, error) {
 
 // On returns the same model on some devices. The first is its Device, on which all its methods work.
 func (s *Stored) On(devices ...*tensor.Device) *Stored {
-	return &Stored{Spec: s.Spec, Device: devices[0], others: devices[1:], weights: s.weights}
+	return &Stored{Spec: s.Spec, Device: devices[0], others: devices[1:], kept: s.kept, weights: s.weights}
 }
 
 // Group lists the devices among which a pass over many windows is shared.
@@ -113,13 +114,19 @@ func (s *Stored) Places() []Place {
 
 // Stream visits blocks in the given order. Each is loaded while the one before it computes,
 // so that disk reads and uploads overlap the arithmetic, and afterwards leaves both the device
-// and resident memory. Routed experts beyond ExpertRoom come and go likewise while their block runs.
+// and resident memory. Routed experts come and go likewise while their block runs, except those that fit on a GPU.
 // A visit runs in a scope of its own: Keep hands a tensor to the caller.
 //
 // The members of a group must all stream the same blocks, since each runs a share of the experts for all.
 func Stream(ctx context.Context, order []Place, visit func(Place, *Block) error) error {
 	modelOf := func(i int) *Stored { return order[i].Model }
-	build := func(i int, weights *loadedWeights) *Block { return modelOf(i).NewBlock(order[i].Layer, weights) }
+	build := func(i int, weights *loadedWeights) *Block {
+		s, layer := order[i].Model, order[i].Layer
+		if weights.experts = newResident(s, expertRoom(s.Device)); layer == s.kept.layer {
+			weights.resident = s.kept.on[s.Device]
+		}
+		return s.NewBlock(layer, weights)
+	}
 	return loadInTurn(ctx, len(order), modelOf, build, func(i int, block *Block) error {
 		dev := modelOf(i).Device
 		return dev.Scope(func() error {

@@ -181,8 +181,8 @@ type Precision uint8
 const (
 	// Exact multiplies in true F32 (or F64): no BF16, F16 or TF32 products.
 	Exact Precision = iota
-	// Fast may round the left operand to the right operand's dtype, and attention's
-	// operands to 16 bits, to use faster instructions. It never rounds the right
+	// Fast may round the left operand to the right operand's precision, and attention's operands
+	// to 16 bits, to use faster instructions. It never narrows a range to F16's, nor rounds the right
 	// operand of a matrix product, so a weight is always judged as it is stored.
 	// The products that make gradients are Mixed.
 	Fast
@@ -289,4 +289,11 @@ type Recurrent interface {
 type AttentionGradients interface {
 	// AttentionBackward writes grads.Q, grads.K, grads.V and any grads.Sinks, given grads.Out. at.Out is not set.
 	AttentionBackward(at, grads AttentionViews, spec AttentionSpec)
+}
+
+// ScalarOperands is a kernel that a back end may add. Without it, a scalar operand is first made a tensor, which costs
+// a GPU another launch.
+type ScalarOperands interface {
+	// BinaryScalar is Binary for an F32 left, and one value in place of right.
+	BinaryScalar(op BinaryOp, dst, left View, right float32)
 }

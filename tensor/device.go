@@ -3,20 +3,27 @@ package tensor
 // Device holds one job's tensors and settings on a back end. It belongs to one
 // goroutine at a time; concurrent jobs each make their own and do not affect each other.
 type Device struct {
-	backend   Backend
-	scope     *scope
-	recording bool
-	precision Precision
-	closed    bool
-	recorded  int // nodes made so far, which orders them
-	member    membership
+	backend Backend
+	state
+	closed   bool
+	recorded int // nodes made so far, which orders them
+	room     int // the bytes left for more tasks of a ForEach
+	member   membership
 
 	liveBytes, peakBytes, liveBuffers int
 }
 
+// state is what each task of a ForEach has of its own.
+type state struct {
+	scope     *scope
+	recording bool
+	precision Precision
+	task      *task // nil outside a ForEach
+}
+
 // NewDevice takes over a back end. Recording is on and products are Exact.
 func NewDevice(backend Backend) *Device {
-	return &Device{backend: backend, scope: &scope{}, recording: true}
+	return &Device{backend: backend, state: state{scope: &scope{}, recording: true}}
 }
 
 // Name says what the work runs on.

@@ -37,8 +37,7 @@ func (g Group) Run(body func(*Device) error) error {
 			links[from] = append(links[from], make(chan message, 2))
 		}
 	}
-	trapsFaults := debug.SetPanicOnFault(false)
-	debug.SetPanicOnFault(trapsFaults)
+	trapsFaults := panicsOnFault()
 	errs, panics := make([]error, len(g)), make([]any, len(g))
 	var others sync.WaitGroup
 	for rank := 1; rank < len(g); rank++ {
@@ -60,6 +59,13 @@ func (g Group) Run(body func(*Device) error) error {
 		return errs[i]
 	}
 	return cmp.Or(errs...)
+}
+
+// panicsOnFault reads the goroutine's setting, which those that work for it need too: a mapped file can vanish.
+func panicsOnFault() bool {
+	isSet := debug.SetPanicOnFault(false)
+	debug.SetPanicOnFault(isSet)
+	return isSet
 }
 
 // Scope is Device.Scope on all the devices. body runs once, and may call Run.

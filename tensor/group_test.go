@@ -276,7 +276,11 @@ func TestSpreadExpertsComputeAsOnOneDevice(t *testing.T) {
 			t.Fatal(err)
 		}
 		for rank := range size {
-			if err := tensortest.Compare(got[rank], run(newDevice(t), rank), 1e-12); err != nil {
+			want := run(newDevice(t), rank)
+			if len(want) == 0 && len(got[rank]) == 0 {
+				continue // it had no batch, and only served the others
+			}
+			if err := tensortest.Compare(got[rank], want, 1e-12); err != nil {
 				t.Errorf("seed %d, rank %d: %v", seed, rank, err)
 			}
 		}

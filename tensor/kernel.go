@@ -82,5 +82,13 @@ func (t *Tensor) setBinary(op BinaryOp, a, b *Tensor) *Tensor {
 	return t.elementwise(func(v []View) { t.device.backend.Binary(op, v[0], v[1], v[2]) }, a, b)
 }
 
+func (t *Tensor) setBinaryScalar(op BinaryOp, a *Tensor, b float64) *Tensor {
+	kernel, isFused := t.device.backend.(ScalarOperands)
+	if !isFused || a.dtype != F32 {
+		return t.setBinary(op, a, a.scalar(b))
+	}
+	return t.elementwise(func(v []View) { kernel.BinaryScalar(op, v[0], v[1], float32(b)) }, a)
+}
+
 // update sets t to t op operand.
 func (t *Tensor) update(op BinaryOp, operand *Tensor) *Tensor { return t.setBinary(op, t, operand) }

@@ -1,6 +1,9 @@
 package tensor
 
-import "slices"
+import (
+	byteorder "encoding/binary" // this package has a function named binary
+	"slices"
+)
 
 // Rounding holds the kernels of calibrated quantization. Their views are F32 unless a method says
 // otherwise. Weights lie transposed, as [inputs, outputs], so that neighbours are independent.
@@ -13,10 +16,11 @@ import "slices"
 type Rounding interface {
 	// AddGram adds x xᵀ to the symmetric sum [n, n], for a BF16 x [n, count].
 	AddGram(sum, x View)
-	// CholeskyPanel takes the first rows of a symmetric matrix, as src [rows, n], and writes the
-	// same rows of the upper triangular R for which the matrix is RᵀR. There are at most
-	// PanelRows. A pivot that is not positive gives NaN.
-	CholeskyPanel(dst, src View)
+	// CholeskyPanel takes the first rows of a symmetric matrix, as src - explained [rows, n] with ridge [rows] added
+	// to the diagonal. It writes the same rows of the upper triangular R for which the matrix is RᵀR. There are at
+	// most PanelRows. A pivot that is not positive gives NaN. src has any strides, and dst may have gaps between rows.
+	// explained may be overwritten.
+	CholeskyPanel(dst, src, explained, ridge View)
 	// GridErrors tries grids on w [groups, size, n]. With step and zero [candidates, groups, n], it
 	// writes to dst, of that shape, the sums of importance [groups, size] times the squared errors.
 	GridErrors(dst, w, importance, step, zero View, levels *Levels)
@@ -30,6 +34,9 @@ type Rounding interface {
 	RoundGroup(errors, chosen, w, carried, factor, step, zero View, levels *Levels)
 	// Snap writes the point nearest to each of x [n], on a grid whose step is 1 and whose zero is 0.
 	Snap(dst, x View, levels *Levels)
+	// PackCodes writes the codes of the points that Snap would, CodesPerWord to each I32 of dst, from its low bits up.
+	// Codes past the end of x are 0.
+	PackCodes(dst, x View, levels *Levels)
 }
 
 // Levels are the values of a grid's codes, ascending. Nil stands for the codes themselves.
@@ -46,6 +53,8 @@ func (l *Levels) Bounds() (bounds Levels) {
 const (
 	// GridTop is the highest code of a grid.
 	GridTop = 15
+	// CodesPerWord is how many codes fit 32 bits.
+	CodesPerWord = 8
 	// PanelRows is how many rows of a triangular system are solved between two matrix products.
 	PanelRows = 128
 	// CandidateMultiple divides the number of grids that RoundGroup tries, and MaxCandidates bounds it.
@@ -100,16 +109,15 @@ func (t *Tensor) Cholesky(ridge *Tensor) *Tensor {
 	for first := 0; first < n; first += PanelRows {
 		d.within(func() {
 			rows := min(PanelRows, n-first)
-			rest := func(m *Tensor) *Tensor { return m.Narrow(0, first, rows).Narrow(1, first, n-first) }
-			panel := rest(t).Copy()
-			if first > 0 {
+			rest := func(m *Tensor) View { return m.Narrow(0, first, rows).Narrow(1, first, n-first).strided(rows, n-first) }
+			var explained *Tensor
+			if first == 0 {
+				explained = d.Zeros(F32, rows, n)
+			} else {
 				above := factor.Narrow(0, 0, first).Narrow(1, first, n-first)
-				panel.update(OpSub, above.Narrow(1, 0, rows).Transpose(0, 1).MatMul(above))
+				explained = above.Narrow(1, 0, rows).Transpose(0, 1).MatMul(above)
 			}
-			panel.Diagonal().update(OpAdd, ridge.Narrow(0, first, rows))
-			solved := panel.emptyLike()
-			d.backend.CholeskyPanel(solved.whole(), panel.whole())
-			rest(factor).set(solved)
+			d.backend.CholeskyPanel(rest(factor), rest(t), explained.whole(), ridge.Narrow(0, first, rows).whole())
 		})
 	}
 	return factor
@@ -127,33 +135,6 @@ func (t *Tensor) Diagonal() *Tensor {
 	return t.view(layout{t.offset, []int{min(t.shape[0], t.shape[1])}, []int{t.strides[0] + t.strides[1]}})
 }
 
-// BackSubstitute builds an X [n, columns] from its last rows to its first, for an upper triangular
-// t [n, n]. For each panel of so many rows, solve gets the panel's diagonal block of t, and what the rows
-// below it contribute to those rows of t X. It returns the panel of X.
-func (t *Tensor) BackSubstitute(panelRows, columns int, solve func(first int, block, carried *Tensor) *Tensor) *Tensor {
-	const op = "BackSubstitute"
-	checkRounding(op, 2, t)
-	d, n := t.device, t.shape[0]
-	checkShape(op, t, n, n)
-	x := d.allocate(op, F32, []int{n, columns})
-	for first := (n - 1) / panelRows * panelRows; first >= 0; first -= panelRows {
-		d.within(func() {
-			end := min(n, first+panelRows)
-			rows := t.Slice(0, first, end, 1)
-			var carried *Tensor
-			if end < n {
-				carried = rows.Slice(1, end, n, 1).MatMul(x.Slice(0, end, n, 1))
-			} else {
-				carried = d.Zeros(F32, end-first, columns)
-			}
-			panel := solve(first, rows.Slice(1, first, end, 1), carried)
-			checkShape(op, panel, end-first, columns)
-			x.Slice(0, first, end, 1).set(panel)
-		})
-	}
-	return x
-}
-
 // GridErrors is Rounding.GridErrors with t as the weights.
 func (t *Tensor) GridErrors(importance, step, zero *Tensor, levels *Levels) *Tensor {
 	const op = "GridErrors"
@@ -168,43 +149,6 @@ func (t *Tensor) GridErrors(importance, step, zero *Tensor, levels *Levels) *Ten
 	})
 }
 
-// RoundPanel is Rounding.RoundPanel with t as the weights.
-func (t *Tensor) RoundPanel(carried, factor, step, zero *Tensor, levels *Levels) *Tensor {
-	const op = "RoundPanel"
-	checkRounding(op, 2, t, carried, factor, step, zero)
-	rows := min(t.shape[0], PanelRows)
-	checkShape(op, factor, rows, rows)
-	for _, operand := range []*Tensor{t, carried, step, zero} {
-		checkShape(op, operand, rows, t.shape[1])
-	}
-	return t.device.compose(func() *Tensor {
-		errors := t.emptyLike()
-		t.device.backend.RoundPanel(errors.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(),
-			zero.whole(), levels)
-		return errors
-	})
-}
-
-// RoundGroup is Rounding.RoundGroup with t as the weights.
-func (t *Tensor) RoundGroup(carried, factor, step, zero *Tensor, levels *Levels) (errors, chosen *Tensor) {
-	const op = "RoundGroup"
-	checkRounding(op, 2, t, carried, factor, step, zero)
-	d, rows, n, candidates := t.device, t.shape[0], t.shape[1], step.Dim(-1)
-	checkShape(op, factor, rows, rows)
-	checkShape(op, step, n, candidates)
-	checkSameShape(op, t, carried)
-	checkSameShape(op, step, zero)
-	if rows%2 != 0 || rows > PanelRows || candidates%CandidateMultiple != 0 || candidates > MaxCandidates {
-		panic(misuse(op, ErrShape, "no kernel takes %d rows and %d candidates", rows, candidates))
-	}
-	errors, chosen = t.emptyLike(), d.empty(I32, n)
-	d.within(func() {
-		d.backend.RoundGroup(errors.whole(), chosen.whole(), t.whole(), carried.whole(), factor.whole(), step.whole(),
-			zero.whole(), levels)
-	})
-	return errors, chosen
-}
-
 // Snap is Rounding.Snap for a constant of any shape.
 func (t *Tensor) Snap(levels *Levels) *Tensor {
 	checkRounding("Snap", t.Rank(), t)
@@ -213,4 +157,32 @@ func (t *Tensor) Snap(levels *Levels) *Tensor {
 		t.device.backend.Snap(snapped.dense(t.Len()), t.dense(t.Len()), levels)
 		return snapped
 	})
+}
+
+// ReadCodes waits for a constant, and writes to dst the code of the point that Snap gives for each element.
+// The codes leave the device packed.
+func (t *Tensor) ReadCodes(dst []byte, levels *Levels) {
+	const op = "ReadCodes"
+	checkRounding(op, t.Rank(), t)
+	if len(dst) != t.Len() {
+		panic(misuse(op, ErrShape, "%d bytes for %v", len(dst), t))
+	}
+	d := t.device
+	defer d.leave(d.enter())
+	packed := d.empty(I32, (len(dst)+CodesPerWord-1)/CodesPerWord)
+	d.backend.PackCodes(packed.whole(), t.dense(len(dst)), levels)
+	words := packed.Int32s()
+	whole := len(dst) / CodesPerWord
+	for i, word := range words[:whole] {
+		byteorder.LittleEndian.PutUint64(dst[i*CodesPerWord:], spreadNibbles(word))
+	}
+	copy(dst[whole*CodesPerWord:], byteorder.LittleEndian.AppendUint64(nil, spreadNibbles(words[len(words)-1])))
+}
+
+// spreadNibbles gives each four bits of a word a byte.
+func spreadNibbles(word int32) uint64 {
+	x := uint64(uint32(word))
+	x = (x | x<<16) & 0x0000ffff0000ffff
+	x = (x | x<<8) & 0x00ff00ff00ff00ff
+	return (x | x<<4) & 0x0f0f0f0f0f0f0f0f
 }

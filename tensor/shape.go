@@ -154,9 +154,7 @@ func Cat(axis int, parts ...*Tensor) *Tensor {
 			total += part.shape[axis]
 		}
 		result := first.device.empty(first.dtype, with(first.shape, axis, total)...)
-		for i, part := range parts {
-			places[i](result).set(part)
-		}
+		first.device.ForEach(len(parts), 0, func(i int) { places[i](result).set(parts[i]) })
 		return result, tape.each(places...)
 	})
 }

@@ -58,6 +58,12 @@ func (t *Tensor) KeepUntilFree() *Tensor {
 	return t.moveTo(outermost)
 }
 
+// KeepWith lets a tensor outlive any number of scopes, by moving it to the one that holds other.
+func (t *Tensor) KeepWith(other *Tensor) *Tensor {
+	checkLive("KeepWith", t, other)
+	return t.moveTo(other.scope)
+}
+
 // Free ends the tensor's life before its scope does. That is always safe: storage goes
 // back to the device once no view or tape needs it, and a freed or nil tensor is left alone.
 func (t *Tensor) Free() {

@@ -141,7 +141,12 @@ func (t *Tensor) DivScalar(value float64) *Tensor {
 	checkFloat("DivScalar", t)
 	return t.device.compose(func() *Tensor {
 		wide := t.wide()
-		return wide.Div(wide.scalar(value)).Cast(t.dtype)
+		quotient := wide.applyUnary("DivScalar", func(*Tape) (*Tensor, gradientOf) {
+			return wide.emptyLike().setBinaryScalar(OpDiv, wide, value), func(grad *Tensor) *Tensor {
+				return grad.DivScalar(value)
+			}
+		})
+		return quotient.Cast(t.dtype)
 	})
 }
 
@@ -164,7 +169,10 @@ func (t *Tensor) Clamp(low, high float64) *Tensor {
 		panic(misuse("Clamp", ErrArgument, "no number is between %g and %g", low, high))
 	}
 	return t.applyUnary("Clamp", func(tape *Tape) (*Tensor, gradientOf) {
-		result := t.Maximum(t.scalar(low)).update(OpMin, t.scalar(high))
+		result := t.emptyLike().setBinaryScalar(OpMax, t, low)
+		if !math.IsInf(high, 1) {
+			result.setBinaryScalar(OpMin, result, high)
+		}
 		x, y := tape.Save(t), tape.Save(result)
 		return result, func(grad *Tensor) *Tensor { return Where(x.Equal(y), grad, grad.scalar(0)) }
 	})

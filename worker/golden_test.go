@@ -200,8 +200,8 @@ func hashCheckpoint(t *testing.T, folder string) string {
 
 type hostCPU struct{ noDevices }
 
-func (hostCPU) Use(_ context.Context, _ string, work func(*tensor.Device) error) error {
+func (hostCPU) Use(_ context.Context, _ string, work func(tensor.Group) error) error {
 	device := tensor.NewDevice(cpu.Default())
-	err := device.Scope(func() error { return work(device) })
+	err := device.Scope(func() error { return work(tensor.Group{device}) })
 	return errors.Join(err, device.Close())
 }

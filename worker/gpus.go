@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -99,17 +100,24 @@ func (p *gpuPool) count() int { return len(p.all) }
 
 func (p *gpuPool) isBroken() bool { return p.broken.Load() != nil }
 
-func (p *gpuPool) names() (names []string) {
-	for _, gpu := range p.all {
+func (p *gpuPool) names() []string { return namesOf(p.all) }
+
+func namesOf(gpus []*gpu) (names []string) {
+	for _, gpu := range gpus {
 		names = append(names, gpu.name)
 	}
 	return names
 }
 
+// matching lists the GPUs of a choice, by their ordinals.
+func (p *gpuPool) matching(choice string) []*gpu {
+	return slices.DeleteFunc(slices.Clone(p.all), func(gpu *gpu) bool { return !gpu.matches(choice) })
+}
+
 func (p *gpuPool) Describe(choice string) (job.Device, error) {
-	i := slices.IndexFunc(p.all, func(gpu *gpu) bool { return gpu.matches(choice) })
-	if i >= 0 {
-		return job.Device{Name: p.all[i].name, FlopsPerSecond: gpuFlops, Hint: p.hint(choice)}, nil
+	if gpus := p.matching(choice); len(gpus) > 0 {
+		name, flops := strings.Join(namesOf(gpus), ", "), gpuFlops*float64(len(gpus))
+		return job.Device{Name: name, FlopsPerSecond: flops, Hint: p.hint(choice)}, nil
 	}
 	if why := p.whyUnusable(choice); why != "" {
 		return job.Device{}, job.Refuse("%s", why)
@@ -118,41 +126,61 @@ func (p *gpuPool) Describe(choice string) (job.Device, error) {
 		choice, p.names())
 }
 
-func (p *gpuPool) Use(ctx context.Context, choice string, work func(*tensor.Device) error) error {
-	gpu, err := p.acquire(ctx, choice)
-	if err != nil {
+// Use runs work on all the GPUs of a choice, except any that another program has filled.
+func (p *gpuPool) Use(ctx context.Context, choice string, work func(tensor.Group) error) error {
+	if _, err := p.Describe(choice); err != nil {
 		return err
 	}
-	defer gpu.release()
-	if err = p.open(gpu); err == nil {
-		err = runOn(gpu.context.Backend(), work)
-	} else {
-		err = fmt.Errorf("opening %s: %w", gpu.name, err)
+	gpus := p.matching(choice)
+	for _, gpu := range gpus {
+		// All callers go by ordinal, so none waits for another that waits for it.
+		if err := p.reserve(ctx, gpu); err != nil {
+			return err
+		}
+		defer gpu.release()
+	}
+	backends, err := p.backendsOf(gpus)
+	if err == nil {
+		err = runOn(backends, work)
 	}
 	if err != nil && ctx.Err() == nil && !job.IsRefusal(err) {
-		p.checkHealth(gpu)
+		for _, gpu := range gpus {
+			p.checkHealth(gpu)
+		}
 	}
 	return err
 }
 
-// acquire reserves a GPU. It waits only when a job names a busy one, since the queue has one slot per GPU.
-func (p *gpuPool) acquire(ctx context.Context, choice string) (*gpu, error) {
-	if _, err := p.Describe(choice); err != nil {
-		return nil, err
-	}
+// reserve waits for a GPU, which an activity that has timed out may still hold.
+func (p *gpuPool) reserve(ctx context.Context, gpu *gpu) error {
 	for !p.isBroken() {
-		for _, gpu := range p.all {
-			if gpu.matches(choice) && gpu.reserved.TryLock() {
-				return gpu, nil
-			}
+		if gpu.reserved.TryLock() {
+			return nil
 		}
 		select {
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return ctx.Err()
 		case <-time.After(100 * time.Millisecond):
 		}
 	}
-	return nil, *p.broken.Load()
+	return *p.broken.Load()
+}
+
+// backendsOf opens some reserved GPUs. It leaves out those that are full, unless all are.
+func (p *gpuPool) backendsOf(gpus []*gpu) (backends []tensor.Backend, err error) {
+	for _, gpu := range gpus {
+		if cause := p.open(gpu); cause != nil {
+			if err = fmt.Errorf("opening %s: %w", gpu.name, cause); !p.driver.IsOutOfMemory(cause) {
+				return nil, err
+			}
+		}
+	}
+	for _, gpu := range gpus {
+		if gpu.context != nil {
+			backends, err = append(backends, gpu.context.Backend()), nil
+		}
+	}
+	return backends, err
 }
 
 // open gives a reserved GPU a context, unless it has one.

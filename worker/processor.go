@@ -1,8 +1,8 @@
 package worker
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"runtime"
 
 	"golang.org/x/sync/semaphore"
@@ -37,16 +37,20 @@ func (p *processor) Describe(choice string) (job.Device, error) {
 	return job.Device{Name: p.name, FlopsPerSecond: flops, Hint: p.gpus.hint(choice)}, nil
 }
 
-func (p *processor) Use(ctx context.Context, _ string, work func(*tensor.Device) error) error {
+func (p *processor) Use(ctx context.Context, _ string, work func(tensor.Group) error) error {
 	if err := p.lock.Acquire(ctx, 1); err != nil {
 		return err
 	}
 	defer p.lock.Release(1)
-	return runOn(cpu.Default(), work)
+	return runOn([]tensor.Backend{cpu.Default()}, work)
 }
 
-func runOn(backend tensor.Backend, work func(*tensor.Device) error) (err error) {
-	device := tensor.NewDevice(backend)
-	defer func() { err = errors.Join(err, device.Close()) }()
-	return device.Scope(func() error { return work(device) })
+func runOn(backends []tensor.Backend, work func(tensor.Group) error) (err error) {
+	var group tensor.Group
+	for _, backend := range backends {
+		device := tensor.NewDevice(backend)
+		defer func() { err = cmp.Or(err, device.Close()) }()
+		group = append(group, device)
+	}
+	return group.Scope(func() error { return work(group) })
 }

@@ -331,6 +331,6 @@ type noDevices struct{}
 
 func (noDevices) Describe(string) (job.Device, error) { return job.Device{FlopsPerSecond: 1}, nil }
 
-func (noDevices) Use(context.Context, string, func(*tensor.Device) error) error {
+func (noDevices) Use(context.Context, string, func(tensor.Group) error) error {
 	return errors.New("no tensor work was asked for")
 }

@@ -107,7 +107,7 @@ func Start(connection *Connection, options Options) (*Worker, error) {
 	w.cpuPollers = []sdk.Worker{general, w.poller(job.BlockQueue, 1, processor, options)}
 	if gpus.count() > 0 {
 		w.gpuPollers = []sdk.Worker{
-			w.poller(job.GPUQueue, gpus.count(), gpus, options),
+			w.poller(job.GPUQueue, 1, gpus, options), // an activity takes all the GPUs
 			w.poller(job.GPUProbeQueue, 2, gpus, options),
 		}
 	}

@@ -5,6 +5,7 @@ package main
 import (
 	"bytes"
 	"debug/elf"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -101,6 +102,19 @@ func TestAGoodGPUIsUsedBesideABadOneOnTheStandIn(t *testing.T) {
 	s.run(0, tinyJob("out")...).says("tokens on cuda:1", "Note: "+unusable)
 	if cast := s.run(0, "convert", sample, "cast", "--to", "bf16", "--validate", "weights"); strings.Contains(cast.String(), "cuda") {
 		t.Errorf("a job that runs no model looked at the GPUs: %v", cast)
+	}
+}
+
+func TestAJobOutlivesAGPUThatFailsOnTheStandIn(t *testing.T) {
+	s := newGPUHost(t, "system", nil)
+	s.run(0, tinyJob("healthy", "--samples", "2")...).says("tokens on cuda:0", "cuda:1")
+	want := readReport(t, s.path("healthy")).KLMean
+
+	// The second GPU passes its self-test, and fails in the forward pass or soon after.
+	s.env["STANDIN_FAIL"] = "1:300"
+	s.run(0, tinyJob("out", "--samples", "2")...).says("cuda:1 "+standInGPU+" has stopped working", "tokens on cpu")
+	if got := readReport(t, s.path("out")).KLMean; !(math.Abs(got/want-1) < 0.1) {
+		t.Errorf("the KL is %g, and on two GPUs %g", got, want)
 	}
 }
 

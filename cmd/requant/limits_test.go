@@ -20,7 +20,7 @@ func TestJobThatCannotFitInMemoryIsRefused(t *testing.T) {
 	s.env["GOMAXPROCS"] = "2" // each thread's stack counts towards the limit
 	command := []string{"convert", sample, "out", "--to", "awq", "--seq-len", "512", "--calibration-samples", "64",
 		"--tune", "1"}
-	s.under("-d 480000", command...).exits(exitFailed).says("too little memory", "ulimit -d")
+	s.under("-d 400000", command...).exits(exitFailed).says("too little memory", "ulimit -d")
 	absent(t, s.path("out"), workFolder(s.path("out")))
 }
 

@@ -1,4 +1,4 @@
-// What the two attention kernels share. A block takes TILE queries of one head and walks
+// What the attention kernels share. A block takes TILE queries of one head and walks
 // their keys a TILE at a time, keeping a running softmax in place of the score matrix.
 #pragma once
 

@@ -16,6 +16,11 @@ struct MapArgs {
     float scale, shift;
 };
 
+// MAP opens the scalar and the vector entry points of name<N>.
+#define MAP(name)                                   \
+    MERGEABLE(name##_1, MapArgs) { name<1>(args); } \
+    MERGEABLE(name##_4, MapArgs) { name<4>(args); }
+
 // Cursor is the place of one vector of N elements in each operand.
 template <int N, int operands> struct Cursor {
     const MapArgs &args;
@@ -56,7 +61,7 @@ template <int N> DEVICE void fill(const MapArgs &args) {
     UNROLLED(i, N) words[i] = Word(args.op);
     EACH_ITEM(item, args.count) Cursor<N, 1>(args, item).set(0, words);
 }
-WIDTHS(fill, MapArgs, fill, 4)
+MAP(fill)
 
 DEVICE Word convert(Word word, DType from, DType to) {
     if (from <= F16) {
@@ -76,7 +81,7 @@ template <int N> DEVICE void copy(const MapArgs &args) {
         at.set(0, x);
     }
 }
-WIDTHS(copy, MapArgs, copy, 4)
+MAP(copy)
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
@@ -113,7 +118,7 @@ template <int N> DEVICE void unary(const MapArgs &args) {
         at.set(0, x);
     }
 }
-WIDTHS(unary, MapArgs, unary, 4)
+MAP(unary)
 
 template <int N> DEVICE void affine(const MapArgs &args) {
     EACH_ITEM(item, args.count) {
@@ -124,7 +129,7 @@ template <int N> DEVICE void affine(const MapArgs &args) {
         at.set(0, x);
     }
 }
-WIDTHS(affine, MapArgs, affine, 4)
+MAP(affine)
 
 // BinaryOp follows tensor.BinaryOp.
 enum class BinaryOp { Add, Sub, Mul, Div, Min, Max, SiLUSlope, GeGLU, GeGLUSlope, Equal, Less, LessEqual };
@@ -170,13 +175,15 @@ DEVICE Word apply_integer(BinaryOp op, Word a, Word b) {
     }
 }
 
+// Without a right operand, binary takes args.scale.
 template <int N> DEVICE void binary(const MapArgs &args) {
     const BinaryOp op = BinaryOp(args.op);
     EACH_ITEM(item, args.count) {
         Cursor<N, 3> at(args, item);
         Word a[N], b[N];
         at.get(1, a);
-        at.get(2, b);
+        UNROLLED(i, N) b[i] = as_bits(args.scale);
+        if (args.operands[2].array.data) at.get(2, b);
         if (args.operands[1].array.type <= F16) {
             UNROLLED(i, N) a[i] = apply_float(op, as_float(a[i]), as_float(b[i]));
         } else {
@@ -185,7 +192,7 @@ template <int N> DEVICE void binary(const MapArgs &args) {
         at.set(0, a);
     }
 }
-WIDTHS(binary, MapArgs, binary, 4)
+MAP(binary)
 
 template <int N> DEVICE void where(const MapArgs &args) {
     EACH_ITEM(item, args.count) {
@@ -198,7 +205,7 @@ template <int N> DEVICE void where(const MapArgs &args) {
         at.set(0, a);
     }
 }
-WIDTHS(where, MapArgs, where, 4)
+MAP(where)
 
 template <int N> DEVICE void swiglu(const MapArgs &args) {
     EACH_ITEM(item, args.count) {
@@ -210,7 +217,7 @@ template <int N> DEVICE void swiglu(const MapArgs &args) {
         at.set(0, up);
     }
 }
-WIDTHS(swiglu, MapArgs, swiglu, 4)
+MAP(swiglu)
 
 // rope's operands are both halves of the result, both halves of the input, cos and sin.
 template <int N> DEVICE void rope(const MapArgs &args) {
@@ -229,4 +236,4 @@ template <int N> DEVICE void rope(const MapArgs &args) {
         at.set(1, high);
     }
 }
-WIDTHS(rope, MapArgs, rope, 4)
+MAP(rope)

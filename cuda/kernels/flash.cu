@@ -1,4 +1,4 @@
-// Flash-style attention on the tensor cores, for 16-bit heads whose sizes are multiples of 8, up to D.
+// Flash-style attention on the tensor cores, for 16-bit heads whose sizes are multiples of 8, up to D and DV.
 // Each of four warps keeps 16 queries and their sums in registers. The next operand
 // streams into shared memory while the current one is multiplied.
 //
@@ -10,18 +10,17 @@ constexpr int FLASH_THREADS = TILE / 16 * WARP;
 constexpr float LOG2_E = 1.44269504f;
 
 // The padding moves each row on by four banks, so that load_matrices has no conflicts.
-template <int D> struct alignas(16) FlashTiles {
-    uint16_t keys[TILE][D + 8], values[TILE][D + 8];
+template <int D, int DV> struct alignas(16) FlashTiles {
+    uint16_t keys[TILE][D + 8], values[TILE][DV + 8];
 };
 
 // fetch starts to copy the first `tokens` rows of a tile, `pitch` apart, and zeros for the rest.
 template <int D>
 DEVICE void fetch(uint16_t (&to)[TILE][D + 8], Array source, Index start, Index pitch, Index tokens, Index width) {
-    constexpr int pieces = D / 8, step = FLASH_THREADS / pieces;
+    constexpr int pieces = D / 8;
     const uint16_t *rows = reinterpret_cast<const uint16_t *>(source.data) + start;
-    const int dimension = threadIdx.x % pieces * 8;
-    UNROLLED(i, TILE / step) {
-        int token = i * step + threadIdx.x / pieces;
+    UNROLLED(i, TILE * pieces / FLASH_THREADS) {
+        const int piece = i * FLASH_THREADS + threadIdx.x, token = piece / pieces, dimension = piece % pieces * 8;
         bool present = token < tokens && dimension < width;
         copy_async(&to[token][dimension], present ? rows + token * pitch + dimension : rows, present);
     }
@@ -32,12 +31,12 @@ template <bool bf16> DEVICE uint32_t pack(float low, float high) {
 }
 
 // FlashWarp is one lane's share of its warp's 16 queries: rows `query` and `query + 8`.
-template <int D, bool bf16> struct FlashWarp {
+template <int D, int DV, bool bf16> struct FlashWarp {
     const QueryTile &tile;
     const int lane = threadIdx.x % WARP, column = lane % 4 * 2;
     const int query = tile.first + threadIdx.x / WARP * 16 + lane / 4;
     uint32_t queries[D / 16][4];
-    float sums[D / 8][4] = {}, totals[2] = {}, largest[2] = {-INFINITY, -INFINITY};
+    float sums[DV / 8][4] = {}, totals[2] = {}, largest[2] = {-INFINITY, -INFINITY};
 
     DEVICE explicit FlashWarp(const QueryTile &tile) : tile(tile) {
         const uint16_t *q = reinterpret_cast<const uint16_t *>(tile.args.q.data);
@@ -48,7 +47,7 @@ template <int D, bool bf16> struct FlashWarp {
         }
     }
 
-    DEVICE void score(float (&scores)[TILE / 8][4], const FlashTiles<D> &tiles) const {
+    DEVICE void score(float (&scores)[TILE / 8][4], const FlashTiles<D, DV> &tiles) const {
         UNROLLED(step, D / 16) UNROLLED(pair, TILE / 16) {
             uint32_t keys[4];
             load_matrices<false>(keys, &tiles.keys[pair * 16 + lane / 16 * 8 + lane % 8][step * 16 + lane / 8 % 2 * 8]);
@@ -72,7 +71,7 @@ template <int D, bool bf16> struct FlashWarp {
             const float base = exp_base(top), shrink = exp2f(largest[half] - base);
             largest[half] = top;
             totals[half] *= shrink;
-            UNROLLED(j, D / 8) UNROLLED(i, 2) sums[j][2 * half + i] *= shrink;
+            UNROLLED(j, DV / 8) UNROLLED(i, 2) sums[j][2 * half + i] *= shrink;
             UNROLLED(j, TILE / 8) UNROLLED(i, 2) {
                 scores[j][2 * half + i] = exp2f(scores[j][2 * half + i] - base);
                 totals[half] += scores[j][2 * half + i];
@@ -80,14 +79,14 @@ template <int D, bool bf16> struct FlashWarp {
         }
     }
 
-    DEVICE void add_values(const float (&weights)[TILE / 8][4], const FlashTiles<D> &tiles) {
+    DEVICE void add_values(const float (&weights)[TILE / 8][4], const FlashTiles<D, DV> &tiles) {
         UNROLLED(step, TILE / 16) {
             uint32_t left[4];
             UNROLLED(i, 4) {
                 const float(&source)[4] = weights[2 * step + i / 2];
                 left[i] = pack<bf16>(source[i % 2 * 2], source[i % 2 * 2 + 1]);
             }
-            UNROLLED(pair, D / 16) {
+            UNROLLED(pair, DV / 16) {
                 uint32_t values[4];
                 load_matrices<true>(values, &tiles.values[step * 16 + lane % 16][pair * 16 + lane / 16 * 8]);
                 multiply_tiles<bf16>(sums[2 * pair], left, values[0], values[1]);
@@ -104,7 +103,7 @@ template <int D, bool bf16> struct FlashWarp {
             const float sink_weight = exp2f(tile.sink() * LOG2_E - largest[half]);
             const float inverse = 1.0f / (across_lanes<4>(totals[half], Sum()) + sink_weight);
             if (token >= tile.args.tokens) continue;
-            UNROLLED(j, D / 8) {
+            UNROLLED(j, DV / 8) {
                 float pair[2] = {sums[j][2 * half] * inverse, sums[j][2 * half + 1] * inverse};
                 if (j * 8 < tile.args.dv) store(out, tile.out(token) + j * 8 + column, pair);
             }
@@ -112,8 +111,8 @@ template <int D, bool bf16> struct FlashWarp {
     }
 };
 
-template <int D, bool bf16> DEVICE void flash(const AttentionArgs &args) {
-    FlashTiles<D> &tiles = shared<FlashTiles<D>>();
+template <int D, int DV, bool bf16> DEVICE void flash(const AttentionArgs &args) {
+    FlashTiles<D, DV> &tiles = shared<FlashTiles<D, DV>>();
     const float scale = float(args.scale) * LOG2_E;
     EACH_BLOCK(task, QueryTile::count(args)) {
         const QueryTile tile(args, task);
@@ -121,11 +120,11 @@ template <int D, bool bf16> DEVICE void flash(const AttentionArgs &args) {
             fetch<D>(tiles.keys, args.k, tile.k(keys), args.kv_heads * args.d, args.tokens - keys, args.d);
         };
         fetch_keys(tile.first_key);
-        FlashWarp<D, bf16> warp(tile);
+        FlashWarp<D, DV, bf16> warp(tile);
         for (int keys = tile.first_key; keys <= tile.first; keys += TILE) {
             wait_copies();
             sync_block();  // the keys are here, and every warp is done with the old values
-            fetch<D>(tiles.values, args.v, tile.v(keys), args.kv_heads * args.dv, args.tokens - keys, args.dv);
+            fetch<DV>(tiles.values, args.v, tile.v(keys), args.kv_heads * args.dv, args.tokens - keys, args.dv);
             float scores[TILE / 8][4] = {};
             warp.score(scores, tiles);
             wait_copies();
@@ -139,7 +138,9 @@ template <int D, bool bf16> DEVICE void flash(const AttentionArgs &args) {
     }
 }
 
-KERNEL(flash_BF16_64, AttentionArgs, FLASH_THREADS) { flash<64, true>(args); }
-KERNEL(flash_BF16_128, AttentionArgs, FLASH_THREADS) { flash<128, true>(args); }
-KERNEL(flash_F16_64, AttentionArgs, FLASH_THREADS) { flash<64, false>(args); }
-KERNEL(flash_F16_128, AttentionArgs, FLASH_THREADS) { flash<128, false>(args); }
+KERNEL(flash_BF16_64, AttentionArgs, FLASH_THREADS) { flash<64, 64, true>(args); }
+KERNEL(flash_BF16_128, AttentionArgs, FLASH_THREADS) { flash<128, 128, true>(args); }
+KERNEL(flash_BF16_192, AttentionArgs, FLASH_THREADS) { flash<192, 128, true>(args); }
+KERNEL(flash_F16_64, AttentionArgs, FLASH_THREADS) { flash<64, 64, false>(args); }
+KERNEL(flash_F16_128, AttentionArgs, FLASH_THREADS) { flash<128, 128, false>(args); }
+KERNEL(flash_F16_192, AttentionArgs, FLASH_THREADS) { flash<192, 128, false>(args); }

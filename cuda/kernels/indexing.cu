@@ -29,7 +29,7 @@ DEVICE Candidate merge(ReduceOp op, Candidate a, Candidate b) {
     return (a.value < b.value) == smallest ? a : b;
 }
 
-KERNEL(reduce, ReduceArgs, THREADS) {
+MERGEABLE(reduce, ReduceArgs) {
     auto &partial = shared<Vector<Candidate, THREADS>>().at;
     const int width = int(args.width), depth = THREADS / width, row = threadIdx.x / width;
     const Index groups = (args.columns + width - 1) / width, length = (args.n + args.segments - 1) / args.segments;
@@ -74,7 +74,7 @@ DEVICE Index row_of(const IndexArgs &args, Index outer, Index pick, Index inner)
     return -1;
 }
 
-KERNEL(gather, IndexArgs, THREADS) {
+MERGEABLE(gather, IndexArgs) {
     EACH_ITEM(item, args.outer * args.picks * args.inner) {
         const Index inner = item % args.inner, line = item / args.inner, outer = line / args.picks;
         const Index row = row_of(args, outer, line % args.picks, inner);
@@ -86,7 +86,7 @@ KERNEL(gather, IndexArgs, THREADS) {
 
 // Each element of the table has one owner, which adds to it in order, so no atomics are needed.
 // A column's rows are dealt out among `owners` threads, a power of two.
-KERNEL(scatter_add, IndexArgs, THREADS) {
+MERGEABLE(scatter_add, IndexArgs) {
     EACH_ITEM(item, args.outer * args.owners * args.inner) {
         const Index inner = item % args.inner, line = item / args.inner;
         const Index owner = line % args.owners, outer = line / args.owners;
@@ -117,7 +117,7 @@ DEVICE uint64_t rank_key(float value, Index place) {
 }
 
 // A block passes over its row k times, each time for the largest key below the last.
-KERNEL(top_k, TopKArgs, THREADS) {
+MERGEABLE(top_k, TopKArgs) {
     EACH_BLOCK(row, args.rows) {
         uint64_t last = UINT64_MAX;
         for (Index rank = 0; rank < args.k; rank++) {

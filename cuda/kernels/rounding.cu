@@ -1,4 +1,4 @@
-// The kernels of calibrated rounding, as tensor.Rounding defines them. A thread takes a column, except in round_group.
+// The kernels of calibrated rounding, as tensor.Rounding defines them.
 #include "collective.cuh"
 
 // GRID_TOP follows tensor.GridTop.
@@ -26,8 +26,31 @@ struct SnapArgs {
     LevelTable table;
 };
 
-KERNEL(snap, SnapArgs, THREADS) {
+MERGEABLE(snap, SnapArgs) {
     EACH_ITEM(item, args.count) write(args.result + item, nearest(read(args.x + item), 1.0f, 0.0f, args.table));
+}
+
+// CODES_PER_WORD follows tensor.CodesPerWord.
+constexpr int CODES_PER_WORD = 8;
+
+struct PackArgs {
+    uint32_t *result;
+    const float *x;
+    Index count;
+    LevelTable table;
+};
+
+// With a table, its levels must be the codes themselves.
+MERGEABLE(pack_codes, PackArgs) {
+    EACH_ITEM(item, (args.count + CODES_PER_WORD - 1) / CODES_PER_WORD) {
+        uint32_t word = 0;
+#pragma unroll 1
+        for (int i = 0; i < CODES_PER_WORD && item * CODES_PER_WORD + i < args.count; i++) {
+            const float code = nearest(read(args.x + item * CODES_PER_WORD + i), 1.0f, 0.0f, args.table);
+            word |= uint32_t(truncate_to_int(code)) << 4 * i;
+        }
+        write(args.result + item, word);
+    }
 }
 
 struct GridArgs {
@@ -37,7 +60,7 @@ struct GridArgs {
     LevelTable table;
 };
 
-KERNEL(grid_errors, GridArgs, THREADS) {
+MERGEABLE(grid_errors, GridArgs) {
     // A group's candidates are neighbours in the grid, so they find its weights in the cache.
     EACH_ITEM(item, args.groups * args.candidates * args.n) {
         const Index column = item % args.n;
@@ -60,20 +83,77 @@ struct PanelArgs {
     LevelTable table;
 };
 
-KERNEL(round_panel, PanelArgs, THREADS) {
-    EACH_ITEM(column, args.n) {
-        for (Index j = args.rows - 1; j >= 0; j--) {
-            const Index at = j * args.n + column;
-            const float *upper = args.factor + j * args.rows;
-            float shift = read(args.carried + at);
-            for (Index i = j + 1; i < args.rows; i++)
-                shift += read(upper + i) * read(args.result + i * args.n + column);
-            const float w = read(args.source + at);
-            write(args.result + at,
-                  w - nearest(w + shift / read(upper + j), read(args.step + at), read(args.zero + at), args.table));
+// PANEL_ROWS follows tensor.PanelRows.
+constexpr int PANEL_ROWS = 128;
+constexpr int ROWS_PER_LANE = PANEL_ROWS / WARP;
+
+// Triangle is a lower triangular matrix in shared memory, column by column.
+struct Triangle {
+    float values[PANEL_ROWS * (PANEL_ROWS + 1) / 2];
+
+    DEVICE float &at(int row, int column) { return values[column * PANEL_ROWS - column * (column + 1) / 2 + row]; }
+};
+
+// substitute solves a lower triangular system for the columns from `first` on, one row after another. A warp takes a
+// column, and each of its lanes every 32nd row, so that even a few thousand columns fill the GPU.
+// The System has:
+//   coefficient(row, column) of the matrix
+//   load(row, column), which gives a Row with its sum so far
+//   solve(Row, diagonal), which gives the row's unknown. Each later row adds that, times its coefficient, to its sum.
+//   store(row, column, unknown)
+template <class System> DEVICE void substitute(const System &system, int rows, Index first, Index columns) {
+    Triangle &matrix = shared<Triangle>();
+    for (int i = threadIdx.x; i < rows * rows; i += blockDim.x) {
+        const int row = i / rows, column = i % rows;
+        if (column <= row) matrix.at(row, column) = system.coefficient(row, column);
+    }
+    sync_block();
+    const int lane = threadIdx.x % WARP, warps = blockDim.x / WARP;
+    for (Index column = first + blockIdx.x * Index(warps) + threadIdx.x / WARP; column < columns;
+         column += Index(gridDim.x) * warps) {
+        typename System::Row own[ROWS_PER_LANE] = {};
+        UNROLLED(k, ROWS_PER_LANE) if (k * WARP + lane < rows) own[k] = system.load(k * WARP + lane, column);
+        UNROLLED(k, ROWS_PER_LANE) {
+            float solved = 0.0f;
+#pragma unroll 1
+            for (int owner = 0; owner < WARP && k * WARP + owner < rows; owner++) {
+                const int row = k * WARP + owner;
+                if (lane == owner) solved = system.solve(own[k], matrix.at(row, row));
+                const float unknown = exchange(solved, lane ^ owner);
+                UNROLLED(later, ROWS_PER_LANE) {
+                    const int below = later * WARP + lane;
+                    if (later >= k && below > row && below < rows) own[later].sum += matrix.at(below, row) * unknown;
+                }
+            }
+            if (k * WARP + lane < rows) system.store(k * WARP + lane, column, solved);
         }
     }
 }
+
+// Feedback is the System of round_panel. Its rows count from the panel's last.
+struct Feedback {
+    const PanelArgs &args;
+    struct Row {
+        float sum, w, step, zero;
+    };
+
+    DEVICE Index flipped(int row) const { return args.rows - 1 - row; }
+    DEVICE float coefficient(int row, int column) const {
+        return read(args.factor + flipped(row) * args.rows + flipped(column));
+    }
+    DEVICE Row load(int row, Index column) const {
+        const Index at = flipped(row) * args.n + column;
+        return {read(args.carried + at), read(args.source + at), read(args.step + at), read(args.zero + at)};
+    }
+    DEVICE float solve(Row row, float diagonal) const {
+        return row.w - nearest(row.w + row.sum / diagonal, row.step, row.zero, args.table);
+    }
+    DEVICE void store(int row, Index column, float error) const {
+        write(args.result + flipped(row) * args.n + column, error);
+    }
+};
+
+MERGEABLE(round_panel, PanelArgs) { substitute(Feedback{args}, int(args.rows), 0, args.n); }
 
 struct GroupArgs {
     PanelArgs panel;
@@ -81,11 +161,8 @@ struct GroupArgs {
     Index candidates;
 };
 
-// PANEL_ROWS follows tensor.PanelRows.
-constexpr int PANEL_ROWS = 128;
-
 // round_group gives a block to each column, and a thread to each of its candidate grids.
-KERNEL(round_group, GroupArgs, THREADS) {
+MERGEABLE(round_group, GroupArgs) {
     const PanelArgs &panel = args.panel;
     EACH_BLOCK(column, panel.n) {
         const Index candidate = column * args.candidates + threadIdx.x;
@@ -109,33 +186,51 @@ KERNEL(round_group, GroupArgs, THREADS) {
     }
 }
 
-// remainder_at is an element of the source less what the factor's rows above it explain.
-DEVICE float remainder_at(const PanelArgs &args, Index j, Index column) {
-    float rest = read(args.source + j * args.n + column);
-    for (Index i = 0; i < j; i++) rest -= read(args.result + i * args.n + j) * read(args.result + i * args.n + column);
+struct CholeskyArgs {
+    float *result;
+    const float *source, *explained, *ridge;
+    Index rows, n, pitch, source_strides[2];
+
+    DEVICE float *factor_at(Index row, Index column) const { return result + row * pitch + column; }
+    DEVICE float matrix_at(Index row, Index column) const {
+        const float value = read(source + row * source_strides[0] + column * source_strides[1]) -
+                            read(explained + row * n + column);
+        return row == column ? value + read(ridge + row) : value;
+    }
+};
+
+// remainder_at is an element of the matrix less what the panel's rows above it explain.
+DEVICE float remainder_at(const CholeskyArgs &args, Index j, Index column) {
+    float rest = args.matrix_at(j, column);
+    for (Index i = 0; i < j; i++) rest -= read(args.factor_at(i, j)) * read(args.factor_at(i, column));
     return rest;
 }
 
 // cholesky_block factors the panel's diagonal block. It runs as one block with a thread for each row.
-KERNEL(cholesky_block, PanelArgs, THREADS) {
+MERGEABLE(cholesky_block, CholeskyArgs) {
     float &pivot = shared<float>();
     const Index column = threadIdx.x;
     for (Index j = 0; j < args.rows; j++) {
         const float rest = j <= column && column < args.rows ? remainder_at(args, j, column) : 0.0f;
         if (column == j) pivot = rest > 0.0f ? sqrtf(rest) : NAN;
         sync_block();
-        if (column < args.rows) write(args.result + j * args.n + column, column < j ? 0.0f : rest / pivot);
+        if (column < args.rows) write(args.factor_at(j, column), column < j ? 0.0f : rest / pivot);
         sync_block();
     }
 }
 
+// CholeskyRest is the System whose matrix is the transpose of the factored block. A row's sum starts at minus the matrix.
+struct CholeskyRest {
+    const CholeskyArgs &args;
+    struct Row {
+        float sum;
+    };
+
+    DEVICE float coefficient(int row, int column) const { return read(args.factor_at(column, row)); }
+    DEVICE Row load(int row, Index column) const { return {-args.matrix_at(row, column)}; }
+    DEVICE float solve(Row row, float diagonal) const { return -row.sum / diagonal; }
+    DEVICE void store(int row, Index column, float value) const { write(args.factor_at(row, column), value); }
+};
+
 // cholesky_rest solves for the columns right of the diagonal block.
-KERNEL(cholesky_rest, PanelArgs, THREADS) {
-    EACH_ITEM(item, args.n - args.rows) {
-        const Index column = args.rows + item;
-        for (Index j = 0; j < args.rows; j++) {
-            write(args.result + j * args.n + column,
-                  remainder_at(args, j, column) / read(args.result + j * args.n + j));
-        }
-    }
-}
+MERGEABLE(cholesky_rest, CholeskyArgs) { substitute(CholeskyRest{args}, int(args.rows), args.rows, args.n); }

@@ -30,6 +30,15 @@ constexpr int THREADS = 256;
     KERNEL(name##_1, Args, THREADS) { body<1>(args); }  \
     KERNEL(name##_##wide, Args, THREADS) { body<wide>(args); }
 
+// MERGEABLE is KERNEL with a second entry point, name_each, in which each row of the grid takes one call from a table.
+#define MERGEABLE(name, Args)                                                                            \
+    DEVICE void name##_call(const Args &args);                                                           \
+    KERNEL(name, Args, THREADS) { name##_call(args); }                                                   \
+    extern "C" __global__ __launch_bounds__(THREADS) void name##_each(const Args *__restrict__ calls) {  \
+        name##_call(calls[blockIdx.y]);                                                                  \
+    }                                                                                                    \
+    DEVICE void name##_call(const Args &args)
+
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // EACH_ITEM shares out [0, count) among the threads of a grid of any size.

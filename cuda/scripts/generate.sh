@@ -10,5 +10,6 @@ for source in *.cu; do
 	"$toolkit/bin/nvcc" -I"$toolkit/targets/x86_64-linux/include" -std=c++17 -ptx -arch=compute_80 -fmad=false \
 		-Werror all-warnings "$source" -o "$ptx"
 	# A driver refuses PTX marked newer than itself. The kernels use nothing beyond ISA 8.0, which ptxas checks.
-	sed -i 's/^\.version .*/.version 8.0/' "$ptx"
+	# The pragma is only a hint, from a later ISA.
+	sed -i -e 's/^\.version .*/.version 8.0/' -e '/\.pragma "used_bytes_mask/d' "$ptx"
 done

@@ -1,10 +1,10 @@
 // GPUs, contexts, modules and launches. There is no GPU if CUDA_VISIBLE_DEVICES is empty. A test may set these at any time:
 //
-//   REQUANT_STANDIN_CARDS=4     There are four GPUs, and not two.
-//   REQUANT_STANDIN_FAIL=1:500  GPU 1 takes 500 more kernels and products. From the next one on, its launches,
+//   STANDIN_CARDS=4     There are four GPUs, and not two.
+//   STANDIN_FAIL=1:500  GPU 1 takes 500 more kernels and products. From the next one on, its launches,
 //                               allocations and waits fail, until the variable changes.
 //
-// The variables that `setting` reads make the driver or a GPU unusable.
+// The variables that `setting` reads describe the driver and the GPUs.
 #include <cuda.h>
 
 #include <cstdarg>
@@ -56,9 +56,9 @@ uint64_t fnv1a(const char *text) {
 }
 
 int count_cards() {
-    const char *setting = getenv("REQUANT_STANDIN_CARDS");
+    const char *setting = getenv("STANDIN_CARDS");
     const int count = setting ? atoi(setting) : 2;
-    if (count < 1 || count > MAX_CARDS) die("REQUANT_STANDIN_CARDS must be 1 to %d", MAX_CARDS);
+    if (count < 1 || count > MAX_CARDS) die("STANDIN_CARDS must be 1 to %d", MAX_CARDS);
     return count;
 }
 
@@ -70,12 +70,12 @@ struct Failure {
 
 Failure &planned_failure() {
     static Failure failure;
-    const char *setting = getenv("REQUANT_STANDIN_FAIL");
+    const char *setting = getenv("STANDIN_FAIL");
     if (!setting) setting = "";
     if (failure.setting == setting) return failure;
     failure = {setting};
     if (*setting && sscanf(setting, "%d:%ld", &failure.card, &failure.launches_left) != 2) {
-        die("REQUANT_STANDIN_FAIL must be ORDINAL:LAUNCHES");
+        die("STANDIN_FAIL must be ORDINAL:LAUNCHES");
     }
     return failure;
 }
@@ -106,6 +106,8 @@ Call::Call(const char *name) : name(name) {
 
 Call::~Call() { lock.unlock(); }
 
+int standin::card_of(const CUctx_st *context) { return context->card; }
+
 void standin::track(int card, const char *kind, int change) { contexts[card].held[kind] += change; }
 
 int standin::setting(const char *variable, int otherwise, int card) {
@@ -116,6 +118,7 @@ int standin::setting(const char *variable, int otherwise, int card) {
 }
 
 bool standin::count_launch(int card) {
+    note_launch(card);
     if (Failure &failure = planned_failure(); failure.card == card) failure.launches_left--;
     return has_failed(card);
 }

@@ -11,7 +11,12 @@ using namespace standin;
 
 namespace {
 
-constexpr size_t CARD_BYTES = size_t(8) << 30, ALIGNMENT = 256;
+constexpr size_t ALIGNMENT = 256;
+
+size_t card_bytes(int card) { return size_t(setting("STANDIN_MIB", 8192, card)) << 20; }
+
+// room is what neither this process nor another holds.
+size_t room(int card, size_t used) { return card_bytes(card) - (size_t(setting("STANDIN_TAKEN_MIB", 0, card)) << 20) - used; }
 
 using Ranges = std::map<uintptr_t, size_t>;
 
@@ -56,14 +61,14 @@ void standin::check_access(const void *pointer, size_t size, size_t alignment) {
 }
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
-    *bytes = CARD_BYTES;
+    *bytes = card_bytes(device);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
     Call call(__func__);
-    *total = CARD_BYTES;
-    *free = CARD_BYTES - pools[call.card].used;
+    *total = card_bytes(call.card);
+    *free = room(call.card, pools[call.card].used);
     return CUDA_SUCCESS;
 }
 
@@ -82,7 +87,14 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool 
     if (pool != &pools[call.card]) die("allocation from another GPU's pool");
     if (size == 0) return CUDA_ERROR_INVALID_VALUE;
     if (has_failed(call.card)) return CUDA_ERROR_LAUNCH_FAILED;
-    if (size > CARD_BYTES - pool->used) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (size > room(call.card, pool->used)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (Counts *counted = counts(call.card)) {
+        static uintptr_t next = PHANTOM;
+        pool->used += pool->allocated[*result = next] = size;
+        next += (size / ALIGNMENT + 1) * ALIGNMENT;
+        counted->peak_bytes = std::max<int64_t>(counted->peak_bytes, pool->used);
+        return CUDA_SUCCESS;
+    }
     void *memory = aligned_alloc(ALIGNMENT, (size / ALIGNMENT + 1) * ALIGNMENT);
     pool->used += pool->allocated[*result = uintptr_t(memory)] = size;
     track(call.card, "device memory", 1);
@@ -97,7 +109,12 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *result, size_t size, CUmemoryPool 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     Call call(__func__);
     CUmemoryPool pool = &pools[call.card];
-    if (!pool->allocated.erase(address)) die("free of memory that is not allocated on this GPU");
+    const auto allocation = pool->allocated.extract(address);
+    if (!allocation) die("free of memory that is not allocated on this GPU");
+    if (address >= PHANTOM) {
+        pool->used -= allocation.mapped();
+        return CUDA_SUCCESS;
+    }
     enqueue(call, stream, [=, card = call.card] {
         if (!usable[card].count(address)) die("a free is not ordered after its allocation");
         pool->used -= usable[card].extract(address).mapped();
@@ -126,6 +143,7 @@ CUresult cuMemFreeHost(void *memory) {
 // The host's bytes are read when the copy runs, so reusing a staging slot too soon corrupts them.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
     Call call(__func__);
+    if (Counts *counted = counts(call.card)) counted->bytes_up += size;
     enqueue(call, stream, [=] {
         if (!find(pinned, uintptr_t(from)).holds(uintptr_t(from), size)) die("asynchronous copy from memory that is not pinned");
         check_access((void *)to, size, 1);
@@ -137,9 +155,29 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
 // This is on the default stream, which does not wait for non-blocking ones.
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
     Call call(__func__);
+    if (Counts *counted = counts(call.card)) {
+        counted->bytes_down += size;
+        memset(to, 0, size);
+        return CUDA_SUCCESS;
+    }
     work_on(call.card);
     check_access((void *)from, size, 1);
     memcpy(to, (void *)from, size);
+    return CUDA_SUCCESS;
+}
+
+// The source's stream is not waited for, so its work must have been.
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t size, CUstream stream) {
+    Call call(__func__);
+    if (card_of(to_context) != call.card) die("a copy between GPUs is queued on the wrong one");
+    if (Counts *counted = counts(call.card); counted && from_context != to_context) counted->bytes_from_peers += size;
+    enqueue(call, stream, [=, card = call.card, source = card_of(from_context)] {
+        work_on(source);
+        check_access((void *)from, size, 1);
+        work_on(card);
+        check_access((void *)to, size, 1);
+        memcpy((void *)to, (void *)from, size);
+    });
     return CUDA_SUCCESS;
 }
 

@@ -8,6 +8,7 @@
 #include <functional>
 #include <mutex>
 
+struct CUctx_st;
 struct CUstream_st;
 
 namespace standin {
@@ -26,6 +27,8 @@ struct Call {
     int card;
 };
 
+int card_of(const CUctx_st *context);
+
 // setting reads a number from the environment. A list such as 75,90 gives each GPU its own, and the rest the last.
 int setting(const char *variable, int otherwise, int card = 0);
 
@@ -36,6 +39,20 @@ void track(int card, const char *kind, int change);
 bool count_launch(int card);
 bool has_failed(int card);
 
+// counting.cpp
+
+// Counts has a twin in pipeline/calibrate/calls_test.go.
+struct Counts {
+    int64_t launches, syncs, bytes_up, bytes_down, bytes_from_peers, peak_bytes;
+    // idle_nanoseconds runs from each wait for the GPU to its next launch.
+    int64_t idle_nanoseconds;
+};
+
+// counts returns a GPU's counters, or null if work is to be run.
+Counts *counts(int card);
+void note_launch(int card);
+void note_sync(int card);
+
 // streams.cpp
 
 // Late work waits until the host needs it. Early work runs as soon as its stream allows.
@@ -44,6 +61,9 @@ enum Timing { LATE, EARLY };
 void enqueue(const Call &call, CUstream_st *stream, std::function<void()> work, Timing timing = LATE);
 
 // memory.cpp
+
+// PHANTOM is where the addresses begin that are handed out while calls are only counted.
+constexpr uintptr_t PHANTOM = uintptr_t(1) << 60;
 
 // work_on names the GPU whose work runs next. No GPU can reach another's memory.
 void work_on(int card);

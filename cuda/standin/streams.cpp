@@ -61,6 +61,7 @@ static Mark end_of(const Call &call, CUstream stream) {
 }
 
 void standin::enqueue(const Call &call, CUstream stream, std::function<void()> work, Timing timing) {
+    if (counts(call.card)) return;
     Queue &queue = *end_of(call, stream).queue;
     queue.work.push_back({std::move(work), timing, call.card});
     queue.run_until(0);
@@ -85,6 +86,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamSynchronize(CUstream stream) {
     Call call(__func__);
     end_of(call, stream).reach();
+    note_sync(call.card);
     return has_failed(call.card) ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
 

@@ -23,10 +23,15 @@ type Card struct {
 	Products, Multiplications, Reads, BorrowedBytes int
 }
 
+// NewCard returns a card of a size, which computes on one core.
+func NewCard(memory int64) *Card {
+	return &Card{Backend: cpu.New(cpu.Options{Threads: 1, Level: simd.Best}), Memory: memory}
+}
+
 // Cards returns some cards of a size, and a group of their devices. It checks them for leaks as Device does.
 func Cards(t testing.TB, count int, memory int64) (cards []*Card, group tensor.Group) {
 	for range count {
-		card := &Card{Backend: cpu.New(cpu.Options{Threads: 1, Level: simd.Best}), Memory: memory}
+		card := NewCard(memory)
 		cards, group = append(cards, card), append(group, deviceOn(t, card))
 	}
 	return cards, group

@@ -36,7 +36,7 @@ func (b *Builder) Norm(norm *Norm) Layer {
 // Linear builds a linear layer, with its bias, into a field of the layer that runs it.
 func (b *Builder) Linear(into *Layer, linear Linear) {
 	b.slots = append(b.slots, linearSlot{linear, into})
-	product := b.weights.Matrix(linear.weight())
+	product := b.weights.Matrix(linear.Weight())
 	*into = product
 	if linear.Bias {
 		bias := b.weights.Vector(linear.bias())

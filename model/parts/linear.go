@@ -30,6 +30,8 @@ type Linear struct {
 	Outputs, Inputs int
 	Bias            bool
 	Role            Role
+	// Expert is the index of the expert that a Routed layer belongs to.
+	Expert int
 }
 
 // Path is a module of a model, under which parts name their weights.
@@ -37,8 +39,8 @@ type Path struct {
 	// Hidden is the width of the hidden state.
 	Hidden int
 
-	prefix string
-	layer  int
+	prefix        string
+	layer, expert int
 }
 
 // Child returns the path of a module inside p, or p itself for no name.
@@ -68,7 +70,10 @@ func (p Path) Vector(name string, shape ...int) Parameter { return Parameter{p.p
 // Linear names a linear layer inside p.
 func (p Path) Linear(name string, outputs, inputs int, bias bool) Linear {
 	module := p.prefix + name
-	return Linear{Module: module, Layer: p.layer, Fused: FusedModule(module), Outputs: outputs, Inputs: inputs, Bias: bias}
+	return Linear{
+		Module: module, Layer: p.layer, Expert: p.expert, Fused: FusedModule(module),
+		Outputs: outputs, Inputs: inputs, Bias: bias,
+	}
 }
 
 // Sensitive names a linear layer inside p that has no bias and is never quantized.
@@ -99,7 +104,8 @@ func FusedModule(module string) string {
 	return ""
 }
 
-func (l Linear) weight() Parameter {
+// Weight names the layer's matrix.
+func (l Linear) Weight() Parameter {
 	return Parameter{l.Module + ".weight", []int{l.Outputs, l.Inputs}}
 }
 

@@ -56,7 +56,7 @@ func (s MixtureSpec) sharedGate(block Path) Linear {
 }
 
 func (s MixtureSpec) expert(block Path, index int) mlpLinears {
-	block.Hidden = cmp.Or(s.Latent, block.Hidden)
+	block.Hidden, block.expert = cmp.Or(s.Latent, block.Hidden), index
 	return s.mlp(block, "experts."+strconv.Itoa(index), s.Width, Routed)
 }
 

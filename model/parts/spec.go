@@ -194,7 +194,7 @@ func (s *Spec) BlockParameters(layer int) (parameters []Parameter) {
 		parameters = append(parameters, weightsOf(block.Norm(sublayer.Post, s.Hidden))...)
 	}
 	for _, linear := range s.blockLinears(layer) {
-		parameters = append(parameters, linear.weight())
+		parameters = append(parameters, linear.Weight())
 		if linear.Bias {
 			parameters = append(parameters, linear.bias())
 		}

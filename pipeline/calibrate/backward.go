@@ -37,7 +37,7 @@ func newBackward(ctx context.Context, j *work.Job, stored *model.Stored, batch i
 	b.states = &pass.Pass{
 		Model: stored, Batches: batches, Store: j.Store, DType: stateType,
 		Path: func(layer, _ int) string { return b.file(layer, "forward") },
-		Load: func(layer int, run func(pass.Step) error) error {
+		Load: func(_ *tensor.Device, layer int, run func(pass.Step) error) error {
 			return pass.WithBlock(ctx, stored, layer, func(block *model.Block) error {
 				return run(func(_ int, x *tensor.Tensor) (*tensor.Tensor, error) { return block.Forward(x), nil })
 			})
@@ -60,9 +60,9 @@ func newBackward(ctx context.Context, j *work.Job, stored *model.Stored, batch i
 }
 
 // goBack is the pass.Loader of the backward pass.
-func (b *backward) goBack(step int, run func(pass.Step) error) error {
+func (b *backward) goBack(dev *tensor.Device, step int, run func(pass.Step) error) error {
 	load := fisher.Backward{Forward: b.states, Seed: uint64(b.batch)}.Loader(b.ctx)
-	return load(step, func(apply pass.Step) error {
+	return load(dev, step, func(apply pass.Step) error {
 		return run(func(batch int, input *tensor.Tensor) (*tensor.Tensor, error) {
 			gradient, err := apply(batch, input)
 			if err != nil {
@@ -110,6 +110,9 @@ func (b *backward) gradientAfter(layer int) (*tensor.Tensor, error) {
 }
 
 // Backpropagate saves one batch's gradients for the blocks that no earlier run has finished.
+//
+// With several devices, one call takes a batch on each, and the calls for those batches have nothing left to do.
+// A block computes any gradient that it finds missing, so hosts need not agree on that.
 func Backpropagate(ctx context.Context, j *work.Job, batch int, hooks Hooks) error {
 	planned := j.Plan.Calibration
 	if planned == nil || batch < 0 || batch >= planned.BackwardBatches {
@@ -118,26 +121,52 @@ func Backpropagate(ctx context.Context, j *work.Job, batch int, hooks Hooks) err
 	for index := planned.FirstUnit; index < len(j.Plan.Units); index++ {
 		if _, isFinished, err := j.Units.Recorded(ctx, index); err != nil {
 			return err
-		} else if isFinished {
-			continue
-		}
-		return hooks.WithDevice(func(dev *tensor.Device) error {
-			return dev.Scope(func() error {
-				stored, err := openSource(dev, j)
-				if err != nil {
-					return err
-				}
-				_, err = newBackward(ctx, j, stored, batch, hooks.Progress).gradientAfter(index - planned.FirstUnit)
-				return err
+		} else if !isFinished {
+			return hooks.WithDevices(func(group tensor.Group) error {
+				return backpropagateOn(ctx, group, j, batch, index-planned.FirstUnit, hooks.Progress)
 			})
-		})
+		}
 	}
 	return nil
 }
 
-func openSource(dev *tensor.Device, j *work.Job) (*model.Stored, error) {
-	dev.SetPrecision(tensor.Fast)
-	return model.Open(dev, j.Source)
+func backpropagateOn(
+	ctx context.Context, group tensor.Group, j *work.Job, first, layer int, progress stream.Progress,
+) error {
+	planned := j.Plan.Calibration
+	if planned.BackwardInFlight < planned.BackwardBatches { // the disk has no room for more passes at once
+		group = group[:1]
+	}
+	if first%len(group) != 0 {
+		return nil
+	}
+	stored, err := openSource(group, j)
+	if err != nil {
+		return err
+	}
+	return group[:min(len(group), planned.BackwardBatches-first)].Run(func(dev *tensor.Device) error {
+		progress := progress
+		if dev.Rank() > 0 {
+			progress = ignoreProgress
+		}
+		return dev.Scope(func() error {
+			_, err := newBackward(ctx, j, stored.On(dev), first+dev.Rank(), progress).gradientAfter(layer)
+			return err
+		})
+	})
+}
+
+func ignoreProgress(_, _ int64) {}
+
+func openSource(group tensor.Group, j *work.Job) (*model.Stored, error) {
+	for _, dev := range group {
+		dev.SetPrecision(tensor.Fast)
+	}
+	stored, err := model.Open(group[0], j.Source)
+	if err != nil {
+		return nil, err
+	}
+	return stored.On(group...), nil
 }
 
 // spreadFirst moves count evenly spaced windows to the front, where the backward pass takes them from.

@@ -19,7 +19,7 @@ import (
 
 func (r *rig) backpropagate(ctx context.Context, progress func(done, total int64)) error {
 	for batch := range r.Plan.Calibration.BackwardBatches {
-		if err := Backpropagate(ctx, r.Job, batch, Hooks{WithDevice: r.lend, Progress: progress}); err != nil {
+		if err := Backpropagate(ctx, r.Job, batch, Hooks{WithDevices: r.lend, Progress: progress}); err != nil {
 			return err
 		}
 	}

@@ -6,11 +6,10 @@
 package calibrate
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/requant-project/requant/formats/report"
@@ -29,9 +28,9 @@ import (
 
 // Hooks connect a block to the worker that runs it.
 type Hooks struct {
-	// WithDevice waits for a free device, and runs work on it.
-	WithDevice func(work func(*tensor.Device) error) error
-	Progress   stream.Progress
+	// WithDevices waits until the job's devices on this host are free, and runs work on them.
+	WithDevices func(work func(tensor.Group) error) error
+	Progress    stream.Progress
 	// OnFirstBatch is called when the next block can start, unless that has to wait for this one to finish.
 	// It may be called again, and must not block.
 	OnFirstBatch func()
@@ -43,18 +42,23 @@ type block struct {
 	Hooks
 	ctx  context.Context
 	task job.UnitTask
-	// budget bounds the bytes of the statistics that are gathered at once.
+	// budget bounds the bytes of the statistics that a device gathers at once.
 	budget int64
 	// patience is the least time to wait for a batch of input from a block that is still running.
 	patience time.Duration
 
-	layer    int
-	dev      *tensor.Device
-	model    *model.Stored
-	mappings []model.Mapping
-	attempt  *convert.Attempt
-	stages   round.Stages
-	shift    round.DomainShift
+	layer int
+	// group shares the windows and the rounding. dev, its first member, does all else.
+	group     tensor.Group
+	dev       *tensor.Device
+	placement placement
+	model     *model.Stored
+	// freeWeights takes the source's block off the devices.
+	freeWeights func()
+	mappings    []model.Mapping
+	attempt     *convert.Attempt
+	stages      round.Stages
+	shift       round.DomainShift
 	// params holds the unit's weights by name.
 	params map[string]*param
 	// expertTokens counts the tokens that reached each routed expert.
@@ -67,7 +71,8 @@ type block struct {
 	data   *tune.Data
 	tuning *report.Tuning
 	// rounded and toRound count the elements of the weights that are quantized.
-	rounded, toRound int64
+	rounded atomic.Int64
+	toRound int64
 }
 
 // Block makes one block's unit, unless an earlier run has.
@@ -85,9 +90,9 @@ func (b *block) reuseOrMake() (job.Unit, error) {
 	}
 	unit, found, err := b.reuse()
 	if !found && err == nil {
-		err = b.WithDevice(func(dev *tensor.Device) error {
-			return dev.Scope(func() error {
-				unit, err = b.make(dev)
+		err = b.WithDevices(func(group tensor.Group) error {
+			return group.Scope(func() error {
+				unit, err = b.make(group)
 				return err
 			})
 		})
@@ -123,8 +128,12 @@ func (b *block) reuse() (job.Unit, bool, error) {
 	return unit, found && has(work.FiguresExtension) && (!isSearched || has(work.FoldsExtension)), err
 }
 
-func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
-	if err := b.open(dev); err != nil {
+func (b *block) make(group tensor.Group) (unit job.Unit, err error) {
+	if err := b.open(group); err != nil {
+		return unit, err
+	}
+	defer b.release()
+	if err := b.loadParams(); err != nil {
 		return unit, err
 	}
 	if b.attempt, err = convert.NewAttempt(b.ctx, b.Job, b.task); err != nil {
@@ -139,9 +148,9 @@ func (b *block) make(dev *tensor.Device) (unit job.Unit, err error) {
 	return b.attempt.Finish(b.ctx, b.verify)
 }
 
-func (b *block) open(dev *tensor.Device) (err error) {
-	b.dev = dev
-	if b.model, err = openSource(dev, b.Job); err != nil {
+func (b *block) open(group tensor.Group) (err error) {
+	b.group, b.dev = group, group[0]
+	if b.model, err = openSource(group, b.Job); err != nil {
 		return err
 	}
 	planned, on := b.Plan.Calibration, b.Plan.Encoding.StagesOn()
@@ -153,13 +162,27 @@ func (b *block) open(dev *tensor.Device) (err error) {
 	b.shift = round.EstimateShift(planned.Windows, b.model.Vocabulary)
 	b.layer = b.task.Index - planned.FirstUnit
 	b.mappings = b.model.Mappings(b.layer)
+	b.placement = newPlacement(b.model.Spec, b.mappings, len(group))
+	b.model, b.freeWeights = b.model.KeepBlock(b.layer, b.reservedBytes())
 	b.sourcePass = b.newPass("source", b.withSourceBlock, planned.FirstUnit)
 	if b.task.Previous == nil {
 		b.sourcePass.Patience = b.patience
 	}
 	// A quantized block can run only once its unit is finished, so the next unit runs it.
 	b.outputPass = b.newPass("output", b.withFinishedBlock, planned.FirstUnit+1)
-	return b.loadParams()
+	return nil
+}
+
+// driverBytes allows for what a GPU's driver, cuBLAS and the gaps in its memory pool take.
+const driverBytes = 1 << 30
+
+// reservedBytes is what the block's work needs of each GPU. The source's weights can stay in the rest.
+func (b *block) reservedBytes() int64 {
+	tokens := 0
+	if batches := batchesOf(b.Plan.Calibration.Windows); len(batches) > 0 {
+		tokens = len(batches[0]) * len(batches[0][0])
+	}
+	return driverBytes + b.placement.memory(b.mappings, tokens, b.batchesAtOnce(), b.hasGradients())
 }
 
 // The phases of a block's work.
@@ -178,64 +201,4 @@ func (b *block) progressOf(phase int) stream.Progress {
 		return b.Progress.Part(1, 2)
 	}
 	return b.Progress.Part(phase, 4)
-}
-
-// quantize goes through the block's inputs from last to first,
-// since a layer's rows take the scales of the input that it produces.
-func (b *block) quantize() (err error) {
-	defer func() {
-		saveErr := b.sourcePass.Wait()
-		err = cmp.Or(err, saveErr)
-	}()
-	b.expertTokens = map[int]int{}
-	isSkipped := func(mapping model.Mapping) bool { return len(b.quantizedOf(mapping)) == 0 }
-	mappings := slices.DeleteFunc(slices.Clone(b.mappings), isSkipped)
-	slices.Reverse(mappings)
-	for number, group := range splitByBudget(mappings, b.hasGradients(), b.budget) {
-		err := b.dev.Scope(func() error {
-			statistics, err := b.gather(group, number == 0)
-			for i := 0; err == nil && i < len(group); i++ {
-				err = b.dev.Scope(func() error { return b.quantizeInput(group[i], statistics[i]) })
-			}
-			return err
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return b.foldDense()
-}
-
-// quantizeInput rounds the layers that read one input. statistics is nil if there are no tokens.
-func (b *block) quantizeInput(mapping model.Mapping, statistics *round.Statistics) (err error) {
-	consumers := b.quantizedOf(mapping)
-	input := round.Uncalibrated(b.dev, widthOf(mapping))
-	if statistics != nil {
-		if mapping.Expert != model.AllTokens {
-			b.expertTokens[mapping.Expert] = statistics.Tokens
-		}
-		if input, err = statistics.Finish(b.stages.Feedback, b.shift); errors.Is(err, round.ErrNotFinite) {
-			return consumers[0].source.Refuse("cannot be calibrated: %v", err)
-		} else if err != nil {
-			return err
-		}
-	}
-	task := round.Task{
-		Format: consumers[0].grid.Format,
-		Stages: b.stages,
-		Emit:   func(index int, result round.Result) error { return b.accept(consumers[index], result) },
-	}
-	for _, consumer := range consumers {
-		consumer.heldOut, consumer.weight.GroupSize = input.HeldOut, consumer.grid.GroupSize
-		task.Weights = append(task.Weights, consumer.weight)
-	}
-	fold, canFold := b.foldOf(mapping)
-	if canFold {
-		task.Fold = fold.representable
-	}
-	scales, err := input.Quantize(b.ctx, task)
-	if scales != nil {
-		fold.apply(scales)
-	}
-	return err
 }

@@ -62,39 +62,65 @@ func backwardMemory(spec *model.Spec, tokens int) int64 {
 	return 2*int64(spec.Vocabulary)*int64(spec.Hidden) + 4*(8*logits+4*int64(tokens)*int64(spec.StateWidth()))
 }
 
-// Memory is roughly the most bytes that a block's work holds, beside its output. That is a group of statistics, and
-// either the weights and a batch of activations or a second copy of the widest Hessian and some slabs of a weight.
+// activationBytes is roughly the most that a block's forward pass holds for each token.
+func activationBytes(spec *model.Spec, widestInput int) int64 {
+	floats := 5*widestInput + 8*spec.StateWidth()
+	if spec.Experts() != nil {
+		floats += 2 * spec.Experts().Rule.PerToken * spec.Hidden
+	}
+	return 4 * int64(floats)
+}
+
+// Memory is roughly the most bytes that a block's work holds on the CPU, beside its output.
 func Memory(spec *model.Spec, windows, length int, withGradients bool) (most int64) {
-	batch := int64(min(windows, batchWindows(length)) * length)
+	tokens := min(windows, batchWindows(length)) * length
+	if withGradients {
+		most = backwardMemory(spec, tokens)
+	}
 	for layer := range spec.Layers {
-		var weights, widest int64
-		mappings := spec.Mappings(layer)
-		for _, mapping := range mappings {
-			widest = max(widest, int64(widthOf(mapping)))
-			for _, linear := range mapping.Consumers {
-				if linear.Role != model.Routed {
-					weights += 2 * int64(linear.Outputs) * int64(linear.Inputs)
-				}
-			}
-		}
-		perToken := 4 * (5*widest + 8*int64(spec.StateWidth()))
-		if spec.Experts() != nil {
-			perToken += 8 * int64(spec.Experts().Rule.PerToken) * int64(spec.Hidden)
-		}
-		copies := 4 * widest * widest
-		if withGradients {
-			perToken, copies = 2*perToken, 2*copies // the tape, and a factor for two-sided rounding
-			most = max(most, backwardMemory(spec, int(batch)))
-		}
-		slabs := round.WorkingMemory(int(widest), withGradients)
-		most = max(most, slabs)
-		for _, group := range splitByBudget(mappings, withGradients, statisticsBudget) {
-			if windows > 0 {
-				most = max(most, statisticsBytes(withGradients, group...)+max(weights+batch*perToken, copies+slabs))
+		most = max(most, placement{spec: spec, devices: 1}.memory(spec.Mappings(layer), tokens, 1, withGradients))
+	}
+	return most
+}
+
+// memory is roughly the most bytes that one block holds on any device. That is a part of the statistics, and either
+// the weights and some batches of activations or a second copy of the widest Hessian and some slabs of a weight.
+func (p placement) memory(mappings []model.Mapping, batchTokens, batches int, withGradients bool) int64 {
+	var weights, widest int64
+	var tallest int
+	for _, mapping := range mappings {
+		widest = max(widest, int64(widthOf(mapping)))
+		for _, linear := range mapping.Consumers {
+			tallest = max(tallest, linear.Outputs)
+			if linear.Role != model.Routed {
+				weights += 2 * int64(linear.Outputs) * int64(linear.Inputs)
 			}
 		}
 	}
-	return most
+	if withGradients {
+		batches = max(batches, 2) // for the tape
+	}
+	slabs := round.WorkingMemory(int(widest), tallest, withGradients)
+	if batchTokens == 0 {
+		return slabs
+	}
+	var statistics int64
+	for _, part := range p.splitByBudget(mappings, withGradients, statisticsBudget) {
+		for rank := range p.devices {
+			statistics = max(statistics, p.statisticsBytes(rank, withGradients, part...))
+		}
+	}
+	running := weights + int64(batches*batchTokens)*activationBytes(p.spec, int(widest))
+	return statistics + max(running, factorBytes(int(widest), withGradients)+slabs)
+}
+
+// factorBytes is what factoring an input's Hessian holds beside it. Two-sided rounding has a factor of its own.
+func factorBytes(width int, withGradients bool) int64 {
+	size := 4 * int64(width) * int64(width)
+	if withGradients {
+		return 2 * size
+	}
+	return size
 }
 
 // tuningFlops is roughly what tuning adds: the output's own forward pass, and three passes' worth for

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/requant-project/requant/cuda"
@@ -21,7 +22,7 @@ func TestBlocksOnACard(t *testing.T) {
 	windows := randomWindows(t, source, 1, 16, 32)
 	onCard := func() *rig {
 		r := newRig(t, source, job.Encoding{}, windows)
-		r.open = func() tensor.Backend { return Must(cuda.Open(0))(t) }
+		r.open = func(int) tensor.Backend { return Must(cuda.Open(0))(t) }
 		return r.finish()
 	}
 	first := onCard()
@@ -35,6 +36,48 @@ func TestBlocksOnACard(t *testing.T) {
 				t.Errorf("layer %d: the card gives %+v, and the CPU %+v", layer, linear, onCPU)
 			}
 		}
+	}
+}
+
+func TestAMixtureResumesAfterAFaultOnACardOfThree(t *testing.T) {
+	if name, _, _ := cuda.Describe(0); !strings.Contains(name, "stand-in") {
+		t.Skip("only the stand-in driver can be made to fail")
+	}
+	t.Setenv("STANDIN_CARDS", "3")
+	source := New(t, Mixture("qwen3_moe", Keys{"num_experts": 4, "moe_intermediate_size": 32, "vocab_size": 200})).Open(t)
+	windows := randomWindows(t, source, 1, batchWindows(8)+16, 8)
+	var contexts []*cuda.Context
+	onCards := func(r *rig) *rig {
+		for _, context := range contexts {
+			_ = context.Close() // that of a failed card reports its fault again
+		}
+		contexts = nil
+		for ordinal := range 3 {
+			contexts = append(contexts, Must(cuda.NewContext(ordinal))(t))
+		}
+		r.devices, r.open = len(contexts), func(rank int) tensor.Backend { return contexts[rank].Backend() }
+		return r
+	}
+	t.Cleanup(func() {
+		for _, context := range contexts {
+			context.Close()
+		}
+	})
+	newJob := func() *rig { return newRig(t, source, job.Encoding{Fast: true}, windows) }
+	healthy, text := onCards(newJob()).finish(), randomWindows(t, source, 2, 32, 8)
+	if got, want := healthy.kl(text), newJob().finish().kl(text); !(math.Abs(got/want-1) < 0.2) {
+		t.Errorf("the KL is %g, and from the CPU %g", got, want)
+	}
+
+	r := onCards(newJob())
+	r.advance()
+	t.Setenv("STANDIN_FAIL", "1:100")
+	if _, err := r.attempt(1); err == nil || !strings.Contains(err.Error(), "cuda:1") {
+		t.Fatalf("card 1 failed, and the error is %v", err)
+	}
+	t.Setenv("STANDIN_FAIL", "")
+	if onCards(r).finish(); !slices.Equal(r.checksums(), healthy.checksums()) {
+		t.Errorf("the resumed job wrote %v, and one without faults %v", r.checksums(), healthy.checksums())
 	}
 }
 
@@ -57,12 +100,14 @@ func checkTuningOnACard(t *testing.T, c Checkpoint) {
 	source, encoding := c.Open(t), job.Encoding{To: job.ToNF4, Tune: 3}
 	windows := randomWindows(t, source, 1, 16, 16)
 	onCard := newRig(t, source, encoding, windows)
-	onCard.open = func() tensor.Backend { return Must(cuda.Open(0))(t) }
+	onCard.open = func(int) tensor.Backend { return Must(cuda.Open(0))(t) }
 	got := onCard.finish().report().Calibration.Layers[0].Tuning
 	want := newRig(t, source, encoding, windows).finish().report().Calibration.Layers[0].Tuning
+	// The last bits of the Hessians change some codes, and on so few tokens that moves the loss this far.
+	const tolerance = 0.25
 	for i, onCPU := range want.Points {
-		if point := got.Points[i]; !(math.Abs(point.HeldOut/onCPU.HeldOut-1) < 0.15 &&
-			math.Abs(point.Training-onCPU.Training) <= 0.15*onCPU.Training) {
+		if point := got.Points[i]; !(math.Abs(point.HeldOut/onCPU.HeldOut-1) < tolerance &&
+			math.Abs(point.Training-onCPU.Training) <= tolerance*onCPU.Training) {
 			t.Errorf("the card gives %+v, and the CPU %+v", point, onCPU)
 		}
 	}
@@ -83,7 +128,7 @@ func TestGPTOSSOnACard(t *testing.T) {
 	fused := Checkpoint{Config: source.Checkpoint.Config, Weights: weights}.Open(t)
 	encoding := job.Encoding{PackExperts: true, Tune: 2}
 	onCard := newRig(t, fused, encoding, windows)
-	onCard.open = func() tensor.Backend { return Must(cuda.Open(0))(t) }
+	onCard.open = func(int) tensor.Backend { return Must(cuda.Open(0))(t) }
 	got, want := onCard.finish().kl(windows), newRig(t, fused, encoding, windows).finish().kl(windows)
 	if !(math.Abs(got/want-1) < 0.25) {
 		t.Errorf("the KL is %g from the card, and %g from the CPU", got, want)

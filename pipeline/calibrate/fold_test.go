@@ -25,7 +25,11 @@ func (r *rig) withBlock(layer int, use func(*block)) {
 	b := r.block(r.task(0))
 	b.task.Index, b.task.Previous = b.task.Index+layer, &r.draft.Units[len(r.draft.Units)-1]
 	if err := dev.Scope(func() error {
-		err := b.open(dev)
+		if err := b.open(tensor.Group{dev}); err != nil {
+			return err
+		}
+		defer b.release()
+		err := b.loadParams()
 		if err == nil {
 			use(b)
 		}

@@ -10,39 +10,7 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// statisticsBudget bounds the bytes of the sums that are gathered at once. A block that has more, as one with many
-// wide experts does, is run several times.
-const statisticsBudget = 8 << 30
-
 func widthOf(mapping model.Mapping) int { return mapping.Consumers[0].Inputs }
-
-// statisticsBytes counts each input's H and, with gradients, its weighted twin and each reader's G.
-func statisticsBytes(withGradients bool, mappings ...model.Mapping) (size int64) {
-	for _, mapping := range mappings {
-		hessian := 4 * int64(widthOf(mapping)) * int64(widthOf(mapping))
-		size += hessian
-		if withGradients {
-			size += hessian
-			for _, linear := range mapping.Consumers {
-				size += round.FisherBytes(linear.Outputs)
-			}
-		}
-	}
-	return size
-}
-
-// splitByBudget cuts mappings into groups whose statistics fit a budget. It returns at least one group.
-func splitByBudget(mappings []model.Mapping, withGradients bool, budget int64) (groups [][]model.Mapping) {
-	var group []model.Mapping
-	for _, mapping := range mappings {
-		if len(group) > 0 && statisticsBytes(withGradients, group...)+statisticsBytes(withGradients, mapping) > budget {
-			groups = append(groups, group)
-			group = nil
-		}
-		group = append(group, mapping)
-	}
-	return append(groups, group)
-}
 
 // expectedTokens is how many of the tokens reach a layer, if routing is even.
 func expectedTokens(spec *model.Spec, isRouted bool, tokens int) int {
@@ -52,14 +20,25 @@ func expectedTokens(spec *model.Spec, isRouted bool, tokens int) int {
 	return tokens * spec.Experts().Rule.PerToken / spec.Experts().Count
 }
 
-// gather runs the source's block over all the calibration data, and returns the statistics of some of its inputs.
-// They are all nil if there is no data. The first run saves the block's output, for the next unit and for tuning.
-func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*round.Statistics, error) {
-	windows := b.Plan.Calibration.Windows
-	statistics := make([]*round.Statistics, len(mappings))
-	if len(windows) == 0 {
+// sums are what one device gathers.
+type sums struct {
+	// inputs has the statistics of each of some mappings, or nil where the device has none.
+	inputs []*round.Statistics
+	// gradients are by module.
+	gradients map[string]*round.Fisher
+}
+
+// gather runs the source's block over all the calibration data, and returns each device's statistics of some of its
+// inputs. Only a device that rounds a reader of an input has them, and none does if there is no data.
+// The first run saves the block's output, for the next unit and for tuning.
+func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]sums, error) {
+	byRank := make([]sums, len(b.group))
+	for rank := range byRank {
+		byRank[rank] = sums{make([]*round.Statistics, len(mappings)), map[string]*round.Fisher{}}
+	}
+	if len(b.Plan.Calibration.Windows) == 0 {
 		b.OnFirstBatch() // the next block needs nothing of this one
-		return statistics, nil
+		return byRank, nil
 	}
 	var options pass.Options
 	if isFirst {
@@ -69,74 +48,116 @@ func (b *block) gather(mappings []model.Mapping, isFirst bool) ([]*round.Statist
 	if !b.isTuned() {
 		options.OnFirstSaved = b.OnFirstBatch
 	}
-	load := func(layer int, run func(pass.Step) error) error {
-		for i, mapping := range mappings {
-			statistics[i].Free() // the pass starts over if it loses its input
-			statistics[i] = b.newStatistics(mapping)
-		}
-		return b.withSourceBlock(layer, func(block *model.Block) error {
-			return run(b.observe(block, mappings, statistics))
+	load := func(dev *tensor.Device, layer int, run func(pass.Step) error) error {
+		own := byRank[dev.Rank()]
+		b.startSums(dev, mappings, own)
+		return b.withSourceBlock(dev, layer, func(block *model.Block) error {
+			return run(b.observe(block, mappings, own))
 		})
 	}
 	if err := b.sourcePass.Run(b.ctx, b.layer, load, options); err != nil {
 		return nil, err
 	}
-	if slices.ContainsFunc(statistics, func(s *round.Statistics) bool { return !s.HasFiniteGradients() }) {
-		b.gradientsNotFinite = true
-		for _, s := range statistics {
-			s.DropGradients()
+	return byRank, b.group.Run(func(dev *tensor.Device) error {
+		b.reduce(dev, mappings, byRank[dev.Rank()])
+		b.checkGradients(dev, byRank[dev.Rank()])
+		return nil
+	})
+}
+
+// reduce adds up what the devices have seen of each input and gradient, on those that round with it.
+// An expert's are whole already, since its tokens came to it.
+func (b *block) reduce(dev *tensor.Device, mappings []model.Mapping, own sums) {
+	for i, mapping := range mappings {
+		for _, linear := range mapping.Consumers {
+			gradients := own.gradients[linear.Module]
+			if gradients == nil {
+				continue
+			}
+			root := b.placement.rankOf(linear)
+			if linear.Role != model.Routed {
+				gradients.Reduce(root)
+			}
+			if root == dev.Rank() {
+				b.weightOf(linear).weight.Fisher = gradients
+			}
+		}
+		if b.placement.isShared(mapping) {
+			own.inputs[i].AllReduce()
+		} else if mapping.Expert == model.AllTokens {
+			own.inputs[i] = own.inputs[i].Reduce(b.placement.rankOf(mapping.Consumers[0]))
 		}
 	}
-	return statistics, nil
+}
+
+// checkGradients drops the gradients of all the devices, unless they are all finite.
+func (b *block) checkGradients(dev *tensor.Device, own sums) {
+	isFinite := !slices.ContainsFunc(own.inputs, func(s *round.Statistics) bool { return !s.HasFiniteGradients() })
+	if !slices.Contains(tensor.AllGatherValue(dev, isFinite), false) {
+		return
+	}
+	for _, s := range own.inputs {
+		s.DropGradients()
+	}
+	if dev.Rank() == 0 {
+		b.gradientsNotFinite = true
+	}
 }
 
 func (b *block) hasGradients() bool { return b.Plan.Calibration.BackwardBatches > 0 }
 
-// newStatistics returns the empty sums of an input, and gives each layer that reads it those of its gradients.
-func (b *block) newStatistics(mapping model.Mapping) *round.Statistics {
+// startSums gives a device empty sums in place of any that it has: a pass starts over if it loses its input.
+func (b *block) startSums(dev *tensor.Device, mappings []model.Mapping, own sums) {
+	for i, mapping := range mappings {
+		if own.inputs[i].Free(); b.placement.gathers(dev.Rank(), mapping) {
+			own.inputs[i] = b.newStatistics(dev, mapping, own.gradients)
+		}
+	}
+}
+
+// newStatistics returns the empty sums of an input. It adds to gradients those of each reader that runs on the device.
+func (b *block) newStatistics(
+	dev *tensor.Device, mapping model.Mapping, gradients map[string]*round.Fisher,
+) *round.Statistics {
 	spec, windows := b.model.Spec, b.Plan.Calibration.Windows
 	tokens := expectedTokens(spec, mapping.Expert != model.AllTokens, len(windows)*len(windows[0]))
-	statistics := round.NewStatistics(b.dev, widthOf(mapping), tokens)
+	statistics := round.NewStatistics(dev, widthOf(mapping), tokens)
 	for _, linear := range mapping.Consumers {
-		if p := b.weightOf(linear); p != nil && b.hasGradients() {
+		if b.hasGradients() && b.weightOf(linear) != nil && b.placement.runs(dev.Rank(), linear) {
 			tokens := backwardTokens(b.Plan.Calibration.BackwardBatches, len(windows), len(windows[0]))
 			tokens = expectedTokens(spec, linear.Role == model.Routed, tokens)
-			p.weight.Fisher = round.NewFisher(statistics, linear.Outputs, tokens)
+			gradients[linear.Module] = round.NewFisher(statistics, linear.Outputs, tokens)
 		}
 	}
 	return statistics
 }
 
-// observe returns the step that runs a batch through a block and adds it to the statistics. A batch that has
+// observe returns the step that runs some batches through a block and adds them to the sums. A batch that has
 // gradients also goes back through the block.
-func (b *block) observe(block *model.Block, mappings []model.Mapping, statistics []*round.Statistics) pass.Step {
-	isGoingBack := false // experts then run a second time
+func (b *block) observe(block *model.Block, mappings []model.Mapping, own sums) pass.Step {
+	batches := 1
 	block.Observe(mappings, func(i int, input *tensor.Tensor) {
-		if !isGoingBack {
-			statistics[i].Observe(input.Detach())
+		if mappings[i].Expert == model.AllTokens {
+			// Each batch has its own share of the held-out tokens.
+			for _, batch := range input.Detach().Chunk(0, batches) {
+				own.inputs[i].Observe(batch)
+			}
+		} else if !input.NeedsGrad() { // else the expert is running a second time, on the way back
+			own.inputs[i].Observe(input)
 		}
 	})
-	gathered := map[string]*round.Fisher{}
-	for _, mapping := range mappings {
-		for _, linear := range mapping.Consumers {
-			if p := b.weightOf(linear); p != nil {
-				gathered[linear.Module] = p.weight.Fisher
-			}
-		}
-	}
-	gatherGradients(block, gathered)
+	gatherGradients(block, own.gradients)
 	return func(batch int, input *tensor.Tensor) (*tensor.Tensor, error) {
+		batches = batchCount(input.Dim(0), input.Dim(1))
 		if batch >= b.Plan.Calibration.BackwardBatches {
 			return finiteState(block.Forward(input), "source", b.layer)
 		}
-		gradient, err := b.outputGradient(batch)
+		gradient, err := b.outputGradient(input.Device(), batch)
 		if err != nil {
 			return nil, err
 		}
 		output := block.Forward(input.Variable())
-		isGoingBack = true
 		output.BackwardWith(gradient)
-		isGoingBack = false
 		return finiteState(output.Detach(), "source", b.layer)
 	}
 }
@@ -155,6 +176,6 @@ func gatherGradients(block *model.Block, byModule map[string]*round.Fisher) {
 }
 
 // outputGradient returns the gradient at the block's output, for one of the first batches.
-func (b *block) outputGradient(batch int) (*tensor.Tensor, error) {
-	return newBackward(b.ctx, b.Job, b.model, batch, func(_, _ int64) {}).gradientAfter(b.layer)
+func (b *block) outputGradient(dev *tensor.Device, batch int) (*tensor.Tensor, error) {
+	return newBackward(b.ctx, b.Job, b.model.On(dev), batch, ignoreProgress).gradientAfter(b.layer)
 }

@@ -62,9 +62,9 @@ func (*shapesOnly) RoPE(_, _, _, _ heldView)                                    
 func (*shapesOnly) Attention(tensor.AttentionViews, tensor.AttentionSpec)                {}
 func (*shapesOnly) AttentionBackward(_, _ tensor.AttentionViews, _ tensor.AttentionSpec) {}
 func (*shapesOnly) RoundGroup(_, _, _, _, _, _, _ heldView, _ *tensor.Levels)            {}
-func (*shapesOnly) Snap(_, _ heldView, _ *tensor.Levels)                                 {}
+func (*shapesOnly) PackCodes(_, _ heldView, _ *tensor.Levels)                            {}
 func (*shapesOnly) AddGram(_, _ heldView)                                                {}
-func (*shapesOnly) CholeskyPanel(_, _ heldView)                                          {}
+func (*shapesOnly) CholeskyPanel(_, _, _, _ heldView)                                    {}
 func (*shapesOnly) GridErrors(_, _, _, _, _ heldView, _ *tensor.Levels)                  {}
 func (*shapesOnly) RoundPanel(_, _, _, _, _, _ heldView, _ *tensor.Levels)               {}
 

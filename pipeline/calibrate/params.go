@@ -19,7 +19,8 @@ const overhang = 1.25
 type param struct {
 	plan.Entry
 	source *codec.Weight
-	// weight reads the source, a vector as one column.
+	// dev is the device that works on the weight, and weight reads the source onto it, a vector as one column.
+	dev    *tensor.Device
 	weight round.Weight
 	// Folding multiplies the columns by scales, and divides the rows by weight.Divisors. Either may be nil.
 	scales    []float32
@@ -36,7 +37,7 @@ type param struct {
 	stored   [][]byte
 	checksum uint64
 	// These describe a quantized weight's rounding.
-	heldOut round.HeldOut
+	heldOut *tensor.Tensor
 	errors  round.Errors
 	kept    round.Stages
 
@@ -58,28 +59,42 @@ func limitOf(dtype tensor.DType) float64 {
 func (b *block) loadParams() error {
 	b.params = map[string]*param{}
 	for i, source := range b.Weights(b.task.Index) {
-		p := &param{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dtype: source.DType}
+		p := &param{Entry: b.Plan.Units[b.task.Index].Weights[i], source: source, dev: b.dev, dtype: source.DType}
 		if format, isQuantized := b.Plan.FormatOf(p.Entry).(codec.Calibrated); isQuantized {
 			p.quantized, p.grid = true, format.Grid(source)
 			p.dtype = p.grid.Range
 			b.toRound += int64(source.Elements())
+		} else if grid := b.Plan.Format().(codec.Calibrated).Grid(source); len(source.Shape) == 1 && grid.RangeAdvice != "" {
+			p.dtype = grid.Range // loaders compute in it, so a folded norm or bias must fit it too
 		}
-		var err error
-		if p.weight, err = reader(b.dev, source); err != nil {
+		b.params[source.Name] = p
+	}
+	linears := map[*param]model.Linear{}
+	for _, mapping := range b.mappings {
+		for _, linear := range mapping.Consumers {
+			if p := b.weightOf(linear); p != nil {
+				p.dev, linears[p] = b.group[b.placement.rankOf(linear)], linear
+			}
+		}
+	}
+	err := b.eachParam(func(_ int, p *param) (err error) {
+		defer p.source.Release()
+		if p.weight, err = reader(p.dev, p.source); err != nil {
 			return err
 		}
-		if p.largest, err = p.weight.Largest(b.ctx, b.dev); err != nil {
+		if linear, isLinear := linears[p]; isLinear {
+			p.weight = preferKept(b.model.On(p.dev), linear, p.weight)
+		}
+		if p.largest, err = p.weight.Largest(b.ctx, p.dev); err != nil {
 			return err
 		}
 		if p.quantized && !(p.largest*overhang <= limitOf(p.dtype)) || !(p.largest <= math.MaxFloat32) {
 			return p.refuseRange()
 		}
-		source.Release()
-		grid := b.Plan.Format().(codec.Calibrated).Grid(source)
-		if len(source.Shape) == 1 && grid.RangeAdvice != "" {
-			p.dtype = grid.Range // loaders compute in it, so a folded norm or bias must fit it too
-		}
-		b.params[source.Name] = p
+		return nil
+	})
+	if err != nil {
+		return err
 	}
 	for _, mapping := range b.mappings {
 		if norm := mapping.Norm; norm != nil && b.params[norm.Weight] != nil {
@@ -92,6 +107,29 @@ func (b *block) loadParams() error {
 		}
 	}
 	return nil
+}
+
+// eachParam visits the unit's weights, with their positions in it. The devices work at once, each on its own.
+func (b *block) eachParam(visit func(index int, p *param) error) error {
+	return b.eachDevice(func(dev *tensor.Device) error {
+		entries, own := b.Plan.Units[b.task.Index].Weights, []int{}
+		taskBytes := 0
+		for i, entry := range entries {
+			if p := b.params[entry.Name]; p.dev == dev {
+				rows := p.source.Shape[0]
+				own, taskBytes = append(own, i), max(taskBytes, int(round.WorkingMemory(p.source.Elements()/rows, rows, false)))
+			}
+		}
+		return dev.Try(len(own), taskBytes, func(i int) error { return visit(own[i], b.params[entries[own[i]].Name]) })
+	})
+}
+
+// release frees what the block keeps on its devices.
+func (b *block) release() {
+	b.freeWeights()
+	for _, p := range b.params {
+		p.heldOut.Free()
+	}
 }
 
 func (p *param) refuseRange() error {
@@ -125,6 +163,18 @@ func reader(dev *tensor.Device, weight *codec.Weight) (round.Weight, error) {
 		return tensor.FromSlice(dev, values, count, columns)
 	}
 	return result, err
+}
+
+// preferKept reads a weight from the copy that the forward pass uses, if the model's device keeps that.
+func preferKept(stored *model.Stored, linear model.Linear, weight round.Weight) round.Weight {
+	upload := weight.Rows
+	weight.Rows = func(first, count int) *tensor.Tensor {
+		if rows := stored.KeptRows(linear, first, count); rows != nil {
+			return rows
+		}
+		return upload(first, count)
+	}
+	return weight
 }
 
 // weightOf returns nil for a layer that stays as it is, and so is not in the unit.

@@ -99,7 +99,7 @@ func TestABlockFollowsOneThatIsStillRunning(t *testing.T) {
 			started, resumed := make(chan struct{}), make(chan struct{})
 			resume := sync.OnceFunc(func() { close(resumed) })
 			first.OnFirstBatch, first.Progress = func() { close(started) }, func(_, _ int64) { <-resumed }
-			first.WithDevice = func(use func(*tensor.Device) error) error { return use(Device(t)) }
+			first.WithDevices = func(use func(tensor.Group) error) error { return use(tensor.Group{Device(t)}) }
 			secondJob, hasComputedInput := *r.Job, atomic.Bool{}
 			secondJob.Store = storagetest.Faulty{Store: r.Store, Do: func(name, path string, operation func() error) error {
 				err := operation()

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/requant-project/requant/codec"
 	"github.com/requant-project/requant/formats/report"
@@ -27,7 +28,7 @@ const sample = "../../testdata/tiny-llama-fp8"
 
 func noProgress(_, _ int64) {}
 
-func openFixture(t *testing.T, spec fixture.Spec) *codec.Model {
+func openFixture(t testing.TB, spec fixture.Spec) *codec.Model {
 	t.Helper()
 	folder := t.TempDir()
 	if err := spec.Write(folder); err != nil {
@@ -37,22 +38,22 @@ func openFixture(t *testing.T, spec fixture.Spec) *codec.Model {
 }
 
 // smallLlama is a model that a test may damage. Its widths take groups of 32.
-func smallLlama(t *testing.T, layers int) Checkpoint {
+func smallLlama(t testing.TB, layers int) Checkpoint {
 	return New(t, Keys{"intermediate_size": 64, "num_hidden_layers": layers, "num_key_value_heads": 4, "vocab_size": 200})
 }
 
-func specOf(t *testing.T, source *codec.Model) *model.Spec {
+func specOf(t testing.TB, source *codec.Model) *model.Spec {
 	return Must(model.ParseConfig(source.Checkpoint.Config))(t)
 }
 
-func randomWindows(t *testing.T, source *codec.Model, seed uint64, count, length int) (windows [][]int32) {
+func randomWindows(t testing.TB, source *codec.Model, seed uint64, count, length int) (windows [][]int32) {
 	for i := range uint64(count) {
 		windows = append(windows, Tokens(1000*seed+i, length, specOf(t, source).Vocabulary))
 	}
 	return windows
 }
 
-func newPlan(t *testing.T, source *codec.Model, encoding job.Encoding) *plan.Plan {
+func newPlan(t testing.TB, source *codec.Model, encoding job.Encoding) *plan.Plan {
 	t.Helper()
 	encoding.To = cmp.Or(encoding.To, job.ToAWQ)
 	if err := encoding.Normalize(); err != nil {
@@ -72,15 +73,19 @@ func layoutFor(family string, wantsGEMM bool) string {
 // rig makes a plan's units as the workflow would.
 type rig struct {
 	*work.Job
-	t      *testing.T
+	t      testing.TB
 	draft  job.Draft
 	budget int64
-	open   func() tensor.Backend
+	// open returns the back end of one of the devices.
+	devices int
+	open    func(rank int) tensor.Backend
 	// peak is the most device memory that a block has used.
 	peak int
+	// held is how long the last block had the devices.
+	held time.Duration
 }
 
-func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows [][]int32) *rig {
+func newRig(t testing.TB, source *codec.Model, encoding job.Encoding, windows [][]int32) *rig {
 	t.Helper()
 	p, folder := newPlan(t, source, encoding), work.Folder{Store: storage.Disk{}, Path: t.TempDir()}
 	streamed := len(p.Units)
@@ -90,7 +95,7 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 			p.Calibration.BackwardBatches = min(1, len(windows))
 		}
 	}
-	r := &rig{t: t, budget: statisticsBudget, open: onThreads(1)}
+	r := &rig{t: t, budget: statisticsBudget, devices: 1, open: onThreads(1)}
 	r.draft.Plan = Must(folder.Begin(t.Context(), p, job.Owner{}, func() error { return nil }))(t)
 	r.Job = Must(folder.Open(t.Context(), p))(t)
 	t.Cleanup(func() { r.Close() })
@@ -102,16 +107,23 @@ func newRig(t *testing.T, source *codec.Model, encoding job.Encoding, windows []
 	return r
 }
 
-func onThreads(threads int) func() tensor.Backend {
-	return func() tensor.Backend { return cpu.New(cpu.Options{Threads: threads, Level: simd.Best}) }
+func onThreads(threads int) func(int) tensor.Backend {
+	return func(int) tensor.Backend { return cpu.New(cpu.Options{Threads: threads, Level: simd.Best}) }
 }
 
-func (r *rig) lend(use func(*tensor.Device) error) error {
-	dev := tensor.NewDevice(r.open())
-	defer dev.Close()
-	err := use(dev)
-	if r.peak = max(r.peak, dev.PeakBytes()); dev.LiveBuffers() != 0 {
-		r.t.Errorf("%d device buffers leaked", dev.LiveBuffers())
+func (r *rig) lend(use func(tensor.Group) error) error {
+	var group tensor.Group
+	for rank := range r.devices {
+		group = append(group, tensor.NewDevice(r.open(rank)))
+		defer group[rank].Close()
+	}
+	start := time.Now()
+	err := use(group)
+	r.held = time.Since(start)
+	for _, dev := range group {
+		if r.peak = max(r.peak, dev.PeakBytes()); dev.LiveBuffers() != 0 {
+			r.t.Errorf("%d device buffers leaked", dev.LiveBuffers())
+		}
 	}
 	return err
 }
@@ -122,7 +134,7 @@ func (r *rig) task(layer int) job.UnitTask {
 }
 
 func (r *rig) block(task job.UnitTask) *block {
-	hooks := Hooks{WithDevice: r.lend, Progress: noProgress, OnFirstBatch: func() {}}
+	hooks := Hooks{WithDevices: r.lend, Progress: noProgress, OnFirstBatch: func() {}}
 	return &block{Job: r.Job, Hooks: hooks, ctx: r.t.Context(), task: task, budget: r.budget}
 }
 

@@ -93,7 +93,7 @@ func (b *block) outputMetric() (*tensor.Tensor, error) {
 	gram := b.dev.Zeros(tensor.F32, hidden, hidden)
 	for batch := range b.Plan.Calibration.BackwardBatches {
 		err := b.dev.Scope(func() error {
-			gradient, err := b.outputGradient(batch)
+			gradient, err := b.outputGradient(b.dev, batch)
 			if err == nil {
 				gram.AddGram(gradient.Narrow(-1, 0, hidden).Reshape(-1, hidden))
 			}
@@ -195,7 +195,7 @@ func (b *block) withUntunedBlock(use func(*model.Block) error) error {
 	if err := file.Finish(); err != nil {
 		return err
 	}
-	return b.withBlockIn(path, b.layer, use)
+	return b.withBlockIn(b.dev, path, b.layer, use)
 }
 
 // verifyTuned runs the written block, which must be no worse than the calibrated one on the held-out windows.

@@ -10,10 +10,12 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"github.com/requant-project/requant/codec"
+	"github.com/requant-project/requant/formats/report"
 	"github.com/requant-project/requant/pipeline/stream"
 	"github.com/requant-project/requant/pipeline/validate"
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/quant/round"
+	"github.com/requant-project/requant/tensor"
 )
 
 const (
@@ -27,14 +29,24 @@ const (
 // chose and, with its folding undone, be no further from the source than plain rounding would leave it.
 // Tuned weights make up for other layers, and so are judged by what the whole block does.
 func (b *block) verify(_ context.Context, written *codec.Model) (*validate.Comparison, error) {
-	comparison := &validate.Comparison{}
-	for _, entry := range b.Plan.Units[b.task.Index].Weights {
-		stored, found := written.Weight(entry.Name)
-		if !found || stored.Format != entry.To {
-			return nil, fmt.Errorf("%s was not written as %s", entry.Name, entry.To)
+	verdicts := make([]verdict, len(b.params))
+	err := b.eachParam(func(i int, p *param) (err error) {
+		stored, found := written.Weight(p.Name)
+		if !found || stored.Format != p.To {
+			return fmt.Errorf("%s was not written as %s", p.Name, p.To)
 		}
-		if err := b.verifyParam(b.params[entry.Name], stored, comparison); err != nil {
-			return nil, err
+		verdicts[i], err = b.verifyParam(p, stored)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	comparison := &validate.Comparison{}
+	for _, v := range verdicts {
+		if v.fault != "" {
+			comparison.Fail(v.fault)
+		} else {
+			comparison.Pass(v.row)
 		}
 	}
 	if b.tuning != nil && b.tuning.KeptStep > 0 {
@@ -43,46 +55,62 @@ func (b *block) verify(_ context.Context, written *codec.Model) (*validate.Compa
 	return comparison, nil
 }
 
-func (b *block) verifyParam(p *param, stored *codec.Weight, comparison *validate.Comparison) error {
+// verdict is a weight's row in the report, or its fault.
+type verdict struct {
+	row   report.Tensor
+	fault string
+}
+
+func (b *block) verifyParam(p *param, stored *codec.Weight) (v verdict, err error) {
 	defer p.source.Release()
 	defer stored.Release()
 	decoder, err := stored.Decoder()
 	if err != nil {
-		return err
+		return v, err
 	}
 	decode := func(dst []float32, first int) { decoder.Decode(quant.Fast, dst, first) }
 	sum, err := checksum(b.ctx, stored.Elements(), decode)
 	if err != nil {
-		return err
+		return v, err
 	}
 	if sum != p.checksum {
-		comparison.Fail(p.Name + " does not decode to the values that calibration chose")
-		return nil
+		return verdict{fault: p.Name + " does not decode to the values that calibration chose"}, nil
 	}
-	candidate, err := reader(b.dev, stored)
+	candidate, err := readBack(p.dev, stored)
 	if err != nil {
-		return err
+		return v, err
 	}
 	source := p.effective(p.weight)
-	d, err := source.Compare(b.ctx, b.dev, p.effective(candidate), p.scales, p.heldOut)
+	d, err := source.Compare(b.ctx, p.dev, p.effective(candidate), p.scales, p.heldOut)
 	if err != nil {
-		return err
+		return v, err
 	}
 	relative := relativeError(d.SumSquares, d.SourceSumSquares)
 	outputError := relativeError(d.Output, p.errors.Signal)
 	plainError := relativeError(p.errors.Plain, p.errors.Signal)
 	switch {
 	case p.quantized && !p.isTuned && !(outputError <= plainError+storageSlack):
-		comparison.Fail(fmt.Sprintf("%s, unfolded, is off by %.3g of its outputs on held-out tokens, "+
-			"and plain rounding by only %.3g", p.Name, outputError, plainError))
+		v.fault = fmt.Sprintf("%s, unfolded, is off by %.3g of its outputs on held-out tokens, "+
+			"and plain rounding by only %.3g", p.Name, outputError, plainError)
 	case !p.quantized && !p.isTuned && !(relative <= storageSlack || d.Max <= underflowSlack):
-		comparison.Fail(fmt.Sprintf("%s, unfolded, differs from the source by %.3g of its norm", p.Name, relative))
+		v.fault = fmt.Sprintf("%s, unfolded, differs from the source by %.3g of its norm", p.Name, relative)
 	default:
-		row := validate.Pair{Source: p.source, Candidate: stored}.Row(d.Error)
-		row.RelativeError = relative
-		comparison.Pass(row)
+		v.row = validate.Pair{Source: p.source, Candidate: stored}.Row(d.Error)
+		v.row.RelativeError = relative
 	}
-	return nil
+	return v, nil
+}
+
+// readBack gives a device the rows of a written weight. A packed one goes to it as it is, for as long as the scope.
+func readBack(dev *tensor.Device, stored *codec.Weight) (round.Weight, error) {
+	if !stored.IsPacked() {
+		return reader(dev, stored)
+	}
+	packed, err := stored.Packed()
+	if err != nil {
+		return round.Weight{}, err
+	}
+	return round.Weight{Rows: dev.BorrowPacked(packed).Unpack}, nil
 }
 
 // relativeError takes two sums of squares. It is finite even where the source gives nothing but zeros.

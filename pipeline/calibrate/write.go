@@ -18,8 +18,7 @@ import (
 func (b *block) accept(p *param, result round.Result) error {
 	defer p.source.Release()
 	if p.stored == nil {
-		b.rounded += int64(p.source.Elements())
-		b.progressOf(roundingPhase)(b.rounded, b.toRound)
+		b.progressOf(roundingPhase)(b.rounded.Add(int64(p.source.Elements())), b.toRound)
 	}
 	p.errors, p.kept = result.Errors, result.Kept
 	if p.weight.KeepUnrounded {
@@ -51,15 +50,12 @@ func (b *block) pack(p *param, codes round.Codes) (err error) {
 
 // foldDense puts the scales into the norms, biases and routers.
 func (b *block) foldDense() error {
-	for _, p := range b.params {
+	return b.eachParam(func(_ int, p *param) error {
 		if p.quantized {
-			continue
+			return nil
 		}
-		if err := b.dev.Scope(func() error { return b.packDense(p, p.folded(b.dev)) }); err != nil {
-			return err
-		}
-	}
-	return nil
+		return b.packDense(p, p.folded(p.dev))
+	})
 }
 
 // denseDType is the type in which the output stores a param that is not quantized.

@@ -30,10 +30,10 @@ type Backward struct {
 // output. Step 0 goes back through the head.
 func StepOf(spec *model.Spec, layer int) int { return spec.Layers - layer }
 
-// Loader returns the pass's steps.
+// Loader returns the pass's steps, for a model that is on one device.
 func (b Backward) Loader(ctx context.Context) pass.Loader {
 	stored := b.Forward.Model
-	return func(step int, run func(pass.Step) error) error {
+	return func(_ *tensor.Device, step int, run func(pass.Step) error) error {
 		return stored.Device.Scope(func() error {
 			layer := stored.Layers - step
 			inputs, err := b.Forward.Inputs(ctx, layer)

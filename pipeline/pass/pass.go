@@ -21,18 +21,25 @@ import (
 	"github.com/requant-project/requant/tensor"
 )
 
-// Step turns one batch of F32 states [windows, tokens, hidden] into the next. It is usually a block's forward pass.
+// Step turns F32 states [windows, tokens, hidden] into the next. It is usually a block's forward pass.
+// batch is the first of the span that they belong to.
 type Step func(batch int, input *tensor.Tensor) (*tensor.Tensor, error)
 
-// Loader loads what a step needs, for as long as run takes.
-type Loader func(step int, run func(Step) error) error
+// Loader loads what a step needs onto a device, for as long as run takes. The model's devices all call it at once,
+// as members of a group.
+type Loader func(dev *tensor.Device, step int, run func(Step) error) error
+
+// Span is a run of batches that a step takes in one call.
+type Span struct{ First, Count int }
 
 // Pass is a series of steps. The input of step 0 is the embedded tokens, and that of any other is a file per batch.
 type Pass struct {
 	Model *model.Stored
 	// Batches groups windows of tokens, all of one length.
 	Batches [][][]int32
-	Load    Loader
+	// Spans cover the batches, and are dealt to the model's devices in turn. By default each batch is one.
+	Spans []Span
+	Load  Loader
 
 	Store storage.Store
 	// Path names the file with one batch of a step's input, which is stored as DType.
@@ -44,9 +51,8 @@ type Pass struct {
 	Patience time.Duration
 
 	saving errgroup.Group
-	// buffer holds the batch that was read or saved last, and lastRead is when it was read.
-	buffer   []byte
-	lastRead time.Time
+	// buffer holds the batch that Bytes returned last.
+	buffer []byte
 }
 
 // Options of Run. All may be left out.
@@ -64,20 +70,12 @@ func (p *Pass) Run(ctx context.Context, step int, load Loader, options Options) 
 		if err := p.Wait(); err != nil {
 			return err
 		}
+		group := p.Model.Group()
 		const maxUncommitted = 2 // a store may hold such files in memory
-		p.saving.SetLimit(maxUncommitted)
-		p.lastRead = time.Now()
-		return load(step, func(apply Step) error {
-			for batch := range p.Batches {
-				err := p.Model.Device.Scope(func() error { return p.runBatch(ctx, step, batch, apply, options) })
-				if err := cmp.Or(err, ctx.Err()); err != nil {
-					return err
-				}
-				if options.Progress != nil {
-					options.Progress(int64(batch+1), int64(len(p.Batches)))
-				}
-			}
-			return nil
+		p.saving.SetLimit(maxUncommitted * len(group))
+		r := &run{Pass: p, Options: options, step: step}
+		return group.Run(func(dev *tensor.Device) error {
+			return load(dev, step, func(apply Step) error { return r.takeShare(ctx, dev, apply) })
 		})
 	})
 }
@@ -103,7 +101,13 @@ func (p *Pass) Inputs(ctx context.Context, step int) ([]*tensor.Tensor, error) {
 	inputs := make([]*tensor.Tensor, len(p.Batches))
 	return inputs, p.withInput(ctx, step, func() (err error) {
 		for batch := 0; batch < len(inputs) && err == nil; batch++ {
-			inputs[batch], err = p.input(ctx, step, batch)
+			var data []byte
+			if step > 0 {
+				data, err = p.Bytes(ctx, step, batch)
+			}
+			if err == nil {
+				inputs[batch], err = p.input(p.Model.Device, Span{batch, 1}, data)
+			}
 		}
 		return err
 	})
@@ -130,48 +134,23 @@ func (p *Pass) withInput(ctx context.Context, step int, work func() error) (err 
 	return work()
 }
 
-func (p *Pass) runBatch(ctx context.Context, step, batch int, apply Step, options Options) error {
-	input, err := p.input(ctx, step, batch)
-	if err != nil {
-		return err
-	}
-	output, err := apply(batch, input)
-	if err != nil || !options.Save {
-		return err
-	}
-	output.Cast(p.DType).ReadInto(p.bufferFor(batch))
-	commit, err := spill.Save(ctx, p.Store, p.Path(step+1, batch), p.buffer)
-	if err != nil {
-		return err
-	}
-	// The file reaches the store while the next batch runs.
-	p.saving.Go(func() error {
-		err := commit()
-		if err == nil && batch == 0 && options.OnFirstSaved != nil {
-			options.OnFirstSaved()
-		}
-		return err
-	})
-	return nil
+func (p *Pass) windowsOf(span Span) [][]int32 {
+	return slices.Concat(p.Batches[span.First:][:span.Count]...)
 }
 
-func (p *Pass) bufferFor(batch int) []byte {
-	windows := p.Batches[batch]
-	size := len(windows) * len(windows[0]) * p.Model.StateWidth() * p.DType.Size()
-	p.buffer = slices.Grow(p.buffer[:0], size)[:size]
-	return p.buffer
+// sizeOf is the bytes of a span's states.
+func (p *Pass) sizeOf(span Span) int {
+	windows := p.windowsOf(span)
+	return len(windows) * len(windows[0]) * p.Model.StateWidth() * p.DType.Size()
 }
 
-func (p *Pass) input(ctx context.Context, step, batch int) (*tensor.Tensor, error) {
-	windows := p.Batches[batch]
-	if step == 0 {
-		return p.Model.Embed(windows...)
+// input puts a span's states on a device. Without data, they are its embedded tokens.
+func (p *Pass) input(dev *tensor.Device, span Span, data []byte) (*tensor.Tensor, error) {
+	windows := p.windowsOf(span)
+	if data == nil {
+		return p.Model.On(dev).Embed(windows...)
 	}
-	data, err := p.Bytes(ctx, step, batch)
-	if err != nil {
-		return nil, err
-	}
-	borrowed := p.Model.Device.Borrow(data, p.DType, len(windows), len(windows[0]), p.Model.StateWidth())
+	borrowed := dev.Borrow(data, p.DType, len(windows), len(windows[0]), p.Model.StateWidth())
 	defer borrowed.Free()
 	if p.DType == tensor.F32 {
 		return borrowed.Copy(), nil // a cast would go on sharing the buffer
@@ -181,9 +160,10 @@ func (p *Pass) input(ctx context.Context, step, batch int) (*tensor.Tensor, erro
 
 // Bytes returns one batch of a step's input as DType. They are valid until the next call on the pass.
 func (p *Pass) Bytes(ctx context.Context, step, batch int) ([]byte, error) {
-	data := p.bufferFor(batch)
+	p.buffer = resized(p.buffer, p.sizeOf(Span{batch, 1}))
+	data := p.buffer
 	if step > 0 {
-		return data, p.read(ctx, p.Path(step, batch), data)
+		return data, p.read(ctx, p.Path(step, batch), data, 0)
 	}
 	return data, p.Model.Device.Scope(func() error {
 		embedded, err := p.Model.Embed(p.Batches[batch]...)
@@ -194,16 +174,17 @@ func (p *Pass) Bytes(ctx context.Context, step, batch int) ([]byte, error) {
 	})
 }
 
+func resized(buffer []byte, size int) []byte { return slices.Grow(buffer[:0], size)[:size] }
+
 // read waits for a file that another worker has yet to save. That worker may be dead, and its retry may need this
-// very worker, so the wait ends after the patience plus a few times what a batch takes here.
-func (p *Pass) read(ctx context.Context, path string, data []byte) error {
+// very worker, so the wait ends after the patience plus a few times pace, which is what a batch takes here.
+func (p *Pass) read(ctx context.Context, path string, data []byte, pace time.Duration) error {
 	const batchesToWait, shortestPause, longestPause = 4, 5 * time.Millisecond, time.Second
 	start := time.Now()
-	limit := p.Patience + batchesToWait*start.Sub(p.lastRead)
+	limit := p.Patience + batchesToWait*pace
 	for {
 		err := spill.Load(ctx, p.Store, path, data)
-		p.lastRead = time.Now()
-		waited := p.lastRead.Sub(start)
+		waited := time.Since(start)
 		if !errors.Is(err, fs.ErrNotExist) || p.Patience == 0 || waited > limit {
 			return err
 		}

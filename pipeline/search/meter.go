@@ -80,7 +80,7 @@ func newMeter(
 	dev.SetPrecision(tensor.Fast)
 	m.source, m.rounded, m.units = pair[0], pair[1], draft.Units
 	m.modules = j.Plan.Modules(j.Source, m.source.Spec)
-	m.sourcePass = m.newPass("source", func(layer int, run func(pass.Step) error) error {
+	m.sourcePass = m.newPass("source", func(_ *tensor.Device, layer int, run func(pass.Step) error) error {
 		return m.forwardThrough(m.source, layer, nil, run)
 	})
 	m.sourcePass.OnComputed = func(int) error {
@@ -147,7 +147,7 @@ func (m *meter) divergence(upgrades []plan.Upgrade) (float64, error) {
 		upgradesIn[layer] = append(upgradesIn[layer], upgrade)
 	}
 	name := "point-" + plan.Digest(names)
-	mixed := m.newPass(name, func(layer int, run func(pass.Step) error) error {
+	mixed := m.newPass(name, func(_ *tensor.Device, layer int, run func(pass.Step) error) error {
 		if upgradesIn[layer] == nil {
 			return m.forwardThrough(m.rounded, layer, nil, run)
 		}

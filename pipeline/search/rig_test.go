@@ -97,10 +97,10 @@ func (r *rig) make(digest string) *rig {
 		task := job.UnitTask{Draft: made.draft, Index: index}
 		var unit job.Unit
 		if blocks := made.Plan.Calibration; blocks != nil && index >= blocks.FirstUnit {
-			lend := func(use func(*tensor.Device) error) error { return use(r.dev) }
+			lend := func(use func(tensor.Group) error) error { return use(tensor.Group{r.dev}) }
 			task.Previous = &made.draft.Units[index-1]
 			unit = Must(calibrate.Block(ctx, made.Job, task,
-				calibrate.Hooks{WithDevice: lend, Progress: noProgress, OnFirstBatch: func() {}}))(t)
+				calibrate.Hooks{WithDevices: lend, Progress: noProgress, OnFirstBatch: func() {}}))(t)
 		} else {
 			unit = Must(convert.Shard(ctx, made.Job, task, noProgress))(t)
 		}

@@ -99,8 +99,8 @@ func (m *meter) withFoldFactors(baseline job.Draft) ([]job.Unit, error) {
 		return units, nil
 	}
 	hooks := calibrate.Hooks{
-		WithDevice: func(work func(*tensor.Device) error) error { return work(m.dev) },
-		Progress:   m.progress, OnFirstBatch: func() {},
+		WithDevices: func(work func(tensor.Group) error) error { return work(tensor.Group{m.dev}) },
+		Progress:    m.progress, OnFirstBatch: func() {},
 	}
 	for index := m.Plan.Calibration.FirstUnit; index < len(units); index++ {
 		path := m.Units.File(index, units[index].Attempt, work.FoldsExtension)

@@ -93,5 +93,5 @@ func (m *trainedMatrix) Forward(x *tensor.Tensor) *tensor.Tensor {
 
 func (m *trainedMatrix) save() {
 	m.Steps = m.RoundSteps(m.steps()).Float32s()
-	m.Codes.Codes = m.AppendCodes(m.Codes.Codes[:0], m.unrounded.Detach().Snap(m.Levels).Float32s())
+	m.unrounded.Detach().ReadCodes(m.Codes.Codes, m.Levels)
 }

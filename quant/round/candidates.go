@@ -2,7 +2,7 @@ package round
 
 import "github.com/requant-project/requant/tensor"
 
-// candidates returns the grids that RoundGroup tries on groups [groups, GroupSize, outputs], as steps and zeros of
+// candidates returns the grids that RoundGroups tries on groups [groups, GroupSize, outputs], as steps and zeros of
 // [groups, outputs, candidates]. Some are wider than the group's range: which grid does best is partly chance.
 // g.divisors must be [outputs, 1].
 func (g *grid) candidates(groups *tensor.Tensor) (step, zero *tensor.Tensor) {

@@ -22,7 +22,9 @@ type Fisher struct {
 	outputs       int
 	blocks        []*tensor.Tensor
 	// heldOut has the held-out gradients, and heldOutInputs their tokens' inputs, each times its gradient's size.
+	// Both wait in a log until readHeldOut.
 	heldOut, heldOutInputs []float32
+	gradientLog, inputLog  rowLog
 }
 
 // fisherSlab cuts a layer's outputs into even slabs, and returns the outputs in one.
@@ -54,23 +56,30 @@ func NewFisher(input *Statistics, outputs, tokens int) *Fisher {
 // It holds out the first tokens. A window's first is an attention sink, on which all the others depend.
 func (f *Fisher) Observe(x, gradient *tensor.Tensor) {
 	f.tokens += x.Dim(0)
-	held := min(f.tokens/f.every, maxHeldOutGradients) - len(f.heldOut)/f.outputs
+	held := min(f.tokens/f.every, maxHeldOutGradients) - f.gradientLog.count
 	kept := x.Dim(0) - held
 	squares := gradient.Mul(gradient)
 	weighted := x.Mul(squares.Sum(1).Sqrt().Unsqueeze(1))
 	defer weighted.Free()
 	squares.Free()
 	if held > 0 {
-		f.heldOut = append(f.heldOut, gradient.Narrow(0, 0, held).Float32s()...)
-		f.heldOutInputs = append(f.heldOutInputs, weighted.Narrow(0, 0, held).Float32s()...)
+		f.gradientLog.add(gradient.Narrow(0, 0, held).Copy(), f.blocks[0])
+		f.inputLog.add(weighted.Narrow(0, 0, held).Copy(), f.blocks[0])
 	}
 	if kept == 0 {
 		return
 	}
-	for i, block := range f.blocks {
-		block.AddGram(gradient.Narrow(0, held, kept).Narrow(1, i*fisherSlab(f.outputs), block.Dim(0)))
-	}
+	x.Device().ForEach(len(f.blocks), 2*kept*fisherSlab(f.outputs), func(i int) {
+		f.blocks[i].AddGram(gradient.Narrow(0, held, kept).Narrow(1, i*fisherSlab(f.outputs), f.blocks[i].Dim(0)))
+	})
 	f.input.weighted.AddGram(weighted.Narrow(0, held, kept))
+}
+
+// readHeldOut moves the logs to the host, where they outlive the sums.
+func (f *Fisher) readHeldOut() {
+	f.input.hessian.Device().Together(
+		func() { f.heldOut = append(f.heldOut, f.gradientLog.read()...) },
+		func() { f.heldOutInputs = append(f.heldOutInputs, f.inputLog.read()...) })
 }
 
 func diagonalOf(matrix *tensor.Tensor) []float32 {
@@ -84,14 +93,14 @@ func (m *Statistics) HasFiniteGradients() bool {
 	if m == nil || m.weighted == nil {
 		return true
 	}
-	sums := diagonalOf(m.weighted)
+	dev, sums := m.weighted.Device(), []*tensor.Tensor{m.weighted}
+	dev.ForEach(len(m.readers), 0, func(i int) { m.readers[i].readHeldOut() })
+	var values [][]float32
 	for _, f := range m.readers {
-		sums = slices.Concat(sums, f.heldOut, f.heldOutInputs)
-		for _, block := range f.blocks {
-			sums = append(sums, diagonalOf(block)...)
-		}
+		sums, values = append(sums, f.blocks...), append(values, f.heldOut, f.heldOutInputs)
 	}
-	return !slices.ContainsFunc(sums, isTooLarge)
+	values = append(values, tensor.Map(dev, len(sums), 0, func(i int) []float32 { return diagonalOf(sums[i]) })...)
+	return !slices.ContainsFunc(values, func(some []float32) bool { return slices.ContainsFunc(some, isTooLarge) })
 }
 
 // DropGradients frees what the backward pass has gathered, so that the input is rounded without it. m may be nil.
@@ -103,6 +112,8 @@ func (m *Statistics) DropGradients() {
 		for _, block := range f.blocks {
 			block.Free()
 		}
+		f.gradientLog.free()
+		f.inputLog.free()
 		f.blocks, f.heldOut, f.heldOutInputs = nil, nil, nil
 	}
 	m.weighted.Free()
@@ -137,5 +148,6 @@ func (f *Fisher) outputOrder(first int) (factor *tensor.Tensor, order permutatio
 	// A few tokens make most of G, so it is trusted far less than H.
 	damping, floor := 0.4+2*chanceDamping(len(energy), f.tokens), 0.5*typical(energy)
 	ridge := tensor.FromSlice(block.Device(), energy).IndexSelect(0, order.forward)
-	return dampedFactor(reorder(block.Copy(), order.forward), ridge, damping, floor), order
+	factor, _ = dampedFactor(reorder(block.Copy(), order.forward), ridge, damping, floor)
+	return factor, order
 }

@@ -1,6 +1,7 @@
 package round
 
 import (
+	"math"
 	"slices"
 
 	"github.com/requant-project/requant/tensor"
@@ -51,7 +52,7 @@ func (f Format) RoundSteps(steps *tensor.Tensor) *tensor.Tensor {
 	if f.DType == tensor.F16 {
 		least = 0x1p-24
 	}
-	return steps.Maximum(steps.Device().Full(tensor.F32, least)).Cast(f.DType).Cast(tensor.F32)
+	return steps.Clamp(least, math.Inf(1)).Cast(f.DType).Cast(tensor.F32)
 }
 
 // Stored returns a whole weight's steps as a loader will see them.
@@ -60,29 +61,6 @@ func (f Format) Stored(codes Codes) []float32 {
 		return codes.Steps
 	}
 	return f.Store(codes.DraftSteps()).each(0, codes.Steps)
-}
-
-// AppendCodes appends the codes of some levels.
-func (f Format) AppendCodes(dst []byte, levels []float32) []byte {
-	dst = slices.Grow(dst, len(levels))[:len(dst)+len(levels)]
-	added := dst[len(dst)-len(levels):]
-	if f.Levels == nil {
-		for i, level := range levels {
-			added[i] = byte(level)
-		}
-		return dst
-	}
-	// A codebook's levels lie far enough apart for a cell each.
-	const cellsPerUnit = 64
-	var codes [256]byte
-	cell := func(level float32) byte { return byte((level + 1) * cellsPerUnit) }
-	for code, level := range f.Levels {
-		codes[cell(level)] = byte(code)
-	}
-	for i, level := range levels {
-		added[i] = codes[cell(level)]
-	}
-	return dst
 }
 
 // Codes is a quantized weight, row by row as the source has it.

@@ -172,14 +172,15 @@ func (g *grid) nearestErrors(w *tensor.Tensor) *tensor.Tensor {
 	})
 }
 
-// roundPanel rounds w, the rows of some input channels, as tensor.Rounding's RoundPanel does.
-func (g *grid) roundPanel(channels, w, carried, factor *tensor.Tensor) *tensor.Tensor {
+// ofChannels returns the step and the zero of each element in some input channels, as [channels, outputs].
+func (g *grid) ofChannels(channels *tensor.Tensor) (step, zero *tensor.Tensor) {
 	groups := channels.Cast(tensor.F32).DivScalar(float64(g.GroupSize)).Cast(tensor.I32)
-	step := g.step.IndexSelect(0, groups)
+	step = g.step.IndexSelect(0, groups)
 	if g.scales != nil {
+		defer step.Free()
 		step = step.Div(g.scales.IndexSelect(0, channels))
 	}
-	return w.RoundPanel(carried, factor, step, g.zero.IndexSelect(0, groups), g.Levels)
+	return step, g.zero.IndexSelect(0, groups)
 }
 
 // inSteps takes a transposed weight to its place among the levels.
@@ -191,9 +192,3 @@ func (g *grid) inSteps(w *tensor.Tensor) *tensor.Tensor {
 
 // byRows reads a transposed matrix as the source has it.
 func byRows(transposed *tensor.Tensor) []float32 { return transposed.Transpose(0, 1).Float32s() }
-
-// appendTo adds the codes and zeros of a slab whose elements are points of the grid.
-func (g *grid) appendTo(codes *Codes, points *tensor.Tensor) {
-	codes.Codes = g.AppendCodes(codes.Codes, byRows(chain(g.inSteps(points), g.snap)))
-	codes.Zeros = Format{}.AppendCodes(codes.Zeros, byRows(g.zero))
-}

@@ -13,8 +13,9 @@ var ErrNotFinite = errors.New("its input is not finite on the calibration data")
 
 // Input is what is known about the input that some linear layers share.
 type Input struct {
-	// HeldOut is empty for an input that saw fewer than MinTokens.
-	HeldOut HeldOut
+	// HeldOut is the held-out tokens, as [tokens, width]. It is nil for an input that saw fewer than MinTokens, on which
+	// an output's error is that of the weight itself.
+	HeldOut *tensor.Tensor
 
 	dev   *tensor.Device
 	width int
@@ -39,15 +40,26 @@ func Uncalibrated(dev *tensor.Device, width int) *Input {
 func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	dev := m.hessian.Device()
 	defer m.hessian.Free()
-	energy := diagonalOf(m.hessian)
+	var energy, magnitudes []float32
+	var largestHeldOut float64
+	heldOut := m.heldOut.take()
+	dev.Together(
+		func() { energy = diagonalOf(m.hessian) },
+		func() { magnitudes = m.readMagnitudes() },
+		func() { dev.ForEach(len(m.readers), 0, func(i int) { m.readers[i].readHeldOut() }) },
+		func() {
+			if heldOut != nil {
+				largestHeldOut = largestOf(heldOut)
+			}
+		})
 	largest := slices.Max(energy)
-	if isTooLarge(largest) || slices.ContainsFunc(m.heldOut, isTooLarge) {
+	if isTooLarge(largest) || isTooLarge(float32(largestHeldOut)) {
 		return nil, ErrNotFinite
 	}
 	if m.Tokens < MinTokens || largest < tiny {
 		return Uncalibrated(dev, m.width), nil
 	}
-	in := &Input{HeldOut: m.heldOut, dev: dev, width: m.width}
+	in := &Input{HeldOut: heldOut, dev: dev, width: m.width}
 	if feedback && m.weighted != nil {
 		in.blend(m, energy)
 	}
@@ -55,10 +67,6 @@ func (m *Statistics) Finish(feedback bool, shift DomainShift) (*Input, error) {
 	floor := shift.floor() * typical(energy)
 	for channel := range energy {
 		energy[channel] += floor
-	}
-	magnitudes := make([]float32, m.width)
-	for channel, sum := range m.magnitudes {
-		magnitudes[channel] = float32(sum)
 	}
 	in.energy, in.magnitudes = relative(dev, energy, largest), relative(dev, magnitudes, slices.Max(magnitudes))
 	if !feedback {
@@ -131,12 +139,14 @@ func (in *Input) blend(m *Statistics, energy []float32) {
 func (in *Input) factorize(hessian *tensor.Tensor, energy []float32, damping, floor float32) error {
 	in.order = newPermutation(in.dev, ascending(energy))
 	ridge := tensor.FromSlice(in.dev, energy).IndexSelect(0, in.order.forward)
-	if in.factor = dampedFactor(reorder(hessian, in.order.forward), ridge, damping, floor); in.factor == nil {
+	var diagonal []float32
+	if in.factor, diagonal = dampedFactor(reorder(hessian, in.order.forward), ridge, damping, floor); in.factor == nil {
 		return ErrNotFinite
 	}
-	diagonal := in.factor.Diagonal()
-	defer diagonal.Free()
-	pivots := diagonal.Mul(diagonal).IndexSelect(0, in.order.inverse).Float32s()
+	pivots := make([]float32, in.width)
+	for position, channel := range in.order.channels {
+		pivots[channel] = diagonal[position] * diagonal[position]
+	}
 	in.pivots = relative(in.dev, pivots, slices.Max(pivots))
 	return nil
 }
@@ -153,13 +163,12 @@ func (in *Input) importance(feedback bool) *tensor.Tensor {
 // makes up for the errors so far. It returns the weight less its rounding. The grid is fixed
 // beforehand, so the order of the channels leaves no trace in the layout.
 func (in *Input) feedback(transposed *tensor.Tensor, grid *grid) *tensor.Tensor {
-	roundPanel := func(first int, block, carried *tensor.Tensor) *tensor.Tensor {
-		channels := in.order.forward.Narrow(0, first, block.Dim(0))
-		return grid.roundPanel(channels, transposed.IndexSelect(0, channels), carried, block)
-	}
-	errors := in.factor.BackSubstitute(tensor.PanelRows, transposed.Dim(1), roundPanel)
-	defer errors.Free()
-	return errors.IndexSelect(0, in.order.inverse)
+	ordered := transposed.IndexSelect(0, in.order.forward)
+	step, zero := grid.ofChannels(in.order.forward)
+	defer step.Free()
+	defer zero.Free()
+	round := func(w *tensor.Tensor) *tensor.Tensor { return w.RoundPanel(nil, in.factor, step, zero, grid.Levels) }
+	return chain(ordered, round, along(in.order.inverse))
 }
 
 // residuals takes the errors that feedback left, and returns how far each rounded value lay from its point.

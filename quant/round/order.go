@@ -9,7 +9,8 @@ import (
 
 // permutation is an order of channels, from the last to be rounded to the first.
 type permutation struct {
-	// forward lists the channel at each position, and inverse undoes it.
+	// channels lists the channel at each position. forward is that on the device, and inverse undoes it.
+	channels         []int32
 	forward, inverse *tensor.Tensor
 }
 
@@ -18,7 +19,7 @@ func newPermutation(dev *tensor.Device, order []int32) permutation {
 	for position, channel := range order {
 		inverse[channel] = int32(position)
 	}
-	return permutation{tensor.FromSlice(dev, order), tensor.FromSlice(dev, inverse)}
+	return permutation{order, tensor.FromSlice(dev, order), tensor.FromSlice(dev, inverse)}
 }
 
 // ascending returns the indices that sort some values.
@@ -47,16 +48,16 @@ func reorder(symmetric, order *tensor.Tensor) *tensor.Tensor {
 // dampedFactor returns the Cholesky factor of a symmetric matrix, which it frees, with energy × damping + floor added
 // to its diagonal. A matrix that floating-point errors have left indefinite gets more damping. If that fails too,
 // the result is nil.
-func dampedFactor(symmetric, energy *tensor.Tensor, damping, floor float32) *tensor.Tensor {
+func dampedFactor(symmetric, energy *tensor.Tensor, damping, floor float32) (factor *tensor.Tensor, diagonal []float32) {
 	defer symmetric.Free()
 	for _, multiple := range []float32{1, 30, 1000} {
-		factor := symmetric.Cholesky(energy.Affine(float64(multiple*damping), float64(floor)))
-		if !slices.ContainsFunc(diagonalOf(factor), isTooLarge) {
-			return factor
+		factor = symmetric.Cholesky(energy.Affine(float64(multiple*damping), float64(floor)))
+		if diagonal = diagonalOf(factor); !slices.ContainsFunc(diagonal, isTooLarge) {
+			return factor, diagonal
 		}
 		factor.Free()
 	}
-	return nil
+	return nil, nil
 }
 
 // invertUpper returns the inverse of a small upper triangular matrix.

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"math"
+	"slices"
 
 	"github.com/requant-project/requant/tensor"
 )
@@ -39,7 +41,7 @@ type Task struct {
 	Weights []Weight
 	// Fold, if the input's producer can take scales, returns the nearest ones that it can take exactly.
 	Fold func(scales []float32) []float32
-	// Emit receives each weight's result. It may be called again for a weight, and the last call counts.
+	// Emit receives each weight's result, in any order. It may be called again for a weight, and the last call counts.
 	Emit func(index int, result Result) error
 }
 
@@ -66,40 +68,37 @@ type search struct {
 	blocks *tensor.Tensor
 	// grouped is for the scales in use, and nil without gradients.
 	grouped *groupedFactor
+	// chosenStages has, by index, the stages of the weights that were tried along with the scales in use.
+	chosenStages map[int]Stages
 }
 
-// scoped frees the tensors that compute makes. Like a tensor op, it panics with an error, which Quantize returns.
-func scoped[T any](s *search, compute func() T) (result T) {
-	err := s.dev.Scope(func() error {
-		result = compute()
-		return s.ctx.Err()
-	})
-	if failed, isOp := errors.AsType[*tensor.Error](err); isOp {
-		panic(failed)
-	} else if err != nil {
-		panic(&tensor.Error{Op: "Quantize", Err: err})
-	}
-	return result
-}
+// scoped frees the tensors that body makes. Unlike Device.Scope, it lets an op's panic through.
+func (s *search) scoped(body func()) { s.dev.Together(body) }
 
 // Quantize rounds a task's weights. It returns the scales by which it multiplied their
 // columns, and by which the caller must divide the producer, or nil.
+//
+// It is a collective. The members of a group have equal Inputs and round different weights, all with the scales that
+// the first to have a weight chooses.
 func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err error) {
 	s := &search{Input: in, Format: task.Format, ctx: ctx, stages: task.Stages}
 	s.stages.Feedback = s.stages.Feedback && in.factor != nil
-	s.stages.Scales = s.stages.Scales && task.Fold != nil && len(in.HeldOut) > 0
+	s.stages.Scales = s.stages.Scales && task.Fold != nil && in.HeldOut != nil
 	err = in.dev.Scope(func() error {
-		s.measure = Weight{Inputs: in.width}.meter(in.dev, in.HeldOut)
+		s.measure = Weight{Inputs: in.width}.meter(in.HeldOut)
 		s.setGroupSize(task.GroupSize)
-		if s.stages.Scales {
-			scales = scoped(s, func() []float32 { return s.chooseScales(task) })
+		chooser := slices.Index(tensor.AllGatherValue(in.dev, len(task.Weights) > 0), true)
+		if s.stages.Scales && in.dev.Rank() == chooser {
+			s.scoped(func() { scales = s.chooseScales(task) })
 		}
-		if scales != nil {
+		if scales = tensor.AllGatherValue(in.dev, scales)[max(chooser, 0)]; scales != nil {
 			// The scales are shared, so if they fail one weight, all must do without.
-			if err := s.roundAll(task, tensor.FromSlice(in.dev, scales, in.width, 1)); !errors.Is(err, errWorse) {
+			err := s.roundAll(task, tensor.FromSlice(in.dev, scales, in.width, 1))
+			isWorse := errors.Is(err, errWorse)
+			if err != nil && !isWorse || !slices.Contains(tensor.AllGatherValue(in.dev, isWorse), true) {
 				return err
 			}
-			scales = nil
+			scales, s.chosenStages = nil, nil
 		}
 		return s.roundAll(task, nil)
 	})
@@ -108,43 +107,44 @@ func (in *Input) Quantize(ctx context.Context, task Task) (scales []float32, err
 
 func (s *search) setGroupSize(size int) {
 	if s.GroupSize = size; s.hessian != nil {
-		s.blocks = diagonalBlocks(s.hessian, size)
+		s.blocks = chain(s.hessian.DiagonalBlocks(size), (*tensor.Tensor).Copy)
 	}
-}
-
-func diagonalBlocks(matrix *tensor.Tensor, size int) *tensor.Tensor {
-	var blocks []*tensor.Tensor
-	for first := 0; first < matrix.Dim(0); first += size {
-		blocks = append(blocks, matrix.Narrow(0, first, size).Narrow(1, first, size))
-	}
-	return tensor.Cat(0, blocks...).Reshape(-1, size, size)
 }
 
 // chooseScales searches on H, and keeps what it finds if that helps on the held-out tokens.
 func (s *search) chooseScales(task Task) []float32 {
 	count := min(len(task.Weights), rankedWeights)
-	ranked, samples := make([]Weight, count), make([]*tensor.Tensor, count)
-	for i := range count {
-		// An odd stride takes gates and ups in turn from a mixture's experts.
-		ranked[i] = task.Weights[i*((len(task.Weights)/count-1)|1)]
-		samples[i] = ranked[i].sample(rankedOutputs)
-	}
-	best := s.searchScales(samples)
+	// An odd stride takes gates and ups in turn from a mixture's experts.
+	stride := (len(task.Weights)/count - 1) | 1
+	ranked := func(i int) Weight { return task.Weights[i*stride] }
+	best := s.searchScales(tensor.Map(s.dev, count, 0, func(i int) *tensor.Tensor {
+		return ranked(i).sample(s.dev, rankedOutputs).Keep()
+	}))
 	if best == nil {
 		return nil
 	}
 	scales := task.Fold(best.Float32s())
 	best = tensor.FromSlice(s.dev, scales, s.width, 1)
+	// The stages are tried in the same pass, since a GPU goes through the inputs of all the trials at once.
+	unscaled, scaled := trial{nil, s.stages}, trial{best, s.stages}
+	tried := tensor.Map(s.dev, count, 0, func(i int) map[trial]float64 {
+		return s.try(ranked(i), append([]trial{unscaled}, trialsOf(scaled)...))
+	})
 	var gain float64
-	for _, weight := range ranked {
-		if without, with := s.try(weight, nil, s.stages), s.try(weight, best, s.stages); with != without {
+	chosen := map[int]Stages{}
+	for i, errors := range tried {
+		if without, with := errors[unscaled], errors[scaled]; with != without {
 			gain += (without - with) / (without + with)
 		}
+		if cmp.Or(ranked(i).GroupSize, s.GroupSize) == s.GroupSize {
+			chosen[i*stride] = helpfulStages(scaled, errors)
+		}
 	}
-	if gain > 0 {
-		return scales
+	if !(gain > 0) {
+		return nil
 	}
-	return nil
+	s.chosenStages = chosen
+	return scales
 }
 
 // grid chooses the grid of a slab of a transposed weight.
@@ -171,77 +171,56 @@ func infinityForNaN(size float64) float64 {
 	return size
 }
 
-// try returns the held-out error of a sample of a weight.
-func (s *search) try(weight Weight, scales *tensor.Tensor, stages Stages) float64 {
-	return scoped(s, func() float64 {
-		sample := weight.sample(checkedOutputs)
-		return infinityForNaN(s.measure(0, s.errorsOn(s.grid(sample, folding{scales: scales}, stages), sample, stages)))
-	})
-}
-
-// chooseStages drops each stage that does not lower the held-out error of a sample.
-func (s *search) chooseStages(weight Weight, scales *tensor.Tensor) Stages {
-	kept := s.stages
-	kept.Scales = scales != nil
-	if !kept.Range && !kept.Feedback {
-		return kept
-	}
-	least := s.try(weight, scales, kept)
-	for _, stage := range []*bool{&kept.Feedback, &kept.Range} {
-		if *stage {
-			*stage = false
-			without := s.try(weight, scales, kept)
-			*stage = least < without
-			least = min(least, without)
-		}
-	}
-	return kept
-}
-
+// roundAll rounds the weights, those of one group size together.
 func (s *search) roundAll(task Task, scales *tensor.Tensor) error {
-	return s.dev.Scope(func() error {
-		for index, weight := range task.Weights {
-			if size := cmp.Or(weight.GroupSize, task.GroupSize); index == 0 || size != s.GroupSize {
-				s.setGroupSize(size)
-				s.grouped.free()
-				s.grouped = s.newGroupedFactor(size, scales)
-			}
-			var result Result
-			err := s.dev.Scope(func() (err error) {
-				result, err = s.roundBest(weight, scales)
-				return err
+	bySize := map[int][]int{}
+	for index, weight := range task.Weights {
+		size := cmp.Or(weight.GroupSize, task.GroupSize)
+		bySize[size] = append(bySize[size], index)
+	}
+	for _, size := range slices.Sorted(maps.Keys(bySize)) {
+		indices := bySize[size]
+		err := s.dev.Scope(func() error {
+			s.setGroupSize(size)
+			s.grouped = s.newGroupedFactor(size, scales)
+			return s.dev.Try(len(indices), slabBytes(s.width, task.Weights[indices[0]].slab()), func(i int) error {
+				result, isWorse := s.roundBest(task.Weights[indices[i]], indices[i], scales)
+				if isWorse {
+					return errWorse
+				}
+				return task.Emit(indices[i], result)
 			})
-			if err != nil {
-				return err
-			}
-			if err := task.Emit(index, result); err != nil {
-				return err
-			}
+		})
+		if err != nil {
+			return err
 		}
-		return nil
-	})
+	}
+	return nil
 }
 
 // roundBest rounds a weight with and without its gradients, and keeps the result that is better on the held-out
-// tokens. That must be no worse than plain rounding.
-func (s *search) roundBest(weight Weight, scales *tensor.Tensor) (Result, error) {
-	plain, err := s.plainErrors(weight)
-	if err != nil {
-		return Result{}, err
-	}
-	best, err := s.roundWeight(weight, scales, s.chooseStages(weight, scales), plain, nil)
-	if err == nil && s.grouped != nil && weight.Fisher.isUsable() {
-		var rival Result
+// tokens. That must be no worse than plain rounding, which only a weight without scales can fall back on.
+func (s *search) roundBest(weight Weight, index int, scales *tensor.Tensor) (best Result, isWorse bool) {
+	r := rounding{search: s, weight: weight, meter: weight.meter(s.HeldOut), scales: scales}
+	var plain Errors
+	stages, isChosen := s.chosenStages[index]
+	s.dev.Together(func() { plain = r.plainErrors() }, func() {
+		if !isChosen {
+			stages = s.chooseStages(weight, scales)
+		}
+	})
+	best = r.round(stages, plain, nil)
+	if s.grouped != nil && weight.Fisher.isUsable() {
 		all := Stages{Scales: scales != nil, Range: true, Feedback: true, Fisher: true}
-		if rival, err = s.roundWeight(weight, scales, all, plain, best.Steps); rival.Final < best.Final {
+		if rival := r.round(all, plain, best.Steps); rival.Final < best.Final {
 			best = rival
 		}
 	}
 	switch {
-	case err != nil, best.Kept == Stages{}, best.Final <= best.Plain:
-		return best, err
+	case best.Kept == Stages{}, best.Final <= best.Plain:
+		return best, false
 	case scales != nil:
-		return best, errWorse
+		return best, true
 	}
-	return s.roundWeight(weight, nil, Stages{}, plain, nil)
+	return r.round(Stages{}, plain, nil), false
 }

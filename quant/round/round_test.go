@@ -212,7 +212,7 @@ func TestFeedbackRoundsAsGPTQDoes(t *testing.T) {
 			zero: dev.Full(tensor.F32, 7, 1, 1)}
 		got, want := w.Sub(input.feedback(w, grid)).Float64s(), w.Float64s()
 		moved := 0
-		gptq(want, h, input.order.forward.Int32s(), func(channel int, x float64) float64 {
+		gptq(want, h, input.order.channels, func(channel int, x float64) float64 {
 			point := step * min(max(math.RoundToEven(x/step), -7), 8)
 			if !(math.Abs(got[channel]-point) < 1e-5) {
 				t.Fatalf("channel %d is %g, want %g", channel, got[channel], point)

@@ -14,8 +14,7 @@ const MaxScale = 16
 func (s *search) searchScales(samples []*tensor.Tensor) (best *tensor.Tensor) {
 	shares := make([]float64, len(samples))
 	var least float64
-	for i, sample := range samples {
-		cost := s.cost(sample, nil)
+	for i, cost := range s.costs(samples, nil) {
 		if cost > 0 {
 			shares[i] = 1 / cost
 		}
@@ -24,22 +23,32 @@ func (s *search) searchScales(samples []*tensor.Tensor) (best *tensor.Tensor) {
 	if least == 0 {
 		return nil
 	}
-	for _, candidate := range scoped(s, func() []*tensor.Tensor { return s.candidates(samples, shares) }) {
+	var candidates []*tensor.Tensor
+	s.scoped(func() {
+		for _, candidate := range s.candidates(samples, shares) {
+			candidates = append(candidates, candidate.Keep())
+		}
+	})
+	tried := tensor.Map(s.dev, len(candidates), slabBytes(s.width, rankedOutputs), func(i int) []float64 {
+		return s.costs(samples, candidates[i])
+	})
+	for i, costs := range tried {
 		var total float64
-		for i, sample := range samples {
-			total += shares[i] * s.cost(sample, candidate)
+		for j, cost := range costs {
+			total += shares[j] * cost
 		}
 		if total < least {
-			best, least = candidate, total
+			best, least = candidates[i], total
 		}
 	}
 	return best
 }
 
-// cost is the output error of a sample that is rounded under some scales. Without feedback that is
+// costs are the output errors of samples that are rounded under some scales. Without feedback that is
 // tr(Δ H Δᵀ). With it, the errors of different channels are independent, and each costs its pivot.
-func (s *search) cost(sample, scales *tensor.Tensor) float64 {
-	return scoped(s, func() float64 {
+func (s *search) costs(samples []*tensor.Tensor, scales *tensor.Tensor) []float64 {
+	return each(s.ctx, s.dev, len(samples), slabBytes(s.width, rankedOutputs), func(i int) float64 {
+		sample := samples[i]
 		grid := newGrid(s.Format, folding{scales: scales}, sample, nil)
 		if s.stages.Feedback {
 			step, zero := grid.step.Unsqueeze(0), grid.zero.Unsqueeze(0)
@@ -51,7 +60,6 @@ func (s *search) cost(sample, scales *tensor.Tensor) float64 {
 }
 
 // candidates lists AWQ's blends of the activations' and the weights' magnitudes, and then the balanced scales.
-// They outlive the caller's scope.
 func (s *search) candidates(samples []*tensor.Tensor, shares []float64) []*tensor.Tensor {
 	var weighted []*tensor.Tensor
 	for i, sample := range samples {
@@ -62,16 +70,16 @@ func (s *search) candidates(samples []*tensor.Tensor, shares []float64) []*tenso
 	const least = 1e-3 // its eighth power is still a normal F32
 	sizes = sizes.Div(peaks).Clamp(least, 1)
 
-	var candidates []*tensor.Tensor
 	byInput, byWeight := s.magnitudes.Log(), sizes.Mean(2).Reshape(-1).Log()
-	for ratio := 0.0; ratio < 0.8; ratio += 0.125 {
-		candidates = append(candidates, s.fromLogs(byInput.MulScalar(ratio).Sub(byWeight.MulScalar(1-ratio))).Keep())
-	}
-	balanced := s.balance(sizes, peaks).Log()
-	for _, strength := range []float64{0.5, 0.75, 1} {
-		candidates = append(candidates, s.fromLogs(balanced.MulScalar(strength)).Keep())
-	}
-	return candidates
+	const blends, ratioStep = 7, 0.125
+	blended := tensor.Map(s.dev, blends, 0, func(i int) *tensor.Tensor {
+		ratio := ratioStep * float64(i)
+		return s.fromLogs(byInput.MulScalar(ratio).Sub(byWeight.MulScalar(1 - ratio))).Keep()
+	})
+	balanced, strengths := s.balance(sizes, peaks).Log(), []float64{0.5, 0.75, 1}
+	return append(blended, tensor.Map(s.dev, len(strengths), 0, func(i int) *tensor.Tensor {
+		return s.fromLogs(balanced.MulScalar(strengths[i])).Keep()
+	})...)
 }
 
 // fromLogs centres each group's scales on 1, since a factor common to a group changes no code.

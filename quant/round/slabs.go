@@ -1,81 +1,79 @@
 package round
 
-import "github.com/requant-project/requant/tensor"
+import (
+	"slices"
+
+	"github.com/requant-project/requant/tensor"
+)
 
 // rounding takes one weight through some stages, a slab at a time.
 type rounding struct {
 	*search
 	weight Weight
+	meter  meter
 	scales *tensor.Tensor
 	stages Stages
-	meter  meter
 	// With a Format.Store, draft is the steps of a first search, and nearestStored rounds others to go with them.
 	draft         []float32
 	nearestStored StepRounder
 }
 
-func (s *search) newRounding(weight Weight, scales *tensor.Tensor, stages Stages) *rounding {
-	return &rounding{search: s, weight: weight, scales: scales, stages: stages, meter: weight.meter(s.dev, s.HeldOut)}
-}
-
-// plainErrors measures a weight's signal, and its error under plain rounding.
-func (s *search) plainErrors(weight Weight) (errors Errors, err error) {
-	weight.Divisors = nil
-	plain := s.newRounding(weight, nil, Stages{})
-	if err := plain.draftSteps(); err != nil {
-		return errors, err
-	}
-	err = weight.eachSlab(s.ctx, s.dev, func(first int, rows *tensor.Tensor) error {
+// plainErrors measures the weight's signal, and its error under plain rounding.
+func (r rounding) plainErrors() (total Errors) {
+	r.weight.Divisors, r.scales, r.stages = nil, nil, Stages{}
+	r.draftSteps()
+	slabs := mapSlabs(r.ctx, r.dev, r.weight, func(first int, rows *tensor.Tensor) (slab Errors) {
 		w := transposed(rows)
-		errors.Signal += scoped(s, func() float64 { return plain.meter(first, w) })
-		errors.Plain += infinityForNaN(plain.meter(first, plain.gridOf(first, w).nearestErrors(w)))
-		return nil
+		errors := r.gridOf(first, w).nearestErrors(w)
+		r.dev.Together(
+			func() { slab.Signal = r.meter(first, w) },
+			func() { slab.Plain = infinityForNaN(r.meter(first, errors)) })
+		return slab
 	})
-	return errors, err
+	for _, slab := range slabs {
+		total.Signal += slab.Signal
+		total.Plain += slab.Plain
+	}
+	return total
 }
 
-// roundWeight rounds a weight, and adds its error to those of plain rounding. A draft, if there is one, saves
+// round rounds the weight, and adds its error to those of plain rounding. A draft, if there is one, saves
 // searching for another.
-func (s *search) roundWeight(
-	weight Weight, scales *tensor.Tensor, stages Stages, plain Errors, draft []float32,
-) (result Result, err error) {
-	result = Result{Errors: plain, Kept: stages, Codes: Codes{Codes: make([]byte, 0, weight.Outputs*weight.Inputs)}}
-	err = s.dev.Scope(func() error {
-		r := s.newRounding(weight, scales, stages)
-		r.draft = draft
-		if err := r.draftSteps(); err != nil {
-			return err
-		}
-		if stages.Fisher {
-			result.Draft = r.draft
-		} else {
-			result.Steps = r.draft
-		}
-		return weight.eachSlab(s.ctx, s.dev, func(first int, rows *tensor.Tensor) error {
-			r.roundSlab(first, transposed(rows), &result)
-			return nil
-		})
-	})
-	return result, err
+func (r rounding) round(stages Stages, plain Errors, draft []float32) Result {
+	r.stages, r.draft = stages, draft
+	r.draftSteps()
+	elements := r.weight.Outputs * r.weight.Inputs
+	groups := elements / r.GroupSize
+	codes := Codes{Codes: make([]byte, elements), Zeros: make([]byte, groups), Steps: make([]float32, groups)}
+	if r.weight.KeepUnrounded {
+		codes.Unrounded = make([]float32, elements)
+	}
+	if stages.Fisher {
+		codes.Draft = r.draft
+	} else {
+		copy(codes.Steps, r.draft)
+	}
+	result := Result{Codes: codes, Errors: plain, Kept: stages}
+	roundSlab := func(first int, rows *tensor.Tensor) float64 { return r.roundSlab(first, transposed(rows), codes) }
+	for _, slabError := range mapSlabs(r.ctx, r.dev, r.weight, roundSlab) {
+		result.Final += slabError
+	}
+	return result
 }
 
 // draftSteps searches the whole weight first if its steps are stored together, so that
 // the codes are chosen against the steps that a loader will see.
-func (r *rounding) draftSteps() (err error) {
+func (r *rounding) draftSteps() {
 	if r.Store == nil {
 		r.draft = nil
-		return nil
+		return
 	}
 	if r.draft == nil {
-		err = r.weight.eachSlab(r.ctx, r.dev, func(first int, rows *tensor.Tensor) error {
-			r.draft = append(r.draft, byRows(r.gridOf(first, transposed(rows)).step)...)
-			return nil
-		})
+		r.draft = slices.Concat(mapSlabs(r.ctx, r.dev, r.weight, func(first int, rows *tensor.Tensor) []float32 {
+			return byRows(r.gridOf(first, transposed(rows)).step)
+		})...)
 	}
-	if err == nil {
-		r.nearestStored = r.Store(r.draft)
-	}
-	return err
+	r.nearestStored = r.Store(r.draft)
 }
 
 // gridOf returns the grid of the slab that starts at an output.
@@ -95,7 +93,8 @@ func nonzero(steps *tensor.Tensor) *tensor.Tensor {
 	return tensor.Where(steps.Equal(dev.Zeros(tensor.F32)), dev.Full(tensor.F32, tiny), steps)
 }
 
-func (r *rounding) roundSlab(first int, w *tensor.Tensor, result *Result) {
+// roundSlab writes one slab's part of the codes, and returns its error on the held-out tokens.
+func (r *rounding) roundSlab(first int, w *tensor.Tensor, codes Codes) (slabError float64) {
 	var grid *grid
 	var errors, residuals *tensor.Tensor
 	if r.stages.Fisher {
@@ -107,18 +106,27 @@ func (r *rounding) roundSlab(first int, w *tensor.Tensor, result *Result) {
 			residuals = r.residuals(errors)
 		}
 	}
-	result.Final += r.meter(first, errors)
-	if r.Store == nil {
-		result.Steps = append(result.Steps, byRows(grid.stored(grid.step))...)
-	} else if r.stages.Fisher {
-		result.Steps = append(result.Steps, byRows(grid.step)...)
-	}
+	firstElement, firstGroup := first*r.weight.Inputs, first*r.weight.Inputs/r.GroupSize
+	r.dev.Together(
+		func() { slabError = r.meter(first, errors) },
+		func() {
+			points := chain(w.Sub(errors), grid.inSteps, transposed)
+			points.ReadCodes(codes.Codes[firstElement:][:w.Len()], r.Levels)
+		},
+		func() { transposed(grid.zero).ReadCodes(codes.Zeros[firstGroup:][:grid.zero.Len()], nil) },
+		func() {
+			if r.Store == nil {
+				copy(codes.Steps[firstGroup:], byRows(grid.stored(grid.step)))
+			} else if r.stages.Fisher {
+				copy(codes.Steps[firstGroup:], byRows(grid.step))
+			}
+		})
 	if r.weight.KeepUnrounded {
 		unrounded := w
 		if residuals != nil {
 			unrounded = residuals.Add(w).Sub(errors)
 		}
-		result.Unrounded = append(result.Unrounded, byRows(grid.inSteps(unrounded))...)
+		copy(codes.Unrounded[firstElement:], byRows(grid.inSteps(unrounded)))
 	}
-	grid.appendTo(&result.Codes, chain(errors, w.Sub))
+	return slabError
 }

@@ -9,11 +9,7 @@
 // outputs. Everything makes tensors, and so belongs inside a Device.Scope.
 package round
 
-import (
-	"math"
-
-	"github.com/requant-project/requant/tensor"
-)
+import "github.com/requant-project/requant/tensor"
 
 const (
 	// At most one token in heldOutEvery is held out, and at most maxHeldOut in all.
@@ -32,8 +28,8 @@ type Statistics struct {
 
 	width, every int
 	hessian      *tensor.Tensor
-	magnitudes   []float64
-	heldOut      []float32
+	// magnitudes has a row of sums for each batch.
+	magnitudes, heldOut rowLog
 	// readers gather the gradients of the layers that read the input. They add its tokens to weighted, each
 	// times its gradient's size.
 	readers  []*Fisher
@@ -44,7 +40,7 @@ type Statistics struct {
 func NewStatistics(dev *tensor.Device, width, tokens int) *Statistics {
 	return &Statistics{
 		width: width, every: max(heldOutEvery, tokens/maxHeldOut),
-		hessian: dev.Zeros(tensor.F32, width, width), magnitudes: make([]float64, width),
+		hessian: dev.Zeros(tensor.F32, width, width),
 	}
 }
 
@@ -52,10 +48,10 @@ func NewStatistics(dev *tensor.Device, width, tokens int) *Statistics {
 // text has less in common with the rest than scattered tokens have.
 func (m *Statistics) Observe(x *tensor.Tensor) {
 	m.Tokens += x.Dim(0)
-	held := min(m.Tokens/m.every, maxHeldOut) - len(m.heldOut)/m.width
+	held := min(m.Tokens/m.every, maxHeldOut) - m.heldOut.count
 	kept := x.Dim(0) - held
 	if held > 0 {
-		m.heldOut = append(m.heldOut, x.Narrow(0, kept, held).Float32s()...)
+		m.heldOut.add(x.Narrow(0, kept, held).Copy(), m.hessian)
 	}
 	if kept == 0 {
 		return
@@ -64,61 +60,51 @@ func (m *Statistics) Observe(x *tensor.Tensor) {
 	m.hessian.AddGram(x)
 	sizes := x.Slice(0, 0, kept, magnitudeEvery).Abs()
 	defer sizes.Free()
-	for channel, sum := range sizes.Sum(0).Float32s() {
-		m.magnitudes[channel] += float64(sum)
-	}
+	m.magnitudes.add(sizes.Sum(0).Unsqueeze(0), m.hessian)
 }
 
-// HeldOut is the held-out tokens of an input, as [tokens, width]. An empty one stands for an input
-// of which nothing is known, on which an output's error is that of the weight itself.
-type HeldOut []float32
+// readMagnitudes adds up each channel's magnitudes over the batches.
+func (m *Statistics) readMagnitudes() []float32 {
+	sums := make([]float64, m.width)
+	for i, sum := range m.magnitudes.read() {
+		sums[i%m.width] += float64(sum)
+	}
+	magnitudes := make([]float32, m.width)
+	for channel, sum := range sums {
+		magnitudes[channel] = float32(sum)
+	}
+	return magnitudes
+}
 
 // meter gives the squared size of the outputs of a transposed slab, from its first output on, on held-out tokens.
 type meter func(first int, transposed *tensor.Tensor) float64
 
-// meter weighs the outputs by the weight's held-out gradients, if it has any, and adds their tokens to the others.
-func (w Weight) meter(dev *tensor.Device, heldOut HeldOut) meter {
-	if len(heldOut) == 0 {
+// meter takes an Input's HeldOut tokens. It weighs the outputs by the weight's held-out gradients, if it has any, and
+// adds their tokens to the others.
+func (w Weight) meter(tokens *tensor.Tensor) meter {
+	if tokens == nil {
 		return func(_ int, transposed *tensor.Tensor) float64 { return sumOfSquares(transposed) }
 	}
-	tokens := tensor.FromSlice(dev, heldOut, len(heldOut)/w.Inputs, w.Inputs)
 	if !w.Fisher.isUsable() {
 		return func(_ int, transposed *tensor.Tensor) float64 { return sumOfSquares(tokens.MatMul(transposed)) }
 	}
 	// An output that the gradients miss still counts for this share of an average one.
 	const leastShare = 0.1
-	weighted, gradients := w.Fisher.heldOutPair(dev)
+	weighted, gradients := w.Fisher.heldOutPair(tokens.Device())
 	tokens = tensor.Cat(0, tokens, weighted)
 	return func(first int, transposed *tensor.Tensor) float64 {
 		outputs := tokens.MatMul(transposed)
-		weighed := outputs.Linear(gradients.Narrow(1, first, outputs.Dim(1)))
-		return sumOfSquares(weighed) + leastShare*sumOfSquares(outputs)
+		sums := sumsOfSquares(outputs.Linear(gradients.Narrow(1, first, outputs.Dim(1))), outputs)
+		return sums[0] + leastShare*sums[1]
 	}
 }
-
-// sumOfSquares first brings t to unit size, so that neither huge nor tiny values leave F32's range.
-func sumOfSquares(t *tensor.Tensor) float64 {
-	largest := largestOf(t)
-	if !(largest > tiny) {
-		return largest * largest
-	}
-	unit := t.DivScalar(largest)
-	defer unit.Free()
-	squares := unit.Mul(unit)
-	defer squares.Free()
-	return squares.Sum().Item() * largest * largest
-}
-
-// tiny is a positive number whose reciprocal is well within F32.
-const tiny = 1e-30
-
-// largestOf is the greatest magnitude in t, or NaN if t holds one.
-func largestOf(t *tensor.Tensor) float64 { return math.Max(t.Max().Item(), -t.Min().Item()) }
 
 // Free gives the memory of the sums back early. m may be nil.
 func (m *Statistics) Free() {
 	if m != nil {
 		m.DropGradients()
+		m.magnitudes.free()
+		m.heldOut.free()
 		m.hessian.Free()
 	}
 }

@@ -28,9 +28,11 @@ func (in *Input) newGroupedFactor(groupSize int, scales *tensor.Tensor) *grouped
 	if scales != nil {
 		importance = importance.Div(scales.Mul(scales).Reshape(-1))
 	}
-	groupOrder := ascending(importance.Reshape(-1, groupSize).Sum(1).Float32s())
-	var channelOrder []int32
-	importances := importance.Float32s()
+	var groupOrder, channelOrder []int32
+	var importances []float32
+	in.dev.Together(
+		func() { groupOrder = ascending(importance.Reshape(-1, groupSize).Sum(1).Float32s()) },
+		func() { importances = importance.Float32s() })
 	for _, group := range groupOrder {
 		first := int(group) * groupSize
 		for _, channel := range ascending(importances[first:][:groupSize]) {
@@ -39,7 +41,7 @@ func (in *Input) newGroupedFactor(groupSize int, scales *tensor.Tensor) *grouped
 	}
 	f := &groupedFactor{channels: newPermutation(in.dev, channelOrder), groups: newPermutation(in.dev, groupOrder)}
 	ordered := reorder(in.blended.Detach(), f.channels.forward)
-	if f.factor = dampedFactor(ordered, ridge.IndexSelect(0, f.channels.forward), 1, 0); f.factor == nil {
+	if f.factor, _ = dampedFactor(ordered, ridge.IndexSelect(0, f.channels.forward), 1, 0); f.factor == nil {
 		return nil
 	}
 	if scales != nil {
@@ -48,13 +50,6 @@ func (in *Input) newGroupedFactor(groupSize int, scales *tensor.Tensor) *grouped
 		unscaled.Free()
 	}
 	return f
-}
-
-// free gives the factor's memory back early. f may be nil.
-func (f *groupedFactor) free() {
-	if f != nil {
-		f.factor.Free()
-	}
 }
 
 // twoSided rounds one slab so as to lower tr(G Δ H Δᵀ). Inside it, weights have their scales applied, and both their
@@ -74,7 +69,7 @@ func (r *rounding) roundTwoSided(first int, w *tensor.Tensor) (chosen *grid, err
 	chosen = &grid{Format: r.Format, folding: folding{r.scales, r.weight.divisors(r.dev, first, w.Dim(1))}}
 	scaled := chosen.grouped(w).Reshape(w.Shape()...)
 	factor, order := r.weight.Fisher.outputOrder(first)
-	t := &twoSided{rounding: r, first: first, outputs: order.forward.Int32s()}
+	t := &twoSided{rounding: r, first: first, outputs: order.channels}
 	rows := chain(scaled, along(r.grouped.channels.forward), transposed, along(order.forward))
 	defer rows.Free()
 
@@ -123,17 +118,10 @@ func transposed(t *tensor.Tensor) *tensor.Tensor {
 // roundOutputs rounds the rows [outputs, inputs] that start at a position in the slab, and returns their points.
 // Each group tries many grids with error feedback, and keeps the best.
 func (t *twoSided) roundOutputs(at int, rows *tensor.Tensor) *tensor.Tensor {
-	w, size, factor := transposed(rows), t.GroupSize, t.grouped.factor
+	w, factor := transposed(rows), t.grouped.factor
 	steps, zeros := t.candidatesFor(t.outputs[at:][:rows.Dim(0)], w)
-	chosen := make([]*tensor.Tensor, steps.Dim(0))
-	errors := factor.BackSubstitute(size, w.Dim(1), func(channel int, block, carried *tensor.Tensor) *tensor.Tensor {
-		group := channel / size
-		step, zero := steps.Narrow(0, group, 1).Squeeze(0), zeros.Narrow(0, group, 1).Squeeze(0)
-		errors, best := w.Narrow(0, channel, size).RoundGroup(carried, block, step, zero, t.Levels)
-		chosen[group] = best.Keep()
-		return errors
-	})
-	best := tensor.Cat(0, chosen...).Reshape(len(chosen), -1, 1)
+	errors, best := w.RoundGroups(factor, steps, zeros, t.Levels)
+	best = best.Unsqueeze(2)
 	// The caller's scope ends with this round.
 	t.steps = append(t.steps, steps.Gather(2, best).Squeeze(2).Keep())
 	t.zeros = append(t.zeros, zeros.Gather(2, best).Squeeze(2).Keep())
@@ -157,7 +145,7 @@ func (t *twoSided) candidatesFor(outputs []int32, w *tensor.Tensor) (steps, zero
 	if t.nearestStored == nil {
 		return steps, zeros
 	}
-	values, groups, count := steps.Float32s(), t.grouped.groups.forward.Int32s(), steps.Dim(2)
+	values, groups, count := steps.Float32s(), t.grouped.groups.channels, steps.Dim(2)
 	for i, group := range groups {
 		for j, output := range outputs {
 			t.nearestStored((t.first+int(output))*len(groups)+int(group), values[(i*len(outputs)+j)*count:][:count])

@@ -1,8 +1,8 @@
 package round
 
 import (
-	"cmp"
 	"context"
+	"slices"
 
 	"github.com/requant-project/requant/quant"
 	"github.com/requant-project/requant/tensor"
@@ -32,29 +32,41 @@ func slabOutputs(inputs int) int {
 	return max(least, SlabElements/inputs/multiple*multiple)
 }
 
-// eachSlab calls visit with the first output and the rows of each slab, in a scope of its own.
-func (w Weight) eachSlab(ctx context.Context, dev *tensor.Device, visit func(int, *tensor.Tensor) error) (err error) {
-	size := slabOutputs(w.Inputs)
+// slab is the outputs in each of the weight's slabs but the last.
+func (w Weight) slab() int {
 	if w.Fisher.isUsable() {
-		size = fisherSlab(w.Outputs)
+		return fisherSlab(w.Outputs)
 	}
-	for first := 0; first < w.Outputs && err == nil; first += size {
-		err = dev.Scope(func() error { return visit(first, w.Rows(first, min(size, w.Outputs-first))) })
-		err = cmp.Or(err, ctx.Err())
-	}
-	return err
+	return min(w.Outputs, slabOutputs(w.Inputs))
+}
+
+// each is tensor.Map until ctx ends. Like a tensor op, it then panics with an error that Device.Scope returns.
+func each[T any](ctx context.Context, dev *tensor.Device, count, taskBytes int, body func(i int) T) []T {
+	return tensor.Map(dev, count, taskBytes, func(i int) T {
+		if err := ctx.Err(); err != nil {
+			panic(&tensor.Error{Op: "Quantize", Err: err})
+		}
+		return body(i)
+	})
+}
+
+// mapSlabs calls visit with the first output and the rows of each slab.
+func mapSlabs[T any](ctx context.Context, dev *tensor.Device, w Weight, visit func(int, *tensor.Tensor) T) []T {
+	size := w.slab()
+	return each(ctx, dev, (w.Outputs+size-1)/size, slabBytes(w.Inputs, size), func(i int) T {
+		return visit(i*size, w.Rows(i*size, min(size, w.Outputs-i*size)))
+	})
 }
 
 // sample returns about count outputs, in short runs spread over the weight, transposed.
-func (w Weight) sample(count int) *tensor.Tensor {
+func (w Weight) sample(dev *tensor.Device, count int) *tensor.Tensor {
 	const run = 16
 	if count >= w.Outputs {
 		return w.Rows(0, w.Outputs).Transpose(0, 1).Copy()
 	}
-	runs := make([]*tensor.Tensor, count/run)
-	for i := range runs {
-		runs[i] = w.Rows(i*(w.Outputs-run)/(len(runs)-1), run)
-	}
+	runs := tensor.Map(dev, count/run, 0, func(i int) *tensor.Tensor {
+		return w.Rows(i*(w.Outputs-run)/(count/run-1), run).Keep()
+	})
 	return tensor.Cat(0, runs...).Transpose(0, 1).Copy()
 }
 
@@ -67,8 +79,8 @@ func (w Weight) divisors(dev *tensor.Device, first, count int) *tensor.Tensor {
 
 // Largest is the greatest magnitude in the weight, or NaN if it holds one.
 func (w Weight) Largest(ctx context.Context, dev *tensor.Device) (largest float64, err error) {
-	err = w.eachSlab(ctx, dev, func(_ int, rows *tensor.Tensor) error {
-		largest = max(largest, largestOf(rows))
+	err = dev.Scope(func() error {
+		largest = slices.Max(mapSlabs(ctx, dev, w, func(_ int, rows *tensor.Tensor) float64 { return largestOf(rows) }))
 		return nil
 	})
 	return largest, err
@@ -83,12 +95,13 @@ type Difference struct {
 }
 
 // Compare measures stored against w, whose columns were multiplied by scales unless those are nil.
+// heldOut is that of the weight's Input.
 func (w Weight) Compare(
-	ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, heldOut HeldOut,
-) (d Difference, err error) {
+	ctx context.Context, dev *tensor.Device, stored Weight, scales []float32, heldOut *tensor.Tensor,
+) (total Difference, err error) {
 	err = dev.Scope(func() error {
-		measure := w.meter(dev, heldOut)
-		return w.eachSlab(ctx, dev, func(first int, source *tensor.Tensor) error {
+		measure := w.meter(heldOut)
+		slabs := mapSlabs(ctx, dev, w, func(first int, source *tensor.Tensor) (d Difference) {
 			rows := stored.Rows(first, source.Dim(0))
 			if scales != nil {
 				rows = rows.Div(tensor.FromSlice(dev, scales))
@@ -97,14 +110,22 @@ func (w Weight) Compare(
 				rows = rows.Mul(w.divisors(dev, first, source.Dim(0)).Unsqueeze(1))
 			}
 			errors := source.Sub(rows)
-			d.Output += measure(first, errors.Transpose(0, 1))
-			d.SumSquares += sumOfSquares(errors)
-			d.SourceSumSquares += sumOfSquares(source)
-			d.Max = max(d.Max, largestOf(errors))
-			return nil
+			dev.Together(
+				func() { d.Output = measure(first, errors.Transpose(0, 1)) },
+				func() { d.SumSquares = sumOfSquares(errors) },
+				func() { d.SourceSumSquares = sumOfSquares(source) },
+				func() { d.Max = largestOf(errors) })
+			return d
 		})
+		for _, d := range slabs {
+			total.Output += d.Output
+			total.SumSquares += d.SumSquares
+			total.SourceSumSquares += d.SourceSumSquares
+			total.Max = max(total.Max, d.Max)
+		}
+		return nil
 	})
-	return d, err
+	return total, err
 }
 
 // Folded returns the whole weight with its rows divided, and its columns multiplied by scales unless those are nil.
@@ -119,12 +140,17 @@ func (w Weight) Folded(dev *tensor.Device, scales []float32) *tensor.Tensor {
 	return rows
 }
 
-// WorkingMemory is roughly the most bytes that rounding a weight of so many inputs holds, beside its Input.
-func WorkingMemory(inputs int, withGradients bool) int64 {
-	const slabs = 12
-	outputs := slabOutputs(inputs)
+// slabBytes is roughly the most bytes that rounding a slab holds.
+func slabBytes(inputs, outputs int) int {
+	const copies = 12
+	return copies * tensor.F32.Size() * inputs * outputs
+}
+
+// WorkingMemory is roughly the most bytes that rounding a weight holds, beside its Input.
+func WorkingMemory(inputs, outputs int, withGradients bool) int64 {
+	slab := slabOutputs(inputs)
 	if withGradients {
-		outputs = max(outputs, maxFisherOutputs)
+		slab = max(slab, maxFisherOutputs)
 	}
-	return slabs * 4 * int64(inputs) * int64(outputs)
+	return int64(slabBytes(inputs, min(slab, outputs)))
 }

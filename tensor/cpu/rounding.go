@@ -67,16 +67,26 @@ func (p *strip) addRows(j, first int, weights []float32) {
 }
 
 // CholeskyPanel implements tensor.Rounding.
-func (b *Backend) CholeskyPanel(dst, src tensor.View) {
+func (b *Backend) CholeskyPanel(dst, src, explained, ridge tensor.View) {
 	defer b.keepFault("cholesky", trapFaults())
-	rows, n, in := src.Shape[0], src.Shape[1], floats(src)
+	panel := explained
+	b.Binary(tensor.OpSub, panel, src, explained)
+	for j, value := range floats(ridge)[:ridge.Shape[0]] {
+		floats(panel)[j*panel.Shape[1]+j] += value
+	}
+	b.factorInPlace(panel)
+	b.Copy(dst, panel)
+}
+
+func (b *Backend) factorInPlace(panel tensor.View) {
+	rows, n, values := panel.Shape[0], panel.Shape[1], floats(panel)
 	// The diagonal block is factored as its negated transpose, whose rows weigh the strips' rows.
 	lower, recycle := temporary[float32](&b.pool, rows*rows)
 	defer recycle()
 	for j := range rows {
 		row := lower[j*rows:][:j+1]
 		for i := range row {
-			rest := float64(in[i*n+j])
+			rest := float64(values[i*n+j])
 			for k, value := range lower[i*rows:][:i] {
 				rest -= float64(value) * float64(row[k])
 			}
@@ -90,19 +100,18 @@ func (b *Backend) CholeskyPanel(dst, src tensor.View) {
 			}
 		}
 	}
-	out := floats(dst)
 	for j := range rows {
-		clear(out[j*n:][:j])
+		clear(values[j*n:][:j])
 		for i := j; i < rows; i++ {
-			out[j*n+i] = -lower[i*rows+j]
+			values[j*n+i] = -lower[i*rows+j]
 		}
 	}
 	if rows == n {
 		return
 	}
-	b.eachPanelStrip(dst, rows, func(p *strip) {
+	b.eachPanelStrip(panel, rows, func(p *strip) {
 		for j := range rows {
-			copy(p.row(j), p.of(in, j))
+			copy(p.row(j), p.of(values, j))
 			p.addRows(j, 0, lower[j*rows:][:j])
 			b.single.Affine(p.row(j), p.row(j), -1/lower[j*rows+j], 0)
 		}
@@ -146,4 +155,27 @@ func (b *Backend) Snap(dst, x tensor.View, levels *tensor.Levels) {
 	defer b.keepFault("snap", trapFaults())
 	out, in, grid := floats(dst), floats(x), kernel.NewGrid(b.level, levels)
 	b.team.split(len(out), 1, func(_ *scratch, from, to int) { grid.Snap(out[from:to], in[from:to]) })
+}
+
+// PackCodes implements tensor.Rounding.
+func (b *Backend) PackCodes(dst, x tensor.View, levels *tensor.Levels) {
+	defer b.keepFault("pack codes", trapFaults())
+	const perWord, tileWords = tensor.CodesPerWord, 256
+	out, in, grid := elements[int32](flat(dst))[:count(dst)], floats(x), kernel.NewGrid(b.level, levels)
+	grid.UseCodesAsLevels()
+	b.team.split(len(out), perWord, func(s *scratch, from, to int) {
+		codes := take[float32](s, tileWords*perWord)
+		for ; from < to; from += tileWords {
+			words := out[from:min(from+tileWords, to)]
+			values := in[from*perWord : min((from+len(words))*perWord, len(in))]
+			grid.Snap(codes[:len(values)], values)
+			clear(codes[len(values) : len(words)*perWord])
+			for i := range words {
+				c := (*[perWord]float32)(codes[i*perWord:])
+				// F32 holds 16 bits exactly, so each half needs only one conversion.
+				low, high := c[0]+16*c[1]+256*c[2]+4096*c[3], c[4]+16*c[5]+256*c[6]+4096*c[7]
+				words[i] = int32(low) | int32(high)<<16
+			}
+		}
+	})
 }

@@ -24,6 +24,7 @@ func testAttention(r *rig, dtype tensor.DType) {
 		{1, 67, 2, 1, 64, 64, 0, 0, false},
 		{1, 131, 1, 1, 16, 24, 40, 0, false},
 		{1, 18, 1, 1, 128, 128, 100, 0, false},
+		{1, 67, 1, 1, 192, 128, 0, 0, false},
 		{1, 5, 1, 1, 256, 256, 0, 0, false},
 		{1, 5, 1, 1, tensor.MaxHeadDim, tensor.MaxHeadDim, 0, 0, false},
 		{1, 70, 1, 1, 16, 16, 20, 0.8, false},

@@ -39,7 +39,16 @@ func (l *countingBackend) Free(buffer tensor.Buffer) {
 
 // withOptionalKernels returns the countingBackend as a back end that has the optional kernels of the one inside it.
 func (l *countingBackend) withOptionalKernels() tensor.Backend {
-	if gradients, ok := l.Backend.(tensor.AttentionGradients); ok {
+	gradients, hasGradients := l.Backend.(tensor.AttentionGradients)
+	scalars, hasScalars := l.Backend.(tensor.ScalarOperands)
+	switch {
+	case hasGradients && hasScalars:
+		return struct {
+			*countingBackend
+			tensor.AttentionGradients
+			tensor.ScalarOperands
+		}{l, gradients, scalars}
+	case hasGradients:
 		return struct {
 			*countingBackend
 			tensor.AttentionGradients

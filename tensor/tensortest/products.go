@@ -34,12 +34,17 @@ type variant struct {
 // variants include a Fast product whose left operand no dtype would round. It
 // must be as accurate as an Exact one, since the right operand is never rounded.
 func (r *rig) variants(dtype tensor.DType) []variant {
-	return []variant{
+	variants := []variant{
 		{"Exact", tensor.Exact, r.normal, tolerance(dtype)},
 		{"Fast", tensor.Fast, r.normal, fastTolerance},
 		{"Fast with a coarse left operand", tensor.Fast, r.coarse, tolerance(dtype)},
 		{"Mixed", tensor.Mixed, r.normal, fastTolerance},
 	}
+	if dtype == tensor.F32 {
+		huge := func(i int) float64 { return 0x1p20 * r.coarse(i) }
+		variants = append(variants, variant{"Fast beyond the range of F16", tensor.Fast, huge, fastTolerance})
+	}
+	return variants
 }
 
 func testMatMul(r *rig, weightType tensor.DType) {

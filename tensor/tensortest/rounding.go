@@ -32,7 +32,8 @@ func testRounding(r *rig, _ tensor.DType) {
 	}
 
 	indefinite, dst := r.input(tensor.F32, dense, cycle(1, 2, 2, 1), 2, 2), r.output(tensor.F32, dense, 2, 2)
-	r.backend.CholeskyPanel(dst.View, indefinite.View)
+	zeros := r.input(tensor.F32, dense, cycle(0), 2, 2)
+	r.backend.CholeskyPanel(dst.View, indefinite.View, zeros.View, r.input(tensor.F32, dense, cycle(0), 2).View)
 	r.expectExactly("CholeskyPanel", dst, cycle(1, 2, 0, math.NaN()))
 }
 
@@ -59,11 +60,16 @@ func (r *rig) upperRows(rows, n int) array {
 }
 
 func testCholeskyPanel(r *rig, rows, n int) {
-	want, dst := r.upperRows(rows, n), r.output(tensor.F32, shifted, rows, n)
-	src := r.input(tensor.F32, shifted, func(i int) float64 {
-		return sum(rows, func(k int) float64 { return want.row(k)[i/n] * want.row(k)[i%n] })
+	want, dst := r.upperRows(rows, n), r.output(tensor.F32, padded, rows, n)
+	explained, ridge := r.input(tensor.F32, shifted, r.coarse, rows, n), r.input(tensor.F32, shifted, r.coarse, rows)
+	src := r.input(tensor.F32, stepped, func(i int) float64 {
+		value := explained.at(i) + sum(rows, func(k int) float64 { return want.row(k)[i/n] * want.row(k)[i%n] })
+		if i/n == i%n {
+			value -= ridge.at(i / n)
+		}
+		return value
 	}, rows, n)
-	r.backend.CholeskyPanel(dst.View, src.View)
+	r.backend.CholeskyPanel(dst.View, src.View, explained.View, ridge.View)
 	r.expect("CholeskyPanel", dst, want.at)
 }
 
@@ -87,6 +93,20 @@ func testSnap(r *rig, levels *tensor.Levels, n int) {
 	dst := r.output(tensor.F32, shifted, n)
 	r.backend.Snap(dst.View, x.View, levels)
 	r.expect("Snap", dst, func(i int) float64 { return nearest(x.at(i), 1, 0, levels) })
+
+	packed := r.output(tensor.I32, shifted, (n+tensor.CodesPerWord-1)/tensor.CodesPerWord)
+	r.backend.PackCodes(packed.View, x.View, levels)
+	r.expectExactly("PackCodes", packed, func(word int) float64 {
+		var bits int32
+		for i := word * tensor.CodesPerWord; i < min(n, (word+1)*tensor.CodesPerWord); i++ {
+			code := int(nearest(x.at(i), 1, 0, levels))
+			if levels != nil {
+				code = slices.Index(levels[:], float32(nearest(x.at(i), 1, 0, levels)))
+			}
+			bits |= int32(code) << (4 * (i % tensor.CodesPerWord))
+		}
+		return float64(bits)
+	})
 }
 
 func testRoundPanel(r *rig, levels *tensor.Levels, rows, n int) {

@@ -20,9 +20,15 @@ static int set_stream(void *f, void *handle, void *stream) { return ((blas_set_s
 static int set_math_mode(void *f, void *handle, int mode) { return ((blas_set_math_mode *)f)(handle, mode); }
 static const char *status_string(void *f, int status) { return ((blas_status_string *)f)(status); }
 
-static int gemm(void *single, void *batched, void *handle, int batch, int m, int n, int k,
+// Unless each is null, it is called, and the addresses are those of tables.
+static int gemm(void *single, void *batched, void *each, void *handle, int batch, int m, int n, int k,
                 matrix a, matrix b, float beta, matrix c, int compute) {
 	const float alpha = 1;
+	if (each) {
+		return ((blas_gemm_each *)each)(handle, a.op, b.op, m, n, k, &alpha,
+			(void *)a.address, a.type, a.pitch, (void *)b.address, b.type, b.pitch, &beta,
+			(void *)c.address, c.type, c.pitch, batch, compute, BLAS_GEMM_DEFAULT);
+	}
 	if (batch == 1) {
 		return ((blas_gemm *)single)(handle, a.op, b.op, m, n, k, &alpha,
 			(void *)a.address, a.type, a.pitch, (void *)b.address, b.type, b.pitch, &beta,
@@ -108,25 +114,39 @@ func (m Matrix) c() C.matrix {
 type Product struct {
 	Result, Left, Right Matrix
 	Batch, M, N, K      int
-	// Accumulate adds to Result, which is otherwise not read.
-	Accumulate bool
+	Options
 }
 
-// Multiply queues a product: on the tensor cores for 16-bit operands, and in true F32 for F32 ones.
-func (h *Handle) Multiply(p Product) error {
+// Options change how a product is made.
+type Options struct {
+	// Accumulate adds to Result, which is otherwise not read.
+	Accumulate bool
+	// InTF32 lets the tensor cores round F32 operands to F16's precision.
+	InTF32 bool
+}
+
+// Multiply queues a product: by default on the tensor cores for 16-bit operands, and in true F32 for F32 ones.
+func (h *Handle) Multiply(p Product) error { return h.multiply(p, false) }
+
+func (h *Handle) multiply(p Product, isInTables bool) error {
 	if longest := max(p.Batch, p.M, p.N, p.K, p.Result.Pitch, p.Left.Pitch, p.Right.Pitch); longest > math.MaxInt32 {
 		return fmt.Errorf("cuBLAS cannot multiply along an axis of %d elements", longest)
 	}
 	compute := C.int(C.BLAS_COMPUTE_32F)
-	if p.Left.DType == tensor.F32 {
+	if p.InTF32 {
+		compute = C.BLAS_COMPUTE_32F_FAST_TF32
+	} else if p.Left.DType == tensor.F32 {
 		compute = C.BLAS_COMPUTE_32F_PEDANTIC // rules out TF32 and emulation
 	}
 	var beta C.float
 	if p.Accumulate {
 		beta = 1
 	}
+	var each unsafe.Pointer
+	if isInTables {
+		each = h.lib.gemmEach
+	}
 	// Being column-major, cuBLAS sees each matrix as its transpose, and Resultᵀ = Rightᵀ x Leftᵀ.
-	return h.lib.status(C.gemm(h.lib.gemm, h.lib.gemmBatched, h.handle, C.int(p.Batch), C.int(p.N), C.int(p.M),
-		C.int(p.K),
-		p.Right.c(), p.Left.c(), beta, p.Result.c(), compute))
+	return h.lib.status(C.gemm(h.lib.gemm, h.lib.gemmBatched, each, h.handle,
+		C.int(p.Batch), C.int(p.N), C.int(p.M), C.int(p.K), p.Right.c(), p.Left.c(), beta, p.Result.c(), compute))
 }

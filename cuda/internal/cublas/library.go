@@ -29,7 +29,7 @@ import (
 type library struct {
 	version driver.Version
 
-	getProperty, create, destroy, setStream, setMathMode, statusString, gemm, gemmBatched unsafe.Pointer
+	getProperty, create, destroy, setStream, setMathMode, statusString, gemm, gemmBatched, gemmEach unsafe.Pointer
 }
 
 var (
@@ -85,6 +85,7 @@ func open(path string, oldest driver.Version) (_ *library, err error) {
 		"cublasSetMathMode":          &lib.setMathMode,
 		"cublasGetStatusString":      &lib.statusString,
 		"cublasGemmEx":               &lib.gemm,
+		"cublasGemmBatchedEx":        &lib.gemmEach,
 		"cublasGemmStridedBatchedEx": &lib.gemmBatched,
 	} {
 		if *address = file.Function(name); *address == nil {

@@ -7,9 +7,10 @@ package driver
 /*
 #include <cuda.h>
 
-static CUresult launch(CUfunction kernel, unsigned blocks, unsigned threads, CUstream stream, void *args, size_t size) {
+static CUresult launch(CUfunction kernel, unsigned blocks, unsigned rows, unsigned threads, CUstream stream,
+                       void *args, size_t size) {
 	void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, args, CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END};
-	return cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, NULL, extra);
+	return cuLaunchKernel(kernel, blocks, rows, 1, threads, 1, 1, 0, stream, NULL, extra);
 }
 */
 import "C"
@@ -57,15 +58,15 @@ func StreamHandle(stream cu.Stream) unsafe.Pointer { return unsafe.Pointer(strea
 
 func raw(stream cu.Stream) C.CUstream { return C.CUstream(StreamHandle(stream)) }
 
-// Launch queues a kernel whose one parameter is a struct, which holds no Go pointers.
-// The launcher of package cu passes only parameters of eight bytes.
-func Launch[Args any](kernel cu.Function, blocks, threads int, stream cu.Stream, args *Args) error {
-	return launch(kernel, blocks, threads, stream, unsafe.Pointer(args), unsafe.Sizeof(*args))
-}
+// Grid is the size of a launch: rows of blocks of threads.
+type Grid struct{ Blocks, Rows, Threads int }
 
-func launch(kernel cu.Function, blocks, threads int, stream cu.Stream, args unsafe.Pointer, size uintptr) error {
+// Launch queues a kernel, given the bytes of its one parameter.
+// The launcher of package cu passes only parameters of eight bytes.
+func Launch(kernel cu.Function, grid Grid, stream cu.Stream, args []byte) error {
 	handle := *(*C.CUfunction)(unsafe.Pointer(&kernel)) // its one field is unexported
-	return status(C.launch(handle, C.uint(blocks), C.uint(threads), raw(stream), args, C.size_t(size)))
+	return status(C.launch(handle, C.uint(grid.Blocks), C.uint(grid.Rows), C.uint(grid.Threads), raw(stream),
+		unsafe.Pointer(&args[0]), C.size_t(len(args))))
 }
 
 // AllocPinned returns page-locked host memory, which cu.MemFreeHost releases.

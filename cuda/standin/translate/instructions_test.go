@@ -198,7 +198,8 @@ func TestLoadMatrixHasTheLayoutsOfCUTLASS(t *testing.T) {
 		run(lanes)
 		for lane := range lanes {
 			for value := range 8 >> (i / 2) {
-				if got, want := lanes[lane].half(value), choose(i%2 == 0, layoutLoaded, layoutTranspose).at(lane, value); int(got) != want {
+				want := choose(i%2 == 0, layoutLoaded, layoutTranspose).at(lane, value)
+				if got := lanes[lane].half(value); int(got) != want {
 					t.Fatalf("value %d of lane %d is element %d, want %d", value, lane, got, want)
 				}
 			}

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"os/exec"
@@ -120,7 +121,8 @@ func launch(t *testing.T, ptx string, kernel int, threads []slots) {
 	succeed(t, err)
 	copy(pinned, host)
 	succeed(t, cu.MemcpyHtoDAsync(memory, unsafe.Pointer(&pinned[0]), int64(len(host)), stream))
-	succeed(t, driver.Launch(function, 1, len(threads), stream, &memory))
+	grid := driver.Grid{Blocks: 1, Rows: 1, Threads: len(threads)}
+	succeed(t, driver.Launch(function, grid, stream, binary.LittleEndian.AppendUint64(nil, uint64(memory))))
 	succeed(t, stream.Synchronize())
 	succeed(t, cu.MemcpyDtoH(unsafe.Pointer(&host[0]), memory, int64(len(host))))
 }
@@ -147,7 +149,7 @@ func TestMisuseEndsTheProcess(t *testing.T) {
 	const copyAsync, firstLanes = "cp.async.cg.shared.global [%s], ", "setp.lt.u32 %p, %t, 16; "
 	var bodies, messages []string
 	for _, c := range [][2]string{
-		{"ld.global.u32 %r0, [%slots+128]", "at line 26 of its PTX, in warp 1 of block 0: access to 4 bytes"},
+		{"ld.global.u32 %r0, [%slots+128]", "at line 27 of its PTX, in warp 1 of block 0: access to 4 bytes"},
 		{"st.global.u8 [%slots+-1], %r0", "out of bounds"},
 		{"ld.global.v2.u32 {%r0, %r1}, [%slots+4]", "misaligned"},
 		{"ld.global.u32 %r0, [tile]", "out of bounds"},

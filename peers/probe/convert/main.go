@@ -89,6 +89,6 @@ type noDevice struct{}
 
 func (noDevice) Describe(string) (job.Device, error) { return job.Device{FlopsPerSecond: 1}, nil }
 
-func (noDevice) Use(context.Context, string, func(*tensor.Device) error) error {
+func (noDevice) Use(context.Context, string, func(tensor.Group) error) error {
 	return errors.New(`this probe runs no model: ask for "validate": "weights"`)
 }

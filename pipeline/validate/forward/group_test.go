@@ -42,7 +42,7 @@ func TestSeveralDevicesGiveOneDevicesFigures(t *testing.T) {
 }
 
 func TestSeveralDevicesGiveOneDevicesOutputError(t *testing.T) {
-	source := New(t, Keys{"architectures": []string{"LlamaModel"}}).Open(t)
+	source := New(t, Keys{"architectures": []string{"LlamaModel"}, "tie_word_embeddings": true}).Open(t)
 	candidate, windows := Convert(t, source, format.NF4{}), randomWindows(3, 20, 9, 2, 12)
 	var errs []float64
 	for _, size := range []int{1, 3} {

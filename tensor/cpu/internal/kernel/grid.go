@@ -33,6 +33,13 @@ func NewGrid(level simd.Level, levels *tensor.Levels) *Grid {
 	return g
 }
 
+// UseCodesAsLevels makes Snap write the nearest level's code. The bounds between the levels stay.
+func (g *Grid) UseCodesAsLevels() {
+	for code := range tensor.GridTop + 1 {
+		g.table[code] = float32(code)
+	}
+}
+
 // AddError adds importance times the square of w's rounding error to dst.
 func (g *Grid) AddError(dst, w, step, zero []float32, importance float32) {
 	g.addError(dst, w, step, zero, importance, &g.table)
