@@ -67,8 +67,10 @@ func becomeChild() {
 // isOutOfMemory recognizes the runtime's out-of-memory messages.
 // A thread fails to start when there is no room for its stack.
 func isOutOfMemory(crash []byte) bool {
-	const pattern = `(?m)^(fatal error|runtime(/cgo)?): .*(out of memory|annot allocate memory|pthread_create failed)`
-	return regexp.MustCompile(pattern).Match(crash)
+	const reported = `(?m)^(fatal error|runtime(/cgo)?): .*(out of memory|annot allocate memory|pthread_create failed)`
+	// The garbage collector does not check the allocation of its queue, and writes through the nil pointer.
+	const unchecked = `addr=0x0\n\ngoroutine .*\nruntime\.\(\*spanQueue\)\.tryDrain\(`
+	return regexp.MustCompile(reported + "|" + unchecked).Match(crash)
 }
 
 func errOutOfMemory() error {
