@@ -54,12 +54,17 @@ def convert(requant, source, output, target, *options):
     return report
 
 
+@torch.no_grad()
 def assert_transformers_agrees(output, source, our_logits, share=1 / 4):
     """It must compute what we validated, which lies much nearer than the source does."""
-    model = load_in_f32(output)
-    with torch.no_grad():
-        theirs = model(torch.tensor(TOKENS)).logits
-    ours = our_logits(output)
+    model, tokens = load_in_f32(output), torch.tensor(TOKENS)
+    model(tokens)  # compressed-tensors decodes its weights in the first forward pass
+    # We round decoded weights to BF16. Without that, a token can go to another expert here,
+    # and change every token after it.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and module.weight.dtype == torch.float32:
+            module.weight.copy_(module.weight.bfloat16())
+    theirs, ours = model(tokens).logits, our_logits(output)
     assert distance(theirs, ours) < min(0.02, distance(ours, our_logits(source)) * share)
 
 

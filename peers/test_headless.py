@@ -16,7 +16,8 @@ from harness import load_in_f32, read_config, read_tensors, write_checkpoint
 from test_families import TOKENS
 from wrappers import wrapper_config
 
-TUNED = ["awq", "--calibration-samples", 96, "--tune", 90]
+# With fewer of these short windows, tuning can overfit and keep none of its steps.
+TUNED = ["awq", "--calibration-samples", 384, "--tune", 90]
 CASES = [
     ("qwen3", AutoModel, TUNED),
     ("llama", AutoModelForSequenceClassification, ["nf4"]),
